@@ -1,0 +1,47 @@
+"""Finds a checkpoint and checks all of it, before any weight is loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import hub
+from .config import Config, parse_config
+from .files import CheckpointError, read_json, require_files
+from .tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: Config
+    tensors: Tensors
+    generation: dict[str, Any]  # generation_config.json
+    eos_ids: frozenset[int]  # from both config files; the tokenizer may know another
+
+
+def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda config: None) -> Checkpoint:
+    """`approve` may raise to spare a download of weights that the caller could not use."""
+
+    def read_config(folder: Path) -> Config:
+        return parse_config(read_json(folder / "config.json"), model)
+
+    folder = Path(model).expanduser()
+    try:
+        if folder.is_file():
+            kind = "a GGUF file" if folder.suffix == ".gguf" else "a file"
+            raise CheckpointError(f"{model} is {kind}. Name a folder with config.json and safetensors, or a hub id.")
+        if not folder.is_dir():
+            folder = hub.cached(model) or hub.download(model, lambda partial: approve(read_config(partial)))
+        require_files(model, [path.name for path in folder.iterdir()])
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
+    config, generation = read_config(folder), read_json(folder / "generation_config.json")
+    eos_ids = _eos_ids(read_json(folder / "config.json")) | _eos_ids(generation)
+    return Checkpoint(model, folder, config, Tensors(folder, config), generation, eos_ids)
+
+
+def _eos_ids(settings: dict[str, Any]) -> frozenset[int]:
+    given = settings.get("eos_token_id")
+    return frozenset(token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int))

@@ -1,0 +1,91 @@
+"""The files of a checkpoint, and what can be wrong with them."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+METADATA = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+
+
+class CheckpointError(Exception):
+    """A checkpoint cannot be found, read or run. The message names the cause and the remedy."""
+
+
+def require_content(path: Path) -> Path:
+    try:
+        with path.open("rb") as file:
+            head = file.read(64)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Download the checkpoint again.") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    if head.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")
+    return path
+
+
+def damaged(path: Path, problem: object) -> CheckpointError:
+    return CheckpointError(f"{path} is truncated or damaged ({problem}). Delete it and download it again.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A missing file reads as empty: most of a checkpoint's JSON files are optional."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(require_content(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, error) from error
+    if not isinstance(content, dict):
+        raise damaged(path, "it holds no JSON object")
+    return content
+
+
+def require_files(model: str, names: Collection[str]) -> None:
+    """Refuses a checkpoint by its listing alone."""
+    if SINGLE not in names and INDEX not in names:
+        if any(name.endswith(".gguf") for name in names):
+            raise CheckpointError(f"{model} holds GGUF files. Use the safetensors checkpoint that they were made from.")
+        if "adapter_config.json" in names:
+            raise CheckpointError(f"{model} is a LoRA adapter. Merge it into its base model first.")
+        if any(name.endswith((".bin", ".pth", ".pt")) for name in names):
+            raise CheckpointError(f"{model} has only pickled weights, which can run code. Use a safetensors version.")
+        raise CheckpointError(f"{model} has neither {SINGLE} nor {INDEX}. Name a complete Hugging Face checkpoint.")
+    if "config.json" not in names:
+        raise CheckpointError(f"{model} has no config.json. Name a complete Hugging Face checkpoint.")
+    if not any(name in names for name in TOKENIZERS):
+        raise CheckpointError(f"{model} has neither tokenizer.json nor tokenizer.model. Copy one from its base model.")
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The shard of each tensor; empty where there is no index."""
+    path = folder / INDEX
+    if not path.exists():
+        return {}
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+        raise damaged(path, "it has no weight_map")
+    for name in set(shards.values()):
+        parsed = PureWindowsPath(name)  # knows both kinds of separator
+        if parsed.anchor or ".." in parsed.parts or not name.endswith(".safetensors") or not name.isprintable():
+            raise CheckpointError(
+                f"{path} names {name!r}, which is not a safetensors file inside the checkpoint. Use another copy."
+            )
+    return shards
+
+
+def shard_names(folder: Path) -> list[str]:
+    return sorted(set(weight_map(folder).values())) or [SINGLE]

@@ -1,0 +1,76 @@
+"""Checkpoints from the Hugging Face hub: only the files needed, and no network once they are cached."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .files import METADATA, TOKENIZERS, CheckpointError, require_files, shard_names
+
+
+def cached(repo: str) -> Path | None:
+    """Weights are fetched last, so a snapshot that has them all is complete."""
+    from huggingface_hub import constants
+
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
+        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check --model.")
+    # The cache's layout is documented, and reading it spares the import of an HTTP client.
+    root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    if not (root / "refs/main").is_file():
+        return None
+    folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+    has_tokenizer = any((folder / name).exists() for name in TOKENIZERS)
+    complete = has_tokenizer and all((folder / name).exists() for name in ("config.json", *shard_names(folder)))
+    return folder if complete else None
+
+
+def download(repo: str, approve: Callable[[Path], object]) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    with _explained(repo):
+        names = HfApi().list_repo_files(repo)
+    require_files(repo, names)
+
+    def fetch(name: str) -> Path:
+        with _explained(repo):
+            return Path(hf_hub_download(repo, name))
+
+    folder = fetch("config.json").parent
+    approve(folder)
+    tokenizer = next(name for name in TOKENIZERS if name in names)
+    for name in (*METADATA[1:], tokenizer):
+        if name in names:
+            fetch(name)
+    shards = shard_names(folder)
+    if missing := [name for name in shards if name not in names]:
+        raise CheckpointError(f"{repo} lacks the shard {missing[0]} that its index names. Use another copy.")
+    for name in shards:
+        fetch(name)
+    return folder
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{repo} is gated. Request access at https://huggingface.co/{repo}, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{repo} is neither a folder nor a model on the hub. Check the spelling; if it is private, `hf auth login`."
+        ) from error
+    except errors.HfHubHTTPError as error:
+        raise CheckpointError(
+            f"The hub answered {error.response.status_code} for {repo}. Check the spelling and your access, or retry."
+        ) from error
+    except Exception as error:  # the HTTP client's errors share no base with the hub's
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            raise CheckpointError(f"Cannot store {repo}: {error.strerror}. Make room or move HF_HOME.") from error
+        raise CheckpointError(
+            f"{repo} is not cached, and the hub cannot be reached ({type(error).__name__}). "
+            "Go online, unset HF_HUB_OFFLINE, or name a folder."
+        ) from error

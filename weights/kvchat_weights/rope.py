@@ -1,0 +1,81 @@
+"""Rotary embeddings: every supported scaling comes down to a frequency per pair and one amplitude."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .fields import Fields
+from .files import CheckpointError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    theta: float
+    factor: float = 1.0
+    trained: int = 0  # the context before scaling
+    turns: tuple[float, float] = (0, 0)  # pairs that turn less often in `trained` are slowed; more often, kept
+    truncate: bool = True
+    amplitude: float = 1.0
+
+    @property
+    def reach(self) -> int:
+        """Linear and YaRN configs often leave max_position_embeddings at its unscaled value."""
+        return int(self.trained * self.factor) if self.kind in ("linear", "yarn") else 0
+
+    def frequencies(self, head_dim: int) -> "Tensor":
+        """In float32, as transformers computes them: rounding here shows at distant positions."""
+        import torch
+
+        pairs = torch.arange(head_dim // 2, dtype=torch.float32)
+        plain: Tensor = 1.0 / self.theta ** (2 * pairs / head_dim)
+        few, many = self.turns
+        if self.kind == "llama3":
+            kept = ((self.trained / (2 * math.pi / plain) - few) / (many - few)).clamp(0, 1)
+        elif self.kind == "yarn":
+            first, last = (head_dim / 2 * math.log(self.trained / (n * 2 * math.pi), self.theta) for n in (many, few))
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, head_dim - 1)
+            kept = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+        else:
+            return plain / self.factor
+        return plain / self.factor * (1 - kept) + plain * kept
+
+
+def parse_rope(config: Fields) -> Rope:
+    key = "rope_scaling" if config.raw.get("rope_scaling") else "rope_parameters"
+    given = config.raw.get(key) or {}
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise config.invalid(key, "one set of RoPE settings for all layers")
+    outer = {name: config.raw[name] for name in ("rope_theta", "partial_rotary_factor") if name in config.raw}
+    fields = Fields(outer | given, config.source)
+    kind, theta = given.get("rope_type") or given.get("type") or "default", fields.number("rope_theta", 10000)
+    if kind not in ("default", "linear", "llama3", "yarn"):
+        raise CheckpointError(
+            f"{config.source} has the RoPE type {kind!r}. Use a checkpoint with default, linear, llama3 or yarn."
+        )
+    if fields.number("partial_rotary_factor", 1) != 1:
+        raise CheckpointError(f"{config.source} has a partial_rotary_factor. Use a checkpoint with full RoPE.")
+    if kind == "default":
+        return Rope(kind, theta)
+
+    longest, original = config.count("max_position_embeddings"), "original_max_position_embeddings"
+    trained = config.count(original, fields.count(original, longest))
+    factor = fields.number("factor", longest / trained if kind == "yarn" else None)
+    if kind == "linear":
+        return Rope(kind, theta, factor, trained)
+    if kind == "llama3":
+        return Rope(kind, theta, factor, trained, (fields.number("low_freq_factor"), fields.number("high_freq_factor")))
+
+    def gain(weight: float) -> float:
+        return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+    as_ratio = given.get("mscale") and given.get("mscale_all_dim")
+    implied = gain(fields.number("mscale")) / gain(fields.number("mscale_all_dim")) if as_ratio else gain(1)
+    turns = fields.number("beta_slow", 1), fields.number("beta_fast", 32)
+    amplitude = fields.number("attention_factor", implied)
+    return Rope(kind, theta, factor, trained, turns, fields.flag("truncate", True), amplitude)

@@ -1,0 +1,120 @@
+"""A checkpoint's tensors: checked against the config at once, and read one at a time."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from .config import Config
+from .files import CheckpointError, damaged, require_content, shard_names, weight_map
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_ALL = slice(None)
+
+
+def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    linears = {
+        "self_attn.q_proj": (queries, hidden, config.qkv_bias),
+        "self_attn.k_proj": (keys, hidden, config.qkv_bias),
+        "self_attn.v_proj": (keys, hidden, config.qkv_bias),
+        "self_attn.o_proj": (hidden, queries, config.output_bias),
+        "mlp.gate_proj": (inner, hidden, config.mlp_bias),
+        "mlp.up_proj": (inner, hidden, config.mlp_bias),
+        "mlp.down_proj": (hidden, inner, config.mlp_bias),
+    }
+    layer: dict[str, tuple[int, ...]] = {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
+    for name, (outputs, inputs, has_bias) in linears.items():
+        layer[f"{name}.weight"] = (outputs, inputs)
+        if has_bias:
+            layer[f"{name}.bias"] = (outputs,)
+    if config.qk_norm:
+        layer |= {f"self_attn.{name}_norm.weight": (config.head_dim,) for name in "qk"}
+    shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
+    return shapes | dict.fromkeys((EMBEDDING, HEAD), (config.vocab_size, hidden)) | {"model.norm.weight": (hidden,)}
+
+
+def parameter_count(config: Config) -> int:
+    return sum(math.prod(shape) for name, shape in expected_shapes(config).items() if name != HEAD or not config.tied)
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise damaged(path, error) from error
+
+
+class Tensors:
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._stored: dict[str, tuple[Path, str]] = {}  # name -> file, name in that file
+        self.item_bytes = 0
+        shapes, index = expected_shapes(config), weight_map(folder)
+        for shard in shard_names(folder):
+            path = require_content(folder / shard)
+            with _opened(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    # Old checkpoints store the frequencies that the config implies.
+                    if index.get(name, shard) == shard and not name.endswith("rotary_emb.inv_freq"):
+                        self._admit(path, name, file.get_slice(name), shapes.get(name))
+        if config.tied:
+            for name, twin in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
+                if twin in self._stored:
+                    self._stored.setdefault(name, self._stored[twin])
+        if missing := sorted(shapes.keys() - self._stored.keys()):
+            raise CheckpointError(
+                f"{folder} lacks the tensor {missing[0]} ({len(missing)} missing in all). "
+                "Check that config.json belongs to these weights."
+            )
+        self._may_be_tied = config.tied
+
+    def _admit(self, path: Path, name: str, header: Any, expected: tuple[int, ...] | None) -> None:
+        shape, dtype = tuple(header.get_shape()), header.get_dtype()
+        if expected is None:
+            raise CheckpointError(
+                f"{path} holds the tensor {name}, which its config does not explain. Use a checkpoint without it."
+            )
+        if dtype not in _ITEM_BYTES:
+            raise CheckpointError(f"{name} in {path} is stored as {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
+        if shape != expected:
+            raise CheckpointError(
+                f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}. "
+                "Check that config.json belongs to these weights."
+            )
+        self._stored[name] = path, name
+        if len(shape) == 2:
+            self.item_bytes = max(self.item_bytes, _ITEM_BYTES[dtype])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> "Tensor":
+        """Maps the file anew each time, so that its pages leave this process with the tensor."""
+        path, stored_name = self._stored[name]
+        with _opened(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_name)
+        return tensor[rows] if tensor.ndim == 1 else tensor[rows, columns]
+
+    def head_is_embedding(self) -> bool:
+        """A stored head that differs overrules tie_word_embeddings, as in transformers."""
+        if self._stored[HEAD] == self._stored[EMBEDDING]:
+            return True
+        return self._may_be_tied and self.read(HEAD).float().equal(self.read(EMBEDDING).float())
+
+    def identity(self) -> str:
+        """Changes whenever a file of weights does, without reading it."""
+        files = sorted({path.resolve() for path, _ in self._stored.values()})
+        stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
