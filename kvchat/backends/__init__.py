@@ -1,0 +1,1 @@
+"""Back ends compute; strategies only place and select."""

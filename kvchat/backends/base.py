@@ -1,0 +1,131 @@
+"""What a back end provides: packed weights, a cache, and the operations that llama.py is written in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..machine import available_memory
+from ..plan import Plan
+
+# Each back end has its own types for these, and nobody else looks inside them.
+Activation = TypeVar("Activation")
+Matrix = TypeVar("Matrix")
+Vector = TypeVar("Vector")
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Ops(ABC, Generic[Activation, Matrix, Vector]):
+    """Operations on [tokens, width] activations, for one plan and one cache."""
+
+    @abstractmethod
+    def embed(self, table: Matrix) -> Activation: ...
+
+    @abstractmethod
+    def angles(self, frequencies: Vector, amplitude: float) -> Activation:
+        """Cosines, then sines, of each token's position times the frequencies."""
+
+    @abstractmethod
+    def norm(self, x: Activation, weight: Vector, eps: float) -> Activation: ...
+
+    @abstractmethod
+    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation: ...
+
+    @abstractmethod
+    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
+        """silu(gate(x)) * up(x)"""
+
+    @abstractmethod
+    def rotate_and_store(
+        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
+    ) -> Activation:
+        """Norms and rotates each query and key head, caches keys and values, and returns the queries."""
+
+    @abstractmethod
+    def attend(self, q: Activation, layer: int, window: int | None) -> Activation: ...
+
+    @abstractmethod
+    def pick(self, x: Activation) -> Activation:
+        """The rows that the plan wants logits for."""
+
+
+class Forward(Protocol[Matrix, Vector]):
+    def __call__(self, ops: Ops[Activation, Matrix, Vector], /) -> Activation: ...
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    heads: int
+    head_dim: int
+    dtype: str
+
+    @property
+    def slot_bytes(self) -> int:
+        return 2 * self.layers * self.heads * self.head_dim * DTYPES[self.dtype].itemsize
+
+
+class Cache(ABC):
+    """Numbered slots, zero at first, in the back end's own layout."""
+
+    def __init__(self, shape: CacheShape, slots: int) -> None:
+        self.shape, self.slots = shape, slots
+
+    @abstractmethod
+    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+        """A copy, as [slots, layers, keys and values, heads, head_dim]."""
+
+    @abstractmethod
+    def write(self, start: int, content: Tensor) -> None:
+        """The inverse of read()."""
+
+    @abstractmethod
+    def clear(self, start: int, stop: int) -> None: ...
+
+    def copy(self, source: int, target: int, count: int) -> None:
+        """The two ranges may overlap."""
+        offsets = range(0, count, piece := 256)
+        for offset in reversed(offsets) if target > source else offsets:
+            self.write(target + offset, self.read(source + offset, source + min(offset + piece, count)))
+
+
+AnyCache = TypeVar("AnyCache", bound=Cache)
+
+
+class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
+    name: str
+    device = torch.device("cpu")
+    precision = "f32"  # of the arithmetic
+    kv_dtype = "f16"  # what "auto" means
+    chunk = 256  # the most tokens in one pass
+    page_size = 16  # what its paged attention likes
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def pack_matrix(self, parts: list[Tensor], bias: Tensor | None, gated: bool) -> Matrix:
+        """Stacks [outputs, inputs] weights. If gated, they are the gate and the up projection."""
+
+    @abstractmethod
+    def pack_vector(self, values: Tensor) -> Vector: ...
+
+    @abstractmethod
+    def allocate(self, shape: CacheShape, slots: int) -> AnyCache: ...
+
+    @abstractmethod
+    def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
+        """Something that runs `forward` for any plan and returns float32 logits."""
+
+    def bytes_per_weight(self, stored: int) -> float:
+        return stored
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+
+AnyBackend = Backend[Any, Any, Any]

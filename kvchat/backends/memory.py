@@ -1,0 +1,43 @@
+"""Host memory straight from the system: zeroed, and committed only when it is first written."""
+
+import mmap
+import sys
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..machine import format_bytes
+
+HUGE_PAGE = 2 << 20
+
+
+def lazy_zeros(size: int, huge_pages: bool = False) -> Tensor:
+    """`size` bytes. Huge pages make streaming reads faster, but are committed 2 MB at a time."""
+    try:
+        if sys.platform == "win32":
+            block = mmap.mmap(-1, size + HUGE_PAGE)
+        else:
+            block = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise ModelError(f"Cannot reserve {format_bytes(size)} of memory. Lower --context or --max-batch.") from error
+    if sys.platform == "linux":
+        with suppress(OSError):  # only advice, and some kernels are built without huge pages
+            block.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    memory = torch.frombuffer(block, dtype=torch.uint8)
+    start = -memory.data_ptr() % HUGE_PAGE
+    return memory[start : start + size]
+
+
+class Arena:
+    """Lays many matrices end to end in huge pages, which they would waste one by one."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._rest):
+            self._rest = lazy_zeros(max(size, 256 << 20), huge_pages=True)
+        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken

@@ -1,0 +1,59 @@
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Indices = NDArray[np.int64]
+
+PANEL: int
+
+def instruction_sets() -> list[str]: ...
+
+class Format(Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+
+class Pool:
+    def __init__(self, threads: int, /) -> None: ...
+
+class Activation:
+    @property
+    def width(self) -> int: ...
+
+class Vector:
+    def __init__(self, values: NDArray[np.float32], /) -> None: ...
+
+class Matrix:
+    def __init__(
+        self, panels: NDArray[np.uint8], format: Format, outputs: int, inputs: int, bias: NDArray[np.float32] | None
+    ) -> None: ...
+
+class Cache:
+    def __init__(self, tiles: NDArray[np.uint8], format: Format, layers: int, heads: int, head_dim: int) -> None: ...
+
+class Pass:
+    def __init__(
+        self, tokens: _Indices, positions: _Indices, slots: _Indices, outputs: _Indices, views: int, /
+    ) -> None: ...
+    def add_segment(self, view: int, keys: _Indices, mask: NDArray[np.bool_], /) -> None: ...
+
+class Program:
+    def __init__(self, pool: Pool, instruction_set: str, /) -> None: ...
+    def embed(self, table: Matrix, /) -> Activation: ...
+    def angles(self, frequencies: Vector, scale: float, /) -> Activation: ...
+    def norm(self, x: Activation, weight: Vector, eps: float, /) -> Activation: ...
+    def linear(self, x: Activation, weights: Matrix, residual: Activation | None, gated: bool) -> Activation: ...
+    def rotate_and_store(
+        self,
+        qkv: Activation,
+        angles: Activation | None,
+        cache: Cache,
+        layer: int,
+        q_norm: Vector | None,
+        k_norm: Vector | None,
+        eps: float,
+    ) -> Activation: ...
+    def attend(self, q: Activation, cache: Cache, layer: int, view: int, /) -> Activation: ...
+    def pick(self, x: Activation, /) -> Activation: ...
+    def run(self, inputs: Pass, result: Activation, out: NDArray[np.float32]) -> None: ...

@@ -1,0 +1,87 @@
+"""Records the forward pass once as a list of kernel calls, and replays it for any plan in one call."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...plan import Plan
+from ..base import Backend, CacheShape, Forward, Ops
+from ..memory import Arena
+from . import _core
+from ._core import Activation, Matrix, Vector
+from .cache import NativeCache
+from .packing import pack
+
+
+class Recorder(Ops[Activation, Matrix, Vector]):
+    def __init__(self, program: _core.Program, cache: NativeCache) -> None:
+        self.program, self.cache = program, cache
+        self.views: dict[int | None, int] = {}  # window -> number
+
+    def embed(self, table: Matrix) -> Activation:
+        return self.program.embed(table)
+
+    def angles(self, frequencies: Vector, amplitude: float) -> Activation:
+        return self.program.angles(frequencies, amplitude)
+
+    def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
+        return self.program.norm(x, weight, eps)
+
+    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
+        return self.program.linear(x, matrix, residual, gated=False)
+
+    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
+        return self.program.linear(x, matrix, None, gated=True)
+
+    def rotate_and_store(
+        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
+    ) -> Activation:
+        q_norm, k_norm = norms or (None, None)
+        return self.program.rotate_and_store(qkv, angles, self.cache.handle, layer, q_norm, k_norm, eps)
+
+    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
+        return self.program.attend(q, self.cache.handle, layer, self.views.setdefault(window, len(self.views)))
+
+    def pick(self, x: Activation) -> Activation:
+        return self.program.pick(x)
+
+
+class NativeBackend(Backend[Matrix, Vector, NativeCache]):
+    name = "native"
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self.threads, self.instruction_set = threads, instruction_set or _core.instruction_sets()[0]
+        self._pool, self._arena = _core.Pool(threads), Arena()
+        torch.set_num_threads(threads)  # for packing
+
+    def describe(self) -> str:
+        return f"{self.instruction_set} kernels, {self.threads} threads"
+
+    def pack_matrix(self, parts: list[Tensor], bias: Tensor | None, gated: bool) -> Matrix:
+        return pack(parts, bias, gated, self._arena)
+
+    def pack_vector(self, values: Tensor) -> Vector:
+        return Vector(values.numpy())
+
+    def allocate(self, shape: CacheShape, slots: int) -> NativeCache:
+        return NativeCache(shape, slots)
+
+    def capture(self, forward: Forward[Matrix, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
+        # torch's threads spin after every operation, and would take the cores from the kernels' pool.
+        torch.set_num_threads(1)
+        recorder = Recorder(_core.Program(self._pool, self.instruction_set), cache)
+        result = forward(recorder)
+
+        def replay(plan: Plan) -> Tensor:
+            tokens, positions, slots = np.array([plan.tokens, plan.positions, plan.slots], dtype=np.int64)
+            inputs = _core.Pass(tokens, positions, slots, np.array(plan.outputs, dtype=np.int64), len(recorder.views))
+            for window, number in recorder.views.items():
+                for segment in plan.views[window].segments():
+                    inputs.add_segment(number, *segment)
+            logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
+            recorder.program.run(inputs, result, logits)
+            return torch.from_numpy(logits)
+
+        return replay

@@ -1,0 +1,67 @@
+"""The kernels' tiled cache (HeadCache in kernels.h), seen from Python as plain slots."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..base import DTYPES, Cache, CacheShape
+from ..memory import lazy_zeros
+from . import _core
+from ._core import PANEL
+
+
+class NativeCache(Cache):
+    def __init__(self, shape: CacheShape, slots: int) -> None:
+        super().__init__(shape, slots)
+        dtype, tiles, panels = DTYPES[shape.dtype], -(-slots // PANEL), -(-shape.head_dim // PANEL)
+        used = shape.layers * shape.heads * 2 * panels * PANEL * PANEL * dtype.itemsize
+        # Off a power of two, so that one head's tiles do not compete for the same cache sets.
+        stride = used + 320
+        self._tiles = lazy_zeros(tiles * stride, huge_pages=True).view(tiles, stride)
+        self.handle = _core.Cache(
+            self._tiles.numpy(), _core.Format[shape.dtype], shape.layers, shape.heads, shape.head_dim
+        )
+        halves = self._tiles[:, :used].view(dtype).view(tiles, shape.layers, shape.heads, 2, panels, PANEL, PANEL)
+        # Each is [tile, slot, layer, head, panel, lane].
+        self._planes = halves[:, :, :, 0].movedim(5, 1), halves[:, :, :, 1].movedim(4, 1)
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+        """For each tile in a range of slots: its number, its part of the range, and where that part is in it."""
+        if not 0 <= start <= stop <= self.slots:
+            raise IndexError(f"slots {start} to {stop} are outside the cache")
+        for tile in range(start // PANEL, -(-stop // PANEL)):
+            first, last = max(start, tile * PANEL), min(stop, (tile + 1) * PANEL)
+            yield tile, slice(first - start, last - start), slice(first - tile * PANEL, last - tile * PANEL)
+
+    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+        slot = self._planes[0][0, 0, layers]
+        content = slot.new_empty(stop - start, len(slot), 2, *slot.shape[1:])
+        for tile, part, lanes in self._pieces(start, stop):
+            for half, plane in enumerate(self._planes):
+                content[part, :, half] = plane[tile, lanes, layers]
+        return content.flatten(4)[..., : self.shape.head_dim]
+
+    def write(self, start: int, content: Tensor) -> None:
+        if padding := -self.shape.head_dim % PANEL:
+            content = F.pad(content, (0, padding))
+        content = torch.unflatten(content, 4, (-1, PANEL))
+        for tile, part, lanes in self._pieces(start, start + len(content)):
+            for half, plane in enumerate(self._planes):
+                plane[tile, lanes] = content[part, :, half]
+
+    def clear(self, start: int, stop: int) -> None:
+        for tile, _, lanes in self._pieces(start, stop):
+            if lanes == slice(0, PANEL):
+                self._tiles[tile].zero_()
+            else:
+                for plane in self._planes:
+                    plane[tile, lanes].zero_()
+
+    def copy(self, source: int, target: int, count: int) -> None:
+        if source % PANEL or target % PANEL or abs(target - source) < count:
+            return super().copy(source, target, count)
+        tiles, rest = divmod(count, PANEL)
+        self._tiles.narrow(0, target // PANEL, tiles).copy_(self._tiles.narrow(0, source // PANEL, tiles))
+        return super().copy(source + count - rest, target + count - rest, rest)

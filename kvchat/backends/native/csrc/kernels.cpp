@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, which KVCHAT_ISA names.
+#include "attention.h"
+#include "multiply.h"
+
+namespace kvchat {
+namespace {
+
+void norm(const float* x, const float* weight, float eps, int width, float* out) {
+  Vec squares = {};
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
+  float total = sum(squares);
+  for (; i < width; i++) total += x[i] * x[i];
+  const float scale = 1 / __builtin_sqrtf(total / width + eps);
+  for (i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+void rotate(float* head, const float* cos_sin, int head_dim) {
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i++) {
+    const float cos = cos_sin[i], sin = cos_sin[half + i], low = head[i], high = head[half + i];
+    head[i] = low * cos - high * sin;
+    head[half + i] = high * cos + low * sin;
+  }
+}
+
+}  // namespace
+
+#define DEFINE_KERNELS(isa) const Kernels isa##_kernels = {#isa, multiply, unpack_row, norm, rotate, store_slot, attend}
+#define DEFINE_KERNELS_FOR(isa) DEFINE_KERNELS(isa)
+DEFINE_KERNELS_FOR(KVCHAT_ISA);
+
+}  // namespace kvchat

@@ -1,0 +1,49 @@
+// A persistent thread pool. The caller works too, and waits for tasks, never for threads: a worker
+// that has lost its core holds up only the task that it had begun.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace kvchat {
+
+class Pool {
+ public:
+  using Task = std::function<void(int task, int thread)>;  // must not throw
+
+  explicit Pool(int threads);
+  ~Pool();
+  int threads() const { return int(queues_.size()); }
+  void run(int tasks, const Task& task);
+
+  std::mutex in_use;  // held by whoever calls run()
+
+ private:
+  // A thread takes tasks from the front of its own range, which keeps its reads sequential, and
+  // then steals from the back of the others'.
+  struct alignas(64) Queue {
+    std::atomic<uint64_t> range{0};  // front << 32 | back
+    int take(bool from_front);       // -1 when empty
+  };
+
+  void drain(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Queue> queues_;
+  std::vector<std::thread> workers_;
+  alignas(64) std::atomic<uint64_t> round_{0};
+  const Task* task_ = nullptr;
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex sleep_mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace kvchat

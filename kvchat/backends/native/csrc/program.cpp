@@ -1,0 +1,174 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace kvchat {
+namespace {
+
+constexpr auto kPollInterval = std::chrono::milliseconds(50);
+constexpr int kRowsPerTask = 16;
+constexpr int kActivationBytesPerTask = 256 << 10;  // stays in L2 while the weights stream past
+
+}  // namespace
+
+Activation Program::allocate(int width, bool picked) {
+  auto idle = std::find_if(buffers_.begin(), buffers_.end(), [](auto& buffer) { return buffer.use_count() == 1; });
+  const auto buffer = idle != buffers_.end() ? *idle : buffers_.emplace_back(std::make_shared<Buffer>());
+  const size_t stride = round_up(width, kPanel) | kPanel;  // an odd number of lines spreads rows over cache sets
+  return {values_.emplace_back(Value{buffer.get(), width, stride, picked}), buffer};
+}
+
+Value Program::own(const Activation& x) const {
+  require(std::count(buffers_.begin(), buffers_.end(), x.lease), "an activation belongs to another program");
+  return x;
+}
+
+void Program::check_cache(const Cache& cache, int layer) {
+  require(layer >= 0 && layer < cache.layers, "the cache has no such layer");
+  checks_.push_back([=](const Pass& pass) {
+    require(pass.top_slot < int64_t(cache.tiles) * kPanel, "a slot is outside the cache");
+  });
+}
+
+void Program::parallel(int tasks, const Pool::Task& task) {
+  pool_.run(tasks, [&](int index, int thread) {
+    if (cancelled_.load(std::memory_order_relaxed)) return;
+    task(index, thread);
+    if (thread != 0 || index % 4 != 0 || std::chrono::steady_clock::now() < next_poll_) return;
+    if ((*interrupted_)()) cancelled_ = true;
+    next_poll_ = std::chrono::steady_clock::now() + kPollInterval;
+  });
+}
+
+void Program::for_each_row(int rows, const std::function<void(int)>& body) {
+  parallel(divide_up(rows, kRowsPerTask), [&](int task, int) {
+    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); row++) body(row);
+  });
+}
+
+Activation Program::embed(const Matrix& table) {
+  const Activation result = allocate(table.inputs, false);
+  checks_.push_back([=](const Pass& pass) { require(pass.top_token < table.outputs, "a token id is out of range"); });
+  steps_.push_back([this, table, out = Value(result)](const Pass& pass) {
+    for_each_row(out.count(pass), [&](int row) { kernels_.unpack_row(table, pass.tokens[row], out.row(row)); });
+  });
+  return result;
+}
+
+Activation Program::angles(Vector frequencies, float scale) {
+  const Activation result = allocate(2 * frequencies.size, false);
+  steps_.push_back([this, frequencies, scale, out = Value(result)](const Pass& pass) {
+    for_each_row(out.count(pass), [&](int row) {
+      for (int i = 0; i < frequencies.size; i++) {
+        const float angle = float(pass.positions[row]) * frequencies.data[i];
+        out.row(row)[i] = std::cos(angle) * scale;
+        out.row(row)[frequencies.size + i] = std::sin(angle) * scale;
+      }
+    });
+  });
+  return result;
+}
+
+Activation Program::norm(const Activation& x, Vector weight, float eps) {
+  require(weight.size == x.width, "a norm's weight does not fit its input");
+  const Activation result = allocate(x.width, x.picked);
+  steps_.push_back([this, weight, eps, in = own(x), out = Value(result)](const Pass& pass) {
+    for_each_row(in.count(pass), [&](int row) { kernels_.norm(in.row(row), weight.data, eps, in.width, out.row(row)); });
+  });
+  return result;
+}
+
+Activation Program::linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated) {
+  require(weights.inputs == x.width, "a matrix does not fit its input");
+  require(!residual || (!gated && residual->width == weights.outputs && residual->picked == x.picked),
+          "a residual does not fit the product");
+  const Activation result = allocate(gated ? weights.outputs / 2 : weights.outputs, x.picked);
+  const auto added = residual ? std::optional(own(*residual)) : std::nullopt;
+  steps_.push_back([this, weights, added, gated, in = own(x), out = Value(result)](const Pass& pass) {
+    multiply({weights, in.rows(), added ? added->rows() : Rows{}, out.rows(), gated}, in.count(pass));
+  });
+  return result;
+}
+
+void Program::multiply(const Product& product, int rows) {
+  if (rows == 0) return;
+  const int most_rows = std::max<int>(24, kActivationBytesPerTask / (product.weights.inputs * sizeof(float)));
+  const int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 6);
+  const int panels = divide_up(product.weights.outputs, kPanel), pairs = divide_up(panels, 2);
+  parallel(divide_up(rows, band) * pairs, [&](int task, int) {
+    const int row = task / pairs * band, panel = task % pairs * 2;
+    kernels_.multiply(product, row, std::min(band, rows - row), panel, std::min(2, panels - panel));
+  });
+}
+
+Activation Program::rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
+                                     std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps) {
+  const int dim = cache.head_dim, kv_width = cache.heads * dim, q_width = qkv.width - 2 * kv_width;
+  require(!qkv.picked && q_width > 0 && q_width % kv_width == 0, "queries, keys and values do not fit the cache");
+  require(!angles || (!angles->picked && angles->width == dim), "the angles do not fit the heads");
+  require((!q_norm || q_norm->size == dim) && (!k_norm || k_norm->size == dim), "a norm does not fit the heads");
+  check_cache(cache, layer);
+  const auto turn = angles ? std::optional(own(*angles)) : std::nullopt;
+  Activation result = allocate(q_width + kv_width, false);  // the keys are rotated beside the queries
+  steps_.push_back([=, in = own(qkv), out = Value(result)](const Pass& pass) {
+    for_each_row(in.count(pass), [&](int row) {
+      for (int at = 0; at < q_width + kv_width; at += dim) {
+        float* head = out.row(row) + at;
+        const auto& weight = at < q_width ? q_norm : k_norm;
+        if (weight) kernels_.norm(in.row(row) + at, weight->data, eps, dim, head);
+        else memcpy(head, in.row(row) + at, dim * sizeof(float));
+        if (turn) kernels_.rotate(head, turn->row(row), dim);
+        if (at >= q_width && pass.slots[row] >= 0)
+          kernels_.store(cache.head(layer, (at - q_width) / dim), pass.slots[row], head, in.row(row) + at + kv_width, dim);
+      }
+    });
+  });
+  result.width = q_width;
+  return result;
+}
+
+Activation Program::attend(const Activation& q, const Cache& cache, int layer, int view) {
+  require(!q.picked && q.width % (cache.heads * cache.head_dim) == 0, "the queries do not fit the cache");
+  check_cache(cache, layer);
+  checks_.push_back([view, heads = q.width / cache.head_dim](const Pass& pass) {
+    require(pass.queries_covered(view) == int(pass.tokens.size()), "a view leaves out some tokens");
+    for (const Segment& segment : pass.views[view])
+      require(segment.mask_heads == 1 || segment.mask_heads == heads, "a mask does not fit the heads");
+  });
+  const Activation result = allocate(q.width, false);
+  steps_.push_back([=, in = own(q), out = Value(result)](const Pass& pass) {
+    attention(pass.views[view], in, cache, layer, out);
+  });
+  return result;
+}
+
+Activation Program::pick(const Activation& x) {
+  require(!x.picked, "the outputs are already picked");
+  const Activation result = allocate(x.width, true);
+  steps_.push_back([in = own(x), out = Value(result)](const Pass& pass) {
+    for (int row = 0; row < out.count(pass); row++)
+      memcpy(out.row(row), in.row(pass.outputs[row]), in.width * sizeof(float));
+  });
+  return result;
+}
+
+bool Program::run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted) {
+  std::lock_guard lock(pool_.in_use);
+  const Value last = own(result);
+  for (const Step& check : checks_) check(pass);
+  for (const Value& value : values_) value.buffer->reserve(value.count(pass) * value.stride);
+  interrupted_ = &interrupted;
+  next_poll_ = std::chrono::steady_clock::now() + kPollInterval;
+  cancelled_ = false;
+  for (const Step& step : steps_) {
+    step(pass);
+    if (cancelled_) return false;
+  }
+  for (int row = 0; row < last.count(pass); row++)
+    memcpy(out + size_t(row) * last.width, last.row(row), last.width * sizeof(float));
+  return true;
+}
+
+}  // namespace kvchat

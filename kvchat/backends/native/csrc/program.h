@@ -1,0 +1,105 @@
+// A recorded list of operations, replayed on any Pass in one call.
+// Shapes are checked while recording, and tokens and slots before each replay.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+#include "pass.h"
+#include "pool.h"
+
+namespace kvchat {
+
+inline int divide_up(int n, int by) { return (n + by - 1) / by; }
+inline int round_up(int n, int to) { return divide_up(n, to) * to; }
+
+struct Vector {
+  const float* data;
+  int size;
+};
+
+// [tile][layer][head]: all that a slot holds is close together, so memory is touched as slots are used.
+struct Cache {
+  Format format;
+  int layers, heads, head_dim, tiles;
+  uint8_t* data;
+  size_t tile_stride, head_bytes;
+
+  HeadCache head(int layer, int index) const {
+    return {format, round_up(head_dim, kPanel), data + (size_t(layer) * heads + index) * head_bytes, tile_stride};
+  }
+};
+
+// Floats that grow on demand and start on a cache line.
+class Buffer {
+ public:
+  void reserve(size_t floats) {
+    if (floats > lines_.size() * kPanel) lines_ = std::vector<Line>((floats + kPanel - 1) / kPanel);
+  }
+  float* data() { return reinterpret_cast<float*>(lines_.data()); }
+
+ private:
+  struct alignas(64) Line { float values[kPanel]; };
+  std::vector<Line> lines_;
+};
+
+// [rows, width] floats, where the rows are a pass's tokens or, once picked, its outputs.
+struct Value {
+  Buffer* buffer;
+  int width;
+  size_t stride;
+  bool picked;
+
+  Rows rows() const { return {buffer->data(), stride}; }
+  float* row(int index) const { return buffer->data() + index * stride; }
+  int count(const Pass& pass) const { return picked ? pass.outputs.size() : pass.tokens.size(); }
+};
+
+// The recorder's handle on a value. Once the last handle is gone, later operations reuse its buffer.
+struct Activation : Value {
+  std::shared_ptr<Buffer> lease;
+};
+
+class Program {
+ public:
+  Program(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels), scratch_(pool.threads()) {}
+
+  Activation embed(const Matrix& table);
+  Activation angles(Vector frequencies, float scale);
+  Activation norm(const Activation& x, Vector weight, float eps);
+  Activation linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated);
+  Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
+                              std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
+  Activation attend(const Activation& q, const Cache& cache, int layer, int view);
+  Activation pick(const Activation& x);
+
+  // Copies `result` to `out`, [rows][width]. `interrupted` is asked many times a second, on the
+  // calling thread; returns false if it said yes.
+  bool run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted);
+
+ private:
+  using Step = std::function<void(const Pass&)>;
+
+  Activation allocate(int width, bool picked);
+  Value own(const Activation& x) const;
+  void check_cache(const Cache& cache, int layer);
+  void parallel(int tasks, const Pool::Task& task);
+  void for_each_row(int rows, const std::function<void(int)>& body);
+  void multiply(const Product& product, int rows);
+  void attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out);
+
+  Pool& pool_;
+  const Kernels& kernels_;
+  std::vector<Step> checks_, steps_;
+  std::vector<std::shared_ptr<Buffer>> buffers_;
+  std::vector<Value> values_;
+  std::vector<Buffer> scratch_;  // one for each thread
+  Buffer shared_scratch_;
+
+  const std::function<bool()>* interrupted_ = nullptr;
+  std::chrono::steady_clock::time_point next_poll_;
+  std::atomic<bool> cancelled_{false};
+};
+
+}  // namespace kvchat

@@ -1,0 +1,87 @@
+// Cuts one layer's attention into tasks, and merges the pieces of a task that was split along the keys.
+#include <algorithm>
+#include <cmath>
+
+#include "program.h"
+
+namespace kvchat {
+namespace {
+
+constexpr int kRowsPerTask = 48;
+constexpr int kTasksPerThread = 4;
+constexpr int kFewestBlocksPerSplit = 16;
+
+// Some of a segment's queries against one KV head.
+struct Job {
+  const Segment* segment;
+  int first_query, queries, head;
+};
+
+// Joins the pieces of one row, `distance` floats apart, by their top scores.
+void merge_row(const float* partial, int pieces, size_t distance, int dim, int padded_dim, float* out) {
+  float top = partial[padded_dim], total = 0;
+  for (int i = 1; i < pieces; i++) top = std::max(top, partial[i * distance + padded_dim]);
+  std::fill_n(out, dim, 0.f);
+  for (int i = 0; i < pieces; i++, partial += distance) {
+    const float weight = pieces == 1 ? 1 : std::exp(partial[padded_dim] - top);
+    total += weight * partial[padded_dim + 1];
+    for (int d = 0; d < dim; d++) out[d] += weight * partial[d];
+  }
+  const float scale = total == 0 ? 0 : 1 / total;
+  for (int d = 0; d < dim; d++) out[d] *= scale;
+}
+
+}  // namespace
+
+void Program::attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out) {
+  const int dim = cache.head_dim, padded_dim = round_up(dim, kPanel), group = q.width / dim / cache.heads;
+  const int queries_per_job = std::max(1, kRowsPerTask / group);
+
+  std::vector<Job> jobs;
+  int most_blocks = 0, most_rows = 0;
+  for (int head = 0; head < cache.heads; head++)
+    for (const Segment& segment : segments)
+      for (int first = 0; first < segment.queries; first += queries_per_job) {
+        jobs.push_back({&segment, first, std::min(queries_per_job, segment.queries - first), head});
+        most_blocks = std::max<int>(most_blocks, segment.blocks.size());
+        most_rows = std::max(most_rows, jobs.back().queries * group);
+      }
+  if (jobs.empty()) return;
+
+  // Too few jobs would leave threads idle, so each then takes only a share of the keys.
+  const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), jobs.size());
+  const int splits = std::clamp(most_blocks / kFewestBlocksPerSplit, 1, wanted);
+  const size_t partial_size = most_rows * (padded_dim + kPanel);
+  for (Buffer& scratch : scratch_) scratch.reserve(partial_size + most_rows * (padded_dim + kKeysPerChunk));
+  if (splits > 1) shared_scratch_.reserve(jobs.size() * splits * partial_size);
+
+  const auto merge = [&](const Job& job, const float* partial) {
+    for (int row = 0; row < job.queries * group; row++) {
+      float* to = out.row(job.segment->first_query + job.first_query + row / group);
+      merge_row(partial + row * (padded_dim + kPanel), splits, partial_size, dim, padded_dim,
+                to + (job.head * group + row % group) * dim);
+    }
+  };
+
+  parallel(jobs.size() * splits, [&](int task, int thread) {
+    const Job& job = jobs[task / splits];
+    const Segment& segment = *job.segment;
+    const size_t blocks = segment.blocks.size(), masked = blocks - segment.first_masked;
+    const int begin = blocks * (task % splits) / splits, end = blocks * (task % splits + 1) / splits;
+    const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
+    float* scratch = scratch_[thread].data();
+    float* partial = splits == 1 ? scratch : shared_scratch_.data() + task * partial_size;
+    kernels_.attend({cache.head(layer, job.head),
+                     {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
+                     job.queries, group, dim,
+                     segment.blocks.data() + begin, end - begin, segment.first_masked - begin,
+                     segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
+                     head_stride, masked,
+                     scratch + partial_size, partial});
+    if (splits == 1) merge(job, partial);
+  });
+  if (splits > 1)
+    for (size_t i = 0; i < jobs.size(); i++) merge(jobs[i], shared_scratch_.data() + i * splits * partial_size);
+}
+
+}  // namespace kvchat

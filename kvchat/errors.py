@@ -1,0 +1,27 @@
+"""Every message names the cause and the remedy, in one or two lines."""
+
+
+class KvchatError(Exception):
+    """The base of all that kvchat raises on purpose."""
+
+
+class UsageError(KvchatError, ValueError):
+    """A wrong call or bad input."""
+
+
+class CacheFullError(UsageError):
+    """The context, or the number of sequences, is exhausted. Nothing has changed."""
+
+
+class ModelError(KvchatError):
+    """A model cannot be loaded or run."""
+
+
+def require_at_least(name: str, value: int | None, least: int) -> None:
+    if value is not None and (not isinstance(value, int) or value < least):
+        raise UsageError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+
+
+def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
