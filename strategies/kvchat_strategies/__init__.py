@@ -1,0 +1,1 @@
+"""The built-in strategies. They are ordinary plugins, found through entry points."""

@@ -1,0 +1,129 @@
+"""One FlexAttention BlockMask for the whole context, built once and sliced for each pass.
+
+A BlockMask can be indexed only by blocks of queries, but decoding has one query. For position p:
+
+1. take block row p // block_size, which lists every block that p can need;
+2. slicing discards mask_mod, so set it again, shifted: the kernel calls this query 0, not p;
+3. slicing keeps the old seq_lengths, so set them to (1, capacity).
+
+A chunk that crosses into the next block row is split there. Full blocks skip mask_mod, so one
+row's lists are wrong for another row's queries. The same holds for any mask, shared or per head.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvchat.plugin import BlockMaskView, BlockRow, MaskMod, SlabStrategy, Span, UsageError, evaluate, require_at_least
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
+__all__ = ["BlockMaskSliced", "slice_block_mask"]
+
+
+@dataclass(eq=False)
+class BlockMaskSliced(SlabStrategy):
+    """One fixed slab per sequence; attention reads the blocks that a BlockMask lists."""
+
+    name = "block-mask-sliced"
+    block_size: int = 128
+    window: int | None = None  # a token sees this many last positions, itself included,
+    sinks: int = 0  # and this many first ones
+    prefix: int = 0  # this many first positions see one another both ways
+    mask_mod: MaskMod | None = None  # hides still more; it must broadcast, as elementwise code does
+
+    def __post_init__(self) -> None:
+        for option, least in (("block_size", 1), ("window", 1), ("sinks", 0), ("prefix", 0)):
+            require_at_least(option, getattr(self, option), least)
+        if self.sinks and not self.window:
+            raise UsageError("sinks has no effect without a window. Add window=N.")
+
+    @property
+    def joint_prefix(self) -> int:
+        return self.prefix
+
+    @property
+    def approximate(self) -> bool:
+        return bool(self.window or self.prefix or self.mask_mod)
+
+    def set_up(self) -> int:
+        if self.prefix >= self.context:
+            raise UsageError(f"prefix={self.prefix} leaves no room in a context of {self.context}. Lower it.")
+        if not self.context / 4096 <= self.block_size <= max(self.context, 128):
+            raise UsageError(f"block_size={self.block_size} must cut the context into 1 to 4096 blocks. Change it.")
+        self.masks = {window: self._build(self._visibility(window)) for window in self.model.windows}
+        return super().set_up()
+
+    def _visibility(self, layer_window: int | None) -> MaskMod:
+        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            seen = key <= query
+            if self.window:
+                seen = seen & ((key > query - self.window) | (key < self.sinks))
+            if self.prefix:
+                seen = seen | ((query < self.prefix) & (key < self.prefix))
+            if layer_window:
+                seen = seen & (key > query - layer_window)
+            return seen & self.mask_mod(batch, head, query, key) if self.mask_mod else seen
+
+        return visible
+
+    def _build(self, mask_mod: MaskMod) -> "BlockMask":
+        """One block row at a time: create_block_mask would hold capacity x capacity booleans."""
+        from torch.nn.attention.flex_attention import BlockMask
+
+        size, positions = self.block_size, torch.arange(self.context, dtype=torch.int32)
+        query_blocks, some, every = positions.split(size), list[Tensor](), list[Tensor]()
+        for queries in query_blocks:
+            keys = positions[: max(int(queries[-1]) + 1, self.prefix)]
+            visible = evaluate(mask_mod, self.model.config.heads, queries, keys).view(torch.uint8)
+            for found, reduce in ((some, torch.amax), (every, torch.amin)):
+                columns = F.pad(reduce(visible, 1), (0, len(query_blocks) * size - len(keys)))
+                found.append(reduce(columns.unflatten(1, (-1, size)), 2).bool())  # [heads, blocks]
+        listed, full = torch.stack(some, 1)[None], torch.stack(every, 1)[None]  # [1, heads, rows, blocks]
+        return BlockMask.from_kv_blocks(
+            *_as_lists(listed & ~full),
+            *_as_lists(full),
+            BLOCK_SIZE=size,
+            mask_mod=mask_mod,
+            seq_lengths=(self.context, self.context),
+            compute_q_blocks=False,  # only the backward pass needs them
+        )
+
+    def select(self, spans: list[Span], window: int | None) -> BlockMaskView:
+        rows = []
+        for span in spans:
+            start = span.start
+            while start < span.stop:
+                stop = min(span.stop, (start // self.block_size + 1) * self.block_size)
+                rows.append(BlockRow(span.sequence.seat, slice_block_mask(self.masks[window], start, stop)))
+                start = stop
+        return BlockMaskView(rows)
+
+    def draw(self, width: int) -> list[str]:
+        lines = [f"{self.block_size} slots a block; the last token's row.  █ full  ▒ partial  · skipped"]
+        for sequence in filter(len, self.sequences):
+            last = Span(sequence, len(sequence) - 1, sequence.tokens[-1:])
+            full, partial = self.select([last], self.model.windows[0]).rows[0].blocks()
+            row = "".join("█" if whole else "▒" if part else "·" for whole, part in zip(full, partial))
+            label = f"slab {sequence.seat:<2} row {last.start // self.block_size:<3} "
+            room = max(width - len(label), 1)
+            lines += [(" " * len(label) if at else label) + row[at : at + room] for at in range(0, len(row), room)]
+        return lines
+
+
+def slice_block_mask(mask: "BlockMask", start: int, stop: int) -> "BlockMask":
+    """The mask for the queries from `start` to `stop`, which lie in one block row."""
+    shift = torch.tensor(start)  # a compiled kernel would be specialised on an int
+    row = mask[:, :, start // mask.BLOCK_SIZE[0]]
+    row.mask_mod = lambda batch, head, query, key: mask.mask_mod(batch, head, query + shift, key)
+    row.seq_lengths = (stop - start, mask.seq_lengths[1])
+    return row
+
+
+def _as_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row: how many blocks are set, and all block numbers, those first."""
+    return blocks.sum(-1, dtype=torch.int32), (~blocks).argsort(dim=-1, stable=True).int()

@@ -1,0 +1,155 @@
+"""A cache in pages, taken on demand. A sequence is a table of page numbers and a length.
+
+Lengths are always an int32 vector with one entry per sequence. Its size is the batch's, which has
+nothing to do with the number of pages in the pool.
+
+Pages are shared in two ways. A fork holds its parent's pages, and whoever writes to a shared page
+first gets a copy. And each full page is published under a digest of all tokens up to its end, so
+that any later prompt with the same beginning adopts it instead of computing it.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kvchat.plugin import PagedView, Sequence, Span, Strategy, UsageError, require_at_least
+
+from .page_pool import PagePool
+
+__all__ = ["Paged"]
+
+
+@dataclass(eq=False)
+class Paged(Strategy):
+    """Pages on demand, shared between forks and between prompts that begin alike."""
+
+    name = "paged"
+    page_size: int | None = None  # None: what the back end likes
+
+    def __post_init__(self) -> None:
+        require_at_least("page_size", self.page_size, 1)
+
+    def set_up(self) -> int:
+        if self.page_size and self.page_size > max(self.context, 256):
+            raise UsageError(f"page_size={self.page_size} exceeds the context of {self.context}. Lower it.")
+        self.size = self.page_size or self.model.backend.page_size
+        # Enough for every sequence to fill its context alone, so a page can always be found.
+        pages = self.max_batch * self._pages_for(self.context)
+        self.pool = PagePool(pages, most_kept=self.context // self.size)
+        self.tables: list[list[int]] = [[] for _ in range(self.max_batch)]
+        self.digests: list[list[bytes]] = [[] for _ in range(self.max_batch)]  # of each full page
+        return pages * self.size
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self.size)
+
+    def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]:
+        table, runs = self.tables[sequence.seat], []
+        for index in range(start // self.size, self._pages_for(stop)):
+            shift = (table[index] - index) * self.size
+            runs.append(range(max(start, index * self.size) + shift, min(stop, (index + 1) * self.size) + shift))
+        return runs
+
+    def reserve(self, span: Span) -> None:
+        table, filled = self.tables[span.sequence.seat], span.start % self.size
+        if filled and self.pool.holders[table[-1]] > 1:
+            shared, table[-1] = table[-1], self._blank_page()
+            self.cache.copy(shared * self.size, table[-1] * self.size, filled)
+            self.pool.drop(shared)
+        elif filled:
+            self.pool.unpublish(table[-1])  # it was full before a truncation
+        while len(table) < self._pages_for(span.stop):
+            table.append(self._blank_page())
+
+    def _blank_page(self) -> int:
+        page = self.pool.take()
+        self.cache.clear(page * self.size, (page + 1) * self.size)  # a kernel may read past the length
+        return page
+
+    def select(self, spans: list[Span], window: int | None) -> PagedView:
+        tables = [self.tables[span.sequence.seat] for span in spans]
+        padded = np.zeros((len(spans), max(map(len, tables))), dtype=np.int32)
+        for row, table in zip(padded, tables):
+            row[: len(table)] = table
+        lengths = torch.tensor([span.stop for span in spans], dtype=torch.int32)
+        return PagedView(self.size, torch.from_numpy(padded), lengths, [len(span.tokens) for span in spans], window)
+
+    def release(self, sequence: Sequence, start: int, stop: int) -> None:
+        table = self.tables[sequence.seat]
+        while len(table) > self._pages_for(start):
+            self.pool.drop(table.pop())  # last page first, so that beginnings are evicted last
+        del self.digests[sequence.seat][start // self.size :]
+
+    def share(self, parent: Sequence, child: Sequence) -> None:
+        self.tables[child.seat] = list(self.tables[parent.seat])
+        self.digests[child.seat] = list(self.digests[parent.seat])
+        for page in self.tables[child.seat]:
+            self.pool.hold(page)
+
+    def reserved_slots(self) -> int:
+        return len(self.pool.holders) * self.size
+
+    # Sharing by content.
+
+    def _next_digests(self, sequence: Sequence, more: list[int]) -> Iterator[tuple[int, bytes]]:
+        """For each page that the sequence and `more` fill, and that has no digest yet."""
+        known = self.digests[sequence.seat]
+        first, digest = len(known), known[-1] if known else b""
+        tokens = sequence.tokens[first * self.size :] + more
+        for index in range(len(tokens) // self.size):
+            page = array("q", tokens[index * self.size : (index + 1) * self.size])
+            digest = hashlib.sha256(digest + page.tobytes()).digest()
+            yield first + index, digest
+
+    def committed(self, span: Span) -> None:
+        for index, digest in self._next_digests(span.sequence, []):
+            self.digests[span.sequence.seat].append(digest)
+            self.pool.publish(self.tables[span.sequence.seat][index], digest)
+
+    def adopt(self, sequence: Sequence, tokens: list[int]) -> int:
+        table, length = self.tables[sequence.seat], len(sequence)
+        for index, digest in self._next_digests(sequence, tokens):
+            page = self.pool.published.get(digest)
+            if page is None or not self._sound(page):
+                break
+            self.pool.hold(page)
+            if index < len(table):
+                self.pool.drop(table.pop())  # the sequence's own, partly filled
+            table.append(page)
+            self.digests[sequence.seat].append(digest)
+            length = len(table) * self.size
+        return length - len(sequence)
+
+    def _sound(self, page: int) -> bool:
+        """A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt."""
+        if self.cache.read(page * self.size, (page + 1) * self.size, layers=slice(-1, None)).isfinite().all():
+            return True
+        self.pool.unpublish(page)
+        return False
+
+    def forget(self) -> None:
+        for page in list(self.pool.published.values()):
+            self.pool.unpublish(page)
+
+    def draw(self, width: int) -> list[str]:
+        held, kept = len(self.pool.holders), len(self.pool.kept)
+        lines = [f"{self.size} slots a page; {held} held, {kept} kept for reuse.  [pages] xN: N holders"]
+        for sequence in self.sequences:
+            runs: list[list[int]] = []  # consecutive pages with as many holders
+            for page in self.tables[sequence.seat]:
+                if runs and runs[-1][-1] == page - 1 and self.pool.holders[page - 1] == self.pool.holders[page]:
+                    runs[-1].append(page)
+                else:
+                    runs.append([page])
+            table = " ".join(map(self._draw_run, runs))
+            table = table if len(table) <= width - 28 else table[: width - 29] + "…"
+            lines.append(f"table {sequence.seat:<2} reads {len(sequence):>5}  {table}")
+        return lines
+
+    def _draw_run(self, pages: list[int]) -> str:
+        holders = self.pool.holders[pages[0]]
+        return f"[{pages[0]}{f'-{pages[-1]}' if len(pages) > 1 else ''}]{f'x{holders}' if holders > 1 else ''}"

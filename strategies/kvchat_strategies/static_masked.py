@@ -1,0 +1,82 @@
+"""A cache that never grows: one fixed slab per sequence, written in place. Only the mask grows.
+
+Prefill and decode share one capacity, and a token's mask row is picked by its column in the slab,
+never by its index in the prompt. So there is no 48-row mask to index at position 48.
+
+With align=right, a ragged batch is prefilled left-aligned, then each row is rolled until all end
+in the same column, where they decode together:
+
+    prefill   a a . . . .      decode   . . a a A .
+              b b b b . .               b b b b B .
+
+Keys were rotated by position before they were stored, so moving them changes no score.
+"""
+
+from collections import abc
+from dataclasses import dataclass
+
+import torch
+
+from kvchat.plugin import MaskView, Sequence, SlabStrategy, Span, bar, require_choice
+
+__all__ = ["StaticMasked"]
+
+
+@dataclass(eq=False)
+class StaticMasked(SlabStrategy):
+    """One fixed slab per sequence; attention reads all of it behind a mask."""
+
+    name = "static-masked"
+    align: str = "left"
+
+    def __post_init__(self) -> None:
+        require_choice("align", self.align, ("left", "right"))
+
+    def set_up(self) -> int:
+        self.columns = torch.arange(self.context)
+        self.padding: dict[int, int] = {}  # seat -> the column of position 0
+        return super().set_up()
+
+    def open(self) -> Sequence:
+        sequence = super().open()
+        if sequence.seat not in self.padding:
+            # Untouched memory is one shared page of zeros. Writing makes the slab real.
+            self.cache.clear(sequence.seat * self.context, (sequence.seat + 1) * self.context)
+        self.padding[sequence.seat] = 0
+        return sequence
+
+    def first_slot(self, sequence: Sequence) -> int:
+        return super().first_slot(sequence) + self.padding[sequence.seat]
+
+    def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
+        if self.align == "right":
+            column = max(map(len, sequences))
+            for sequence in sequences:
+                self._roll(sequence, column - len(sequence) if decoding else 0)
+
+    def _roll(self, sequence: Sequence, padding: int) -> None:
+        """Moves whole slots, so the roll is along the sequence, whatever shape the back end stores."""
+        old, length = self.first_slot(sequence), len(sequence)
+        self.padding[sequence.seat] = padding
+        new = self.first_slot(sequence)
+        if new != old:
+            self.cache.copy(old, new, length)
+            vacated = (old, min(new, old + length)) if new > old else (max(old, new + length), old + length)
+            self.cache.clear(*vacated)
+
+    def select(self, spans: list[Span], window: int | None) -> MaskView:
+        rows = []
+        for span in spans:
+            padding = self.padding[span.sequence.seat]
+            own = self.columns[padding + span.start : padding + span.stop, None]  # [queries, 1]
+            oldest = (own + 1 - window).clamp(min=padding) if window else padding
+            rows.append((self.columns >= oldest) & (self.columns <= own))  # [queries, capacity]
+        return MaskView([span.sequence.seat for span in spans], [len(row) for row in rows], torch.cat(rows))
+
+    def draw(self, width: int) -> list[str]:
+        lines = [f"{self.context} slots a slab, all read.  █ token, unmasked  ▒ some  · masked"]
+        for sequence in self.sequences:
+            held = range(self.padding[sequence.seat], self.padding[sequence.seat] + len(sequence))
+            picture = bar([column in held for column in range(self.context)], width - 24)
+            lines.append(f"slab {sequence.seat:<2} {picture} {f'{held[0]}-{held[-1]}' if held else 'empty'}")
+        return lines
