@@ -1,0 +1,37 @@
+"""The command line: the only place that imports typer, rich or prompt_toolkit."""
+
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+import typer
+
+from ..errors import KvchatError, UsageError
+from .app import app
+from .output import notice, set_up_output
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Returns the exit status."""
+    set_up_output()
+    try:
+        return int(app(arguments or ["--help"], prog_name="kvchat", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except typer.TyperException as error:
+        notice(f"Error: {error.format_message()} See `kvchat --help`.")
+        return error.exit_code
+    except Exception as error:
+        if os.environ.get("KVCHAT_DEBUG") == "1":
+            traceback.print_exc()
+        if isinstance(error, KvchatError):
+            notice(f"Error: {error}")
+        else:
+            summary = " ".join(str(error).split())[:300]
+            notice(f"Error: unexpected {type(error).__name__}: {summary}\nSet KVCHAT_DEBUG=1 for the traceback.")
+        return 2 if isinstance(error, UsageError) else 1

@@ -1,0 +1,43 @@
+"""The commands. Each imports what is slow only when it runs."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from .chat import chat
+from .compare import compare
+from .complete import complete
+from .doctor import doctor
+from .flags import with_flag_groups
+from .output import write_line
+from .strategies import strategies
+
+app = typer.Typer(
+    rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write_line(f"kvchat {version('kvchat')}")
+        raise typer.Exit
+
+
+@app.callback()
+def kvchat(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Chat with Llama-family checkpoints, through the KV cache strategy of your choice.
+
+    \b
+      kvchat chat
+      kvchat complete "Why is the sky blue?"
+      kvchat compare --show-cache
+    """
+
+
+for command in (chat, complete, compare, strategies, doctor):
+    app.command()(with_flag_groups(command))

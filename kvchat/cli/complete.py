@@ -1,0 +1,114 @@
+"""`kvchat complete`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import UsageError, require_at_least
+from ..options import Options
+from .flags import (
+    FileFlag,
+    JsonFlag,
+    ModelFlags,
+    PromptArgument,
+    RawFlag,
+    ReplyFlags,
+    StrategyFlag,
+    SystemFlag,
+    option,
+)
+from .inputs import as_text, read_prompt
+from .output import notice, report_limit, write, write_completion, write_json, write_line
+
+if TYPE_CHECKING:
+    from ..engine import Engine
+    from ..stream import Stream
+    from .batch import BatchFile
+
+
+def complete(
+    model: ModelFlags,
+    reply: ReplyFlags,
+    prompt: PromptArgument = None,
+    file: FileFlag = None,
+    raw: RawFlag = False,
+    system: SystemFlag = None,
+    batch: Annotated[
+        Path | None, option("--batch", "FILE", "JSON Lines with prompt or messages, or a prompt a line; - is stdin.")
+    ] = None,
+    samples: Annotated[int, option("--samples", "N", "Replies to each prompt, from one prefill.")] = 1,
+    as_json: JsonFlag = False,
+    strategy: StrategyFlag = "paged",
+) -> None:
+    """Print one reply, or one for each line of a batch.
+
+    \b
+      kvchat complete "Why is the sky blue?"
+      git diff | kvchat complete "Describe this change."
+      kvchat complete --raw -n 20 "Once upon a time"
+      kvchat complete --batch prompts.jsonl > replies.jsonl
+    """
+    options, system = reply.options(), system and as_text(system, "--system")
+    require_at_least("samples", samples, 1)
+    load = model.loader(strategy, sequences=1 if samples == 1 and not batch else None)
+    if raw and (system is not None or model.chat_template or model.template_var):
+        raise UsageError("--raw uses no chat template, so it takes no --system or template flags. Drop one of them.")
+    if batch:
+        from .batch import BatchFile
+
+        if prompt is not None or file:
+            raise UsageError("--batch brings its own prompts. Drop the PROMPT argument and --file.")
+        prompts = BatchFile(batch)
+        return _run_batch(load(), prompts, options, system, raw, samples)
+
+    text = read_prompt(prompt, file)
+    if not (text if raw else text.strip()):
+        raise UsageError("The prompt is empty. Give it as an argument, with --file, or on stdin.")
+    engine = load()
+    if samples == 1:
+        return print_reply(engine.stream(text, options, system=system, raw=raw), as_json, engine.strategy.context)
+    for number, result in enumerate(engine.complete_many([text], options, system=system, raw=raw, samples=samples)):
+        if isinstance(result, UsageError):
+            raise result
+        if as_json:
+            write_completion(result, sample=number)
+        else:
+            notice(f"--- sample {number + 1} of {samples}")
+            write_line(result.text)
+        report_limit(result, engine.strategy.context)
+    return None
+
+
+def print_reply(stream: "Stream", as_json: bool, context: int) -> None:
+    with stream:
+        for text in stream:
+            if not as_json:
+                write(text)
+    if as_json:
+        write_completion(stream.completion)
+    else:
+        write_line()
+    report_limit(stream.completion, context)
+
+
+def _run_batch(
+    engine: "Engine", prompts: "BatchFile", options: Options, system: str | None, raw: bool, samples: int
+) -> None:
+    failed = cut_off = sample = 0
+    for result in engine.complete_many(prompts, options, system=system, raw=raw, samples=samples, ready=prompts.ready):
+        label = prompts.labels[0]
+        if isinstance(result, UsageError):
+            failed += 1
+            notice(f"Error in line {label['line']}: {result}" if label else f"Error: {result}")
+            write_json(label | {"error": str(result)})
+        else:
+            cut_off += result.finish_reason == "length"
+            write_completion(result, **label, **({"sample": sample} if samples > 1 else {}))
+            sample = (sample + 1) % samples
+        if sample == 0:
+            prompts.labels.popleft()
+    if cut_off:
+        notice(f"{cut_off} of the replies reached --max-tokens or the end of the context.")
+    if failed:
+        raise typer.Exit(2)

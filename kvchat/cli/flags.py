@@ -1,0 +1,131 @@
+"""The groups of flags that several commands share."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+from ..options import Options
+from ..settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS
+from .inputs import as_text, read_text
+
+if TYPE_CHECKING:
+    from ..engine import Engine
+
+
+def option(names: str, metavar: str | None, help: str, **more: Any) -> Any:
+    return typer.Option(*names.split(), metavar=metavar, help=help, **more)
+
+
+def choice(names: str, choices: tuple[str, ...], help: str) -> Any:
+    return option(names, "|".join(choices), help, autocompletion=lambda: list(choices))
+
+
+def strategy_names() -> list[str]:
+    from ..registry import registered
+
+    return list(registered())
+
+
+StrategyFlag = Annotated[
+    str, option("-s --strategy", "NAME[:KEY=VALUE,...]", "See `kvchat strategies`.", autocompletion=strategy_names)
+]
+SystemFlag = Annotated[str | None, option("--system", "TEXT", "The system prompt.")]
+JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line.")]
+PromptArgument = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it.")]
+FileFlag = Annotated[Path | None, option("-f --file", "FILE", "Read the prompt from a file, after the argument.")]
+RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
+
+
+@dataclass(frozen=True)
+class MachineFlags:
+    backend: Annotated[str, choice("--backend", BACKENDS, "auto takes the fastest that works.")] = "auto"
+    device: Annotated[str | None, option("--device", "NAME", "As torch names it: cpu, cuda:1.")] = None
+    threads: Annotated[int | None, option("-t --threads", "N", "Default: the cores that kvchat may use.")] = None
+
+
+@dataclass(frozen=True)
+class ModelFlags(MachineFlags):
+    model: Annotated[str, option("-m --model", "ID|FOLDER", "The checkpoint.", envvar="KVCHAT_MODEL")] = DEFAULT_MODEL
+    quantize: Annotated[str, choice("-q --quantize", QUANTIZATIONS, "none keeps the weights exact.")] = "none"
+    kv_dtype: Annotated[str, choice("--kv-dtype", KV_DTYPES, "auto is f16 on a CPU.")] = "auto"
+    context: Annotated[
+        int | None, option("-c --context", "N", "Tokens per sequence. Default: the model's limit, at most 8192.")
+    ] = None
+    max_batch: Annotated[
+        int | None,
+        option("--max-batch", "N", "Sequences in flight. Default: up to 16, as needed and as memory allows."),
+    ] = None
+    chat_template: Annotated[Path | None, option("--chat-template", "FILE", "Use this Jinja template.")] = None
+    template_var: Annotated[
+        list[str] | None, option("--template-var", "NAME=VALUE", "For the template: enable_thinking=false. Repeatable.")
+    ] = None
+
+    def loader(self, strategy: str, sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
+        """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
+        from ..loader import check_settings, load
+
+        settings: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
+        settings["max_batch"] = sequences if self.max_batch is None else self.max_batch
+        settings["template_variables"] = dict(map(_variable, settings.pop("template_var") or ()))
+        if self.chat_template:
+            settings["chat_template"] = read_text(self.chat_template)
+        check_settings(settings)
+        return functools.partial(load, **settings)
+
+
+def _variable(setting: str) -> tuple[str, Any]:
+    name, equals, text = setting.partition("=")
+    if not equals or not name.isidentifier():
+        raise UsageError(f"--template-var takes NAME=VALUE, not {setting!r}.")
+    try:
+        return name, json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return name, text
+
+
+@dataclass(frozen=True)
+class ReplyFlags:
+    max_tokens: Annotated[
+        int | None, option("-n --max-tokens", "N", "Default: to EOS or the context's end; 256 if raw.")
+    ] = None
+    stop: Annotated[list[str] | None, option("--stop", "TEXT", "End the reply before this text. Repeatable.")] = None
+    ignore_eos: Annotated[bool, option("--ignore-eos", None, "Go on past EOS.")] = False
+    temperature: Annotated[
+        float | None, option("--temperature --temp", "X", "0 is greedy. Default: the checkpoint's, or 0.6.")
+    ] = None
+    top_k: Annotated[int | None, option("--top-k", "N", "0 is off. Default: the checkpoint's, or off.")] = None
+    top_p: Annotated[float | None, option("--top-p", "X", "1 is off. Default: the checkpoint's, or off.")] = None
+    min_p: Annotated[float | None, option("--min-p", "X", "0 is off. Default: the checkpoint's, or 0.05.")] = None
+    repetition_penalty: Annotated[
+        float | None, option("--repetition-penalty", "X", "1 is off. Default: the checkpoint's, or off.")
+    ] = None
+    seed: Annotated[int | None, option("--seed", "N", "Makes sampling repeatable.")] = None
+
+    def options(self) -> Options:
+        given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Options)}
+        given["stop"] = [as_text(stop, "--stop") for stop in self.stop or ()]
+        return Options(**given)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each field of a dataclass parameter as a flag, and hands the command the dataclass."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+    flags = [each for each in own if each.name not in groups]
+    flags += [each for group in groups.values() for each in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
+        command(**values, **built)
+
+    flat.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    flat.__annotations__ = {each.name: each.annotation for each in flags}
+    return flat

@@ -1,0 +1,98 @@
+"""What reaches stdout and stderr. No text from a user, a model or a checkpoint can drive the terminal."""
+
+import codecs
+import io
+import json
+import logging
+import math
+import os
+import shutil
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TextIO
+
+import typer
+
+from ..errors import KvchatError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from ..completion import Completion
+
+_ON_TERMINAL = (
+    {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
+    | {0x7F: "␡"}
+    | {code: f"\\x{code:x}" for code in range(0x80, 0xA0)}
+)
+_IN_FILE = {code: shown for code, shown in _ON_TERMINAL.items() if chr(code) != "\r"}
+
+
+def inert(text: str, terminal: bool = True) -> str:
+    """Control characters become pictures of themselves: ESC is shown as ␛."""
+    return text.translate(_ON_TERMINAL if terminal else _IN_FILE)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+def set_up_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # an ASCII locale is as a rule an unconfigured one
+            ascii_only = codecs.lookup(stream.encoding).name == "ascii"
+            stream.reconfigure(encoding="utf-8" if ascii_only else stream.encoding, errors="backslashreplace")
+    logging.getLogger("kvchat").handlers = [_Notices()]
+
+
+def write(text: str) -> None:
+    try:
+        sys.stdout.write(inert(text, sys.stdout.isatty()))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again at exit
+        if isinstance(error, BrokenPipeError):  # as after `| head -1`: the reader has what it wanted
+            raise typer.Exit from None
+        raise KvchatError(f"Cannot write the output: {error.strerror}. Send it elsewhere.") from error
+
+
+def write_line(text: str = "") -> None:
+    write(text + "\n")
+
+
+def write_json(value: dict[str, Any]) -> None:
+    write_line(json.dumps(value))
+
+
+def json_number(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def notice(text: str) -> None:
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+def report_limit(completion: "Completion", context: int) -> None:
+    if completion.finish_reason != "length":
+        return
+    if len(completion.prompt_ids) + len(completion.token_ids) >= context:
+        notice(f"The reply was cut off at the end of the context ({context} tokens). Raise --context for more.")
+    else:
+        notice(f"The reply was cut off after {len(completion.token_ids)} tokens. Raise --max-tokens for more.")
+
+
+def write_completion(completion: "Completion", **extra: Any) -> None:
+    write_json(extra | asdict(completion))
+
+
+def console(file: TextIO | None = None, stderr: bool = False) -> "Console":
+    """Never reads a string as markup."""
+    from rich.console import Console
+
+    return Console(file=file, stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 80

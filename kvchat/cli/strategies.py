@@ -1,0 +1,26 @@
+"""`kvchat strategies`"""
+
+import dataclasses
+import inspect
+
+from ..errors import ModelError
+from .output import notice, write_line
+
+
+def strategies() -> None:
+    """List the cache strategies and their options."""
+    from ..registry import option_types, registered, strategy_class
+
+    for name in registered():
+        try:
+            cls = strategy_class(name)
+        except ModelError as error:
+            notice(str(error))
+            continue
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        options = [
+            f"{key}={kind.__name__.upper() if defaults[key] in (None, dataclasses.MISSING) else defaults[key]}"
+            for key, kind in option_types(cls).items()
+        ]
+        summary = (inspect.getdoc(cls) or "").partition("\n")[0]
+        write_line(f"{name:<18} {summary}{f' [{chr(44).join(options)}]' if options else ''}")

@@ -1,0 +1,90 @@
+"""The results of a comparison, as a table, a chart, pictures, JSON or CSV."""
+
+import csv
+import io
+import itertools
+from dataclasses import asdict
+
+from rich import box
+from rich.table import Table
+
+from ..compare import Result, Workload
+from ..machine import format_bytes
+from ..strategy import Strategy
+from .output import console, inert, json_number, notice, width, write, write_json, write_line
+
+_ROWS = {
+    "prefill, tok/s": lambda r: f"{r.prefill_tok_s:.1f} ±{r.prefill_spread / 2:.0%}",
+    "decode, tok/s": lambda r: f"{r.decode_tok_s:.1f} ±{r.decode_spread / 2:.0%}",
+    "first token": lambda r: f"{r.ttft_s:.2f} s",
+    "KV reserved": lambda r: format_bytes(r.kv_reserved_bytes),
+    "KV used": lambda r: format_bytes(r.kv_used_bytes),
+    "KV read a token": lambda r: format_bytes(r.kv_read_bytes_per_token),
+    "max logit diff": lambda r: f"{r.max_logit_diff:.2g}",
+    "KL": lambda r: f"{r.kl:.1e}",
+    "top-1 agreement": lambda r: f"{r.top1_agreement:.1%}",
+    "verdict": lambda r: "approximate" if r.kl_limit is None else "agrees" if r.agrees else "DISAGREES",
+}
+
+
+def write_results_json(results: list[Result]) -> None:
+    write_json({"results": [{key: json_number(value) for key, value in asdict(each).items()} for each in results]})
+
+
+def write_results_csv(results: list[Result]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), list(asdict(results[0])), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(map(asdict, results))
+    write(text.getvalue())
+
+
+def write_report(results: list[Result], workloads: list[Workload]) -> None:
+    count, columns = len(results) // len(workloads), max((width() - 17) // 20, 1)
+    for index, workload in enumerate(workloads):
+        lengths = sorted({len(prompt) for prompt in workload.prompts})
+        prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
+        write_line(
+            f"{len(workload.prompts)} x (depth {len(workload.context[0])}, prefill {prompts}, "
+            f"decode {len(workload.steps[0])}) on the {results[0].backend} back end"
+        )
+        own = results[index * count : (index + 1) * count]
+        for first in range(0, count, columns):
+            _write_table(own[first : first + columns])
+    if len(workloads) > 1:
+        write_line(_chart([results[index::count] for index in range(count)], workloads))
+    limit = next((f" (KL limit {each.kl_limit:g})" for each in results if each.kl_limit), "")
+    write_line(f"Medians ± half the range. Agreement is with recomputation{limit}.")
+
+
+def _write_table(results: list[Result]) -> None:
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for result in results:
+        table.add_column(inert(result.strategy).replace(":", "\n").replace(",", "\n"), justify="right", overflow="fold")
+    for name, cell in _ROWS.items():
+        table.add_row(name, *map(cell, results))
+    plain = console(text := io.StringIO())
+    plain.width = width()
+    plain.print(table)
+    write_line("".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines()))
+
+
+def _chart(series: list[list[Result]], workloads: list[Workload]) -> str:
+    import plotext
+
+    lengths = [len(each.context[0]) + len(each.prompts[0]) for each in workloads]
+    figure, legend = plotext.figure, []
+    plotext.terminal.limit(False, False)
+    figure.clear()
+    for results, marker in zip(series, itertools.cycle("*o+x#@")):
+        figure.draw(figure.signal(lengths, [1000 / each.decode_tok_s for each in results], marker=marker).lines())
+        legend.append(f"  {marker} {results[0].strategy}")  # plotext's own legend would cover the lines
+    figure.ruler("x").ticks(lengths, [str(length) for length in lengths])
+    figure.title("milliseconds per token against context length")
+    figure.plot_size(min(width(), 100), 18)
+    lines = [line.rstrip() for line in figure.build().string(colorless=True).splitlines()]
+    return "\n".join([*lines, *legend, ""])
+
+
+def write_pictures(strategies: list[Strategy], to_stderr: bool = False) -> None:
+    for strategy in strategies:
+        (notice if to_stderr else write_line)("\n".join(["", str(strategy), *strategy.draw(width())]))

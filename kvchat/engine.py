@@ -1,0 +1,135 @@
+"""A loaded model and its cache: complete, stream and converse."""
+
+from collections.abc import Callable, Iterable, Iterator
+from weakref import WeakKeyDictionary
+
+from . import generate
+from .batching import Batcher, Job
+from .completion import Completion, Timings
+from .conversation import Conversation
+from .errors import UsageError, require_at_least
+from .generate import Reply, Row
+from .options import Options
+from .prompts import Prompt, Prompter
+from .registry import parse_strategy
+from .sizing import require_cache_fits
+from .strategy import Sequence, Strategy
+from .stream import Stream
+
+
+class Engine:
+    """Made by kvchat.load(). Use it from one thread at a time."""
+
+    def __init__(self, prompter: Prompter, strategy: Strategy, load_s: float) -> None:
+        self._prompter, self._load_s = prompter, load_s
+        self.strategy = strategy
+        self._idle: list[Sequence] = []  # conversations' sequences between turns, oldest first
+        self._streams: WeakKeyDictionary[Stream, Sequence] = WeakKeyDictionary()
+        self._streaming: set[Sequence] = set()
+
+    def complete(
+        self, prompt: Prompt, options: Options | None = None, *, system: str | None = None, raw: bool = False
+    ) -> Completion:
+        """A text is the user's message, unless it is `raw` or the checkpoint has no chat template."""
+        return self.stream(prompt, options, system=system, raw=raw).finish()
+
+    def stream(
+        self, prompt: Prompt, options: Options | None = None, *, system: str | None = None, raw: bool = False
+    ) -> Stream:
+        (reply,) = self._replies(prompt, options, system, raw, samples=1)
+        return self._stream(reply, self._claim(), keep=False)
+
+    def complete_many(
+        self,
+        prompts: Iterable[Prompt | UsageError],
+        options: Options | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        samples: int = 1,
+        ready: Callable[[], bool] = lambda: True,
+    ) -> Iterator[Completion | UsageError]:
+        """In order: `samples` replies for each prompt, or one error for a prompt that cannot run.
+
+        Prompts are read as there is room for them, and while others run, only when `ready()`.
+        """
+        require_at_least("samples", samples, 1)
+
+        def job(prompt: Prompt | UsageError) -> Job:
+            try:
+                return (
+                    prompt if isinstance(prompt, UsageError) else self._replies(prompt, options, system, raw, samples)
+                )
+            except UsageError as error:
+                return error
+
+        self._make_room()
+        for result in Batcher(self.strategy).run(map(job, prompts), ready):
+            yield result if isinstance(result, UsageError) else self._summarise(result)
+
+    def converse(self, system: str | None = None) -> Conversation:
+        self._prompter.require_template()
+        return Conversation(self, system)
+
+    def _attach(self, strategy: str | Strategy, max_batch: int) -> Strategy:
+        """Another cache over the same weights."""
+        chosen, current = parse_strategy(strategy), self.strategy
+        require_cache_fits(current, max_batch)
+        return chosen.attach(current.model, current.context, max_batch, current.cache.shape.dtype)
+
+    def _replies(
+        self, prompt: Prompt, options: Options | None, system: str | None, raw: bool, samples: int
+    ) -> list[Reply]:
+        ids, raw = self._prompter.encode(prompt, system, raw), self._prompter.is_raw(prompt, raw)
+        replies = [self._prompter.reply(ids, options, raw, sample) for sample in range(samples)]
+        self.strategy.require_room(len(ids))
+        return replies
+
+    def _make_room(self) -> None:
+        """Frees what abandoned streams held and, if the cache is full, the longest idle conversation."""
+        for sequence in self._streaming - set(self._streams.values()):
+            self._streaming.remove(sequence)
+            self.strategy.close(sequence)
+        if self._idle and len(self.strategy.sequences) == self.strategy.max_batch:
+            self.strategy.close(self._idle.pop(0))
+
+    def _claim(self, previous: Sequence | None = None) -> Sequence:
+        """A conversation's previous sequence if it is still cached; else an empty one."""
+        if previous is not None and previous in self._idle:
+            self._idle.remove(previous)
+            return previous
+        self._make_room()
+        return self.strategy.open()
+
+    def _stream(self, reply: Reply, sequence: Sequence, keep: bool) -> Stream:
+        def advance() -> None:
+            if reply.token_ids:
+                generate.step(self.strategy, [Row(sequence, reply)])
+            else:
+                generate.prefill(self.strategy, [Row(sequence, reply)])
+
+        def release(_: Completion | None) -> None:
+            self._streaming.remove(sequence)
+            if keep:
+                self._idle.append(sequence)
+            else:
+                self.strategy.close(sequence)
+
+        stream = Stream(reply, advance, self._summarise)
+        stream._on_end.append(release)
+        self._streaming.add(sequence)
+        self._streams[stream] = sequence
+        return stream
+
+    def _summarise(self, reply: Reply) -> Completion:
+        return Completion(
+            text="".join(reply.pieces),
+            finish_reason=reply.finish_reason or "interrupted",
+            prompt_ids=reply.prompt_ids,
+            token_ids=reply.token_ids,
+            logprobs=reply.logprobs,
+            cached_tokens=reply.cached_tokens,
+            strategy=str(self.strategy),
+            backend=self.strategy.model.backend.name,
+            timings=Timings(self._load_s, reply.prefill_s, reply.decode_s),
+        )

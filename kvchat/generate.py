@@ -1,0 +1,83 @@
+"""The decode loop: prefill what is not cached, then sample and step until a reply ends."""
+
+import time
+from collections import abc
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .sampling import Sampler, fetch
+from .strategy import Sequence, Strategy
+from .text.streaming import StopFilter, StreamDecoder
+
+
+@dataclass(eq=False)
+class Reply:
+    """One reply while it is being written."""
+
+    prompt_ids: list[int]
+    sampler: Sampler
+    decoder: StreamDecoder
+    stops: StopFilter
+    eos_ids: frozenset[int]
+    most_tokens: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # of the text
+    finish_reason: str | None = None
+    cached_tokens: int = 0
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+
+    def accept(self, token: int, logprob: float) -> None:
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        if token not in self.eos_ids:
+            self.pieces.append(self.stops.push(self.decoder.push(token)))
+        if token in self.eos_ids or self.stops.stopped:
+            self.finish("stop")
+        elif len(self.token_ids) == self.most_tokens:
+            self.finish("length")
+
+    def finish(self, reason: str) -> None:
+        self.pieces.append(self.stops.push(self.decoder.flush()) + self.stops.flush())
+        self.finish_reason = "stop" if self.stops.stopped else reason
+
+
+class Row(NamedTuple):
+    sequence: Sequence
+    reply: Reply
+
+
+def common_prefix(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
+
+
+def prefill(strategy: Strategy, rows: list[Row]) -> Tensor:
+    """Keeps whatever each sequence already holds of its prompt. Returns [rows, vocab]."""
+    started, computed = time.perf_counter(), [sequence.computed for sequence, _ in rows]
+    for sequence, reply in rows:
+        # The last token is always computed: its logits are not cached.
+        strategy.truncate(sequence, common_prefix(sequence.tokens, reply.prompt_ids[:-1]))
+    logits = strategy.prefill([row.sequence for row in rows], [reply.prompt_ids[len(seq) :] for seq, reply in rows])
+    for (sequence, reply), before in zip(rows, computed):
+        reply.cached_tokens = len(reply.prompt_ids) - (sequence.computed - before)
+    sample([row.reply for row in rows], logits)
+    for _, reply in rows:
+        reply.prefill_s = time.perf_counter() - started
+    return logits
+
+
+def sample(replies: list[Reply], logits: Tensor) -> None:
+    for reply, choice in zip(replies, fetch([reply.sampler.choose(row) for reply, row in zip(replies, logits)])):
+        reply.accept(*choice)
+
+
+def step(strategy: Strategy, rows: list[Row]) -> None:
+    """One more token for each row. A reply's last token is sampled but not yet cached."""
+    started = time.perf_counter()
+    logits = strategy.step([row.sequence for row in rows], [row.reply.token_ids[-1:] for row in rows])
+    sample([row.reply for row in rows], logits[:, 0])
+    for _, reply in rows:
+        reply.decode_s += time.perf_counter() - started

@@ -1,0 +1,52 @@
+"""How much context and how many sequences fit in memory."""
+
+from kvchat_weights import Config
+from kvchat_weights.tensors import parameter_count
+
+from .backends.base import AnyBackend, CacheShape
+from .errors import ModelError, UsageError
+from .machine import format_bytes
+from .strategy import Strategy
+
+DEFAULT_CONTEXT = 8192
+DEFAULT_BATCH = 16
+WORKING_MEMORY = 300e6  # activations, logits and the tokenizer
+
+
+def choose_context(config: Config, context: int | None) -> int:
+    if context and context > config.max_context:
+        raise UsageError(f"A context of {context} exceeds this model's limit of {config.max_context}. Lower --context.")
+    return context or min(config.max_context, DEFAULT_CONTEXT)
+
+
+def room_beside_weights(config: Config, backend: AnyBackend, stored_bytes: int) -> float:
+    needed, free = parameter_count(config) * backend.bytes_per_weight(stored_bytes), backend.free_memory()
+    if needed + WORKING_MEMORY > free:
+        raise ModelError(
+            f"The weights need {format_bytes(needed)}, but {format_bytes(free)} is free on {backend.device}. "
+            "Use a smaller model."
+        )
+    return free - needed - WORKING_MEMORY
+
+
+def choose_batch(shape: CacheShape, context: int, max_batch: int | None, room: float) -> int:
+    fitting = int(room // (shape.slot_bytes * context))
+    if fitting >= (max_batch or 1):
+        return max_batch or max(min(DEFAULT_BATCH, fitting * 3 // 4), 1)
+    remedy = f"--max-batch {fitting}" if fitting else f"--context {int(room // shape.slot_bytes)} --max-batch 1"
+    raise ModelError(
+        f"A cache for {max_batch or 1} x {context} tokens needs "
+        f"{format_bytes((max_batch or 1) * context * shape.slot_bytes)}, but {format_bytes(room)} is left "
+        f"beside the weights. {remedy} would fit."
+    )
+
+
+def require_cache_fits(strategy: Strategy, max_batch: int) -> None:
+    """For a second cache like this strategy's, once the weights are loaded."""
+    room = max(strategy.model.backend.free_memory() - WORKING_MEMORY, 0)
+    choose_batch(strategy.cache.shape, strategy.context, max_batch, room)
+
+
+def cache_shape(config: Config, backend: AnyBackend, kv_dtype: str) -> CacheShape:
+    dtype = backend.kv_dtype if kv_dtype == "auto" else kv_dtype
+    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype)

@@ -1,0 +1,84 @@
+"""Renders chat templates in transformers' Jinja dialect: one JSON request a line, one JSON answer a line.
+
+A template comes from a stranger. Jinja's sandbox keeps it from Python, but not from looping for
+ever or filling memory, so it runs here, in a process with limits. This file imports nothing of kvchat.
+"""
+
+import faulthandler
+import json
+import sys
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+MEMORY_LIMIT = 1 << 30
+
+
+class RejectedError(Exception):
+    """The template itself refused these messages."""
+
+
+class GenerationTag(Extension):
+    """{% generation %} marks text for training; here it changes nothing."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> Node:
+        next(parser.stream)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        """Jinja would print nothing and carry on."""
+        raise jinja2.exceptions.SecurityError(f"it reaches for the attribute {attribute!r}")
+
+
+def reject(message: str) -> NoReturn:
+    raise RejectedError(message)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@lru_cache(maxsize=4)
+def compiled(source: str) -> jinja2.Template:
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
+    environment.filters["tojson"] = to_json
+    environment.globals.update(raise_exception=reject, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    return environment.from_string(source)
+
+
+def answer(request: dict[str, Any]) -> dict[str, str]:
+    try:
+        text = compiled(request["source"]).render(request["variables"])
+    except RejectedError as error:
+        return {"rejected": str(error)[:200]}
+    except Exception as error:
+        return {"broken": f"{type(error).__name__}: {error}"[:200]}
+    return {"text": text} if len(text) <= request["longest"] else {"broken": f"it wrote {len(text)} characters"}
+
+
+def main() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(ValueError, OSError):  # already lower, or macOS
+            resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT, MEMORY_LIMIT))
+    for line in sys.stdin:
+        request = json.loads(line)
+        faulthandler.dump_traceback_later(request["seconds"], exit=True)  # fires even inside one long C call
+        print(json.dumps(answer(request)), flush=True)
+        faulthandler.cancel_dump_traceback_later()
+
+
+if __name__ == "__main__":
+    main()
