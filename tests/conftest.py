@@ -1,0 +1,76 @@
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+
+import kvchat
+from kvchat.cli import run
+from tests.support import write_checkpoint
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVCHAT_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("KVCHAT_DEBUG", raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def engine(tiny):
+    return kvchat.load(tiny, kv_dtype="f32", max_batch=4)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def objects(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def assert_refused(self, status, *words):
+        assert (self.status, self.out) == (status, ""), self.err
+        assert len(self.err.splitlines()) <= 2 and "unexpected" not in self.err and "Traceback" not in self.err
+        for word in words:
+            assert word in self.err
+
+
+@pytest.fixture
+def cli(tiny, tmp_path, capfd, monkeypatch):
+    """Runs the command line in this process, on the tiny model unless told otherwise."""
+    monkeypatch.setenv("KVCHAT_MODEL", str(tiny))
+
+    def invoke(*arguments, stdin=b""):
+        (tmp_path / "stdin").write_bytes(stdin.encode() if isinstance(stdin, str) else stdin)
+        saved = os.dup(0)
+        capfd.readouterr()
+        with (tmp_path / "stdin").open() as source:
+            os.dup2(source.fileno(), 0)
+            monkeypatch.setattr(sys, "stdin", source)
+            try:
+                status = run(list(map(str, arguments)))
+            finally:
+                os.dup2(saved, 0)
+                os.close(saved)
+        return Outcome(status, *capfd.readouterr())
+
+    return invoke

@@ -1,0 +1,97 @@
+"""Tiny checkpoints that transformers writes, and transformers' answers for them."""
+
+import functools
+import json
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
+BACKENDS = ["native", "torch"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = ["the user asks the assistant about the system, and the weather is fine in the north. END 12 345"] * 4
+SHAPE = {
+    "vocab_size": 320,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@functools.cache
+def byte_level_tokenizer():
+    core = tokenizers.Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    specials, alphabet = ["<s>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=310, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator(CORPUS, trainer)
+    return core.to_str()
+
+
+def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard="1GB", **changes):
+    """The weights are large enough that any missed feature moves the logits."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | changes))
+    for name, weight in model.named_parameters():
+        noise = torch.randn_like(weight)
+        weight.data = 1 + noise / 4 if "norm" in name else noise * 1.5 / weight.shape[-1] ** 0.5
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    (folder / "tokenizer.json").write_text(byte_level_tokenizer())
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({key: value for key, value in (content | changes).items() if key not in remove}))
+
+
+@functools.lru_cache(maxsize=2)
+def oracle(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+
+
+@torch.no_grad()
+def oracle_logprobs(model, ids, visible=None):
+    """[tokens, vocab]. `visible` is bool [1 or heads, tokens, tokens]."""
+    mask = None if visible is None else torch.zeros(visible.shape).masked_fill(~visible, -1e30)[None]
+    return oracle(str(model))(torch.tensor([ids]), attention_mask=mask).logits[0].log_softmax(-1)
+
+
+def assert_logprobs_match(model, completion, tolerance=0.002):
+    """Takes a Completion's fields as a dict."""
+    prompt, tokens = completion["prompt_ids"], completion["token_ids"]
+    expected = oracle_logprobs(model, prompt + tokens)[len(prompt) - 1 : -1]
+    chosen = expected[range(len(tokens)), tokens]
+    torch.testing.assert_close(torch.tensor(completion["logprobs"]), chosen, atol=tolerance, rtol=0)
+
+
+def run_through(strategy, ids, steps):
+    """Log-probabilities after a prefill and after each of `steps` single tokens."""
+    sequence = strategy.open()
+    logits = [strategy.prefill([sequence], [ids[:-steps]])]
+    logits += [strategy.step([sequence], [[token]])[0] for token in ids[-steps:]]
+    strategy.close(sequence)
+    return torch.cat(logits).cpu().log_softmax(-1)
+
+
+def random_ids(count, vocab=300, seed=0):
+    return torch.randint(3, vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()

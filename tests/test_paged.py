@@ -1,0 +1,58 @@
+import psutil
+import pytest
+
+import kvchat
+from kvchat.backends.base import CacheShape
+from kvchat.backends.choose import choose_backend
+from tests.support import BACKENDS, random_ids
+
+
+@pytest.fixture
+def paged(tiny):
+    return kvchat.load(tiny, context=1024, max_batch=16).strategy
+
+
+def computed_for(strategy, ids):
+    strategy.prefill([sequence := strategy.open()], [ids])
+    strategy.close(sequence)
+    return sequence.computed
+
+
+def test_prompts_in_one_batch_share_their_prefix(paged):
+    batch = [paged.open() for _ in range(16)]
+    paged.prefill(batch, [random_ids(1000) + random_ids(20, seed=row + 1) for row in range(16)])
+    assert sum(sequence.computed for sequence in batch) == 1020 + 15 * (1020 - 992)
+    assert paged.usage().used == (992 + 16 * 28) * paged.cache.shape.slot_bytes
+
+
+def test_a_fork_copies_one_page_when_it_first_writes(paged):
+    paged.prefill([parent := paged.open()], [random_ids(40)])
+    child = paged.fork(parent)
+    assert paged.reserved_slots() == 48
+    paged.step([child], [[5]])
+    assert paged.reserved_slots() == 64
+    paged.step([parent], [[6]])
+    assert paged.reserved_slots() == 64
+
+
+def test_kept_pages_are_bounded_and_the_least_recently_used_go_first(paged):
+    first, second, third = (random_ids(481, seed=seed) for seed in range(3))
+    assert [computed_for(paged, ids) for ids in (first, second, first, third, first)] == [481, 481, 1, 481, 1]
+    assert len(paged.pool.kept) == 1024 // 16
+    assert computed_for(paged, second) == 481 - 4 * 16  # its end went first
+    paged.forget()
+    assert computed_for(paged, first) == 481
+
+
+def test_kept_pages_give_way_when_the_pool_is_full(tiny):
+    strategy = kvchat.load(tiny, context=64, max_batch=1).strategy
+    assert [computed_for(strategy, random_ids(64, seed=seed)) for seed in (0, 1, 1, 0)] == [64, 64, 16, 64]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_memory_is_committed_only_as_it_is_used(backend):
+    backend, process = choose_backend(backend, None, 1), psutil.Process()
+    before = process.memory_info().rss
+    cache = backend.allocate(CacheShape(32, 5, 64, "f16"), 50_000)  # 2 GB
+    cache.clear(0, 100)
+    assert process.memory_info().rss - before < 30e6

@@ -1,0 +1,58 @@
+"""SmolLM2-135M-Instruct against transformers in float32."""
+
+import functools
+from dataclasses import asdict
+
+import pytest
+import torch
+import transformers
+
+import kvchat
+from tests.support import (
+    BACKENDS,
+    REAL_MODEL,
+    STRATEGIES,
+    assert_logprobs_match,
+    oracle,
+    oracle_logprobs,
+    run_through,
+)
+
+pytestmark = pytest.mark.slow
+STORY = " ".join(f"On day {day} the ferry left the harbour at dawn with {day * 7} crates." for day in range(1, 30))
+
+
+@functools.lru_cache(maxsize=1)
+def real(backend):
+    return kvchat.load(REAL_MODEL, backend=backend, kv_dtype="f32", context=512, max_batch=1)
+
+
+@functools.cache
+def story():
+    ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(STORY).input_ids[:270]
+    return ids, oracle_logprobs(REAL_MODEL, ids)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logprobs_match_transformers(backend, strategy, record_property):
+    ids, expected = story()
+    worst = 0
+    for length in (126, 130, 254, 258):  # the steps cross 128 and 256 too
+        actual = run_through(real(backend)._attach(strategy, 1), ids[: length + 3], steps=3)
+        worst = max(worst, float((actual - expected[length - 1 : length + 3]).abs().max()))
+    record_property("worst", worst)
+    assert worst < 0.002
+
+
+def test_a_greedy_chat_gives_transformers_answers():
+    tokenizer, chat = transformers.AutoTokenizer.from_pretrained(REAL_MODEL), real("native").converse()
+    for question in ("What is the capital of France?", "And of Italy? It has  3 syllables."):
+        messages = [*chat.messages, {"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True).input_ids
+        expected = oracle(REAL_MODEL).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0].tolist()
+        reply = chat.send(question, kvchat.Options(temperature=0, max_tokens=20))
+        assert reply.prompt_ids + reply.token_ids == expected
+        assert reply.text == tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+        assert_logprobs_match(REAL_MODEL, asdict(reply))
+    assert len(reply.prompt_ids) - reply.cached_tokens < 30
