@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard kvchat/backends/native/csrc/*)
 
-.PHONY: chat test quick lint install
+.PHONY: chat test quick lint install gpu-check bench
 
 chat: install
 	@$(BIN)/kvchat chat $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/.test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+gpu-check:
+	$(if $(wildcard .venv/.test),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 install: .venv/.kvchat
 

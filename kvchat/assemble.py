@@ -6,18 +6,33 @@ from kvchat_weights import Checkpoint
 from kvchat_weights.tensors import EMBEDDING, HEAD
 
 from .backends.base import AnyCache, Backend, Matrix, Vector
+from .formats import Weight, quantize
 from .llama import Layer, Llama
+from .weight_cache import WeightCache
+
+# At 4 bits these would cost more accuracy than they save memory.
+_SENSITIVE = (EMBEDDING, HEAD, "q_proj.weight", "k_proj.weight", "v_proj.weight")
 
 
-def load_llama(checkpoint: Checkpoint, backend: Backend[Matrix, Vector, AnyCache]) -> Llama[Matrix, Vector]:
+def load_llama(
+    checkpoint: Checkpoint, backend: Backend[Matrix, Vector, AnyCache], keep: bool = True
+) -> Llama[Matrix, Vector]:
+    """`keep` is whether quantised weights are stored for the next time."""
     config, tensors = checkpoint.config, checkpoint.tensors
+    stored = WeightCache(checkpoint, enabled=keep)
 
     def vector(name: str) -> Vector:
         return backend.pack_vector(tensors.read(f"{name}.weight").float().clone())
 
+    def weight(name: str) -> Weight:
+        if backend.quantize == "none":
+            return tensors.read(name)
+        format = "q8" if name.endswith(_SENSITIVE) else backend.quantize
+        return stored.get(name, format, lambda: quantize(tensors.read(name), format))
+
     def matrix(*names: str, gated: bool = False) -> Matrix:
         """Several matrices that read the same input become one."""
-        parts = [tensors.read(f"{name}.weight") for name in names]
+        parts = [weight(f"{name}.weight") for name in names]
         biases = [tensors.read(f"{name}.bias").float() for name in names if f"{name}.bias" in tensors]
         return backend.pack_matrix(parts, torch.cat(biases) if biases else None, gated)
 

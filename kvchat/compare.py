@@ -147,8 +147,10 @@ def _agreement(expected: Tensor, actual: Tensor) -> tuple[float, float, float]:
 
 def kl_limit(strategy: Strategy) -> float | None:
     """Set by the coarser of the cache's and the back end's types."""
-    types = (strategy.cache.shape.dtype, strategy.model.backend.precision)
-    return None if strategy.approximate or not KL_LIMITS.keys() >= set(types) else max(KL_LIMITS[t] for t in types)
+    types = (strategy.kv_dtype, strategy.model.backend.precision)
+    if strategy.approximate or strategy.model.backend.quantize != "none" or strategy.kv_dtype == "q8":
+        return None
+    return max(KL_LIMITS[each] for each in types)
 
 
 def _result(

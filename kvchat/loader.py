@@ -54,8 +54,10 @@ def load(
     from .backends.choose import choose_backend
     from .engine import Engine
     from .prompts import Prompter
+    from .selfcheck import guard
 
     computer = choose_backend(backend, device, threads or usable_cores())
+    computer.quantize = quantize
 
     def fit(config: Config, stored_bytes: int = 2) -> tuple[int, int]:
         length, room = (
@@ -68,6 +70,7 @@ def load(
         checkpoint = open_checkpoint(os.fspath(model), approve=fit)
         length, seats = fit(checkpoint.config, checkpoint.tensors.item_bytes)
         prompter = Prompter(checkpoint, length, chat_template, template_variables)
+        guard(computer, checkpoint.config, kv_dtype)
         llama = load_llama(checkpoint, computer)
     except CheckpointError as error:
         raise ModelError(str(error)) from error

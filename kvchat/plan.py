@@ -128,3 +128,8 @@ def evaluate(mask_mod: MaskMod, heads: int, queries: Tensor, keys: Tensor) -> Te
     batch, head = torch.zeros(1, 1, 1, dtype=torch.int64), torch.arange(heads)[:, None, None]
     visible = mask_mod(batch, head, queries[None, :, None], keys[None, None, :])
     return visible.expand(len(visible) if visible.ndim else 1, len(queries), len(keys))
+
+
+def as_block_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """bool [..., blocks] as a BlockMask stores it: how many are set, and all block numbers, those first."""
+    return blocks.sum(-1, dtype=torch.int32), (~blocks).argsort(dim=-1, stable=True).int()

@@ -2,7 +2,7 @@
 
 from .drawing import bar
 from .errors import UsageError, require_at_least, require_choice
-from .plan import BlockMaskView, BlockRow, MaskMod, MaskView, PagedView, View, evaluate
+from .plan import BlockMaskView, BlockRow, MaskMod, MaskView, PagedView, View, as_block_lists, evaluate
 from .strategy import Sequence, SlabStrategy, Span, Strategy, Usage
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "View",
+    "as_block_lists",
     "bar",
     "evaluate",
     "require_at_least",

@@ -5,6 +5,7 @@ from kvchat_weights.tensors import parameter_count
 
 from .backends.base import AnyBackend, CacheShape
 from .errors import ModelError, UsageError
+from .formats import BYTES_PER_WEIGHT
 from .machine import format_bytes
 from .strategy import Strategy
 
@@ -20,11 +21,21 @@ def choose_context(config: Config, context: int | None) -> int:
 
 
 def room_beside_weights(config: Config, backend: AnyBackend, stored_bytes: int) -> float:
-    needed, free = parameter_count(config) * backend.bytes_per_weight(stored_bytes), backend.free_memory()
+    def size(quantize: str) -> float:
+        # q4 keeps about a quarter of the weights at 8 bits.
+        stored = {"none": stored_bytes, "q8": BYTES_PER_WEIGHT["q8"], "q4": BYTES_PER_WEIGHT["q4"] * 1.2}[quantize]
+        return parameter_count(config) * backend.bytes_per_weight(stored)
+
+    needed, free = size(backend.quantize), backend.free_memory()
     if needed + WORKING_MEMORY > free:
+        fitting = (
+            f"-q {q} would need {format_bytes(size(q))}." for q in ("q8", "q4") if size(q) + WORKING_MEMORY < free
+        )
         raise ModelError(
             f"The weights need {format_bytes(needed)}, but {format_bytes(free)} is free on {backend.device}. "
-            "Use a smaller model."
+            + next(
+                fitting, f"Use a model of under {free / size('q4') * parameter_count(config) / 1e9:.1f}B with -q q4."
+            )
         )
     return free - needed - WORKING_MEMORY
 

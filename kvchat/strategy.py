@@ -69,7 +69,7 @@ class Strategy(ABC):
         return attached
 
     def _attach(self, model: Model, context: int, max_batch: int, kv_dtype: str) -> None:
-        self.model, self.context, self.max_batch = model, context, max_batch
+        self.model, self.context, self.max_batch, self.kv_dtype = model, context, max_batch, kv_dtype
         self.sequences: list[Sequence] = []
         self.cache, self._forward = model.with_cache(self.set_up(), kv_dtype)
 

@@ -4,7 +4,7 @@
     def test_conformance(check):
         check(MyStrategy())
 
-Each check runs a tiny random model, and compares its logits with recomputation without a cache.
+Each check runs a tiny random model, and compares its logits with recomputation in plain torch.
 """
 
 import functools
@@ -23,7 +23,7 @@ from .recompute import recompute
 from .registry import parse_strategy
 from .selfcheck import TOLERANCES
 from .strategy import Sequence, Strategy
-from .tiny import POISON, tiny_model
+from .tiny import POISON, reference_model, tiny_model
 
 __all__ = ["CHECKS"]
 
@@ -35,6 +35,7 @@ class Bench:
 
     def __init__(self, strategy: Strategy, backend: AnyBackend) -> None:
         self._unattached, self._model = strategy, tiny_model(backend)
+        self._reference = reference_model()
         self.random = random.Random(0)
 
     def attach(self, context: int = 160, max_batch: int = 4) -> Strategy:
@@ -60,9 +61,9 @@ class Bench:
 
     def _verify(self, run: Callable[[], Tensor], sequences: list[Sequence], rows: list[list[int]], kept: int) -> None:
         texts = [sequence.tokens + row for sequence, row in zip(sequences, rows)]
-        logits = run().clone()
+        logits = run().cpu()
         assert [sequence.tokens for sequence in sequences] == texts, "the sequences do not hold what they were fed"
-        expected = torch.stack([recompute(self._model, text, kept) for text in texts])
+        expected = torch.stack([recompute(self._reference, text, kept) for text in texts])
         torch.testing.assert_close(logits, expected, atol=self.tolerance, rtol=0)
 
 

@@ -13,6 +13,7 @@ from kvchat_weights.tensors import EMBEDDING, expected_shapes
 
 from .assemble import load_llama
 from .backends.base import AnyBackend
+from .backends.reference import TorchBackend
 from .llama import Model
 
 POISON = 66  # the last token, whose embedding is NaN
@@ -42,4 +43,11 @@ def tiny_model(backend: AnyBackend, **changes: object) -> Model:
         save_file(tensors, Path(folder, "model.safetensors"))
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "tokenizer.json").touch()  # never read
-        return load_llama(open_checkpoint(folder), backend)
+        return load_llama(open_checkpoint(folder), backend, keep=False)
+
+
+def reference_model(quantize: str = "none", **changes: object) -> Model:
+    """The same model in plain torch, on the CPU."""
+    backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
+    backend.quantize = quantize
+    return tiny_model(backend, **changes)

@@ -135,7 +135,7 @@ def test_bad_shapes_are_refused_while_recording():
             lambda ops, x: ops.linear(x, backend.pack_matrix([torch.ones(4, 5)], None, False)),
         )
     with pytest.raises(ValueError, match="do not fit their shape"):
-        _core.Matrix(np.zeros((1, 64), np.uint8), _core.Format.f32, 16, 2, None)
+        _core.Matrix(np.zeros((1, 64), np.uint8), _core.Format.f32, 16, 2, None, None, None)
     with pytest.raises(ValueError, match="does not fit its shape"):
         _core.Cache(np.zeros((1, 64), np.uint8), _core.Format.f32, 1, 1, 16)
 

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..plan import MaskView, PagedView, Segment, View
+from .torch_cache import CacheLayer
 
-# (queries [tokens, heads, dim], one layer's cache [2, slots, kv heads, dim]) -> [tokens, heads, dim]
-Attend = Callable[[Tensor, Tensor], Tensor]
+# (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]
+Attend = Callable[[Tensor, CacheLayer], Tensor]
 
 
 def prepare_attention(view: View, device: torch.device, compile_flex: bool) -> Attend:
@@ -31,13 +32,13 @@ def one_by_one(counts: list[int], pieces: list[Attend]) -> Attend:
 
 def _over_slab(slab: int, mask: Tensor) -> Attend:
     slots = slice(slab * mask.shape[1], (slab + 1) * mask.shape[1])
-    return lambda q, kv: masked_attention(q[None], kv[:, None, slots], mask[None])[0]
+    return lambda q, kv: masked_attention(q[None], kv.take(slots)[:, None], mask[None])[0]
 
 
 def _gathered(segment: Segment, device: torch.device) -> Attend:
     slots = torch.from_numpy(segment.slots).to(device)
     mask = F.pad(torch.from_numpy(segment.mask), (len(slots) - segment.mask.shape[2], 0), value=True).to(device)
-    return lambda q, kv: masked_attention(q[None], kv[:, None, slots], mask)[0]
+    return lambda q, kv: masked_attention(q[None], kv.take(slots)[:, None], mask)[0]
 
 
 def masked_attention(q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:

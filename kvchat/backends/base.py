@@ -1,13 +1,15 @@
 """What a back end provides: packed weights, a cache, and the operations that llama.py is written in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from types import MappingProxyType
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..formats import Weight
 from ..machine import available_memory
 from ..plan import Plan
 
@@ -17,6 +19,7 @@ Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+KV_STORAGE = DTYPES | {"q8": torch.int8}
 
 
 class Ops(ABC, Generic[Activation, Matrix, Vector]):
@@ -33,7 +36,8 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
     def norm(self, x: Activation, weight: Vector, eps: float) -> Activation: ...
 
     @abstractmethod
-    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation: ...
+    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
+        """The result may take the residual's place."""
 
     @abstractmethod
     def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
@@ -66,7 +70,8 @@ class CacheShape:
 
     @property
     def slot_bytes(self) -> int:
-        return 2 * self.layers * self.heads * self.head_dim * DTYPES[self.dtype].itemsize
+        scale = 4 if self.dtype == "q8" else 0
+        return 2 * self.layers * self.heads * (self.head_dim * KV_STORAGE[self.dtype].itemsize + scale)
 
 
 class Cache(ABC):
@@ -77,7 +82,7 @@ class Cache(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
-        """A copy, as [slots, layers, keys and values, heads, head_dim]."""
+        """A copy, as [slots, layers, keys and values, heads, head_dim]. A q8 cache gives float32."""
 
     @abstractmethod
     def write(self, start: int, content: Tensor) -> None:
@@ -96,19 +101,30 @@ class Cache(ABC):
 AnyCache = TypeVar("AnyCache", bound=Cache)
 
 
+class FastPath(NamedTuple):
+    """How the self-check exercises a kernel that is used only once it has passed."""
+
+    strategy: str
+    beside: tuple[str, ...] = ()  # other fast paths that run with it
+    quantize: str = "none"
+    kv_dtype: str | None = None  # None: the one in use
+
+
 class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     name: str
     device = torch.device("cpu")
     precision = "f32"  # of the arithmetic
     kv_dtype = "f16"  # what "auto" means
     chunk = 256  # the most tokens in one pass
-    page_size = 16  # what its paged attention likes
+    quantize = "none"  # of the weights that it is given
+    fast_paths: Mapping[str, FastPath] = MappingProxyType({})
+    trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # selfcheck.guard() replaces it
 
     @abstractmethod
     def describe(self) -> str: ...
 
     @abstractmethod
-    def pack_matrix(self, parts: list[Tensor], bias: Tensor | None, gated: bool) -> Matrix:
+    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Matrix:
         """Stacks [outputs, inputs] weights. If gated, they are the gate and the up projection."""
 
     @abstractmethod
@@ -121,7 +137,11 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
         """Something that runs `forward` for any plan and returns float32 logits."""
 
-    def bytes_per_weight(self, stored: int) -> float:
+    def page_size(self, kv_dtype: str) -> int:
+        """What its paged attention likes."""
+        return 16
+
+    def bytes_per_weight(self, stored: float) -> float:
         return stored
 
     def free_memory(self) -> int:

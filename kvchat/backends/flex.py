@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from ..plan import BlockRow
+from ..plan import BlockRow, as_block_lists
 from .attention import Attend
 
 # One cache entry for each shape, dtype and model in the process. Past the limit, torch stops compiling.
 RECOMPILE_LIMIT = 256
+KERNEL_BLOCK = 128
 
 warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
 
@@ -28,8 +29,9 @@ def _compiled() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
-def table_mask(lists: list[Tensor], visible: Tensor, block_size: tuple[int, int]) -> BlockMask:
-    """From block_lists() and bool [batch, 1 or heads, queries, keys]."""
+def table_mask(tensors: list[Tensor], block_size: tuple[int, int]) -> BlockMask:
+    """From kernel_inputs(), which may be stacked along the batch."""
+    visible, counts, indices, full_counts, full_indices = tensors
 
     def shared(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return visible[batch, 0, query, key]
@@ -37,7 +39,6 @@ def table_mask(lists: list[Tensor], visible: Tensor, block_size: tuple[int, int]
     def per_head(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return visible[batch, head, query, key]
 
-    counts, indices, full_counts, full_indices = lists
     return BlockMask.from_kv_blocks(
         counts,
         indices,
@@ -50,12 +51,28 @@ def table_mask(lists: list[Tensor], visible: Tensor, block_size: tuple[int, int]
     )
 
 
-def block_lists(mask: BlockMask) -> list[Tensor]:
-    """The CPU's decode kernel needs lists of full blocks, even empty ones."""
-    partial = [mask.kv_num_blocks, mask.kv_indices]
-    if mask.full_kv_num_blocks is None or mask.full_kv_indices is None:
-        return partial + [torch.zeros_like(each) for each in partial]
-    return [*partial, mask.full_kv_num_blocks, mask.full_kv_indices]
+def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tuple[int, int]]:
+    """The table, bool [1, 1 or heads, queries, keys], and the four block lists; then their block size.
+
+    With fixed shapes there are two: one query, or a block of them. Otherwise the keys end with the
+    last listed block, because eager mode ignores the lists and scores every key that it is given.
+    """
+    mask, (queries, keys), size = row.mask, row.mask.seq_lengths, row.mask.BLOCK_SIZE
+    if not fixed_shapes:
+        full, partial = row.blocks()
+        keys = int(row.columns(full | partial).max(initial=0)) + 1
+    visible = row.visible(torch.arange(keys))[None]
+    lists = [mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices]
+    if fixed_shapes and (size[0] % KERNEL_BLOCK or size[1] % KERNEL_BLOCK):  # the GPU's tiles must divide a block
+        size = (size[0] + -size[0] % KERNEL_BLOCK, KERNEL_BLOCK)
+        seen = torch.unflatten(F.pad(visible.any(2, keepdim=True), (0, -keys % size[1])), 3, (-1, size[1])).any(4)
+        lists = [*as_block_lists(seen), None, None]
+    if fixed_shapes and queries > 1:
+        visible = F.pad(visible, (0, 0, 0, size[0] - queries))
+    tensors = [each for each in (visible, *lists) if each is not None]
+    if len(tensors) == 3:  # the CPU's decode kernel needs lists of full blocks, even empty ones
+        tensors += [torch.zeros_like(each) for each in tensors[1:]]
+    return [each.clone(memory_format=torch.contiguous_format) for each in tensors], size
 
 
 def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool) -> Tensor:
@@ -71,14 +88,8 @@ def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool) -> Tensor:
 
 
 def over_block_row(row: BlockRow, device: torch.device, compiled: bool) -> Attend:
-    queries, capacity = row.mask.seq_lengths
-    full, partial = row.blocks()
-    # Compiled, there are two shapes: one query, or a block of them. Eager mode ignores the block
-    # lists and scores every key that it is given, so it is given none past the last listed block.
-    padding = row.mask.BLOCK_SIZE[0] - queries if compiled and queries > 1 else 0
-    keys = capacity if compiled else int(row.columns(full | partial).max(initial=0)) + 1
-    visible = F.pad(row.visible(torch.arange(keys)), (0, 0, 0, padding))[None].contiguous().to(device)
-    lists = [each.clone(memory_format=torch.contiguous_format).to(device) for each in block_lists(row.mask)]
-    mask = table_mask(lists, visible, row.mask.BLOCK_SIZE)
-    slots = slice(row.slab * capacity, row.slab * capacity + keys)
-    return lambda q, kv: flex(F.pad(q, (0, 0, 0, 0, 0, padding))[None], kv[:, None, slots], mask, compiled)[0, :queries]
+    tensors, block_size = kernel_inputs(row, fixed_shapes=compiled)
+    mask = table_mask([each.to(device) for each in tensors], block_size)
+    (queries, capacity), (padded, keys) = row.mask.seq_lengths, mask.seq_lengths
+    slots, padding = slice(row.slab * capacity, row.slab * capacity + keys), (0, 0, 0, 0, 0, padded - queries)
+    return lambda q, kv: flex(F.pad(q, padding)[None], kv.take(slots)[:, None], mask, compiled)[0, :queries]

@@ -1,8 +1,9 @@
-"""Host memory straight from the system: zeroed, and committed only when it is first written."""
+"""Getting memory, and saying what did not fit."""
 
 import mmap
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ HUGE_PAGE = 2 << 20
 
 
 def lazy_zeros(size: int, huge_pages: bool = False) -> Tensor:
-    """`size` bytes. Huge pages make streaming reads faster, but are committed 2 MB at a time."""
+    """`size` bytes, committed when first written. Huge pages are faster to stream, but come 2 MB at a time."""
     try:
         if sys.platform == "win32":
             block = mmap.mmap(-1, size + HUGE_PAGE)
@@ -41,3 +42,11 @@ class Arena:
             self._rest = lazy_zeros(max(size, 256 << 20), huge_pages=True)
         taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return taken
+
+
+@contextmanager
+def explain_out_of_memory(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ModelError(f"The device has no memory left for {what}. {remedy}") from error

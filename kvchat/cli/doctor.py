@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import typer
 
-from ..errors import ModelError, require_at_least, require_choice
+from ..errors import KvchatError, require_at_least, require_choice
 from ..settings import BACKENDS
 from .flags import MachineFlags
 from .output import write_line
@@ -18,10 +18,10 @@ def doctor(machine: MachineFlags) -> None:
 
     import torch
 
-    from ..backends.choose import choose_backend, native_problem
+    from ..backends.choose import choose_backend, cuda_problem, native_problem
     from ..machine import available_memory, format_bytes, usable_cores
-    from ..registry import registered, strategy_class
-    from ..selfcheck import compare_with_reference
+    from ..registry import parse_strategy, registered
+    from ..selfcheck import TOLERANCES, SelfCheck, largest_error
 
     def line(topic: str, text: str) -> None:
         write_line(f"{topic:<18} {text}")
@@ -34,20 +34,27 @@ def doctor(machine: MachineFlags) -> None:
             line(package, "not installed")
     line("cpu", f"{usable_cores()} usable cores, {format_bytes(available_memory())} free")
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    line("cuda", ", ".join(gpus) or "torch sees no GPU")
+    line("cuda", "; ".join(filter(None, [*gpus, cuda_problem()])))
     line("native kernels", native_problem() or "built")
     backend = choose_backend(machine.backend, machine.device, machine.threads or usable_cores())
     why = "the fastest that works here" if machine.backend == "auto" else "as asked"
     line("back end", f"{backend.name} ({why}): {backend.describe()}")
 
-    failed = False
+    checks = SelfCheck(backend, config=None, kv_dtype="auto", remember=False)
+    backend.trusts = checks.passes
+    for name in backend.fast_paths:
+        line(name, f"FAILED, so the reference runs instead: {problem}" if (problem := checks.problem(name)) else "ok")
+    if backend.fast_paths:
+        checks.forget_earlier()
+    failed = any(map(checks.problem, backend.fast_paths))
     for name in registered():
         try:
-            line(
-                name, f"ok: logits within {compare_with_reference(backend, strategy_class(name)()):.0e} of plain torch"
-            )
-        except (ModelError, TypeError) as error:
-            line(name, f"FAILED: {error}")
-            failed = True
+            error = largest_error(backend, parse_strategy(name))
+            passed = error <= TOLERANCES[backend.kv_dtype]
+            line(name, f"{'ok:' if passed else 'FAILED:'} logits within {error:.0e} of plain torch")
+        except KvchatError as refusal:
+            passed = False
+            line(name, f"FAILED: {refusal}")
+        failed = failed or not passed
     if failed:
         raise typer.Exit(1)

@@ -54,7 +54,7 @@ class MachineFlags:
 class ModelFlags(MachineFlags):
     model: Annotated[str, option("-m --model", "ID|FOLDER", "The checkpoint.", envvar="KVCHAT_MODEL")] = DEFAULT_MODEL
     quantize: Annotated[str, choice("-q --quantize", QUANTIZATIONS, "none keeps the weights exact.")] = "none"
-    kv_dtype: Annotated[str, choice("--kv-dtype", KV_DTYPES, "auto is f16 on a CPU.")] = "auto"
+    kv_dtype: Annotated[str, choice("--kv-dtype", KV_DTYPES, "auto: f16 on a CPU, the compute type on CUDA.")] = "auto"
     context: Annotated[
         int | None, option("-c --context", "N", "Tokens per sequence. Default: the model's limit, at most 8192.")
     ] = None

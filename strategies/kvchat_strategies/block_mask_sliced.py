@@ -17,7 +17,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.plugin import BlockMaskView, BlockRow, MaskMod, SlabStrategy, Span, UsageError, evaluate, require_at_least
+from kvchat.plugin import (
+    BlockMaskView,
+    BlockRow,
+    MaskMod,
+    SlabStrategy,
+    Span,
+    UsageError,
+    as_block_lists,
+    evaluate,
+    require_at_least,
+)
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -85,8 +95,8 @@ class BlockMaskSliced(SlabStrategy):
                 found.append(reduce(columns.unflatten(1, (-1, size)), 2).bool())  # [heads, blocks]
         listed, full = torch.stack(some, 1)[None], torch.stack(every, 1)[None]  # [1, heads, rows, blocks]
         return BlockMask.from_kv_blocks(
-            *_as_lists(listed & ~full),
-            *_as_lists(full),
+            *as_block_lists(listed & ~full),
+            *as_block_lists(full),
             BLOCK_SIZE=size,
             mask_mod=mask_mod,
             seq_lengths=(self.context, self.context),
@@ -122,8 +132,3 @@ def slice_block_mask(mask: "BlockMask", start: int, stop: int) -> "BlockMask":
     row.mask_mod = lambda batch, head, query, key: mask.mask_mod(batch, head, query + shift, key)
     row.seq_lengths = (stop - start, mask.seq_lengths[1])
     return row
-
-
-def _as_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row: how many blocks are set, and all block numbers, those first."""
-    return blocks.sum(-1, dtype=torch.int32), (~blocks).argsort(dim=-1, stable=True).int()

@@ -36,7 +36,7 @@ class Paged(Strategy):
     def set_up(self) -> int:
         if self.page_size and self.page_size > max(self.context, 256):
             raise UsageError(f"page_size={self.page_size} exceeds the context of {self.context}. Lower it.")
-        self.size = self.page_size or self.model.backend.page_size
+        self.size = self.page_size or self.model.backend.page_size(self.kv_dtype)
         # Enough for every sequence to fill its context alone, so a page can always be found.
         pages = self.max_batch * self._pages_for(self.context)
         self.pool = PagePool(pages, most_kept=self.context // self.size)

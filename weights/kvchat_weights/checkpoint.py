@@ -20,6 +20,10 @@ class Checkpoint:
     generation: dict[str, Any]  # generation_config.json
     eos_ids: frozenset[int]  # from both config files; the tokenizer may know another
 
+    @property
+    def short_name(self) -> str:
+        return Path(self.name).resolve().name
+
 
 def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda config: None) -> Checkpoint:
     """`approve` may raise to spare a download of weights that the caller could not use."""

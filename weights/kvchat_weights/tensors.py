@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +114,7 @@ class Tensors:
             return True
         return self._may_be_tied and self.read(HEAD).float().equal(self.read(EMBEDDING).float())
 
+    @cached_property
     def identity(self) -> str:
         """Changes whenever a file of weights does, without reading it."""
         files = sorted({path.resolve() for path, _ in self._stored.values()})

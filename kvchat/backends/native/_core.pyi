@@ -3,6 +3,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+_Bytes = NDArray[np.uint8]
 _Indices = NDArray[np.int64]
 
 PANEL: int
@@ -13,6 +14,8 @@ class Format(Enum):
     f32 = 0
     f16 = 1
     bf16 = 2
+    q8 = 3
+    q4 = 4
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -26,8 +29,17 @@ class Vector:
 
 class Matrix:
     def __init__(
-        self, panels: NDArray[np.uint8], format: Format, outputs: int, inputs: int, bias: NDArray[np.float32] | None
+        self,
+        panels: _Bytes,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        bias: _Bytes | None,
+        scales: _Bytes | None,
+        zeros: _Bytes | None,
     ) -> None: ...
+
+def interleave(pool: Pool, parts: list[_Bytes], element: int, gated: bool, out: _Bytes) -> None: ...
 
 class Cache:
     def __init__(self, tiles: NDArray[np.uint8], format: Format, layers: int, heads: int, head_dim: int) -> None: ...

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...formats import Weight
 from ...plan import Plan
 from ..base import Backend, CacheShape, Forward, Ops
 from ..memory import Arena
@@ -54,13 +55,13 @@ class NativeBackend(Backend[Matrix, Vector, NativeCache]):
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.threads, self.instruction_set = threads, instruction_set or _core.instruction_sets()[0]
         self._pool, self._arena = _core.Pool(threads), Arena()
-        torch.set_num_threads(threads)  # for packing
+        torch.set_num_threads(threads)  # for quantising
 
     def describe(self) -> str:
         return f"{self.instruction_set} kernels, {self.threads} threads"
 
-    def pack_matrix(self, parts: list[Tensor], bias: Tensor | None, gated: bool) -> Matrix:
-        return pack(parts, bias, gated, self._arena)
+    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Matrix:
+        return pack(parts, bias, gated, self._arena, self._pool)
 
     def pack_vector(self, values: Tensor) -> Vector:
         return Vector(values.numpy())

@@ -2,37 +2,40 @@
 
 from functools import reduce
 
+import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ...formats import Quantized, Weight
 from ..base import DTYPES
 from ..memory import Arena
 from . import _core
-from ._core import PANEL
+from ._core import PANEL, Format
 
-_FORMATS = {dtype: _core.Format[name] for name, dtype in DTYPES.items()}
-
-
-def pack(parts: list[Tensor], bias: Tensor | None, gated: bool, arena: Arena) -> _core.Matrix:
-    dtype = reduce(torch.promote_types, (part.dtype for part in parts))  # every value stays exact
-    outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-    rows = _in_panels(parts, gated)
-    panels = arena.take(rows.numel() * dtype.itemsize).view(len(rows), -1)
-    panels.view(dtype).view(-1, inputs, PANEL).copy_(rows.transpose(1, 2))
-    if bias is not None:
-        bias = _in_panels(list(bias[:, None].chunk(2 if gated else 1)), gated).flatten()
-    return _core.Matrix(panels.numpy(), _FORMATS[dtype], outputs, inputs, None if bias is None else bias.numpy())
+_FORMATS = {dtype: Format[name] for name, dtype in DTYPES.items()}
 
 
-def _in_panels(parts: list[Tensor], gated: bool) -> Tensor:
-    """[panels, PANEL, inputs]. A gated panel is half gate and half up, so that they meet in registers."""
-    if gated:
-        return torch.cat([_in_groups(part, PANEL // 2) for part in parts], dim=1)
-    return _in_groups(torch.cat(parts) if len(parts) > 1 else parts[0], PANEL)
+def pack(parts: list[Weight], bias: Tensor | None, gated: bool, arena: Arena, pool: _core.Pool) -> _core.Matrix:
+    def in_panels(tensors: list[Tensor], element_bytes: int | None = None) -> NDArray[np.uint8]:
+        rows = [each.contiguous().view(torch.uint8).numpy() for each in tensors]
+        panels = -(-sum(map(len, rows)) // PANEL)
+        out = arena.take(panels * PANEL * rows[0].shape[1]).view(panels, -1).numpy()
+        _core.interleave(pool, rows, element_bytes or tensors[0].element_size(), gated, out)
+        return out
 
-
-def _in_groups(rows: Tensor, size: int) -> Tensor:
-    if padding := -len(rows) % size:
-        rows = F.pad(rows, (0, 0, 0, padding))
-    return torch.unflatten(rows, 0, (-1, size))
+    biases = None if bias is None else in_panels(list(bias[:, None].chunk(2 if gated else 1)))
+    if quantized := [part for part in parts if isinstance(part, Quantized)]:
+        first, outputs = quantized[0], sum(len(part.codes) for part in quantized)
+        # A dot-product instruction takes four bytes of codes for each output.
+        planes = {
+            name: in_panels([part.tensors()[name] for part in quantized], 4 if name == "codes" else None)
+            for name in first.tensors()
+        }
+        return _core.Matrix(
+            planes["codes"], Format[first.format], outputs, first.inputs, biases, planes["scales"], planes.get("zeros")
+        )
+    exact = [part for part in parts if isinstance(part, Tensor)]
+    dtype = reduce(torch.promote_types, (part.dtype for part in exact))  # every value stays as it is
+    panels = in_panels([part.to(dtype) for part in exact])
+    return _core.Matrix(panels, _FORMATS[dtype], sum(map(len, exact)), exact[0].shape[1], biases, None, None)

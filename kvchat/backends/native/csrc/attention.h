@@ -16,13 +16,45 @@ template <class T>
 INLINE T* values_of(const HeadCache& cache, int tile) { return keys_of<T>(cache, tile) + cache.padded_dim * kPanel; }
 
 template <class T>
+constexpr bool kScaled = sizeof(T) == 1;
+
+// The keys' scales, then the values'.
+template <class T>
+INLINE float* scales_of(const HeadCache& cache, int tile) { return (float*)(values_of<T>(cache, tile) + cache.padded_dim * kPanel); }
+
+// Returns what to divide the head by.
+INLINE float choose_scale(const float* head, int head_dim, float* scale) {
+  float top = 0, poison = 0;
+  for (int d = 0; d < head_dim; d++) {
+    top = __builtin_fabsf(head[d]) > top ? __builtin_fabsf(head[d]) : top;
+    poison += head[d] * 0;  // NaN must not be lost with the codes
+  }
+  *scale = top / 127 + poison;
+  return *scale > 1e-30f ? *scale : 1e-30f;
+}
+
+template <class T>
 void store_as(T*, const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
   const int tile = slot / kPanel, lane = slot % kPanel;
   T *keys = keys_of<T>(cache, tile) + lane, *values = values_of<T>(cache, tile) + lane * kPanel;
+  const float key_scale = kScaled<T> ? choose_scale(key, head_dim, scales_of<T>(cache, tile) + lane) : 1;
+  const float value_scale = kScaled<T> ? choose_scale(value, head_dim, scales_of<T>(cache, tile) + kPanel + lane) : 1;
   for (int d = 0; d < head_dim; d++) {
-    narrow(key[d], keys + d * kPanel);
-    narrow(value[d], values + d / kPanel * kPanel * kPanel + d % kPanel);
+    narrow(key[d] / key_scale, keys + d * kPanel);
+    narrow(value[d] / value_scale, values + d / kPanel * kPanel * kPanel + d % kPanel);
   }
+}
+
+// A q8 key's scale multiplies its score, and a value's scale its weight.
+template <class T>
+INLINE void apply_scales(const Attention& a, int rows, int first, int count, int half, float* scores) {
+  if constexpr (kScaled<T>)
+    for (int b = 0; b < count; b++) {
+      const float* scales = scales_of<T>(a.cache, a.blocks[first + b].tile) + half * kPanel;
+      __builtin_prefetch(scales_of<T>(a.cache, a.blocks[smaller(first + b + count, a.block_count - 1)].tile) + half * kPanel);
+      for (float* at = scores + b * kPanel; at < scores + rows * kKeysPerChunk; at += kKeysPerChunk)
+        UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) store(at + lane, load(at + lane) * load(scales + lane));
+    }
 }
 
 // Also prefetches the values of the same tiles.
@@ -107,9 +139,11 @@ void attend_as(T*, const Attention& a) {
       float* to = scores + row * kKeysPerChunk + b * kPanel;
       score_tile<T, height.value, width.value>(a, q + row * dim, a.blocks + first + b, to);
     });
+    apply_scales<T>(a, rows, first, count, 0, scores);
     hide_masked(a, rows, first, count, scores);
     for (int row = 0; row < rows; row++)
       soften(scores + row * kKeysPerChunk, count * kPanel, a.partial + row * stride, dim);
+    apply_scales<T>(a, rows, first, count, 1, scores);
     for_each_tile(rows, dim / kPanel, [&](auto height, auto width, int row, int panel) {
       float* to = a.partial + row * stride + panel * kPanel;
       value_tile<T, height.value, width.value>(a, scores + row * kKeysPerChunk, first, count, panel, to);
@@ -118,10 +152,12 @@ void attend_as(T*, const Attention& a) {
 }
 
 void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
+  if (cache.format == Format::q8) store_as((int8_t*)nullptr, cache, slot, key, value, head_dim);
   with_element(cache.format, [&](auto* type) { store_as(type, cache, slot, key, value, head_dim); });
 }
 
 void attend(const Attention& a) {
+  if (a.cache.format == Format::q8) attend_as((int8_t*)nullptr, a);
   with_element(a.cache.format, [&](auto* type) { attend_as(type, a); });
 }
 

@@ -5,7 +5,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "interleave.h"
 #include "program.h"
+
+#if defined(KVCHAT_HAS_neon) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -16,6 +21,7 @@ namespace {
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Indices = Array<const int64_t, 1>;
+using Bytes = Array<const uint8_t, 2>;
 
 // A kernel argument, and the arrays that it points into.
 template <class T>
@@ -29,6 +35,11 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(KVCHAT_HAS_avx2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels);
 #endif
+#if defined(KVCHAT_HAS_neon) && defined(__APPLE__)
+  usable.push_back(&neon_kernels);
+#elif defined(KVCHAT_HAS_neon) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_kernels);
+#endif
   usable.push_back(&portable_kernels);
   return usable;
 }
@@ -39,27 +50,50 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the kernels named " + name);
 }
 
-size_t element_bytes(Format format) { return format == Format::f32 ? 4 : 2; }
+// A gated panel takes half of its rows from each of the two parts.
+void interleave_parts(Pool& pool, const std::vector<Bytes>& parts, size_t element, bool gated, Array<uint8_t, 2> out) {
+  const size_t row_bytes = out.shape(1) / kPanel, half = kPanel / 2;
+  require((element == 1 || element == 2 || element == 4) && out.shape(1) % (kPanel * element) == 0, "a bad element size");
+  require(!gated || (parts.size() == 2 && parts[0].shape(0) == parts[1].shape(0)), "a gated matrix has two equal parts");
+  const std::vector<uint8_t> padding(row_bytes);
+  std::vector<const uint8_t*> rows(out.shape(0) * kPanel, padding.data());
+  for (size_t part = 0, next = 0; part < parts.size(); part++)
+    for (size_t row = 0; row < parts[part].shape(0); row++) {
+      const size_t at = gated ? row / half * kPanel + part * half + row % half : next++;
+      require(parts[part].shape(1) == row_bytes && at < rows.size(), "the rows do not fit the panels");
+      rows[at] = parts[part].data() + row * row_bytes;
+    }
+  nb::gil_scoped_release release;
+  (element == 1 ? interleave<uint8_t> : element == 2 ? interleave<uint16_t> : interleave<uint32_t>)(pool, rows, row_bytes, out.data());
+}
 
 void make_vector(Holding<Vector>* self, Array<const float, 1> data) {
   require(data.size() > 0, "a vector is empty");
   new (self) Holding<Vector>{{data.data(), int(data.size())}, {nb::ndarray<nb::ro>(data)}};
 }
 
-void make_matrix(Holding<Matrix>* self, Array<const uint8_t, 2> panels, Format format, int outputs, int inputs,
-                 std::optional<Array<const float, 1>> bias) {
-  require(outputs > 0 && inputs > 0 && panels.shape(0) == size_t(divide_up(outputs, kPanel)) &&
-              panels.shape(1) == inputs * element_bytes(format) * kPanel,
-          "packed weights do not fit their shape");
-  require(!bias || bias->size() == panels.shape(0) * kPanel, "a bias does not fit its matrix");
-  new (self) Holding<Matrix>{{format, outputs, inputs, panels.data(), panels.shape(1), bias ? bias->data() : nullptr},
-                             {nb::ndarray<nb::ro>(panels)}};
-  if (bias) self->arrays.emplace_back(*bias);
+void make_matrix(Holding<Matrix>* self, Bytes panels, Format format, int outputs, int inputs, std::optional<Bytes> bias,
+                 std::optional<Bytes> scales, std::optional<Bytes> zeros) {
+  const bool q8 = format == Format::q8, q4 = format == Format::q4;
+  require(outputs > 0 && inputs > 0 && bool(scales) == (q8 || q4) && bool(zeros) == q4, "a matrix is incomplete");
+  std::vector<nb::ndarray<nb::ro>> arrays;
+  const auto checked = [&](const std::optional<Bytes>& plane, size_t row_bytes) -> const uint8_t* {
+    if (!plane) return nullptr;
+    require(plane->shape(0) == size_t(divide_up(outputs, kPanel)) && plane->shape(1) == row_bytes * kPanel,
+            "packed weights do not fit their shape");
+    arrays.emplace_back(*plane);
+    return plane->data();
+  };
+  const size_t groups = divide_up(inputs, kGroup), floats = size_t(inputs) * (format == Format::f32 ? 4 : 2);
+  const Matrix matrix{format, outputs, inputs,
+                      checked(panels, q8 ? groups * kGroup : q4 ? groups * kGroup / 2 : floats), panels.shape(1),
+                      (const float*)checked(bias, 4), (const uint16_t*)checked(scales, 2 * groups), checked(zeros, groups)};
+  new (self) Holding<Matrix>{matrix, arrays};
 }
 
 void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim) {
-  require(layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
-  const size_t head_bytes = 2 * round_up(head_dim, kPanel) * kPanel * element_bytes(format);
+  require(format != Format::q4 && layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
+  const size_t head_bytes = tile_bytes(format, round_up(head_dim, kPanel));
   require(tiles.shape(1) >= head_bytes * layers * heads, "a cache's memory does not fit its shape");
   new (self) Holding<Cache>{{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1), head_bytes},
                             {nb::ndarray<nb::ro>(tiles)}};
@@ -104,12 +138,16 @@ NB_MODULE(_core, m) {
     return names;
   });
 
-  nb::enum_<Format>(m, "Format").value("f32", Format::f32).value("f16", Format::f16).value("bf16", Format::bf16);
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32).value("f16", Format::f16).value("bf16", Format::bf16)
+      .value("q8", Format::q8).value("q4", Format::q4);
+  m.def("interleave", interleave_parts, "pool"_a, "parts"_a, "element"_a, "gated"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
-      .def("__init__", make_matrix, "panels"_a, "format"_a, "outputs"_a, "inputs"_a, "bias"_a.none());
+      .def("__init__", make_matrix, "panels"_a, "format"_a, "outputs"_a, "inputs"_a, "bias"_a.none(),
+           "scales"_a.none(), "zeros"_a.none());
   nb::class_<Holding<Cache>>(m, "Cache")
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
   nb::class_<Pass>(m, "Pass").def("__init__", make_pass).def("add_segment", add_segment);

@@ -26,7 +26,8 @@ void rotate(float* head, const float* cos_sin, int head_dim) {
 
 }  // namespace
 
-#define DEFINE_KERNELS(isa) const Kernels isa##_kernels = {#isa, multiply, unpack_row, norm, rotate, store_slot, attend}
+#define DEFINE_KERNELS(isa) \
+  const Kernels isa##_kernels = {#isa, multiply, quantize_row, unpack_row, norm, rotate, store_slot, attend}
 #define DEFINE_KERNELS_FOR(isa) DEFINE_KERNELS(isa)
 DEFINE_KERNELS_FOR(KVCHAT_ISA);
 

@@ -87,15 +87,27 @@ Activation Program::linear(const Activation& x, const Matrix& weights, const Act
   const Activation result = allocate(gated ? weights.outputs / 2 : weights.outputs, x.picked);
   const auto added = residual ? std::optional(own(*residual)) : std::nullopt;
   steps_.push_back([this, weights, added, gated, in = own(x), out = Value(result)](const Pass& pass) {
-    multiply({weights, in.rows(), added ? added->rows() : Rows{}, out.rows(), gated}, in.count(pass));
+    multiply({weights, in.rows(), added ? added->rows() : Rows{}, out.rows(), gated, nullptr}, in.count(pass));
   });
   return result;
 }
 
-void Program::multiply(const Product& product, int rows) {
+void Program::multiply(Product product, int rows) {
   if (rows == 0) return;
-  const int most_rows = std::max<int>(24, kActivationBytesPerTask / (product.weights.inputs * sizeof(float)));
-  const int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 6);
+  const int inputs = product.weights.inputs;
+  size_t row_bytes = inputs * sizeof(float);
+  if (product.weights.scales) {
+    const size_t groups = divide_up(inputs, kGroup);
+    row_bytes = groups * sizeof(CodeGroup);
+    shared_scratch_.reserve(rows * row_bytes / sizeof(float));
+    auto* codes = reinterpret_cast<CodeGroup*>(shared_scratch_.data());
+    for_each_row(rows, [&](int row) {
+      kernels_.quantize_row(product.x.data + row * product.x.stride, inputs, codes + row * groups);
+    });
+    product.x_codes = codes;
+  }
+  const int most_rows = std::max<int>(24, kActivationBytesPerTask / row_bytes);
+  const int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 12);  // whole tiles of 4 or 6
   const int panels = divide_up(product.weights.outputs, kPanel), pairs = divide_up(panels, 2);
   parallel(divide_up(rows, band) * pairs, [&](int task, int) {
     const int row = task / pairs * band, panel = task % pairs * 2;

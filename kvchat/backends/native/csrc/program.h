@@ -86,7 +86,7 @@ class Program {
   void check_cache(const Cache& cache, int layer);
   void parallel(int tasks, const Pool::Task& task);
   void for_each_row(int rows, const std::function<void(int)>& body);
-  void multiply(const Product& product, int rows);
+  void multiply(Product product, int rows);
   void attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out);
 
   Pool& pool_;

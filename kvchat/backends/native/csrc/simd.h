@@ -1,4 +1,4 @@
-// All that differs between instruction sets. The kernels are written once over these few functions.
+// With dot.h, all that differs between instruction sets. The kernels are written once over these few functions.
 //
 // Kernel code stays in an anonymous namespace and uses no standard templates: the linker would be
 // free to hand the AVX2 copy of a shared inline function to a processor that lacks AVX2.
@@ -10,18 +10,26 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")  // unrolled, inner loops make GCC spill sums, at half the speed
 
 namespace kvchat {
 namespace {
 
 #if defined(__AVX2__)
 constexpr int kLanes = 8, kAccumulators = 12;
+#define KEEP_IN_REGISTER(v) asm("" : "+x"(v))
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr int kLanes = 4, kAccumulators = 24;
+#define KEEP_IN_REGISTER(v)
 #else
 constexpr int kLanes = 4, kAccumulators = 12;
+#define KEEP_IN_REGISTER(v)
 #endif
 constexpr int kVecsPerPanel = kPanel / kLanes;
 
@@ -48,6 +56,11 @@ INLINE Vec select(IntVec where, Vec yes, Vec no) { return (Vec)((where & (IntVec
 
 INLINE void narrow(float x, float* to) { *to = x; }
 
+INLINE void narrow(float x, int8_t* to) {
+  const float shifted = x + 0x1.8p23f;  // leaves the nearest integer in the low bits
+  *to = int8_t(read<uint32_t>(&shifted));
+}
+
 INLINE void narrow(float x, BF16* to) {
   const uint32_t bits = read<uint32_t>(&x);
   to->bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -60,6 +73,9 @@ INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void narrow(float x, F16* to) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
+INLINE Vec load(const int8_t* from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from))); }
+INLINE Vec load(const uint8_t* from) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from))); }
+
 // One shuffle, where widening and shifting would be two instructions.
 INLINE Vec load(const BF16* from) {
   const __m256i spread = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
@@ -69,9 +85,25 @@ INLINE Vec load(const BF16* from) {
 
 #else
 
+INLINE Vec load(const BF16* from) { return (Vec)(__builtin_convertvector(read<HalfVec>(from), BitsVec) << 16); }
+INLINE Vec load(const int8_t* from) { return __builtin_convertvector((IntVec{from[0], from[1], from[2], from[3]}), Vec); }
+INLINE Vec load(const uint8_t* from) { return __builtin_convertvector((IntVec{from[0], from[1], from[2], from[3]}), Vec); }
+
+#if defined(__ARM_FEATURE_DOTPROD)
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec larger(Vec a, Vec b) { return vmaxnmq_f32(a, b); }
+INLINE Vec load(const F16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+
+INLINE void narrow(float x, F16* to) {
+  const __fp16 half = x;
+  to->bits = read<uint16_t>(&half);
+}
+
+#else
+
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec larger(Vec a, Vec b) { return select(a > b, a, b); }
-INLINE Vec load(const BF16* from) { return (Vec)(__builtin_convertvector(read<HalfVec>(from), BitsVec) << 16); }
 
 INLINE Vec load(const F16* from) {
   const BitsVec half = __builtin_convertvector(read<HalfVec>(from), BitsVec);
@@ -91,6 +123,7 @@ INLINE void narrow(float x, F16* to) {
   to->bits = half | (bits >> 16 & 0x8000);
 }
 
+#endif
 #endif
 
 INLINE float sum(Vec v) {
@@ -130,7 +163,7 @@ INLINE Vec silu(Vec x) {
   return select(negative, x * e, x) / (1.f + e);
 }
 
-// Calls body with a null pointer to the format's element type.
+// Calls body with a null pointer to the format's element type, if it is a float.
 template <class Body>
 INLINE void with_element(Format format, Body body) {
   if (format == Format::f32) body((float*)nullptr);

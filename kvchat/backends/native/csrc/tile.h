@@ -34,8 +34,7 @@ struct Tile {
   // sums += a[Height][depth] * panels[depth][kPanel], prefetching `ahead` bytes past what is read.
   template <class T>
   INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth, ptrdiff_t ahead) {
-    // Unrolled, this loop makes GCC spill sums, which halves its speed.
-    _Pragma("GCC unroll 1") for (ptrdiff_t k = 0; k < depth; k++) {
+    NO_UNROLL for (ptrdiff_t k = 0; k < depth; k++) {
       UNROLL for (int p = 0; p < Panels; p++) __builtin_prefetch((const char*)(panels[p] + k * kPanel) + ahead);
       add_outer(a, stride, panels, k);
     }

@@ -1,0 +1,126 @@
+"""Triton kernels between the products: norm with residual, rotate-and-store, and the gated activation.
+
+Inputs are contiguous, arithmetic is float32, and every offset that can be large is 64-bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..torch_cache import CacheLayer
+
+TILE = 2048  # elements for one program; narrow rows share one
+
+
+def _tile(width: int) -> tuple[int, int]:
+    block = triton.next_power_of_2(width)
+    return max(TILE // block, 1), block
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_norm_kernel(
+    x: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    inside, at = (row < rows) & (columns < WIDTH), row * WIDTH + columns
+    total = tl.load(x + at, mask=inside, other=0.0)
+    if delta is not None:
+        total += tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)
+        tl.store(x + at, total, mask=inside)
+    shrink = tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) / WIDTH + eps)
+    normed = total * shrink * tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
+    tl.store(out + at, normed.to(out.dtype.element_ty), mask=inside)
+
+
+def add_norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Adds `delta` to the float32 `x` in place, and returns the norm of the sum."""
+    out, (rows, block) = torch.empty_like(x, dtype=dtype), _tile(x.shape[1])
+    add_norm_kernel[(triton.cdiv(len(x), rows),)](
+        x, delta, weight, out, len(x), eps, x.shape[1], rows, block, num_warps=8
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rotate_store_kernel(
+    qkv: tl.tensor, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, slots: tl.tensor, q: tl.tensor,
+    cache: tl.tensor, scales: tl.tensor, tokens: tl.tensor, pool_slots: tl.tensor, eps: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one head of one token. A token's heads run queries, keys, values."""
+    row, pairs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
+    is_query, is_value, inside = head < HEADS, head >= HEADS + KV_HEADS, (token < tokens) & (pairs < HALF)
+    low = tl.load(qkv + row * (2 * HALF) + pairs, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(qkv + row * (2 * HALF) + HALF + pairs, mask=inside, other=0.0).to(tl.float32)
+
+    if q_norm is not None:
+        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        low *= tl.where(is_value, 1.0, shrink * _either(is_query, q_norm + pairs, k_norm + pairs, pairs < HALF))
+        high *= tl.where(
+            is_value, 1.0, shrink * _either(is_query, q_norm + HALF + pairs, k_norm + HALF + pairs, pairs < HALF)
+        )
+    if angles is not None:
+        cos = tl.load(angles + token * (2 * HALF) + pairs, mask=inside & ~is_value, other=1.0)
+        sin = tl.load(angles + token * (2 * HALF) + HALF + pairs, mask=inside & ~is_value, other=0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    _store_halves(q + (token * HEADS + head) * (2 * HALF) + pairs, low, high, inside & is_query, HALF)
+
+    slot = tl.load(slots + token, mask=token < tokens, other=0) + is_value.to(tl.int64) * pool_slots
+    entry = slot * KV_HEADS + head % KV_HEADS  # HEADS is a multiple of KV_HEADS
+    if scales is not None:
+        scale = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True) / 127
+        poison = 0 * tl.sum(low + high, 1, keep_dims=True)  # NaN must not be lost with the codes
+        tl.store(scales + entry, scale + poison, mask=(token < tokens) & ~is_query)
+        low, high = tl.floor(low / tl.maximum(scale, 1e-30) + 0.5), tl.floor(high / tl.maximum(scale, 1e-30) + 0.5)
+    _store_halves(cache + entry * (2 * HALF) + pairs, low, high, inside & ~is_query, HALF)
+
+
+@triton.jit
+def _either(use_first: tl.tensor, first: tl.tensor, second: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.where(use_first, tl.load(first, mask=inside, other=0.0), tl.load(second, mask=inside, other=0.0))
+
+
+@triton.jit
+def _store_halves(to: tl.tensor, low: tl.tensor, high: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(to, low.to(to.dtype.element_ty), mask=inside)
+    tl.store(to + HALF, high.to(to.dtype.element_ty), mask=inside)
+
+
+def rotate_store(
+    qkv: Tensor,
+    angles: Tensor | None,
+    norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    slots: Tensor,
+    cache: CacheLayer,
+) -> Tensor:
+    _, pool_slots, kv_heads, dim = cache.data.shape
+    heads, (rows, block) = qkv.shape[1] // dim - 2 * kv_heads, _tile(dim // 2)
+    q = qkv.new_empty(len(qkv), heads * dim)
+    rotate_store_kernel[(triton.cdiv(qkv.numel() // dim, rows),)](
+        qkv, angles, *(norms or (None, None)), slots, q, cache.data, cache.scales, len(qkv), pool_slots, eps,
+        heads, kv_heads, dim // 2, rows, block, num_warps=8,
+    )  # fmt: skip
+    return q
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gate_kernel(
+    gate_up: tl.tensor, out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (columns < WIDTH)
+    gate = tl.load(gate_up + row * (2 * WIDTH) + columns, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=inside)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    width = gate_up.shape[1] // 2
+    out, (rows, block) = gate_up.new_empty(len(gate_up), width), _tile(min(width, TILE))
+    gate_kernel[(triton.cdiv(len(out), rows), triton.cdiv(width, block))](gate_up, out, len(out), width, rows, block)
+    return out

@@ -1,0 +1,59 @@
+"""The cache as torch tensors, laid out as flash-attn wants it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats import quantize_heads
+from .base import KV_STORAGE, Cache, CacheShape
+from .memory import lazy_zeros
+
+
+class CacheLayer(NamedTuple):
+    data: Tensor  # [keys and values, slots, heads, head_dim]
+    scales: Tensor | None  # for q8: [keys and values, slots, heads, 1]
+
+    def take(self, slots: slice | Tensor) -> Tensor:
+        return self.data[:, slots] if self.scales is None else self.data[:, slots] * self.scales[:, slots]
+
+    def put(self, slots: slice | Tensor, content: Tensor) -> None:
+        if self.scales is not None:
+            content, self.scales[:, slots] = quantize_heads(content)
+        self.data[:, slots] = content.to(self.data.dtype)
+
+
+class TorchCache(Cache):
+    """Has one slot more than was asked for: slot `slots` takes the writes of rows that are only padding."""
+
+    def __init__(self, shape: CacheShape, slots: int, device: torch.device) -> None:
+        super().__init__(shape, slots)
+
+        def zeros(width: int, dtype: torch.dtype) -> Tensor:
+            size = (2 * shape.layers, slots + 1, shape.heads, width)
+            if device.type == "cpu":
+                return lazy_zeros(math.prod(size) * dtype.itemsize).view(dtype).view(size)
+            return torch.zeros(size, dtype=dtype, device=device)
+
+        scales = zeros(1, torch.float32) if shape.dtype == "q8" else None
+        self._all = CacheLayer(zeros(shape.head_dim, KV_STORAGE[shape.dtype]), scales)
+        self.layers = [self._planes(2 * layer, 2 * layer + 2) for layer in range(shape.layers)]
+
+    def _planes(self, first: int, stop: int) -> CacheLayer:
+        data, scales = self._all
+        return CacheLayer(data[first:stop], None if scales is None else scales[first:stop])
+
+    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+        first, last, _ = layers.indices(self.shape.layers)
+        content = self._planes(2 * first, 2 * last).take(slice(start, stop)).transpose(0, 1)
+        return torch.unflatten(content.clone(memory_format=torch.contiguous_format), 1, (-1, 2))
+
+    def write(self, start: int, content: Tensor) -> None:
+        planes = content.flatten(1, 2).transpose(0, 1).to(self._all.data.device)
+        self._all.put(slice(start, start + len(content)), planes)
+
+    def clear(self, start: int, stop: int) -> None:
+        for tensor in self._all:
+            if tensor is not None:
+                tensor[:, start:stop].zero_()

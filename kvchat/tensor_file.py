@@ -1,0 +1,42 @@
+"""Safetensors files that kvchat writes for itself: atomic, labelled, and checked when they are read."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .storage import replacing
+
+
+def _checksum(tensors: dict[str, Tensor], labels: dict[str, str]) -> str:
+    """Hashes the sum of each 4 kB: this is against damage, not malice, and must keep up with memory."""
+    digest = hashlib.sha256(repr(sorted(labels.items())).encode())
+    for name, tensor in sorted(tensors.items()):
+        data = tensor.flatten().view(torch.uint8).numpy()
+        whole = len(data) - len(data) % 4096
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(data[:whole].view(np.uint64).reshape(-1, 512).sum(1).tobytes() + data[whole:].tobytes())
+    return digest.hexdigest()
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], labels: dict[str, str]) -> None:
+    with replacing(path) as temporary:
+        try:
+            save_file(tensors, temporary, labels | {"checksum": _checksum(tensors, labels)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]] | None:
+    """None if the file is missing or damaged."""
+    try:
+        with safe_open(path, "pt") as file:
+            labels, names = dict(file.metadata() or {}), file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (OSError, SafetensorError):
+        return None
+    return (tensors, labels) if labels.pop("checksum", None) == _checksum(tensors, labels) else None

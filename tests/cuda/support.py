@@ -1,0 +1,32 @@
+import torch
+
+from kvchat.backends.cuda.backend import CudaBackend
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+# The interpreter computes a bf16 tl.dot wrongly.
+PRECISIONS = ["f32", "f16"] + ["bf16"] * (ON_GPU and torch.cuda.get_device_capability() >= (8, 0))
+TOLERANCE = {"f32": 2e-5, "f16": 6e-3, "bf16": 5e-2}
+
+
+def cuda_backend(precision="f32"):
+    return CudaBackend(DEVICE, 2, precision)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def assert_close(actual, expected, precision):
+    tolerance = TOLERANCE[precision]
+    torch.testing.assert_close(actual.float().cpu(), expected.float().cpu(), atol=tolerance, rtol=tolerance)
+
+
+def dense_attention(q, keys, values, window):
+    """The queries are the last positions. [queries, heads, dim] and [keys, kv heads, dim], in float64."""
+    group = q.shape[1] // keys.shape[1]
+    keys, values = (each.double().repeat_interleave(group, dim=1) for each in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), keys) / q.shape[2] ** 0.5
+    age = (torch.arange(len(keys) - len(q), len(keys))[:, None] - torch.arange(len(keys))).to(q.device)
+    hidden = (age < 0) | (age >= (window or len(keys)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values)
