@@ -32,15 +32,16 @@ def window() -> None:
     row("`window=512,sinks=4`, decode at depth 7,000 against 512", f"{far / near:.2f}x ({far:.1f}, {near:.1f} tok/s)")
 
 
-def long_batch() -> None:
+def long_batch(context: int = 8192) -> None:
+    """The context bounds the pages that are kept."""
     runs = []
     for count in (200, 2000):
         with tempfile.TemporaryDirectory() as folder:
             (prompts := Path(folder, "prompts.txt")).write_text("".join(f"What is {n} + 1?\n" for n in range(count)))
-            runs.append(kvchat("complete", "-m", smol("135M"), "--batch", prompts, "-n", 8, "--seed", 0))
+            runs.append(kvchat("complete", "-m", smol("135M"), "--batch", prompts, "-n", 8, "--seed", 0, "-c", context))
     few, many = runs
     row(
-        "A batch of 2,000 short prompts against 200 (135M)",
+        f"A batch of 2,000 short prompts against 200 (135M, `-c {context}`)",
         f"{many.seconds / few.seconds:.1f}x the time ({many.seconds:.0f} s, {few.seconds:.0f} s); "
         f"peak memory {many.peak_bytes / 1e6:.0f} MB against {few.peak_bytes / 1e6:.0f} MB",
     )
@@ -48,5 +49,5 @@ def long_batch() -> None:
 
 if __name__ == "__main__":
     header("Workload", "Result")
-    for measure in (shared_prefix, page_waste, window, long_batch):
+    for measure in (shared_prefix, page_waste, window, long_batch, lambda: long_batch(256)):
         measure()

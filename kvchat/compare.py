@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .generate import common_prefix
 from .llama import Model
 from .recompute import recompute
-from .strategy import Strategy
+from .strategy import Strategy, common_prefix
 
 # The mean KL, in nats, above which rounding to this type cannot explain a difference.
 KL_LIMITS = {"f32": 1e-6, "f16": 1e-4, "bf16": 5e-3}

@@ -7,6 +7,7 @@ from . import generate
 from .batching import Batcher, Job
 from .completion import Completion, Timings
 from .conversation import Conversation
+from .drafting import Drafter
 from .errors import UsageError, require_at_least
 from .generate import Reply, Row
 from .options import Options
@@ -20,8 +21,8 @@ from .stream import Stream
 class Engine:
     """Made by kvchat.load(). Use it from one thread at a time."""
 
-    def __init__(self, prompter: Prompter, strategy: Strategy, load_s: float) -> None:
-        self._prompter, self._load_s = prompter, load_s
+    def __init__(self, prompter: Prompter, strategy: Strategy, drafter: Drafter | None, load_s: float) -> None:
+        self._prompter, self._drafter, self._load_s = prompter, drafter, load_s
         self.strategy = strategy
         self._idle: list[Sequence] = []  # conversations' sequences between turns, oldest first
         self._streams: WeakKeyDictionary[Stream, Sequence] = WeakKeyDictionary()
@@ -54,6 +55,8 @@ class Engine:
         Prompts are read as there is room for them, and while others run, only when `ready()`.
         """
         require_at_least("samples", samples, 1)
+        if self._drafter:
+            raise UsageError("Drafting speeds up one reply at a time, not a batch. Load the model without a draft.")
 
         def job(prompt: Prompt | UsageError) -> Job:
             try:
@@ -103,10 +106,12 @@ class Engine:
 
     def _stream(self, reply: Reply, sequence: Sequence, keep: bool) -> Stream:
         def advance() -> None:
-            if reply.token_ids:
-                generate.step(self.strategy, [Row(sequence, reply)])
-            else:
+            if not reply.token_ids:
                 generate.prefill(self.strategy, [Row(sequence, reply)])
+            elif self._drafter:
+                generate.speculate(self.strategy, Row(sequence, reply), self._drafter)
+            else:
+                generate.step(self.strategy, [Row(sequence, reply)])
 
         def release(_: Completion | None) -> None:
             self._streaming.remove(sequence)

@@ -63,7 +63,10 @@ def _as_stored(scales: Tensor) -> Tensor:
 
 
 def _q8(groups: Tensor) -> tuple[Tensor, ...]:
-    scales = _as_stored(groups.abs().amax(2, keepdim=True) / 127)
+    """Of a few scales that all cover the group, keeps the one that happens to round best."""
+    tried = _as_stored(groups.abs().amax(2, keepdim=True) / torch.tensor([127, 126.2, 125.4, 124.6, 123.8, 123]))
+    errors = [(groups / each).round_().mul_(each).sub_(groups).square_().sum(2) for each in tried.split(1, dim=2)]
+    scales = tried.gather(2, torch.stack(errors, dim=2).argmin(2, keepdim=True))
     return (groups / scales).round_().clamp_(-127, 127).to(torch.int8).flatten(1), scales[..., 0].half()
 
 
@@ -76,7 +79,7 @@ def _q4(groups: Tensor) -> tuple[Tensor, ...]:
     def nearest(scales: Tensor, zeros: Tensor) -> Tensor:
         return torch.addcmul(zeros, groups, 1 / scales).round_().clamp_(0, 15)
 
-    best = torch.full_like(mean, -1), high, low  # explained variance, scale, zero
+    best: tuple[Tensor, ...] = torch.full_like(mean, -1), high, low  # explained variance, scale, zero
     for levels in (14.2, 14.6, 15.0, 15.4, 15.8, 16.3):
         step = (high - low).clamp(min=1e-12) / levels
         codes = nearest(step, 7.5 - (high + low) / 2 / step)
@@ -90,7 +93,7 @@ def _q4(groups: Tensor) -> tuple[Tensor, ...]:
         plain = torch.zeros_like(mean), step * levels / 15, -low / (step * levels / 15)
         fitted = [torch.where(holdable, *pair) for pair in zip((covariance * scales, scales, zeros), plain)]
         better = ~(fitted[0] <= best[0])  # NaN weights stay NaN
-        best = tuple(torch.where(better, *pair) for pair in zip(fitted, best))  # type: ignore[assignment]
+        best = tuple(torch.where(better, *pair) for pair in zip(fitted, best))
 
     scales, zeros = _as_stored(best[1]), (best[2] * 16).round().clamp(0, 255)
     first, second = nearest(scales, zeros / 16).to(torch.uint8).chunk(2, dim=2)

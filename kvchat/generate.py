@@ -1,14 +1,14 @@
 """The decode loop: prefill what is not cached, then sample and step until a reply ends."""
 
 import time
-from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
+from .drafting import Drafter
 from .sampling import Sampler, fetch
-from .strategy import Sequence, Strategy
+from .strategy import Sequence, Strategy, common_prefix
 from .text.streaming import StopFilter, StreamDecoder
 
 
@@ -50,10 +50,6 @@ class Row(NamedTuple):
     reply: Reply
 
 
-def common_prefix(first: abc.Sequence[int], second: abc.Sequence[int]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), min(len(first), len(second)))
-
-
 def prefill(strategy: Strategy, rows: list[Row]) -> Tensor:
     """Keeps whatever each sequence already holds of its prompt. Returns [rows, vocab]."""
     started, computed = time.perf_counter(), [sequence.computed for sequence, _ in rows]
@@ -81,3 +77,18 @@ def step(strategy: Strategy, rows: list[Row]) -> None:
     sample([row.reply for row in rows], logits[:, 0])
     for _, reply in rows:
         reply.decode_s += time.perf_counter() - started
+
+
+def speculate(strategy: Strategy, row: Row, drafter: Drafter) -> None:
+    """One step over the last token and some guesses: one more token, and another for each right guess."""
+    started, (sequence, reply) = time.perf_counter(), row
+    tokens = reply.prompt_ids + reply.token_ids
+    drafts = drafter.propose(tokens, room=reply.most_tokens - len(reply.token_ids) - 1)
+    logits, accepted = strategy.step([sequence], [tokens[-1:] + drafts])[0], 0
+    sample([reply], logits[:1])
+    while accepted < len(drafts) and reply.token_ids[-1] == drafts[accepted] and not reply.finish_reason:
+        accepted += 1
+        sample([reply], logits[accepted : accepted + 1])
+    strategy.truncate(sequence, len(tokens) + accepted)
+    drafter.learn(len(drafts), accepted)
+    reply.decode_s += time.perf_counter() - started

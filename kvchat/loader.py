@@ -1,5 +1,6 @@
 """kvchat.load(): checks all that can be checked, then loads the weights."""
 
+import copy
 import os
 import time
 from collections.abc import Mapping
@@ -11,7 +12,10 @@ from .registry import entry_named, parse_strategy
 from .settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS
 
 if TYPE_CHECKING:
+    from .backends.base import AnyBackend
+    from .drafting import Drafter
     from .engine import Engine
+    from .prompts import Prompter
     from .strategy import Strategy
 
 
@@ -40,6 +44,7 @@ def load(
     context: int | None = None,
     max_batch: int | None = None,
     threads: int | None = None,
+    draft: str = "none",
     chat_template: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
 ) -> "Engine":
@@ -68,10 +73,35 @@ def load(
 
     try:
         checkpoint = open_checkpoint(os.fspath(model), approve=fit)
+        prompter = Prompter(checkpoint, fit(checkpoint.config)[0], chat_template, template_variables)
+        drafter = _load_drafter(draft, prompter, computer)
         length, seats = fit(checkpoint.config, checkpoint.tensors.item_bytes)
-        prompter = Prompter(checkpoint, length, chat_template, template_variables)
         guard(computer, checkpoint.config, kv_dtype)
         llama = load_llama(checkpoint, computer)
     except CheckpointError as error:
         raise ModelError(str(error)) from error
-    return Engine(prompter, chosen.attach(llama, length, seats, kv_dtype), time.perf_counter() - started)
+    return Engine(prompter, chosen.attach(llama, length, seats, kv_dtype), drafter, time.perf_counter() - started)
+
+
+def _load_drafter(draft: str, target: "Prompter", backend: "AnyBackend") -> "Drafter | None":
+    from kvchat_weights import open_checkpoint
+
+    from .assemble import load_llama
+    from .drafting import Lookup, ModelDrafter
+    from .selfcheck import guard
+    from .sizing import room_beside_weights
+    from .text.tokenizer import load_tokenizer
+
+    if draft in ("none", "lookup"):
+        return Lookup() if draft == "lookup" else None
+    checkpoint = open_checkpoint(draft, approve=lambda config: room_beside_weights(config, backend, 2))
+    ours, theirs = load_tokenizer(checkpoint.folder, checkpoint.config.family).pieces(), target.tokenizer.pieces()
+    # Related models may name a few reserved tokens differently, which costs a guess at worst.
+    if sum(theirs.get(piece) == number for piece, number in ours.items()) < 0.98 * max(len(ours), len(theirs)):
+        raise UsageError(f"{draft} has another tokenizer than the model. Draft with one of its own family, or lookup.")
+    room_beside_weights(checkpoint.config, backend, checkpoint.tensors.item_bytes)
+    backend = copy.copy(backend)  # shares the threads, but checks kernels for its own head shape
+    guard(backend, checkpoint.config, "auto")
+    context = min(target.context, checkpoint.config.max_context)
+    cache = parse_strategy("paged").attach(load_llama(checkpoint, backend), context)
+    return ModelDrafter(cache, target.checkpoint.config.vocab_size)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (batch, head, query, key) -> visible
+_NO_MASK = np.empty((1, 1, 0), dtype=np.bool_)
 
 
 class Segment(NamedTuple):
@@ -55,6 +56,9 @@ class PagedView:
         for pages, length, count in zip(self.table.numpy(), self.lengths.tolist(), self.counts):
             slots = (pages[:, None].astype(np.int64) * self.page_size + np.arange(self.page_size)).ravel()
             window = self.window or length
+            if count == 1:  # as below, but this runs for every token
+                yield Segment(slots[max(length - window, 0) : length], _NO_MASK)
+                continue
             for start in range(length - count, length, most_queries):
                 stop = min(start + most_queries, length)
                 # All of these queries see the keys from `shared` to `start`; only the two edges need a mask.

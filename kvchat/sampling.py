@@ -8,6 +8,7 @@ import math
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,19 +24,19 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> Tensor:
         """The token and its log-probability as float32 [2], still on the device. See fetch()."""
-        scores, temperature = self._penalised(logits), self._options.temperature or 0
-        if temperature < 1e-6:
+        scores = self._penalised(logits)
+        if (self._options.temperature or 0) < 1e-6:
             token = _argmax(scores)
         else:
-            candidates, weights = self._weights(scores / temperature)
+            candidates, weights = self._weights(scores)
             totals = weights.cumsum(0)
             # In (0, 1], so that the first total to reach it belongs to a token with some weight.
             reached = totals[-1:] * (1 - self._random.random())
-            token = torch.searchsorted(totals, reached).clamp(max=len(totals) - 1)
-            token = token if candidates is None else candidates[token]
+            token = torch.searchsorted(totals, reached).clamp_(max=len(totals) - 1)
+            token = token if candidates is None else candidates.index_select(0, token)
         if self._seen is not None:
             self._seen.index_fill_(0, token, True)
-        return torch.cat((token.float(), logits.log_softmax(0)[token]))
+        return torch.cat((token, logits.log_softmax(0).index_select(0, token)))
 
     def _penalised(self, logits: Tensor) -> Tensor:
         penalty = self._options.repetition_penalty or 1
@@ -48,23 +49,29 @@ class Sampler:
 
     def _weights(self, scores: Tensor) -> tuple[Tensor | None, Tensor]:
         """Candidate tokens (None: all, in order) and their unnormalised probabilities."""
-        top_k, top_p, min_p = self._options.top_k, self._options.top_p or 1, self._options.min_p or 0
-        candidates = None
-        if top_k and top_k < len(scores):
-            scores, candidates = scores.topk(top_k)
-        weights = scores.softmax(0)
-        floor = weights.max() * min_p
-        if candidates is None and weights.is_cpu:
-            # Sorting a whole vocabulary takes milliseconds, and top-p keeps no token below this bound.
-            # (On a GPU, learning how many are left would cost a synchronisation.)
-            bound = max(float(floor), (1 - top_p) / len(weights))
-            if bound > 0 and len(likely := torch.from_numpy((weights.numpy() >= bound).nonzero()[0])):
-                candidates, weights = likely, weights[likely]
+        options, candidates = self._options, None
+        temperature, top_p, min_p = options.temperature or 1, options.top_p or 1, options.min_p or 0
+        if options.top_k and options.top_k < len(scores):
+            scores, candidates = scores.topk(options.top_k)
+        # On a CPU, work on few candidates is far quicker. On a GPU, counting them would synchronise.
+        narrows = candidates is None and scores.is_cpu
+        if narrows and min_p and top_p == 1:
+            candidates, scores = _at_least(scores, scores.numpy().max() + temperature * math.log(min_p))
+            return candidates, (scores / temperature).softmax(0)
+        weights = (scores / temperature).softmax(0)
         if top_p < 1:
+            if narrows:  # all tokens below this bound together weigh less than top-p leaves out
+                candidates, weights = _at_least(weights, max((1 - top_p) / len(weights), weights.numpy().max() * min_p))
             weights, order = weights.sort(descending=True, stable=True)
             candidates = order if candidates is None else candidates[order]
             weights = weights * (weights.cumsum(0) - weights < top_p)
-        return candidates, weights * (weights >= floor) if min_p else weights
+        return candidates, weights * (weights >= weights.max() * min_p) if min_p else weights
+
+
+def _at_least(values: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+    """Indices and values. NaN passes, so that some are always left."""
+    indices = np.flatnonzero(~(values.numpy() < bound))
+    return torch.from_numpy(indices), torch.from_numpy(values.numpy()[indices])
 
 
 def _argmax(scores: Tensor) -> Tensor:

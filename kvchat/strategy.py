@@ -36,6 +36,13 @@ class Sequence:
         return True
 
 
+def common_prefix(first: list[int], second: list[int]) -> int:
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:  # the usual case, and far quicker
+        return shorter
+    return next(index for index in range(shorter) if first[index] != second[index])
+
+
 class Span(NamedTuple):
     """One sequence's part of a pass: the positions from `start` to `stop`."""
 

@@ -1,5 +1,6 @@
 """The command line: the only place that imports typer, rich or prompt_toolkit."""
 
+import gc
 import os
 import sys
 import traceback
@@ -13,7 +14,11 @@ from .output import notice, set_up_output
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    # Importing torch makes a million objects that never die; scanning them often costs 0.3 s.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

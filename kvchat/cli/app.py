@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from .cache import cache
 from .chat import chat
 from .compare import compare
 from .complete import complete
@@ -39,5 +40,5 @@ def kvchat(
     """
 
 
-for command in (chat, complete, compare, strategies, doctor):
+for command in (chat, complete, compare, strategies, doctor, cache):
     app.command()(with_flag_groups(command))

@@ -4,7 +4,7 @@ import sys
 
 from ..errors import UsageError
 from .complete import print_reply
-from .flags import JsonFlag, ModelFlags, ReplyFlags, StrategyFlag, SystemFlag
+from .flags import DraftFlag, JsonFlag, ModelFlags, ReplyFlags, StrategyFlag, SystemFlag
 from .output import notice, write_line
 
 
@@ -14,9 +14,10 @@ def chat(
     system: SystemFlag = None,
     as_json: JsonFlag = False,
     strategy: StrategyFlag = "paged",
+    draft: DraftFlag = "none",
 ) -> None:
     """Chat in the terminal. When stdin is not a terminal, each line is a turn."""
-    options, engine = reply.options(), model.loader(strategy, sequences=1)()
+    options, engine = reply.options(), model.loader(strategy, sequences=1, draft=draft)()
     conversation, interactive = engine.converse(system), sys.stdin.isatty()
     while True:
         try:

@@ -8,6 +8,7 @@ import typer
 from ..errors import UsageError, require_at_least
 from ..options import Options
 from .flags import (
+    DraftFlag,
     FileFlag,
     JsonFlag,
     ModelFlags,
@@ -40,6 +41,7 @@ def complete(
     samples: Annotated[int, option("--samples", "N", "Replies to each prompt, from one prefill.")] = 1,
     as_json: JsonFlag = False,
     strategy: StrategyFlag = "paged",
+    draft: DraftFlag = "none",
 ) -> None:
     """Print one reply, or one for each line of a batch.
 
@@ -51,7 +53,9 @@ def complete(
     """
     options, system = reply.options(), system and as_text(system, "--system")
     require_at_least("samples", samples, 1)
-    load = model.loader(strategy, sequences=1 if samples == 1 and not batch else None)
+    load = model.loader(strategy, sequences=1 if samples == 1 and not batch else None, draft=draft)
+    if draft != "none" and (batch or samples > 1):
+        raise UsageError("--draft speeds up one reply at a time. Drop it, or --batch and --samples.")
     if raw and (system is not None or model.chat_template or model.template_var):
         raise UsageError("--raw uses no chat template, so it takes no --system or template flags. Drop one of them.")
     if batch:

@@ -36,6 +36,9 @@ def strategy_names() -> list[str]:
 StrategyFlag = Annotated[
     str, option("-s --strategy", "NAME[:KEY=VALUE,...]", "See `kvchat strategies`.", autocompletion=strategy_names)
 ]
+DraftFlag = Annotated[
+    str, option("--draft", "none|lookup|MODEL", "Guess ahead, from the context or with a smaller model.")
+]
 SystemFlag = Annotated[str | None, option("--system", "TEXT", "The system prompt.")]
 JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line.")]
 PromptArgument = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it.")]

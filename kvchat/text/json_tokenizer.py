@@ -1,7 +1,6 @@
 """tokenizer.json, with the changes that transformers makes to it when loading."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +70,8 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: list[int]) -> str:
         return str(self._core.decode([token for token in ids if token not in self.special]))
 
-    def pieces(self) -> Collection[str]:
-        return list(self._core.get_vocab())
+    def pieces(self) -> dict[str, int]:
+        return dict(self._core.get_vocab())
 
     def knows(self, token: int) -> bool:
         return self._core.id_to_token(token) is not None

@@ -1,6 +1,5 @@
 """A SentencePiece tokenizer.model. The library decides the ids of all text between added tokens."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +57,8 @@ class SentencePieceTokenizer(Tokenizer):
         shown = [self._pieces[token] for token in ids if token in self._pieces and token not in self.special]
         return str(self._core.decode_pieces(shown)) if shown else ""
 
-    def pieces(self) -> Collection[str]:
-        return self._pieces.values()
+    def pieces(self) -> dict[str, int]:
+        return {piece: number for number, piece in self._pieces.items()}
 
     def knows(self, token: int) -> bool:
         return token in self._pieces

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ class Tokenizer(ABC):
         """Leaves out special tokens."""
 
     @abstractmethod
-    def pieces(self) -> Collection[str]: ...
+    def pieces(self) -> dict[str, int]: ...
 
     @abstractmethod
     def knows(self, token: int) -> bool:

@@ -75,7 +75,7 @@ class Paged(Strategy):
         padded = np.zeros((len(spans), max(map(len, tables))), dtype=np.int32)
         for row, table in zip(padded, tables):
             row[: len(table)] = table
-        lengths = torch.tensor([span.stop for span in spans], dtype=torch.int32)
+        lengths = torch.from_numpy(np.array([span.stop for span in spans], dtype=np.int32))
         return PagedView(self.size, torch.from_numpy(padded), lengths, [len(span.tokens) for span in spans], window)
 
     def release(self, sequence: Sequence, start: int, stop: int) -> None:

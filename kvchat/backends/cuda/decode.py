@@ -40,9 +40,14 @@ def stage_paged(view: PagedView, rows: int, kernel: Callable[[PagedView], Attend
 
 
 def _stage_slabs(
-    slabs: list[int], rows: int, slab_count: int, capacity: int, per_row: list[Tensor],
-    bind: Callable[[list[Tensor]], Callable[[Tensor, Tensor], Tensor]], constants: Hashable,
-) -> Staged:  # fmt: skip
+    slabs: list[int],
+    rows: int,
+    slab_count: int,
+    capacity: int,
+    per_row: list[Tensor],
+    bind: Callable[[list[Tensor]], Callable[[Tensor, Tensor], Tensor]],
+    constants: Hashable,
+) -> Staged:
     """Reorders `per_row` tensors by slab. An idle slab repeats row 0, and its result is never picked."""
     covered = min(bucket(max(slabs) + 1), slab_count)
     slab_of_row, row_of_slab = torch.tensor(slabs + slabs[:1] * (rows - len(slabs))), torch.zeros(covered).long()

@@ -27,9 +27,15 @@ def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool
 
 
 def flash_attention(
-    kernel: Callable[..., Tensor], q: Tensor, cache: CacheLayer, table: Tensor, lengths: Tensor,
-    page_size: int, counts: list[int], window: int | None,
-) -> Tensor:  # fmt: skip
+    kernel: Callable[..., Tensor],
+    q: Tensor,
+    cache: CacheLayer,
+    table: Tensor,
+    lengths: Tensor,
+    page_size: int,
+    counts: list[int],
+    window: int | None,
+) -> Tensor:
     """The new keys are already stored, so `lengths` are totals, and causality aligns to the end."""
     pages = cache.data.shape[1] // page_size
     keys, values = torch.unflatten(cache.data[:, : pages * page_size], 1, (pages, page_size))

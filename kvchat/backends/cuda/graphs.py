@@ -13,9 +13,13 @@ from .decode import Staged
 
 class Graph:
     def __init__(
-        self, indices: Tensor, staged: dict[int | None, Staged], run: Callable[[Inputs], Tensor],
-        device: torch.device, pool: Any,
-    ) -> None:  # fmt: skip
+        self,
+        indices: Tensor,
+        staged: dict[int | None, Staged],
+        run: Callable[[Inputs], Tensor],
+        device: torch.device,
+        pool: Any,
+    ) -> None:
         own = {window: [each.to(device, copy=True) for each in view.tensors] for window, view in staged.items()}
         attention = {window: view.bind(own[window]) for window, view in staged.items()}
         inputs = Inputs(indices.to(device, copy=True), torch.arange(indices.shape[1], device=device), attention)

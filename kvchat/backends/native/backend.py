@@ -17,8 +17,8 @@ from .packing import pack
 
 
 class Recorder(Ops[Activation, Matrix, Vector]):
-    def __init__(self, program: _core.Program, cache: NativeCache) -> None:
-        self.program, self.cache = program, cache
+    def __init__(self, program: _core.Program, cache: NativeCache, refines_logits: bool) -> None:
+        self.program, self.cache, self.refines_logits = program, cache, refines_logits
         self.views: dict[int | None, int] = {}  # window -> number
 
     def embed(self, table: Matrix) -> Activation:
@@ -31,7 +31,8 @@ class Recorder(Ops[Activation, Matrix, Vector]):
         return self.program.norm(x, weight, eps)
 
     def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
-        return self.program.linear(x, matrix, residual, gated=False)
+        is_logits = x.picked and residual is None
+        return self.program.linear(x, matrix, residual, gated=False, refined=is_logits and self.refines_logits)
 
     def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
         return self.program.linear(x, matrix, None, gated=True)
@@ -72,7 +73,8 @@ class NativeBackend(Backend[Matrix, Vector, NativeCache]):
     def capture(self, forward: Forward[Matrix, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
         # torch's threads spin after every operation, and would take the cores from the kernels' pool.
         torch.set_num_threads(1)
-        recorder = Recorder(_core.Program(self._pool, self.instruction_set), cache)
+        # With q8, rounding the last activations alone would cause a fifth of all the error.
+        recorder = Recorder(_core.Program(self._pool, self.instruction_set), cache, self.quantize == "q8")
         result = forward(recorder)
 
         def replay(plan: Plan) -> Tensor:

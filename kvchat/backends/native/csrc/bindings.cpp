@@ -143,7 +143,8 @@ NB_MODULE(_core, m) {
       .value("q8", Format::q8).value("q4", Format::q4);
   m.def("interleave", interleave_parts, "pool"_a, "parts"_a, "element"_a, "gated"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
-  nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; });
+  nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; })
+      .def_prop_ro("picked", [](X x) { return x.picked; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
       .def("__init__", make_matrix, "panels"_a, "format"_a, "outputs"_a, "inputs"_a, "bias"_a.none(),
@@ -161,10 +162,10 @@ NB_MODULE(_core, m) {
       .def("norm", [](Program& p, X x, HeldVector weight, float eps) { return p.norm(x, weight, eps); },
            nb::keep_alive<1, 3>())
       .def("linear",
-           [](Program& p, X x, HeldMatrix weights, const Activation* residual, bool gated) {
-             return p.linear(x, weights, residual, gated);
+           [](Program& p, X x, HeldMatrix weights, const Activation* residual, bool gated, bool refined) {
+             return p.linear(x, weights, residual, gated, refined);
            },
-           "x"_a, "weights"_a, "residual"_a.none(), "gated"_a, nb::keep_alive<1, 3>())
+           "x"_a, "weights"_a, "residual"_a.none(), "gated"_a, "refined"_a = false, nb::keep_alive<1, 3>())
       .def("rotate_and_store",
            [](Program& p, X qkv, const Activation* angles, HeldCache cache, int layer, const Holding<Vector>* q_norm,
               const Holding<Vector>* k_norm, float eps) {

@@ -6,9 +6,10 @@
 namespace kvchat {
 namespace {
 
-// The first tile of a panel fetches just ahead of itself. Later ones find it cached, and fetch the next.
+// The first tile of a panel fetches just ahead of itself; later ones find it cached, and fetch the
+// next. A wide tile reads several panels at once, and near their end must fetch from past them all.
 INLINE ptrdiff_t prefetch_distance(const Matrix& weights, int row, int panels) {
-  return row || panels > 1 ? panels * weights.panel_bytes : 1024;
+  return row ? weights.panel_bytes : panels > 1 ? 512 : 2048;
 }
 
 template <int Height, int Panels>

@@ -12,7 +12,14 @@ __attribute__((noinline)) void multiply_tile(const Product& p, size_t row, int p
   UNROLL for (int i = 0; i < Panels; i++) panels[i] = (const T*)(p.weights.data + (panel + i) * p.weights.panel_bytes);
   Tile<Height, Panels> tile;
   tile.clear();
-  tile.add_product(p.x.data + row * p.x.stride, p.x.stride, panels, p.weights.inputs, ahead);
+  const float* x = p.x.data + row * p.x.stride;
+  const int tail = Panels == 1 ? 0 : smaller(p.weights.inputs, ahead / (kPanel * sizeof(T)));
+  const int head = p.weights.inputs - tail;
+  tile.add_product(x, p.x.stride, panels, head, ahead);
+  if constexpr (Panels > 1) {  // see prefetch_distance
+    UNROLL for (int i = 0; i < Panels; i++) panels[i] += head * kPanel;
+    tile.add_product(x + head, p.x.stride, panels, tail, ahead + (Panels - 1) * p.weights.panel_bytes);
+  }
   finish(tile, p, row, panel);
 }
 

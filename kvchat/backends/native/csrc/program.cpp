@@ -80,38 +80,54 @@ Activation Program::norm(const Activation& x, Vector weight, float eps) {
   return result;
 }
 
-Activation Program::linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated) {
+Activation Program::linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated,
+                           bool refined) {
   require(weights.inputs == x.width, "a matrix does not fit its input");
   require(!residual || (!gated && residual->width == weights.outputs && residual->picked == x.picked),
           "a residual does not fit the product");
   const Activation result = allocate(gated ? weights.outputs / 2 : weights.outputs, x.picked);
   const auto added = residual ? std::optional(own(*residual)) : std::nullopt;
-  steps_.push_back([this, weights, added, gated, in = own(x), out = Value(result)](const Pass& pass) {
-    multiply({weights, in.rows(), added ? added->rows() : Rows{}, out.rows(), gated, nullptr}, in.count(pass));
+  steps_.push_back([this, weights, added, gated, refined, in = own(x), out = Value(result)](const Pass& pass) {
+    multiply({weights, in.rows(), added ? added->rows() : Rows{}, out.rows(), gated, nullptr}, in.count(pass),
+             refined && !gated && weights.scales);
   });
   return result;
 }
 
-void Program::multiply(Product product, int rows) {
+// A refined product is followed by a second one, with what rounding x to 8 bits left over.
+void Program::multiply(Product product, int rows, bool refined) {
   if (rows == 0) return;
   const int inputs = product.weights.inputs;
   size_t row_bytes = inputs * sizeof(float);
+  Product correction = {product.weights, {}, product.out, product.out, false, nullptr};
+  correction.weights.bias = nullptr;
   if (product.weights.scales) {
     const size_t groups = divide_up(inputs, kGroup);
-    row_bytes = groups * sizeof(CodeGroup);
+    row_bytes = groups * sizeof(CodeGroup) * (1 + refined);
     shared_scratch_.reserve(rows * row_bytes / sizeof(float));
-    auto* codes = reinterpret_cast<CodeGroup*>(shared_scratch_.data());
+    CodeGroup *codes = reinterpret_cast<CodeGroup*>(shared_scratch_.data()), *rest = codes + rows * groups;
     for_each_row(rows, [&](int row) {
-      kernels_.quantize_row(product.x.data + row * product.x.stride, inputs, codes + row * groups);
+      const float* x = product.x.data + row * product.x.stride;
+      kernels_.quantize_row(x, inputs, codes + row * groups);
+      for (size_t group = 0; refined && group < groups; group++) {
+        const CodeGroup& rounded = codes[row * groups + group];
+        const int count = std::min<int>(kGroup, inputs - group * kGroup);
+        float left[kGroup];
+        for (int i = 0; i < count; i++) left[i] = x[group * kGroup + i] - rounded.scale * rounded.codes[i];
+        kernels_.quantize_row(left, count, rest + row * groups + group);
+      }
     });
     product.x_codes = codes;
+    correction.x_codes = rest;
   }
   const int most_rows = std::max<int>(24, kActivationBytesPerTask / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 12);  // whole tiles of 4 or 6
-  const int panels = divide_up(product.weights.outputs, kPanel), pairs = divide_up(panels, 2);
+  const int panels = divide_up(product.weights.outputs, kPanel), pairs = divide_up(panels, 2);  // two streams read faster than one
   parallel(divide_up(rows, band) * pairs, [&](int task, int) {
     const int row = task / pairs * band, panel = task % pairs * 2;
-    kernels_.multiply(product, row, std::min(band, rows - row), panel, std::min(2, panels - panel));
+    const int height = std::min(band, rows - row), width = std::min(2, panels - panel);
+    kernels_.multiply(product, row, height, panel, width);
+    if (refined) kernels_.multiply(correction, row, height, panel, width);
   });
 }
 

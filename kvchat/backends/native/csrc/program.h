@@ -68,7 +68,7 @@ class Program {
   Activation embed(const Matrix& table);
   Activation angles(Vector frequencies, float scale);
   Activation norm(const Activation& x, Vector weight, float eps);
-  Activation linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated);
+  Activation linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated, bool refined);
   Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
                               std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
   Activation attend(const Activation& q, const Cache& cache, int layer, int view);
@@ -86,7 +86,7 @@ class Program {
   void check_cache(const Cache& cache, int layer);
   void parallel(int tasks, const Pool::Task& task);
   void for_each_row(int rows, const std::function<void(int)>& body);
-  void multiply(Product product, int rows);
+  void multiply(Product product, int rows, bool refined);
   void attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out);
 
   Pool& pool_;

@@ -48,12 +48,14 @@ __attribute__((noinline)) void quantized_tile(const Product& p, size_t row, int 
   tile.clear();
 
   for (size_t group = 0; group < groups; group++, x++) {
+    const bool near_end = (groups - group) * kWords * kWordBytes <= size_t(ahead);
+    const ptrdiff_t fetch = ahead + (near_end ? (Panels - 1) * m.panel_bytes : 0);
     DotSums sums[Height][kVecs];
     UNROLL for (int r = 0; r < Height; r++)
       UNROLL for (int v = 0; v < kVecs; v++) sums[r][v] = kFourBits ? UnsignedDot::start(x[r * groups]) : SignedDot::start(x[r * groups]);
 
     NO_UNROLL for (int word = 0; word < kWords; word++, codes += kWordBytes) {
-      UNROLL for (int i = 0; i < Panels; i++) __builtin_prefetch(codes + i * m.panel_bytes + ahead);
+      UNROLL for (int i = 0; i < Panels; i++) __builtin_prefetch(codes + i * m.panel_bytes + fetch);
       UNROLL for (int half = 0; half < 1 + kFourBits; half++) {
         IntVec weights[kVecs];
         UNROLL for (int v = 0; v < kVecs; v++) {
