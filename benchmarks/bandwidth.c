@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-typedef uint64_t Line __attribute__((vector_size(64)));
+typedef uint64_t Line __attribute__((vector_size(32)));
 enum { BYTES = 1 << 30, PASSES = 20, LANES = 4 };  // one stream alone does not saturate a core
 static size_t lane_lines;
 
@@ -17,9 +17,9 @@ static void *read_share(void *share) {
   for (int pass = 0; pass < PASSES; pass++) {
     for (size_t i = 0; i < lane_lines; i++)
       for (int lane = 0; lane < LANES; lane++) folded ^= lines[lane * lane_lines + i];
-    __asm__ volatile("" : : "g"(&folded) : "memory");
+    __asm__ volatile("" : : : "memory");
   }
-  return NULL;
+  return (void *)(folded[0] ^ folded[1] ^ folded[2] ^ folded[3]);
 }
 
 static double now(void) {
@@ -35,7 +35,7 @@ int main(int count, char **arguments) {
   madvise(memory, BYTES, MADV_HUGEPAGE);
 #endif
   memset(memory, 7, BYTES);
-  lane_lines = BYTES / sizeof(Line) / threads / LANES - 37;
+  lane_lines = BYTES / sizeof(Line) / threads / LANES - 138;
 
   pthread_t readers[threads];
   const double started = now();

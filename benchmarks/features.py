@@ -75,7 +75,12 @@ def draft_model() -> None:
 
 
 def sampling() -> None:
-    engine = kvchat.load(smol("360M"), quantize="q4", max_batch=1)
+    for quantize in ("none", "q8", "q4"):
+        sampling_share(quantize)
+
+
+def sampling_share(quantize: str) -> None:
+    engine = kvchat.load(smol("360M"), quantize=quantize, max_batch=1)
     step, stepping = engine.strategy.step, []
 
     def timed(*arguments: object) -> object:
@@ -84,10 +89,10 @@ def sampling() -> None:
         return logits
 
     engine.strategy.step = timed
-    reply = engine.complete(PASSAGE, kvchat.Options(seed=0, max_tokens=400, ignore_eos=True))
+    reply = engine.complete(PASSAGE, kvchat.Options(seed=0, max_tokens=200, ignore_eos=True))
     extra = reply.timings.decode_s - sum(stepping)
     row(
-        "Sampling and streaming, against a q4 step",
+        f"Sampling and streaming against a step, `-q {quantize}`",
         f"{extra / sum(stepping):.1%} ({1000 * extra / len(stepping):.2f} ms)",
     )
 

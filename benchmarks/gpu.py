@@ -27,7 +27,7 @@ FIELDS += ("vocab_size", "tie_word_embeddings")
 SHAPES = {
     "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256, True),
     "Llama-3.1-8B": (4096, 14336, 32, 32, 8, 128256, False),
-    "tiny": (32, 64, 1, 2, 1, 100, False),  # tries this script without a GPU
+    "tiny": (32, 64, 1, 2, 1, 100, False),  # with TRITON_INTERPRET=1, tries this script without a GPU
 }
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")

@@ -1,21 +1,23 @@
 """kvchat and a peer, in alternating pairs. Ratios are taken within a pair, and then their median."""
 
 import functools
+import json
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 import kvchat
+from kvchat.compare import Contender, synthetic
 from kvchat.machine import usable_cores
 from kvchat.storage import cache_folder
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 
-from .peers import DECODE, GGUF_FOLDER, PREFILL, REPEATS
-from .running import header, row, run, smol
+from .peers import DECODE, GGUF_FOLDER, PREFILL
+from .running import header, row, smol
 
-PAIRS = 3
+PAIRS = {"360M": 5}  # elsewhere, 3
 PEER_FORMATS = {"none": "f16", "q8": "Q8_0", "q4": "Q4_0"}
 
 
@@ -47,9 +49,12 @@ def table(cases: list[tuple[str, str, int, str]]) -> None:
     for size, quantize, depth, peer in cases:
         model, format, pairs = smol(size), PEER_FORMATS[quantize], []
         ours = OurSide(model, quantize, depth)
-        for _ in range(PAIRS):
-            theirs = run([sys.executable, "-m", "benchmarks.peers", peer, model, format, depth, usable_cores()])
-            pairs.append((ours.measure(), theirs.objects[0], bandwidth()))
+        command = [sys.executable, "-m", "benchmarks.peers", peer, model, format, str(depth), str(usable_cores())]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            for _ in range(PAIRS.get(size, 3) if peer == "llama.cpp" and not depth else 3):
+                print(file=process.stdin, flush=True)
+                theirs = json.loads(process.stdout.readline())
+                pairs.append((ours.measure(), theirs, bandwidth()))
 
         def cells(key: str, pairs: list = pairs) -> list[str]:
             each = [(own[key], other[key], own[key] / other[key]) for own, other, _ in pairs]
@@ -67,11 +72,10 @@ class OurSide:
     """The timed runs of `kvchat compare`, without its recomputation."""
 
     def __init__(self, model: str, quantize: str, depth: int) -> None:
-        from kvchat.compare import Contender, synthetic
-
         self.contender = Contender(kvchat.load(model, quantize=quantize, max_batch=1).strategy, batch=1)
         self.workload = synthetic(30000, PREFILL, DECODE, depth)
+        self.contender.run(synthetic(30000, 8, 8, depth))  # fills the context, and warms up
 
     def measure(self) -> dict[str, float]:
-        prefill, decode = map(statistics.median, zip(*(self.contender.run(self.workload) for _ in range(REPEATS))))
+        prefill, decode = self.contender.run(self.workload)
         return {"prefill_tok_s": PREFILL / prefill, "decode_tok_s": DECODE / decode}

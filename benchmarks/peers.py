@@ -1,19 +1,18 @@
-"""The peers' side of the benchmark. Prints one JSON line.
+"""The peers' side of the benchmark. Each line on stdin asks for one timed run, which is answered in JSON.
 
 python -m benchmarks.peers llama.cpp|transformers MODEL FORMAT DEPTH THREADS
 """
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from kvchat.compare import synthetic
+from kvchat.compare import Workload, synthetic
 from kvchat_weights import open_checkpoint
 
-PREFILL, DECODE, REPEATS = 512, 64, 3
+PREFILL, DECODE = 512, 64
 GGUF_FOLDER = Path(__file__).parent.parent / "build/gguf"
 
 Feed = Callable[[list[int], int], None]  # (tokens, their first position); what was cached from there on is dropped
@@ -88,7 +87,6 @@ def llama_cpp_variants(model: str, format: str, context: int, threads: int) -> I
             peer.eval(tokens)
 
         yield feed
-        peer.close()
 
 
 def transformers_variants(model: str, format: str, context: int, threads: int) -> Iterator[Feed]:
@@ -111,25 +109,26 @@ def transformers_variants(model: str, format: str, context: int, threads: int) -
         yield feed
 
 
-def rates(feed: Feed, depth: int) -> tuple[float, float]:
-    workload, prefills, decodes = synthetic(30000, PREFILL, DECODE, depth), [], []
-    feed(workload.context[0] or workload.steps[0], 0)  # also the warm-up
-    for _ in range(REPEATS):
-        started = time.perf_counter()
-        feed(workload.prompts[0], depth)
-        prefilled = time.perf_counter()
-        for position, token in enumerate(workload.steps[0], depth + PREFILL):
-            feed([token], position)
-        decodes.append(time.perf_counter() - prefilled)
-        prefills.append(prefilled - started)
-    return PREFILL / statistics.median(prefills), DECODE / statistics.median(decodes)
+def rates(feed: Feed, workload: Workload) -> tuple[float, float]:
+    depth, started = len(workload.context[0]), time.perf_counter()
+    feed(workload.prompts[0], depth)
+    prefilled = time.perf_counter()
+    for position, token in enumerate(workload.steps[0], depth + PREFILL):
+        feed([token], position)
+    return PREFILL / (prefilled - started), DECODE / (time.perf_counter() - prefilled)
+
+
+def main(peer: str, model: str, format: str, depth: str, threads: str) -> None:
+    variants = {"llama.cpp": llama_cpp_variants, "transformers": transformers_variants}[peer]
+    workload = synthetic(30000, PREFILL, DECODE, int(depth))
+    feeds = list(variants(model, format, int(depth) + PREFILL + DECODE, int(threads)))
+    for feed in feeds:
+        feed(workload.context[0] or workload.steps[0], 0)  # also the warm-up
+    for _ in sys.stdin:
+        # The peer gets the better of its settings, for each figure separately.
+        best = map(max, zip(*(rates(feed, workload) for feed in feeds)))
+        print(json.dumps(dict(zip(("prefill_tok_s", "decode_tok_s"), best))), flush=True)
 
 
 if __name__ == "__main__":
-    peer, model, format, depth, threads = sys.argv[1:]
-    variants = {"llama.cpp": llama_cpp_variants, "transformers": transformers_variants}[peer]
-    measured = [
-        rates(feed, int(depth)) for feed in variants(model, format, int(depth) + PREFILL + DECODE, int(threads))
-    ]
-    # The peer gets the better of its settings, for each figure separately.
-    print(json.dumps(dict(zip(("prefill_tok_s", "decode_tok_s"), map(max, zip(*measured))))))
+    main(*sys.argv[1:])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .drafting import Drafter
-from .sampling import Sampler, fetch
+from .sampling import Sampler, draw
 from .strategy import Sequence, Strategy, common_prefix
 from .text.streaming import StopFilter, StreamDecoder
 
@@ -66,7 +66,7 @@ def prefill(strategy: Strategy, rows: list[Row]) -> Tensor:
 
 
 def sample(replies: list[Reply], logits: Tensor) -> None:
-    for reply, choice in zip(replies, fetch([reply.sampler.choose(row) for reply, row in zip(replies, logits)])):
+    for reply, choice in zip(replies, draw([reply.sampler for reply in replies], logits)):
         reply.accept(*choice)
 
 

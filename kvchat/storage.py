@@ -7,21 +7,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def _root(kind: str) -> Path:
-    if home := os.environ.get("KVCHAT_HOME"):
-        return Path(home).expanduser() / kind
-    import platformdirs
-
-    return platformdirs.user_cache_path("kvchat") if kind == "cache" else platformdirs.user_data_path("kvchat")
-
-
 def cache_folder(name: str = "") -> Path:
     """For what can be made again."""
-    return _root("cache") / name
+    if home := os.environ.get("KVCHAT_HOME"):
+        return Path(home).expanduser() / "cache" / name
+    import platformdirs
 
-
-def data_folder(name: str = "") -> Path:
-    return _root("data") / name
+    return platformdirs.user_cache_path("kvchat") / name
 
 
 @contextmanager

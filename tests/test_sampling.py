@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from kvchat import ModelError, Options
-from kvchat.sampling import Sampler, fetch
+from kvchat.sampling import Sampler, draw
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -37,9 +37,10 @@ def expected_distribution(temperature, top_k, top_p, min_p, repetition_penalty):
     ],
     ids=str,
 )
-def test_draws_follow_transformers_distribution(changes):
+@pytest.mark.parametrize("logits", [LOGITS.numpy(), LOGITS], ids=["as on a CPU", "as on a GPU"])
+def test_draws_follow_transformers_distribution(changes, logits):
     options, expected = Options(seed=1, **OFF | changes), expected_distribution(**OFF | changes)
-    counts = Counter(int(Sampler(options, PROMPT, sample).choose(LOGITS)[0]) for sample in range(3000))
+    counts = Counter(int(Sampler(options, PROMPT, sample).choose(logits)[0]) for sample in range(3000))
     observed = torch.tensor([counts[token] / 3000 for token in range(40)])
     assert not observed[expected == 0].any()
     assert ((observed - expected).abs() <= 4.5 * (expected * (1 - expected) / 3000).sqrt() + 1e-3).all()
@@ -47,7 +48,7 @@ def test_draws_follow_transformers_distribution(changes):
 
 def test_the_logprob_is_the_models_own_and_the_penalty_remembers_the_reply():
     sampler = Sampler(Options(temperature=0, repetition_penalty=100), [])
-    tokens, logprobs = zip(*fetch([sampler.choose(LOGITS) for _ in range(3)]))
+    tokens, logprobs = zip(*draw([sampler] * 3, LOGITS.expand(3, -1)))
     assert list(tokens) == LOGITS.topk(3).indices.tolist()
     assert list(logprobs) == pytest.approx(LOGITS.log_softmax(0).topk(3).values.tolist())
 
@@ -55,7 +56,7 @@ def test_the_logprob_is_the_models_own_and_the_penalty_remembers_the_reply():
 @pytest.mark.parametrize("changes", [{"temperature": 0}, {}, {"top_p": 0.5}, {"min_p": 0.1}, {"top_k": 3}])
 def test_nan_logits_are_an_error(changes):
     with pytest.raises(ModelError, match="NaN"):
-        fetch([Sampler(Options(**OFF | changes), []).choose(LOGITS * torch.nan)])
+        draw([Sampler(Options(**OFF | changes), [])], LOGITS[None] * torch.nan)
 
 
 def test_defaults_come_from_the_checkpoint_where_it_sets_them():

@@ -9,10 +9,10 @@ from ..storage import cache_folder, size_of
 from .flags import option
 from .output import write_line
 
-KINDS = ("weights", "conversations", "self-check")
+KINDS = ("weights", "self-check")
 
 
-def cache(clear: Annotated[bool, option("--clear", None, "Delete it. Saved conversations stay.")] = False) -> None:
+def cache(clear: Annotated[bool, option("--clear", None, "Delete it.")] = False) -> None:
     """Show what kvchat keeps on disk to start faster."""
     entries = sorted(path for kind in KINDS for path in cache_folder(kind).glob("*"))
     sizes = {path: size_of(path) for path in entries}

@@ -23,15 +23,16 @@ class StreamDecoder:
         if token in self._tokenizer.special or not self._tokenizer.knows(token):
             return ""
         self._held.append(token)
-        if self._tokenizer.may_change(token) or self._held_text().endswith("\ufffd"):
+        if self._tokenizer.may_change(token) or (text := self._held_text()).endswith("\ufffd"):
             return ""
-        return self.flush()
-
-    def flush(self) -> str:
-        text = self._held_text()
-        self._settled = self._held if self._tokenizer.decode(self._held) else self._settled + self._held
+        # A lone space decodes to nothing, and so cannot show what follows it.
+        self._settled = self._held if text.strip() or self._tokenizer.decode(self._held) else self._settled + self._held
         self._held = []
         return text
+
+    def flush(self) -> str:
+        """At the end of the reply."""
+        return self._held_text()
 
     def _held_text(self) -> str:
         decode = self._tokenizer.decode
