@@ -1,9 +1,12 @@
 """Checkpoints from the Hugging Face hub: only the files needed, and no network once they are cached."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
 
 from .files import METADATA, TOKENIZERS, CheckpointError, require_files, shard_names
 
@@ -45,8 +48,43 @@ def download(repo: str, approve: Callable[[Path], object]) -> Path:
     if missing := [name for name in shards if name not in names]:
         raise CheckpointError(f"{repo} lacks the shard {missing[0]} that its index names. Use another copy.")
     for name in shards:
-        fetch(name)
+        if not (folder / name).exists():
+            with _explained(repo):
+                _download_blob(repo, name, folder.parent.parent / "blobs")
+            fetch(name)  # only links the blob into the snapshot
     return folder
+
+
+def _download_blob(repo: str, name: str, blobs: Path) -> None:
+    """hf_hub_download starts a file afresh in every process; this carries on where the last one stopped."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
+
+    url = hf_hub_url(repo, name)
+    remote = get_hf_file_metadata(url)
+    if not re.fullmatch(r"[0-9a-f]{64}", remote.etag or "") or remote.size is None:
+        return  # without a checksum, a resumed file could not be trusted
+    blob = blobs / str(remote.etag)
+    partial = blob.with_suffix(".kvchat.incomplete")
+    blobs.mkdir(exist_ok=True)
+    with WeakFileLock(blob.with_suffix(".kvchat.lock")):
+        if blob.exists():
+            return
+        headers = build_hf_headers()
+        if urlparse(remote.location).netloc != urlparse(url).netloc:  # a signed address must not get the token
+            headers.pop("authorization", None)
+        with partial.open("ab") as file:
+            if file.tell() < remote.size:
+                sizes: dict[str, Any] = {"resume_size": file.tell(), "expected_size": remote.size}
+                http_get(remote.location, file, headers=headers, displayed_filename=name, **sizes)
+        with partial.open("rb") as file:
+            intact = hashlib.file_digest(file, "sha256").hexdigest() == remote.etag
+        if not intact:
+            partial.unlink()
+            raise CheckpointError(f"{name} of {repo} arrived damaged, and was deleted. Run the command again.")
+        partial.rename(blob)
+    blob.with_suffix(".kvchat.lock").unlink(missing_ok=True)
 
 
 @contextmanager
@@ -55,6 +93,8 @@ def _explained(repo: str) -> Iterator[None]:
 
     try:
         yield
+    except CheckpointError:
+        raise
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated. Request access at https://huggingface.co/{repo}, then run `hf auth login`."
@@ -72,5 +112,5 @@ def _explained(repo: str) -> Iterator[None]:
             raise CheckpointError(f"Cannot store {repo}: {error.strerror}. Make room or move HF_HOME.") from error
         raise CheckpointError(
             f"{repo} is not cached, and the hub cannot be reached ({type(error).__name__}). "
-            "Go online, unset HF_HUB_OFFLINE, or name a folder."
+            "Go online, unset HF_HUB_OFFLINE, or name a folder. A begun download resumes."
         ) from error
