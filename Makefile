@@ -12,10 +12,10 @@ chat: install
 	@$(BIN)/kvchat chat $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 quick: .venv/.test
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check

@@ -56,8 +56,10 @@ class Conversation:
     def _fit(self, messages: list[dict[str, str]], options: Options | None) -> tuple[list[int], int]:
         """The prompt, and how many messages it leaves out."""
         context = self._engine.strategy.context
+        if self._hidden >= len(self.messages):  # the transcript was cut short
+            self._hidden = 0
         turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        starts = [index for index in turns if index >= self._hidden] or turns[-1:]
+        starts = [index for index in turns if index >= self._hidden]
 
         def within(start: int, limit: int) -> list[int] | None:
             try:

@@ -38,7 +38,7 @@ class Sampler:
             token = scores.argmax()[None]
         else:
             candidates, weights = self._weights(scores)
-            totals = weights.cumsum(0, dtype=xp.float64)
+            totals = weights.cumsum(0, dtype=np.float64 if xp is np else None)  # numpy adds one by one
             # In (0, 1], so that the first total to reach it belongs to a token with some weight.
             token = xp.searchsorted(totals[:-1], totals[-1:] * (1 - self._random.random()))
             token = token if candidates is None else candidates[token]

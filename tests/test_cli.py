@@ -43,6 +43,13 @@ def test_piped_chat_takes_a_turn_a_line(cli, tiny):
     assert (cli("chat").status, cli("chat").out) == (0, "")
 
 
+def test_chat_commands_and_failed_turns_never_reach_the_model(cli):
+    outcome = cli("chat", "--json", *SHORT, stdin=f"hello\n/clear\n/claer\n{'q' * 2000}\nhello\n/exit\nunsent\n")
+    first, second = outcome.objects
+    assert first["prompt_ids"] == second["prompt_ids"]
+    assert outcome.status == 2 and "/claer is not a command" in outcome.err and "context of 1024" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -27,7 +27,9 @@ def test_conformance(strategy, check):
     "strategy", ["static-masked:align=right", "paged:page_size=5", "block-mask-sliced:block_size=12"]
 )
 def test_other_options_in_16_bits(strategy):
-    rows_of_a_ragged_batch_are_independent(strategy, cuda_backend(PRECISIONS[-1]))
+    backend = cuda_backend(PRECISIONS[-1])
+    backend.chunk = 16  # so that some passes want no logits
+    rows_of_a_ragged_batch_are_independent(strategy, backend)
 
 
 @pytest.mark.slow

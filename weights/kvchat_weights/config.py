@@ -53,7 +53,7 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
         raise fields.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if head_dim % 2:
         raise fields.invalid("head_dim", "even")
-    rotates = _rotates(fields, family, fields.count("num_hidden_layers"))
+    rotates = _rotates(fields, family, fields.count("num_hidden_layers", most=4096))
     rope = parse_rope(fields)
     attention_bias = family in ("llama", "qwen3", "smollm3") and fields.flag("attention_bias")
     return Config(

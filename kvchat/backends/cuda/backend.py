@@ -81,13 +81,14 @@ class CudaBackend(TorchBackend):
     def _stage(self, view: View, rows: int, cache: TorchCache) -> decode.Staged | None:
         """None unless this is a decode step that a graph can run."""
         counts = [row.mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
-        if max(counts) > 1 or not self.trusts(_GRAPHS[type(view)]):
+        refused = cache.shape.dtype == "q8" and not isinstance(view, PagedView)
+        if refused or max(counts) > 1 or not self.trusts(_GRAPHS[type(view)]):
             return None
         if isinstance(view, PagedView):
             kernel = self._paged_kernel(view.page_size, cache)
             return decode.stage_paged(view, rows, kernel) if kernel else None
         slabs = view.slabs if isinstance(view, MaskView) else [row.slab for row in view.rows]
-        if cache.shape.dtype == "q8" or len(set(slabs)) < len(slabs):  # two queries either side of a block row
+        if len(set(slabs)) < len(slabs):  # two queries either side of a block row
             return None
         if isinstance(view, MaskView):
             return decode.stage_masked(view, rows, cache.slots, self.dtype)

@@ -1,0 +1,120 @@
+"""Downloads, against a small stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.conftest import Outcome
+
+pytestmark = pytest.mark.slow
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), "X_Repo_Commit": "a" * 40, **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        self.server.requests.append((self.command, path.rpartition("/")[2], self.headers.get("Range")))
+        if "/acme/misspelt" in path:
+            return self.answer(404, X_Error_Code="RepoNotFound")
+        if "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+            return self.answer(200, json.dumps(listing).encode())
+        if "/acme/gated" in path:
+            return self.answer(401, X_Error_Code="GatedRepo")
+        if (data := files.get(path.rpartition("/")[2])) is None:
+            return self.answer(404, X_Error_Code="EntryNotFound")
+        start, etag = int(self.headers.get("Range", "bytes=0-")[6:].split("-")[0]), hashlib.sha256(data).hexdigest()
+        if self.command == "GET" and path.endswith(".safetensors") and self.server.stalls:
+            self.answer(200, data[: len(data) * 3 // 4], Content_Length=len(data), ETag=etag)
+            return self.server.released.wait(60)
+        return self.answer(206 if start else 200, data[start:], ETag=etag)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {path.name: path.read_bytes() for path in tiny.iterdir()} | {"onnx.bin": b"unwanted"}
+    server.requests, server.stalls, server.released = [], False, threading.Event()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
+    environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
+
+    def start(repo, **more):
+        # The checkpoint reader alone, which spares each case the import of torch.
+        script = "import sys, kvchat_weights as w\ntry: w.open_checkpoint(sys.argv[1])\n"
+        script += "except w.CheckpointError as error: sys.exit(str(error))"
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", script, repo], env=environment | more, **pipes)
+
+    def run(repo, **more):
+        output = (process := start(repo, **more)).communicate(timeout=60)
+        return Outcome(process.returncode, *output)
+
+    server.start, server.run = start, run
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.released.set()
+    server.shutdown()
+    server.server_close()
+
+
+def fetched(hub):
+    return [name for method, name, _ in hub.requests if method == "GET" and name in hub.files]
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub):
+    assert hub.run("acme/model").status == 0
+    assert sorted(fetched(hub)) == sorted(hub.files.keys() - {"onnx.bin"})
+    hub.requests.clear()
+    assert hub.run("acme/model").status == 0 and hub.requests == []
+
+
+def test_refusals_come_before_the_weights(hub):
+    hub.run("acme/misspelt").assert_refused(1, "Check the spelling")
+    hub.run("acme/gated").assert_refused(1, "is gated", "hf auth login")
+    hub.run("acme/model", HF_HUB_OFFLINE="1").assert_refused(1, "is not cached", "HF_HUB_OFFLINE")
+    hub.files["config.json"] = b'{"model_type": "gemma2"}'
+    hub.run("acme/model").assert_refused(1, "gemma2")
+    hub.files["model.gguf"] = hub.files.pop("model.safetensors")
+    hub.run("acme/model").assert_refused(1, "GGUF")
+    assert fetched(hub) == ["config.json"]
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_an_interrupted_download_resumes(hub, tmp_path, spoilt):
+    weights = hub.files["model.safetensors"]
+    size = int.from_bytes(weights[:8], "little")  # its header is padded beyond the client's 10 MB chunks
+    padding = b" " * (16 << 20)
+    hub.files["model.safetensors"] = (size + len(padding)).to_bytes(8, "little") + weights[8 : 8 + size] + padding
+    hub.files["model.safetensors"] += weights[8 + size :]
+    hub.stalls = True
+    with hub.start("acme/model") as process:
+        while not (begun := [path for path in tmp_path.rglob("*.kvchat.incomplete") if path.stat().st_size]):
+            assert process.poll() is None
+            hub.released.wait(0.05)
+        hub.released.wait(0.3)
+        process.kill()
+    hub.stalls, kept = False, begun[0].stat().st_size
+    if spoilt:
+        begun[0].write_bytes(b"x" * kept)
+        hub.run("acme/model").assert_refused(1, "arrived damaged")
+    assert hub.run("acme/model").status == 0
+    assert ("GET", "model.safetensors", f"bytes={kept}-") in hub.requests

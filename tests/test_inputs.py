@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+from itertools import pairwise
+
+import pytest
+
+from kvchat.cli.inputs import MOST_CHARACTERS
+from kvchat.cli.output import inert
+
+PROMPT = "  Café “menu”:\n\n\t2 € \nC:\\new [bold]"
+BATCH = '{"id": 1, "prompt": "Café"}\n{"id": 2, "prompt": "“menu”"}'
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+def prompts(outcome):
+    assert outcome.status == 0, outcome.err
+    return [each["prompt_ids"] for each in outcome.objects]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_way_of_saving_gives_the_clean_result(cli, tmp_path, encoding, ending):
+    def saved(text):
+        (tmp_path / "input").write_bytes(data := text.replace("\n", ending).encode(encoding))
+        return data
+
+    run, file = ["complete", "--json", "-n", 1], tmp_path / "input"
+    clean, rows = prompts(cli(*run, PROMPT)), prompts(cli(*run, "Café")) + prompts(cli(*run, "“menu”"))
+    piped = cli(*run, stdin=saved(PROMPT + "\n"))
+    assert prompts(piped) == clean and ("Windows-1252" in piped.err) == (encoding == "cp1252")
+    saved(PROMPT)
+    assert prompts(cli(*run, "--file", file)) == clean
+    for batch in (BATCH, "\n" + BATCH.replace("\n", "\n \n") + "\n\n", "Café\n\n“menu”\n"):
+        saved(batch)
+        assert prompts(cli(*run, "--batch", file)) == rows
+    assert prompts(cli("chat", "--json", "-n", 1, stdin=saved("Café\n"))) == rows[:1]
+
+
+@pytest.mark.parametrize(
+    ("data", "word"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "binary"),
+        (b"\x1f\x8b\x08\x00" + bytes(40), "binary"),
+        (b"%PDF-1.4\n", "binary"),
+        ("日本語のテキスト".encode("shift_jis") + b"\x81", "Save it as UTF-8"),
+        ("naïve café ".encode() + b"\xe9", "Save it as UTF-8"),
+        ("cut".encode("utf-16")[:-1], "UTF-16"),
+    ],
+)
+def test_what_is_not_text_is_refused(cli, data, word):
+    cli("complete", stdin=data).assert_refused(2, word)
+
+
+def test_endless_input_is_refused_without_reading_it_all(tiny):
+    command = [sys.executable, "-X", "importtime", "-m", "kvchat", "complete", "-m", tiny]
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as source:
+        run = subprocess.run(command, stdin=source.stdout, capture_output=True, text=True)
+        source.kill()
+    assert run.returncode == 2 and f"{MOST_CHARACTERS:,}" in run.stderr and "torch" not in run.stderr
+
+
+def test_a_hopeless_prompt_is_not_tokenized(cli):
+    cli("complete", stdin="word " * 2_000_000).assert_refused(2, "at least", "context of 1024")
+
+
+def test_output_survives_an_ascii_locale(tiny, cli):
+    arguments = ["complete", "Café", "-m", str(tiny), "-n", "60", "--seed", "1", "--ignore-eos"]
+    environment = os.environ | {"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    run = subprocess.run([sys.executable, "-m", "kvchat", *arguments], env=environment, capture_output=True, input=b"")
+    assert run.stdout.decode() == cli(*arguments).out and not run.stdout.isascii()
+
+
+def test_no_text_can_drive_the_terminal(cli):
+    assert inert("\x1b[2J\x9b\a\r[bold]\tC:\\new\n") == "␛[2J\\x9b␇␍[bold]\tC:\\new\n"
+    assert "\x1b" not in cli("complete", "hi", "-m", "\x1b[2J/x").err
+
+
+def test_a_long_chat_drops_its_oldest_turns_and_says_so(cli):
+    outcome = cli("chat", "-c", 256, "-n", 4, "--seed", 0, "--json", "--system", "brief", stdin="the weather\n" * 30)
+    ids = prompts(outcome)
+    drops = [turn for turn in range(1, 30) if len(ids[turn]) < len(ids[turn - 1])]
+    assert len(drops) == outcome.err.count("no longer sees") > 1 and all(b - a > 1 for a, b in pairwise(drops))
+    assert all(each[:10] == ids[0][:10] for each in ids)
