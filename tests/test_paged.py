@@ -25,6 +25,11 @@ def test_prompts_in_one_batch_share_their_prefix(paged):
     assert paged.usage().used == (992 + 16 * 28) * paged.cache.shape.slot_bytes
 
 
+def test_pages_computed_twice_in_one_pass_are_kept_once(paged):
+    paged.prefill([paged.open() for _ in range(3)], [[*random_ids(32), row] for row in range(3)])
+    assert paged.reserved_slots() == (2 + 3) * 16
+
+
 def test_a_fork_copies_one_page_when_it_first_writes(paged):
     paged.prefill([parent := paged.open()], [random_ids(40)])
     child = paged.fork(parent)

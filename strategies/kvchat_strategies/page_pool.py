@@ -1,5 +1,6 @@
 """Which pages are free, held or kept. Knows nothing of what they contain."""
 
+import heapq
 from collections import Counter, OrderedDict
 
 
@@ -9,15 +10,15 @@ class PagePool:
         self.kept: OrderedDict[int, None] = OrderedDict()  # published, but held by nobody; oldest first
         self.published: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
-        self._freed: list[int] = []  # taken before untouched pages, which cost no memory yet
+        self._freed: list[int] = []  # a heap; taken before untouched pages, which cost no memory yet
         self._untouched = iter(range(size))
         self._most_kept = most_kept
 
     def take(self) -> int:
-        page = self._freed.pop() if self._freed else next(self._untouched, None)
+        page = heapq.heappop(self._freed) if self._freed else next(self._untouched, None)
         if page is None:
             self.unpublish(next(iter(self.kept)))
-            page = self._freed.pop()
+            page = heapq.heappop(self._freed)
         self.hold(page)
         return page
 
@@ -31,7 +32,7 @@ class PagePool:
             return
         del self.holders[page]
         if page not in self._digests:
-            self._freed.append(page)
+            heapq.heappush(self._freed, page)
             return
         self.kept[page] = None
         if len(self.kept) > self._most_kept:
@@ -46,4 +47,4 @@ class PagePool:
             del self.published[self._digests.pop(page)]
         if page in self.kept:
             del self.kept[page]
-            self._freed.append(page)
+            heapq.heappush(self._freed, page)

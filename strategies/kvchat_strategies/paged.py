@@ -108,28 +108,33 @@ class Paged(Strategy):
     def committed(self, span: Span) -> None:
         for index, digest in self._next_digests(span.sequence, []):
             self.digests[span.sequence.seat].append(digest)
-            self.pool.publish(self.tables[span.sequence.seat][index], digest)
+            # Rows of one pass may have computed the same page. One copy is enough.
+            if not self._take_published(span.sequence, index, digest):
+                self.pool.publish(self.tables[span.sequence.seat][index], digest)
 
     def adopt(self, sequence: Sequence, tokens: list[int]) -> int:
-        table, length = self.tables[sequence.seat], len(sequence)
+        length = len(sequence)
         for index, digest in self._next_digests(sequence, tokens):
-            page = self.pool.published.get(digest)
-            if page is None or not self._sound(page):
+            if not self._take_published(sequence, index, digest):
                 break
-            self.pool.hold(page)
-            if index < len(table):
-                self.pool.drop(table.pop())  # the sequence's own, partly filled
-            table.append(page)
             self.digests[sequence.seat].append(digest)
-            length = len(table) * self.size
+            length = (index + 1) * self.size
         return length - len(sequence)
 
-    def _sound(self, page: int) -> bool:
-        """A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt."""
-        if self.cache.read(page * self.size, (page + 1) * self.size, layers=slice(-1, None)).isfinite().all():
-            return True
-        self.pool.unpublish(page)
-        return False
+    def _take_published(self, sequence: Sequence, index: int, digest: bytes) -> bool:
+        """Puts the page with this digest, if there is one, in place of the sequence's own."""
+        table, page = self.tables[sequence.seat], self.pool.published.get(digest)
+        if page is None:
+            return False
+        # A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt.
+        if not self.cache.read(page * self.size, (page + 1) * self.size, layers=slice(-1, None)).isfinite().all():
+            self.pool.unpublish(page)
+            return False
+        self.pool.hold(page)
+        if index < len(table):
+            self.pool.drop(table[index])
+        table[index : index + 1] = [page]
+        return True
 
     def forget(self) -> None:
         for page in list(self.pool.published.values()):
