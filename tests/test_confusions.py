@@ -25,12 +25,12 @@ def last_view(strategy, sequences):
 
 def test_1_the_cache_does_not_grow_only_the_mask_does(tiny):
     strategy = attach(tiny, "static-masked", "torch")
-    sequence, address = strategy.open(), strategy.cache.data.data_ptr()
+    sequence, address = strategy.open(), strategy.cache.layers[0].data.data_ptr()
     for length, token in enumerate(random_ids(20), 1):
         logits = strategy.step([sequence], [[token]])
         assert last_view(strategy, [sequence]).mask.tolist() == [[True] * length + [False] * (64 - length)]
         assert strategy.usage().reserved == strategy.usage().read == 64 * strategy.cache.shape.slot_bytes
-    assert strategy.cache.data.data_ptr() == address
+    assert strategy.cache.layers[0].data.data_ptr() == address
     assert_matches(tiny, logits[0, 0], sequence.tokens)
 
 
