@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING
 from .completion import Completion
 from .errors import CacheFullError, UsageError
 from .options import Options
-from .strategy import Sequence
+from .strategy import Sequence, common_prefix
 from .stream import Stream
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 log = logging.getLogger(__name__)
+
+Messages = list[dict[str, str]]
 
 
 class Conversation:
@@ -24,7 +26,7 @@ class Conversation:
 
     def __init__(self, engine: "Engine", system: str | None = None) -> None:
         self.system = system
-        self.messages: list[dict[str, str]] = []  # user and assistant, in turn
+        self.messages: Messages = []  # user and assistant, in turn
         self._engine = engine
         self._hidden = 0  # how many first messages the model no longer sees
         self._sequence: Sequence | None = None
@@ -39,21 +41,24 @@ class Conversation:
             self._current.close()
         if not text.strip():
             raise UsageError("The message is empty. Give it some text.")
-        question = {"role": "user", "content": text}
-        ids, hidden = self._fit([*self.messages, question], options)
-        reply = self._engine._prompter.reply(ids, options)
+        return self._answer([*self.messages, {"role": "user", "content": text}], options)
+
+    def _answer(self, messages: Messages, options: Options | None, begun: str = "", sample: int = 0) -> Stream:
+        """Replies to the last of `messages`, going on from `begun`. With the reply, they replace the transcript."""
+        ids, hidden = self._fit(messages, options, begun)
+        reply = self._engine._prompter.reply(ids, options, sample=sample, begun=bool(begun))
         self._sequence = self._engine._claim(self._sequence)
 
         def record(completion: Completion | None) -> None:
             if completion and (completion.text or completion.finish_reason != "interrupted"):
-                self.messages += [question, {"role": "assistant", "content": completion.text}]
+                self.messages[:] = [*messages, {"role": "assistant", "content": begun + completion.text}]
                 self._hidden = hidden
 
         self._current = self._engine._stream(reply, self._sequence, keep=True)
         self._current._on_end.append(record)
         return self._current
 
-    def _fit(self, messages: list[dict[str, str]], options: Options | None) -> tuple[list[int], int]:
+    def _fit(self, messages: Messages, options: Options | None, begun: str) -> tuple[list[int], int]:
         """The prompt, and how many messages it leaves out."""
         context = self._engine.strategy.context
         if self._hidden >= len(self.messages):  # the transcript was cut short
@@ -63,7 +68,7 @@ class Conversation:
 
         def within(start: int, limit: int) -> list[int] | None:
             try:
-                ids = self._engine._prompter.encode(messages[start:], self.system)
+                ids = self._engine._prompter.encode(messages[start:], self.system, begun=begun)
             except CacheFullError:
                 return None
             return ids if len(ids) <= limit else None
@@ -73,7 +78,7 @@ class Conversation:
             return ids, starts[0]
         # Dropping means computing all the rest again, so free half the context while at it.
         start = starts[bisect_left(starts[:-1], True, key=lambda start: bool(within(start, context // 2)))]
-        ids = self._engine._prompter.encode(messages[start:], self.system)
+        ids = self._engine._prompter.encode(messages[start:], self.system, begun=begun)
         if (dropped := starts.index(start)) and len(ids) < context:
             log.warning(
                 "The context of %d tokens is full: the model no longer sees the oldest %s. The transcript keeps all.",
@@ -81,3 +86,15 @@ class Conversation:
                 "turn" if dropped == 1 else f"{dropped} turns",
             )
         return ids, start
+
+    def _last_turn(self) -> tuple[list[int], list[int], list[int]]:
+        """The ids of what came before the last question, of that question, and of its reply."""
+        visible = self.messages[min(self._hidden, len(self.messages) - 2) :]
+
+        def through_reply(messages: Messages) -> list[int]:
+            return self._engine._prompter.encode(messages[:-1], self.system, begun=messages[-1]["content"])
+
+        whole, prompt = through_reply(visible), self._engine._prompter.encode(visible[:-1], self.system)
+        asked = common_prefix(prompt, whole)
+        before = common_prefix(through_reply(visible[:-2]), prompt[: asked - 1]) if len(visible) > 2 else 0
+        return whole[:before], whole[before:asked], whole[asked:]

@@ -1,9 +1,10 @@
 """A loaded model and its cache: complete, stream and converse."""
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from . import generate
+from . import generate, snapshot
 from .batching import Batcher, Job
 from .completion import Completion, Timings
 from .conversation import Conversation
@@ -14,6 +15,7 @@ from .options import Options
 from .prompts import Prompt, Prompter
 from .registry import parse_strategy
 from .sizing import require_cache_fits
+from .storage import size_of
 from .strategy import Sequence, Strategy
 from .stream import Stream
 
@@ -80,6 +82,30 @@ class Engine:
         require_cache_fits(current, max_batch)
         return chosen.attach(current.model, current.context, max_batch, current.cache.shape.dtype)
 
+    def _switch(self, strategy: str, kept: Sequence | None) -> Sequence:
+        """Replaces the strategy. Returns an idle sequence with all of `kept` that is still valid."""
+        old, new = self.strategy, self._attach(strategy, self.strategy.max_batch)
+        sequence = new.open()
+        if kept is not None and snapshot.mask_of(new) == snapshot.mask_of(old):
+            snapshot.restore(new, sequence, snapshot.take(old, kept))
+        self.strategy, self._idle = new, [sequence]
+        return sequence
+
+    def _restored(self, path: Path) -> Sequence:
+        """An idle sequence with what the file holds, if it exists and fits this model and strategy."""
+        self._idle.append(sequence := self._claim())
+        if size_of(path) and (found := snapshot.read(path, self._prompter.checkpoint, self.strategy)):
+            snapshot.restore(self.strategy, sequence, found)
+        return sequence
+
+    def _store(self, path: Path, sequence: Sequence, length: int | None = None) -> None:
+        snapshot.write(path, snapshot.take(self.strategy, sequence, length), self._prompter.checkpoint, self.strategy)
+
+    def _discard(self, sequence: Sequence | None) -> None:
+        if sequence is not None and sequence in self._idle:
+            self._idle.remove(sequence)
+            self.strategy.close(sequence)
+
     def _replies(
         self, prompt: Prompt, options: Options | None, system: str | None, raw: bool, samples: int
     ) -> list[Reply]:
@@ -120,7 +146,7 @@ class Engine:
             else:
                 self.strategy.close(sequence)
 
-        stream = Stream(reply, advance, self._summarise)
+        stream = Stream(reply, sequence, advance, self._summarise)
         stream._on_end.append(release)
         self._streaming.add(sequence)
         self._streams[stream] = sequence

@@ -40,7 +40,8 @@ class Prompter:
     def is_raw(self, prompt: Prompt, raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))
 
-    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False, begun: str = "") -> list[int]:
+        """`begun` is the start of the reply, for one that is to go on."""
         if raw and (system is not None or not isinstance(prompt, str)):
             raise UsageError("A raw prompt is one text, without messages or a system prompt. Drop --raw.")
         if isinstance(prompt, str) and not (prompt if self.is_raw(prompt, raw) else prompt.strip()):
@@ -50,11 +51,11 @@ class Prompter:
             if messages[0]["role"] == "system":
                 raise UsageError("The messages have a system prompt of their own. Drop it, or --system.")
             messages.insert(0, {"role": "system", "content": system})
-        self._check_text("".join(message["content"] for message in messages))
+        self._check_text("".join(message["content"] for message in messages) + begun)
         if isinstance(prompt, str) and system is None and self.is_raw(prompt, raw):
             ids = self.tokenizer.encode_raw(prompt)
         else:
-            ids = self.require_template().encode(messages)
+            ids = self.require_template().encode(messages, begun)
         if not ids or max(ids) >= self.checkpoint.config.vocab_size:
             raise ModelError(
                 "The tokenizer or chat template does not fit this model. Use the ones it was published with."
@@ -77,14 +78,19 @@ class Prompter:
             f"The prompt has {tokens} tokens, and the context of {self.context} must hold a reply too. {remedy}"
         )
 
-    def reply(self, ids: list[int], options: Options | None, raw: bool = False, sample: int = 0) -> Reply:
+    def require_room(self, ids: list[int]) -> None:
         if len(ids) >= self.context:
             raise self._too_long(len(ids))
+
+    def reply(
+        self, ids: list[int], options: Options | None, raw: bool = False, sample: int = 0, begun: bool = False
+    ) -> Reply:
+        self.require_room(ids)
         options = (options or Options()).with_defaults(self.checkpoint.generation)
         return Reply(
             prompt_ids=ids,
             sampler=Sampler(options, ids, sample),
-            decoder=StreamDecoder(self.tokenizer, before=ids if raw else ()),
+            decoder=StreamDecoder(self.tokenizer, before=ids if raw or begun else ()),
             stops=StopFilter(options.stop),
             eos_ids=frozenset() if options.ignore_eos else self.checkpoint.eos_ids | self.tokenizer.eos_ids,
             most_tokens=min(options.max_tokens or (RAW_MAX_TOKENS if raw else self.context), self.context - len(ids)),

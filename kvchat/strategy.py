@@ -7,6 +7,7 @@ A strategy is a dataclass whose fields are its options. It says where tokens go 
 import copy
 from abc import ABC, abstractmethod
 from collections import abc
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple, Self
 
@@ -256,14 +257,23 @@ class Strategy(ABC):
         return row[count:]
 
     def _run(self, spans: list[Span]) -> Tensor:
+        with self._appending(spans):
+            logits = self._forward(self._plan(spans))
+        for span in spans:
+            span.sequence.computed += len(span.tokens)
+        return logits
+
+    @contextmanager
+    def _appending(self, spans: list[Span]) -> abc.Iterator[None]:
+        """The block fills the spans' slots. Their tokens count as cached only if it succeeds."""
         try:
             with uninterrupted():
-                plan = self._plan(spans)
-            logits = self._forward(plan)
+                for span in spans:
+                    self.reserve(span)
+            yield
             with uninterrupted():
                 for span in spans:
                     span.sequence.tokens.extend(span.tokens)
-                    span.sequence.computed += len(span.tokens)
                     self.committed(span)
         except BaseException:
             with uninterrupted():
@@ -271,12 +281,10 @@ class Strategy(ABC):
                     if len(span.sequence) < span.stop:
                         self.release(span.sequence, span.start, span.stop)
             raise
-        return logits
 
     def _plan(self, spans: list[Span]) -> Plan:
         plan = Plan([], [], [], [], {})
         for span in spans:
-            self.reserve(span)
             plan.tokens.extend(span.tokens)
             plan.positions.extend(range(span.start, span.stop))
             plan.slots.extend(slot for run in self.extents(span.sequence, span.start, span.stop) for slot in run)

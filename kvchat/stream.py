@@ -7,15 +7,18 @@ from .completion import Completion
 from .errors import UsageError
 from .generate import Reply
 from .interrupts import uninterrupted
+from .strategy import Sequence
 
 
 class Stream(Iterator[str]):
     """Iterate for the text. Closing it early, or Ctrl-C, ends the reply where it stands."""
 
-    def __init__(self, reply: Reply, advance: Callable[[], None], summarise: Callable[[Reply], Completion]) -> None:
-        self._reply, self._advance, self._summarise = reply, advance, summarise
+    def __init__(
+        self, reply: Reply, sequence: Sequence, advance: Callable[[], None], summarise: Callable[[Reply], Completion]
+    ) -> None:
+        self._reply, self._sequence, self._advance, self._summarise = reply, sequence, advance, summarise
         self._shown = 0
-        self._open = True
+        self._open, self._failed = True, False
         self._on_end: list[Callable[[Completion | None], None]] = []  # given None if the reply failed
 
     def __next__(self) -> str:
@@ -39,6 +42,11 @@ class Stream(Iterator[str]):
             raise UsageError("The reply is not finished. Read the stream to its end, or close it.")
         return self._summarise(self._reply)
 
+    def _progress(self) -> tuple[int, int]:
+        """How many of the prompt's tokens are cached, and how many it has. Any thread may ask."""
+        total = len(self._reply.prompt_ids)
+        return min(len(self._sequence), total), total
+
     def finish(self) -> Completion:
         """Runs to the end of the reply."""
         with self:
@@ -53,7 +61,7 @@ class Stream(Iterator[str]):
         if not self._open:
             return
         with uninterrupted():
-            self._open = False
+            self._open, self._failed = False, failed
             if not self._reply.finish_reason:
                 self._reply.finish("interrupted")
             for callback in self._on_end:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from . import snapshot
 from .backends.base import AnyBackend
 from .backends.choose import choose_backend
 from .errors import CacheFullError
@@ -191,6 +192,17 @@ def an_interrupted_pass_leaves_a_valid_cache(bench: Bench) -> None:
     strategy._forward = forward
     assert (strategy.usage(), len(sequence)) == (before, 14)
     bench.step([sequence])
+
+
+@_check
+def a_saved_sequence_goes_on_in_a_new_cache(bench: Bench) -> None:
+    saved = snapshot.take(bench.attach(context=300), bench.start(bench.tokens(270)))
+    strategy = bench.attach(context=290)
+    other, restored = bench.start(bench.tokens(5)), strategy.open()
+    snapshot.restore(strategy, restored, saved)
+    bench.step([restored, other])
+    strategy.truncate(restored, 100)
+    bench.prefill([restored], [bench.tokens(9)])
 
 
 @_check

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import hypothesis
@@ -9,7 +10,8 @@ import pytest
 
 import kvchat
 from kvchat.cli import run
-from tests.support import write_checkpoint
+from tests.support import write_checkpoint, write_parrot
+from tests.terminal import Terminal
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -35,6 +37,34 @@ def editable(tiny, tmp_path):
 @pytest.fixture
 def engine(tiny):
     return kvchat.load(tiny, kv_dtype="f32", max_batch=4)
+
+
+@pytest.fixture
+def parrot(tmp_path):
+    return lambda *pieces, **options: write_parrot(tmp_path / "parrot", pieces, **options)
+
+
+@pytest.fixture
+def terminal(tiny):
+    """Starts kvchat on a pseudo-terminal, on the tiny model unless told otherwise."""
+    with ExitStack() as stack:
+
+        def start(*arguments, environment=(), **options):
+            variables = {"KVCHAT_MODEL": str(tiny)} | dict(environment)
+            return stack.enter_context(Terminal(*arguments, environment=variables, **options))
+
+        yield start
+
+
+@pytest.fixture
+def saved(home):
+    """The contents of a saved conversation's messages; by default, of the only one."""
+
+    def contents(name="*"):
+        (path,) = (home / "data/conversations").glob(f"{name}.json")
+        return [message["content"] for message in json.loads(path.read_text())["messages"]]
+
+    return contents
 
 
 @dataclass

@@ -6,6 +6,7 @@ import json
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +57,26 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard="1GB", 
     (folder / "tokenizer.json").write_text(byte_level_tokenizer())
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
+    return folder
+
+
+def write_parrot(folder, pieces, endless=False):
+    """A checkpoint that answers anything with these pieces of text, a token each. They must all differ."""
+    tokenizer = tokenizers.Tokenizer.from_str(byte_level_tokenizer())
+    tokenizer.add_tokens(list(pieces))
+    ids, size = [tokenizer.token_to_id(piece) for piece in pieces], tokenizer.get_vocab_size()
+    hidden = 12 * (len(pieces) // 12 + 1)
+    write_checkpoint(folder, vocab_size=size, hidden_size=hidden, max_position_embeddings=1 << 17)
+    (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    weights = {
+        name: torch.full_like(each, "norm" in name) for name, each in load_file(folder / "model.safetensors").items()
+    }
+    # The layers add nothing, so a token's embedding alone picks the next: dimension n means n pieces are said.
+    said = torch.zeros(size, dtype=torch.int64)
+    said[ids] = torch.arange(1, len(ids) + 1)
+    weights["model.embed_tokens.weight"][range(size), said] = 1
+    weights["lm_head.weight"][[*ids, ids[0] if endless else SHAPE["eos_token_id"]], range(len(ids) + 1)] = 50
+    save_file(weights, folder / "model.safetensors")
     return folder
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 import traceback
 from typing import NoReturn
 
@@ -10,6 +11,7 @@ import typer
 
 from ..errors import KvchatError, UsageError
 from .app import app
+from .chat.loading import LOADING_THREAD
 from .output import notice, set_up_output
 
 
@@ -17,6 +19,8 @@ def main() -> NoReturn:
     # Importing torch makes a million objects that never die; scanning them often costs 0.3 s.
     gc.set_threshold(200_000)
     status = run(sys.argv[1:])
+    if any(thread.name == LOADING_THREAD for thread in threading.enumerate()):
+        os._exit(status)  # an orderly exit beside a thread that is inside torch can crash
     gc.freeze()
     sys.exit(status)
 

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from .cache import cache
-from .chat import chat
+from .chat import ChatCommand, chat
 from .compare import compare
 from .complete import complete
+from .conversations import conversations
 from .doctor import doctor
 from .flags import with_flag_groups
 from .output import write_line
@@ -35,10 +36,11 @@ def kvchat(
 
     \b
       kvchat chat
+      kvchat chat --resume
       kvchat complete "Why is the sky blue?"
       kvchat compare --show-cache
     """
 
 
-for command in (chat, complete, compare, strategies, doctor, cache):
-    app.command()(with_flag_groups(command))
+for command in (chat, complete, compare, conversations, strategies, doctor, cache):
+    app.command(cls=ChatCommand if command is chat else None)(with_flag_groups(command))

@@ -9,7 +9,7 @@ import typer
 from ..errors import CacheFullError, ModelError, UsageError, require_at_least
 from .flags import FileFlag, JsonFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, option, strategy_names
 from .inputs import as_text, read_prompt
-from .output import console, notice
+from .output import can_redraw, console, notice, write_line
 
 if TYPE_CHECKING:
     from ..compare import Contender, Result, Workload
@@ -114,7 +114,7 @@ def compare(
     if as_json or as_csv:
         (tables.write_results_json if as_json else tables.write_results_csv)(results)
     else:
-        tables.write_report(results, workloads)
+        write_line(tables.report(results, workloads))
     if show_cache:
         tables.write_pictures([each.strategy for each in contenders], to_stderr=as_json or as_csv)
     for result in (wrong := [each for each in results if not each.agrees]):
@@ -158,7 +158,7 @@ def run_with_progress(contenders: list["Contender"], workloads: list["Workload"]
     columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     # Redrawn only between runs: a thread that animates it would disturb the timings.
     progress = Progress(
-        *columns, console=console(stderr=True), auto_refresh=False, transient=True, disable=not sys.stderr.isatty()
+        *columns, console=console(stderr=True), auto_refresh=False, transient=True, disable=not can_redraw(sys.stderr)
     )
     task = progress.add_task("", total=sum(rounds(len(contenders), each, repeats) for each in workloads))
 

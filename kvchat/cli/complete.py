@@ -1,5 +1,6 @@
 """`kvchat complete`"""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +22,8 @@ from .flags import (
 )
 from .inputs import as_text, read_prompt
 from .output import notice, report_limit, write, write_completion, write_json, write_line
+from .progress import with_prefill_progress
+from .saved_caches import PromptCache
 
 if TYPE_CHECKING:
     from ..engine import Engine
@@ -39,6 +42,9 @@ def complete(
         Path | None, option("--batch", "FILE", "JSON Lines with prompt or messages, or a prompt a line; - is stdin.")
     ] = None,
     samples: Annotated[int, option("--samples", "N", "Replies to each prompt, from one prefill.")] = 1,
+    prompt_cache: Annotated[
+        Path | None, option("--prompt-cache", "FILE", "Keep the prompt's KV cache here, for prompts that begin alike.")
+    ] = None,
     as_json: JsonFlag = False,
     strategy: StrategyFlag = "paged",
     draft: DraftFlag = "none",
@@ -50,12 +56,15 @@ def complete(
       git diff | kvchat complete "Describe this change."
       kvchat complete --raw -n 20 "Once upon a time"
       kvchat complete --batch prompts.jsonl > replies.jsonl
+      (cat manual.txt; echo "How do I reset it?") | kvchat complete --prompt-cache manual.kv
     """
     options, system = reply.options(), system and as_text(system, "--system")
     require_at_least("samples", samples, 1)
     load = model.loader(strategy, sequences=1 if samples == 1 and not batch else None, draft=draft)
     if draft != "none" and (batch or samples > 1):
         raise UsageError("--draft speeds up one reply at a time. Drop it, or --batch and --samples.")
+    if prompt_cache and (batch or samples > 1):
+        raise UsageError("--prompt-cache serves one reply at a time. Drop it, or --batch and --samples.")
     if raw and (system is not None or model.chat_template or model.template_var):
         raise UsageError("--raw uses no chat template, so it takes no --system or template flags. Drop one of them.")
     if batch:
@@ -69,9 +78,13 @@ def complete(
     text = read_prompt(prompt, file)
     if not (text if raw else text.strip()):
         raise UsageError("The prompt is empty. Give it as an argument, with --file, or on stdin.")
+    cache = PromptCache(prompt_cache) if prompt_cache else None
     engine = load()
     if samples == 1:
-        return print_reply(engine.stream(text, options, system=system, raw=raw), as_json, engine.strategy.context)
+        (only,) = engine._replies(text, options, system, raw, samples=1)
+        with cache.sequence(engine, len(only.prompt_ids)) if cache else nullcontext() as cached:
+            stream = engine._stream(only, engine._claim(cached), keep=True)
+            return _print_reply(stream, as_json, engine.strategy.context)
     for number, result in enumerate(engine.complete_many([text], options, system=system, raw=raw, samples=samples)):
         if isinstance(result, UsageError):
             raise result
@@ -84,9 +97,9 @@ def complete(
     return None
 
 
-def print_reply(stream: "Stream", as_json: bool, context: int) -> None:
+def _print_reply(stream: "Stream", as_json: bool, context: int) -> None:
     with stream:
-        for text in stream:
+        for text in with_prefill_progress(stream):
             if not as_json:
                 write(text)
     if as_json:

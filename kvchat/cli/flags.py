@@ -33,6 +33,12 @@ def strategy_names() -> list[str]:
     return list(registered())
 
 
+def conversation_names() -> list[str]:
+    from .transcripts import names
+
+    return names()
+
+
 StrategyFlag = Annotated[
     str, option("-s --strategy", "NAME[:KEY=VALUE,...]", "See `kvchat strategies`.", autocompletion=strategy_names)
 ]

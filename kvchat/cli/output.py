@@ -8,6 +8,9 @@ import math
 import os
 import shutil
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -47,8 +50,13 @@ def set_up_output() -> None:
 
 
 def write(text: str) -> None:
+    write_unchecked(inert(text, sys.stdout.isatty()))
+
+
+def write_unchecked(text: str) -> None:
+    """For kvchat's own escapes, around text that is already inert."""
     try:
-        sys.stdout.write(inert(text, sys.stdout.isatty()))
+        sys.stdout.write(text)
         sys.stdout.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again at exit
@@ -70,17 +78,60 @@ def json_number(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def is_dumb() -> bool:
+    return os.environ.get("TERM", "").lower() in ("dumb", "unknown")
+
+
+def can_redraw(file: TextIO) -> bool:
+    return file.isatty() and not is_dumb()
+
+
+_passing = threading.Event()  # set while a passing line is on stderr
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def _to_stderr(text: str) -> None:
+    print(_CLEAR_LINE + text if _passing.is_set() else text, end="", file=sys.stderr, flush=True)
+
+
+def _dimmed(text: str) -> str:
+    return f"\x1b[2m{inert(text)}\x1b[0m" if can_redraw(sys.stderr) else inert(text)
+
+
 def notice(text: str) -> None:
-    print(inert(text), file=sys.stderr, flush=True)
+    _to_stderr(inert(text) + "\n")
 
 
-def report_limit(completion: "Completion", context: int) -> None:
+def aside(text: str) -> None:
+    """A notice that need not catch the eye."""
+    _to_stderr(_dimmed(text) + "\n")
+
+
+@contextmanager
+def passing_line() -> Iterator[Callable[[str], None]]:
+    """Each text takes the place of the last, and gives way to a notice."""
+    _passing.set()
+    try:
+        yield lambda text: _to_stderr(_dimmed(text[: shutil.get_terminal_size().columns - 1]))
+    finally:
+        _to_stderr("")
+        _passing.clear()
+
+
+def excerpt(text: str, length: int) -> str:
+    """On one line."""
+    line, length = " ".join(text.split()), max(length, 20)
+    return line if len(line) <= length else line[: length - 1] + "…"
+
+
+def report_limit(completion: "Completion", context: int, in_chat: bool = False) -> None:
     if completion.finish_reason != "length":
         return
     if len(completion.prompt_ids) + len(completion.token_ids) >= context:
-        notice(f"The reply was cut off at the end of the context ({context} tokens). Raise --context for more.")
+        where, remedy = f"at the end of the context ({context} tokens)", "Raise --context"
     else:
-        notice(f"The reply was cut off after {len(completion.token_ids)} tokens. Raise --max-tokens for more.")
+        where, remedy = f"after {len(completion.token_ids)} tokens", "Raise --max-tokens"
+    notice(f"The reply was cut off {where}. {remedy}{', or /continue,' if in_chat else ''} for more.")
 
 
 def write_completion(completion: "Completion", **extra: Any) -> None:

@@ -13,9 +13,14 @@ from ..machine import format_bytes
 from ..strategy import Strategy
 from .output import console, inert, json_number, notice, width, write, write_json, write_line
 
+
+def _rate(median: float, spread: float) -> str:
+    return f"{median:.1f} ±{spread / 2:.0%}" if spread else f"{median:.1f}"
+
+
 _ROWS = {
-    "prefill, tok/s": lambda r: f"{r.prefill_tok_s:.1f} ±{r.prefill_spread / 2:.0%}",
-    "decode, tok/s": lambda r: f"{r.decode_tok_s:.1f} ±{r.decode_spread / 2:.0%}",
+    "prefill, tok/s": lambda r: _rate(r.prefill_tok_s, r.prefill_spread),
+    "decode, tok/s": lambda r: _rate(r.decode_tok_s, r.decode_spread),
     "first token": lambda r: f"{r.ttft_s:.2f} s",
     "KV reserved": lambda r: format_bytes(r.kv_reserved_bytes),
     "KV used": lambda r: format_bytes(r.kv_used_bytes),
@@ -38,25 +43,25 @@ def write_results_csv(results: list[Result]) -> None:
     write(text.getvalue())
 
 
-def write_report(results: list[Result], workloads: list[Workload]) -> None:
-    count, columns = len(results) // len(workloads), max((width() - 17) // 20, 1)
+def report(results: list[Result], workloads: list[Workload]) -> str:
+    count, columns, lines = len(results) // len(workloads), max((width() - 17) // 20, 1), []
     for index, workload in enumerate(workloads):
         lengths = sorted({len(prompt) for prompt in workload.prompts})
         prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
-        write_line(
+        lines.append(
             f"{len(workload.prompts)} x (depth {len(workload.context[0])}, prefill {prompts}, "
             f"decode {len(workload.steps[0])}) on the {results[0].backend} back end"
         )
         own = results[index * count : (index + 1) * count]
-        for first in range(0, count, columns):
-            _write_table(own[first : first + columns])
+        lines += [_table(own[first : first + columns]) for first in range(0, count, columns)]
     if len(workloads) > 1:
-        write_line(_chart([results[index::count] for index in range(count)], workloads))
+        lines.append(_chart([results[index::count] for index in range(count)], workloads))
     limit = next((f" (KL limit {each.kl_limit:g})" for each in results if each.kl_limit), "")
-    write_line(f"Medians ± half the range. Agreement is with recomputation{limit}.")
+    timing = "Medians ± half the range" if any(each.decode_spread for each in results) else "One timed run each"
+    return "\n".join([*lines, f"{timing}. Agreement is with recomputation{limit}."])
 
 
-def _write_table(results: list[Result]) -> None:
+def _table(results: list[Result]) -> str:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for result in results:
         table.add_column(inert(result.strategy).replace(":", "\n").replace(",", "\n"), justify="right", overflow="fold")
@@ -65,7 +70,7 @@ def _write_table(results: list[Result]) -> None:
     plain = console(text := io.StringIO())
     plain.width = width()
     plain.print(table)
-    write_line("".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines()))
+    return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 
 
 def _chart(series: list[list[Result]], workloads: list[Workload]) -> str:

@@ -60,9 +60,12 @@ class ChatTemplate:
         self._folds_system = False
         renderer.start()
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """A control token inside a message gets a mark inside it, so that the tokenizer reads it as text."""
-        everything = self.source + "".join(message["content"] for message in messages)
+    def encode(self, messages: Sequence[Message], begun: str = "") -> list[int]:
+        """The prompt for a reply, and what has been written of it.
+
+        A control token inside a message gets a mark inside it, so that the tokenizer reads it as text.
+        """
+        everything = self.source + begun + "".join(message["content"] for message in messages)
         mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in everything)
 
         def marked(message: Message) -> Message:
@@ -70,6 +73,7 @@ class ChatTemplate:
             return {**message, "content": controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], message["content"])}
 
         text = self.render([marked(message) for message in messages])
+        text += marked({"role": "assistant", "content": begun})["content"]
         return self.tokenizer.encode(text, mark if mark in text else "")
 
     def render(self, messages: Sequence[Message]) -> str:

@@ -1,0 +1,106 @@
+"""The chat's figures, through a pseudo-terminal. Run nothing else meanwhile.
+
+python -m benchmarks.chat [NAME ...]
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.terminal import Terminal
+
+from .features import PASSAGE, paired
+from .running import KVCHAT, header, row, smol
+
+MODEL = ["-m", smol("360M")]
+
+
+def start(*arguments: object) -> Terminal:
+    return Terminal("chat", *arguments, launcher=KVCHAT)
+
+
+def prompt() -> None:
+    def until_typing_shows(*arguments: object) -> float:
+        # The shell's own output marks the moment at which kvchat's process starts.
+        launcher = ["/bin/sh", "-c", 'echo starting; exec "$@"', "sh", *KVCHAT]
+        with Terminal("chat", *MODEL, *arguments, launcher=launcher) as screen:
+            screen.wait_for("starting")
+            started = time.perf_counter()
+            screen.wait_for_prompt()
+            screen.type("x")
+            screen.wait_until(lambda: screen.current_line == "> x")
+            return time.perf_counter() - started
+
+    with start(*MODEL, "-n", 8) as screen:
+        screen.enter("Hello")
+    for what, arguments in (("a new chat", []), ("`--resume`", ["--resume"])):
+        times = [until_typing_shows(*arguments) for _ in range(11)]
+        row(
+            f"Process start to the echo of a key, {what}",
+            f"{statistics.median(times):.2f} s (at most {max(times):.2f})",
+        )
+
+
+def resume() -> None:
+    (text := Path(os.environ["KVCHAT_HOME"], "long.txt")).write_text("\n\n".join([PASSAGE] * 13))
+    for saver, loaders in (("paged", ["static-masked", "block-mask-sliced"]), ("static-masked", ["paged"])):
+        with start(*MODEL, "--save", saver, "-s", saver, "-n", 16, "--json") as screen:
+            screen.enter(f"/file {text}")
+            screen.enter("Who was the first keeper?")
+            cold = screen.objects[0]
+            screen.leave()
+        row(f"{len(cold['prompt_ids']):,} tokens computed cold by `{saver}`", f"{cold['timings']['prefill_s']:.1f} s")
+        for loader in loaders:
+            times = []
+            for _ in range(5):
+                with start("--resume", saver, "--no-save", "-s", loader, "-n", 1, "--json") as screen:
+                    screen.wait_until(lambda shown=screen: shown.current_line == ">")  # the model is loaded
+                    started = time.perf_counter()
+                    screen.type("When did the last keeper leave?\r")
+                    screen.wait_until(lambda shown=screen: shown.objects)
+                    times.append(time.perf_counter() - started)
+                    reused = screen.objects[0]["cached_tokens"]
+            result = f"{statistics.median(times):.2f} s (at most {max(times):.2f})"
+            row(f"Enter to first token, {reused:,} tokens resumed under `{loader}`", result)
+
+
+def markdown() -> None:
+    def rate(*flags: str) -> float:
+        with start(*MODEL, "--no-save", "--temp", 0, "-n", 1500, "--ignore-eos", *flags) as screen:
+            screen.wait_until(lambda: screen.current_line == ">")
+            started, tail = time.perf_counter(), b""
+            screen.type("Write a long tutorial on sorting in Python, with headings, lists and code.\r")
+            while b"tok/s" not in tail:  # emulating the terminal here would take a core's time from kvchat
+                tail = tail[-20:] + os.read(screen.master, 1 << 16)
+            return 1500 / (time.perf_counter() - started)
+
+    rendered, as_json, ratio = paired(rate, lambda: rate("--json"), pairs=5)
+    row(
+        "A 1,500-token reply as Markdown against `--json`",
+        f"**{ratio:.2f}x** ({rendered:.1f} against {as_json:.1f} tok/s)",
+    )
+
+
+def memory() -> None:
+    with start("-m", smol("135M"), "-c", 512, "-n", 24, "--seed", 0) as screen:
+        sizes = []
+        for turn in range(300):
+            assert "Error" not in screen.enter(f"Tell me a fact about the number {turn}.")
+            sizes.append(psutil.Process(screen.process.pid).memory_info().rss / 1e6)
+    row(
+        "Memory after 50, 150 and 300 turns at `-c 512`, 135M",
+        ", ".join(f"{sizes[n - 1]:.0f}" for n in (50, 150, 300)) + " MB",
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["KVCHAT_HOME"]:
+        header("What", "Result")
+        for measure in (prompt, resume, markdown, memory):
+            if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
+                measure()

@@ -1,0 +1,78 @@
+"""`kvchat chat`: its flags. All that is slow to import waits until it runs."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from ...errors import UsageError
+from ..flags import DraftFlag, JsonFlag, ModelFlags, ReplyFlags, StrategyFlag, SystemFlag, conversation_names, option
+from ..inputs import as_text
+from ..output import notice
+
+LATEST = "\0"  # which no real argument can be
+
+
+class ChatCommand(TyperCommand):
+    """Typer has no flag whose value is optional, so a bare --resume is given one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        bare = [arg == "--resume" and after.startswith("-") for arg, after in zip(args, [*args[1:], "-"])]
+        filled = [f"{arg}={LATEST}" if fill and not ctx.resilient_parsing else arg for arg, fill in zip(args, bare)]
+        return super().parse_args(ctx, filled)
+
+
+def chat(
+    invocation: typer.Context,
+    model: ModelFlags,
+    reply: ReplyFlags,
+    system: SystemFlag = None,
+    resume: Annotated[
+        str | None,
+        option(
+            "--resume", "[NAME]", "Go on with a saved chat. Default: the latest.", autocompletion=conversation_names
+        ),
+    ] = None,
+    save: Annotated[str | None, option("--save", "NAME", "Save under this name. Default: the date and time.")] = None,
+    no_save: Annotated[bool, option("--no-save", None, "Store nothing of this chat, nor what is typed.")] = False,
+    plain: Annotated[bool, option("--plain", None, "Show replies as they are, not as Markdown.")] = False,
+    as_json: JsonFlag = False,
+    strategy: StrategyFlag = "paged",
+    draft: DraftFlag = "none",
+) -> None:
+    """Chat in the terminal.
+
+    /help lists the commands and keys. When stdin is not a terminal, each line is a turn or a slash command.
+
+    \b
+      kvchat chat
+      kvchat chat --save trip --system "You are a travel agent."
+      kvchat chat --resume trip -s static-masked
+      printf 'Name a river.\\nHow long is it?\\n' | kvchat chat --no-save --json
+    """
+    from ..transcripts import latest_name
+    from .display import choose_display
+    from .loading import Loading
+    from .loop import run_chat
+    from .record import Record
+    from .session import Session
+
+    options, system = reply.options(), system and as_text(system, "--system")
+    if no_save and save is not None:
+        raise UsageError("--save and --no-save contradict each other. Drop one.")
+    with Record(autosave=not no_save) as record:
+        if resume is not None:
+            record.open(latest_name() if resume == LATEST else resume)
+            source = invocation.get_parameter_source("model")
+            if source and source.name == "DEFAULT":
+                model = replace(model, model=record.transcript.model)
+        loading = Loading(model.model, model.loader(strategy, sequences=1, draft=draft))
+        if save is not None:
+            record.rename(save)
+        session = Session(loading, record, options, choose_display(as_json, plain))
+        if system is not None:
+            if record.transcript.messages and system != record.transcript.system:
+                notice("--system replaces the saved system prompt.")
+            record.transcript.system = system
+        run_chat(session)

@@ -1,0 +1,209 @@
+"""The slash commands. What they say goes to stderr, since stdout is for replies."""
+
+import difflib
+import gc
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import UsageError
+from .. import transcripts
+from ..conversations import listing
+from ..flags import strategy_names
+from ..output import aside, excerpt, notice, width
+from . import files, reports, settings
+from .session import Session
+
+KEYS = """\
+Alt-Enter             Start a new line.
+Ctrl-R                Search what you typed before.
+Ctrl-X Ctrl-E         Write the message in $EDITOR.
+Ctrl-C                Stop a reply, or clear the line.
+//                    Begin a message with a /."""
+_OTHER_NAMES = {"/quit": "/exit", "/bye": "/exit", "/q": "/exit", "/?": "/help", "/reset": "/clear", "/new": "/clear"}
+
+
+class EndOfChat(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    argument: str  # as /help shows it; in brackets if optional
+    help: str
+    run: Callable[..., None]
+    choices: Callable[[], Iterable[str]]
+
+    @property
+    def takes_path(self) -> bool:
+        return "PATH" in self.argument
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(usage: str, choices: Callable[[], Iterable[str]] = tuple) -> Callable[[Callable[..., None]], None]:
+    def register(run: Callable[..., None]) -> None:
+        name, _, argument = usage.partition(" ")
+        COMMANDS[name] = Command(name, argument, inspect.getdoc(run) or "", run, choices)
+
+    return register
+
+
+def run_line(session: Session, line: str) -> None:
+    name, argument = (*line.split(maxsplit=1), "")[:2]
+    found = COMMANDS.get(name)
+    if not line.startswith("/") or ("\n" in line.strip() and not found):  # pasted code may begin with a comment
+        return session.send(line)
+    if line.startswith("//"):
+        return session.send(line[1:])
+    if not found:
+        close = _OTHER_NAMES.get(name) or next(iter(difflib.get_close_matches(name.lower(), COMMANDS, n=1)), None)
+        hint = f"Did you mean {close}?" if close else "/help lists them."
+        raise UsageError(f"{excerpt(name, 40)} is not a command. {hint} Begin a message with // to send a /.")
+    if argument and not found.argument:
+        raise UsageError(f"{name} takes nothing after it. Give it alone.")
+    if not argument and found.argument and not found.argument.startswith("["):
+        raise UsageError(f"{name} needs more: {name} {found.argument}")
+    return found.run(session, *([argument.strip()] if found.argument else []))
+
+
+def recap(session: Session) -> None:
+    """Of a conversation that was opened."""
+    transcript = session.transcript
+    if transcript.messages:
+        question, reply = (message["content"] for message in transcript.messages[-2:])
+        changed = f", with {settings.describe(transcript.settings)}" if transcript.settings else ""
+        aside(f"Going on after turn {transcript.turns}{changed}:")
+        aside(f"> {excerpt(question, width() - 3)}\n{excerpt(reply, 3 * width() - 1)}\n")
+
+
+@command("/help")
+def _help(session: Session) -> None:
+    """List the commands and keys."""
+    notice("\n".join([*(f"{f'{each.name} {each.argument}':<22}{each.help}" for each in COMMANDS.values()), "", KEYS]))
+
+
+@command("/clear")
+def _clear(session: Session) -> None:
+    """Start a new conversation, with the same settings."""
+    name = session.record.name
+    session.clear()
+    aside(f"A new conversation. The old one is saved as {name}." if name else "A new conversation.")
+
+
+@command("/system [TEXT]", lambda: ["default"])
+def _system(session: Session, text: str) -> None:
+    """Show or set the system prompt; `default` removes it."""
+    if text:
+        session.transcript.system = None if text == "default" else text
+        session.record.changed()
+    system = session.transcript.system
+    notice("System prompt: the chat template's own, if it has one." if system is None else f"System prompt: {system}")
+
+
+@command("/set [NAME VALUE]", lambda: settings.PARSERS)
+def _set(session: Session, text: str) -> None:
+    """Show or change sampling; `default` undoes a change."""
+    if text:
+        name, value = settings.parse(text)
+        session.change_setting(name, value)
+        return aside(settings.describe({name: value}))
+    resolved = session.options.with_defaults(session.engine._prompter.checkpoint.generation)
+    return notice(settings.describe(vars(resolved), separator="\n"))
+
+
+@command("/retry")
+def _retry(session: Session) -> None:
+    """Answer the last message again."""
+    session.retry()
+    if session.options.with_defaults(session.engine._prompter.checkpoint.generation).temperature == 0:
+        aside("At temperature 0 a message always gets the same reply. Try /set temperature 0.7.")
+
+
+@command("/undo")
+def _undo(session: Session) -> None:
+    """Take back the last message and its reply."""
+    aside(f"Took back: {excerpt(session.undo(), width() - 12)}")
+
+
+@command("/continue")
+def _continue(session: Session) -> None:
+    """Go on with a reply that was cut short."""
+    session.go_on()
+    if session.last and not session.last.text:
+        aside("The model has nothing to add.")
+
+
+@command("/file PATH")
+def _file(session: Session, text: str) -> None:
+    """Attach a text file to the next message."""
+    path = files.typed_path(text)
+    quoted = files.quoted(path)
+    tokens = files.require_room(session.engine, path, [*session.attachments.values(), quoted])
+    session.attachments[str(path)] = quoted
+    aside(f"{path.name} goes with your next message, which makes {tokens:,} tokens so far.")
+
+
+@command("/save [NAME]")
+def _save(session: Session, name: str) -> None:
+    """Save the conversation, under this name from now on."""
+    if name:
+        session.record.rename(name)
+    later = "" if session.record.autosave else " Later turns are not, because of --no-save."
+    aside(f"Saved as {session.record.save()}.{later}")
+
+
+@command("/load [NAME]", transcripts.names)
+def _load(session: Session, name: str) -> None:
+    """Open a saved conversation, or list them."""
+    if not name:
+        return notice("\n".join(listing()) or "There is no saved conversation yet.")
+    session.load(name)
+    return recap(session)
+
+
+@command("/export [PATH]")
+def _export(session: Session, text: str) -> None:
+    """Write the conversation as Markdown, or as .json."""
+    session.turns_so_far("export")
+    path = files.typed_path(text) if text else Path(f"{session.record.name or 'chat'}.md")
+    files.export(session.transcript, path)
+    aside(f"Wrote {path}.")
+
+
+@command("/stats")
+def _stats(session: Session) -> None:
+    """Show the model, the context and the last reply's speed."""
+    reports.statistics(session)
+
+
+@command("/strategy [NAME]", strategy_names)
+def _strategy(session: Session, strategy: str) -> None:
+    """Move the conversation to another cache strategy."""
+    if not strategy:
+        return notice(f"Using {session.engine.strategy}. Registered: {', '.join(strategy_names())}.")
+    held, moved = session.switch_strategy(strategy)
+    fate = f"{moved:,} cached tokens came along" if moved == held else "its mask differs, so the text is computed again"
+    return aside(f"Now {session.engine.strategy}; {fate}.")
+
+
+@command("/cache")
+def _cache(session: Session) -> None:
+    """Draw what the cache holds and reads."""
+    reports.cache_picture(session)
+
+
+@command("/compare")
+def _compare(session: Session) -> None:
+    """Run the last turn through every strategy."""
+    reports.comparison(session)
+    gc.collect()  # its caches may be in cycles, and are large
+
+
+@command("/exit")
+def _exit(session: Session) -> None:
+    """End the chat, as Ctrl-D does."""
+    raise EndOfChat

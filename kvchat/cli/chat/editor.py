@@ -1,0 +1,125 @@
+"""The prompt: editing, history, pastes and completion."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session, run_in_terminal
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.input import create_input
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+from prompt_toolkit.output.vt100 import Vt100_Output
+from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.styles import Style
+
+from ...storage import data_folder
+from ..output import notice
+from .commands import COMMANDS
+from .loading import Loading
+
+_STYLE = {"prompt": "bold ansigreen", "placeholder": "ansibrightblack"}
+
+
+class PrivateHistory(FileHistory):
+    """prompt_toolkit's format, in a file that only its owner can read."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._path, self._writable = path, True
+
+    def load_history_strings(self) -> Iterable[str]:
+        with suppress(OSError):  # storing will say so
+            return super().load_history_strings()
+        return []
+
+    def store_string(self, string: str) -> None:
+        try:
+            if self._writable:
+                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    self._path.touch(0o600, exist_ok=False)
+                    self._path.write_text("# kvchat input history, format version 1\n")
+                super().store_string(string.encode(errors="replace").decode())
+        except OSError as error:
+            self._writable = False
+            run_in_terminal(partial(notice, f"Cannot save the input history in {self._path}: {error.strerror}."))
+
+
+class CommandCompleter(Completer):
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        name, space, argument = document.text_before_cursor.partition(" ")
+        if not name.startswith("/"):
+            return
+        if not space:
+            matching = (each for each in COMMANDS.values() if each.name.startswith(name))
+            yield from (Completion(each.name, -len(name), display_meta=each.help) for each in matching)
+        elif (command := COMMANDS.get(name)) and command.takes_path:
+            yield from PathCompleter(expanduser=True).get_completions(Document(argument), complete_event)
+        elif command:
+            yield from (Completion(word, -len(argument)) for word in command.choices() if word.startswith(argument))
+
+
+class Editor:
+    def __init__(self, loading: Loading, keeps_history: bool) -> None:
+        self._loading, keys = loading, KeyBindings()
+
+        @keys.add("escape", "enter")
+        def _(event: KeyPressEvent) -> None:
+            event.current_buffer.insert_text("\n")
+
+        self._input, self._output = create_input(), create_output(always_prefer_tty=True)
+        if isinstance(self._output, Vt100_Output):
+            self._output.enable_cpr = False  # only a toolbar needs it, and not every terminal answers
+        self._session: PromptSession[str] = PromptSession(
+            [("class:prompt", "> ")],
+            history=PrivateHistory(data_folder("history")) if keeps_history else InMemoryHistory(),
+            key_bindings=keys,
+            completer=CommandCompleter(),
+            complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
+            placeholder=lambda: [("class:placeholder", "the model is loading; type away" if self._waiting else "")],
+            prompt_continuation="  ",
+            enable_open_in_editor=True,
+            enable_suspend=True,
+            tempfile_suffix=".md",
+            style=Style.from_dict(_STYLE),
+            input=self._input,
+            output=self._output,
+        )
+
+    @property
+    def _waiting(self) -> bool:
+        return not self._loading.done
+
+    def read(self) -> str:
+        """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C or a model that failed to load."""
+        try:
+            with create_app_session(self._input, self._output), patch_stdout() if self._waiting else nullcontext():
+                return self._session.prompt(pre_run=self._begin_watching)
+        finally:
+            self._output.enable_bracketed_paste()  # what is pasted during a reply is one message too
+            self._output.flush()
+
+    def _begin_watching(self) -> None:
+        self._session.app.create_background_task(self._watch())
+
+    async def _watch(self) -> None:
+        """Runs once the prompt is drawn, which the loading thread would otherwise hold up."""
+        self._loading.start()
+        while self._waiting:
+            await asyncio.sleep(0.1)
+        app = self._session.app
+        app.invalidate()
+        if self._loading.failed and not app.is_done:
+            app.current_buffer.append_to_history()
+            app.exit(exception=KeyboardInterrupt)
+
+    def close(self) -> None:
+        self._output.disable_bracketed_paste()
+        self._output.flush()

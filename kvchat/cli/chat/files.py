@@ -1,0 +1,62 @@
+"""Files that come into a chat with /file, and go out with /export."""
+
+import json
+import os
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...errors import CacheFullError, UsageError
+from ..inputs import read_text
+from ..output import inert
+from ..transcripts import Transcript
+
+if TYPE_CHECKING:
+    from ...engine import Engine
+
+
+def typed_path(text: str) -> Path:
+    """A file that is dragged into a terminal arrives quoted as for a shell."""
+    if text.startswith(("'", '"')) or "\\ " in text:
+        with suppress(ValueError):
+            (text,) = shlex.split(text)
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def quoted(path: Path) -> str:
+    text = read_text(path)
+    if not text.strip():
+        raise UsageError(f"{path} is empty. Give a file with some text.")
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{path.name}:\n{fence}\n{text}\n{fence}"
+
+
+def require_room(engine: "Engine", path: Path, attachments: list[str]) -> int:
+    """Returns the tokens of a message with only these."""
+    prompter = engine._prompter
+    try:
+        ids = prompter.encode("\n\n".join(attachments))
+        prompter.require_room(ids)
+    except CacheFullError as error:
+        raise CacheFullError(f"{path.name} is not attached. {error}") from error
+    return len(ids)
+
+
+def export(transcript: Transcript, path: Path) -> None:
+    messages = [{"role": "system", "content": transcript.system}] if transcript.system is not None else []
+    messages += transcript.messages
+    if path.suffix.lower() == ".json":
+        text = json.dumps(messages, ensure_ascii=False, indent=2)
+    else:
+        text = inert(
+            "\n\n".join(f"## {each['role'].title()}\n\n{each['content']}" for each in messages), terminal=False
+        )
+    try:
+        with path.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text + "\n")
+    except FileExistsError:
+        raise UsageError(f"{path} exists, and was left as it is. Name another file.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name another file.") from error

@@ -1,0 +1,69 @@
+"""Loads the model behind the prompt."""
+
+import gc
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..progress import activity
+
+if TYPE_CHECKING:
+    from ...engine import Engine
+
+LOADING_THREAD = "kvchat loading"
+
+
+class Loading:
+    def __init__(self, model: str, load: Callable[[], "Engine"]) -> None:
+        folder = Path(model).expanduser()
+        self._is_folder, self._load = folder.is_dir(), load
+        self.model = str(folder.resolve()) if self._is_folder else model  # means the same from any directory
+        self._engine: Future[Engine] = Future()
+        self._started = False
+
+    @property
+    def on_disk(self) -> bool:
+        from kvchat_weights import CheckpointError, hub
+
+        try:
+            return self._is_folder or hub.cached(self.model) is not None
+        except (CheckpointError, OSError):  # loading will say what is wrong
+            return False
+
+    @property
+    def done(self) -> bool:
+        return self._engine.done()
+
+    @property
+    def running(self) -> bool:
+        return self._started and not self._engine.done()
+
+    @property
+    def failed(self) -> bool:
+        return self._engine.done() and self._engine.exception() is not None
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            threading.Thread(target=self._run, name=LOADING_THREAD, daemon=True).start()
+
+    def _run(self) -> None:
+        try:
+            engine = self._load()
+            engine._prompter.require_template()
+            gc.set_threshold(700)  # the default again: a chat is long, and each prompt leaves cycles
+            self._engine.set_result(engine)
+        except BaseException as error:
+            self._engine.set_exception(error)
+
+    def wait(self) -> "Engine":
+        """Loads on this thread if no other does. Raises what loading raised."""
+        if not self._started:
+            self._started = True
+            self._run()
+        if self.running:
+            with activity(lambda: "loading the model"):
+                self._engine.exception()
+        return self._engine.result()

@@ -1,0 +1,109 @@
+"""Reads a line, runs it, and reports what went wrong, until the chat ends."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import typer
+
+from ...errors import KvchatError, UsageError
+from ..inputs import as_text, read_lines
+from ..output import aside, is_dumb, notice
+from .commands import EndOfChat, recap, run_line
+from .keyboard import keys_held_back, read_plainly
+from .session import Session
+
+
+def run_chat(session: Session) -> None:
+    interactive = bool(sys.stdin and sys.stdin.isatty())
+    try:
+        status = _run_typed(session) if interactive else _run_piped(session)
+    finally:
+        session.save_cache()
+    with suppress(OSError):  # the terminal may have gone
+        if session.attachments:
+            notice(f"Never sent, since no message followed: {', '.join(session.attachments)}.")
+        record = session.record
+        if interactive and record.autosave and not record.behind and (name := record.name):
+            aside(f"Saved. To go on: kvchat chat --resume {shlex.quote(name)}")
+    raise typer.Exit(status)
+
+
+def _run_piped(session: Session) -> int:
+    session.loading.wait()
+    status = 0
+    for _, line in read_lines(None):
+        try:
+            if isinstance(line, UsageError):
+                raise line
+            run_line(session, line)
+        except EndOfChat:
+            break
+        except UsageError as error:
+            notice(f"Error: {error}")
+            status = 2
+    # Only a script that named its conversation counts on finding it.
+    record = session.record
+    return 1 if record.behind and record.claim and not record.claim.named_by_date else status
+
+
+def _run_typed(session: Session) -> int:
+    loading = session.loading
+    if not loading.on_disk:  # a download has progress bars of its own
+        loading.wait()
+    aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
+    recap(session)
+    with _ending_on_signals() as received, _prompt(session) as read:
+        while not received:
+            try:
+                if (line := read()).strip():
+                    run_line(session, as_text(line, "The message"))
+            except (EOFError, EndOfChat):
+                break
+            except KeyboardInterrupt:
+                pass
+            except KvchatError as error:
+                if not loading.failed:
+                    notice(f"Error: {error}")
+            except OSError:
+                if not received:  # else the terminal has gone
+                    raise
+            if loading.failed:
+                loading.wait()
+    return 128 + received[0] if received else 0
+
+
+@contextmanager
+def _prompt(session: Session) -> Iterator[Callable[[], str]]:
+    if is_dumb():
+        session.loading.start()
+        yield read_plainly
+        return
+    from .editor import Editor
+
+    editor = Editor(session.loading, keeps_history=session.record.autosave)
+    try:
+        with keys_held_back():
+            yield editor.read
+    finally:
+        with suppress(OSError):
+            editor.close()
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[list[int]]:
+    """A closed window or `kill` stops the reply as Ctrl-C does, which leaves the cache fit to be saved."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        if not received:
+            received.append(number)
+            signal.raise_signal(signal.SIGINT)
+
+    with ExitStack() as stack:
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield received

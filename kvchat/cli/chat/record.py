@@ -1,0 +1,83 @@
+"""One chat's transcript, and where it is being saved."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from ...errors import KvchatError
+from .. import transcripts
+from ..output import notice
+from ..transcripts import Claim, InUseError, Transcript
+
+
+class Record:
+    def __init__(self, autosave: bool) -> None:
+        self.autosave = autosave
+        self.behind = False  # whether the last change failed to be saved
+        self.transcript = Transcript()
+        self.claim: Claim | None = None  # None until there is a name or something to save
+        self.saved_cache: Path | None = None  # where keys and values for this transcript may be
+
+    def open(self, name: str) -> None:
+        """Changes nothing if it fails."""
+        transcript, claim = transcripts.read(name), None
+        if self.claim and self.claim.name == name:
+            claim, self.claim = self.claim, None
+        elif self.autosave:
+            try:
+                claim = Claim(name)
+                transcript = transcripts.read(name)  # its last writer may have added a turn before it let go
+            except InUseError:
+                claim = Claim.like(name)
+                notice(f"{name} is open in another chat, so this one goes on as {claim.name}.")
+        self.begin(transcript)
+        self.claim, self.saved_cache = claim, transcripts.cache_path_of(name)
+
+    def begin(self, transcript: Transcript) -> None:
+        self._release()
+        self.transcript, self.saved_cache = transcript, None
+
+    def rename(self, name: str) -> None:
+        """An earlier name keeps its copy, unless it was only the date."""
+        if (old := self.claim) and old.name == name:
+            return
+        new = Claim.new(name)
+        if self.transcript.messages:
+            new.write(self.transcript)
+        if old and old.named_by_date:
+            with suppress(OSError):  # it may have none
+                self.saved_cache = old.cache_path.rename(new.cache_path)
+            old.delete()
+        self._release()
+        self.claim = new
+
+    def save(self) -> str:
+        self.claim = self.claim or Claim.like(None)
+        self.claim.write(self.transcript)
+        self.behind = False
+        return self.claim.name
+
+    @property
+    def name(self) -> str | None:
+        """None if nothing is on disk."""
+        return self.claim.name if self.claim and self.claim.path.exists() else None
+
+    def changed(self) -> None:
+        """A chat goes on when it cannot be saved, and the next change tries again."""
+        try:
+            if self.autosave and (self.transcript.messages or self.name):
+                self.save()
+        except KvchatError as error:
+            self.behind = True
+            notice(str(error))
+
+    def _release(self) -> None:
+        if self.claim:
+            self.claim.release()
+        self.claim = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._release()

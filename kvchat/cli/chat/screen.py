@@ -1,0 +1,63 @@
+"""Draws a reply as it grows. Finished rows are written once and scroll away; only the last few are redrawn."""
+
+import io
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from itertools import chain
+
+from rich.console import Console
+from rich.text import Text
+
+from ...interrupts import uninterrupted
+from ..output import console, write_unchecked
+from .markdown import MarkdownStream
+
+FRAME_S = 1 / 20
+_CLEAR_ROW, _CLEAR_BELOW = "\x1b[K", "\x1b[J"
+
+
+class Screen:
+    def __init__(self, terminal: Console) -> None:
+        self._terminal = terminal
+        self._drawn: list[str] = []  # the unfinished rows; the cursor is at the end of the last
+
+    def draw(self, finished: list[Text], unfinished: list[Text]) -> None:
+        """Writes over the old rows rather than clearing them first, so that nothing flickers."""
+        # A row that scrolled off the top could not be redrawn.
+        fitting = unfinished[-max(self._terminal.height - 1, 1) :]
+        rows, old = [self._encoded(row) for row in (*finished, *(fitting or [Text()]))], self._drawn
+        self._drawn = rows[len(finished) :]
+        kept = 0
+        while kept < min(len(old), len(rows)) - 1 and old[kept] == rows[kept]:
+            kept += 1
+        up = len(old) - 1 - kept
+        write_unchecked("\r" + (f"\x1b[{up}A" if up > 0 else "") + "\n".join(rows[kept:]) + _CLEAR_BELOW)
+
+    def _encoded(self, row: Text) -> str:
+        with self._terminal.capture() as capture:
+            self._terminal.print(row, end="", soft_wrap=True)
+        # From the last column, clearing would take a character with it.
+        return capture.get() + _CLEAR_ROW if row.cell_len < self._terminal.width else _CLEAR_BELOW + capture.get()
+
+
+def show_markdown(pieces: Iterator[str], before: str = "") -> None:
+    """`before` is a start of the reply that is not shown again, but may have opened a block."""
+    terminal = console(sys.stdout)
+    markdown, screen = MarkdownStream(terminal), Screen(terminal)
+    markdown.skip(before)
+    first, waiting, drawn_at = next(pieces), list[str](), 0.0
+    notices = io.StringIO()
+    try:
+        with redirect_stderr(notices):  # a line in between would shift the rows
+            for text in chain([first], pieces):
+                waiting.append(text)
+                if time.monotonic() - drawn_at >= FRAME_S:
+                    with uninterrupted():
+                        screen.draw(markdown.feed("".join(waiting)), markdown.preview())
+                        waiting, drawn_at = [], time.monotonic()
+    finally:
+        with uninterrupted():
+            screen.draw(markdown.feed("".join(waiting)) + markdown.finish(), [])
+        sys.stderr.write(notices.getvalue())

@@ -1,0 +1,150 @@
+"""A running chat: its transcript, kept in step with the model's cache and with the disk."""
+
+import gc
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+from ...errors import UsageError
+from ...interrupts import uninterrupted
+from ...options import Options
+from .. import saved_caches
+from ..output import notice
+from ..transcripts import Transcript
+from .display import Display
+from .loading import Loading
+from .record import Record
+
+if TYPE_CHECKING:
+    from ...completion import Completion
+    from ...conversation import Conversation, Messages
+    from ...engine import Engine
+
+
+class Session:
+    """Only `engine` and `conversation` wait for the model."""
+
+    def __init__(self, loading: Loading, record: Record, options: Options, display: Display) -> None:
+        saved_caches.budget()  # refuses a bad one now, not at exit
+        self.loading, self.record, self.display, self._flags = loading, record, display, options
+        self._conversation: Conversation | None = None
+        self._adopt_transcript()
+
+    def _adopt_transcript(self) -> None:
+        transcript = self.transcript
+        if transcript.model not in ("", self.loading.model):
+            notice(f"This conversation was held with {transcript.model}; {self.loading.model} takes over.")
+        transcript.model = self.loading.model
+        for option in fields(Options):  # a flag overrules what was saved
+            if getattr(self._flags, option.name) != option.default:
+                transcript.settings.pop(option.name, None)
+        if self._conversation:
+            self.engine._discard(self._conversation._sequence)
+        self._conversation, self._retries, self._cache_is_new = None, 0, False
+        self.last: Completion | None = None
+        self.attachments: dict[str, str] = {}  # name -> how it is quoted in the next message
+
+    @property
+    def transcript(self) -> Transcript:
+        return self.record.transcript
+
+    @property
+    def options(self) -> Options:
+        return replace(self._flags, **self.transcript.settings)
+
+    @property
+    def engine(self) -> "Engine":
+        return self.loading.wait()
+
+    @property
+    def conversation(self) -> "Conversation":
+        engine, transcript = self.engine, self.transcript
+        if self._conversation is None:
+            self._conversation = engine.converse()
+            self._conversation.messages = transcript.messages  # one list, which both may change
+            if engine.strategy.context > transcript.context:  # more may fit than did then
+                transcript.hidden = 0
+            transcript.context = engine.strategy.context
+            if self.record.saved_cache:
+                self._conversation._sequence = engine._restored(self.record.saved_cache)
+        self._conversation.system, self._conversation._hidden = transcript.system, transcript.hidden
+        return self._conversation
+
+    def send(self, text: str) -> None:
+        before, self._retries = len(self.transcript.messages), 0
+        content = "\n\n".join([*self.attachments.values(), text])
+        try:
+            self._answer([*self.transcript.messages, {"role": "user", "content": content}])
+        except UsageError as error:  # were the files kept, every later message would fail too
+            names, self.attachments = ", ".join(self.attachments), {}
+            raise UsageError(f"{error}\nNo longer attached: {names}." if names else str(error)) from error
+        finally:
+            if len(self.transcript.messages) > before:
+                self.attachments = {}
+
+    def retry(self) -> None:
+        self._retries += 1  # or a seed would give the same reply
+        self._answer(self.turns_so_far("retry")[:-1], sample=self._retries)
+
+    def go_on(self) -> None:
+        *earlier, reply = self.turns_so_far("continue")
+        self._answer(earlier, begun=reply["content"].rstrip("\ufffd"))  # it may have ended inside a character
+
+    def undo(self) -> str:
+        """Returns the question that was taken back."""
+        question = self.turns_so_far("undo")[-2]["content"]
+        with uninterrupted():
+            del self.transcript.messages[-2:]
+            if self.transcript.hidden >= len(self.transcript.messages):
+                self.transcript.hidden = 0
+            self.record.changed()
+        return question
+
+    def turns_so_far(self, verb: str) -> "Messages":
+        if not self.transcript.messages:
+            raise UsageError(f"There is no turn to {verb}. Send a message first.")
+        return self.transcript.messages
+
+    def _answer(self, messages: "Messages", begun: str = "", sample: int = 0) -> None:
+        conversation = self.conversation
+        stream = conversation._answer(messages, self.options, begun, sample)
+        self._cache_is_new = True
+        try:
+            with stream:
+                self.display.show(stream, self.engine, begun)
+        finally:
+            if not stream._failed:
+                with uninterrupted():  # what marks a turn as finished comes after it is saved
+                    self.last, self.transcript.hidden = stream.completion, conversation._hidden
+                    self.record.changed()
+                self.display.finish(self.last, self.engine)
+
+    def change_setting(self, name: str, value: Any) -> None:
+        replace(self.options, **{name: value})  # checks it
+        self.transcript.settings[name] = value
+        self.record.changed()
+
+    def switch_strategy(self, strategy: str) -> tuple[int, int]:
+        """Returns how many tokens were cached, and how many came along."""
+        conversation = self.conversation
+        held = len(conversation._sequence or ())
+        conversation._sequence = self.engine._switch(strategy, conversation._sequence)
+        gc.collect()  # the old cache may be in a cycle, and is large
+        return held, len(conversation._sequence)
+
+    def clear(self) -> None:
+        self.save_cache()
+        old = self.transcript
+        self.record.begin(Transcript(system=old.system))
+        self._adopt_transcript()
+        self.transcript.settings = dict(old.settings)
+
+    def load(self, name: str) -> None:
+        self.save_cache()
+        self.record.open(name)
+        self._adopt_transcript()
+
+    def save_cache(self) -> None:
+        claim, sequence = self.record.claim, self._conversation._sequence if self._conversation else None
+        if self._cache_is_new and self.record.autosave and self.record.name and claim and sequence and len(sequence):
+            saved_caches.keep_within_budget(claim.cache_path, self.engine, sequence)
+            self._cache_is_new = False

@@ -1,0 +1,51 @@
+"""What /set takes: the reply flags, by the same names."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...errors import UsageError
+from ...options import Options
+
+
+def _stops(text: str) -> list[str]:
+    """One text as it is, or JSON for several, or for one with a newline."""
+    value = json.loads(text) if text.startswith(('["', '"')) else text
+    return value if isinstance(value, list) else [value]
+
+
+_NUMBER, _WHOLE = (float, "a number"), (int, "a whole number")
+PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "temperature": _NUMBER,
+    "top-k": _WHOLE,
+    "top-p": _NUMBER,
+    "min-p": _NUMBER,
+    "repetition-penalty": _NUMBER,
+    "seed": _WHOLE,
+    "max-tokens": _WHOLE,
+    "stop": (_stops, "a text, or a JSON list of texts"),
+    "ignore-eos": ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
+}
+
+
+def parse(text: str) -> tuple[str, Any]:
+    """A field of Options, and its value."""
+    name, value = (*re.split(r"\s*=\s*|\s+", text, maxsplit=1), "")[:2]
+    name = name.lower().lstrip("-").replace("_", "-")
+    name = "temperature" if name == "temp" else name
+    if name not in PARSERS:
+        close = difflib.get_close_matches(name, PARSERS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(PARSERS)}."
+        raise UsageError(f"There is no setting {name[:40]!r}. {hint}")
+    field, (convert, expected) = name.replace("-", "_"), PARSERS[name]
+    try:
+        return field, getattr(Options(), field) if value == "default" else convert(value)
+    except (ValueError, KeyError):
+        raise UsageError(f"{name} takes {expected}, or `default`; got {value[:40]!r}.") from None
+
+
+def describe(settings: Mapping[str, Any], separator: str = ", ") -> str:
+    shown = {name: "default" if value is None else json.dumps(value) for name, value in settings.items()}
+    return separator.join(f"{name.replace('_', '-')} {value}" for name, value in shown.items())

@@ -1,0 +1,88 @@
+"""Styled text for the parts of Markdown: spans, code and tables. HTML, entities and brackets stay as written."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from markdown_it import MarkdownIt
+from pygments.lexer import Lexer
+from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.token import Comment, String, is_token_subtype
+from pygments.util import ClassNotFound
+from rich import box
+from rich.console import Console
+from rich.syntax import Syntax
+from rich.table import Table
+from rich.text import Text
+
+_PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "strikethrough", "escape"]).disable("text_join")
+_SPAN_STYLES = {"em": "italic", "strong": "bold", "s": "strike"}
+_THEME = Syntax.get_theme("ansi_dark")  # the terminal's own sixteen colours
+_LONGEST_OPEN_CODE = 3000
+_DELIMITER_CELL = re.compile(r":?-+:?")
+_TIMES = re.compile(r"(?<=[\w)\]])\*{1,2}(?=[\w(\[])", re.ASCII)
+
+
+def inline(source: str, colours: bool) -> Text:
+    text, styles = Text(), list[str]()
+    # Markdown would read a*b*c and __init__ as emphasis, and drop characters that the reader needs.
+    protected = _TIMES.sub(lambda stars: "\x01" * len(stars[0]), source)  # the source has no control characters
+    for token in _PARSER.parseInline(protected)[0].children or ():
+        shown, style = token.content, ""
+        if token.markup == "__":
+            shown = token.markup
+        elif token.nesting:
+            styles = [*styles, _SPAN_STYLES[token.tag]] if token.nesting > 0 else styles[:-1]
+        elif token.type == "code_inline":
+            shown, style = (shown, "cyan") if colours else (token.markup + shown + token.markup, "")
+        elif token.type == "text_special" and shown not in "*`|":  # C:\_old and \(x\) need their backslashes
+            shown = token.markup
+        text.append(shown.replace("\x01", "*"), " ".join([*styles, style]).strip())
+    return text
+
+
+@lru_cache(maxsize=32)
+def _lexer(language: str) -> Lexer:
+    try:
+        lexer: Lexer = get_lexer_by_name(language.partition(" ")[0])
+    except ClassNotFound:
+        lexer = TextLexer()
+    return lexer
+
+
+@dataclass(frozen=True)
+class Highlighter:
+    """Lexes each line after the start of any string or comment that is still open, and nothing older."""
+
+    language: str
+    open_code: str = ""
+
+    def highlight(self, piece: str, ends_line: bool) -> tuple["Highlighter", Text]:
+        code, text, still_open = f"{self.open_code}{piece}\n", Text(piece), False
+        for start, kind, value in _lexer(self.language).get_tokens_unprocessed(code):
+            if (stop := start + len(value) - len(self.open_code)) > 0:
+                text.stylize(_THEME.get_style_for_token(kind), max(stop - len(value), 0), stop)
+            still_open = is_token_subtype(kind, String) or is_token_subtype(kind, Comment.Multiline)
+        kept = (code if ends_line else code[:-1]) if still_open and len(code) < _LONGEST_OPEN_CODE else ""
+        return replace(self, open_code=kept), text
+
+
+def table_rows(lines: tuple[str, ...], terminal: Console, width: int) -> list[Text]:
+    """Empty if the lines make no table, or none that fits."""
+    rows = [[cell.strip() for cell in re.split(r"(?<!\\)\|", line.strip().removesuffix("|"))[1:]] for line in lines]
+    columns = max(map(len, rows))
+    if len(rows) < 2 or not rows[1] or not all(map(_DELIMITER_CELL.fullmatch, rows[1])) or columns * 8 > width:
+        return []
+    header, *body = ([inline(cell, not terminal.no_color) for cell in row] for row in (rows[0], *rows[2:]))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, border_style="dim")
+    for index in range(columns):
+        marks = rows[1][index] if index < len(rows[1]) else ""
+        table.add_column(
+            header[index] if index < len(header) else "",
+            justify="left" if not marks.endswith(":") else "center" if marks.startswith(":") else "right",
+            overflow="fold",
+        )
+    for cells in body:
+        table.add_row(*cells)
+    drawn = terminal.render_lines(table, terminal.options.update_width(width), pad=False)
+    return [Text.assemble(*((each.text, each.style or "") for each in row)) for row in drawn]
