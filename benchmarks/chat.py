@@ -24,6 +24,10 @@ def start(*arguments: object) -> Terminal:
     return Terminal("chat", *arguments, launcher=KVCHAT)
 
 
+def spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.2f} s (at most {max(seconds):.2f})"
+
+
 def prompt() -> None:
     def until_typing_shows(*arguments: object) -> float:
         # The shell's own output marks the moment at which kvchat's process starts.
@@ -40,33 +44,32 @@ def prompt() -> None:
         screen.enter("Hello")
     for what, arguments in (("a new chat", []), ("`--resume`", ["--resume"])):
         times = [until_typing_shows(*arguments) for _ in range(11)]
-        row(
-            f"Process start to the echo of a key, {what}",
-            f"{statistics.median(times):.2f} s (at most {max(times):.2f})",
-        )
+        row(f"Process start to the echo of a key, {what}", spread(times))
 
 
 def resume() -> None:
-    (text := Path(os.environ["KVCHAT_HOME"], "long.txt")).write_text("\n\n".join([PASSAGE] * 13))
+    (text := Path(os.environ["KVCHAT_HOME"], "long.txt")).write_text("\n\n".join([PASSAGE] * 14))
+
+    def first_token(strategy: str, flags: list[str], command: str) -> float:
+        with start(*MODEL, *flags, "--no-save", "-s", strategy, "-n", 1, "--json") as screen:
+            screen.wait_until(lambda: screen.current_line == ">")  # the model is loaded
+            started = time.perf_counter()
+            screen.type(f"{command}When did the last keeper leave?\r")
+            screen.wait_until(lambda: screen.objects)
+            assert screen.objects[0]["cached_tokens"] > 4000
+            return time.perf_counter() - started
+
     for saver, loaders in (("paged", ["static-masked", "block-mask-sliced"]), ("static-masked", ["paged"])):
         with start(*MODEL, "--save", saver, "-s", saver, "-n", 16, "--json") as screen:
             screen.enter(f"/file {text}")
             screen.enter("Who was the first keeper?")
             cold = screen.objects[0]
             screen.leave()
-        row(f"{len(cold['prompt_ids']):,} tokens computed cold by `{saver}`", f"{cold['timings']['prefill_s']:.1f} s")
+        row(f"{len(cold['prompt_ids']):,} tokens computed by `{saver}`", f"{cold['timings']['prefill_s']:.1f} s")
         for loader in loaders:
-            times = []
-            for _ in range(5):
-                with start("--resume", saver, "--no-save", "-s", loader, "-n", 1, "--json") as screen:
-                    screen.wait_until(lambda shown=screen: shown.current_line == ">")  # the model is loaded
-                    started = time.perf_counter()
-                    screen.type("When did the last keeper leave?\r")
-                    screen.wait_until(lambda shown=screen: shown.objects)
-                    times.append(time.perf_counter() - started)
-                    reused = screen.objects[0]["cached_tokens"]
-            result = f"{statistics.median(times):.2f} s (at most {max(times):.2f})"
-            row(f"Enter to first token, {reused:,} tokens resumed under `{loader}`", result)
+            ways = {"`--resume`": (["--resume", saver], ""), "`/load`": ([], f"/load {saver}\r")}
+            times = {name: spread([first_token(loader, *way) for _ in range(5)]) for name, way in ways.items()}
+            row(f"First token after them under `{loader}`", "; ".join(f"{way} {text}" for way, text in times.items()))
 
 
 def markdown() -> None:

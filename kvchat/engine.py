@@ -91,10 +91,10 @@ class Engine:
         self.strategy, self._idle = new, [sequence]
         return sequence
 
-    def _restored(self, path: Path) -> Sequence:
+    def _restored(self, path: Path | None) -> Sequence:
         """An idle sequence with what the file holds, if it exists and fits this model and strategy."""
         self._idle.append(sequence := self._claim())
-        if size_of(path) and (found := snapshot.read(path, self._prompter.checkpoint, self.strategy)):
+        if path and size_of(path) and (found := snapshot.read(path, self._prompter.checkpoint, self.strategy)):
             snapshot.restore(self.strategy, sequence, found)
         return sequence
 

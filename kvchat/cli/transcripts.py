@@ -81,7 +81,9 @@ def read(name: str) -> Transcript:
     try:
         stored = json.loads(path.read_bytes())
         if (version := stored["version"]) != VERSION:
-            raise UsageError(f"{path} has format version {version!r:.20}; this kvchat reads {VERSION}. Upgrade kvchat.")
+            if not isinstance(version, int):
+                raise TypeError("its version is not a number")
+            raise UsageError(f"{path} has format version {version}; this kvchat reads {VERSION}. Upgrade kvchat.")
         return _checked(Transcript(**{each.name: stored[each.name] for each in fields(Transcript)}))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error

@@ -77,7 +77,7 @@ def recap(session: Session) -> None:
         question, reply = (message["content"] for message in transcript.messages[-2:])
         changed = f", with {settings.describe(transcript.settings)}" if transcript.settings else ""
         aside(f"Going on after turn {transcript.turns}{changed}:")
-        aside(f"> {excerpt(question, width() - 3)}\n{excerpt(reply, 3 * width() - 1)}\n")
+        aside(f"> {excerpt(question, width() - 3)}\n{excerpt(reply, 3 * width() - 1)}")
 
 
 @command("/help")

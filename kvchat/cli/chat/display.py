@@ -38,7 +38,7 @@ class Display:
             write_line()
         report_limit(completion, engine.strategy.context, in_chat=True)
         if sys.stderr.isatty():
-            aside(status_line(completion, engine.strategy.context) + "\n")
+            aside(status_line(completion, engine.strategy.context))
 
 
 def choose_display(as_json: bool, plain: bool) -> Display:

@@ -22,6 +22,7 @@ class Loading:
         self.model = str(folder.resolve()) if self._is_folder else model  # means the same from any directory
         self._engine: Future[Engine] = Future()
         self._started = False
+        self.prepare: Callable[[Engine], None] = lambda engine: None  # more to do behind the prompt
 
     @property
     def on_disk(self) -> bool:
@@ -53,6 +54,7 @@ class Loading:
         try:
             engine = self._load()
             engine._prompter.require_template()
+            self.prepare(engine)
             gc.set_threshold(700)  # the default again: a chat is long, and each prompt leaves cycles
             self._engine.set_result(engine)
         except BaseException as error:

@@ -56,24 +56,34 @@ def _run_typed(session: Session) -> int:
         loading.wait()
     aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
     recap(session)
+    notice("")
     with _ending_on_signals() as received, _prompt(session) as read:
         while not received:
             try:
                 if (line := read()).strip():
-                    run_line(session, as_text(line, "The message"))
+                    _run_and_report(session, line)
             except (EOFError, EndOfChat):
                 break
             except KeyboardInterrupt:
                 pass
-            except KvchatError as error:
-                if not loading.failed:
-                    notice(f"Error: {error}")
             except OSError:
                 if not received:  # else the terminal has gone
                     raise
             if loading.failed:
                 loading.wait()
     return 128 + received[0] if received else 0
+
+
+def _run_and_report(session: Session, line: str) -> None:
+    try:
+        run_line(session, as_text(line, "The message"))
+    except KeyboardInterrupt:
+        pass
+    except KvchatError as error:
+        if session.loading.failed:
+            raise
+        notice(f"Error: {error}")
+    notice("")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import UsageError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ...completion import Completion
     from ...conversation import Conversation, Messages
     from ...engine import Engine
+    from ...strategy import Sequence
 
 
 class Session:
@@ -28,6 +30,13 @@ class Session:
         self.loading, self.record, self.display, self._flags = loading, record, display, options
         self._conversation: Conversation | None = None
         self._adopt_transcript()
+        self._restored: dict[Path | None, Sequence] = {}
+        loading.prepare = self._restore_early
+
+    def _restore_early(self, engine: "Engine") -> None:
+        """On the loading thread. A command may open another conversation meanwhile."""
+        path = self.record.saved_cache
+        self._restored[path] = engine._restored(path)
 
     def _adopt_transcript(self) -> None:
         transcript = self.transcript
@@ -64,8 +73,11 @@ class Session:
             if engine.strategy.context > transcript.context:  # more may fit than did then
                 transcript.hidden = 0
             transcript.context = engine.strategy.context
-            if self.record.saved_cache:
-                self._conversation._sequence = engine._restored(self.record.saved_cache)
+            early, self._restored = self._restored, {}
+            sequence = early.pop(self.record.saved_cache, None)
+            for unwanted in early.values():
+                engine._discard(unwanted)
+            self._conversation._sequence = sequence or engine._restored(self.record.saved_cache)
         self._conversation.system, self._conversation._hidden = transcript.system, transcript.hidden
         return self._conversation
 
