@@ -31,6 +31,10 @@ class Quantized:
     def format(self) -> str:
         return "q8" if self.zeros is None else "q4"
 
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors().values())
+
     def tensors(self) -> dict[str, Tensor]:
         return {"codes": self.codes, "scales": self.scales} | ({} if self.zeros is None else {"zeros": self.zeros})
 

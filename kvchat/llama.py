@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvchat_weights import Config
 
-from .backends.base import Activation, Backend, Cache, CacheShape, Matrix, Ops, Vector
+from .backends.base import Activation, Backend, Cache, Matrix, Ops, Vector, cache_shape
 from .plan import Plan
 
 
@@ -53,10 +53,9 @@ class Llama(Generic[Matrix, Vector]):
         """A plan needs one view for each."""
         return tuple(dict.fromkeys(self.config.windows))
 
-    def with_cache(self, slots: int, kv_dtype: str) -> tuple[Cache, Callable[[Plan], Tensor]]:
-        """A new, zeroed cache, and the function from a plan to its logits."""
-        shape = CacheShape(self.config.layers, self.config.kv_heads, self.config.head_dim, kv_dtype)
-        cache = self.backend.allocate(shape, slots)
+    def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Tensor]]:
+        """A new, zeroed cache for that many sequences, and the function from a plan to its logits."""
+        cache = self.backend.allocate(cache_shape(self.config, self.backend, kv_dtype), slots)
         return cache, self.backend.capture(self.forward, cache)
 
 

@@ -1,36 +1,30 @@
 """kvchat.load(): checks all that can be checked, then loads the weights."""
 
 import copy
+import logging
 import os
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from .errors import ModelError, UsageError, require_at_least, require_choice
+from .errors import ModelError, UsageError
 from .machine import usable_cores
-from .registry import entry_named, parse_strategy
-from .settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS
+from .registry import parse_strategy
+from .settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
+    from kvchat_weights import Config
+
     from .backends.base import AnyBackend
     from .drafting import Drafter
     from .engine import Engine
+    from .llama import Model
     from .prompts import Prompter
+    from .share import Share
     from .strategy import Strategy
 
-
-def check_settings(settings: Mapping[str, Any]) -> None:
-    """All that can be said of load()'s arguments without importing torch."""
-    for name, choices in (("backend", BACKENDS), ("quantize", QUANTIZATIONS), ("kv_dtype", KV_DTYPES)):
-        require_choice(name.replace("_", "-"), settings[name], choices)
-    for name, least in (("context", 2), ("max_batch", 1), ("threads", 1)):
-        require_at_least(name.replace("_", "-"), settings[name], least)
-    if (settings["threads"] or 0) > 1024:
-        raise UsageError(f"threads must be at most 1024; got {settings['threads']}.")
-    if settings["chat_template"] == "":
-        raise UsageError("The chat template is empty. Give one with Jinja text in it.")
-    if isinstance(settings["strategy"], str):
-        entry_named(settings["strategy"].partition(":")[0])
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -49,38 +43,107 @@ def load(
     template_variables: Mapping[str, Any] | None = None,
 ) -> "Engine":
     """Loads a checkpoint from a folder or a hub id. The arguments mean what the command line's flags do."""
-    check_settings(locals())
-    started, chosen = time.perf_counter(), parse_strategy(strategy)
+    return load_engine(Settings(**locals()))
 
-    from kvchat_weights import CheckpointError, Config, open_checkpoint
+
+def load_engine(settings: Settings) -> "Engine":
+    """In a single process, or on rank 0."""
+    started, chosen = time.perf_counter(), parse_strategy(settings.strategy)
+
+    from kvchat_weights import open_checkpoint
 
     from . import sizing
     from .assemble import load_llama
-    from .backends.choose import choose_backend
+    from .backends.base import cache_shape
     from .engine import Engine
     from .prompts import Prompter
     from .selfcheck import guard
 
-    computer = choose_backend(backend, device, threads or usable_cores())
-    computer.quantize = quantize
+    if settings.parallel:
+        from .parallel.group import Group
+        from .parallel.roles import Rank, SplitCache, SplitLlama, agreement
 
-    def fit(config: Config, stored_bytes: int = 2) -> tuple[int, int]:
-        length, room = (
-            sizing.choose_context(config, context),
-            sizing.room_beside_weights(config, computer, stored_bytes),
+        group = Group(settings.place)
+    backend = _backend(settings)
+
+    def fit(config: "Config", stored_bytes: int = 2) -> tuple[int, int]:
+        length, own = sizing.choose_context(config, settings.context), _share(config, settings).config
+        parts = settings.place.ranks if settings.parallel == "sequence" else config.kv_heads / own.kv_heads
+        room = sizing.room_beside_weights(own, backend, stored_bytes) * parts
+        return length, sizing.choose_batch(
+            cache_shape(config, backend, settings.kv_dtype), length, settings.max_batch, room
         )
-        return length, sizing.choose_batch(sizing.cache_shape(config, computer, kv_dtype), length, max_batch, room)
+
+    with _as_model_errors():
+        checkpoint = open_checkpoint(os.fspath(settings.model), approve=fit)
+        prompter = Prompter(checkpoint, fit(checkpoint.config)[0], settings.chat_template, settings.template_variables)
+        drafter = _load_drafter(settings.draft, prompter, backend)
+        length, seats = fit(checkpoint.config, checkpoint.tensors.item_bytes)
+        share = _share(checkpoint.config, settings)
+        guard(backend, share.config, settings.kv_dtype)
+        llama: Model
+        if settings.parallel:
+            with group.ordering(checkpoint.name, agreement(checkpoint, backend, settings.parallel)):
+                pass  # they now load too
+            llama = SplitLlama(Rank(group, settings.parallel, checkpoint, backend, share))
+        else:
+            llama = load_llama(checkpoint, backend)
+    strategy = chosen.attach(llama, length, seats, settings.kv_dtype)
+    if settings.parallel and isinstance(strategy.cache, SplitCache):
+        log.warning("%s", strategy.cache.describe())
+    return Engine(prompter, strategy, drafter, time.perf_counter() - started)
+
+
+def follow(settings: Settings) -> NoReturn:
+    """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
+    from kvchat_weights import open_checkpoint
+
+    from .parallel.group import Group
+    from .parallel.roles import Rank, agreement, require_agreement
+    from .selfcheck import guard
+    from .sizing import room_beside_weights
+
+    assert settings.parallel
+    group = Group(settings.place)
+    model, expected = group.next_order()
+    backend = _backend(settings)
+    with _as_model_errors():
+        # A node may have its copy in another folder. Without -m, a resumed chat chooses the model.
+        checkpoint = open_checkpoint(model if settings.model == DEFAULT_MODEL else os.fspath(settings.model))
+        require_agreement(agreement(checkpoint, backend, settings.parallel), expected)
+        share = _share(checkpoint.config, settings)
+        room_beside_weights(share.config, backend, checkpoint.tensors.item_bytes)
+        guard(backend, share.config, settings.kv_dtype)
+        rank = Rank(group, settings.parallel, checkpoint, backend, share)
+    rank.follow()
+
+
+def _backend(settings: Settings) -> "AnyBackend":
+    from .backends.choose import choose_backend
+
+    place = settings.place
+    threads = settings.threads or max(usable_cores() // place.local_ranks, 1)
+    backend = choose_backend(
+        settings.backend, settings.device, threads, place.local_rank if settings.parallel else None
+    )
+    backend.quantize, backend.ranks_on_host = settings.quantize, place.local_ranks
+    return backend
+
+
+def _share(config: "Config", settings: Settings) -> "Share":
+    from .share import Share
+
+    return Share(config, settings.place.rank, settings.place.ranks) if settings.parallel == "tensor" else Share(config)
+
+
+@contextmanager
+def _as_model_errors() -> Iterator[None]:
+    from kvchat_weights import CheckpointError
 
     try:
-        checkpoint = open_checkpoint(os.fspath(model), approve=fit)
-        prompter = Prompter(checkpoint, fit(checkpoint.config)[0], chat_template, template_variables)
-        drafter = _load_drafter(draft, prompter, computer)
-        length, seats = fit(checkpoint.config, checkpoint.tensors.item_bytes)
-        guard(computer, checkpoint.config, kv_dtype)
-        llama = load_llama(checkpoint, computer)
+        yield
     except CheckpointError as error:
         raise ModelError(str(error)) from error
-    return Engine(prompter, chosen.attach(llama, length, seats, kv_dtype), drafter, time.perf_counter() - started)
 
 
 def _load_drafter(draft: str, target: "Prompter", backend: "AnyBackend") -> "Drafter | None":

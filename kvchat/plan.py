@@ -5,7 +5,7 @@ A strategy decides which slots a pass writes and, through a view, which it reads
 are on the host; a back end moves what it needs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -117,6 +117,16 @@ View = MaskView | PagedView | BlockMaskView
 
 
 @dataclass(frozen=True)
+class PartialView:
+    """Those keys of a view that one rank holds. No strategy makes one."""
+
+    parts: list[Segment]
+
+    def segments(self) -> Iterator[Segment]:
+        return iter(self.parts)
+
+
+@dataclass(frozen=True)
 class Plan:
     """The tokens of all sequences, packed one after another."""
 
@@ -124,7 +134,7 @@ class Plan:
     positions: list[int]
     slots: list[int]  # where each token's keys and values go
     outputs: list[int]  # the tokens whose logits are wanted
-    views: dict[int | None, View]  # for each sliding window that the model's layers have; None is unlimited
+    views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
 
 
 def evaluate(mask_mod: MaskMod, heads: int, queries: Tensor, keys: Tensor) -> Tensor:

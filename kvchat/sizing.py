@@ -31,11 +31,10 @@ def room_beside_weights(config: Config, backend: AnyBackend, stored_bytes: int) 
         fitting = (
             f"-q {q} would need {format_bytes(size(q))}." for q in ("q8", "q4") if size(q) + WORKING_MEMORY < free
         )
+        largest = free / size("q4") * parameter_count(config) / 1e9
         raise ModelError(
             f"The weights need {format_bytes(needed)}, but {format_bytes(free)} is free on {backend.device}. "
-            + next(
-                fitting, f"Use a model of under {free / size('q4') * parameter_count(config) / 1e9:.1f}B with -q q4."
-            )
+            + next(fitting, f"Use a model of under {largest:.1f}B with -q q4, or more devices with --parallel tensor.")
         )
     return free - needed - WORKING_MEMORY
 
@@ -54,10 +53,5 @@ def choose_batch(shape: CacheShape, context: int, max_batch: int | None, room: f
 
 def require_cache_fits(strategy: Strategy, max_batch: int) -> None:
     """For a second cache like this strategy's, once the weights are loaded."""
-    room = max(strategy.model.backend.free_memory() - WORKING_MEMORY, 0)
+    room = max(strategy.model.backend.free_memory() - WORKING_MEMORY, 0) / strategy.cache.local_fraction
     choose_batch(strategy.cache.shape, strategy.context, max_batch, room)
-
-
-def cache_shape(config: Config, backend: AnyBackend, kv_dtype: str) -> CacheShape:
-    dtype = backend.kv_dtype if kv_dtype == "auto" else kv_dtype
-    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype)

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .backends.base import cache_shape
 from .errors import CacheFullError, UsageError
 from .interrupts import uninterrupted
 from .llama import Model
@@ -73,13 +74,13 @@ class Strategy(ABC):
     def attach(self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto") -> Self:
         """A copy of this strategy with an empty cache for `max_batch` sequences of `context` tokens."""
         attached = copy.copy(self)
-        attached._attach(model, context, max_batch, model.backend.kv_dtype if kv_dtype == "auto" else kv_dtype)
+        attached._attach(model, context, max_batch, cache_shape(model.config, model.backend, kv_dtype).dtype)
         return attached
 
     def _attach(self, model: Model, context: int, max_batch: int, kv_dtype: str) -> None:
         self.model, self.context, self.max_batch, self.kv_dtype = model, context, max_batch, kv_dtype
         self.sequences: list[Sequence] = []
-        self.cache, self._forward = model.with_cache(self.set_up(), kv_dtype)
+        self.cache, self._forward = model.with_cache(self.set_up(), kv_dtype, max_batch)
 
     def __str__(self) -> str:
         changed = ((f.name, getattr(self, f.name)) for f in fields(self) if getattr(self, f.name) != f.default)
@@ -283,13 +284,12 @@ class Strategy(ABC):
             raise
 
     def _plan(self, spans: list[Span]) -> Plan:
-        plan = Plan([], [], [], [], {})
+        plan = Plan([], [], [], [], {window: self.select(spans, window) for window in self.model.windows})
         for span in spans:
             plan.tokens.extend(span.tokens)
             plan.positions.extend(range(span.start, span.stop))
             plan.slots.extend(slot for run in self.extents(span.sequence, span.start, span.stop) for slot in run)
             plan.outputs.extend(range(len(plan.tokens) - span.outputs, len(plan.tokens)))
-        plan.views.update({window: self.select(spans, window) for window in self.model.windows})
         return plan
 
 

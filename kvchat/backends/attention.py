@@ -1,19 +1,23 @@
 """Attention in torch, one way for each view. Masks and indices are prepared once for all layers."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..plan import MaskView, PagedView, Segment, View
+from ..plan import MaskView, PagedView, PartialView, Segment, View
 from .torch_cache import CacheLayer
 
 # (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]
 Attend = Callable[[Tensor, CacheLayer], Tensor]
+_MOST_SCORES = 1 << 24  # held at once by partial attention
 
 
-def prepare_attention(view: View, device: torch.device, compile_flex: bool) -> Attend:
+def prepare_attention(view: View | PartialView, device: torch.device, compile_flex: bool) -> Attend:
+    if isinstance(view, PartialView):
+        return one_by_one([each.mask.shape[1] for each in view.parts], [_partial(each, device) for each in view.parts])
     if isinstance(view, MaskView):
         masks = view.mask.to(device).split(view.counts)
         return one_by_one(view.counts, [_over_slab(slab, mask) for slab, mask in zip(view.slabs, masks)])
@@ -35,9 +39,14 @@ def _over_slab(slab: int, mask: Tensor) -> Attend:
     return lambda q, kv: masked_attention(q[None], kv.take(slots)[:, None], mask[None])[0]
 
 
+def _on_device(segment: Segment, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Its slots, and a mask for all of them."""
+    mask = F.pad(torch.from_numpy(segment.mask), (len(segment.slots) - segment.mask.shape[2], 0), value=True)
+    return torch.from_numpy(segment.slots).to(device), mask.to(device)
+
+
 def _gathered(segment: Segment, device: torch.device) -> Attend:
-    slots = torch.from_numpy(segment.slots).to(device)
-    mask = F.pad(torch.from_numpy(segment.mask), (len(slots) - segment.mask.shape[2], 0), value=True).to(device)
+    slots, mask = _on_device(segment, device)
     return lambda q, kv: masked_attention(q[None], kv.take(slots)[:, None], mask)[0]
 
 
@@ -53,3 +62,30 @@ def masked_attention(q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
     rows = mask if queries == 1 else mask.repeat_interleave(group, dim=1)
     out = F.scaled_dot_product_attention(folded, keys, values, rows[:, None])
     return torch.unflatten(out, 2, (queries, group)).transpose(1, 2).flatten(2, 3)
+
+
+def _partial(segment: Segment, device: torch.device) -> Attend:
+    """Gives [tokens, heads, dim + 1]. SDPA would not tell the log-sum-exp."""
+    slots, mask = _on_device(segment, device)
+
+    def over(q: Tensor, kv: Tensor, visible: Tensor) -> Tensor:
+        keys, values = kv.float()
+        groups = torch.unflatten(q.float(), 1, (keys.shape[1], -1)) * q.shape[2] ** -0.5
+        scores = torch.einsum("qhgd,khd->qhgk", groups, keys)
+        scores = scores.flatten(1, 2).masked_fill(~visible.transpose(0, 1), -torch.inf).view(scores.shape)
+        # Finite even where no key is visible, so that nothing subtracts infinity from itself.
+        weight = scores.logsumexp(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
+        return torch.cat((torch.einsum("qhgk,khd->qhgd", (scores - weight).exp(), values), weight), -1).flatten(1, 2)
+
+    def attend(q: Tensor, kv: CacheLayer) -> Tensor:
+        step = max(_MOST_SCORES // (len(q) * q.shape[1]), 1)
+        pieces = (over(q, kv.take(some), visible) for some, visible in zip(slots.split(step), mask.split(step, 2)))
+        return reduce(lambda *both: merge_partial(torch.stack(both)), pieces)
+
+    return attend
+
+
+def merge_partial(parts: Tensor) -> Tensor:
+    """[parts, ..., dim + 1], each over some of the keys, to [..., dim + 1] over all."""
+    results, weights = parts[..., :-1], parts[..., -1:]
+    return torch.cat(((results * weights.softmax(0)).sum(0), weights.logsumexp(0)), -1)

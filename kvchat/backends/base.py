@@ -9,6 +9,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from kvchat_weights import Config
+
 from ..formats import Weight
 from ..machine import available_memory
 from ..plan import Plan
@@ -57,8 +59,20 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
         """The rows that the plan wants logits for."""
 
 
+class BackendOps(Ops[Activation, Matrix, Vector]):
+    """Two more, with which a pass is split over ranks."""
+
+    @abstractmethod
+    def attend_partly(self, q: Activation, layer: int, window: int | None) -> Activation:
+        """For a PartialView: each head's result, followed by the log-sum-exp of its scores."""
+
+    @abstractmethod
+    def call(self, function: Callable[[Tensor], Tensor], x: Activation, width: int) -> Activation:
+        """Runs Python between two operations. Its result has as many rows, and this width."""
+
+
 class Forward(Protocol[Matrix, Vector]):
-    def __call__(self, ops: Ops[Activation, Matrix, Vector], /) -> Activation: ...
+    def __call__(self, ops: BackendOps[Activation, Matrix, Vector], /) -> Activation: ...
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,9 @@ class CacheShape:
 
 class Cache(ABC):
     """Numbered slots, zero at first, in the back end's own layout."""
+
+    nowhere = -1  # the slot for a token whose keys and values are not to be kept
+    local_fraction = 1.0  # of its bytes, in this process
 
     def __init__(self, shape: CacheShape, slots: int) -> None:
         self.shape, self.slots = shape, slots
@@ -117,6 +134,8 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     kv_dtype = "f16"  # what "auto" means
     chunk = 256  # the most tokens in one pass
     quantize = "none"  # of the weights that it is given
+    has_collectives = False  # whether passes exchange anything with other ranks
+    ranks_on_host = 1  # which share its memory
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
     trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # selfcheck.guard() replaces it
 
@@ -145,7 +164,12 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
         return stored
 
     def free_memory(self) -> int:
-        return available_memory()
+        return available_memory() // self.ranks_on_host
 
 
 AnyBackend = Backend[Any, Any, Any]
+
+
+def cache_shape(config: Config, backend: AnyBackend, kv_dtype: str) -> CacheShape:
+    dtype = backend.kv_dtype if kv_dtype == "auto" else kv_dtype
+    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype)

@@ -30,10 +30,12 @@ def cuda_problem() -> str | None:
     return None
 
 
-def choose_backend(name: str, device_name: str | None, threads: int) -> AnyBackend:
+def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | None = None) -> AnyBackend:
+    """`gpu` is the one to use if the name does not say."""
     if name == "cuda" and (problem := cuda_problem()):
         raise ModelError(f"Cannot use --backend cuda: {problem}. See `kvchat doctor`, or drop --backend.")
-    device = _device(device_name or ("cuda" if name != "native" and torch.cuda.is_available() else "cpu"))
+    wanted = device_name or ("cuda" if name != "native" and torch.cuda.is_available() else "cpu")
+    device = _device(f"cuda:{gpu}" if wanted == "cuda" and gpu is not None else wanted)
     fastest = {"cuda": "cuda", "cpu": "native"}.get(device.type)
     if name not in ("auto", "torch", fastest):
         raise UsageError(f"The {name} back end does not run on {device}. Drop --device or --backend.")

@@ -31,7 +31,8 @@ def _compiled() -> Callable[..., Any]:
 
 def table_mask(tensors: list[Tensor], block_size: tuple[int, int]) -> BlockMask:
     """From kernel_inputs(), which may be stacked along the batch."""
-    visible, counts, indices, full_counts, full_indices = tensors
+    visible, counts, indices, *full = tensors
+    full_counts, full_indices = full or (None, None)
 
     def shared(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return visible[batch, 0, query, key]

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import Quantized, Weight, stack
-from ..plan import Plan, View
+from ..plan import PartialView, Plan, View
 from .attention import Attend, prepare_attention
-from .base import DTYPES, Backend, CacheShape, Forward, Ops
+from .base import DTYPES, Backend, BackendOps, CacheShape, Forward
 from .memory import explain_out_of_memory
 from .torch_cache import TorchCache
 
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     attention: dict[int | None, Attend]
 
 
-class TorchOps(Ops[Tensor, Linear, Tensor]):
+class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def __init__(self, inputs: Inputs, cache: TorchCache, dtype: torch.dtype) -> None:
         self.tokens, self.positions, self.slots = inputs.indices
         self.inputs, self.cache, self.dtype = inputs, cache, dtype
@@ -73,6 +73,11 @@ class TorchOps(Ops[Tensor, Linear, Tensor]):
 
     def pick(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.inputs.outputs)
+
+    attend_partly = attend  # the view decides
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        return function(x)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
@@ -128,7 +133,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def ops(self, inputs: Inputs, cache: TorchCache) -> TorchOps:
         return TorchOps(inputs, cache, self.dtype)
 
-    def attention(self, view: View, cache: TorchCache) -> Attend:
+    def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
         return prepare_attention(view, self.device, self.compile_flex)
 
     def bytes_per_weight(self, stored: float) -> float:

@@ -25,10 +25,11 @@ class CacheLayer(NamedTuple):
 
 
 class TorchCache(Cache):
-    """Has one slot more than was asked for: slot `slots` takes the writes of rows that are only padding."""
+    """Has one slot more than was asked for: it takes the writes that are not to be kept."""
 
     def __init__(self, shape: CacheShape, slots: int, device: torch.device) -> None:
         super().__init__(shape, slots)
+        self.nowhere = slots
 
         def zeros(width: int, dtype: torch.dtype) -> Tensor:
             size = (2 * shape.layers, slots + 1, shape.heads, width)

@@ -1,20 +1,20 @@
 """`kvchat doctor`"""
 
 import platform
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 
 import typer
 
-from ..errors import KvchatError, require_at_least, require_choice
-from ..settings import BACKENDS
+from ..errors import KvchatError
+from ..settings import Settings
 from .flags import MachineFlags
 from .output import write_line
 
 
 def doctor(machine: MachineFlags) -> None:
     """Show versions and devices, and check the kernels."""
-    require_choice("backend", machine.backend, BACKENDS)
-    require_at_least("threads", machine.threads, 1)
+    Settings(**asdict(machine))  # checks them
 
     import torch
 

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import json
+import os
+import signal
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -12,8 +14,9 @@ import typer
 
 from ..errors import UsageError
 from ..options import Options
-from ..settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS
+from ..settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
 from .inputs import as_text, read_text
+from .output import label_notices, notice
 
 if TYPE_CHECKING:
     from ..engine import Engine
@@ -75,18 +78,36 @@ class ModelFlags(MachineFlags):
     template_var: Annotated[
         list[str] | None, option("--template-var", "NAME=VALUE", "For the template: enable_thinking=false. Repeatable.")
     ] = None
+    parallel: Annotated[str | None, choice("--parallel", SPLITS, "Split the model over torchrun's ranks.")] = None
 
     def loader(self, strategy: str, sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
-        from ..loader import check_settings, load
+        from ..loader import load_engine
+        from ..registry import entry_named
 
-        settings: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
-        settings["max_batch"] = sequences if self.max_batch is None else self.max_batch
-        settings["template_variables"] = dict(map(_variable, settings.pop("template_var") or ()))
+        given: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
+        given["max_batch"] = sequences if self.max_batch is None else self.max_batch
+        given["template_variables"] = dict(map(_variable, given.pop("template_var") or ()))
         if self.chat_template:
-            settings["chat_template"] = read_text(self.chat_template)
-        check_settings(settings)
-        return functools.partial(load, **settings)
+            given["chat_template"] = read_text(self.chat_template)
+        settings = Settings(**given)
+        entry_named(strategy.partition(":")[0])
+        return functools.partial(load_engine, settings)
+
+    def follow_unless_first(self) -> None:
+        """On any rank but 0, this never returns: the command itself is rank 0's alone."""
+        if self.parallel is None:
+            if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") == "1":
+                notice("Without --parallel, each rank runs the whole command by itself.")
+            return
+        settings = Settings(**{name: value for name, value in asdict(self).items() if "template" not in name})
+        if settings.place.rank:
+            from ..loader import follow
+
+            label_notices(f"[rank {settings.place.rank}] ")
+            if settings.place.rank == settings.place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one to save
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+            follow(settings)
 
 
 def _variable(setting: str) -> tuple[str, Any]:
@@ -133,6 +154,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def flat(**values: Any) -> None:
         built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
+        if isinstance(model := built.get("model"), ModelFlags):
+            model.follow_unless_first()
         command(**values, **built)
 
     flat.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]

@@ -86,6 +86,7 @@ def can_redraw(file: TextIO) -> bool:
     return file.isatty() and not is_dumb()
 
 
+_label = ""
 _passing = threading.Event()  # set while a passing line is on stderr
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -98,8 +99,13 @@ def _dimmed(text: str) -> str:
     return f"\x1b[2m{inert(text)}\x1b[0m" if can_redraw(sys.stderr) else inert(text)
 
 
+def label_notices(label: str) -> None:
+    global _label
+    _label = label
+
+
 def notice(text: str) -> None:
-    _to_stderr(inert(text) + "\n")
+    _to_stderr(_label + inert(text) + "\n")
 
 
 def aside(text: str) -> None:

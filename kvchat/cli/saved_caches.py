@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..errors import KvchatError, UsageError
+from ..errors import KvchatError, ModelError, UsageError
 from ..machine import format_bytes
 from ..storage import size_of
 from . import transcripts
@@ -52,8 +52,9 @@ def keep_within_budget(path: Path, engine: "Engine", sequence: "Sequence") -> No
             oldest.unlink(missing_ok=True)
         if fits:
             engine._store(path, sequence)
-    except OSError as error:
-        notice(f"Cannot save the KV cache ({error.strerror or error}). Resuming will compute it.")
+    except (OSError, ModelError) as error:
+        reason = (error.strerror or error) if isinstance(error, OSError) else "another rank has ended"
+        notice(f"Cannot save the KV cache ({reason}). Resuming will compute it.")
 
 
 class PromptCache:

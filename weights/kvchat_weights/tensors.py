@@ -108,11 +108,11 @@ class Tensors:
             tensor: Tensor = file.get_tensor(stored_name)
         return tensor[rows] if tensor.ndim == 1 else tensor[rows, columns]
 
-    def head_is_embedding(self) -> bool:
+    def head_is_embedding(self, rows: slice = _ALL) -> bool:
         """A stored head that differs overrules tie_word_embeddings, as in transformers."""
         if self._stored[HEAD] == self._stored[EMBEDDING]:
             return True
-        return self._may_be_tied and self.read(HEAD).float().equal(self.read(EMBEDDING).float())
+        return self._may_be_tied and self.read(HEAD, rows).float().equal(self.read(EMBEDDING, rows).float())
 
     @cached_property
     def identity(self) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UsageError
-from ...plan import BlockMaskView, MaskView, PagedView, Plan, View
+from ...plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
 from ..attention import Attend, prepare_attention
 from ..base import FastPath, Forward
 from ..memory import explain_out_of_memory
@@ -56,11 +56,11 @@ class CudaBackend(TorchBackend):
         names = (*_OP_KERNELS, "quantised product") if self.quantize != "none" else _OP_KERNELS
         return CudaOps(inputs, cache, self.dtype, set(filter(self.trusts, names)))
 
-    def attention(self, view: View, cache: TorchCache) -> Attend:
+    def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
         if isinstance(view, PagedView) and (kernel := self._paged_kernel(view.page_size, cache)):
             table, lengths = view.table.to(self.device).contiguous(), view.lengths.to(self.device)
             return kernel(PagedView(view.page_size, table, lengths, view.counts, view.window))
-        if not isinstance(view, PagedView) and cache.shape.dtype == "q8":
+        if isinstance(view, MaskView | BlockMaskView) and cache.shape.dtype == "q8":
             raise UsageError("On CUDA only the paged kernel reads a q8 cache. Use -s paged, or drop --kv-dtype q8.")
         compiled = isinstance(view, BlockMaskView) and self.compile_flex and self.trusts("flex attention")
         return prepare_attention(view, self.device, compiled)
@@ -78,8 +78,10 @@ class CudaBackend(TorchBackend):
 
         return with_triton if self.trusts("paged attention") else None
 
-    def _stage(self, view: View, rows: int, cache: TorchCache) -> decode.Staged | None:
+    def _stage(self, view: View | PartialView, rows: int, cache: TorchCache) -> decode.Staged | None:
         """None unless this is a decode step that a graph can run."""
+        if self.has_collectives or isinstance(view, PartialView):  # no self-check covers NCCL inside a graph
+            return None
         counts = [row.mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
         refused = cache.shape.dtype == "q8" and not isinstance(view, PagedView)
         if refused or max(counts) > 1 or not self.trusts(_GRAPHS[type(view)]):

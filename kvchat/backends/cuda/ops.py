@@ -1,6 +1,6 @@
 """The reference operations, with a Triton kernel in place of each that has passed its self-check."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -55,3 +55,7 @@ class CudaOps(TorchOps):
     def pick(self, x: Tensor) -> Tensor:
         self._settle()
         return super().pick(x)
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        self._settle()
+        return function(x)

@@ -1,9 +1,11 @@
+from collections.abc import Callable
 from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Bytes = NDArray[np.uint8]
+_Floats = NDArray[np.float32]
 _Indices = NDArray[np.int64]
 
 PANEL: int
@@ -70,6 +72,13 @@ class Program:
         k_norm: Vector | None,
         eps: float,
     ) -> Activation: ...
-    def attend(self, q: Activation, cache: Cache, layer: int, view: int, /) -> Activation: ...
+    def attend(self, q: Activation, cache: Cache, layer: int, view: int, partly: bool = False) -> Activation: ...
     def pick(self, x: Activation, /) -> Activation: ...
-    def run(self, inputs: Pass, result: Activation, out: NDArray[np.float32]) -> None: ...
+    def call(self, number: int, x: Activation, width: int, /) -> Activation: ...
+    def run(
+        self,
+        inputs: Pass,
+        result: Activation,
+        out: _Floats,
+        on_call: Callable[[int, _Floats, _Floats], None] | None = None,
+    ) -> None: ...

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...formats import Weight
 from ...plan import Plan
-from ..base import Backend, CacheShape, Forward, Ops
+from ..base import Backend, BackendOps, CacheShape, Forward
 from ..memory import Arena
 from . import _core
 from ._core import Activation, Matrix, Vector
@@ -16,10 +17,11 @@ from .cache import NativeCache
 from .packing import pack
 
 
-class Recorder(Ops[Activation, Matrix, Vector]):
+class Recorder(BackendOps[Activation, Matrix, Vector]):
     def __init__(self, program: _core.Program, cache: NativeCache, refines_logits: bool) -> None:
         self.program, self.cache, self.refines_logits = program, cache, refines_logits
         self.views: dict[int | None, int] = {}  # window -> number
+        self.functions: list[Callable[[Tensor], Tensor]] = []  # held here, where the garbage collector sees them
 
     def embed(self, table: Matrix) -> Activation:
         return self.program.embed(table)
@@ -43,11 +45,21 @@ class Recorder(Ops[Activation, Matrix, Vector]):
         q_norm, k_norm = norms or (None, None)
         return self.program.rotate_and_store(qkv, angles, self.cache.handle, layer, q_norm, k_norm, eps)
 
-    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
-        return self.program.attend(q, self.cache.handle, layer, self.views.setdefault(window, len(self.views)))
+    def attend(self, q: Activation, layer: int, window: int | None, partly: bool = False) -> Activation:
+        return self.program.attend(q, self.cache.handle, layer, self.views.setdefault(window, len(self.views)), partly)
+
+    def attend_partly(self, q: Activation, layer: int, window: int | None) -> Activation:
+        return self.attend(q, layer, window, partly=True)
 
     def pick(self, x: Activation) -> Activation:
         return self.program.pick(x)
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Activation, width: int) -> Activation:
+        self.functions.append(function)
+        return self.program.call(len(self.functions) - 1, x, width)
+
+    def on_call(self, number: int, x: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+        out[:] = self.functions[number](torch.from_numpy(x)).numpy()
 
 
 class NativeBackend(Backend[Matrix, Vector, NativeCache]):
@@ -84,7 +96,7 @@ class NativeBackend(Backend[Matrix, Vector, NativeCache]):
                 for segment in plan.views[window].segments():
                     inputs.add_segment(number, *segment)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
-            recorder.program.run(inputs, result, logits)
+            recorder.program.run(inputs, result, logits, recorder.on_call)
             return torch.from_numpy(logits)
 
         return replay

@@ -75,4 +75,4 @@ def chat(
             if record.transcript.messages and system != record.transcript.system:
                 notice("--system replaces the saved system prompt.")
             record.transcript.system = system
-        run_chat(session)
+        run_chat(session, under_torchrun=bool(model.parallel))

@@ -67,8 +67,8 @@ class CommandCompleter(Completer):
 
 
 class Editor:
-    def __init__(self, loading: Loading, keeps_history: bool) -> None:
-        self._loading, keys = loading, KeyBindings()
+    def __init__(self, loading: Loading, keeps_history: bool, catches_sigint: bool) -> None:
+        self._loading, self._catches_sigint, keys = loading, catches_sigint, KeyBindings()
 
         @keys.add("escape", "enter")
         def _(event: KeyPressEvent) -> None:
@@ -101,7 +101,7 @@ class Editor:
         """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C or a model that failed to load."""
         try:
             with create_app_session(self._input, self._output), patch_stdout() if self._waiting else nullcontext():
-                return self._session.prompt(pre_run=self._begin_watching)
+                return self._session.prompt(pre_run=self._begin_watching, handle_sigint=self._catches_sigint)
         finally:
             self._output.enable_bracketed_paste()  # what is pasted during a reply is one message too
             self._output.flush()

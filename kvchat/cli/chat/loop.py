@@ -17,10 +17,10 @@ from .keyboard import keys_held_back, read_plainly
 from .session import Session
 
 
-def run_chat(session: Session) -> None:
+def run_chat(session: Session, under_torchrun: bool) -> None:
     interactive = bool(sys.stdin and sys.stdin.isatty())
     try:
-        status = _run_typed(session) if interactive else _run_piped(session)
+        status = _run_typed(session, under_torchrun) if interactive else _run_piped(session)
     finally:
         session.save_cache()
     with suppress(OSError):  # the terminal may have gone
@@ -50,14 +50,17 @@ def _run_piped(session: Session) -> int:
     return 1 if record.behind and record.claim and not record.claim.named_by_date else status
 
 
-def _run_typed(session: Session) -> int:
+def _run_typed(session: Session, under_torchrun: bool) -> int:
     loading = session.loading
-    if not loading.on_disk:  # a download has progress bars of its own
+    # A download has progress bars of its own, and other ranks must not be left waiting to be joined.
+    if under_torchrun or not loading.on_disk:
         loading.wait()
     aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
     recap(session)
     notice("")
-    with _ending_on_signals() as received, _prompt(session) as read:
+    # torchrun passes Ctrl-C on to all ranks, and kills any that go on.
+    ending = ["SIGTERM", "SIGHUP", *(["SIGINT"] if under_torchrun else [])]
+    with _ending_on(ending) as received, _prompt(session, catches_sigint=not under_torchrun) as read:
         while not received:
             try:
                 if (line := read()).strip():
@@ -87,14 +90,14 @@ def _run_and_report(session: Session, line: str) -> None:
 
 
 @contextmanager
-def _prompt(session: Session) -> Iterator[Callable[[], str]]:
+def _prompt(session: Session, catches_sigint: bool) -> Iterator[Callable[[], str]]:
     if is_dumb():
         session.loading.start()
         yield read_plainly
         return
     from .editor import Editor
 
-    editor = Editor(session.loading, keeps_history=session.record.autosave)
+    editor = Editor(session.loading, session.record.autosave, catches_sigint)
     try:
         with keys_held_back():
             yield editor.read
@@ -104,16 +107,18 @@ def _prompt(session: Session) -> Iterator[Callable[[], str]]:
 
 
 @contextmanager
-def _ending_on_signals() -> Iterator[list[int]]:
+def _ending_on(names: list[str]) -> Iterator[list[int]]:
     """A closed window or `kill` stops the reply as Ctrl-C does, which leaves the cache fit to be saved."""
     received: list[int] = []
 
     def interrupt(number: int, frame: object) -> None:
-        if not received:
-            received.append(number)
+        received.append(number)
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if len(received) == 1:
             signal.raise_signal(signal.SIGINT)
 
     with ExitStack() as stack:
-        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
             stack.callback(signal.signal, number, signal.signal(number, interrupt))
         yield received

@@ -108,7 +108,15 @@ void add_segment(Pass& pass, int view, Indices keys, Array<const bool, 3> mask) 
   pass.add_segment(view, mask.shape(1), keys.data(), keys.size(), mask.data(), mask.shape(0), mask.shape(2));
 }
 
-void run(Program& program, const Pass& pass, const Activation& result, Array<float, 2> out) {
+// No copy, so it must not be kept.
+nb::object as_array(Value value, size_t rows) {
+  using View = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+  static float none;  // an array needs an address even if it has no rows
+  return View(rows ? value.row(0) : &none, {rows, size_t(value.width)}, nb::handle(), {int64_t(value.stride), 1})
+      .cast(nb::rv_policy::reference);
+}
+
+void run(Program& program, const Pass& pass, const Activation& result, Array<float, 2> out, nb::handle on_call) {
   require(out.shape(0) == size_t(result.count(pass)) && out.shape(1) == size_t(result.width),
           "the output does not fit the result");
   bool finished;
@@ -117,6 +125,9 @@ void run(Program& program, const Pass& pass, const Activation& result, Array<flo
     finished = program.run(pass, result, out.data(), [] {
       nb::gil_scoped_acquire acquire;
       return PyErr_CheckSignals() != 0;
+    }, [&](int number, int rows, Value in, Value to) {
+      nb::gil_scoped_acquire acquire;
+      on_call(number, as_array(in, rows), as_array(to, rows));
     });
   }
   if (!finished) throw nb::python_error();
@@ -174,8 +185,10 @@ NB_MODULE(_core, m) {
            },
            "qkv"_a, "angles"_a.none(), "cache"_a, "layer"_a, "q_norm"_a.none(), "k_norm"_a.none(), "eps"_a,
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
-      .def("attend", [](Program& p, X q, HeldCache cache, int layer, int view) { return p.attend(q, cache, layer, view); },
-           nb::keep_alive<1, 3>())
+      .def("attend",
+           [](Program& p, X q, HeldCache cache, int layer, int view, bool partly) { return p.attend(q, cache, layer, view, partly); },
+           "q"_a, "cache"_a, "layer"_a, "view"_a, "partly"_a = false, nb::keep_alive<1, 3>())
+      .def("call", &Program::call)
       .def("pick", &Program::pick)
-      .def("run", run, "inputs"_a, "result"_a, "out"_a.noconvert());
+      .def("run", run, "inputs"_a, "result"_a, "out"_a.noconvert(), "on_call"_a.none() = nb::none());
 }

@@ -157,7 +157,7 @@ Activation Program::rotate_and_store(const Activation& qkv, const Activation* an
   return result;
 }
 
-Activation Program::attend(const Activation& q, const Cache& cache, int layer, int view) {
+Activation Program::attend(const Activation& q, const Cache& cache, int layer, int view, bool partly) {
   require(!q.picked && q.width % (cache.heads * cache.head_dim) == 0, "the queries do not fit the cache");
   check_cache(cache, layer);
   checks_.push_back([view, heads = q.width / cache.head_dim](const Pass& pass) {
@@ -165,7 +165,7 @@ Activation Program::attend(const Activation& q, const Cache& cache, int layer, i
     for (const Segment& segment : pass.views[view])
       require(segment.mask_heads == 1 || segment.mask_heads == heads, "a mask does not fit the heads");
   });
-  const Activation result = allocate(q.width, false);
+  const Activation result = allocate(q.width + (partly ? q.width / cache.head_dim : 0), false);
   steps_.push_back([=, in = own(q), out = Value(result)](const Pass& pass) {
     attention(pass.views[view], in, cache, layer, out);
   });
@@ -182,12 +182,23 @@ Activation Program::pick(const Activation& x) {
   return result;
 }
 
-bool Program::run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted) {
+Activation Program::call(int number, const Activation& x, int width) {
+  require(width > 0, "a call's result is empty");
+  const Activation result = allocate(width, x.picked);
+  steps_.push_back([this, number, in = own(x), out = Value(result)](const Pass& pass) {
+    (*on_call_)(number, in.count(pass), in, out);
+  });
+  return result;
+}
+
+bool Program::run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted,
+                  const OnCall& on_call) {
   std::lock_guard lock(pool_.in_use);
   const Value last = own(result);
   for (const Step& check : checks_) check(pass);
   for (const Value& value : values_) value.buffer->reserve(value.count(pass) * value.stride);
   interrupted_ = &interrupted;
+  on_call_ = &on_call;
   next_poll_ = std::chrono::steady_clock::now() + kPollInterval;
   cancelled_ = false;
   for (const Step& step : steps_) {

@@ -71,12 +71,17 @@ class Program {
   Activation linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated, bool refined);
   Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
                               std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
-  Activation attend(const Activation& q, const Cache& cache, int layer, int view);
+  // `partly`: each head's result is followed by the log-sum-exp of its scores.
+  Activation attend(const Activation& q, const Cache& cache, int layer, int view, bool partly);
   Activation pick(const Activation& x);
+  // Leaves one operation to whoever runs the program. Its OnCall runs on the calling thread, and may throw.
+  Activation call(int number, const Activation& x, int width);
+  using OnCall = std::function<void(int number, int rows, Value in, Value out)>;
 
   // Copies `result` to `out`, [rows][width]. `interrupted` is asked many times a second, on the
   // calling thread; returns false if it said yes.
-  bool run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted);
+  bool run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted,
+           const OnCall& on_call);
 
  private:
   using Step = std::function<void(const Pass&)>;
@@ -98,6 +103,7 @@ class Program {
   Buffer shared_scratch_;
 
   const std::function<bool()>* interrupted_ = nullptr;
+  const OnCall* on_call_ = nullptr;
   std::chrono::steady_clock::time_point next_poll_;
   std::atomic<bool> cancelled_{false};
 };

@@ -18,7 +18,7 @@ struct Job {
 };
 
 // Joins the pieces of one row, `distance` floats apart, by their top scores.
-void merge_row(const float* partial, int pieces, size_t distance, int dim, int padded_dim, float* out) {
+void merge_row(const float* partial, int pieces, size_t distance, int dim, int padded_dim, bool partly, float* out) {
   float top = partial[padded_dim], total = 0;
   for (int i = 1; i < pieces; i++) top = std::max(top, partial[i * distance + padded_dim]);
   std::fill_n(out, dim, 0.f);
@@ -29,6 +29,7 @@ void merge_row(const float* partial, int pieces, size_t distance, int dim, int p
   }
   const float scale = total == 0 ? 0 : 1 / total;
   for (int d = 0; d < dim; d++) out[d] *= scale;
+  if (partly) out[dim] = total == 0 ? -__FLT_MAX__ : top + std::log(total);
 }
 
 }  // namespace
@@ -36,6 +37,7 @@ void merge_row(const float* partial, int pieces, size_t distance, int dim, int p
 void Program::attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out) {
   const int dim = cache.head_dim, padded_dim = round_up(dim, kPanel), group = q.width / dim / cache.heads;
   const int queries_per_job = std::max(1, kRowsPerTask / group);
+  const bool partly = out.width > q.width;
 
   std::vector<Job> jobs;
   int most_blocks = 0, most_rows = 0;
@@ -58,8 +60,8 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   const auto merge = [&](const Job& job, const float* partial) {
     for (int row = 0; row < job.queries * group; row++) {
       float* to = out.row(job.segment->first_query + job.first_query + row / group);
-      merge_row(partial + row * (padded_dim + kPanel), splits, partial_size, dim, padded_dim,
-                to + (job.head * group + row % group) * dim);
+      merge_row(partial + row * (padded_dim + kPanel), splits, partial_size, dim, padded_dim, partly,
+                to + (job.head * group + row % group) * (dim + partly));
     }
   };
 

@@ -1,0 +1,70 @@
+"""--parallel sequence: every rank has all the weights, and one slice of each sequence's fixed cache.
+
+    slab    | rank 0: a a a a a a | rank 1: a a A . . . | rank 2: . . . . . . |
+
+Only the owner of a position writes it. Each rank attends over its slice, which gives a result and the log-sum-exp of
+its scores; weighting the results by those is exactly softmax over all keys. An empty slice has the weight 0.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..backends.attention import merge_partial
+from ..backends.base import DTYPES, Activation, CacheShape, Matrix, Vector
+from ..llama import Model
+from ..plan import PartialView, Plan, Segment
+from ..share import part
+from .group import Group
+from .shard import Piece, Shard, Wrapped
+
+
+@dataclass
+class SequenceOps(Wrapped[Activation, Matrix, Vector]):
+    model: Model
+    group: Group
+
+    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
+        config = self.model.config
+        return self.ops.call(self._merge, self.ops.attend_partly(q, layer, window), config.heads * config.head_dim)
+
+    def _merge(self, partial: Tensor) -> Tensor:
+        merged = merge_partial(self.group.stack(partial).unflatten(2, (self.model.config.heads, -1)))
+        return merged[..., :-1].flatten(1).to(DTYPES[self.model.backend.precision])
+
+
+class SequenceShard(Shard):
+    def __init__(self, model: Model, group: Group, shape: CacheShape, slots: int, slabs: int) -> None:
+        super().__init__(shape, slots, group)
+        self._capacity = -(-slots // slabs)
+        self._columns = part(self._capacity, group.ranks, group.rank)
+        self.local = model.backend.allocate(shape, max(slabs * len(self._columns), 1))
+        self._forward = model.backend.capture(lambda ops: model.forward(SequenceOps(ops, model, group)), self.local)
+
+    def _locate(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Which of them this rank owns, and where it would keep each."""
+        slab, column = np.divmod(slots, self._capacity)
+        owned = (column >= self._columns.start) & (column < self._columns.stop)
+        return owned, slab * len(self._columns) + column - self._columns.start
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        for slab in range(start // self._capacity, -(-stop // self._capacity)):
+            begins = slab * self._capacity + self._columns.start
+            first, last = max(start, begins), min(stop, begins + len(self._columns))
+            if first < last:
+                shift = slab * len(self._columns) - begins
+                yield Piece(slice(first - start, last - start), range(first + shift, last + shift))
+
+    def run(self, plan: Plan) -> Tensor:
+        owned, local = self._locate(np.array(plan.slots))
+        slots = np.where(owned, local, self.local.nowhere).tolist()
+        views = {window: PartialView([*map(self._own_keys, view.segments())]) for window, view in plan.views.items()}
+        return self._forward(Plan(plan.tokens, plan.positions, slots, [] if self.group.rank else plan.outputs, views))
+
+    def _own_keys(self, segment: Segment) -> Segment:
+        owned, local = self._locate(segment.slots)
+        masked = owned[len(owned) - segment.mask.shape[2] :]
+        return Segment(local[owned], np.ascontiguousarray(segment.mask[:, :, masked]))

@@ -1,0 +1,91 @@
+"""What the two ways of splitting share: a cache of which each rank holds a part, and operations that can be wrapped."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.base import DTYPES, Activation, BackendOps, Cache, CacheShape, Matrix, Ops, Vector
+from ..plan import Plan
+from .group import Group
+
+
+class Piece(NamedTuple):
+    """A rank's part of a range of slots."""
+
+    within: slice  # of the range
+    local: range  # the slots of its own cache
+
+
+class Shard(Cache):
+    """The whole cache, as every rank sees it. All must make the same calls; rank 0 gives and gets the contents."""
+
+    local: Cache
+    heads = kv_heads = slice(None)  # that this rank holds
+    has_own_heads = True  # False if an earlier rank holds the same
+
+    def __init__(self, shape: CacheShape, slots: int, group: Group) -> None:
+        super().__init__(shape, slots)
+        self.group = group
+
+    @abstractmethod
+    def run(self, plan: Plan) -> Tensor:
+        """The logits, on rank 0."""
+
+    @abstractmethod
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]: ...
+
+    def blank(self, slots: int, layers: slice = slice(None)) -> Tensor:
+        shape, dtype = self.shape, DTYPES.get(self.shape.dtype, torch.float32)
+        return torch.zeros(slots, len(range(shape.layers)[layers]), 2, shape.heads, shape.head_dim, dtype=dtype)
+
+    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+        content = self.blank(stop - start, layers)
+        for within, local in self.pieces(start, stop) if self.has_own_heads else ():
+            content[within, :, :, self.kv_heads] = self.local.read(local.start, local.stop, layers)
+        return self.group.total(content)
+
+    def write(self, start: int, content: Tensor) -> None:
+        content = self.group.broadcast(self.blank(len(content)).copy_(content))
+        for within, local in self.pieces(start, start + len(content)):
+            self.local.write(local.start, content[within, :, :, self.kv_heads])
+
+    def clear(self, start: int, stop: int) -> None:
+        for _, local in self.pieces(start, stop):
+            self.local.clear(local.start, local.stop)
+
+
+@dataclass
+class Wrapped(Ops[Activation, Matrix, Vector]):
+    """A back end's operations, for a subclass to put collectives between. llama.py does not know."""
+
+    ops: BackendOps[Activation, Matrix, Vector]
+
+    def embed(self, table: Matrix) -> Activation:
+        return self.ops.embed(table)
+
+    def angles(self, frequencies: Vector, amplitude: float) -> Activation:
+        return self.ops.angles(frequencies, amplitude)
+
+    def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
+        return self.ops.norm(x, weight, eps)
+
+    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
+        return self.ops.linear(x, matrix, residual)
+
+    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
+        return self.ops.gated_linear(x, matrix)
+
+    def rotate_and_store(
+        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
+    ) -> Activation:
+        return self.ops.rotate_and_store(qkv, angles, layer, norms, eps)
+
+    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
+        return self.ops.attend(q, layer, window)
+
+    def pick(self, x: Activation) -> Activation:
+        return self.ops.pick(x)

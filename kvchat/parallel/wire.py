@@ -1,0 +1,69 @@
+"""A plan as JSON, for the other ranks. A mask travels as the places where it flips, so its size hardly matters."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..plan import BlockMaskView, BlockRow, MaskView, PagedView, PartialView, Plan, View
+
+
+def encode(plan: Plan) -> list[Any]:
+    views = [[window, *_encode_view(view)] for window, view in plan.views.items()]
+    return [plan.tokens, plan.positions, plan.slots, plan.outputs, views]
+
+
+def decode(encoded: list[Any], heads: slice) -> Plan:
+    """Of a mask that differs from head to head, only `heads` are kept."""
+    tokens, positions, slots, outputs, views = encoded
+    return Plan(tokens, positions, slots, outputs, {window: _decode_view(heads, *view) for window, *view in views})
+
+
+def _encode_view(view: View | PartialView) -> list[Any]:
+    if isinstance(view, MaskView):
+        return ["mask", view.slabs, view.counts, _encode_mask(view.mask)]
+    if isinstance(view, PagedView):
+        return ["paged", view.page_size, view.table.tolist(), view.lengths.tolist(), view.counts, view.window]
+    assert isinstance(view, BlockMaskView)
+    return ["blocks", *map(_encode_row, view.rows)]
+
+
+def _decode_view(heads: slice, kind: str, *fields: Any) -> View:
+    if kind == "mask":
+        slabs, counts, mask = fields
+        return MaskView(slabs, counts, _decode_mask(*mask))
+    if kind == "paged":
+        page_size, table, lengths, counts, window = fields
+        return PagedView(page_size, _int32(table), _int32(lengths), counts, window)
+    return BlockMaskView([_decode_row(heads, *row) for row in fields])
+
+
+def _int32(values: list[Any]) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.int32))
+
+
+def _encode_mask(mask: Tensor) -> list[Any]:
+    return [list(mask.shape), np.flatnonzero(np.diff(mask.numpy().ravel(), prepend=False)).tolist()]
+
+
+def _decode_mask(shape: list[int], flips: list[int]) -> Tensor:
+    runs = np.diff([0, *flips, math.prod(shape)])
+    return torch.from_numpy(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(shape))
+
+
+def _encode_row(row: BlockRow) -> list[Any]:
+    """mask_mod is code, so its results go instead."""
+    mask = row.mask
+    lists = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
+    visible = _encode_mask(row.visible(torch.arange(mask.seq_lengths[1])))
+    return [row.slab, mask.BLOCK_SIZE, visible, *(None if each is None else each.tolist() for each in lists)]
+
+
+def _decode_row(heads: slice, slab: int, block_size: list[int], visible: list[Any], *lists: Any) -> BlockRow:
+    from ..backends.flex import table_mask  # imports torch._dynamo, which takes seconds
+
+    tensors = [_decode_mask(*visible)[None], *(_int32(each) for each in lists if each is not None)]
+    own = [each if each.shape[1] == 1 else each[:, heads] for each in tensors]
+    return BlockRow(slab, table_mask(own, (block_size[0], block_size[1])))
