@@ -1,10 +1,12 @@
 """Runs kvchat on a real pseudo-terminal, and reads the screen through a terminal emulator."""
 
+import atexit
 import codecs
 import fcntl
 import json
 import multiprocessing
 import os
+import re
 import select
 import struct
 import sys
@@ -38,7 +40,10 @@ def _run(device, arguments, environment, stdout, launcher):
     sys.argv[1:] = arguments
     from kvchat.cli import main
 
-    main()
+    try:
+        main()
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing skips them
 
 
 class _Screen(pyte.Screen):
@@ -98,8 +103,7 @@ class Terminal:
     @property
     def objects(self):
         """What --json has printed."""
-        starts = (line.partition('{"text":') for line in self.raw.split("\n")[:-1])
-        return [json.loads(start + rest) for _, start, rest in starts if start]
+        return [json.loads(found) for found in re.findall(r'(\{"(?:text|line|sample)":.*\})\r\n', self.raw)]
 
     def wait_until(self, condition, seconds=90):
         deadline = time.monotonic() + seconds

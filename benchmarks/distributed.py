@@ -1,0 +1,92 @@
+"""The tables of docs/distributed.md, with gloo on loopback. Linux only. Run nothing else meanwhile.
+
+python -m benchmarks.distributed [speed|traffic|agreement ...]
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from .features import PASSAGE
+from .running import KVCHAT, header, row, run, smol
+
+
+def command(mode: str | None, ranks: int, *arguments: object) -> list[object]:
+    if mode is None:
+        return [*KVCHAT, *arguments]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", ranks]
+    return [*torchrun, "-m", "kvchat", *arguments, "--parallel", mode]
+
+
+def speed() -> None:
+    header("Model", "Split", "One process, 2 threads", "One process, 1 thread", "2 ranks, 1 thread each")
+    for size, mode, flags in (
+        ("360M", "tensor", ["-s", "paged"]),
+        ("1.7B", "tensor", ["-s", "paged"]),
+        ("360M", "sequence", ["-s", "static-masked", "-c", 8192]),
+    ):
+        arguments = ["compare", "-m", smol(size), *flags, "--prompt-tokens", 256, "-n", 32, "--repeats", 1, "--json"]
+        sides = [command(None, 1, *arguments, "-t", 2), command(None, 1, *arguments, "-t", 1)]
+        sides.append(command(mode, 2, *arguments, "-t", 1))
+        rounds = [[run(side).objects[0]["results"][0] for side in sides] for _ in range(3)]
+        medians = [
+            " / ".join(
+                f"{statistics.median(each[rate] for each in side):.1f}" for rate in ("decode_tok_s", "prefill_tok_s")
+            )
+            for side in zip(*rounds)
+        ]
+        row(size, f"`{mode}`, `{flags[1]}`", *medians)
+
+
+def _watched(arguments: list[object]) -> tuple[int, list[int]]:
+    """Bytes over loopback, and the most memory that each rank was seen to have of its own."""
+    before, peaks = psutil.net_io_counters(pernic=True)["lo"].bytes_sent, {}
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with psutil.Popen(list(map(str, arguments)), **quiet) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, KeyError):
+                for each in process.children() if "--parallel" in arguments else [process]:
+                    rank, memory = int(each.environ().get("RANK", 0)), each.memory_info()
+                    peaks[rank] = max(peaks.get(rank, 0), memory.rss - memory.shared)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.1)
+    return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before, [peaks[rank] for rank in sorted(peaks)]
+
+
+def traffic() -> None:
+    header("Split", "Ranks", "Over loopback, a token", "Private memory of each rank, MB")
+    for mode, ranks in ((None, 1), ("tensor", 2), ("tensor", 3), ("sequence", 2), ("sequence", 3)):
+        arguments = ["complete", "Hello", "-m", smol("360M"), "-s", "static-masked", "-c", 8192, "--ignore-eos"]
+        (few, _), (many, peaks) = (_watched(command(mode, ranks, *arguments, "-n", count)) for count in (1, 101))
+        row(
+            mode or "none",
+            ranks,
+            f"{(many - few) / 100 / 1e3:.0f} kB",
+            ", ".join(f"{each / 1e6:.0f}" for each in peaks),
+        )
+
+
+def agreement() -> None:
+    """Each context puts a slice boundary at position 310, which decoding crosses."""
+    header("Split", "Ranks", "native", "torch")
+    arguments = ["complete", "--raw", PASSAGE, "-m", smol("135M"), "-s", "static-masked", "--kv-dtype", "f32"]
+    arguments += ["--temp", 0, "-n", 40, "--ignore-eos", "--json"]
+    for mode, ranks, context in (("tensor", 2, 620), ("tensor", 3, 465), ("sequence", 2, 620), ("sequence", 3, 465)):
+        worst = []
+        for backend in ("native", "torch"):
+            flags = [*arguments, "-c", context, "--backend", backend]
+            alone, split = (run(command(each, ranks, *flags)).objects[0] for each in (None, mode))
+            assert alone["token_ids"] == split["token_ids"] and len(alone["prompt_ids"]) in range(271, 310)
+            worst.append(f"{max(abs(a - b) for a, b in zip(alone['logprobs'], split['logprobs'])):.6f}")
+        row(mode, ranks, *worst)
+
+
+if __name__ == "__main__":
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
+    for measure in (speed, traffic, agreement):
+        if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
+            measure()

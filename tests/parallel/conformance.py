@@ -1,0 +1,49 @@
+"""For torchrun: the conformance suite, on a model that is split. Arguments: a mode, a back end, a strategy."""
+
+import gc
+import sys
+from unittest.mock import patch
+
+import torch
+
+from kvchat import testing, tiny
+from kvchat.backends.choose import choose_backend
+from kvchat.parallel.group import Group
+from kvchat.parallel.roles import Rank, SplitLlama
+from kvchat.settings import Place
+from kvchat.share import Share
+from kvchat_strategies.block_mask_sliced import BlockMaskSliced
+from tests.support import random_ids, run_through
+
+mode, name, strategy = sys.argv[1:]
+group = Group(Place.from_torchrun())
+if name == "cuda":
+    from kvchat.backends.cuda.backend import CudaBackend
+
+    backend = CudaBackend(torch.device("cpu"), 1, "f32")  # in Triton's interpreter
+else:
+    backend = choose_backend(name, "cpu", 1)
+
+
+def split(checkpoint, backend, keep):
+    share = Share(checkpoint.config, *((group.rank, group.ranks) if mode == "tensor" else ()))
+    rank = Rank(group, mode, checkpoint, backend, share)
+    return rank.follow() if group.rank else SplitLlama(rank)
+
+
+with patch.object(tiny, "load_llama", split):
+    model = tiny.tiny_model(backend)
+
+with patch.object(testing, "tiny_model", lambda backend: model):
+    for check in [testing.prefill_appends] if name == "cuda" else testing.CHECKS:
+        check(strategy, backend)
+
+if strategy == "block-mask-sliced":
+    per_head = BlockMaskSliced(block_size=8, mask_mod=lambda batch, head, query, key: query - key <= 4 * head)
+    caches = (per_head.attach(each, 40, 1, "f32") for each in (model, tiny.reference_model()))
+    torch.testing.assert_close(*(run_through(each, random_ids(30, 60), 3) for each in caches), atol=2e-4, rtol=0)
+
+gc.collect()
+model.with_cache(1, "f32")
+assert len(model._rank._shards) == 1, "caches that nobody uses are still held"
+print("passed")

@@ -1,0 +1,110 @@
+"""Several ranks give one process's answers, and each holds only its part."""
+
+import re
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvchat
+from kvchat.share import Share
+from kvchat.tiny import CONFIG
+from kvchat_weights.config import parse_config
+from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, assert_logprobs_match
+
+pytestmark = pytest.mark.slow
+EXACT = ["--json", "--kv-dtype", "f32", "--temp", 0, "--ignore-eos"]
+
+
+def finished(group):
+    assert [each.status() for each in group] == [0] * len(group), group[0].text
+    assert all("Error" not in each.text and not each.objects for each in group[1:])
+    return group[0]
+
+
+def bytes_by_rank(screen, what):
+    sizes = re.search(rf"{what} ((?:[\d.]+ \w+(?: \+ )?)+)", screen.text)[1].split(" + ")
+    return [float(size.split()[0]) * {"kB": 1e3, "MB": 1e6}[size.split()[1]] for size in sizes]
+
+
+def assert_same(reply, alone, tolerance=0.002):
+    assert reply["token_ids"] == alone["token_ids"]
+    assert reply["logprobs"] == pytest.approx(alone["logprobs"], abs=tolerance)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("mode", ["tensor", "sequence"])
+@pytest.mark.parametrize("real", [False, True])
+def test_ranks_match_one_process_across_slice_boundaries(ranks, cli, uneven, tmp_path, real, mode, count, backend):
+    # Slices end at 24, or at 16 and 32. One row crosses each in its prefill, and the other while decoding.
+    (batch := tmp_path / "batch.txt").write_text(f"{'the ' * 14}the\n{'the ' * 32}the\n")
+    model, kv_heads = (REAL_MODEL, 3) if real else (uneven, 5)
+    flags = ["complete", "--raw", "--batch", batch, "-m", model, "--backend", backend, "-s", "static-masked", *EXACT]
+    flags += ["-c", 48, "-n", 20, "--max-batch", 2]
+    first = finished(ranks(count, *flags, "--parallel", mode))
+    assert [(len(each["prompt_ids"]), len(each["token_ids"])) for each in first.objects] == [(15, 20), (33, 15)]
+    for reply, alone in zip(first.objects, cli(*flags).objects, strict=True):
+        assert_same(reply, alone)
+        assert_logprobs_match(model, reply)
+
+    slot, layers = (30 * 3 * 64 * 8, 212.3e6) if real else (2 * 5 * 12 * 8, 138_240)
+    heads = [(kv_heads // count + (rank < kv_heads % count)) / kv_heads for rank in range(count)]
+    cache, weights = ([1 / count] * count, [1] * count) if mode == "sequence" else (heads, heads)
+    assert bytes_by_rank(first, "cache") == pytest.approx([2 * 48 * slot * part for part in cache], rel=0.04)
+    assert bytes_by_rank(first, "layers") == pytest.approx([layers * part for part in weights], rel=0.02)
+
+
+@pytest.mark.parametrize("quantize", ["q8", "q4"])
+@pytest.mark.parametrize(("backend", "tolerance"), [("torch", 0.002), ("native", 0.15)])  # native rounds activations
+def test_quantised_slices_have_a_single_processes_codes(ranks, cli, uneven, quantize, backend, tolerance):
+    flags = ["complete", "hello", "-m", uneven, "-q", quantize, "--backend", backend, "-n", 4, *EXACT]
+    (alone,) = cli(*flags).objects
+    for stored in (False, True):
+        first = finished(ranks(3, *flags, "--parallel", "tensor"))
+        assert ("Quantising" in first.text) != stored
+        assert_same(first.objects[0], alone, tolerance)
+
+
+@pytest.mark.parametrize("mode", ["tensor", "sequence"])
+def test_a_chat_switches_strategy_and_its_saved_cache_suits_any_number_of_ranks(ranks, cli, uneven, mode):
+    flags = ["-m", uneven, "-c", 200, "-n", 4, *EXACT]
+    (before,) = cli("chat", *flags, stdin="the weather " * 20).objects
+    group = ranks(3, "chat", "--resume", *flags, "--parallel", mode)
+    for strategy in STRATEGIES:
+        group[0].enter(f"/strategy {strategy}")
+        group[0].enter("and?")
+    assert group[0].enter("/compare").count("agrees") == 3 and group[0].leave() == 0
+    replies = [before, *finished(group).objects, *cli("chat", "--resume", *flags, stdin="last").objects]
+    for earlier, reply in pairwise(replies):
+        assert reply["cached_tokens"] >= len(earlier["prompt_ids"])
+        assert_logprobs_match(uneven, reply)
+
+
+@pytest.mark.parametrize("mode", ["tensor", "sequence"])
+def test_compare_samples_drafts_and_a_q8_cache(ranks, cli, uneven, mode):
+    compared = finished(
+        ranks(2, "compare", "--prompt-tokens", 40, "-c", 64, "-n", 3, "--repeats", 1, "--parallel", mode)
+    )
+    assert compared.text.count("agrees") == 3
+    for more in (["--samples", 3, "--temp", 1, "--seed", 0], ["--draft", uneven], ["--kv-dtype", "q8"]):
+        flags = ["complete", "hello", "-m", uneven, "-c", 32, "-n", 12, *EXACT, *more]
+        for pair in zip(finished(ranks(2, *flags, "--parallel", mode)).objects, cli(*flags).objects, strict=True):
+            assert_same(*pair, tolerance=0.02 if "q8" in more else 0.002)
+
+
+@given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 72), st.integers(72, 3000))
+def test_shares_cover_a_model_exactly_once(kv_heads, group, count, inner):
+    shape = {"num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "intermediate_size": inner}
+    config = parse_config(CONFIG | shape | {"vocab_size": 101}, "test")
+    if count > config.heads:
+        with pytest.raises(kvchat.UsageError, match="too few"):
+            Share(config, 0, count)
+        return
+    shares = [Share(config, rank, count) for rank in range(count)]
+    for name, total in (("heads", config.heads), ("inner", inner), ("vocab", 101)):
+        assert [index for each in shares for index in getattr(each, name)] == list(range(total))
+        assert all(getattr(each, name) for each in shares)
+    assert [head for each in shares if each.is_first_with_its_kv_heads for head in each.kv_heads] == [*range(kv_heads)]
+    assert all({head // group for head in each.heads} == set(each.kv_heads) for each in shares)
