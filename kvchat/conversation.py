@@ -43,14 +43,16 @@ class Conversation:
             raise UsageError("The message is empty. Give it some text.")
         return self._answer([*self.messages, {"role": "user", "content": text}], options)
 
-    def _answer(self, messages: Messages, options: Options | None, begun: str = "", sample: int = 0) -> Stream:
+    def _answer(
+        self, messages: Messages, options: Options | None, begun: str = "", sample: int = 0, keeps_part: bool = True
+    ) -> Stream:
         """Replies to the last of `messages`, going on from `begun`. With the reply, they replace the transcript."""
         ids, hidden = self._fit(messages, options, begun)
         reply = self._engine._prompter.reply(ids, options, sample=sample, begun=bool(begun))
         self._sequence = self._engine._claim(self._sequence)
 
         def record(completion: Completion | None) -> None:
-            if completion and (completion.text or completion.finish_reason != "interrupted"):
+            if completion and ((completion.text and keeps_part) or completion.finish_reason != "interrupted"):
                 self.messages[:] = [*messages, {"role": "assistant", "content": begun + completion.text}]
                 self._hidden = hidden
 

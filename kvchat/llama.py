@@ -9,6 +9,7 @@ from torch import Tensor
 from kvchat_weights import Config
 
 from .backends.base import Activation, Backend, Cache, Matrix, Ops, Vector, cache_shape
+from .machine import WORKING_MEMORY
 from .plan import Plan
 
 
@@ -57,6 +58,10 @@ class Llama(Generic[Matrix, Vector]):
         """A new, zeroed cache for that many sequences, and the function from a plan to its logits."""
         cache = self.backend.allocate(cache_shape(self.config, self.backend, kv_dtype), slots)
         return cache, self.backend.capture(self.forward, cache)
+
+    def room_for_cache(self) -> float:
+        """In bytes."""
+        return max(self.backend.free_memory() - WORKING_MEMORY, 0)
 
 
 Model = Llama[Any, Any]

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from .backends.base import AnyBackend
     from .drafting import Drafter
     from .engine import Engine
-    from .llama import Model
     from .prompts import Prompter
     from .share import Share
     from .strategy import Strategy
@@ -58,39 +57,37 @@ def load_engine(settings: Settings) -> "Engine":
     from .engine import Engine
     from .prompts import Prompter
     from .selfcheck import guard
+    from .share import cache_parts
 
-    if settings.parallel:
-        from .parallel.group import Group
-        from .parallel.roles import Rank, SplitCache, SplitLlama, agreement
-
-        group = Group(settings.place)
     backend = _backend(settings)
 
-    def fit(config: "Config", stored_bytes: int = 2) -> tuple[int, int]:
-        length, own = sizing.choose_context(config, settings.context), _share(config, settings).config
-        parts = settings.place.ranks if settings.parallel == "sequence" else config.kv_heads / own.kv_heads
-        room = sizing.room_beside_weights(own, backend, stored_bytes) * parts
-        return length, sizing.choose_batch(
-            cache_shape(config, backend, settings.kv_dtype), length, settings.max_batch, room
-        )
+    def seats(config: "Config", room: float) -> int:
+        shape, length = cache_shape(config, backend, settings.kv_dtype), sizing.choose_context(config, settings.context)
+        return sizing.choose_batch(shape, length, settings.max_batch, room)
+
+    def fit(config: "Config", stored_bytes: int = 2) -> int:
+        """Before any weight is loaded."""
+        sizing.choose_context(config, settings.context)
+        share = _share(config, settings)
+        room = sizing.room_beside_weights(share.config, backend, stored_bytes)
+        return seats(config, room * cache_parts(share, settings.parallel, settings.place.ranks))
 
     with _as_model_errors():
         checkpoint = open_checkpoint(os.fspath(settings.model), approve=fit)
-        prompter = Prompter(checkpoint, fit(checkpoint.config)[0], settings.chat_template, settings.template_variables)
+        config, share = checkpoint.config, _share(checkpoint.config, settings)
+        length = sizing.choose_context(config, settings.context)
+        prompter = Prompter(checkpoint, length, settings.chat_template, settings.template_variables)
         drafter = _load_drafter(settings.draft, prompter, backend)
-        length, seats = fit(checkpoint.config, checkpoint.tensors.item_bytes)
-        share = _share(checkpoint.config, settings)
+        batch = fit(config, checkpoint.tensors.item_bytes)
         guard(backend, share.config, settings.kv_dtype)
-        llama: Model
         if settings.parallel:
-            with group.ordering(checkpoint.name, agreement(checkpoint, backend, settings.parallel)):
-                pass  # they now load too
-            llama = SplitLlama(Rank(group, settings.parallel, checkpoint, backend, share))
+            from .parallel.roles import lead
+
+            split = lead(settings.parallel, checkpoint, backend, share)
+            strategy = chosen.attach(split, length, seats(config, split.room_for_cache()), settings.kv_dtype)
+            log.warning("%s", split.describe())
         else:
-            llama = load_llama(checkpoint, backend)
-    strategy = chosen.attach(llama, length, seats, settings.kv_dtype)
-    if settings.parallel and isinstance(strategy.cache, SplitCache):
-        log.warning("%s", strategy.cache.describe())
+            strategy = chosen.attach(load_llama(checkpoint, backend), length, batch, settings.kv_dtype)
     return Engine(prompter, strategy, drafter, time.perf_counter() - started)
 
 
@@ -98,13 +95,13 @@ def follow(settings: Settings) -> NoReturn:
     """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
     from kvchat_weights import open_checkpoint
 
-    from .parallel.group import Group
+    from .parallel.group import joined
     from .parallel.roles import Rank, agreement, require_agreement
     from .selfcheck import guard
     from .sizing import room_beside_weights
 
     assert settings.parallel
-    group = Group(settings.place)
+    group = joined()
     model, expected = group.next_order()
     backend = _backend(settings)
     with _as_model_errors():

@@ -105,3 +105,8 @@ class Columns:
     def padding(self) -> tuple[int, int]:
         """The zeros to put before and after the activations."""
         return self.own.start - self.held.start, self.held.stop - self.own.stop
+
+
+def cache_parts(share: Share, parallel: str | None, ranks: int) -> float:
+    """How many times larger the whole cache is than this rank's part."""
+    return ranks if parallel == "sequence" else share.whole.kv_heads / len(share.kv_heads)

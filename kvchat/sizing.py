@@ -6,12 +6,11 @@ from kvchat_weights.tensors import parameter_count
 from .backends.base import AnyBackend, CacheShape
 from .errors import ModelError, UsageError
 from .formats import BYTES_PER_WEIGHT
-from .machine import format_bytes
+from .machine import WORKING_MEMORY, format_bytes
 from .strategy import Strategy
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_BATCH = 16
-WORKING_MEMORY = 300e6  # activations, logits and the tokenizer
 
 
 def choose_context(config: Config, context: int | None) -> int:
@@ -34,7 +33,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, stored_bytes: int) 
         largest = free / size("q4") * parameter_count(config) / 1e9
         raise ModelError(
             f"The weights need {format_bytes(needed)}, but {format_bytes(free)} is free on {backend.device}. "
-            + next(fitting, f"Use a model of under {largest:.1f}B with -q q4, or more devices with --parallel tensor.")
+            + next(fitting, f"Use a model of under {largest:.1f}B with -q q4, or more ranks of --parallel tensor.")
         )
     return free - needed - WORKING_MEMORY
 
@@ -53,5 +52,4 @@ def choose_batch(shape: CacheShape, context: int, max_batch: int | None, room: f
 
 def require_cache_fits(strategy: Strategy, max_batch: int) -> None:
     """For a second cache like this strategy's, once the weights are loaded."""
-    room = max(strategy.model.backend.free_memory() - WORKING_MEMORY, 0) / strategy.cache.local_fraction
-    choose_batch(strategy.cache.shape, strategy.context, max_batch, room)
+    choose_batch(strategy.cache.shape, strategy.context, max_batch, strategy.model.room_for_cache())

@@ -228,9 +228,13 @@ class Strategy(ABC):
                 raise UsageError(f"Token ids run from 0 to {self.model.config.vocab_size - 1}. Check the tokenizer.")
         return rows
 
+    @property
+    def _most_tokens_a_pass(self) -> int:
+        return self.model.backend.chunk
+
     def _feed(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Tensor:
         """Packs short rows into one pass and cuts long ones into several, so that memory stays bounded."""
-        chunk = max(self.model.backend.chunk, self.joint_prefix)
+        chunk = max(self._most_tokens_a_pass, self.joint_prefix)
         logits: list[Tensor] = []
         pending: list[Span] = []
         for sequence, row in zip(sequences, rows):
@@ -317,3 +321,8 @@ class SlabStrategy(Strategy):
 
     def reserved_slots(self) -> int:
         return len(self.sequences) * self.context
+
+    @property
+    def _most_tokens_a_pass(self) -> int:
+        """A mask has a byte for each token and slot, and is copied a few times."""
+        return min(self.model.backend.chunk, max((1 << 25) // self.context, 16))

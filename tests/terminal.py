@@ -1,14 +1,11 @@
 """Runs kvchat on a real pseudo-terminal, and reads the screen through a terminal emulator."""
 
-import atexit
 import codecs
-import fcntl
 import json
 import multiprocessing
 import os
 import re
 import select
-import struct
 import sys
 import termios
 import time
@@ -40,10 +37,7 @@ def _run(device, arguments, environment, stdout, launcher):
     sys.argv[1:] = arguments
     from kvchat.cli import main
 
-    try:
-        main()
-    finally:
-        atexit._run_exitfuncs()  # multiprocessing skips them
+    main()
 
 
 class _Screen(pyte.Screen):
@@ -67,7 +61,7 @@ class Terminal:
 
     def __init__(self, *arguments, rows=24, columns=100, environment=(), stdout=None, launcher=None):
         self.master, self._slave = os.openpty()
-        fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        termios.tcsetwinsize(self.master, (rows, columns))
         inherited = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")}
         variables = inherited | {"TERM": "xterm-256color"} | dict(environment)
         self.process = _processes.Process(
@@ -149,6 +143,16 @@ class Terminal:
     @property
     def echoes(self):
         return bool(termios.tcgetattr(self._slave)[3] & termios.ECHO)
+
+    @echoes.setter
+    def echoes(self, on):
+        mode = termios.tcgetattr(self._slave)
+        mode[3] = mode[3] & ~termios.ECHO | termios.ECHO * on
+        termios.tcsetattr(self._slave, termios.TCSANOW, mode)
+
+    def resize(self, rows, columns):
+        """Only the program is told, so that the rows that it writes can be read as they are."""
+        termios.tcsetwinsize(self.master, (rows, columns))
 
     def hang_up(self):
         os.close(self.master)

@@ -92,7 +92,6 @@ class Cache(ABC):
     """Numbered slots, zero at first, in the back end's own layout."""
 
     nowhere = -1  # the slot for a token whose keys and values are not to be kept
-    local_fraction = 1.0  # of its bytes, in this process
 
     def __init__(self, shape: CacheShape, slots: int) -> None:
         self.shape, self.slots = shape, slots

@@ -35,6 +35,8 @@ def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | 
     if name == "cuda" and (problem := cuda_problem()):
         raise ModelError(f"Cannot use --backend cuda: {problem}. See `kvchat doctor`, or drop --backend.")
     wanted = device_name or ("cuda" if name != "native" and torch.cuda.is_available() else "cpu")
+    if wanted == "cuda" and gpu is not None and gpu >= (count := torch.cuda.device_count()) > 0:
+        raise UsageError(f"There are more ranks on this node than its {count} GPUs. Lower --nproc-per-node.")
     device = _device(f"cuda:{gpu}" if wanted == "cuda" and gpu is not None else wanted)
     fastest = {"cuda": "cuda", "cpu": "native"}.get(device.type)
     if name not in ("auto", "torch", fastest):

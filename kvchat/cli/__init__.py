@@ -11,15 +11,15 @@ import typer
 
 from ..errors import KvchatError, UsageError
 from .app import app
-from .chat.loading import LOADING_THREAD
 from .output import notice, set_up_output
+from .ranks import among_ranks
 
 
 def main() -> NoReturn:
     # Importing torch makes a million objects that never die; scanning them often costs 0.3 s.
     gc.set_threshold(200_000)
     status = run(sys.argv[1:])
-    if any(thread.name == LOADING_THREAD for thread in threading.enumerate()):
+    if any(thread.name.startswith("kvchat") for thread in threading.enumerate()):
         os._exit(status)  # an orderly exit beside a thread that is inside torch can crash
     gc.freeze()
     sys.exit(status)
@@ -29,7 +29,8 @@ def run(arguments: list[str]) -> int:
     """Returns the exit status."""
     set_up_output()
     try:
-        return int(app(arguments or ["--help"], prog_name="kvchat", standalone_mode=False) or 0)
+        with among_ranks(arguments):
+            return int(app(arguments or ["--help"], prog_name="kvchat", standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except typer.TyperException as error:

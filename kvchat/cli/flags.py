@@ -3,8 +3,6 @@
 import functools
 import inspect
 import json
-import os
-import signal
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
@@ -14,9 +12,8 @@ import typer
 
 from ..errors import UsageError
 from ..options import Options
-from ..settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
+from ..settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Place, Settings
 from .inputs import as_text, read_text
-from .output import label_notices, notice
 
 if TYPE_CHECKING:
     from ..engine import Engine
@@ -96,18 +93,10 @@ class ModelFlags(MachineFlags):
 
     def follow_unless_first(self) -> None:
         """On any rank but 0, this never returns: the command itself is rank 0's alone."""
-        if self.parallel is None:
-            if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") == "1":
-                notice("Without --parallel, each rank runs the whole command by itself.")
-            return
-        settings = Settings(**{name: value for name, value in asdict(self).items() if "template" not in name})
-        if settings.place.rank:
+        if self.parallel in SPLITS and Place.from_torchrun().rank:
             from ..loader import follow
 
-            label_notices(f"[rank {settings.place.rank}] ")
-            if settings.place.rank == settings.place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one to save
-                signal.signal(signal.SIGINT, signal.SIG_IGN)
-            follow(settings)
+            follow(Settings(**{name: value for name, value in asdict(self).items() if "template" not in name}))
 
 
 def _variable(setting: str) -> tuple[str, Any]:

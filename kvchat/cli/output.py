@@ -130,14 +130,18 @@ def excerpt(text: str, length: int) -> str:
     return line if len(line) <= length else line[: length - 1] + "…"
 
 
-def report_limit(completion: "Completion", context: int, in_chat: bool = False) -> None:
+def report_limit(
+    completion: "Completion",
+    context: int,
+    at_the_end: str = "Raise --context for more.",
+    at_max_tokens: str = "Raise --max-tokens for more.",
+) -> None:
     if completion.finish_reason != "length":
         return
     if len(completion.prompt_ids) + len(completion.token_ids) >= context:
-        where, remedy = f"at the end of the context ({context} tokens)", "Raise --context"
+        notice(f"The reply was cut off at the end of the context ({context} tokens). {at_the_end}")
     else:
-        where, remedy = f"after {len(completion.token_ids)} tokens", "Raise --max-tokens"
-    notice(f"The reply was cut off {where}. {remedy}{', or /continue,' if in_chat else ''} for more.")
+        notice(f"The reply was cut off after {len(completion.token_ids)} tokens. {at_max_tokens}")
 
 
 def write_completion(completion: "Completion", **extra: Any) -> None:

@@ -42,7 +42,9 @@ def beside_conversations() -> list[Path]:
 def keep_within_budget(path: Path, engine: "Engine", sequence: "Sequence") -> None:
     """Losing a cache costs only time, so a failure is a notice."""
     allowed, needed = budget(), len(sequence) * (engine.strategy.cache.shape.slot_bytes + 8) + 1000
-    if needed > allowed > 0:
+    if not allowed:
+        return
+    if needed > allowed:
         notice(f"Not saving the KV cache: {format_bytes(needed)} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")
     fits = needed <= allowed
     try:

@@ -40,9 +40,7 @@ def folder() -> Path:
 
 def path_of(name: str) -> Path:
     if not _NAME.fullmatch(name) or len(name.encode()) > _MOST_NAME_BYTES:
-        raise UsageError(
-            f"{name[:60]!r} cannot name a conversation. Use a few letters, digits, spaces, dots and dashes."
-        )
+        raise UsageError(f"{name[:60]!r} cannot name a conversation. Use a few letters, digits, spaces and . - _.")
     return folder() / f"{name}.json"
 
 

@@ -1,6 +1,5 @@
 """The ranks that torchrun started: rank 0's orders, the collectives of a pass, and how all of them end together."""
 
-import atexit
 import json
 import logging
 import os
@@ -11,7 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -47,19 +47,21 @@ def _threads_that_never_preempt() -> Iterator[None]:
 
 
 class Group:
+    """Leaving it as a context manager ends the other ranks."""
+
     def __init__(self, place: Place) -> None:
         self.rank, self.ranks = place.rank, place.ranks
-        self._usable, self._closing = True, False
+        self.in_step, self._closing = True, False
         with self._explained("Cannot join the other ranks"), _threads_that_never_preempt():
             dist.init_process_group("gloo", timeout=COMPUTE_TIMEOUT)
             self._orders, self._lifeline = (dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT) for _ in range(2))
         self._passes: dist.ProcessGroup | None = None  # None: gloo, as initialised
         watched = [0] if self.rank else range(1, self.ranks)
-        self._watchers = [threading.Thread(target=self._watch, args=[rank], daemon=True) for rank in watched]
+        self._watchers = [
+            threading.Thread(target=self._watch, name="kvchat lifeline", args=[rank], daemon=True) for rank in watched
+        ]
         for watcher in self._watchers:
             watcher.start()
-        if self.rank == 0:
-            atexit.register(self._close)
 
     def compute_on(self, device: torch.device) -> None:
         if device.type == "cuda":
@@ -71,16 +73,16 @@ class Group:
     @contextmanager
     def ordering(self, *order: Any) -> Iterator[None]:
         """On rank 0. The block does its part of the order, and must finish: the other ranks will do theirs."""
-        if not self._usable:
+        if not self.in_step:
             raise ModelError("The ranks are no longer in step. Start them again.")
         text = json.dumps(order, separators=(",", ":")).encode()
         data = np.frombuffer(bytearray((len(text).to_bytes(8) + text).ljust(_ORDER_BYTES)), np.uint8)
         with uninterrupted():
-            self._usable = False
+            self.in_step = False
             for piece in filter(len, (data[:_ORDER_BYTES], data[_ORDER_BYTES:])):
                 self.broadcast(torch.from_numpy(piece))
             yield
-            self._usable = True
+            self.in_step = True
 
     def next_order(self) -> list[Any]:
         data = self.broadcast(torch.empty(_ORDER_BYTES, dtype=torch.uint8)).numpy().tobytes()
@@ -96,7 +98,7 @@ class Group:
         return on_host
 
     def total(self, on_host: Tensor) -> Tensor:
-        """In place."""
+        """The sum over ranks, in place."""
         with self._explained():
             dist.all_reduce(on_host, group=self._orders)
         return on_host
@@ -140,9 +142,7 @@ class Group:
         try:
             yield
         except (RuntimeError, ValueError) as error:
-            for watcher in getattr(self, "_watchers", ()) if self.rank else ():
-                watcher.join(_GRACE_S)  # if rank 0 is leaving, that is no error
-            reason = " ".join(str(error).split())[:200]
+            reason = " ".join(str(error).rpartition("] ")[2].partition(". ")[0].split())[:200]  # less a source line
             raise ModelError(f"{problem} ({reason}).\nSee its messages, then start all ranks again.") from error
 
     # The end. torchrun stops only the ranks on a failed rank's own node, so each rank also watches for itself.
@@ -150,28 +150,45 @@ class Group:
     def _watch(self, rank: int) -> None:
         """Waits on a connection that carries nothing but rank 0's farewell."""
         with suppress(RuntimeError):
-            dist.recv(torch.empty(1), src=rank, group=self._lifeline)
-            self._end_nccl()
+            dist.recv(in_step := torch.empty(1), src=rank, group=self._lifeline)
+            threading.Timer(_GRACE_S, os._exit, [0]).start()
+            self._end_nccl(bool(in_step))
             os._exit(0)
         if self._closing:
             return
-        self._usable = False
+        self.in_step = False
         log.error("Rank %d has ended, so rank %d ends too.", rank, self.rank)
         if self.rank == 0:
             os.kill(os.getpid(), signal.SIGTERM)  # a chat then restores the terminal
             time.sleep(_GRACE_S)
         os._exit(1)
 
-    def _close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.rank:
+            self._watchers[0].join(_GRACE_S)  # rank 0 may be leaving for the same reason, which it reports
+            return
         self._closing = True
         for rank in range(1, self.ranks):
             with suppress(RuntimeError):
-                dist.send(torch.zeros(1), dst=rank, group=self._lifeline)
-        self._end_nccl()
+                dist.send(torch.tensor([float(self.in_step)]), dst=rank, group=self._lifeline)
+        self._end_nccl(self.in_step)
         for watcher in self._watchers:
             watcher.join(_GRACE_S)
         dist.destroy_process_group()
 
-    def _end_nccl(self) -> None:
-        if self._passes:
+    def _end_nccl(self, in_step: bool) -> None:
+        if self._passes is None:
+            return
+        if in_step:
             dist.destroy_process_group(self._passes)
+        else:  # destroying would wait for a collective that some rank will never join
+            self._passes.abort()
+
+
+@cache
+def joined() -> Group:
+    """This process's, as torchrun describes it."""
+    return Group(Place.from_torchrun())

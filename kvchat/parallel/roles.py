@@ -22,9 +22,9 @@ from ..errors import UsageError
 from ..llama import Llama
 from ..machine import format_bytes
 from ..plan import Plan
-from ..share import Share
+from ..share import Share, cache_parts
 from . import wire
-from .group import Group
+from .group import Group, joined
 from .sequence import SequenceShard
 from .shard import Shard
 from .tensor import TensorShard
@@ -34,20 +34,30 @@ class Rank:
     """One rank's weights and shards. Each `_do_` method is an order that all ranks carry out together."""
 
     def __init__(self, group: Group, mode: str, checkpoint: Checkpoint, backend: AnyBackend, share: Share) -> None:
-        self.group, self.mode, self._read = group, mode, Counter[str]()
+        self.group, self.mode, self._share, self._read = group, mode, share, Counter[str]()
         backend.has_collectives = True
         group.compute_on(backend.device)
         self.model = load_llama(checkpoint, backend, share=share, read=self._read)
         self._shards: dict[int, Shard] = {}
+        self.unused: list[int] = []  # on rank 0: shards to free before the next order
 
     def carry_out(self, name: str, *arguments: Any) -> Any:
         return getattr(self, f"_do_{name}")(*arguments)
 
-    def _do_allocate(self, number: int, unused: list[int], slots: int, kv_dtype: str, slabs: int) -> Shard:
-        for each in unused:
-            del self._shards[each]
-        if unused:
-            gc.collect()
+    def _do_free(self, number: int) -> None:
+        del self._shards[number]
+        gc.collect()
+
+    def _do_room(self) -> float:
+        """The bytes of the largest cache whose every part would fit."""
+        backend, rooms = self.model.backend, torch.zeros(self.group.ranks)
+        # All have loaded once this returns, and NCCL has taken its buffers.
+        self.group.sum(torch.zeros(1, device=backend.device)).item()
+        parts = cache_parts(self._share, self.mode, self.group.ranks)
+        rooms[self.group.rank] = self.model.room_for_cache() * parts
+        return float(self.group.total(rooms).min())
+
+    def _do_allocate(self, number: int, slots: int, kv_dtype: str, slabs: int) -> Shard:
         kind = TensorShard if self.mode == "tensor" else SequenceShard
         shape = cache_shape(self.model.config, self.model.backend, kv_dtype)
         self._shards[number] = kind(self.model, self.group, shape, slots, slabs)
@@ -68,14 +78,16 @@ class Rank:
     def _do_copy(self, number: int, source: int, target: int, count: int) -> None:
         self._shards[number].copy(source, target, count)
 
-    def _do_measure(self, number: int) -> Tensor:
+    def _do_measure(self) -> Tensor:
         """Bytes, as [layers, embeddings and cache, ranks]."""
-        local, table = self._shards[number].local, torch.zeros(3, self.group.ranks, dtype=torch.int64)
-        sizes = self._read["layers"], self._read["embeddings"], local.slots * local.shape.slot_bytes
-        table[:, self.group.rank] = torch.tensor(sizes)
+        table = torch.zeros(3, self.group.ranks, dtype=torch.int64)
+        cached = sum(each.local.slots * each.local.shape.slot_bytes for each in self._shards.values())
+        table[:, self.group.rank] = torch.tensor([self._read["layers"], self._read["embeddings"], cached])
         return self.group.total(table)
 
     def order(self, *order: Any, unsent: tuple[Any, ...] = ()) -> Any:
+        while self.unused and order[0] != "free":
+            self.order("free", self.unused.pop())
         with self.group.ordering(*order):
             return self.carry_out(*order, *unsent)
 
@@ -91,7 +103,6 @@ class SplitCache(Cache):
     def __init__(self, rank: Rank, number: int, shard: Shard) -> None:
         super().__init__(shard.shape, shard.slots)
         self._rank, self._number = rank, number
-        self.local_fraction = shard.local.slots * shard.local.shape.slot_bytes / (self.slots * self.shape.slot_bytes)
 
     def run(self, plan: Plan) -> Tensor:
         logits: Tensor = self._rank.order("run", self._number, wire.encode(plan))
@@ -105,15 +116,11 @@ class SplitCache(Cache):
         self._rank.order("write", self._number, start, len(content), unsent=(content,))
 
     def clear(self, start: int, stop: int) -> None:
-        self._rank.order("clear", self._number, start, stop)
+        if self._rank.group.in_step:  # else this is the clean-up after a failed pass, whose own error matters
+            self._rank.order("clear", self._number, start, stop)
 
     def copy(self, source: int, target: int, count: int) -> None:
         self._rank.order("copy", self._number, source, target, count)
-
-    def describe(self) -> str:
-        table = zip(("layers", "embeddings", "cache"), self._rank.order("measure", self._number).tolist())
-        sizes = "; ".join(f"{name} {' + '.join(map(format_bytes, row))}" for name, row in table)
-        return f"{self._rank.group.ranks} ranks, split by {self._rank.mode}: {sizes}."
 
 
 class SplitLlama(Llama[Any, Any]):
@@ -121,13 +128,28 @@ class SplitLlama(Llama[Any, Any]):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(**vars(rank.model))
-        self._rank, self._numbers, self._unused = rank, itertools.count(), list[int]()
+        self._rank, self._numbers = rank, itertools.count()
 
     def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Tensor]]:
-        number, unused = next(self._numbers), [self._unused.pop() for _ in range(len(self._unused))]
-        cache = SplitCache(self._rank, number, self._rank.order("allocate", number, unused, slots, kv_dtype, sequences))
-        weakref.finalize(cache, self._unused.append, number)  # an order from here could land inside another
+        number = next(self._numbers)
+        cache = SplitCache(self._rank, number, self._rank.order("allocate", number, slots, kv_dtype, sequences))
+        weakref.finalize(cache, self._rank.unused.append, number)  # an order from here could land inside another
         return cache, cache.run
+
+    def room_for_cache(self) -> float:
+        return float(self._rank.order("room"))
+
+    def describe(self) -> str:
+        table = zip(("layers", "embeddings", "cache"), self._rank.order("measure").tolist())
+        sizes = "; ".join(f"{name} {' + '.join(map(format_bytes, row))}" for name, row in table)
+        return f"{self._rank.group.ranks} ranks, split by {self._rank.mode}: {sizes}."
+
+
+def lead(mode: str, checkpoint: Checkpoint, backend: AnyBackend, share: Share) -> SplitLlama:
+    """Has the other ranks load their shares, while it loads its own."""
+    with joined().ordering(checkpoint.name, agreement(checkpoint, backend, mode)):
+        pass  # loading needs no collective, so Ctrl-C may stop it
+    return SplitLlama(Rank(joined(), mode, checkpoint, backend, share))
 
 
 def agreement(checkpoint: Checkpoint, backend: AnyBackend, mode: str) -> dict[str, str]:

@@ -28,7 +28,7 @@ def chat(cli):
         ("/set temprature 1", "Did you mean temperature?"),
         ("/set temperature nan", "0 or more"),
         ("/set top-k 1.5", "whole number"),
-        ("/set top-p", "a number"),
+        ("/set top-p high", "a number"),
         ('/set stop ["a", 1]', "stop string"),
         ("/load ../../etc/passwd", "cannot name"),
         ("/save /tmp/x", "cannot name"),
@@ -53,6 +53,20 @@ def test_retry_draws_again_and_undo_takes_the_turn_back(chat, saved):
     first, retried, undone, again = chat("hello", "/retry", "wrong", "/undo", "//right", flags=["--temp", 2]).objects
     assert first["prompt_ids"] == retried["prompt_ids"] and first["token_ids"] != retried["token_ids"]
     assert saved() == ["hello", retried["text"], "/right", again["text"]] and undone["text"] not in saved()
+
+
+def test_retry_draws_anew_in_a_later_run_too(chat):
+    replies = (
+        chat("hello", "/retry", flags=["--temp", 2]).objects + chat(" /retry", flags=["--resume", "--temp", 2]).objects
+    )
+    assert len({tuple(reply["token_ids"]) for reply in replies}) == 3
+
+
+def test_a_full_context_suggests_only_what_can_work(chat, parrot):
+    assert "/continue" not in chat("hi", flags=["-c", 64, "-n", 99]).err
+    model = parrot("again ", "more ", endless=True)
+    outcome = chat("hi", "/set max-tokens 999", "more", "/continue", flags=["-c", 200, "-m", model])
+    assert outcome.err.count("/continue drops older turns") == 1 and outcome.status == 0
 
 
 def test_continue_extends_the_same_reply(cli, parrot, saved):

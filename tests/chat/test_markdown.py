@@ -30,7 +30,13 @@ def plain(*chunks, **options):
         "2*3*4 and x**2 + y**2",
         "a * b * c",
         "__init__.py",
-        "snake_case_name",
+        "snake_case_name and _private_var_",
+        "rm *.c, *.h src/*/lib/**/*.py",
+        "int *a, *b; match .* or .*",
+        "f(*args, **kwargs)",
+        ">>> print(1)",
+        ">= 5 items",
+        "+ added",
         r"\(x\) \[y\]",
         "[docs](https://example.org)",
         "#include <x>",
@@ -40,6 +46,19 @@ def plain(*chunks, **options):
 )
 def test_what_is_not_emphasis_stays_as_written(line):
     assert plain(line) == [line]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["*a*", "**Note:** x", "**bold**face", "***both***", "**a *b* c**", "(*so, so.*)", "这是**重点**内容", "**`x`**"],
+)
+def test_emphasis_loses_its_stars(line):
+    assert plain(line) == [re.sub("[*`]", "", line)] and render(line)[0].spans
+
+
+def test_fences_in_lists_pipes_in_code_tabs_and_crlf():
+    assert plain("- ```make\r\n\tcc\r\n```\r\n**a**") == ["- ─── make", "\tcc", "───", "a"]
+    assert plain("| a | b |\n|-|-|\n| `x|y` | z |")[2] == "x|y   z"
 
 
 def test_blocks():

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -146,6 +147,20 @@ def test_no_save_changes_nothing_unless_told_to_save(chat, saved, folder):
     chat("--no-save", "--save", "c").assert_refused(2, "contradict")
 
 
+def test_leaving_never_claims_that_unsaved_turns_are_saved(chat, saved, monkeypatch):
+    outcome = chat("--no-save", stdin="one\n/save kept\ntwo\n/clear")
+    assert "are not saved" in outcome.err and "is saved as" not in outcome.err
+    failures = [OSError(errno.ENOSPC, "No space left on device")]
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=[*failures, None]))
+    assert "is saved as later" in chat("--save", "later", stdin="one\n/clear").err and saved("later")[0] == "one"
+
+
+def test_a_model_is_recorded_only_once_it_has_answered(chat, folder, editable, tiny):
+    chat("--save", "a")
+    chat("-m", editable, stdin="/load a\n/set top-k 3")
+    assert json.loads((folder / "a.json").read_text())["model"] == str(tiny)
+
+
 def test_conversations_are_listed_and_deleted(chat, cli, folder):
     chat("--resume").assert_refused(2, "no saved conversation")
     for name in ("trip", "work"):
@@ -163,6 +178,8 @@ def test_saved_caches_keep_to_their_budget(chat, folder, monkeypatch):
     for name in "bc":
         chat("--save", name, stdin="q" * 500)
     assert sorted(path.stem for path in folder.glob("*.safetensors")) == ["b", "c"]
+    monkeypatch.setenv("KVCHAT_KV_BUDGET_MB", "0")
+    assert chat("--resume", "a").status == 0 and len(list(folder.glob("*.safetensors"))) == 2
     monkeypatch.setenv("KVCHAT_KV_BUDGET_MB", "0.001")
     assert "Not saving the KV cache" in chat("--save", "d").err and not list(folder.glob("*.safetensors"))
     assert len(list(folder.glob("*.json"))) == 4

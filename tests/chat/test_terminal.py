@@ -114,6 +114,29 @@ def test_ctrl_c_closes_a_reply_or_clears_the_line_and_ctrl_d_exits(terminal, par
     assert question == "go" and reply.count("once more") - screen.text.count("once more") in (0, 1)
 
 
+def test_ctrl_c_during_a_retry_keeps_the_earlier_reply(terminal, parrot, saved):
+    screen = terminal("chat", "-m", parrot("again ", "once more\n", endless=True), "-c", 100_000, "-n", 1)
+    screen.enter("go")
+    screen.enter("/set max-tokens default")
+    screen.type("/retry\r")
+    screen.wait_for("once more")
+    screen.type(CTRL_C)
+    screen.wait_for("earlier reply stands")
+    assert saved() == ["go", "again "]
+
+
+def test_a_reply_adapts_to_a_narrower_window_and_outlasts_a_suspension(terminal, parrot):
+    screen = terminal("chat", "-m", parrot("again ", "more ", endless=True), "-c", 100_000)
+    screen.wait_for_prompt()
+    screen.type("go\r")
+    screen.wait_for("more", 50)
+    screen.resize(24, 30)
+    screen.wait_until(lambda: screen.lines.count("again more again more again") > 3)
+    screen.raw, screen.echoes = "", True  # as a shell leaves it
+    os.kill(screen.process.pid, signal.SIGCONT)
+    screen.wait_until(lambda: "\x1b[?2004h" in screen.raw and not screen.echoes)
+
+
 def test_what_is_typed_or_pasted_during_a_reply_waits_for_the_prompt(terminal, parrot, saved):
     screen = terminal("chat", "-m", parrot("again ", "once more\n", endless=True), "-n", 3000)
     screen.wait_for_prompt()

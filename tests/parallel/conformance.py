@@ -8,15 +8,14 @@ import torch
 
 from kvchat import testing, tiny
 from kvchat.backends.choose import choose_backend
-from kvchat.parallel.group import Group
+from kvchat.parallel.group import joined
 from kvchat.parallel.roles import Rank, SplitLlama
-from kvchat.settings import Place
 from kvchat.share import Share
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from tests.support import random_ids, run_through
 
 mode, name, strategy = sys.argv[1:]
-group = Group(Place.from_torchrun())
+group = joined()
 if name == "cuda":
     from kvchat.backends.cuda.backend import CudaBackend
 
@@ -44,6 +43,6 @@ if strategy == "block-mask-sliced":
     torch.testing.assert_close(*(run_through(each, random_ids(30, 60), 3) for each in caches), atol=2e-4, rtol=0)
 
 gc.collect()
-model.with_cache(1, "f32")
-assert len(model._rank._shards) == 1, "caches that nobody uses are still held"
-print("passed")
+assert model.describe().endswith("cache 0 B + 0 B + 0 B."), "caches that nobody uses are still held"
+with group:
+    print("passed")

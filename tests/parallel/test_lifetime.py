@@ -1,6 +1,7 @@
 """How ranks start and end, with torchrun and without its help."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -92,7 +93,7 @@ def test_when_a_rank_dies_the_others_end(ranks, parrot, victim, busy):
     for screen in group:
         screen.status()
         assert "Traceback" not in screen.text and "unexpected" not in screen.text
-    assert group[0].status() != 0 and group[0].echoes and "has ended" in group[0].text
+    assert group[0].status() != 0 and group[0].echoes and re.search("has ended|Lost contact", group[0].text)
 
 
 def test_an_idle_chat_outlasts_the_timeout_of_a_pass(ranks):
@@ -114,12 +115,39 @@ def test_an_idle_chat_outlasts_the_timeout_of_a_pass(ranks):
     [
         (["-m", "/no/such/model"], 1, "no folder"),
         (["-c", 4], 2, "context of 4"),
+        (["--file", "/no/such/file"], 2, "Cannot read"),
+        (["--colour"], 2, "--colour"),
+        (["-q", "q9"], 2, "q9"),
         (["-s", "paged:page_size=9999"], 2, "Lower"),
     ],
 )
 def test_a_mistake_is_reported_once_and_ends_all_ranks(ranks, arguments, status, words):
     first, second = ranks(2, "complete", "hello", "--parallel", "tensor", *arguments)
     assert (first.status(), second.status()) == (status, 0) and words in first.text and "Error" not in second.text
+
+
+def test_a_mistake_on_another_rank_ends_rank_0(ranks):
+    first, second = ranks(2, "complete", "hello", "--parallel", "tensor", only_last=["--colour"])
+    assert second.status() == 2 and "--colour" in second.text and first.status() != 0
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "words"),
+    [
+        (0, "TorchOps.pick = lambda *a: exec('raise torch.OutOfMemoryError')", "Lower --context"),
+        (1, "Llama.room_for_cache = lambda model: 1000", "would fit"),
+    ],
+)
+def test_a_rank_without_memory_ends_the_chat_with_the_remedy(ranks, rank, fault, words):
+    script = (
+        "import os, torch, kvchat.cli; from kvchat.llama import Llama; from kvchat.backends.reference import TorchOps\n"
+        f"if os.environ['RANK'] == '{rank}': {fault}\n"
+        "kvchat.cli.main()"
+    )
+    flags = ["--parallel", "sequence", "-s", "static-masked", "--backend", "torch"]
+    first, second = ranks(2, "chat", *flags, launcher=[sys.executable, "-c", script])
+    first.type("hello\r")
+    assert (first.status(), second.status()) == (1, 0) and words in first.text and "in step" not in first.text
 
 
 def test_nodes_that_disagree_are_refused(ranks, tiny):

@@ -5,7 +5,6 @@ import gc
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...errors import UsageError
 from .. import transcripts
@@ -55,7 +54,7 @@ def command(usage: str, choices: Callable[[], Iterable[str]] = tuple) -> Callabl
 def run_line(session: Session, line: str) -> None:
     name, argument = (*line.split(maxsplit=1), "")[:2]
     found = COMMANDS.get(name)
-    if not line.startswith("/") or ("\n" in line.strip() and not found):  # pasted code may begin with a comment
+    if not found and (not line.startswith("/") or "\n" in line.strip()):  # pasted code may begin with a comment
         return session.send(line)
     if line.startswith("//"):
         return session.send(line[1:])
@@ -76,6 +75,8 @@ def recap(session: Session) -> None:
     if transcript.messages:
         question, reply = (message["content"] for message in transcript.messages[-2:])
         changed = f", with {settings.describe(transcript.settings)}" if transcript.settings else ""
+        if transcript.system is not None:
+            aside(f"System prompt: {excerpt(transcript.system, width() - 16)}")
         aside(f"Going on after turn {transcript.turns}{changed}:")
         aside(f"> {excerpt(question, width() - 3)}\n{excerpt(reply, 3 * width() - 1)}")
 
@@ -89,8 +90,7 @@ def _help(session: Session) -> None:
 @command("/clear")
 def _clear(session: Session) -> None:
     """Start a new conversation, with the same settings."""
-    name = session.record.name
-    session.clear()
+    name = session.clear()
     aside(f"A new conversation. The old one is saved as {name}." if name else "A new conversation.")
 
 
@@ -107,12 +107,13 @@ def _system(session: Session, text: str) -> None:
 @command("/set [NAME VALUE]", lambda: settings.PARSERS)
 def _set(session: Session, text: str) -> None:
     """Show or change sampling; `default` undoes a change."""
-    if text:
-        name, value = settings.parse(text)
-        session.change_setting(name, value)
-        return aside(settings.describe({name: value}))
-    resolved = session.options.with_defaults(session.engine._prompter.checkpoint.generation)
-    return notice(settings.describe(vars(resolved), separator="\n"))
+    name, value = settings.split(text) if text else (None, "")
+    if name and value:
+        changed = {name: settings.parse(name, value)}
+        session.change_setting(name, changed[name])
+        return aside(settings.describe(changed))
+    resolved = vars(session.options.with_defaults(session.engine._prompter.checkpoint.generation))
+    return notice(settings.describe({name: resolved[name]} if name else resolved, separator="\n"))
 
 
 @command("/retry")
@@ -169,7 +170,7 @@ def _load(session: Session, name: str) -> None:
 def _export(session: Session, text: str) -> None:
     """Write the conversation as Markdown, or as .json."""
     session.turns_so_far("export")
-    path = files.typed_path(text) if text else Path(f"{session.record.name or 'chat'}.md")
+    path = files.typed_path(text) if text else files.unused_path(session.record.name or "chat")
     files.export(session.transcript, path)
     aside(f"Wrote {path}.")
 

@@ -31,12 +31,15 @@ class Display:
                 write(text)
         return None
 
-    def finish(self, completion: "Completion", engine: "Engine") -> None:
+    def finish(self, completion: "Completion", engine: "Engine", has_older_turns: bool) -> None:
         if self.as_json and completion.finish_reason != "interrupted":
             write_completion(completion)
         elif not self.as_json and not self.markdown:
             write_line()
-        report_limit(completion, engine.strategy.context, in_chat=True)
+        at_end = (
+            "/continue drops older turns for more." if has_older_turns else "Resume with a larger --context for more."
+        )
+        report_limit(completion, engine.strategy.context, at_end, "Use /continue, or /set max-tokens, for more.")
         if sys.stderr.isatty():
             aside(status_line(completion, engine.strategy.context))
 

@@ -1,5 +1,6 @@
 """Files that come into a chat with /file, and go out with /export."""
 
+import itertools
 import json
 import os
 import re
@@ -42,6 +43,11 @@ def require_room(engine: "Engine", path: Path, attachments: list[str]) -> int:
     except CacheFullError as error:
         raise CacheFullError(f"{path.name} is not attached. {error}") from error
     return len(ids)
+
+
+def unused_path(stem: str) -> Path:
+    paths = (Path(f"{stem}-{number}.md" if number > 1 else f"{stem}.md") for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def export(transcript: Transcript, path: Path) -> None:

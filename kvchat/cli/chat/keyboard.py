@@ -2,11 +2,17 @@
 
 import os
 import select
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ..output import is_dumb
+
+_MARK_PASTES = b"\x1b[?2004h"
 _PASTE_GAP_S = 0.03
+resumed = threading.Event()  # set after Ctrl-Z and `fg`, for whoever draws
 
 
 @contextmanager
@@ -26,6 +32,27 @@ def keys_held_back() -> Iterator[None]:
     finally:
         with suppress(termios.error):  # the terminal may have gone
             termios.tcsetattr(0, termios.TCSANOW, before)
+
+
+@contextmanager
+def kept_through_suspension() -> Iterator[None]:
+    """After Ctrl-Z, the shell hands the terminal back in its own mode."""
+    if sys.platform == "win32" or is_dumb():
+        yield
+        return
+    import termios
+
+    def resume(number: int, frame: object) -> None:
+        with suppress(termios.error, OSError):  # a closing terminal sends this signal too
+            termios.tcsetattr(0, termios.TCSANOW, mode)
+            os.write(1 if os.isatty(1) else 2, _MARK_PASTES)
+        resumed.set()
+
+    mode, previous = termios.tcgetattr(0), signal.signal(signal.SIGCONT, resume)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCONT, previous)
 
 
 def read_plainly() -> str:

@@ -12,8 +12,6 @@ from ..progress import activity
 if TYPE_CHECKING:
     from ...engine import Engine
 
-LOADING_THREAD = "kvchat loading"
-
 
 class Loading:
     def __init__(self, model: str, load: Callable[[], "Engine"]) -> None:
@@ -48,7 +46,7 @@ class Loading:
     def start(self) -> None:
         if not self._started:
             self._started = True
-            threading.Thread(target=self._run, name=LOADING_THREAD, daemon=True).start()
+            threading.Thread(target=self._run, name="kvchat loading", daemon=True).start()
 
     def _run(self) -> None:
         try:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import typer
 
-from ...errors import KvchatError, UsageError
+from ...errors import KvchatError, ModelError, UsageError
 from ..inputs import as_text, read_lines
 from ..output import aside, is_dumb, notice
 from .commands import EndOfChat, recap, run_line
-from .keyboard import keys_held_back, read_plainly
+from .keyboard import kept_through_suspension, keys_held_back, read_plainly
 from .session import Session
 
 
@@ -22,11 +22,12 @@ def run_chat(session: Session, under_torchrun: bool) -> None:
     try:
         status = _run_typed(session, under_torchrun) if interactive else _run_piped(session)
     finally:
-        session.save_cache()
+        session.leave()
+    record = session.record
+    # Only a script that named its conversation counts on finding it.
+    if not interactive and record.autosave and record.behind and record.claim and not record.claim.named_by_date:
+        status = 1
     with suppress(OSError):  # the terminal may have gone
-        if session.attachments:
-            notice(f"Never sent, since no message followed: {', '.join(session.attachments)}.")
-        record = session.record
         if interactive and record.autosave and not record.behind and (name := record.name):
             aside(f"Saved. To go on: kvchat chat --resume {shlex.quote(name)}")
     raise typer.Exit(status)
@@ -45,14 +46,12 @@ def _run_piped(session: Session) -> int:
         except UsageError as error:
             notice(f"Error: {error}")
             status = 2
-    # Only a script that named its conversation counts on finding it.
-    record = session.record
-    return 1 if record.behind and record.claim and not record.claim.named_by_date else status
+    return status
 
 
 def _run_typed(session: Session, under_torchrun: bool) -> int:
     loading = session.loading
-    # A download has progress bars of its own, and other ranks must not be left waiting to be joined.
+    # A download has progress bars of its own, and a rank's GPU is a setting of the thread that loads.
     if under_torchrun or not loading.on_disk:
         loading.wait()
     aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
@@ -64,7 +63,7 @@ def _run_typed(session: Session, under_torchrun: bool) -> int:
         while not received:
             try:
                 if (line := read()).strip():
-                    _run_and_report(session, line)
+                    _run_and_report(session, line, under_torchrun)
             except (EOFError, EndOfChat):
                 break
             except KeyboardInterrupt:
@@ -77,13 +76,16 @@ def _run_typed(session: Session, under_torchrun: bool) -> int:
     return 128 + received[0] if received else 0
 
 
-def _run_and_report(session: Session, line: str) -> None:
+def _run_and_report(session: Session, line: str, under_torchrun: bool) -> None:
+    last = session.last
     try:
-        run_line(session, as_text(line, "The message"))
+        with kept_through_suspension():
+            run_line(session, as_text(line, "The message"))
     except KeyboardInterrupt:
-        pass
+        if session.last is last:  # else the status line says so
+            aside("Stopped. Up brings the line back.")
     except KvchatError as error:
-        if session.loading.failed:
+        if session.loading.failed or (under_torchrun and isinstance(error, ModelError)):  # ranks fall out of step
             raise
         notice(f"Error: {error}")
     notice("")

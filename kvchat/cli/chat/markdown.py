@@ -14,9 +14,9 @@ from rich.text import Text
 from ..output import inert
 from .styling import Highlighter, inline, table_rows
 
-_FENCE = re.compile(r"(?P<indent> *)(?P<marker>`{3,}(?=[^`]*$)|~{3,}) *(?P<language>.*)")
+_FENCE = re.compile(r"(?P<indent> *(?:[-*+] +|\d{1,9}[.)] +)?)(?P<marker>`{3,}(?=[^`]*$)|~{3,}) *(?P<language>.*)")
 _RULE = re.compile(r" *([-*_])( *\1){2,} *")
-_LINE = re.compile(r"(?P<quotes>(?:> ?)*)(?P<indent> *)(?:(?P<heading>#{1,6}) +|(?P<bullet>[-*+]|\d{1,9}[.)]) +)?")
+_LINE = re.compile(r"(?P<quotes>(?:> |>$)*)(?P<indent> *)(?:(?P<heading>#{1,6}) +|(?P<bullet>[-*+]|\d{1,9}[.)]) +)?")
 _BREAK = re.compile(r"(?= |</think>)")
 _THINK, _THOUGHT = "<think>", "</think>"
 _ROWS_A_PIECE, _MOST_TABLE_ROWS, _LONGEST_TABLE_ROW = 4, 50, 2000
@@ -35,17 +35,21 @@ class MarkdownStream:
     """Its fields are replaced and never changed, so that a shallow copy can look ahead."""
 
     def __init__(self, terminal: Console) -> None:
-        self._terminal, self._width = terminal, max(terminal.width - 1, 4)
+        self._terminal = terminal
+        self.fit_width()
         self._source = ""  # of the open line, not yet taken
         self._line: _Line | None = None
         self._fence, self._code = "", Highlighter("")
         self._table: tuple[str, ...] = ()
         self._reasoning = False
 
+    def fit_width(self) -> None:
+        self._width = max(self._terminal.width - 1, 4)
+
     def feed(self, text: str) -> list[Text]:
         """The rows that have become final. Only a line of code may be wider than the terminal."""
         rows: list[Text] = []
-        for index, part in enumerate(inert(text).replace("\t", "    ").split("\n")):
+        for index, part in enumerate(inert(text).split("\n")):
             if index:
                 rows += self._take(len(self._source), ends=True)
             self._source += part
@@ -62,7 +66,9 @@ class MarkdownStream:
         ahead._table = ()  # until a table ends, the widths of its columns are unknown
         rows = [Text(line, "dim") for line in self._table[-_ROWS_A_PIECE:]] + ahead.finish()
         return [
-            part for row in rows for part in (self._wrapped(row, self._width) if row.cell_len > self._width else [row])
+            part
+            for row in rows
+            for part in (self._wrapped(row, self._width) if row.cell_len > self._width or "\t" in row else [row])
         ]
 
     def skip(self, text: str) -> None:
@@ -85,7 +91,8 @@ class MarkdownStream:
 
     def _take(self, length: int, ends: bool) -> list[Text]:
         piece, self._source = self._source[:length], self._source[length:]
-        return self._rows(piece, ends)
+        piece = piece.removesuffix(inert("\r")) if ends else piece
+        return self._rows(piece if self._fence else piece.replace("\t", "    "), ends)
 
     def _rows(self, piece: str, ends: bool) -> list[Text]:
         if ends and self._starts_table_row(piece):
@@ -112,7 +119,9 @@ class MarkdownStream:
 
     def _cross_fence(self, fence: re.Match[str]) -> Text | None:
         """None if the line is only code that looks like a fence."""
-        if self._fence and (fence["language"].strip() or not fence["marker"].startswith(self._fence)):
+        if self._fence and (
+            fence["language"].strip() or fence["indent"].strip() or not fence["marker"].startswith(self._fence)
+        ):
             return None
         self._fence, self._code = "" if self._fence else fence["marker"], Highlighter(fence["language"])
         return Text(f"{fence['indent']}─── {fence['language']}".rstrip(), "dim")
@@ -129,7 +138,7 @@ class MarkdownStream:
         """Returns what follows its markers."""
         start = _LINE.match(piece)
         assert start
-        bullet = "" if not start["bullet"] else "• " if start["bullet"] in "-*+" else f"{start['bullet']} "
+        bullet = "" if not start["bullet"] else "• " if start["bullet"] in "-*" else f"{start['bullet']} "
         margin = Text.assemble(("▌ " * start["quotes"].count(">"), "dim"), start["indent"])
         if len(margin) + len(bullet) > self._width // 2:
             self._line = _Line(Text(), Text(), "", Text())
@@ -142,7 +151,7 @@ class MarkdownStream:
         line = self._line
         assert line
         text.stylize_before(line.style)
-        rows = self._wrapped(line.last_row + text, self._width - len(line.margin))
+        rows = self._wrapped(line.last_row + text, max(self._width - len(line.margin), 2))
         last_row = Text() if ends else rows.pop()
         self._line = (
             None if ends else line._replace(margin=line.later_margin if rows else line.margin, last_row=last_row)

@@ -13,7 +13,7 @@ from ..transcripts import Claim, InUseError, Transcript
 class Record:
     def __init__(self, autosave: bool) -> None:
         self.autosave = autosave
-        self.behind = False  # whether the last change failed to be saved
+        self.behind = False  # whether the transcript has changes that are not on disk
         self.transcript = Transcript()
         self.claim: Claim | None = None  # None until there is a name or something to save
         self.saved_cache: Path | None = None  # where keys and values for this transcript may be
@@ -35,7 +35,7 @@ class Record:
 
     def begin(self, transcript: Transcript) -> None:
         self._release()
-        self.transcript, self.saved_cache = transcript, None
+        self.transcript, self.saved_cache, self.behind = transcript, None, False
 
     def rename(self, name: str) -> None:
         """An earlier name keeps its copy, unless it was only the date."""
@@ -44,6 +44,7 @@ class Record:
         new = Claim.new(name)
         if self.transcript.messages:
             new.write(self.transcript)
+            self.behind = False
         if old and old.named_by_date:
             with suppress(OSError):  # it may have none
                 self.saved_cache = old.cache_path.rename(new.cache_path)
@@ -64,11 +65,11 @@ class Record:
 
     def changed(self) -> None:
         """A chat goes on when it cannot be saved, and the next change tries again."""
+        self.behind = bool(self.transcript.messages or self.name)
         try:
-            if self.autosave and (self.transcript.messages or self.name):
+            if self.autosave and self.behind:
                 self.save()
         except KvchatError as error:
-            self.behind = True
             notice(str(error))
 
     def _release(self) -> None:

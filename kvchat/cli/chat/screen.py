@@ -8,10 +8,12 @@ from contextlib import redirect_stderr
 from itertools import chain
 
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from ...interrupts import uninterrupted
 from ..output import console, write_unchecked
+from .keyboard import resumed
 from .markdown import MarkdownStream
 
 FRAME_S = 1 / 20
@@ -20,11 +22,16 @@ _CLEAR_ROW, _CLEAR_BELOW = "\x1b[K", "\x1b[J"
 
 class Screen:
     def __init__(self, terminal: Console) -> None:
-        self._terminal = terminal
+        self._terminal, self._width = terminal, terminal.width
         self._drawn: list[str] = []  # the unfinished rows; the cursor is at the end of the last
 
     def draw(self, finished: list[Text], unfinished: list[Text]) -> None:
         """Writes over the old rows rather than clearing them first, so that nothing flickers."""
+        if self._drawn and (resumed.is_set() or self._terminal.width < self._width):
+            self._drawn = []  # they may have moved, or been wrapped anew, so leave them
+            write_unchecked("\n")
+        resumed.clear()
+        self._width = self._terminal.width
         # A row that scrolled off the top could not be redrawn.
         fitting = unfinished[-max(self._terminal.height - 1, 1) :]
         rows, old = [self._encoded(row) for row in (*finished, *(fitting or [Text()]))], self._drawn
@@ -37,9 +44,13 @@ class Screen:
 
     def _encoded(self, row: Text) -> str:
         with self._terminal.capture() as capture:
-            self._terminal.print(row, end="", soft_wrap=True)
-        # From the last column, clearing would take a character with it.
-        return capture.get() + _CLEAR_ROW if row.cell_len < self._terminal.width else _CLEAR_BELOW + capture.get()
+            self._terminal.print(
+                Segments(Segment.apply_style(row.render(self._terminal), self._terminal.get_style(row.style))),
+                crop=False,
+            )
+        # From the last column, clearing would take a character with it; and a tab writes over nothing.
+        clears_first = row.cell_len >= self._width or "\t" in row
+        return _CLEAR_BELOW + capture.get() if clears_first else capture.get() + _CLEAR_ROW
 
 
 def show_markdown(pieces: Iterator[str], before: str = "") -> None:
@@ -55,6 +66,7 @@ def show_markdown(pieces: Iterator[str], before: str = "") -> None:
                 waiting.append(text)
                 if time.monotonic() - drawn_at >= FRAME_S:
                     with uninterrupted():
+                        markdown.fit_width()
                         screen.draw(markdown.feed("".join(waiting)), markdown.preview())
                         waiting, drawn_at = [], time.monotonic()
     finally:

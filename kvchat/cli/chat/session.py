@@ -1,6 +1,8 @@
 """A running chat: its transcript, kept in step with the model's cache and with the disk."""
 
 import gc
+import zlib
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ...errors import UsageError
 from ...interrupts import uninterrupted
 from ...options import Options
-from .. import saved_caches
-from ..output import notice
+from .. import saved_caches, transcripts
+from ..output import aside, notice
 from ..transcripts import Transcript
 from .display import Display
 from .loading import Loading
@@ -42,7 +44,7 @@ class Session:
         transcript = self.transcript
         if transcript.model not in ("", self.loading.model):
             notice(f"This conversation was held with {transcript.model}; {self.loading.model} takes over.")
-        transcript.model = self.loading.model
+        transcript.model = transcript.model or self.loading.model
         for option in fields(Options):  # a flag overrules what was saved
             if getattr(self._flags, option.name) != option.default:
                 transcript.settings.pop(option.name, None)
@@ -94,8 +96,13 @@ class Session:
                 self.attachments = {}
 
     def retry(self) -> None:
-        self._retries += 1  # or a seed would give the same reply
-        self._answer(self.turns_so_far("retry")[:-1], sample=self._retries)
+        *earlier, reply = self.turns_so_far("retry")
+        self._retries += 1
+        try:  # a seed must not give the same reply again, even in a later run
+            self._answer(earlier, sample=zlib.crc32(ascii(reply).encode()) + self._retries, keeps_part=False)
+        except KeyboardInterrupt:
+            aside("The earlier reply stands.")
+            raise
 
     def go_on(self) -> None:
         *earlier, reply = self.turns_so_far("continue")
@@ -116,9 +123,9 @@ class Session:
             raise UsageError(f"There is no turn to {verb}. Send a message first.")
         return self.transcript.messages
 
-    def _answer(self, messages: "Messages", begun: str = "", sample: int = 0) -> None:
+    def _answer(self, messages: "Messages", begun: str = "", sample: int = 0, keeps_part: bool = True) -> None:
         conversation = self.conversation
-        stream = conversation._answer(messages, self.options, begun, sample)
+        stream = conversation._answer(messages, self.options, begun, sample, keeps_part)
         self._cache_is_new = True
         try:
             with stream:
@@ -127,8 +134,9 @@ class Session:
             if not stream._failed:
                 with uninterrupted():  # what marks a turn as finished comes after it is saved
                     self.last, self.transcript.hidden = stream.completion, conversation._hidden
+                    self.transcript.model = self.loading.model
                     self.record.changed()
-                self.display.finish(self.last, self.engine)
+                self.display.finish(self.last, self.engine, len(messages) - conversation._hidden > 1)
 
     def change_setting(self, name: str, value: Any) -> None:
         replace(self.options, **{name: value})  # checks it
@@ -143,20 +151,33 @@ class Session:
         gc.collect()  # the old cache may be in a cycle, and is large
         return held, len(conversation._sequence)
 
-    def clear(self) -> None:
-        self.save_cache()
-        old = self.transcript
+    def clear(self) -> str | None:
+        """Returns the name of the old conversation, if all of it is saved."""
+        self.leave()
+        old, name = self.transcript, None if self.record.behind else self.record.name
         self.record.begin(Transcript(system=old.system))
         self._adopt_transcript()
         self.transcript.settings = dict(old.settings)
+        return name
 
     def load(self, name: str) -> None:
-        self.save_cache()
+        transcripts.read(name)  # a bad name must change nothing
+        self.leave()
         self.record.open(name)
         self._adopt_transcript()
 
-    def save_cache(self) -> None:
-        claim, sequence = self.record.claim, self._conversation._sequence if self._conversation else None
-        if self._cache_is_new and self.record.autosave and self.record.name and claim and sequence and len(sequence):
-            saved_caches.keep_within_budget(claim.cache_path, self.engine, sequence)
-            self._cache_is_new = False
+    def leave(self) -> None:
+        """Saves what is still to be saved of this conversation."""
+        record, sequence = self.record, self._conversation._sequence if self._conversation else None
+        if record.behind:
+            record.changed()
+        if record.autosave and record.name and record.claim and sequence and len(sequence):
+            path = record.claim.cache_path
+            if self._cache_is_new or path != record.saved_cache:
+                saved_caches.keep_within_budget(path, self.engine, sequence)
+                self._cache_is_new, record.saved_cache = False, path
+        with suppress(OSError):  # the terminal may have gone
+            if record.behind and (record.autosave or record.name):
+                notice("The last changes to that conversation are not saved.")
+            if self.attachments:
+                notice(f"Never sent, since no message followed: {', '.join(self.attachments)}.")

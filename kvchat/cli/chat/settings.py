@@ -30,8 +30,8 @@ PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 
-def parse(text: str) -> tuple[str, Any]:
-    """A field of Options, and its value."""
+def split(text: str) -> tuple[str, str]:
+    """A field of Options, and what follows it."""
     name, value = (*re.split(r"\s*=\s*|\s+", text, maxsplit=1), "")[:2]
     name = name.lower().lstrip("-").replace("_", "-")
     name = "temperature" if name == "temp" else name
@@ -39,9 +39,13 @@ def parse(text: str) -> tuple[str, Any]:
         close = difflib.get_close_matches(name, PARSERS, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(PARSERS)}."
         raise UsageError(f"There is no setting {name[:40]!r}. {hint}")
-    field, (convert, expected) = name.replace("-", "_"), PARSERS[name]
+    return name.replace("-", "_"), value
+
+
+def parse(field: str, value: str) -> Any:
+    convert, expected = PARSERS[name := field.replace("_", "-")]
     try:
-        return field, getattr(Options(), field) if value == "default" else convert(value)
+        return getattr(Options(), field) if value == "default" else convert(value)
     except (ValueError, KeyError):
         raise UsageError(f"{name} takes {expected}, or `default`; got {value[:40]!r}.") from None
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from markdown_it import MarkdownIt
 from pygments.lexer import Lexer
@@ -20,24 +20,33 @@ _SPAN_STYLES = {"em": "italic", "strong": "bold", "s": "strike"}
 _THEME = Syntax.get_theme("ansi_dark")  # the terminal's own sixteen colours
 _LONGEST_OPEN_CODE = 3000
 _DELIMITER_CELL = re.compile(r":?-+:?")
-_TIMES = re.compile(r"(?<=[\w)\]])\*{1,2}(?=[\w(\[])", re.ASCII)
+# Only stars that plainly stand around words are emphasis. Markdown would also take those of a*b*c, *.c and int *p.
+_STAR = "\x01"  # hides one from the parser; the source has no control characters
+_STRONG = re.compile(rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR * 2}(?![\s/]).+?(?<![\s/]){_STAR * 2}(?!{_STAR})")
+_SLANTED = re.compile(rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR}[\"(]?\w(?:[^{_STAR}]*\w)?[.!?:\")]*{_STAR}(?![\w/{_STAR}])")
+_CELL = re.compile(r"\|((?:`[^`]*`|\\\||[^|])*)")
+
+
+def _shown_stars(found: re.Match[str], count: int) -> str:
+    return "*" * count + found[0][count:-count] + "*" * count
 
 
 def inline(source: str, colours: bool) -> Text:
     text, styles = Text(), list[str]()
-    # Markdown would read a*b*c and __init__ as emphasis, and drop characters that the reader needs.
-    protected = _TIMES.sub(lambda stars: "\x01" * len(stars[0]), source)  # the source has no control characters
-    for token in _PARSER.parseInline(protected)[0].children or ():
+    marked = _SLANTED.sub(
+        partial(_shown_stars, count=1), _STRONG.sub(partial(_shown_stars, count=2), source.replace("*", _STAR))
+    )
+    for token in _PARSER.parseInline(marked)[0].children or ():
         shown, style = token.content, ""
-        if token.markup == "__":
+        if token.markup in ("_", "__"):  # far more often a name than emphasis
             shown = token.markup
         elif token.nesting:
             styles = [*styles, _SPAN_STYLES[token.tag]] if token.nesting > 0 else styles[:-1]
         elif token.type == "code_inline":
             shown, style = (shown, "cyan") if colours else (token.markup + shown + token.markup, "")
-        elif token.type == "text_special" and shown not in "*`|":  # C:\_old and \(x\) need their backslashes
+        elif token.type == "text_special" and shown not in "`|":  # C:\_old and \(x\) need their backslashes
             shown = token.markup
-        text.append(shown.replace("\x01", "*"), " ".join([*styles, style]).strip())
+        text.append(shown.replace(_STAR, "*"), " ".join([*styles, style]).strip())
     return text
 
 
@@ -69,7 +78,7 @@ class Highlighter:
 
 def table_rows(lines: tuple[str, ...], terminal: Console, width: int) -> list[Text]:
     """Empty if the lines make no table, or none that fits."""
-    rows = [[cell.strip() for cell in re.split(r"(?<!\\)\|", line.strip().removesuffix("|"))[1:]] for line in lines]
+    rows = [[cell.strip() for cell in _CELL.findall(line.strip().removesuffix("|"))] for line in lines]
     columns = max(map(len, rows))
     if len(rows) < 2 or not rows[1] or not all(map(_DELIMITER_CELL.fullmatch, rows[1])) or columns * 8 > width:
         return []
