@@ -122,10 +122,8 @@ class Group:
                 dist.all_gather(list(parts), x, group=self._passes)
             elif x.numel():  # gloo's collectives go round a ring, and through one more thread
                 parts[self.rank], others = x, [rank for rank in range(self.ranks) if rank != self.rank]
-                for work in [dist.irecv(parts[rank], rank) for rank in others] + [
-                    dist.isend(x, rank) for rank in others
-                ]:
-                    assert work
+                receiving = [dist.irecv(parts[rank], rank) for rank in others]
+                for work in filter(None, [*receiving, *(dist.isend(x, rank) for rank in others)]):
                     work.wait()
         return parts
 

@@ -57,7 +57,7 @@ def test_retry_draws_again_and_undo_takes_the_turn_back(chat, saved):
 
 def test_retry_draws_anew_in_a_later_run_too(chat):
     replies = (
-        chat("hello", "/retry", flags=["--temp", 2]).objects + chat(" /retry", flags=["--resume", "--temp", 2]).objects
+        chat("hello", "/retry", flags=["--temp", 2]).objects + chat("/retry", flags=["--resume", "--temp", 2]).objects
     )
     assert len({tuple(reply["token_ids"]) for reply in replies}) == 3
 

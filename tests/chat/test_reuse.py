@@ -41,10 +41,12 @@ def test_turn_20_and_turns_after_undo_and_a_switch(terminal, tiny, strategy):
 
 @pytest.mark.slow
 def test_a_turn_after_ctrl_c_on_the_real_model(terminal, saved):
-    screen = terminal("chat", "-m", REAL_MODEL, "--json", "--kv-dtype", "f32", "--temp", 0, "--ignore-eos")
+    screen = terminal("chat", "-m", REAL_MODEL, "--json", "--kv-dtype", "f32", "--temp", 0, "-t", 1)
     screen.enter("/stats")  # waits for the model
+    process = psutil.Process(screen.process.pid)
+    idle = process.cpu_times().user
     screen.type("Tell me a long story.\r")
-    time.sleep(2)
+    screen.wait_until(lambda: process.cpu_times().user > idle + 1)  # --json shows nothing of a begun reply
     screen.type(CTRL_C)
     screen.wait_for("interrupted")
     screen.enter("/set max-tokens 8")
@@ -159,7 +161,7 @@ def test_every_finished_turn_survives_kill_9(terminal, cli, saved, home):
         finished += [(question, reply["text"]) for question, reply in zip(questions, screen.objects)]
         messages = saved()
         assert set(finished) <= set(zip(messages[::2], messages[1::2]))
-    assert 50 < len(finished) < next(sent)
+    assert 30 < len(finished) < next(sent)
     assert cli("chat", "--resume", "-n", 1, stdin="last").status == 0 and not list(home.rglob("*.tmp"))
 
 

@@ -54,7 +54,7 @@ def command(usage: str, choices: Callable[[], Iterable[str]] = tuple) -> Callabl
 def run_line(session: Session, line: str) -> None:
     name, argument = (*line.split(maxsplit=1), "")[:2]
     found = COMMANDS.get(name)
-    if not found and (not line.startswith("/") or "\n" in line.strip()):  # pasted code may begin with a comment
+    if not line.startswith("/") or ("\n" in line.strip() and not found):  # pasted code may begin with a comment
         return session.send(line)
     if line.startswith("//"):
         return session.send(line[1:])
