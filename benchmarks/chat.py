@@ -14,7 +14,7 @@ import psutil
 
 from tests.terminal import Terminal
 
-from .features import PASSAGE, paired
+from .features import PASSAGE
 from .running import KVCHAT, header, row, smol
 
 MODEL = ["-m", smol("360M")]
@@ -82,10 +82,12 @@ def markdown() -> None:
                 tail = tail[-20:] + os.read(screen.master, 1 << 16)
             return 1500 / (time.perf_counter() - started)
 
-    rendered, as_json, ratio = paired(rate, lambda: rate("--json"), pairs=5)
+    orders = [[(), ("--json",)], [("--json",), ()]] * 3
+    pairs = [{flags: rate(*flags) for flags in order} for order in orders]
+    ratios = [pair[()] / pair["--json",] for pair in pairs]
     row(
         "A 1,500-token reply as Markdown against `--json`",
-        f"**{ratio:.2f}x** ({rendered:.1f} against {as_json:.1f} tok/s)",
+        f"**{statistics.median(ratios):.2f}x** (pairs from {min(ratios):.2f} to {max(ratios):.2f})",
     )
 
 

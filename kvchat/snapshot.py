@@ -62,7 +62,7 @@ def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
     tokens = snapshot.tokens[: strategy.context]
     for start in range(0, len(tokens), _PIECE):
         span, at = Span(sequence, start, tokens[start : start + _PIECE]), start
-        with strategy._appending([span]):
+        with strategy.model.backend.bulk_copying(), strategy._appending([span]):
             for run in _joined(strategy.extents(sequence, span.start, span.stop)):
                 strategy.cache.write(run.start, snapshot.content(at, at + len(run)))
                 at += len(run)

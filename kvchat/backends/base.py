@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -154,6 +155,10 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     @abstractmethod
     def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
         """Something that runs `forward` for any plan and returns float32 logits."""
+
+    def bulk_copying(self) -> AbstractContextManager[None]:
+        """Around many writes to a cache with no pass in between."""
+        return nullcontext()
 
     def page_size(self, kv_dtype: str) -> int:
         """What its paged attention likes."""

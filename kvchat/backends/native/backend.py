@@ -1,6 +1,7 @@
 """Records the forward pass once as a list of kernel calls, and replays it for any plan in one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -81,6 +82,15 @@ class NativeBackend(Backend[Matrix, Vector, NativeCache]):
 
     def allocate(self, shape: CacheShape, slots: int) -> NativeCache:
         return NativeCache(shape, slots)
+
+    @contextmanager
+    def bulk_copying(self) -> Iterator[None]:
+        """The kernels' pool is asleep, so torch may have the cores."""
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(1)
 
     def capture(self, forward: Forward[Matrix, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
         # torch's threads spin after every operation, and would take the cores from the kernels' pool.
