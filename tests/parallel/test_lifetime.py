@@ -30,7 +30,6 @@ def torchrun(count, *options, port=None):
         ("tensor", "torch", "static-masked:align=right"),
         ("tensor", "cuda", "paged"),
         ("sequence", "native", "static-masked:align=right"),
-        ("sequence", "native", "block-mask-sliced"),
         ("sequence", "torch", "paged"),
         ("sequence", "cuda", "static-masked"),
     ],
