@@ -157,7 +157,7 @@ def test_leaving_never_claims_that_unsaved_turns_are_saved(chat, saved, monkeypa
 
 def test_a_model_is_recorded_only_once_it_has_answered(chat, folder, editable, tiny):
     chat("--save", "a")
-    chat("-m", editable, stdin="/load a\n/set top-k 3")
+    assert f"{editable}, exact weights" in chat("-m", editable, stdin="/load a\n/set top-k 3\n/stats").err
     assert json.loads((folder / "a.json").read_text())["model"] == str(tiny)
 
 

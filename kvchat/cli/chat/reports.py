@@ -26,7 +26,7 @@ def statistics(session: Session) -> None:
     strategy, record = session.engine.strategy, session.record
     backend, weights = strategy.model.backend, strategy.model.backend.quantize
     lines = {
-        "model": f"{transcript.model}, {'exact' if weights == 'none' else weights} weights",
+        "model": f"{session.loading.model}, {'exact' if weights == 'none' else weights} weights",
         "back end": f"{backend.name}: {backend.describe()}",
         "cache": f"{strategy}, {strategy.kv_dtype}: {_usage(strategy)}",
         "context": f"{len(sequence) if sequence else 0:,} of {strategy.context:,} tokens cached",
