@@ -1,5 +1,7 @@
 """Every message names the cause and the remedy, in one or two lines."""
 
+from collections.abc import Iterable
+
 
 class KvchatError(Exception):
     """The base of all that kvchat raises on purpose."""
@@ -25,3 +27,10 @@ def require_at_least(name: str, value: int | None, least: int) -> None:
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def suggestion(typed: str, known: Iterable[str], otherwise: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(typed, known, n=1)
+    return f"Did you mean {close[0]}?" if close else otherwise

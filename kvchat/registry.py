@@ -1,12 +1,11 @@
 """Finds strategies by entry point, and parses `NAME[:key=value,...]`."""
 
 import dataclasses
-import difflib
 import typing
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
-from .errors import ModelError, UsageError
+from .errors import ModelError, UsageError, suggestion
 
 if TYPE_CHECKING:
     from .strategy import Strategy
@@ -23,8 +22,7 @@ def registered() -> dict[str, EntryPoint]:
 def entry_named(name: str) -> EntryPoint:
     entries = registered()
     if name not in entries:
-        close = difflib.get_close_matches(name, entries, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(entries)}."
+        hint = suggestion(name, entries, f"Choose from: {', '.join(entries)}.")
         raise UsageError(f"Unknown strategy {name!r}. {hint}")
     return entries[name]
 

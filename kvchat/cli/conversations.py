@@ -36,9 +36,10 @@ def conversations(
 
 def listing() -> list[str]:
     lines, names = [], transcripts.names()
+    longest = max(map(len, names), default=0)
     for name in names:
         when = datetime.fromtimestamp(transcripts.modified(transcripts.folder() / f"{name}.json"))
-        start = f"{name:<{max(map(len, names))}}  {when:%Y-%m-%d %H:%M}  "
+        start = f"{name:<{longest}}  {when:%Y-%m-%d %H:%M}  "
         try:
             saved = transcripts.read(name)
         except UsageError as error:

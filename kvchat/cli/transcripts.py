@@ -1,6 +1,5 @@
 """Saved conversations on disk: their names, their format (version 1), and who may write each."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..errors import KvchatError, UsageError
+from ..errors import KvchatError, UsageError, suggestion
 from ..options import Options
 from ..storage import data_folder, leftovers, write_atomically
 
@@ -68,8 +67,7 @@ def latest_name() -> str:
 
 def require_saved(name: str) -> Path:
     if not (path := path_of(name)).exists():
-        close = difflib.get_close_matches(name, names(), n=1)
-        hint = f"Did you mean {close[0]}?" if close else "`kvchat conversations` lists them."
+        hint = suggestion(name, names(), "`kvchat conversations` lists them.")
         raise UsageError(f"No conversation is saved as {name}. {hint}")
     return path
 

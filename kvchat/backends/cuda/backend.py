@@ -102,7 +102,7 @@ class CudaBackend(TorchBackend):
 
     def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
         eagerly = super().capture(forward, cache)
-        graphs = Graphs(lambda inputs: forward(self.ops(inputs, cache)).float(), cache.slots, self.device)
+        graphs = Graphs(lambda inputs: forward(self.ops(inputs, cache)).float(), cache.nowhere, self.device)
 
         def run(plan: Plan) -> Tensor:
             # Triton and graphs use the current device, which is a setting of the thread.

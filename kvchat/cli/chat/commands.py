@@ -1,12 +1,11 @@
 """The slash commands. What they say goes to stderr, since stdout is for replies."""
 
-import difflib
 import gc
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ...errors import UsageError
+from ...errors import UsageError, suggestion
 from .. import transcripts
 from ..conversations import listing
 from ..flags import strategy_names
@@ -59,8 +58,7 @@ def run_line(session: Session, line: str) -> None:
     if line.startswith("//"):
         return session.send(line[1:])
     if not found:
-        close = _OTHER_NAMES.get(name) or next(iter(difflib.get_close_matches(name.lower(), COMMANDS, n=1)), None)
-        hint = f"Did you mean {close}?" if close else "/help lists them."
+        hint = suggestion(_OTHER_NAMES.get(name, name.lower()), COMMANDS, "/help lists them.")
         raise UsageError(f"{excerpt(name, 40)} is not a command. {hint} Begin a message with // to send a /.")
     if argument and not found.argument:
         raise UsageError(f"{name} takes nothing after it. Give it alone.")
@@ -112,7 +110,7 @@ def _set(session: Session, text: str) -> None:
         changed = {name: settings.parse(name, value)}
         session.change_setting(name, changed[name])
         return aside(settings.describe(changed))
-    resolved = vars(session.options.with_defaults(session.engine._prompter.checkpoint.generation))
+    resolved = vars(session.options_with_defaults)
     return notice(settings.describe({name: resolved[name]} if name else resolved, separator="\n"))
 
 
@@ -120,7 +118,7 @@ def _set(session: Session, text: str) -> None:
 def _retry(session: Session) -> None:
     """Answer the last message again."""
     session.retry()
-    if session.options.with_defaults(session.engine._prompter.checkpoint.generation).temperature == 0:
+    if session.options_with_defaults.temperature == 0:
         aside("At temperature 0 a message always gets the same reply. Try /set temperature 0.7.")
 
 

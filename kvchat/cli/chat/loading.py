@@ -36,10 +36,6 @@ class Loading:
         return self._engine.done()
 
     @property
-    def running(self) -> bool:
-        return self._started and not self._engine.done()
-
-    @property
     def failed(self) -> bool:
         return self._engine.done() and self._engine.exception() is not None
 
@@ -63,7 +59,7 @@ class Loading:
         if not self._started:
             self._started = True
             self._run()
-        if self.running:
+        if not self.done:
             with activity(lambda: "loading the model"):
                 self._engine.exception()
         return self._engine.result()

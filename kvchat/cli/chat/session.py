@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """Only `engine` and `conversation` wait for the model."""
+    """Only what uses `engine` waits for the model."""
 
     def __init__(self, loading: Loading, record: Record, options: Options, display: Display) -> None:
         saved_caches.budget()  # refuses a bad one now, not at exit
@@ -61,6 +61,10 @@ class Session:
     @property
     def options(self) -> Options:
         return replace(self._flags, **self.transcript.settings)
+
+    @property
+    def options_with_defaults(self) -> Options:
+        return self.options.with_defaults(self.engine._prompter.checkpoint.generation)
 
     @property
     def engine(self) -> "Engine":

@@ -1,12 +1,11 @@
 """What /set takes: the reply flags, by the same names."""
 
-import difflib
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...errors import UsageError
+from ...errors import UsageError, suggestion
 from ...options import Options
 
 
@@ -36,8 +35,7 @@ def split(text: str) -> tuple[str, str]:
     name = name.lower().lstrip("-").replace("_", "-")
     name = "temperature" if name == "temp" else name
     if name not in PARSERS:
-        close = difflib.get_close_matches(name, PARSERS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(PARSERS)}."
+        hint = suggestion(name, PARSERS, f"Choose from: {', '.join(PARSERS)}.")
         raise UsageError(f"There is no setting {name[:40]!r}. {hint}")
     return name.replace("-", "_"), value
 
