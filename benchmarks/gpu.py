@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from kvchat.assemble import load_llama
+from kvchat.load_weights import load_llama
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.registry import parse_strategy
 from kvchat.selfcheck import guard

@@ -65,7 +65,7 @@ class Batcher:
         self._siblings[sequence] = siblings
         self._strategy.truncate(sequence, len(reply.prompt_ids))
         reply.cached_tokens = len(reply.prompt_ids)
-        sample([reply], siblings.logits)
+        sample(self._strategy, [reply], siblings.logits)
 
     def _admit(self, jobs: Iterator[Job], ready: Callable[[], bool]) -> bool:
         """Prefills as many new prompts as there is room for, together. Returns whether more may come."""

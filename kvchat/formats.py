@@ -1,107 +1,153 @@
 """The one definition of each quantised format. Every back end computes with these very codes.
 
-Each row is cut into groups of 32, the last padded with zeros.
+A row is padded with zeros to whole runs of 32 inputs. A group of runs shares a float16 scale; the
+last group may be short.
 
-    q8   weight = scale * code                 code: int8, -127 to 127     8.5 bits a weight
-    q4   weight = scale * (code - zero / 16)   code: 4 bits; zero: uint8   4.75 bits a weight
+    8 bits   level = scale * (code - 128)         code: uint8, from 1 to 255
+    4 bits   level = scale * (code - zero / 16)   zero: uint8, one for each group
 
-Scales are float16. In q4, byte j of a group holds code j in its low half and code j + 16 in its high half.
+With 4 bits, byte j of a run holds code j in its low half and code j + 16 in its high half.
+
+Without a balance, the levels are the weights. With one, weights = rotate(levels) * balance, so that
+x @ weights.T = rotate(x * balance) @ levels.T. Both sides of that product have few outliers.
+
+With 8 bits, the signed codes of each half of a run (see `run_halves`) have a norm of at most 181.
+The AVX2 kernel sums a half's products in 16 bits, and by Cauchy-Schwarz they then fit.
 """
 
+import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 32
-BYTES_PER_WEIGHT = {"q8": 8.5 / 8, "q4": 4.75 / 8}
-_PIECE = 1 << 18  # weights at a time, so that the search runs in the processor's cache
+QUANTIZATION_VERSION = 2  # raise it whenever a checkpoint would get other codes; what was derived is then made again
+RUN = 32
+Q8_OFFSET = 128
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int  # 8 or 4
+    group: int  # inputs that share a scale: a multiple of RUN
+
+    @property
+    def name(self) -> str:
+        return f"q{self.bits}"
+
+    @property
+    def bytes_per_weight(self) -> float:
+        group_bytes = 3 if self.bits == 4 else 2
+        return self.bits / 8 + group_bytes / self.group
+
+
+Q8 = Format(bits=8, group=128)
+Q4 = Format(bits=4, group=32)
+
+
+@functools.cache
+def hadamard(device: torch.device) -> Tensor:
+    """The orthonormal Hadamard matrix of a run. It is symmetric, and its own inverse."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(RUN)] for row in range(RUN)]
+    return (torch.tensor(signs) / math.sqrt(RUN)).to(device)
+
+
+def rotate(rows: Tensor) -> Tensor:
+    runs = rows.reshape(-1, RUN)
+    return (runs @ hadamard(rows.device)).view(rows.shape)
+
+
+def pad_to(rows: Tensor, multiple: int, value: float = 0) -> Tensor:
+    missing = -rows.shape[-1] % multiple
+    return F.pad(rows, (0, missing), value=value) if missing else rows
+
+
+def run_halves(rows: Tensor) -> Tensor:
+    """[..., runs, 8, half, 2]. One half has a run's inputs 0, 1, 4, 5, 8, 9 and so on; the other has the rest."""
+    return torch.unflatten(rows, -1, (-1, RUN // 4, 2, 2))
 
 
 @dataclass(frozen=True)
 class Quantized:
+    """A matrix, one output a row."""
+
+    format: Format
     inputs: int
-    codes: Tensor  # q8: int8 [outputs, groups * 32]; q4: uint8 [outputs, groups * 16]
+    codes: Tensor  # uint8 [outputs, runs * RUN * bits / 8]
     scales: Tensor  # [outputs, groups]
-    zeros: Tensor | None = None  # q4: [outputs, groups]
+    zeros: Tensor | None = None  # with 4 bits: [outputs, groups]
+    balance: Tensor | None = None  # float32 [runs * RUN]
 
-    @property
-    def format(self) -> str:
-        return "q8" if self.zeros is None else "q4"
+    def planes(self) -> dict[str, Tensor]:
+        """The tensors that have a row for each output."""
+        planes = {"codes": self.codes, "scales": self.scales}
+        if self.zeros is not None:
+            planes["zeros"] = self.zeros
+        return planes
 
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.tensors().values())
+    def with_planes(self, planes: dict[str, Tensor]) -> "Quantized":
+        return replace(self, codes=planes["codes"], scales=planes["scales"], zeros=planes.get("zeros"))
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {"codes": self.codes, "scales": self.scales} | ({} if self.zeros is None else {"zeros": self.zeros})
+    def map_planes(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        return self.with_planes({name: change(plane) for name, plane in self.planes().items()})
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
-        return Quantized(self.inputs, **{name: change(tensor) for name, tensor in self.tensors().items()})
+    def to(self, device: torch.device) -> "Quantized":
+        moved = self.map_planes(lambda plane: plane.to(device))
+        return moved if self.balance is None else replace(moved, balance=self.balance.to(device))
+
+    def levels(self) -> Tensor:
+        """float32 [outputs, runs * RUN]"""
+        runs_per_group = self.format.group // RUN
+        codes = torch.unflatten(self.codes, 1, (-1, RUN * self.format.bits // 8))
+
+        def for_each_run(by_group: Tensor) -> Tensor:
+            repeated = by_group.float()[..., None].expand(-1, -1, runs_per_group)
+            return repeated.flatten(1)[:, : codes.shape[1], None]
+
+        if self.zeros is None:
+            steps = codes.float() - Q8_OFFSET
+        else:
+            steps = torch.cat((codes & 15, codes >> 4), dim=2) - for_each_run(self.zeros) / 16
+        return (steps * for_each_run(self.scales)).flatten(1)
 
     def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes = torch.unflatten(self.codes, 1, (self.scales.shape[1], -1))
-        if self.zeros is not None:
-            codes = torch.cat((codes & 15, codes >> 4), dim=2) - self.zeros[..., None] / 16
-        return (codes * self.scales[..., None].float()).flatten(1)[:, : self.inputs].to(dtype)
+        """The weights that the codes stand for, [outputs, inputs]."""
+        weights = self.levels()
+        if self.balance is not None:
+            weights = rotate(weights) * self.balance
+        return weights[:, : self.inputs].to(dtype)
 
+    def columns(self, start: int, stop: int) -> "Quantized":
+        """The same weights for some inputs, which must be whole runs or reach to the last."""
+        assert start % RUN == 0 and (stop % RUN == 0 or stop == self.inputs)
+        padded_stop = stop + -stop % RUN
+        # A slice that begins inside a group gets narrower groups, which repeat their scale.
+        group = math.gcd(self.format.group, start)
+        groups = torch.arange(start, stop, group) // self.format.group
+        bits = self.format.bits
+        return Quantized(
+            Format(bits, group),
+            stop - start,
+            codes=self.codes[:, start * bits // 8 : padded_stop * bits // 8].contiguous(),
+            scales=self.scales[:, groups],
+            zeros=None if self.zeros is None else self.zeros[:, groups],
+            balance=None if self.balance is None else self.balance[start:padded_stop].clone(),
+        )
 
-Weight = Tensor | Quantized  # [outputs, inputs]
+    def reads_like(self, other: "Quantized") -> bool:
+        """Whether the two can be stacked into one matrix."""
+        if self.balance is None or other.balance is None:
+            return self.format == other.format and self.balance is other.balance
+        return self.format == other.format and self.balance.equal(other.balance)
 
 
 def stack(parts: list[Quantized]) -> Quantized:
-    columns = {name: torch.cat([part.tensors()[name] for part in parts]) for name in parts[0].tensors()}
-    return Quantized(parts[0].inputs, **columns)
-
-
-def quantize(weight: Tensor, format: str) -> Quantized:
-    inputs, encode = weight.shape[1], {"q8": _q8, "q4": _q4}[format]
-    pieces = (F.pad(rows.float(), (0, -inputs % GROUP)) for rows in weight.split(max(_PIECE // inputs, 1)))
-    return stack([Quantized(inputs, *encode(rows.view(len(rows), -1, GROUP))) for rows in pieces])
-
-
-def _as_stored(scales: Tensor) -> Tensor:
-    return scales.clamp(min=2**-24).half().float()
-
-
-def _q8(groups: Tensor) -> tuple[Tensor, ...]:
-    """Of a few scales that all cover the group, keeps the one that happens to round best."""
-    tried = _as_stored(groups.abs().amax(2, keepdim=True) / torch.tensor([127, 126.2, 125.4, 124.6, 123.8, 123]))
-    errors = [(groups / each).round_().mul_(each).sub_(groups).square_().sum(2) for each in tried.split(1, dim=2)]
-    scales = tried.gather(2, torch.stack(errors, dim=2).argmin(2, keepdim=True))
-    return (groups / scales).round_().clamp_(-127, 127).to(torch.int8).flatten(1), scales[..., 0].half()
-
-
-def _q4(groups: Tensor) -> tuple[Tensor, ...]:
-    """Tries several ranges for each group, refits each by least squares, and keeps the best."""
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    mean = groups.mean(2, keepdim=True)
-    centred = groups - mean
-
-    def nearest(scales: Tensor, zeros: Tensor) -> Tensor:
-        return torch.addcmul(zeros, groups, 1 / scales).round_().clamp_(0, 15)
-
-    best: tuple[Tensor, ...] = torch.full_like(mean, -1), high, low  # explained variance, scale, zero
-    for levels in (14.2, 14.6, 15.0, 15.4, 15.8, 16.3):
-        step = (high - low).clamp(min=1e-12) / levels
-        codes = nearest(step, 7.5 - (high + low) / 2 / step)
-        code_mean = codes.mean(2, keepdim=True)
-        codes -= code_mean
-        covariance, variance = (codes * centred).sum(2, keepdim=True), codes.square_().sum(2, keepdim=True)
-        scales = torch.where(variance > 0, covariance / variance, step)
-        zeros = code_mean - mean / scales
-        # A group on one side of 0 would need a zero that the format cannot hold; it keeps the plain range.
-        holdable = (zeros >= 0) & (zeros < 16)
-        plain = torch.zeros_like(mean), step * levels / 15, -low / (step * levels / 15)
-        fitted = [torch.where(holdable, *pair) for pair in zip((covariance * scales, scales, zeros), plain)]
-        better = ~(fitted[0] <= best[0])  # NaN weights stay NaN
-        best = tuple(torch.where(better, *pair) for pair in zip(fitted, best))
-
-    scales, zeros = _as_stored(best[1]), (best[2] * 16).round().clamp(0, 255)
-    first, second = nearest(scales, zeros / 16).to(torch.uint8).chunk(2, dim=2)
-    return (first | second << 4).flatten(1), scales[..., 0].half(), zeros[..., 0].to(torch.uint8)
+    """They must all read alike."""
+    names = parts[0].planes()
+    return parts[0].with_planes({name: torch.cat([part.planes()[name] for part in parts]) for name in names})
 
 
 def quantize_heads(heads: Tensor) -> tuple[Tensor, Tensor]:

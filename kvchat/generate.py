@@ -59,14 +59,15 @@ def prefill(strategy: Strategy, rows: list[Row]) -> Tensor:
     logits = strategy.prefill([row.sequence for row in rows], [reply.prompt_ids[len(seq) :] for seq, reply in rows])
     for (sequence, reply), before in zip(rows, computed):
         reply.cached_tokens = len(reply.prompt_ids) - (sequence.computed - before)
-    sample([row.reply for row in rows], logits)
+    sample(strategy, [row.reply for row in rows], logits)
     for _, reply in rows:
         reply.prefill_s = time.perf_counter() - started
     return logits
 
 
-def sample(replies: list[Reply], logits: Tensor) -> None:
-    for reply, choice in zip(replies, draw([reply.sampler for reply in replies], logits)):
+def sample(strategy: Strategy, replies: list[Reply], logits: Tensor) -> None:
+    choices = draw([reply.sampler for reply in replies], logits, strategy.model.backend.sample_kernel)
+    for reply, choice in zip(replies, choices):
         reply.accept(*choice)
 
 
@@ -74,7 +75,7 @@ def step(strategy: Strategy, rows: list[Row]) -> None:
     """One more token for each row. A reply's last token is sampled but not yet cached."""
     started = time.perf_counter()
     logits = strategy.step([row.sequence for row in rows], [row.reply.token_ids[-1:] for row in rows])
-    sample([row.reply for row in rows], logits[:, 0])
+    sample(strategy, [row.reply for row in rows], logits[:, 0])
     for _, reply in rows:
         reply.decode_s += time.perf_counter() - started
 
@@ -85,10 +86,10 @@ def speculate(strategy: Strategy, row: Row, drafter: Drafter) -> None:
     tokens = reply.prompt_ids + reply.token_ids
     drafts = drafter.propose(tokens, room=reply.most_tokens - len(reply.token_ids) - 1)
     logits, accepted = strategy.step([sequence], [tokens[-1:] + drafts])[0], 0
-    sample([reply], logits[:1])
+    sample(strategy, [reply], logits[:1])
     while accepted < len(drafts) and reply.token_ids[-1] == drafts[accepted] and not reply.finish_reason:
         accepted += 1
-        sample([reply], logits[accepted : accepted + 1])
+        sample(strategy, [reply], logits[accepted : accepted + 1])
     strategy.truncate(sequence, len(tokens) + accepted)
     drafter.learn(len(drafts), accepted)
     reply.decode_s += time.perf_counter() - started

@@ -52,7 +52,7 @@ def load_engine(settings: Settings) -> "Engine":
     from kvchat_weights import open_checkpoint
 
     from . import sizing
-    from .assemble import load_llama
+    from .load_weights import load_llama
     from .backends.base import cache_shape
     from .engine import Engine
     from .prompts import Prompter
@@ -146,7 +146,7 @@ def _as_model_errors() -> Iterator[None]:
 def _load_drafter(draft: str, target: "Prompter", backend: "AnyBackend") -> "Drafter | None":
     from kvchat_weights import open_checkpoint
 
-    from .assemble import load_llama
+    from .load_weights import load_llama
     from .drafting import Lookup, ModelDrafter
     from .selfcheck import guard
     from .sizing import room_beside_weights

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kvchat_weights import Config
 
 from .errors import UsageError
-from .formats import GROUP
+from .formats import RUN
 
 
 def part(total: int, parts: int, index: int) -> range:
@@ -65,7 +65,7 @@ class Share:
     @property
     def inner(self) -> range:
         size, heads = self.whole.intermediate_size, self.whole.heads
-        unit = GROUP if size >= GROUP * heads else 1
+        unit = RUN if size >= RUN * heads else 1
         start, stop = (size * head // heads // unit * unit for head in (self.heads.start, self.heads.stop))
         return range(start, size if self.heads.stop == heads else stop)
 
@@ -81,15 +81,15 @@ class Share:
 
     def attention_inputs(self, quantized: bool) -> "Columns":
         dim = self.whole.head_dim
-        return Columns(scaled(self.heads, dim), self.whole.heads * dim, GROUP if quantized else 1)
+        return Columns(scaled(self.heads, dim), self.whole.heads * dim, RUN if quantized else 1)
 
     def down_inputs(self, quantized: bool) -> "Columns":
-        return Columns(self.inner, self.whole.intermediate_size, GROUP if quantized else 1)
+        return Columns(self.inner, self.whole.intermediate_size, RUN if quantized else 1)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """A rank's inputs to a product. It holds whole groups of weights, so that their codes are a single process's."""
+    """A rank's inputs to a product. It holds whole runs of weights, so that their codes are a single process's."""
 
     own: range
     total: int

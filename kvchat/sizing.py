@@ -5,8 +5,8 @@ from kvchat_weights.tensors import parameter_count
 
 from .backends.base import AnyBackend, CacheShape
 from .errors import ModelError, UsageError
-from .formats import BYTES_PER_WEIGHT
 from .machine import WORKING_MEMORY, format_bytes
+from .quantization.model import quantized_bytes
 from .strategy import Strategy
 
 DEFAULT_CONTEXT = 8192
@@ -21,9 +21,9 @@ def choose_context(config: Config, context: int | None) -> int:
 
 def room_beside_weights(config: Config, backend: AnyBackend, stored_bytes: int) -> float:
     def size(quantize: str) -> float:
-        # q4 keeps about a quarter of the weights at 8 bits.
-        stored = {"none": stored_bytes, "q8": BYTES_PER_WEIGHT["q8"], "q4": BYTES_PER_WEIGHT["q4"] * 1.2}[quantize]
-        return parameter_count(config) * backend.bytes_per_weight(stored)
+        count = parameter_count(config)
+        stored = stored_bytes if quantize == "none" else quantized_bytes(config, quantize) / count
+        return count * backend.bytes_per_weight(stored)
 
     needed, free = size(backend.quantize), backend.free_memory()
     if needed + WORKING_MEMORY > free:

@@ -15,7 +15,7 @@ from torch import Tensor
 from kvchat_weights import Checkpoint
 
 from .backends.base import KV_STORAGE
-from .formats import quantize_heads
+from .formats import QUANTIZATION_VERSION, quantize_heads
 from .interrupts import uninterrupted
 from .strategy import Sequence, Span, Strategy
 from .tensor_file import read_tensors, write_tensors
@@ -62,7 +62,7 @@ def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
     tokens = snapshot.tokens[: strategy.context]
     for start in range(0, len(tokens), _PIECE):
         span, at = Span(sequence, start, tokens[start : start + _PIECE]), start
-        with strategy.model.backend.bulk_copying(), strategy._appending([span]):
+        with strategy.model.backend.all_threads(), strategy._appending([span]):
             for run in _joined(strategy.extents(sequence, span.start, span.stop)):
                 strategy.cache.write(run.start, snapshot.content(at, at + len(run)))
                 at += len(run)
@@ -77,10 +77,11 @@ def _joined(runs: list[range]) -> list[range]:
 
 def _conditions(checkpoint: Checkpoint, strategy: Strategy) -> dict[str, str]:
     backend, config = strategy.model.backend, hashlib.sha256(repr(checkpoint.config).encode()).hexdigest()[:16]
+    weights = "none" if backend.quantize == "none" else f"{backend.quantize} version {QUANTIZATION_VERSION}"
     return {
         "version": str(VERSION),
         "model": f"{checkpoint.tensors.identity}-{config}",
-        "quantisation": f"{backend.quantize}, computed in {backend.precision}",
+        "quantisation": f"{weights}, computed in {backend.precision}",
         "cache type": strategy.kv_dtype,
         "mask": mask_of(strategy),
     }

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from .storage import replacing
+
+CACHE_LINE = 64
 
 
 def _checksum(tensors: dict[str, Tensor], labels: dict[str, str]) -> str:
@@ -29,6 +31,15 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], labels: dict[str, str]
             save_file(tensors, temporary, labels | {"checksum": _checksum(tensors, labels)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
+
+
+def write_mappable(path: Path, tensors: dict[str, Tensor], labels: dict[str, str]) -> None:
+    """The data starts on a cache line, for which the header is padded with spaces, as the format allows."""
+    content = memoryview(save(tensors, labels | {"checksum": _checksum(tensors, labels)}))
+    data_start = 8 + int.from_bytes(content[:8], "little")
+    header = bytes(content[8:data_start]) + b" " * (-data_start % CACHE_LINE)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines((len(header).to_bytes(8, "little"), header, content[data_start:]))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]] | None:

@@ -11,7 +11,7 @@ from kvchat_weights import open_checkpoint
 from kvchat_weights.config import parse_config
 from kvchat_weights.tensors import EMBEDDING, expected_shapes
 
-from .assemble import load_llama
+from .load_weights import load_llama
 from .backends.base import AnyBackend
 from .backends.reference import TorchBackend
 from .llama import Model
@@ -43,7 +43,7 @@ def tiny_model(backend: AnyBackend, **changes: object) -> Model:
         save_file(tensors, Path(folder, "model.safetensors"))
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "tokenizer.json").touch()  # never read
-        return load_llama(open_checkpoint(folder), backend, keep=False)
+        return load_llama(open_checkpoint(folder), backend, calibration=list(range(POISON)))
 
 
 def reference_model(quantize: str = "none", **changes: object) -> Model:

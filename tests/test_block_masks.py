@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import kvchat
-from kvchat.assemble import load_llama
+from kvchat.load_weights import load_llama
 from kvchat.backends.reference import TorchBackend
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from kvchat_weights import open_checkpoint

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kvchat
-from kvchat.assemble import load_llama
+from kvchat.load_weights import load_llama
 from kvchat.registry import parse_strategy
 from kvchat_weights import open_checkpoint
 from tests.support import BACKENDS, STRATEGIES, edit_json, oracle_logprobs, random_ids, run_through, write_checkpoint

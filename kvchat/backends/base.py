@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvchat_weights import Config
 
-from ..formats import Weight
 from ..machine import available_memory
+from ..packed import Weight
 from ..plan import Plan
 
 # Each back end has its own types for these, and nobody else looks inside them.
@@ -23,6 +25,9 @@ Vector = TypeVar("Vector")
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 KV_STORAGE = DTYPES | {"q8": torch.int8}
+
+# (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in sampling.py
+SampleKernel = Callable[[NDArray[np.float32], NDArray[np.float32], float, int, float, float, float], tuple[int, float]]
 
 
 class Ops(ABC, Generic[Activation, Matrix, Vector]):
@@ -136,6 +141,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     quantize = "none"  # of the weights that it is given
     has_collectives = False  # whether passes exchange anything with other ranks
     ranks_on_host = 1  # which share its memory
+    sample_kernel: SampleKernel | None = None  # without one, torch samples
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
     trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # selfcheck.guard() replaces it
 
@@ -144,7 +150,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
 
     @abstractmethod
     def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Matrix:
-        """Stacks [outputs, inputs] weights. If gated, they are the gate and the up projection."""
+        """Stacks weights, each in its own format. If gated, they are the gate and the up projection."""
 
     @abstractmethod
     def pack_vector(self, values: Tensor) -> Vector: ...
@@ -156,8 +162,8 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
         """Something that runs `forward` for any plan and returns float32 logits."""
 
-    def bulk_copying(self) -> AbstractContextManager[None]:
-        """Around many writes to a cache with no pass in between."""
+    def all_threads(self) -> AbstractContextManager[None]:
+        """Around much work in torch with no pass in between."""
         return nullcontext()
 
     def page_size(self, kv_dtype: str) -> int:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import Quantized, Weight, stack
+from ..formats import Quantized, stack
+from ..packed import Packed, Weight, unpack
 from ..plan import PartialView, Plan, View
 from .attention import Attend, prepare_attention
 from .base import DTYPES, Backend, BackendOps, CacheShape, Forward
@@ -15,9 +16,12 @@ from .memory import explain_out_of_memory
 from .torch_cache import TorchCache
 
 
-class Linear(NamedTuple):
-    weight: Weight
+class Part(NamedTuple):
+    weight: Tensor | Quantized
     bias: Tensor | None
+
+
+Linear = tuple[Part, ...]  # their outputs lie side by side; there are several only if their formats differ
 
 
 class Inputs(NamedTuple):
@@ -35,9 +39,10 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
 
     def embed(self, table: Linear) -> Tensor:
         """In float32, which the residual stream keeps."""
-        if isinstance(table.weight, Quantized):
-            return table.weight.map(lambda rows: rows.index_select(0, self.tokens)).values().contiguous()
-        return F.embedding(self.tokens, table.weight).float()
+        weight = table[0].weight
+        if isinstance(weight, Quantized):
+            return weight.map_planes(lambda rows: rows.index_select(0, self.tokens)).values().contiguous()
+        return F.embedding(self.tokens, weight).float()
 
     def angles(self, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = self.positions[:, None] * frequencies
@@ -47,9 +52,13 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         return F.rms_norm(x, weight.shape, weight, eps).to(self.dtype)
 
     def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
-        weight = matrix.weight.values(x.dtype) if isinstance(matrix.weight, Quantized) else matrix.weight
-        product = F.linear(x, weight, matrix.bias)
+        products = [self.multiply(x, part) for part in matrix]
+        product = torch.cat(products, dim=1) if len(products) > 1 else products[0]
         return product if residual is None else residual + product
+
+    def multiply(self, x: Tensor, part: Part) -> Tensor:
+        weight = part.weight.values(x.dtype) if isinstance(part.weight, Quantized) else part.weight
+        return F.linear(x, weight, part.bias)
 
     def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
@@ -86,6 +95,20 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
+def _join_alike(weights: list[Tensor | Quantized]) -> list[Tensor | Quantized]:
+    """Stacks neighbours that one product can serve."""
+    joined: list[Tensor | Quantized] = []
+    for weight in weights:
+        last = joined[-1] if joined else None
+        if isinstance(last, Tensor) and isinstance(weight, Tensor):
+            joined[-1] = torch.cat((last, weight))
+        elif isinstance(last, Quantized) and isinstance(weight, Quantized) and last.reads_like(weight):
+            joined[-1] = stack([last, weight])
+        else:
+            joined.append(weight)
+    return joined
+
+
 class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     """Computes in float32 on a CPU, where 16-bit products are several times slower."""
 
@@ -103,15 +126,16 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
 
     def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
         with explain_out_of_memory("the weights", "Use -q q8, -q q4 or a smaller model."):
-            moved = [self._move(part) for part in parts]
-            quantized = [part for part in moved if isinstance(part, Quantized)]
-            weight = stack(quantized) if quantized else torch.cat([part for part in moved if isinstance(part, Tensor)])
-            return Linear(weight, None if bias is None else bias.to(self.device, self.dtype))
+            weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
+            if bias is None:
+                return tuple(Part(weight, None) for weight in weights)
+            outputs = [len(weight.codes if isinstance(weight, Quantized) else weight) for weight in weights]
+            return tuple(map(Part, weights, bias.to(self.device, self.dtype).split(outputs)))
 
-    def _move(self, weight: Weight) -> Weight:
-        if isinstance(weight, Tensor):
-            return weight.to(self.device).to(self.dtype)
-        return weight.values(self.dtype) if self.expands_weights else weight.map(lambda part: part.to(self.device))
+    def _unpack(self, weight: Weight) -> Tensor | Quantized:
+        if not isinstance(weight, Packed):
+            return weight.to(self.device).to(self.dtype, copy=True)  # never the checkpoint's mapped file
+        return unpack(weight).values(self.dtype) if self.expands_weights else unpack(weight)
 
     def pack_vector(self, values: Tensor) -> Tensor:
         return values.to(self.device)
@@ -123,12 +147,15 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
             with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens", "Lower --context or --max-batch."):
-                indices = torch.tensor([plan.tokens, plan.positions, plan.slots], device=self.device)
-                outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=self.device)
-                attention = {window: self.attention(view, cache) for window, view in plan.views.items()}
-                return forward(self.ops(Inputs(indices, outputs, attention), cache)).float()
+                return forward(self.ops(self.inputs(plan, cache), cache)).float()
 
         return run
+
+    def inputs(self, plan: Plan, cache: TorchCache) -> Inputs:
+        indices = torch.tensor([plan.tokens, plan.positions, plan.slots], device=self.device)
+        outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=self.device)
+        attention = {window: self.attention(view, cache) for window, view in plan.views.items()}
+        return Inputs(indices, outputs, attention)
 
     def ops(self, inputs: Inputs, cache: TorchCache) -> TorchOps:
         return TorchOps(inputs, cache, self.dtype)

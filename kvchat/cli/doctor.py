@@ -12,6 +12,12 @@ from .flags import MachineFlags
 from .output import write_line
 
 
+def _check_variants() -> dict[str, str]:
+    from ..backends.native import variants
+
+    return {name: variants.problem(name) for name in variants.candidates()}
+
+
 def doctor(machine: MachineFlags) -> None:
     """Show versions and devices, and check the kernels."""
     Settings(**asdict(machine))  # checks them
@@ -36,6 +42,9 @@ def doctor(machine: MachineFlags) -> None:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     line("cuda", "; ".join(filter(None, [*gpus, cuda_problem()])))
     line("native kernels", native_problem() or "built")
+    variants = {} if native_problem() else _check_variants()
+    for name, problem in variants.items():
+        line(f"  {name}", f"FAILED, so the next runs instead: {problem}" if problem else "ok")
     backend = choose_backend(machine.backend, machine.device, machine.threads or usable_cores())
     why = "the fastest that works here" if machine.backend == "auto" else "as asked"
     line("back end", f"{backend.name} ({why}): {backend.describe()}")
@@ -46,7 +55,7 @@ def doctor(machine: MachineFlags) -> None:
         line(name, f"FAILED, so the reference runs instead: {problem}" if (problem := checks.problem(name)) else "ok")
     if backend.fast_paths:
         checks.forget_earlier()
-    failed = any(map(checks.problem, backend.fast_paths))
+    failed = any(variants.values()) or any(map(checks.problem, backend.fast_paths))
     for name in registered():
         try:
             error = largest_error(backend, parse_strategy(name))

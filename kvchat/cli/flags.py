@@ -81,6 +81,7 @@ class ModelFlags(MachineFlags):
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
         from ..loader import load_engine
         from ..registry import entry_named
+        from .progress import with_loading_progress
 
         given: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
         given["max_batch"] = sequences if self.max_batch is None else self.max_batch
@@ -89,7 +90,7 @@ class ModelFlags(MachineFlags):
             given["chat_template"] = read_text(self.chat_template)
         settings = Settings(**given)
         entry_named(strategy.partition(":")[0])
-        return functools.partial(load_engine, settings)
+        return lambda: with_loading_progress(lambda: load_engine(settings))
 
     def follow_unless_first(self) -> None:
         """On any rank but 0, this never returns: the command itself is rank 0's alone."""

@@ -46,7 +46,7 @@ def set_up_output() -> None:
         if isinstance(stream, io.TextIOWrapper):  # an ASCII locale is as a rule an unconfigured one
             ascii_only = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if ascii_only else stream.encoding, errors="backslashreplace")
-    logging.getLogger("kvchat").handlers = [_Notices()]
+    logging.getLogger("kvchat").handlers = [_Notices(logging.WARNING)]
 
 
 def write(text: str) -> None:

@@ -1,23 +1,54 @@
 """One passing line on stderr, for waits that turn out to be long."""
 
 import itertools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from .output import can_redraw, passing_line
 
 if TYPE_CHECKING:
+    from ..engine import Engine
     from ..stream import Stream
 
 PATIENCE_S, INTERVAL_S = 0.5, 0.15
 BAR_WIDTH = 20
 
 
+def _bar(fraction: float) -> str:
+    filled = int(BAR_WIDTH * fraction)
+    return "━" * filled + "┄" * (BAR_WIDTH - filled)
+
+
+class _LoadingStatus(logging.Handler):
+    """What the library last logged of its progress; empty when there is nothing to show."""
+
+    text = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fraction = getattr(record, "progress", None)
+        self.text = "" if fraction is None else f"{record.getMessage()} {_bar(fraction)} {fraction:.0%}"
+
+
+loading_status = _LoadingStatus()
+
+
+def with_loading_progress(load: Callable[[], "Engine"]) -> "Engine":
+    progress_log = logging.getLogger("kvchat.progress")
+    progress_log.setLevel(logging.INFO)
+    progress_log.addHandler(loading_status)
+    if threading.current_thread() is not threading.main_thread():  # the chat's prompt has the terminal, and shows it
+        return load()
+    with activity(lambda: loading_status.text):
+        return load()
+
+
 @contextmanager
 def activity(describe: Callable[[], str]) -> Iterator[None]:
+    """Leaves the terminal alone for as long as the description is empty."""
     if not can_redraw(sys.stderr):
         yield
         return
@@ -25,9 +56,12 @@ def activity(describe: Callable[[], str]) -> Iterator[None]:
 
     def animate() -> None:
         frames = itertools.cycle("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏")
-        with suppress(OSError), passing_line() as show:  # the terminal may have gone
+        show = None
+        with suppress(OSError), ExitStack() as stack:  # the terminal may have gone
             while not ended.wait(INTERVAL_S):
-                show(f"{next(frames)} {describe()}")
+                if text := describe():
+                    show = show or stack.enter_context(passing_line())
+                    show(f"{next(frames)} {text}")
 
     thread = threading.Timer(PATIENCE_S, animate)
     thread.start()
@@ -44,8 +78,7 @@ def with_prefill_progress(stream: "Stream") -> Iterator[str]:
 
     def describe() -> str:
         done, total = stream._progress()
-        filled = BAR_WIDTH * done // total
-        return f"reading {'━' * filled}{'┄' * (BAR_WIDTH - filled)} {done:,}/{total:,} tokens"
+        return f"reading {_bar(done / total)} {done:,}/{total:,} tokens"
 
     with activity(describe):
         first = next(stream, "")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvchat_weights import Checkpoint
 
-from ..assemble import load_llama
+from ..load_weights import load_llama
 from ..backends.base import AnyBackend, Cache, cache_shape
 from ..errors import UsageError
 from ..llama import Llama

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats import Quantized
-from ..reference import Inputs, Linear, TorchOps
+from ..reference import Inputs, Linear, Part, TorchOps
 from ..torch_cache import TorchCache
 from . import elementwise, quantized
 
@@ -33,14 +33,16 @@ class CudaOps(TorchOps):
 
     def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
         self._settle()
-        if isinstance(matrix.weight, Quantized) and "quantised product" in self.kernels:
-            product = quantized.product(x, matrix.weight, matrix.bias)
-        else:
-            product = super().linear(x, matrix)
+        product = super().linear(x, matrix)
         if residual is None:
             return product
         self._owed = residual, product
         return residual
+
+    def multiply(self, x: Tensor, part: Part) -> Tensor:
+        if isinstance(part.weight, Quantized) and "quantised product" in self.kernels:
+            return quantized.product(x, part.weight, part.bias)
+        return super().multiply(x, part)
 
     def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
         return elementwise.gate(self.linear(x, matrix)) if "gate" in self.kernels else super().gated_linear(x, matrix)

@@ -10,7 +10,11 @@ _Indices = NDArray[np.int64]
 
 PANEL: int
 
-def instruction_sets() -> list[str]: ...
+def variants() -> list[str]: ...
+def find_difference(variant: str, /) -> str: ...
+def sample(
+    variant: str, logits: _Floats, scores: _Floats, temperature: float, top_k: int, top_p: float, min_p: float, draw: float, /
+) -> tuple[int, float]: ...
 
 class Format(Enum):
     f32 = 0
@@ -34,16 +38,18 @@ class Vector:
 class Matrix:
     def __init__(
         self,
-        panels: _Bytes,
         format: Format,
         outputs: int,
         inputs: int,
-        bias: _Bytes | None,
-        scales: _Bytes | None,
-        zeros: _Bytes | None,
+        data: _Bytes,
+        bias: _Floats | None = None,
+        group: int = 32,
+        scales: _Bytes | None = None,
+        zeros: _Bytes | None = None,
+        balance: _Floats | None = None,
     ) -> None: ...
 
-def interleave(pool: Pool, parts: list[_Bytes], element: int, gated: bool, out: _Bytes) -> None: ...
+def interleave(pool: Pool, rows: _Bytes, element: int, out: _Bytes) -> None: ...
 
 class Cache:
     def __init__(self, tiles: NDArray[np.uint8], format: Format, layers: int, heads: int, head_dim: int) -> None: ...
@@ -55,12 +61,12 @@ class Pass:
     def add_segment(self, view: int, keys: _Indices, mask: NDArray[np.bool_], /) -> None: ...
 
 class Program:
-    def __init__(self, pool: Pool, instruction_set: str, /) -> None: ...
+    def __init__(self, pool: Pool, variant: str, /) -> None: ...
     def embed(self, table: Matrix, /) -> Activation: ...
     def angles(self, frequencies: Vector, scale: float, /) -> Activation: ...
     def norm(self, x: Activation, weight: Vector, eps: float, /) -> Activation: ...
     def linear(
-        self, x: Activation, weights: Matrix, residual: Activation | None, gated: bool, refined: bool = False
+        self, x: Activation, parts: tuple[Matrix, ...], residual: Activation | None, gated: bool
     ) -> Activation: ...
     def rotate_and_store(
         self,

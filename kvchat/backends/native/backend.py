@@ -2,30 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...formats import Weight
+from ...packed import Weight
 from ...plan import Plan
 from ..base import Backend, BackendOps, CacheShape, Forward
 from ..memory import Arena
 from . import _core
-from ._core import Activation, Matrix, Vector
+from ._core import Activation, Vector
 from .cache import NativeCache
-from .packing import pack
+from .packing import Parts, pack_parts
+from .variants import choose_variant
 
 
-class Recorder(BackendOps[Activation, Matrix, Vector]):
-    def __init__(self, program: _core.Program, cache: NativeCache, refines_logits: bool) -> None:
-        self.program, self.cache, self.refines_logits = program, cache, refines_logits
+class Recorder(BackendOps[Activation, Parts, Vector]):
+    def __init__(self, program: _core.Program, cache: NativeCache) -> None:
+        self.program = program
+        self.cache = cache
         self.views: dict[int | None, int] = {}  # window -> number
         self.functions: list[Callable[[Tensor], Tensor]] = []  # held here, where the garbage collector sees them
 
-    def embed(self, table: Matrix) -> Activation:
-        return self.program.embed(table)
+    def embed(self, table: Parts) -> Activation:
+        return self.program.embed(table[0])
 
     def angles(self, frequencies: Vector, amplitude: float) -> Activation:
         return self.program.angles(frequencies, amplitude)
@@ -33,11 +36,10 @@ class Recorder(BackendOps[Activation, Matrix, Vector]):
     def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
         return self.program.norm(x, weight, eps)
 
-    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
-        is_logits = x.picked and residual is None
-        return self.program.linear(x, matrix, residual, gated=False, refined=is_logits and self.refines_logits)
+    def linear(self, x: Activation, matrix: Parts, residual: Activation | None = None) -> Activation:
+        return self.program.linear(x, matrix, residual, gated=False)
 
-    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
+    def gated_linear(self, x: Activation, matrix: Parts) -> Activation:
         return self.program.linear(x, matrix, None, gated=True)
 
     def rotate_and_store(
@@ -63,19 +65,22 @@ class Recorder(BackendOps[Activation, Matrix, Vector]):
         out[:] = self.functions[number](torch.from_numpy(x)).numpy()
 
 
-class NativeBackend(Backend[Matrix, Vector, NativeCache]):
+class NativeBackend(Backend[Parts, Vector, NativeCache]):
     name = "native"
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
-        self.threads, self.instruction_set = threads, instruction_set or _core.instruction_sets()[0]
-        self._pool, self._arena = _core.Pool(threads), Arena()
-        torch.set_num_threads(threads)  # for quantising
+    def __init__(self, threads: int, variant: str | None = None) -> None:
+        self.threads = threads
+        self.variant = variant or choose_variant()
+        self.sample_kernel = partial(_core.sample, self.variant)
+        self._pool = _core.Pool(threads)
+        self._arena = Arena()
+        torch.set_num_threads(threads)  # for loading
 
     def describe(self) -> str:
-        return f"{self.instruction_set} kernels, {self.threads} threads"
+        return f"{self.variant} kernels, {self.threads} threads"
 
-    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Matrix:
-        return pack(parts, bias, gated, self._arena, self._pool)
+    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Parts:
+        return pack_parts(parts, bias, self._arena, self._pool)
 
     def pack_vector(self, values: Tensor) -> Vector:
         return Vector(values.numpy())
@@ -84,7 +89,7 @@ class NativeBackend(Backend[Matrix, Vector, NativeCache]):
         return NativeCache(shape, slots)
 
     @contextmanager
-    def bulk_copying(self) -> Iterator[None]:
+    def all_threads(self) -> Iterator[None]:
         """The kernels' pool is asleep, so torch may have the cores."""
         torch.set_num_threads(self.threads)
         try:
@@ -92,11 +97,10 @@ class NativeBackend(Backend[Matrix, Vector, NativeCache]):
         finally:
             torch.set_num_threads(1)
 
-    def capture(self, forward: Forward[Matrix, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
+    def capture(self, forward: Forward[Parts, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
         # torch's threads spin after every operation, and would take the cores from the kernels' pool.
         torch.set_num_threads(1)
-        # With q8, rounding the last activations alone would cause a fifth of all the error.
-        recorder = Recorder(_core.Program(self._pool, self.instruction_set), cache, self.quantize == "q8")
+        recorder = Recorder(_core.Program(self._pool, self.variant), cache)
         result = forward(recorder)
 
         def replay(plan: Plan) -> Tensor:

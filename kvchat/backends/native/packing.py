@@ -1,41 +1,60 @@
 """Lays weights out as the kernels read them: panels of 16 outputs (Matrix in kernels.h)."""
 
-from functools import reduce
-
+import os
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...formats import Quantized, Weight
+from ...formats import pad_to
+from ...packed import Packed, Weight
 from ..base import DTYPES
 from ..memory import Arena
 from . import _core
 from ._core import PANEL, Format
 
+Parts = tuple[_core.Matrix, ...]  # matrices that read the same input, each in its own format
+
 _FORMATS = {dtype: Format[name] for name, dtype in DTYPES.items()}
 
 
-def pack(parts: list[Weight], bias: Tensor | None, gated: bool, arena: Arena, pool: _core.Pool) -> _core.Matrix:
-    def in_panels(tensors: list[Tensor], element_bytes: int | None = None) -> NDArray[np.uint8]:
-        rows = [each.contiguous().view(torch.uint8).numpy() for each in tensors]
-        panels = -(-sum(map(len, rows)) // PANEL)
-        out = arena.take(panels * PANEL * rows[0].shape[1]).view(panels, -1).numpy()
-        _core.interleave(pool, rows, element_bytes or tensors[0].element_size(), gated, out)
-        return out
+def pack_parts(weights: list[Weight], bias: Tensor | None, arena: Arena, pool: _core.Pool) -> Parts:
+    parts = []
+    start = 0
+    for weight in weights:
+        stop = start + (weight.outputs if isinstance(weight, Packed) else len(weight))
+        own_bias = None if bias is None else pad_to(bias[start:stop], PANEL).numpy()
+        if isinstance(weight, Packed):
+            parts.append(_quantized_matrix(weight, own_bias, arena))
+        else:
+            parts.append(_exact_matrix(weight, own_bias, arena, pool))
+        start = stop
+    return tuple(parts)
 
-    biases = None if bias is None else in_panels(list(bias[:, None].chunk(2 if gated else 1)))
-    if quantized := [part for part in parts if isinstance(part, Quantized)]:
-        first, outputs = quantized[0], sum(len(part.codes) for part in quantized)
-        # A dot-product instruction takes four bytes of codes for each output.
-        planes = {
-            name: in_panels([part.tensors()[name] for part in quantized], 4 if name == "codes" else None)
-            for name in first.tensors()
-        }
-        return _core.Matrix(
-            planes["codes"], Format[first.format], outputs, first.inputs, biases, planes["scales"], planes.get("zeros")
-        )
-    exact = [part for part in parts if isinstance(part, Tensor)]
-    dtype = reduce(torch.promote_types, (part.dtype for part in exact))  # every value stays as it is
-    panels = in_panels([part.to(dtype) for part in exact])
-    return _core.Matrix(panels, _FORMATS[dtype], sum(map(len, exact)), exact[0].shape[1], biases, None, None)
+
+def _exact_matrix(weight: Tensor, bias: NDArray[np.float32] | None, arena: Arena, pool: _core.Pool) -> _core.Matrix:
+    outputs, inputs = weight.shape
+    rows = weight.contiguous().view(torch.uint8).numpy()
+    panels = -(-outputs // PANEL)
+    data = arena.take(panels * PANEL * rows.shape[1]).view(panels, -1).numpy()
+    _core.interleave(pool, rows, weight.element_size(), data)
+    return _core.Matrix(_FORMATS[weight.dtype], outputs, inputs, data, bias)
+
+
+def _quantized_matrix(weight: Packed, bias: NDArray[np.float32] | None, arena: Arena) -> _core.Matrix:
+    def in_huge_pages(plane: Tensor) -> NDArray[np.uint8]:
+        if os.environ.get("MAP"): return plane.numpy()
+        return arena.take(plane.numel()).view(plane.shape).copy_(plane).numpy()
+
+    planes = {name: in_huge_pages(plane) for name, plane in weight.planes.items()}
+    return _core.Matrix(
+        Format[weight.format.name],
+        weight.outputs,
+        weight.inputs,
+        planes["codes"],
+        bias,
+        group=weight.format.group,
+        scales=planes["scales"],
+        zeros=planes.get("zeros"),
+        balance=None if weight.balance is None else weight.balance.numpy().copy(),
+    )

@@ -21,6 +21,7 @@ from prompt_toolkit.styles import Style
 
 from ...storage import data_folder
 from ..output import notice
+from ..progress import loading_status
 from .commands import COMMANDS
 from .loading import Loading
 
@@ -83,7 +84,7 @@ class Editor:
             key_bindings=keys,
             completer=CommandCompleter(),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
-            placeholder=lambda: [("class:placeholder", "the model is loading; type away" if self._waiting else "")],
+            placeholder=lambda: [("class:placeholder", self._placeholder())],
             prompt_continuation="  ",
             enable_open_in_editor=True,
             enable_suspend=True,
@@ -96,6 +97,9 @@ class Editor:
     @property
     def _waiting(self) -> bool:
         return not self._loading.done
+
+    def _placeholder(self) -> str:
+        return f"{loading_status.text or 'the model is loading'}; type away" if self._waiting else ""
 
     def read(self) -> str:
         """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C or a model that failed to load."""
@@ -112,9 +116,11 @@ class Editor:
     async def _watch(self) -> None:
         """Runs once the prompt is drawn, which the loading thread would otherwise hold up."""
         self._loading.start()
+        app = self._session.app
         while self._waiting:
             await asyncio.sleep(0.1)
-        app = self._session.app
+            if loading_status.text:
+                app.invalidate()
         app.invalidate()
         if self._loading.failed and not app.is_done:
             app.current_buffer.append_to_history()

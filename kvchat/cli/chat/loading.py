@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..progress import activity
+from ..progress import activity, loading_status
 
 if TYPE_CHECKING:
     from ...engine import Engine
@@ -60,6 +60,6 @@ class Loading:
             self._started = True
             self._run()
         if not self.done:
-            with activity(lambda: "loading the model"):
+            with activity(lambda: loading_status.text or "loading the model"):
                 self._engine.exception()
         return self._engine.result()

@@ -59,7 +59,7 @@ INLINE void apply_scales(const Attention& a, int rows, int first, int count, int
 
 // Also prefetches the values of the same tiles.
 template <class T, int Height, int Panels>
-__attribute__((noinline)) void score_tile(const Attention& a, const float* q, const Block* blocks, float* scores) {
+NO_INLINE void score_tile(const Attention& a, const float* q, const Block* blocks, float* scores) {
   const T* keys[Panels];
   UNROLL for (int p = 0; p < Panels; p++) keys[p] = keys_of<T>(a.cache, blocks[p].tile);
   Tile<Height, Panels> tile;
@@ -70,8 +70,7 @@ __attribute__((noinline)) void score_tile(const Attention& a, const float* q, co
 
 // Also prefetches the keys of the next chunk.
 template <class T, int Height, int Panels>
-__attribute__((noinline)) void value_tile(const Attention& a, const float* weights, int first, int count, int panel,
-                                          float* out) {
+NO_INLINE void value_tile(const Attention& a, const float* weights, int first, int count, int panel, float* out) {
   const int stride = a.cache.padded_dim + kPanel;
   Tile<Height, Panels> tile;
   tile.clear();
@@ -103,7 +102,7 @@ void hide_masked(const Attention& a, int rows, int first, int count, float* scor
 }
 
 // Turns one row's scores into weights, and rescales what it has summed so far to the new top score.
-INLINE void soften(float* scores, int keys, float* partial, int padded_dim) {
+INLINE void softmax_chunk(float* scores, int keys, float* partial, int padded_dim) {
   float &top = partial[padded_dim], &total = partial[padded_dim + 1];
   Vec tops = splat(top), totals = {};
   for (int k = 0; k < keys; k += kLanes) tops = larger(load(scores + k), tops);
@@ -142,7 +141,7 @@ void attend_as(T*, const Attention& a) {
     apply_scales<T>(a, rows, first, count, 0, scores);
     hide_masked(a, rows, first, count, scores);
     for (int row = 0; row < rows; row++)
-      soften(scores + row * kKeysPerChunk, count * kPanel, a.partial + row * stride, dim);
+      softmax_chunk(scores + row * kKeysPerChunk, count * kPanel, a.partial + row * stride, dim);
     apply_scales<T>(a, rows, first, count, 1, scores);
     for_each_tile(rows, dim / kPanel, [&](auto height, auto width, int row, int panel) {
       float* to = a.partial + row * stride + panel * kPanel;

@@ -2,15 +2,17 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cfloat>
+
 #include "interleave.h"
 #include "program.h"
-
-#if defined(KVCHAT_HAS_neon) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "sample.h"
+#include "variants.h"
+namespace kvchat { extern int T[16]; }
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -22,6 +24,7 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Indices = Array<const int64_t, 1>;
 using Bytes = Array<const uint8_t, 2>;
+using Floats = Array<const float, 1>;
 
 // A kernel argument, and the arrays that it points into.
 template <class T>
@@ -29,65 +32,82 @@ struct Holding : T {
   std::vector<nb::ndarray<nb::ro>> arrays;
 };
 
-// The fastest comes first.
-std::vector<const Kernels*> usable_kernels() {
-  std::vector<const Kernels*> usable;
-#if defined(KVCHAT_HAS_avx2)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&avx2_kernels);
-#endif
-#if defined(KVCHAT_HAS_neon) && defined(__APPLE__)
-  usable.push_back(&neon_kernels);
-#elif defined(KVCHAT_HAS_neon) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_kernels);
-#endif
-  usable.push_back(&portable_kernels);
-  return usable;
+std::vector<std::string> variant_names() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : usable_variants()) names.push_back(kernels->name);
+  return names;
 }
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : usable_kernels())
+const Kernels& variant_named(const std::string& name) {
+  static const std::vector<const Kernels*> usable = usable_variants();
+  for (const Kernels* kernels : usable)
     if (name == kernels->name) return *kernels;
   throw std::invalid_argument("this processor cannot run the kernels named " + name);
 }
 
-// A gated panel takes half of its rows from each of the two parts.
-void interleave_parts(Pool& pool, const std::vector<Bytes>& parts, size_t element, bool gated, Array<uint8_t, 2> out) {
-  const size_t row_bytes = out.shape(1) / kPanel, half = kPanel / 2;
-  require((element == 1 || element == 2 || element == 4) && out.shape(1) % (kPanel * element) == 0, "a bad element size");
-  require(!gated || (parts.size() == 2 && parts[0].shape(0) == parts[1].shape(0)), "a gated matrix has two equal parts");
+void interleave_rows(Pool& pool, Bytes source, size_t element, Array<uint8_t, 2> out) {
+  const size_t row_bytes = source.shape(1);
+  require((element == 2 || element == 4) && row_bytes % element == 0, "a bad element size");
+  require(out.shape(1) == row_bytes * kPanel && source.shape(0) <= out.shape(0) * kPanel, "the rows do not fit the panels");
   const std::vector<uint8_t> padding(row_bytes);
   std::vector<const uint8_t*> rows(out.shape(0) * kPanel, padding.data());
-  for (size_t part = 0, next = 0; part < parts.size(); part++)
-    for (size_t row = 0; row < parts[part].shape(0); row++) {
-      const size_t at = gated ? row / half * kPanel + part * half + row % half : next++;
-      require(parts[part].shape(1) == row_bytes && at < rows.size(), "the rows do not fit the panels");
-      rows[at] = parts[part].data() + row * row_bytes;
-    }
+  for (size_t row = 0; row < source.shape(0); row++) rows[row] = source.data() + row * row_bytes;
   nb::gil_scoped_release release;
-  (element == 1 ? interleave<uint8_t> : element == 2 ? interleave<uint16_t> : interleave<uint32_t>)(pool, rows, row_bytes, out.data());
+  if (element == 2) interleave<uint16_t>(pool, rows, row_bytes, out.data());
+  else interleave<uint32_t>(pool, rows, row_bytes, out.data());
 }
 
-void make_vector(Holding<Vector>* self, Array<const float, 1> data) {
+std::pair<int, float> sample_row(const std::string& variant, Floats logits, Floats scores, float temperature, int64_t top_k,
+                                 double top_p, double min_p, double draw) {
+  require(logits.size() > 0 && logits.size() < INT32_MAX && scores.size() == logits.size(), "the scores do not fit the logits");
+  require(temperature >= 0 && temperature <= FLT_MAX && top_p > 0 && min_p >= 0 && min_p <= 1, "a sampling option is out of range");
+  const SamplingRule rule{temperature, top_k, top_p, min_p};
+  const Choice choice = sample(variant_named(variant), logits.data(), scores.data(), logits.size(), rule, draw);
+  return {choice.token, choice.logprob};
+}
+
+void make_vector(Holding<Vector>* self, Floats data) {
   require(data.size() > 0, "a vector is empty");
   new (self) Holding<Vector>{{data.data(), int(data.size())}, {nb::ndarray<nb::ro>(data)}};
 }
 
-void make_matrix(Holding<Matrix>* self, Bytes panels, Format format, int outputs, int inputs, std::optional<Bytes> bias,
-                 std::optional<Bytes> scales, std::optional<Bytes> zeros) {
-  const bool q8 = format == Format::q8, q4 = format == Format::q4;
-  require(outputs > 0 && inputs > 0 && bool(scales) == (q8 || q4) && bool(zeros) == q4, "a matrix is incomplete");
+void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, Bytes data, std::optional<Floats> bias,
+                 int group, std::optional<Bytes> scales, std::optional<Bytes> zeros, std::optional<Floats> balance) {
+  const bool quantized = format == Format::q8 || format == Format::q4;
+  require(outputs > 0 && inputs > 0, "a matrix is empty");
+  require(bool(scales) == quantized && bool(zeros) == (format == Format::q4) && (quantized || !balance),
+          "a matrix's arrays do not fit its format");
+  require(group > 0 && group <= kMaxGroup && group % kRun == 0, "a group is not a whole number of runs, or too wide");
+
   std::vector<nb::ndarray<nb::ro>> arrays;
-  const auto checked = [&](const std::optional<Bytes>& plane, size_t row_bytes) -> const uint8_t* {
-    if (!plane) return nullptr;
-    require(plane->shape(0) == size_t(divide_up(outputs, kPanel)) && plane->shape(1) == row_bytes * kPanel,
+  const auto plane = [&](const std::optional<Bytes>& array, size_t row_bytes) -> const uint8_t* {
+    if (!array) return nullptr;
+    require(array->shape(0) == size_t(divide_up(outputs, kPanel)) && array->shape(1) == row_bytes * kPanel,
             "packed weights do not fit their shape");
-    arrays.emplace_back(*plane);
-    return plane->data();
+    arrays.emplace_back(*array);
+    return array->data();
   };
-  const size_t groups = divide_up(inputs, kGroup), floats = size_t(inputs) * (format == Format::f32 ? 4 : 2);
-  const Matrix matrix{format, outputs, inputs,
-                      checked(panels, q8 ? groups * kGroup : q4 ? groups * kGroup / 2 : floats), panels.shape(1),
-                      (const float*)checked(bias, 4), (const uint16_t*)checked(scales, 2 * groups), checked(zeros, groups)};
+  const auto floats = [&](const std::optional<Floats>& array, size_t size) -> const float* {
+    if (!array) return nullptr;
+    require(array->size() == size, "a bias or a balance does not fit its matrix");
+    arrays.emplace_back(*array);
+    return array->data();
+  };
+
+  const size_t padded_inputs = round_up(inputs, kRun);
+  const size_t groups = divide_up(inputs, group);
+  size_t row_bytes = size_t(inputs) * (format == Format::f32 ? 4 : 2);
+  if (quantized) row_bytes = format == Format::q8 ? padded_inputs : padded_inputs / 2;
+  const Matrix matrix{format,
+                      outputs,
+                      inputs,
+                      plane(data, row_bytes),
+                      row_bytes * kPanel,
+                      floats(bias, round_up(outputs, kPanel)),
+                      group,
+                      (const uint16_t*)plane(scales, 2 * groups),
+                      plane(zeros, groups),
+                      floats(balance, padded_inputs)};
   new (self) Holding<Matrix>{matrix, arrays};
 }
 
@@ -143,29 +163,28 @@ NB_MODULE(_core, m) {
 
   nb::set_leak_warnings(false);  // a daemon thread may still hold a model at exit
   m.attr("PANEL") = kPanel;
-  m.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
-    return names;
-  });
+  m.def("tune", [](int i, int v) { T[i] = v; });
+  m.def("variants", variant_names);
+  m.def("find_difference", [](const std::string& name) { return find_difference(variant_named(name), portable_kernels); });
+  m.def("sample", sample_row);
 
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32).value("f16", Format::f16).value("bf16", Format::bf16)
       .value("q8", Format::q8).value("q4", Format::q4);
-  m.def("interleave", interleave_parts, "pool"_a, "parts"_a, "element"_a, "gated"_a, "out"_a.noconvert());
+  m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; })
       .def_prop_ro("picked", [](X x) { return x.picked; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
-      .def("__init__", make_matrix, "panels"_a, "format"_a, "outputs"_a, "inputs"_a, "bias"_a.none(),
-           "scales"_a.none(), "zeros"_a.none());
+      .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "data"_a, "bias"_a = nb::none(), "group"_a = kRun,
+           "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none());
   nb::class_<Holding<Cache>>(m, "Cache")
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
   nb::class_<Pass>(m, "Pass").def("__init__", make_pass).def("add_segment", add_segment);
 
   nb::class_<Program>(m, "Program")
-      .def("__init__", [](Program* self, Pool& pool, const std::string& isa) { new (self) Program(pool, kernels_named(isa)); },
+      .def("__init__", [](Program* self, Pool& pool, const std::string& variant) { new (self) Program(pool, variant_named(variant)); },
            nb::keep_alive<1, 2>())
       .def("embed", [](Program& p, HeldMatrix table) { return p.embed(table); }, nb::keep_alive<1, 2>())
       .def("angles", [](Program& p, HeldVector frequencies, float scale) { return p.angles(frequencies, scale); },
@@ -173,10 +192,12 @@ NB_MODULE(_core, m) {
       .def("norm", [](Program& p, X x, HeldVector weight, float eps) { return p.norm(x, weight, eps); },
            nb::keep_alive<1, 3>())
       .def("linear",
-           [](Program& p, X x, HeldMatrix weights, const Activation* residual, bool gated, bool refined) {
-             return p.linear(x, weights, residual, gated, refined);
+           [](Program& p, X x, nb::tuple parts, const Activation* residual, bool gated) {  // a tuple, so that it keeps them
+             std::vector<Matrix> matrices;
+             for (nb::handle part : parts) matrices.push_back(nb::cast<HeldMatrix>(part));
+             return p.linear(x, matrices, residual, gated);
            },
-           "x"_a, "weights"_a, "residual"_a.none(), "gated"_a, "refined"_a = false, nb::keep_alive<1, 3>())
+           "x"_a, "parts"_a, "residual"_a.none(), "gated"_a, nb::keep_alive<1, 3>())
       .def("rotate_and_store",
            [](Program& p, X qkv, const Activation* angles, HeldCache cache, int layer, const Holding<Vector>* q_norm,
               const Holding<Vector>* k_norm, float eps) {

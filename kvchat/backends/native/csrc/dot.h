@@ -1,5 +1,5 @@
-// Integer dot products, for each instruction set. A lane holds four codes of one output, and meets
-// four codes of the activations. Sums run over one group, from start() to finish().
+// Integer dot products, for each variant. A lane holds one word, four codes of one output, and meets
+// four codes of the activations. Weights are unsigned and activations are signed.
 #pragma once
 
 #include "simd.h"
@@ -8,58 +8,75 @@ namespace kvchat {
 namespace {
 
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t ShortBits __attribute__((vector_size(4 * kLanes)));
 
-INLINE IntVec broadcast_codes(const int8_t* four) { return read<int32_t>(four) + IntVec{}; }
+constexpr int kQ8Offset = 128;  // what is added to a q8 weight to make it unsigned
 
-#if defined(__AVX2__)
+#if defined(KVCHAT_VARIANT_avx2)
 
-// Both sum in 16 bits and widen once a group: some processors have only one integer multiplier.
-typedef Shorts DotSums;
-constexpr int kIntegerRows = 4;
+// Two instructions for 32 products. Each output has two 16-bit sums, one for the first two codes of
+// its words and one for the last two. They may wrap on the way, but formats.py and rounding.h
+// keep their true values over one run within 16 bits.
+struct Dot {
+  static constexpr bool kOneRunAtATime = true;
 
-INLINE Shorts pair_products(__m256i unsigned_, __m256i signed_) { return (Shorts)_mm256_maddubs_epi16(unsigned_, signed_); }
-INLINE Vec widen(DotSums sums, short times) { return _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(times))); }
-
-struct UnsignedDot {
-  static INLINE DotSums start(const CodeGroup&) { return DotSums{}; }
-  static INLINE DotSums add(DotSums sums, IntVec weights, IntVec x) { return sums + pair_products((__m256i)weights, (__m256i)x); }
-  static INLINE Vec finish(DotSums sums) { return widen(sums, 1); }
+  // What the sums of a q8 product start from, given the totals of the codes that each will meet.
+  static INLINE int32_t start(int first_total, int second_total) {
+    return uint16_t(-kQ8Offset * first_total) | uint32_t(-kQ8Offset * second_total) << 16;
+  }
+  static INLINE IntVec q8_weights(IntVec stored) { return stored; }
+  static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
+    return (IntVec)((ShortBits)sums + (ShortBits)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+  }
+  static INLINE Vec finish(IntVec sums) {
+    return to_floats((IntVec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)));
+  }
 };
 
-// Two 8-bit products fill 16 bits, so each pair gives up its three lowest. That is a tenth of the
-// error that the codes already carry, and start() puts back its mean.
-struct SignedDot {
-  static INLINE DotSums start(const CodeGroup& x) { return (DotSums)(x.lost_to_shifts + IntVec{}); }
-  static INLINE DotSums add(DotSums sums, IntVec weights, IntVec x) {
-    return sums + (pair_products(_mm256_abs_epi8((__m256i)weights), _mm256_sign_epi8((__m256i)x, (__m256i)weights)) >> 3);
+#elif defined(KVCHAT_X86)
+
+// VNNI: one instruction, and 32-bit sums.
+struct Dot {
+  static constexpr bool kOneRunAtATime = false;
+
+  static INLINE int32_t start(int first_total, int second_total) { return -kQ8Offset * (first_total + second_total); }
+  static INLINE IntVec q8_weights(IntVec stored) { return stored; }
+  static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
+#if defined(KVCHAT_VARIANT_avx512)
+    return (IntVec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
+#else
+    return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)x);
+#endif
   }
-  static INLINE Vec finish(DotSums sums) { return widen(sums, 8); }
+  static INLINE Vec finish(IntVec sums) { return to_floats(sums); }
 };
 
 #else
 
-typedef IntVec DotSums;
-constexpr int kIntegerRows = kAccumulators / 6;
+// These multiply signed by signed, so they take the offset off the weights. 4-bit codes are both.
+struct Dot {
+  static constexpr bool kOneRunAtATime = false;
 
-struct SignedDot {
-  static INLINE IntVec start(const CodeGroup&) { return IntVec{}; }
+  static INLINE int32_t start(int, int) { return 0; }
+  static INLINE IntVec q8_weights(IntVec stored) { return (IntVec)((BitsVec)stored ^ 0x80808080); }
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
-#if defined(__ARM_FEATURE_DOTPROD)
+#if defined(KVCHAT_VARIANT_neon)
     return (IntVec)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)x);
 #else
     // As 16-bit lanes, which every processor can multiply.
-    typedef uint16_t ShortBits __attribute__((vector_size(4 * kLanes)));
     const auto low = [](IntVec v) { return (Shorts)((ShortBits)v << 8) >> 8; };
-    const IntVec pairs = (IntVec)(low(weights) * low(x) + ((Shorts)weights >> 8) * ((Shorts)x >> 8));
+    const auto high = [](IntVec v) { return (Shorts)v >> 8; };
+    const IntVec pairs = (IntVec)(low(weights) * low(x) + high(weights) * high(x));
     return sums + (pairs >> 16) + ((IntVec)((BitsVec)pairs << 16) >> 16);
 #endif
   }
-  static INLINE Vec finish(IntVec sums) { return __builtin_convertvector(sums, Vec); }
+  static INLINE Vec finish(IntVec sums) { return to_floats(sums); }
 };
 
-using UnsignedDot = SignedDot;  // 4-bit codes are small enough to be both
-
 #endif
+
+// How many runs are summed as integers before the sums are scaled.
+INLINE int runs_per_sum(const Matrix& matrix) { return Dot::kOneRunAtATime ? 1 : matrix.group / kRun; }
 
 }  // namespace
 }  // namespace kvchat

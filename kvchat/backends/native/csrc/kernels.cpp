@@ -1,6 +1,7 @@
-// Compiled once for each instruction set, which KVCHAT_ISA names.
+// Compiled once for each variant, which KVCHAT_VARIANT names.
 #include "attention.h"
 #include "multiply.h"
+#include "scores.h"
 
 namespace kvchat {
 namespace {
@@ -26,9 +27,11 @@ void rotate(float* head, const float* cos_sin, int head_dim) {
 
 }  // namespace
 
-#define DEFINE_KERNELS(isa) \
-  const Kernels isa##_kernels = {#isa, multiply, quantize_row, unpack_row, norm, rotate, store_slot, attend}
-#define DEFINE_KERNELS_FOR(isa) DEFINE_KERNELS(isa)
-DEFINE_KERNELS_FOR(KVCHAT_ISA);
+#define DEFINE_KERNELS(variant)                                                                  \
+  const Kernels variant##_kernels = {#variant, kWidestTile, multiply, round_row, unpack_row,     \
+                                     norm, rotate, store_slot, attend,                           \
+                                     top_score, exponentiate, find_at_least}
+#define DEFINE_KERNELS_FOR(variant) DEFINE_KERNELS(variant)
+DEFINE_KERNELS_FOR(KVCHAT_VARIANT);
 
 }  // namespace kvchat

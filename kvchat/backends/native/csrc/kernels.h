@@ -10,40 +10,57 @@ namespace kvchat {
 // a product reads one linear stream and needs no horizontal sums.
 constexpr int kPanel = 16;
 
-constexpr int kGroup = 32;  // weights, or activations, that share a scale
+// Quantised inputs come in runs. A rotation mixes one run, and a whole number of runs share a scale.
+constexpr int kRun = 32;
+constexpr int kMaxGroup = 256;
 
 enum class Format { f32, f16, bf16, q8, q4 };
 
 struct Rows {
   float* data;
-  size_t stride;  // a multiple of kPanel; the padding may be overwritten
+  size_t stride;
 };
 
-// [outputs / kPanel][inputs][kPanel], padded with zeros. With q8 and q4, an element is four bytes of codes.
+// [outputs / kPanel][inputs][kPanel], padded with zeros. With q8 and q4 (formats.py), an element is
+// a word of four bytes of codes.
 struct Matrix {
   Format format;
-  int outputs, inputs;
+  int outputs;
+  int inputs;
   const uint8_t* data;
   size_t panel_bytes;
   const float* bias;  // padded like the outputs, or null
-  const uint16_t* scales;  // q8 and q4: float16 [outputs / kPanel][groups][kPanel]
+
+  // Only with q8 and q4.
+  int group;               // inputs that share a scale
+  const uint16_t* scales;  // float16 [outputs / kPanel][groups][kPanel]
   const uint8_t* zeros;    // q4: likewise
+  const float* balance;    // padded to whole runs; null if the matrix is neither balanced nor rotated
 };
 
-struct CodeGroup {
-  int8_t codes[kGroup];
+// One run of activations, rounded for one matrix's format.
+struct Run {
+  int8_t codes[kRun];
   float scale;
-  float zero_weight;  // what one unit of a q4 zero adds to the dot product: -sum(codes) / 16
-  int32_t lost_to_shifts;  // see SignedDot
+  int32_t start;      // q8: what the sums start from, to cancel the 128 that is added to each weight
+  float zero_weight;  // q4: what one unit of a zero adds to the dot product, -sum(codes) / 16
 };
 
-// out = x * weights + bias + residual. Gated: each panel holds kPanel / 2 gate rows, then as many
-// up rows, and out = silu(gate) * up.
+// What becomes of y = x * weights + bias.
+enum class Epilogue {
+  store,     // out = y
+  add,       // out = y + operand
+  silu,      // out = silu(y)
+  multiply,  // out = y * operand
+};
+
 struct Product {
   Matrix weights;
-  Rows x, residual, out;
-  bool gated;
-  const CodeGroup* x_codes;  // for q8 and q4: x as [row][group]
+  Rows x;
+  const Run* rounded;  // for q8 and q4: x as [row][run]
+  Epilogue epilogue;
+  Rows operand;
+  Rows out;
 };
 
 // One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then
@@ -81,17 +98,25 @@ struct Attention {
 
 constexpr int kKeysPerChunk = 128;
 
+// One variant of the kernels.
 struct Kernels {
   const char* name;
+  int panels_per_tile;  // multiply() is fastest on a multiple of this
+
   void (*multiply)(const Product&, int first_row, int rows, int first_panel, int panels);
-  void (*quantize_row)(const float* x, int width, CodeGroup* out);
+  void (*round_row)(const Matrix&, const float* x, Run* out);
   void (*unpack_row)(const Matrix&, int row, float* out);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
   void (*rotate)(float* head, const float* cos_sin, int head_dim);
   void (*store)(const HeadCache&, int slot, const float* key, const float* value, int head_dim);
   void (*attend)(const Attention&);
+
+  // For sampling. See scores.h.
+  float (*top_score)(const float* scores, int count);
+  float (*exponentiate)(const float* scores, int count, float top, float temperature, float* weights);
+  int (*find_at_least)(const float* scores, int count, float bound, int32_t* found);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
 
 }  // namespace kvchat

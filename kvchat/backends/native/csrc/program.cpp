@@ -5,11 +5,11 @@
 #include <cstring>
 
 namespace kvchat {
+extern int T[16];
 namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 constexpr int kRowsPerTask = 16;
-constexpr int kActivationBytesPerTask = 256 << 10;  // stays in L2 while the weights stream past
 
 }  // namespace
 
@@ -80,55 +80,18 @@ Activation Program::norm(const Activation& x, Vector weight, float eps) {
   return result;
 }
 
-Activation Program::linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated,
-                           bool refined) {
-  require(weights.inputs == x.width, "a matrix does not fit its input");
-  require(!residual || (!gated && residual->width == weights.outputs && residual->picked == x.picked),
+Activation Program::linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual,
+                           bool gated) {
+  const Linear linear(matrices, gated, kernels_.panels_per_tile * T[2]);
+  require(linear.inputs == x.width, "a matrix does not fit its input");
+  require(!residual || (!gated && residual->width == linear.outputs && residual->picked == x.picked),
           "a residual does not fit the product");
-  const Activation result = allocate(gated ? weights.outputs / 2 : weights.outputs, x.picked);
+  const Activation result = allocate(linear.outputs, x.picked);
   const auto added = residual ? std::optional(own(*residual)) : std::nullopt;
-  steps_.push_back([this, weights, added, gated, refined, in = own(x), out = Value(result)](const Pass& pass) {
-    multiply({weights, in.rows(), added ? added->rows() : Rows{}, out.rows(), gated, nullptr}, in.count(pass),
-             refined && !gated && weights.scales);
+  steps_.push_back([this, linear, added, in = own(x), out = Value(result)](const Pass& pass) {
+    multiply(linear, in.count(pass), in.rows(), added ? added->rows() : Rows{}, out.rows());
   });
   return result;
-}
-
-// A refined product is followed by a second one, with what rounding x to 8 bits left over.
-void Program::multiply(Product product, int rows, bool refined) {
-  if (rows == 0) return;
-  const int inputs = product.weights.inputs;
-  size_t row_bytes = inputs * sizeof(float);
-  Product correction = {product.weights, {}, product.out, product.out, false, nullptr};
-  correction.weights.bias = nullptr;
-  if (product.weights.scales) {
-    const size_t groups = divide_up(inputs, kGroup);
-    row_bytes = groups * sizeof(CodeGroup) * (1 + refined);
-    shared_scratch_.reserve(rows * row_bytes / sizeof(float));
-    CodeGroup *codes = reinterpret_cast<CodeGroup*>(shared_scratch_.data()), *rest = codes + rows * groups;
-    for_each_row(rows, [&](int row) {
-      const float* x = product.x.data + row * product.x.stride;
-      kernels_.quantize_row(x, inputs, codes + row * groups);
-      for (size_t group = 0; refined && group < groups; group++) {
-        const CodeGroup& rounded = codes[row * groups + group];
-        const int count = std::min<int>(kGroup, inputs - group * kGroup);
-        float left[kGroup];
-        for (int i = 0; i < count; i++) left[i] = x[group * kGroup + i] - rounded.scale * rounded.codes[i];
-        kernels_.quantize_row(left, count, rest + row * groups + group);
-      }
-    });
-    product.x_codes = codes;
-    correction.x_codes = rest;
-  }
-  const int most_rows = std::max<int>(24, kActivationBytesPerTask / row_bytes);
-  const int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 12);  // whole tiles of 4 or 6
-  const int panels = divide_up(product.weights.outputs, kPanel), pairs = divide_up(panels, 2);  // two streams read faster than one
-  parallel(divide_up(rows, band) * pairs, [&](int task, int) {
-    const int row = task / pairs * band, panel = task % pairs * 2;
-    const int height = std::min(band, rows - row), width = std::min(2, panels - panel);
-    kernels_.multiply(product, row, height, panel, width);
-    if (refined) kernels_.multiply(correction, row, height, panel, width);
-  });
 }
 
 Activation Program::rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,

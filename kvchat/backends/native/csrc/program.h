@@ -61,6 +61,31 @@ struct Activation : Value {
   std::shared_ptr<Buffer> lease;
 };
 
+// Matrices that read the same input, each in its own format. Their outputs lie side by side.
+// If gated, they are the gate and the up projection, and the result is silu(gate) * up.
+struct Linear {
+  struct Part {
+    Matrix matrix;
+    int column;    // of its first output
+    int rounding;  // an index into roundings, or -1 if it is exact
+  };
+  struct Strip {
+    int part;
+    int first_panel;
+    int panels;
+  };
+
+  Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_task);
+  int find_rounding(const Matrix& matrix);
+
+  bool gated;
+  int inputs = 0;
+  int outputs = 0;
+  std::vector<Part> parts;
+  std::vector<Strip> strips;
+  std::vector<Matrix> roundings;  // one matrix for each way in which the input must be rounded
+};
+
 class Program {
  public:
   Program(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels), scratch_(pool.threads()) {}
@@ -68,7 +93,7 @@ class Program {
   Activation embed(const Matrix& table);
   Activation angles(Vector frequencies, float scale);
   Activation norm(const Activation& x, Vector weight, float eps);
-  Activation linear(const Activation& x, const Matrix& weights, const Activation* residual, bool gated, bool refined);
+  Activation linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual, bool gated);
   Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
                               std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
   // `partly`: each head's result is followed by the log-sum-exp of its scores.
@@ -91,7 +116,7 @@ class Program {
   void check_cache(const Cache& cache, int layer);
   void parallel(int tasks, const Pool::Task& task);
   void for_each_row(int rows, const std::function<void(int)>& body);
-  void multiply(Product product, int rows, bool refined);
+  void multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out);
   void attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out);
 
   Pool& pool_;

@@ -1,111 +1,139 @@
-// Products with q8 and q4 weights (formats.py). Activations are rounded to 8 bits, in the same groups.
+// Products with q8 and q4 weights (formats.py), and activations that rounding.h has prepared.
 #pragma once
 
-#include "dot.h"
 #include "epilogue.h"
+#include "rounding.h"
 
 namespace kvchat {
 namespace {
 
-void quantize_row(const float* x, int width, CodeGroup* out) {
-  for (int first = 0; first < width; first += kGroup, out++) {
-    float last[kGroup];
-    const float* values = x + first;
-    if (width - first < kGroup) {
-      memset(last, 0, sizeof last);
-      values = (const float*)memcpy(last, values, (width - first) * sizeof(float));
-    }
-    Vec tops = {}, poison = {};
-    UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      tops = larger(tops, (Vec)((IntVec)load(values + i) & 0x7fffffff));
-      poison += load(values + i) * 0.f;  // NaN must not be lost with the codes
-    }
-    const float top = largest(tops), inverse = top > 1e-30f ? 127 / top : 0;
-    int8_t codes[kGroup];
-    int32_t total = 0;
-    for (int i = 0; i < kGroup; i++) {
-      narrow(values[i] * inverse, codes + i);
-      total += codes[i];
-    }
-    int live_pairs = 0;
-    for (int i = 0; i < kGroup; i += 2) live_pairs += read<int16_t>(codes + i) != 0;
-    const int lost = (live_pairs * 13 + 16) / 32;  // about 3.25 / 8 each, shared between two 16-bit sums
-    out->lost_to_shifts = lost / 2 << 16 | (lost + 1) / 2;
-    memcpy(out->codes, codes, kGroup);
-    out->scale = top / 127 + sum(poison);
-    out->zero_weight = total / -16.f;
+constexpr int kWordBytes = 4 * kPanel;  // one word of each output of a panel
+#ifndef IR
+#define IR kTileRows
+#endif
+#ifndef WU
+#define WU UNROLL
+#endif
+
+INLINE size_t groups_in(const Matrix& matrix) { return (matrix.inputs + matrix.group - 1) / matrix.group; }
+
+template <Format Kind, int Height, int Panels>
+struct IntegerTile {
+  static constexpr int kVecs = Panels * kVecsPerPanel;
+  static constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
+  static constexpr int kWords = kRun / 4 / kCodesPerByte;  // of a run
+  IntVec sums[Height][kVecs];
+
+  // `x` is the first row's run, and the others are `stride` runs apart.
+  INLINE void start(const Run* x, size_t stride) {
+    UNROLL for (int row = 0; row < Height; row++)
+      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = IntVec{} + (Kind == Format::q8 ? x[row * stride].start : 0);
   }
-}
 
-template <bool kFourBits, int Height, int Panels>
-__attribute__((noinline)) void quantized_tile(const Product& p, size_t row, int panel, ptrdiff_t ahead) {
-  constexpr int kVecs = Panels * kVecsPerPanel, kWords = kFourBits ? 4 : 8, kWordBytes = 4 * kPanel;
-  const Matrix& m = p.weights;
-  const size_t groups = (m.inputs + kGroup - 1) / kGroup;
-  const uint8_t* codes = m.data + panel * m.panel_bytes;
-  const CodeGroup* x = p.x_codes + row * groups;
-  Tile<Height, Panels> tile;
-  tile.clear();
-
-  for (size_t group = 0; group < groups; group++, x++) {
-    const bool near_end = (groups - group) * kWords * kWordBytes <= size_t(ahead);
-    const ptrdiff_t fetch = ahead + (near_end ? (Panels - 1) * m.panel_bytes : 0);
-    DotSums sums[Height][kVecs];
-    UNROLL for (int r = 0; r < Height; r++)
-      UNROLL for (int v = 0; v < kVecs; v++) sums[r][v] = kFourBits ? UnsignedDot::start(x[r * groups]) : SignedDot::start(x[r * groups]);
-
-    NO_UNROLL for (int word = 0; word < kWords; word++, codes += kWordBytes) {
-      UNROLL for (int i = 0; i < Panels; i++) __builtin_prefetch(codes + i * m.panel_bytes + fetch);
-      UNROLL for (int half = 0; half < 1 + kFourBits; half++) {
+  INLINE void add_run(const Run* x, size_t stride, const uint8_t* codes, size_t panel_bytes, ptrdiff_t ahead) {
+    WU for (int word = 0; word < kWords; word++, codes += kWordBytes) {
+      UNROLL for (int panel = 0; panel < Panels; panel++) PREFETCH(codes + panel * panel_bytes + ahead);
+      UNROLL for (int half = 0; half < kCodesPerByte; half++) {
         IntVec weights[kVecs];
         UNROLL for (int v = 0; v < kVecs; v++) {
-          weights[v] = read<IntVec>(codes + v / kVecsPerPanel * m.panel_bytes + v % kVecsPerPanel * sizeof(IntVec));
-          if (kFourBits) weights[v] = weights[v] >> 4 * half & 0x0f0f0f0f;
+          const IntVec stored = read<IntVec>(codes + v / kVecsPerPanel * panel_bytes + v % kVecsPerPanel * sizeof(IntVec));
+          weights[v] = Kind == Format::q8 ? Dot::q8_weights(stored) : (stored >> 4 * half) & 0x0f0f0f0f;
         }
-        UNROLL for (int r = 0; r < Height; r++) {
-          const IntVec four = broadcast_codes(x[r * groups].codes + 16 * half + 4 * word);
+        UNROLL for (int row = 0; row < Height; row++) {
+          const IntVec four = IntVec{} + read<int32_t>(x[row * stride].codes + 16 * half + 4 * word);
           UNROLL for (int v = 0; v < kVecs; v++) {
-            sums[r][v] = kFourBits ? UnsignedDot::add(sums[r][v], weights[v], four) : SignedDot::add(sums[r][v], weights[v], four);
-            KEEP_IN_REGISTER(sums[r][v]);
+            sums[row][v] = Dot::add(sums[row][v], weights[v], four);
+            KEEP_IN_REGISTER(sums[row][v]);
           }
         }
       }
     }
+  }
 
+  // Scales the sums and adds them to `totals`. The first panel's scales and zeros are at `first`.
+  INLINE void scale_into(Vec (&totals)[Height][kVecs], const Run* x, size_t stride, const Matrix& matrix, size_t first,
+                         size_t scales_per_panel) const {
     UNROLL for (int v = 0; v < kVecs; v++) {
-      const size_t at = ((panel + v / kVecsPerPanel) * groups + group) * kPanel + v % kVecsPerPanel * kLanes;
+      const size_t at = first + v / kVecsPerPanel * scales_per_panel + v % kVecsPerPanel * kLanes;
       if (v % kVecsPerPanel == 0) {
-        __builtin_prefetch(m.scales + at + Panels * groups * kPanel);
-        if (kFourBits) __builtin_prefetch(m.zeros + at + Panels * groups * kPanel);
+        PREFETCH(matrix.scales + at + Panels * scales_per_panel);
+        if (Kind == Format::q4) PREFETCH(matrix.zeros + at + Panels * scales_per_panel);
       }
-      const Vec scales = load((const F16*)m.scales + at), zeros = kFourBits ? load(m.zeros + at) : Vec{};
-      UNROLL for (int r = 0; r < Height; r++) {
-        const CodeGroup& own = x[r * groups];
-        const Vec dot = kFourBits ? fma(zeros, splat(own.zero_weight), UnsignedDot::finish(sums[r][v]))
-                                  : SignedDot::finish(sums[r][v]);
-        tile.sums[r][v] = fma(dot, scales * own.scale, tile.sums[r][v]);
+      const Vec scales = load((const F16*)matrix.scales + at);
+      const Vec zeros = Kind == Format::q4 ? load(matrix.zeros + at) : Vec{};
+      UNROLL for (int row = 0; row < Height; row++) {
+        Vec dot = Dot::finish(sums[row][v]);
+        if (Kind == Format::q4) dot = fma(zeros, splat(x[row * stride].zero_weight), dot);
+        totals[row][v] = fma(dot, scales * x[row * stride].scale, totals[row][v]);
       }
     }
   }
-  finish(tile, p, row, panel);
+};
+
+template <Format Kind, int Height, int Panels>
+NO_INLINE void quantized_tile(const Product& p, size_t row, int panel, Lookahead ahead) {
+  using Integers = IntegerTile<Kind, Height, Panels>;
+  const Matrix& matrix = p.weights;
+  const int runs = runs_in(matrix.inputs);
+  const size_t scales_per_panel = groups_in(matrix) * kPanel;
+  const uint8_t* codes = matrix.data + panel * matrix.panel_bytes;
+  const uint8_t* near_end = codes + matrix.panel_bytes - ahead.end_bytes;
+  const Run* x = p.rounded + row * runs;
+  const Run* const row_end = x + runs;
+  Tile<Height, Panels> totals;
+  totals.clear();
+
+  for (size_t scales = panel * scales_per_panel; x < row_end; scales += kPanel) {
+    const Run* const group_end = x + smaller(matrix.group / kRun, row_end - x);
+    while (x < group_end) {
+      const Run* const first = x;
+      Integers integers;
+      integers.start(first, runs);
+      do {
+        integers.add_run(x++, runs, codes, matrix.panel_bytes, codes < near_end ? ahead.usual : ahead.near_end);
+        codes += Integers::kWords * kWordBytes;
+      } while (!Dot::kOneRunAtATime && x < group_end);
+      integers.scale_into(totals.sums, first, runs, matrix, scales, scales_per_panel);
+    }
+  }
+  finish(p, totals.sums[0], row, Height, panel, Panels);
 }
 
-template <bool kFourBits>
+template <Format Kind>
 void multiply_quantized(const Product& p, int first_row, int rows, int first_panel, int panels) {
-  for_each_tile<kIntegerRows>(rows, panels, [&](auto height, auto width, int row, int panel) {
-    quantized_tile<kFourBits, height.value, width.value>(p, first_row + row, first_panel + panel,
-                                                         prefetch_distance(p.weights, row, width.value));
+  for_each_tile<IR>(rows, panels, [&](auto height, auto width, int row, int panel) {
+    const Lookahead ahead = lookahead(p.weights, row, width.value);
+    quantized_tile<Kind, height.value, width.value>(p, first_row + row, first_panel + panel, ahead);
   });
 }
 
-void unpack_quantized_row(const Matrix& m, int row, float* out) {
-  const size_t groups = (m.inputs + kGroup - 1) / kGroup, panel = row / kPanel, lane = row % kPanel;
-  const auto byte = [&](int index) { return m.data[panel * m.panel_bytes + (index / 4 * kPanel + lane) * 4 + index % 4]; };
-  for (int k = 0; k < m.inputs; k++) {
-    const size_t at = (panel * groups + k / kGroup) * kPanel;
-    const float scale = load((const F16*)m.scales + at + lane / kLanes * kLanes)[lane % kLanes];
-    if (m.format == Format::q8) out[k] = scale * int8_t(byte(k));
-    else out[k] = scale * ((byte(k / kGroup * 16 + k % 16) >> k % kGroup / 16 * 4 & 15) - m.zeros[at + lane] / 16.f);
+// One run of one output's weights, still balanced and rotated.
+INLINE void unpack_run(const Matrix& matrix, int output, int first, float* out) {
+  const size_t panel = output / kPanel;
+  const size_t lane = output % kPanel;
+  const uint8_t* words = matrix.data + panel * matrix.panel_bytes + 4 * lane;
+  const auto byte = [&](int index) { return words[index / 4 * kWordBytes + index % 4]; };
+  const size_t at = (panel * groups_in(matrix) + first / matrix.group) * kPanel + lane;
+  const float scale = load((const F16*)matrix.scales + at / kLanes * kLanes)[at % kLanes];
+  for (int k = 0; k < kRun; k++) {
+    if (matrix.format == Format::q8) {
+      out[k] = scale * (byte(first + k) - kQ8Offset);
+    } else {
+      const int code = (byte(first / 2 + k % 16) >> k / 16 * 4) & 15;
+      out[k] = scale * (code - matrix.zeros[at] / 16.f);
+    }
+  }
+}
+
+void unpack_quantized_row(const Matrix& matrix, int output, float* out) {
+  for (int first = 0; first < matrix.inputs; first += kRun) {
+    Vec run[kVecsPerRun];
+    unpack_run(matrix, output, first, (float*)run);
+    if (matrix.balance) {
+      rotate_run(run);
+      UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] *= load(matrix.balance + first + v * kLanes);
+    }
+    memcpy(out + first, run, smaller(kRun, matrix.inputs - first) * sizeof(float));
   }
 }
 

@@ -9,7 +9,18 @@ namespace {
 template <int N>
 struct Count { static constexpr int value = N; };
 
-constexpr int kTileRows = kAccumulators / kVecsPerPanel;
+// A full tile uses all the accumulators. One of half the height or less is wider, so that enough
+// independent sums, and streams from memory, are in flight.
+constexpr int kTilePanels = kVecsPerPanel == 1 ? 4 : 1;
+constexpr int kTileRows = kAccumulators / (kTilePanels * kVecsPerPanel);
+#ifndef WIDE
+#define WIDE 2
+#endif
+#ifndef HINT
+#define HINT 3
+#endif
+#define PREFETCH(p) __builtin_prefetch(p, 0, HINT)
+constexpr int kWidestTile = kVecsPerPanel == 1 ? 4 : WIDE;
 
 template <int Height, int Panels>
 struct Tile {
@@ -34,8 +45,9 @@ struct Tile {
   // sums += a[Height][depth] * panels[depth][kPanel], prefetching `ahead` bytes past what is read.
   template <class T>
   INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth, ptrdiff_t ahead) {
+    // Unrolled, this loop makes GCC spill sums, at half the speed.
     NO_UNROLL for (ptrdiff_t k = 0; k < depth; k++) {
-      UNROLL for (int p = 0; p < Panels; p++) __builtin_prefetch((const char*)(panels[p] + k * kPanel) + ahead);
+      UNROLL for (int p = 0; p < Panels; p++) PREFETCH((const char*)(panels[p] + k * kPanel) + ahead);
       add_outer(a, stride, panels, k);
     }
   }
@@ -63,31 +75,41 @@ struct Tile {
   }
 };
 
-template <int Most, class Body>
+template <int Max, class Body>
 INLINE void with_count(int count, Body body) {
-  if (count == Most) return body(Count<Most>{});
-  if constexpr (Most > 1) with_count<Most - 1>(count, body);
+  if (count == Max) return body(Count<Max>{});
+  if constexpr (Max > 1) with_count<Max - 1>(count, body);
+}
+
+// Covers the panels in strips: body(Count<width>, panel).
+template <int Width, class Body>
+INLINE void for_each_strip(int panels, Body body) {
+  int panel = 0;
+  for (; panel + Width <= panels; panel += Width) body(Count<Width>{}, panel);
+  if constexpr (Width > 1)
+    for (; panel < panels; panel++) body(Count<1>{}, panel);
 }
 
 // Covers rows x panels with tiles: body(Count<height>, Count<width>, row, panel).
-// Short tiles are wide, so that enough independent sums are in flight.
 template <int Tallest = kTileRows, class Body>
 INLINE void for_each_tile(int rows, int panels, Body body) {
   if (rows <= Tallest / 2) {
-    with_count<Tallest / 2>(rows, [&](auto height) {
-      int panel = 0;
-      for (; panel + 2 <= panels; panel += 2) body(height, Count<2>{}, 0, panel);
-      if (panel < panels) body(height, Count<1>{}, 0, panel);
+    for_each_strip<kWidestTile>(panels, [&](auto width, int panel) {
+      with_count<Tallest / 2>(rows, [&](auto height) { body(height, width, 0, panel); });
     });
     return;
   }
+  // The tiles are as equal as can be: 8 rows are 4 + 4, not 6 + 2.
   const int tiles = (rows + Tallest - 1) / Tallest;
-  for (int panel = 0; panel < panels; panel++)
+  const int shortest = rows / tiles;
+  const int taller_tiles = rows % tiles;
+  for_each_strip<kTilePanels>(panels, [&](auto width, int panel) {
     for (int tile = 0, row = 0; tile < tiles; tile++) {
-      const int count = (rows - row + tiles - tile - 1) / (tiles - tile);  // 8 rows are 4 + 4, not 6 + 2
-      with_count<Tallest>(count, [&](auto height) { body(height, Count<1>{}, row, panel); });
+      const int count = shortest + (tile < taller_tiles);
+      with_count<Tallest>(count, [&](auto height) { body(height, width, row, panel); });
       row += count;
     }
+  });
 }
 
 }  // namespace

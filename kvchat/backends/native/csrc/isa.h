@@ -1,0 +1,146 @@
+// The vector type of each variant, and the few float operations that need its own instructions.
+// With dot.h, this is all that differs between variants. The build defines KVCHAT_VARIANT_<name>.
+//
+// Kernel code stays in an anonymous namespace and uses no standard templates: the linker would be
+// free to hand the AVX2 copy of a shared inline function to a processor that lacks AVX2.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx_vnni) || defined(KVCHAT_VARIANT_avx512)
+#define KVCHAT_X86
+#if !defined(__clang__)  // GCC 12 warns about its own AVX-512 header
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#elif defined(KVCHAT_VARIANT_neon)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+// Keeps the compiler from reordering a chain of integer sums, which would need more registers than there are.
+#if defined(__AVX2__) && !defined(KVCHAT_EMULATED)
+#define KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
+#else
+#define KEEP_IN_REGISTER(vector)
+#endif
+
+namespace kvchat {
+namespace {
+
+// kAccumulators is how many vectors of sums fit in the registers beside a product's operands.
+#if defined(KVCHAT_VARIANT_avx512)
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;
+#elif defined(KVCHAT_X86)
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;
+#elif defined(KVCHAT_VARIANT_neon)
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 24;
+#else
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 12;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t IntVec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t BitsVec __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t HalfVec __attribute__((vector_size(2 * kLanes)));
+
+struct F16 { uint16_t bits; };
+struct BF16 { uint16_t bits; };
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec to_floats(IntVec v) { return __builtin_convertvector(v, Vec); }
+INLINE Vec select(IntVec where, Vec yes, Vec no) { return (Vec)((where & (IntVec)yes) | (~where & (IntVec)no)); }
+
+#if defined(KVCHAT_X86)
+
+INLINE void narrow(float x, F16* to) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+#if defined(KVCHAT_VARIANT_avx512)
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Vec load(const F16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+INLINE Vec load(const BF16* from) { return (Vec)((BitsVec)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16); }
+INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
+INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+
+#else
+
+INLINE __m128i eight_bytes(const void* from) { return _mm_loadl_epi64((const __m128i*)from); }
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm256_cvtepi8_epi32(eight_bytes(from))); }
+INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm256_cvtepu8_epi32(eight_bytes(from))); }
+
+// One shuffle, where widening and shifting would be two instructions.
+INLINE Vec load(const BF16* from) {
+  const __m256i spread = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
+                                          -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), spread);
+}
+
+#endif
+#else
+
+INLINE Vec load(const BF16* from) { return (Vec)(__builtin_convertvector(read<HalfVec>(from), BitsVec) << 16); }
+INLINE Vec load(const int8_t* from) { return to_floats(IntVec{from[0], from[1], from[2], from[3]}); }
+INLINE Vec load(const uint8_t* from) { return to_floats(IntVec{from[0], from[1], from[2], from[3]}); }
+
+#if defined(KVCHAT_VARIANT_neon)
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec larger(Vec a, Vec b) { return vmaxnmq_f32(a, b); }
+INLINE Vec load(const F16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+
+INLINE void narrow(float x, F16* to) {
+  const float16x4_t halves = vcvt_f16_f32(vdupq_n_f32(x));
+  to->bits = read<uint16_t>(&halves);
+}
+
+#else
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE Vec larger(Vec a, Vec b) { return select(a > b, a, b); }
+
+INLINE Vec load(const F16* from) {
+  const BitsVec half = __builtin_convertvector(read<HalfVec>(from), BitsVec);
+  const BitsVec magnitude = half & 0x7fff, exponent = half & 0x7c00;
+  const Vec subnormal = __builtin_convertvector((IntVec)magnitude, Vec) * 0x1p-24f;
+  const BitsVec normal = ((magnitude << 13) + (112 << 23)) | ((BitsVec)(exponent == 0x7c00) & 0x7f800000);
+  return (Vec)((BitsVec)select(exponent == 0, subnormal, (Vec)normal) | (half & 0x8000) << 16);
+}
+
+INLINE void narrow(float x, F16* to) {
+  const uint32_t bits = read<uint32_t>(&x), magnitude = bits & 0x7fffffff;
+  const float size = __builtin_fabsf(x);
+  const uint32_t half = x != x            ? 0x7e00
+                        : size >= 65520.f ? 0x7c00
+                        : size < 0x1p-14f ? uint32_t(__builtin_rintf(size * 0x1p24f))
+                                          : (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  to->bits = half | (bits >> 16 & 0x8000);
+}
+
+#endif
+#endif
+
+}  // namespace
+}  // namespace kvchat

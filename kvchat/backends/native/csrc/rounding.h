@@ -1,0 +1,122 @@
+// Prepares activations for a quantised matrix: balances them, rotates them and rounds them to 8 bits.
+// Every variant chooses its codes by the same rule.
+#pragma once
+
+#include "dot.h"
+
+namespace kvchat {
+namespace {
+
+constexpr int kVecsPerRun = kRun / kLanes;
+constexpr float kMaxCode = 127;
+constexpr float kMaxNorm = 179;  // as in formats.py; rounding can add 2, and 181 squared fits 16 bits
+
+INLINE int runs_in(int inputs) { return (inputs + kRun - 1) / kRun; }
+
+// The orthonormal Hadamard transform of one run. It is its own inverse.
+INLINE void rotate_run(Vec* run) {
+  for_each_distance([&](int distance) {
+    const Vec signs = select((lane_numbers() & distance) == 0, splat(1), splat(-1));
+    UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = fma(run[v], signs, swap_lanes(run[v], distance));
+  });
+  UNROLL for (int distance = 1; distance < kVecsPerRun; distance *= 2)
+    UNROLL for (int v = 0; v < kVecsPerRun; v++) {
+      if (v & distance) continue;
+      const Vec difference = run[v] - run[v + distance];
+      run[v] += run[v + distance];
+      run[v + distance] = difference;
+    }
+  UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] *= 0.17677669529f;  // 1 / sqrt(kRun)
+}
+
+// The run that starts at input `first`, as the matrix's codes expect it.
+INLINE void transform_run(const Matrix& matrix, const float* x, int first, Vec* run) {
+  if (first + kRun <= matrix.inputs) {
+    UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = load(x + first + v * kLanes);
+  } else {
+    memset(run, 0, kRun * sizeof(float));
+    memcpy(run, x + first, (matrix.inputs - first) * sizeof(float));
+  }
+  if (!matrix.balance) return;
+  UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] *= load(matrix.balance + first + v * kLanes);
+  rotate_run(run);
+}
+
+// Adds up the values that go into the same 16-bit sum. Lanes 0 and 2 hold the two results.
+INLINE Vec add_by_sum(Vec v) {
+  for_each_distance<4>([&](int distance) { v += swap_lanes(v, distance); });
+  return v + swap_lanes(v, 1);
+}
+
+// The largest code that a group can have without overflowing 16 bits beside q8 weights.
+// Multiplied by `inverse_top`, its values reach 1.
+INLINE float largest_safe_code(const Vec* values, int runs, float inverse_top) {
+  Vec pairs = splat(1);
+  Vec squared_norms = {};
+  for (int run = 0; run < runs; run++) {
+    Vec squares = {};
+    UNROLL for (int v = 0; v < kVecsPerRun; v++) {
+      const Vec unit = values[run * kVecsPerRun + v] * inverse_top;
+      pairs = larger(pairs, magnitude(unit + swap_lanes(unit, 1)));
+      squares = fma(unit, unit, squares);
+    }
+    squared_norms = larger(squared_norms, add_by_sum(squares));
+  }
+  // AVX2 saturates the sum of two neighbouring products, whose weights can both be 255.
+  const float by_pairs = kMaxCode / largest(pairs);
+  const float by_norm = kMaxNorm / __builtin_sqrtf(largest(squared_norms));
+  return by_pairs < by_norm ? by_pairs : by_norm;
+}
+
+// Returns the codes' totals, as add_by_sum() does.
+INLINE Vec write_codes(const Vec* run, float inverse_top, float top_code, int8_t* codes) {
+  int32_t rounded[kRun];
+  Vec totals = {};
+  UNROLL for (int v = 0; v < kVecsPerRun; v++) {
+    const Vec shifted = fma(run[v] * inverse_top, splat(top_code), splat(kRounder));
+    memcpy(rounded + v * kLanes, &shifted, sizeof shifted);
+    totals += shifted - kRounder;
+  }
+  for (int i = 0; i < kRun; i++) codes[i] = int8_t(rounded[i]);
+  return add_by_sum(totals);
+}
+
+// The runs from input `first` that share one scale.
+INLINE void round_group(const Matrix& matrix, const float* x, int first, int runs, Run* out) {
+  Vec values[kMaxGroup / kLanes];
+  Vec tops = {};
+  Vec poison = {};  // NaN must not be lost with the codes
+  for (int run = 0; run < runs; run++) {
+    Vec* own = values + run * kVecsPerRun;
+    transform_run(matrix, x, first + run * kRun, own);
+    UNROLL for (int v = 0; v < kVecsPerRun; v++) {
+      tops = larger(tops, magnitude(own[v]));
+      poison = fma(own[v], Vec{}, poison);
+    }
+  }
+  const float top = larger(largest(tops), 1e-30f) + sum(poison);
+  if (top != top) memset(values, 0, runs * kRun * sizeof(float));
+  const float inverse_top = top == top ? 1 / top : 0;
+  const float top_code = matrix.format == Format::q8 ? largest_safe_code(values, runs, inverse_top) : kMaxCode;
+
+  for (int run = 0; run < runs; run++) {
+    const Vec totals = write_codes(values + run * kVecsPerRun, inverse_top, top_code, out[run].codes);
+    out[run].scale = top / top_code;
+    out[run].start = Dot::start(int(totals[0]), int(totals[2]));
+    out[run].zero_weight = (totals[0] + totals[2]) / -16;
+    if (Dot::kOneRunAtATime || run == 0) continue;
+    // The whole group is one sum, which reads only its first run's figures.
+    out[0].start += out[run].start;
+    out[0].zero_weight += out[run].zero_weight;
+  }
+}
+
+void round_row(const Matrix& matrix, const float* x, Run* out) {
+  for (int first = 0; first < matrix.inputs; first += matrix.group) {
+    const int runs = runs_in(smaller(matrix.group, matrix.inputs - first));
+    round_group(matrix, x, first, runs, out + first / kRun);
+  }
+}
+
+}  // namespace
+}  // namespace kvchat

@@ -1,0 +1,84 @@
+// Cuts a linear operation into tasks: first rounding its rows of activations, then bands of rows against strips of panels.
+#include <algorithm>
+#include <cstring>
+
+#include "program.h"
+
+namespace kvchat {
+int T[16] = {512, 2048, 1, 256 << 10};
+namespace {
+
+constexpr int kBandMultiple = 12;                   // whole tiles of any height
+
+// Whether two quantised matrices can share their rounded activations.
+bool round_alike(const Matrix& a, const Matrix& b) {
+  if (a.format != b.format || a.group != b.group) return false;
+  if (!a.balance || !b.balance) return a.balance == b.balance;
+  return memcmp(a.balance, b.balance, a.inputs * sizeof(float)) == 0;
+}
+
+}  // namespace
+
+Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_task) : gated(gated) {
+  require(!matrices.empty(), "a product needs a matrix");
+  require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs), "a gated product has two equal parts");
+  inputs = matrices[0].inputs;
+  for (const Matrix& matrix : matrices) {
+    require(matrix.inputs == inputs, "a matrix does not fit its input");
+    const bool is_up = gated && !parts.empty();  // it goes into the gate's columns, in the gate's tasks
+    parts.push_back({matrix, is_up ? 0 : outputs, matrix.scales ? find_rounding(matrix) : -1});
+    if (is_up) continue;
+    outputs += matrix.outputs;
+    const int panels = divide_up(matrix.outputs, kPanel);
+    for (int panel = 0; panel < panels; panel += panels_per_task)
+      strips.push_back({int(parts.size()) - 1, panel, std::min(panels_per_task, panels - panel)});
+  }
+}
+
+int Linear::find_rounding(const Matrix& matrix) {
+  for (size_t index = 0; index < roundings.size(); index++)
+    if (round_alike(roundings[index], matrix)) return index;
+  roundings.push_back(matrix);
+  return roundings.size() - 1;
+}
+
+void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out) {
+  if (rows == 0) return;
+  const size_t runs = divide_up(linear.inputs, kRun);
+  shared_scratch_.reserve(linear.roundings.size() * rows * runs * sizeof(Run) / sizeof(float));
+  const auto rounded = [&](int rounding) { return reinterpret_cast<Run*>(shared_scratch_.data()) + rounding * rows * runs; };
+  for (size_t index = 0; index < linear.roundings.size(); index++)
+    for_each_row(rows, [&](int row) {
+      kernels_.round_row(linear.roundings[index], x.data + row * x.stride, rounded(index) + row * runs);
+    });
+
+  std::vector<Product> products;
+  for (const Linear::Part& part : linear.parts) {
+    const Run* codes = part.rounding < 0 ? nullptr : rounded(part.rounding);
+    Product product{part.matrix, x, codes, Epilogue::store, {}, {out.data + part.column, out.stride}};
+    if (residual.data) {
+      product.epilogue = Epilogue::add;
+      product.operand = {residual.data + part.column, residual.stride};
+    }
+    products.push_back(product);
+  }
+  if (linear.gated) {
+    products[0].epilogue = Epilogue::silu;
+    products[1].epilogue = Epilogue::multiply;
+    products[1].operand = out;
+  }
+
+  const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
+  const int max_band = std::max<int>(2 * kBandMultiple, T[3] / row_bytes);
+  const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
+  const int strips = linear.strips.size();
+  parallel(divide_up(rows, band) * strips, [&](int task, int) {
+    const Linear::Strip& strip = linear.strips[task % strips];
+    const int row = task / strips * band;
+    const int height = std::min(band, rows - row);
+    kernels_.multiply(products[strip.part], row, height, strip.first_panel, strip.panels);
+    if (linear.gated) kernels_.multiply(products[1], row, height, strip.first_panel, strip.panels);
+  });
+}
+
+}  // namespace kvchat

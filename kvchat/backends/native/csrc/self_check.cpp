@@ -1,0 +1,148 @@
+// Compares one variant with another, on inputs that reach every height and width of tile. It takes
+// a few milliseconds, so it runs at every start and nothing is stored.
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "variants.h"
+
+namespace kvchat {
+namespace {
+
+using Floats = std::vector<float>;
+using Bytes = std::vector<uint8_t>;
+
+constexpr int kMaxRows = 7;  // one more than the tallest tile
+
+struct Noise {
+  std::minstd_rand generator;
+
+  // From -1 to 1.
+  Floats floats(size_t count) {
+    Floats values(count);
+    for (float& value : values) value = int(generator() % 2001 - 1000) / 1000.f;
+    return values;
+  }
+
+  Bytes bytes(size_t count, int lowest, int highest) {
+    Bytes values(count);
+    for (uint8_t& value : values) value = lowest + generator() % (highest - lowest + 1);
+    return values;
+  }
+};
+
+Bytes weight_bytes(Noise& noise, Format format, size_t count) {
+  if (format == Format::q4) return noise.bytes(count, 0, 255);
+  if (format == Format::q8) return noise.bytes(count, 128 - 45, 128 + 45);  // so no norm exceeds q8's limit
+  return noise.bytes(count, 0x3c, 0x3e);  // whatever the type, these bytes make a number near 1
+}
+
+Floats products(const Kernels& kernels, Format format) {
+  constexpr int kPanels = 5;
+  constexpr int kOutputs = kPanels * kPanel - 3;
+  constexpr int kRuns = 3;
+  constexpr int kInputs = kRuns * kRun - 5;
+  const bool quantized = format == Format::q8 || format == Format::q4;
+  const size_t row_bytes = format == Format::q4 ? kRuns * kRun / 2 : format == Format::q8 ? kRuns * kRun : kInputs * 4;
+
+  Noise noise;
+  const Bytes weights = weight_bytes(noise, format, kPanels * kPanel * row_bytes);
+  const Bytes scales = noise.bytes(kPanels * kPanel * kRuns * 2, 0x20, 0x27);
+  const Bytes zeros = noise.bytes(kPanels * kPanel * kRuns, 0, 255);
+  const Floats bias = noise.floats(kPanels * kPanel);
+  const Floats balance = noise.floats(kRuns * kRun);
+  Floats x = noise.floats(kMaxRows * kInputs);
+  Floats operand = noise.floats(kMaxRows * kOutputs);
+  const Matrix matrix{format, kOutputs, kInputs, weights.data(), kPanel * row_bytes, bias.data(),
+                      2 * kRun, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
+
+  std::vector<Run> rounded(kMaxRows * kRuns);
+  for (int row = 0; quantized && row < kMaxRows; row++) kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
+  Floats results(kInputs);
+  kernels.unpack_row(matrix, kOutputs - 1, results.data());
+  for (int rows = 1; rows <= kMaxRows; rows++) {
+    Floats out(rows * kOutputs);
+    const Epilogue epilogue = Epilogue(rows % 4);
+    const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue, {operand.data(), kOutputs}, {out.data(), kOutputs}};
+    kernels.multiply(product, 0, rows, 0, kPanels);
+    results.insert(results.end(), out.begin(), out.end());
+  }
+  return results;
+}
+
+Floats attention(const Kernels& kernels, Format format) {
+  constexpr int kDim = 5 * kPanel;
+  constexpr int kTiles = 5;
+  constexpr int kPartial = kDim + kPanel;
+
+  Noise noise;
+  Floats memory(kTiles * tile_bytes(format, kDim) / sizeof(float));
+  const HeadCache cache{format, kDim, (uint8_t*)memory.data(), tile_bytes(format, kDim)};
+  const Floats heads = noise.floats(kTiles * kPanel + 2 * kDim);
+  for (int slot = 0; slot < kTiles * kPanel; slot++) kernels.store(cache, slot, &heads[slot], &heads[slot + kDim], kDim);
+  const Block blocks[kTiles] = {{4, 0, kPanel}, {1, 3, 7}, {0, 0, kPanel}, {2, 0, kPanel}, {3, 0, kPanel}};
+  const Bytes mask = noise.bytes(2 * kMaxRows, 0, 255);
+  Floats q = noise.floats(kMaxRows * kDim);
+  Floats scratch(kMaxRows * (kDim + kKeysPerChunk));
+
+  Floats results;
+  for (int rows = 1; rows <= kMaxRows; rows++) {
+    Floats partial(rows * kPartial);
+    kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, kTiles - 1, (const uint16_t*)mask.data(), 0, 1,
+                    scratch.data(), partial.data()});
+    results.insert(results.end(), partial.begin(), partial.end());
+  }
+  return results;
+}
+
+Floats norm_and_rotation(const Kernels& kernels) {
+  constexpr int kWidth = 70;
+  Noise noise;
+  Floats x = noise.floats(kWidth);
+  const Floats weight = noise.floats(kWidth);
+  kernels.norm(x.data(), weight.data(), 0.01f, kWidth, x.data());
+  kernels.rotate(x.data(), noise.floats(kWidth).data(), kWidth);
+  return x;
+}
+
+Floats sampling(const Kernels& kernels) {
+  constexpr int kVocab = 150;
+  const Floats scores = Noise().floats(kVocab);
+  const float top = kernels.top_score(scores.data(), kVocab);
+  Floats results(kVocab);
+  const float total = kernels.exponentiate(scores.data(), kVocab, top, 0.5f, results.data());
+  results.push_back(total);
+  std::vector<int32_t> found(kVocab);
+  kernels.find_at_least(scores.data(), kVocab, 0.9f, found.data());
+  results.insert(results.end(), found.begin(), found.end());
+  return results;
+}
+
+// The tolerance is relative to the largest expected value.
+bool agree(const Floats& actual, const Floats& expected, float tolerance) {
+  float top = 0;
+  for (float value : expected) top = std::max(top, std::abs(value));
+  const auto close = [&](float a, float b) { return std::abs(a - b) <= tolerance * top; };
+  return std::equal(actual.begin(), actual.end(), expected.begin(), close);
+}
+
+}  // namespace
+
+std::string find_difference(const Kernels& tested, const Kernels& trusted) {
+  constexpr float kExact = 1e-5f;
+  constexpr float kRounded = 2e-3f;  // a value on the boundary between two codes may go either way
+  const std::string format_names[] = {"f32", "f16", "bf16", "q8", "q4"};
+
+  for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) {
+    const std::string& name = format_names[int(format)];
+    const float tolerance = format == Format::q8 || format == Format::q4 ? kRounded : kExact;
+    if (!agree(products(tested, format), products(trusted, format), tolerance)) return name + " products";
+    if (format == Format::q4) continue;  // not a format of the cache
+    if (!agree(attention(tested, format), attention(trusted, format), kExact)) return name + " attention";
+  }
+  if (!agree(norm_and_rotation(tested), norm_and_rotation(trusted), kExact)) return "norms and rotations";
+  if (!agree(sampling(tested), sampling(trusted), kExact)) return "sampling weights";
+  return "";
+}
+
+}  // namespace kvchat

@@ -1,0 +1,37 @@
+"""Chooses among the variants of the kernels, which are one source compiled for several instruction sets."""
+
+import logging
+import os
+
+from ...errors import UsageError
+from . import _core
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "KVCHAT_KERNELS"
+PORTABLE = "portable"
+
+
+def candidates() -> list[str]:
+    """The variants that may run, the fastest first. The environment can rule out the faster ones."""
+    usable = _core.variants()
+    wanted = os.environ.get(VARIABLE)
+    if not wanted:
+        return usable
+    if wanted not in usable:
+        raise UsageError(f"{VARIABLE} is {wanted!r}, but the kernels that run here are {', '.join(usable)}. Name one, or unset it.")
+    return usable[usable.index(wanted) :]
+
+
+def problem(variant: str) -> str:
+    """Why the variant cannot be trusted on this processor; empty if it can."""
+    difference = "" if variant == PORTABLE else _core.find_difference(variant)
+    return difference and f"their {difference} differ from the portable kernels'"
+
+
+def choose_variant() -> str:
+    for variant in candidates():
+        if not (reason := problem(variant)):
+            break
+        log.warning("Not using the %s kernels, which failed their self-check: %s.", variant, reason)
+    return variant

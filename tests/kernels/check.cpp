@@ -1,0 +1,328 @@
+// Checks one variant of the kernels against scalar arithmetic, without Python. See test_variants.py and `make neon-check`.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "variants.h"
+
+using namespace kvchat;
+using Floats = std::vector<float>;
+
+#define JOIN(variant) variant##_kernels
+#define KERNELS_OF(variant) JOIN(variant)
+const Kernels& kernels = KERNELS_OF(KVCHAT_VARIANT);
+
+std::mt19937 generator(0);
+int passed = 0, failed = 0;
+
+Floats normal(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+void expect(const char* what, Format format, int size, double error, double tolerance) {
+  if (error <= tolerance) return void(passed++);
+  printf("%s, format %d, size %d: off by %g\n", what, int(format), size, error);
+  failed++;
+}
+
+void track(double& worst, double actual, double expected) {
+  if (!std::isnan(worst) && !(std::abs(actual - expected) <= worst)) worst = std::abs(actual - expected);
+}
+
+float half_value(uint16_t half) { return (half >> 15 ? -1 : 1) * std::ldexp(1024 + half % 1024, (half >> 10 & 31) - 25); }
+
+// Which of a run's two 16-bit sums an input goes into.
+int half_of(int input) { return input % 4 / 2; }
+
+// Signed q8 codes that follow the directions as far as the format allows: to 127, or to a norm of 181 in each half.
+std::vector<int> largest_codes(const Floats& directions) {
+  std::vector<int> codes(directions.size());
+  for (size_t first = 0; first < codes.size(); first += kRun)
+    for (int half = 0; half < 2; half++) {
+      double squares = 1e-9;
+      for (int i = 0; i < kRun; i++) squares += half_of(i) == half ? std::pow(directions[first + i], 2) : 0;
+      for (int i = 0; i < kRun; i++)
+        if (half_of(i) == half) codes[first + i] = std::clamp(int(directions[first + i] * 181 / std::sqrt(squares)), -127, 127);
+    }
+  return codes;
+}
+
+// The Hadamard transform of each run, by its definition.
+Floats rotated(const Floats& x) {
+  Floats out(x.size());
+  for (size_t i = 0; i < x.size(); i++) {
+    double total = 0;
+    for (int j = 0; j < kRun; j++) total += x[i / kRun * kRun + j] * (__builtin_parity(i % kRun & j) ? -1 : 1);
+    out[i] = total / std::sqrt(kRun);
+  }
+  return out;
+}
+
+// Random packed weights, and the levels that they stand for.
+struct Weights {
+  int runs;
+  std::vector<uint8_t> bytes, zeros;
+  std::vector<uint16_t> scales;
+  std::vector<Floats> levels;
+  Matrix matrix;
+
+  Weights(Format format, int outputs, int inputs, int group) : runs((inputs + kRun - 1) / kRun) {
+    const int padded_outputs = (outputs + kPanel - 1) / kPanel * kPanel;
+    const int groups = (inputs + group - 1) / group;
+    int row_bytes = inputs * (format == Format::f32 ? 4 : 2);
+    if (format == Format::q8) row_bytes = runs * kRun;
+    if (format == Format::q4) row_bytes = runs * kRun / 2;
+    bytes.resize(padded_outputs * row_bytes);
+    scales.resize(padded_outputs * groups);
+    zeros.resize(padded_outputs * groups);
+    levels.assign(outputs, Floats(runs * kRun));
+    for (uint16_t& scale : scales) scale = (format == Format::q8 ? 8 : 12) << 10 | generator() % 1024;
+    for (uint8_t& zero : zeros) zero = generator();
+    const bool quantized = format == Format::q8 || format == Format::q4;
+    matrix = {format, outputs, inputs, bytes.data(), size_t(row_bytes) * kPanel, nullptr,
+              group, quantized ? scales.data() : nullptr, zeros.data(), nullptr};
+    for (int output = 0; output < outputs; output++) {
+      if (quantized) follow(output, normal(runs * kRun));
+      else fill_exact(output);
+    }
+  }
+
+  uint8_t* panel_of(int output) { return bytes.data() + output / kPanel * matrix.panel_bytes; }
+
+  // Gives an output the most extreme codes that have these directions' signs and proportions.
+  void follow(int output, const Floats& directions) {
+    const int lane = output % kPanel;
+    const int groups = (matrix.inputs + matrix.group - 1) / matrix.group;
+    const auto byte = [&](int index) -> uint8_t& { return panel_of(output)[(index / 4 * kPanel + lane) * 4 + index % 4]; };
+    const std::vector<int> codes = largest_codes(directions);
+    for (int k = 0; k < runs * kRun; k++) {
+      const int at = (output / kPanel * groups + k / matrix.group) * kPanel + lane;
+      if (matrix.format == Format::q8) {
+        byte(k) = codes[k] + 128;
+        levels[output][k] = half_value(scales[at]) * codes[k];
+      } else {
+        const int code = std::clamp(8 + codes[k] / 6, 0, 15);
+        const int shift = k % kRun / 16 * 4;
+        uint8_t& pair = byte(k / kRun * 16 + k % 16);
+        pair = (pair & ~(15 << shift)) | code << shift;
+        levels[output][k] = half_value(scales[at]) * (code - zeros[at] / 16.f);
+      }
+    }
+  }
+
+  void fill_exact(int output) {
+    for (int k = 0; k < matrix.inputs; k++) {
+      const uint16_t half = (generator() & 0x83f8) | (10 + generator() % 5) << 10;  // fits all three types
+      levels[output][k] = half_value(half);
+      uint32_t bits;
+      memcpy(&bits, &levels[output][k], 4);
+      const int at = k * kPanel + output % kPanel;
+      if (matrix.format == Format::f32) ((uint32_t*)panel_of(output))[at] = bits;
+      else ((uint16_t*)panel_of(output))[at] = matrix.format == Format::f16 ? half : bits >> 16;
+    }
+  }
+};
+
+// What the kernels' rounded activations stand for. Also checks that they are the nearest codes, and not needlessly coarse.
+Floats round_and_check(const Matrix& matrix, const float* x, Run* runs, int count) {
+  Floats expected(count * kRun);
+  for (int k = 0; k < matrix.inputs; k++) expected[k] = x[k] * (matrix.balance ? matrix.balance[k] : 1);
+  if (matrix.balance) expected = rotated(expected);
+  kernels.round_row(matrix, x, runs);
+
+  Floats values(count * kRun);
+  double worst = 0;
+  int top_code = 0;
+  bool is_zero = true;
+  for (int k = 0; k < count * kRun; k++) {
+    const Run& run = runs[k / kRun];
+    values[k] = run.scale * run.codes[k % kRun];
+    track(worst, expected[k] / run.scale, run.codes[k % kRun]);
+    top_code = std::max(top_code, std::abs(run.codes[k % kRun]));
+    is_zero &= expected[k] == 0;
+  }
+  expect("round_row", matrix.format, matrix.inputs, worst, 0.501);
+  expect("round_row's range", matrix.format, matrix.inputs, !is_zero && top_code < 44, 0);
+  return values;
+}
+
+// The error is relative to the sum of the products' sizes.
+void check_product(Weights& weights, Floats x, Epilogue epilogue) {
+  const Matrix& matrix = weights.matrix;
+  const int rows = x.size() / matrix.inputs;
+  const int stride = matrix.outputs + 1;  // the extra column must be left alone
+  std::vector<Run> runs(rows * weights.runs);
+  std::vector<Floats> inputs;
+  for (int row = 0; row < rows; row++) {
+    const float* own = &x[row * matrix.inputs];
+    if (matrix.scales) inputs.push_back(round_and_check(matrix, own, &runs[row * weights.runs], weights.runs));
+    else inputs.emplace_back(own, own + matrix.inputs);
+  }
+  Floats operand = normal(rows * stride), out(rows * stride, 7);
+  const Product product{matrix, {x.data(), size_t(matrix.inputs)}, runs.data(), epilogue,
+                        {operand.data(), size_t(stride)}, {out.data(), size_t(stride)}};
+  kernels.multiply(product, 0, rows, 0, (matrix.outputs + kPanel - 1) / kPanel);
+
+  double worst = 0;
+  for (int row = 0; row < rows; row++) {
+    for (int output = 0; output < matrix.outputs; output++) {
+      double y = matrix.bias ? matrix.bias[output] : 0;
+      double size = matrix.bias ? 1 : 1e-35;
+      for (size_t k = 0; k < inputs[row].size(); k++) {
+        y += double(inputs[row][k]) * weights.levels[output][k];
+        size += std::abs(inputs[row][k]) * (std::abs(weights.levels[output][k]) + 0.1);
+      }
+      if (epilogue == Epilogue::add) y += operand[row * stride + output];
+      if (epilogue == Epilogue::multiply) y *= operand[row * stride + output];
+      if (epilogue == Epilogue::silu) y /= 1 + std::exp(-y);
+      track(worst, out[row * stride + output] / size, y / size);
+    }
+    track(worst, out[row * stride + matrix.outputs], 7);
+  }
+  expect("multiply", matrix.format, rows, worst, 3e-6);
+}
+
+void check_random_product(Format format, int rows) {
+  const int inputs = 173;
+  Weights weights(format, 5 * kPanel + rows % 4 * 5, inputs, kRun << rows % 3);
+  const Floats bias = normal(6 * kPanel), balance = normal(weights.runs * kRun);
+  weights.matrix.bias = bias.data();
+  if (weights.matrix.scales && rows % 2) weights.matrix.balance = balance.data();
+  check_product(weights, normal(rows * inputs), Epilogue(generator() % 4));
+
+  Floats row(inputs), expected = weights.levels[rows];
+  if (weights.matrix.balance) expected = rotated(expected);
+  kernels.unpack_row(weights.matrix, rows, row.data());
+  double worst = 0;
+  for (int k = 0; k < inputs; k++) track(worst, row[k], expected[k] * (weights.matrix.balance ? balance[k] : 1));
+  expect("unpack_row", format, rows, worst, weights.matrix.balance ? 1e-5 : 0);
+}
+
+// The worst case of Cauchy-Schwarz: the weights are as large as they may be, and parallel to the activations.
+void check_extreme_product(Format format, int trial) {
+  const int inputs = 128;
+  const int live = generator() % 2 ? 1 + generator() % 4 : 1 + generator() % kRun;  // neighbours in each run
+  const int start = generator() % (kRun - live + 1);
+  const float sizes[] = {1, 1e-25f, 1e25f, 0};
+  Floats directions(inputs), x(inputs), opposite(inputs);
+  for (int k = 0; k < inputs; k++) {
+    const bool is_live = k % kRun >= start && k % kRun < start + live;
+    const float values[] = {1, -1, generator() % 2 ? 1.f : -1.f, 1 + normal(1)[0] / 50, normal(1)[0]};
+    directions[k] = is_live ? values[trial % 5] : 0;
+    opposite[k] = -directions[k];
+    x[k] = directions[k] * sizes[trial % 7 % 4];
+  }
+  Weights weights(format, 3, inputs, trial % 2 ? kRun : inputs);
+  weights.follow(0, directions);
+  weights.follow(1, opposite);
+  check_product(weights, x, Epilogue::store);
+}
+
+void check_that_nan_survives_rounding(Format format, float poison) {
+  Weights weights(format, kPanel, 70, 64);
+  Floats x = normal(70), out(kPanel);
+  x[generator() % 70] = poison;
+  std::vector<Run> runs(weights.runs);
+  kernels.round_row(weights.matrix, x.data(), runs.data());
+  kernels.multiply({weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}}, 0, 1, 0, 1);
+  expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return std::isnan(y); }), 0);
+}
+
+void check_attention(Format format, int queries, double tolerance) {
+  const int dim = 72, padded = 80, group = 3, tiles = 11, rows = queries * group, masked = 2;
+  Floats memory(tiles * tile_bytes(format, padded) / 4), keys = normal(tiles * kPanel * dim), values = normal(keys.size());
+  const HeadCache cache{format, padded, (uint8_t*)memory.data(), tile_bytes(format, padded)};
+  for (int slot = 0; slot < tiles * kPanel; slot++) kernels.store(cache, slot, &keys[slot * dim], &values[slot * dim], dim);
+  std::vector<Block> blocks;
+  for (int tile = tiles; tile--;) blocks.push_back(tile == 5 ? Block{tile, 3, 7} : Block{tile, 0, kPanel});
+  std::vector<uint16_t> mask(queries * masked);
+  for (uint16_t& bits : mask) bits = generator();
+  Floats q = normal(rows * dim), scratch(rows * (padded + kKeysPerChunk)), partial(rows * (padded + kPanel));
+  kernels.attend({cache, {q.data(), group * dim}, queries, group, dim, blocks.data(), tiles, tiles - masked, mask.data(), 0,
+                  masked, scratch.data(), partial.data()});
+
+  double worst = 0;
+  for (int row = 0; row < rows; row++) {
+    std::vector<double> summed(dim);
+    double total = 0;
+    for (int b = 0; b < tiles; b++)
+      for (int lane = blocks[b].first; lane < blocks[b].first + blocks[b].count; lane++) {
+        if (b >= tiles - masked && !(mask[row / group * masked + b - (tiles - masked)] >> lane & 1)) continue;
+        const int at = (blocks[b].tile * kPanel + lane) * dim;
+        double score = 0;
+        for (int d = 0; d < dim; d++) score += double(q[row * dim + d]) * keys[at + d] / std::sqrt(dim);
+        total += std::exp(score);
+        for (int d = 0; d < dim; d++) summed[d] += std::exp(score) * values[at + d];
+      }
+    const float* own = &partial[row * (padded + kPanel)];
+    for (int d = 0; d < dim; d++) track(worst, own[d] / own[padded + 1], summed[d] / total);
+  }
+  expect("attend", format, queries, worst, tolerance);
+}
+
+void check_norm_and_rotate(int width) {
+  const Floats x = normal(width), weight = normal(width), angles = normal(width);
+  Floats out(width), turned = x;
+  kernels.norm(x.data(), weight.data(), 0.01f, width, out.data());
+  kernels.rotate(turned.data(), angles.data(), width);
+  double squares = 0, worst = 0;
+  for (float value : x) squares += value * value;
+  for (int i = 0, half = width / 2; i < width; i++) {
+    track(worst, out[i], x[i] * weight[i] / std::sqrt(squares / width + 0.01));
+    track(worst, turned[i], x[i] * angles[i % half] + (i < half ? -x[i + half] : x[i - half]) * angles[half + i % half]);
+  }
+  expect("norm and rotate", Format::f32, width, worst, 1e-5);
+}
+
+void check_scores(int count) {
+  const Floats scores = normal(count);
+  Floats weights(count);
+  const float top = *std::max_element(scores.begin(), scores.end());
+  const float total = kernels.exponentiate(scores.data(), count, top, 0.7f, weights.data());
+  std::vector<int32_t> found(count), expected;
+  found.resize(kernels.find_at_least(scores.data(), count, 1.5f, found.data()));
+  double worst = std::abs(kernels.top_score(scores.data(), count) - top), expected_total = 0;
+  for (int i = 0; i < count; i++) {
+    expected_total += std::exp((scores[i] - top) / 0.7);
+    track(worst, weights[i], std::exp((scores[i] - top) / 0.7));
+    if (scores[i] >= 1.5f) expected.push_back(i);
+  }
+  track(worst, total / expected_total, 1);
+  expect("scores", Format::f32, count, worst + (found != expected), 1e-5);
+}
+
+// The check that runs at each start must accept this variant, and refuse a copy that is wrong in one height of tile.
+void check_the_self_check() {
+  const std::string difference = find_difference(kernels, portable_kernels);
+  expect(("the self-check of " + difference).c_str(), Format::f32, 0, !difference.empty(), 0);
+  Kernels broken = kernels;
+  broken.multiply = [](const Product& p, int first_row, int rows, int first_panel, int panels) {
+    kernels.multiply(p, first_row, rows, first_panel, panels);
+    if (p.weights.format == Format::q4 && rows == 5) p.out.data[3] += 1;
+  };
+  expect("the self-check of a broken copy", Format::q4, 5, find_difference(broken, portable_kernels) != "q4 products", 0);
+}
+
+int main() {
+  for (int size = 1; size <= 14; size++) {
+    for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) check_random_product(format, size);
+    check_attention(Format::f32, size, 1e-5);
+    check_attention(Format::f16, size, 1e-3);
+    check_attention(Format::bf16, size, 1e-2);
+    check_attention(Format::q8, size, 2e-2);
+    check_norm_and_rotate(2 * size);
+    check_scores(size * size);
+  }
+  for (Format format : {Format::q8, Format::q4}) {
+    for (int trial = 0; trial < 700; trial++) check_extreme_product(format, trial);
+    for (float poison : {NAN, INFINITY, -INFINITY}) check_that_nan_survives_rounding(format, poison);
+  }
+  check_the_self_check();
+  printf("%s: %d passed, %d failed\n", kernels.name, passed, failed);
+  return failed != 0;
+}
