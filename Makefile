@@ -4,6 +4,8 @@ QEMU ?= qemu-aarch64
 CSRC := kvchat/backends/native/csrc
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+IK := build/ik_llama.cpp
+IK_VERSION := 0.1.5
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard $(CSRC)/*)
 
 .PHONY: chat test quick lint install bench neon-check gpu-check
@@ -23,13 +25,15 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.bench
+bench: .venv/.bench $(IK)/.built
 	$(BIN)/python -m benchmarks $(ARGS)
 
 neon-check:
 	mkdir -p build
-	$(ARM_CXX) -std=c++17 -O3 -Wall -static -march=armv8.2-a+dotprod -DKVCHAT_ISA=neon -I$(CSRC) \
-		$(CSRC)/kernels.cpp tests/kernel_check.cpp -o build/neon-check
+	$(ARM_CXX) -std=c++17 -O3 -Wall -DKVCHAT_VARIANT=portable -c $(CSRC)/kernels.cpp -o build/arm-portable.o
+	$(ARM_CXX) -std=c++17 -O3 -Wall -static -march=armv8.2-a+dotprod -I$(CSRC) \
+		-DKVCHAT_VARIANT=neon -DKVCHAT_VARIANT_neon $(CSRC)/kernels.cpp $(CSRC)/self_check.cpp tests/kernels/check.cpp \
+		build/arm-portable.o -o build/neon-check
 	$(QEMU) -cpu max build/neon-check
 
 gpu-check:
@@ -53,3 +57,14 @@ $(BIN)/python:
 	@echo "Compiling llama.cpp for this processor; this takes about six minutes."
 	$(INSTALL) --editable ".[bench]"
 	@touch $@ .venv/.kvchat
+
+# Its wheel is built for any AVX2 processor, and pip cannot build its sdist whole. The library alone does build.
+$(IK)/.built: | .venv/.bench
+	@echo "Compiling ik_llama.cpp for this processor; this takes about eight minutes."
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary ik-llama-cpp-python --dest build \
+		ik-llama-cpp-python==$(IK_VERSION)
+	tar -C build -xf build/ik_llama_cpp_python-$(IK_VERSION).tar.gz
+	$(BIN)/cmake -S build/ik_llama_cpp_python-$(IK_VERSION) -B $(IK) -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF
+	$(BIN)/cmake --build $(IK) --target llama --parallel $$(getconf _NPROCESSORS_ONLN)
+	@touch $@

@@ -5,20 +5,26 @@ python -m benchmarks [360M|depth|135M|1.7B|transformers|features [NAME ...]]
 
 import sys
 
-from . import features, paired
+from kvchat.backends.native.backend import NativeBackend
+from kvchat.machine import usable_cores
 
+from . import features, paired
+from .paired import Case
+from .running import processor
+
+ENGINES = ("llama.cpp", "ik_llama.cpp")
 CASES = {
-    **{
-        size: [(size, quantize, 0, "llama.cpp") for quantize in paired.PEER_FORMATS]
-        for size in ("360M", "135M", "1.7B")
-    },
-    "depth": [("360M", "q8", 4096, "llama.cpp")],
-    "transformers": [("360M", "none", 0, "transformers")],
+    "360M": [Case("360M", quantize, 0, ENGINES, rounds=5) for quantize in paired.PEER_FORMATS],
+    "depth": [Case("360M", "q8", 4096, ENGINES)],
+    "135M": [Case("135M", quantize, 0, ENGINES) for quantize in paired.PEER_FORMATS],
+    "1.7B": [Case("1.7B", quantize, 0, ENGINES) for quantize in paired.PEER_FORMATS],
+    "transformers": [Case("360M", "none", 0, ("transformers",))],
 }
 
 chosen = sys.argv[1:] or ["features", *CASES]
 if unknown := set(chosen) - {"features", *CASES, *(measure.__name__ for measure in features.MEASURES)}:
     sys.exit(f"Unknown: {', '.join(unknown)}\n{__doc__}")
+print(f"{processor()}; {NativeBackend(usable_cores()).describe()}")
 if "features" in chosen:
     features.table([name for name in chosen if name != "features" and name not in CASES])
 if cases := [case for name in chosen for case in CASES.get(name, ())]:

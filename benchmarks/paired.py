@@ -1,30 +1,51 @@
-"""kvchat and a peer, in alternating pairs. Ratios are taken within a pair, and then their median."""
+"""kvchat and its peers, in alternating rounds. Ratios are taken within a round, and then their median."""
 
 import functools
 import json
-import statistics
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import kvchat
 from kvchat.compare import Contender, synthetic
 from kvchat.machine import usable_cores
-from kvchat.storage import cache_folder
+from kvchat.quantization.model import quantized_bytes
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 
-from .peers import DECODE, GGUF_FOLDER, PREFILL
+from .peers import BUILD_FOLDER, DECODE, PREFILL
 from .running import header, row, smol
 
-PAIRS = {"360M": 5}  # elsewhere, 3
 PEER_FORMATS = {"none": "f16", "q8": "Q8_0", "q4": "Q4_0"}
+
+Rates = dict[str, float]
+
+
+class Case(NamedTuple):
+    size: str
+    quantize: str
+    depth: int
+    peers: tuple[str, ...]
+    rounds: int = 3
+
+
+class Round(NamedTuple):
+    peers: list[Rates]
+    ours: Rates
+    bandwidth: float
 
 
 @functools.cache
 def bandwidth_probe() -> Path:
-    GGUF_FOLDER.parent.mkdir(exist_ok=True)
-    source, binary = Path(__file__).with_name("bandwidth.c"), GGUF_FOLDER.parent / "bandwidth"
+    BUILD_FOLDER.mkdir(exist_ok=True)
+    source = Path(__file__).with_name("bandwidth.c")
+    binary = BUILD_FOLDER / "bandwidth"
     subprocess.run(["cc", "-O3", "-march=native", "-pthread", source, "-o", binary], check=True)
     return binary
 
@@ -33,49 +54,77 @@ def bandwidth() -> float:
     return float(subprocess.check_output([bandwidth_probe(), str(usable_cores())]))
 
 
-def weight_bytes(model: str, quantize: str) -> int:
+def weight_bytes(model: str, quantize: str) -> float:
     checkpoint = open_checkpoint(model)
     if quantize == "none":
         return parameter_count(checkpoint.config) * checkpoint.tensors.item_bytes
-    folder = max(cache_folder("weights").glob(f"*-{checkpoint.tensors.identity[:16]}-*"))
-    # q4 shares with q8 the matrices that it keeps at 8 bits.
-    files = {path.name.split(".weight")[0]: path for kind in ("q8", quantize) for path in folder.glob(f"*.{kind}.*")}
-    return sum(path.stat().st_size for path in files.values())
+    return quantized_bytes(checkpoint.config, quantize)
 
 
-def table(cases: list[tuple[str, str, int, str]]) -> None:
-    """Each case is a model's size, its -q, a depth and a peer."""
-    header("Model", "`-q`", "Depth", "Peer", "Decode", "Peer's", "Ratio", "Of bandwidth", "Prefill", "Peer's", "Ratio")
-    for size, quantize, depth, peer in cases:
-        model, format, pairs = smol(size), PEER_FORMATS[quantize], []
-        ours = OurSide(model, quantize, depth)
-        command = [sys.executable, "-m", "benchmarks.peers", peer, model, format, str(depth), str(usable_cores())]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-            for _ in range(PAIRS.get(size, 3) if peer == "llama.cpp" and not depth else 3):
-                print(file=process.stdin, flush=True)
-                theirs = json.loads(process.stdout.readline())
-                pairs.append((ours.measure(), theirs, bandwidth()))
+@contextmanager
+def peer_side(peer: str, case: Case) -> Iterator[Callable[[], Rates]]:
+    """The peer runs in a process of its own, which is idle between its turns."""
+    arguments = [peer, smol(case.size), PEER_FORMATS[case.quantize], str(case.depth), str(usable_cores())]
+    command = [sys.executable, "-m", "benchmarks.peers", *arguments]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
 
-        def cells(key: str, pairs: list = pairs) -> list[str]:
-            each = [(own[key], other[key], own[key] / other[key]) for own, other, _ in pairs]
-            own, other, ratio = map(statistics.median, zip(*each))
-            return [f"{own:.1f}", f"{other:.1f}", f"**{ratio:.2f}x**"]
+        def next_line() -> str:
+            if line := process.stdout.readline():
+                return line
+            log.seek(0)
+            sys.exit(f"{peer} failed:\n{log.read()[-2000:]}")
 
-        read = weight_bytes(model, quantize) + ours.contender.strategy.usage().read
-        share = statistics.median(read * own["decode_tok_s"] / ceiling for own, _, ceiling in pairs)
-        label = f"{peer} {format}" if peer == "llama.cpp" else peer
-        of = f"{share:.0%} of {statistics.median(ceiling for *_, ceiling in pairs) / 1e9:.0f} GB/s"
-        row(size, quantize, depth, label, *cells("decode_tok_s"), of, *cells("prefill_tok_s"))
+        def measure() -> Rates:
+            print(file=process.stdin, flush=True)
+            return json.loads(next_line())
+
+        next_line()  # it has loaded and warmed up
+        yield measure
 
 
 class OurSide:
     """The timed runs of `kvchat compare`, without its recomputation."""
 
-    def __init__(self, model: str, quantize: str, depth: int) -> None:
-        self.contender = Contender(kvchat.load(model, quantize=quantize, max_batch=1).strategy, batch=1)
-        self.workload = synthetic(30000, PREFILL, DECODE, depth)
-        self.contender.run(synthetic(30000, 8, 8, depth))  # fills the context, and warms up
+    def __init__(self, case: Case) -> None:
+        engine = kvchat.load(smol(case.size), quantize=case.quantize, max_batch=1)
+        self.contender = Contender(engine.strategy, batch=1)
+        self.workload = synthetic(30000, PREFILL, DECODE, case.depth)
+        self.contender.run(synthetic(30000, 8, 8, case.depth))  # fills the context, and warms up
 
-    def measure(self) -> dict[str, float]:
+    def measure(self) -> Rates:
         prefill, decode = self.contender.run(self.workload)
         return {"prefill_tok_s": PREFILL / prefill, "decode_tok_s": DECODE / decode}
+
+
+def rate_cells(rounds: list[Round], key: str) -> list[str]:
+    """Our rate, then each peer's with our ratio to it. The lowest ratio is bold."""
+    by_peer = list(zip(*(each.peers for each in rounds)))
+    ratios = [median(each.ours[key] / rates[key] for each, rates in zip(rounds, runs)) for runs in by_peer]
+    cells = [f"{median(each.ours[key] for each in rounds):.1f}"]
+    for runs, ratio in zip(by_peer, ratios):
+        stars = "**" if ratio == min(ratios) else ""
+        cells.append(f"{median(rates[key] for rates in runs):.1f}, {stars}{ratio:.2f}x{stars}")
+    return cells
+
+
+def measure_case(case: Case) -> None:
+    with ExitStack() as stack:
+        peers = [stack.enter_context(peer_side(peer, case)) for peer in case.peers]
+        ours = OurSide(case)
+        rounds = [Round([peer() for peer in peers], ours.measure(), bandwidth()) for _ in range(case.rounds)]
+    read = weight_bytes(smol(case.size), case.quantize) + ours.contender.strategy.usage().read
+    share = median(read * each.ours["decode_tok_s"] / each.bandwidth for each in rounds)
+    of_bandwidth = f"{share:.0%} of {median(each.bandwidth for each in rounds) / 1e9:.0f} GB/s"
+    prefill = rate_cells(rounds, "prefill_tok_s")
+    decode = rate_cells(rounds, "decode_tok_s")
+    row(case.size, case.quantize, case.depth, *prefill, *decode, of_bandwidth)
+
+
+def table(cases: list[Case]) -> None:
+    for peers, alike in groupby(cases, key=lambda case: case.peers):
+        header("Model", "`-q`", "Depth", "Prefill", *peers, "Decode", *peers, "Of bandwidth")
+        for case in alike:
+            measure_case(case)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 KVCHAT = [sys.executable, "-m", "kvchat"]
@@ -14,6 +16,20 @@ KVCHAT = [sys.executable, "-m", "kvchat"]
 
 def smol(size: str) -> str:
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def processor_facts() -> dict[str, str]:
+    """Linux's, for the first core."""
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
+    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def processor() -> str:
+    """Virtual machines often hide the model's name, but not its numbers."""
+    facts = processor_facts()
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    return f"{name} (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else name
 
 
 @dataclass

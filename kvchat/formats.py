@@ -32,7 +32,7 @@ Q8_OFFSET = 128
 @dataclass(frozen=True)
 class Format:
     bits: int  # 8 or 4
-    group: int  # inputs that share a scale: a multiple of RUN
+    group: int  # inputs that share a scale: 32, 64, 128 or 256
 
     @property
     def name(self) -> str:

@@ -166,7 +166,9 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue) {
   Floats operand = normal(rows * stride), out(rows * stride, 7);
   const Product product{matrix, {x.data(), size_t(matrix.inputs)}, runs.data(), epilogue,
                         {operand.data(), size_t(stride)}, {out.data(), size_t(stride)}};
-  kernels.multiply(product, 0, rows, 0, (matrix.outputs + kPanel - 1) / kPanel);
+  const int panels = (matrix.outputs + kPanel - 1) / kPanel;
+  kernels.multiply(product, 0, rows, {0, (panels + 1) / 2, 2});
+  kernels.multiply(product, 0, rows, {1, panels / 2, 2});
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {
@@ -189,8 +191,8 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue) {
 
 void check_random_product(Format format, int rows) {
   const int inputs = 173;
-  Weights weights(format, 5 * kPanel + rows % 4 * 5, inputs, kRun << rows % 3);
-  const Floats bias = normal(6 * kPanel), balance = normal(weights.runs * kRun);
+  Weights weights(format, 8 * kPanel + rows % 4 * 5, inputs, kRun << rows % 3);
+  const Floats bias = normal(9 * kPanel), balance = normal(weights.runs * kRun);
   weights.matrix.bias = bias.data();
   if (weights.matrix.scales && rows % 2) weights.matrix.balance = balance.data();
   check_product(weights, normal(rows * inputs), Epilogue(generator() % 4));
@@ -229,7 +231,7 @@ void check_that_nan_survives_rounding(Format format, float poison) {
   x[generator() % 70] = poison;
   std::vector<Run> runs(weights.runs);
   kernels.round_row(weights.matrix, x.data(), runs.data());
-  kernels.multiply({weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}}, 0, 1, 0, 1);
+  kernels.multiply({weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}}, 0, 1, {0, 1, 0});
   expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return std::isnan(y); }), 0);
 }
 
@@ -301,8 +303,8 @@ void check_the_self_check() {
   const std::string difference = find_difference(kernels, portable_kernels);
   expect(("the self-check of " + difference).c_str(), Format::f32, 0, !difference.empty(), 0);
   Kernels broken = kernels;
-  broken.multiply = [](const Product& p, int first_row, int rows, int first_panel, int panels) {
-    kernels.multiply(p, first_row, rows, first_panel, panels);
+  broken.multiply = [](const Product& p, int first_row, int rows, Strip strip) {
+    kernels.multiply(p, first_row, rows, strip);
     if (p.weights.format == Format::q4 && rows == 5) p.out.data[3] += 1;
   };
   expect("the self-check of a broken copy", Format::q4, 5, find_difference(broken, portable_kernels) != "q4 products", 0);

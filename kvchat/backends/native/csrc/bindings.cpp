@@ -77,7 +77,7 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
   require(outputs > 0 && inputs > 0, "a matrix is empty");
   require(bool(scales) == quantized && bool(zeros) == (format == Format::q4) && (quantized || !balance),
           "a matrix's arrays do not fit its format");
-  require(group > 0 && group <= kMaxGroup && group % kRun == 0, "a group is not a whole number of runs, or too wide");
+  require(group >= kRun && kMaxGroup % group == 0, "a group is not 32, 64, 128 or 256 inputs");
 
   std::vector<nb::ndarray<nb::ro>> arrays;
   const auto plane = [&](const std::optional<Bytes>& array, size_t row_bytes) -> const uint8_t* {

@@ -12,13 +12,23 @@ typedef uint16_t ShortBits __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kQ8Offset = 128;  // what is added to a q8 weight to make it unsigned
 
+// The same four bytes in every lane.
+INLINE IntVec broadcast_word(const void* from) {
+#if defined(KVCHAT_VARIANT_avx2)
+  // As a float it is only a load. On Zen 3 the integer form takes a slot from the products, which costs a fifth.
+  return (IntVec)_mm256_broadcast_ss((const float*)from);
+#else
+  return IntVec{} + read<int32_t>(from);
+#endif
+}
+
 #if defined(KVCHAT_VARIANT_avx2)
 
 // Two instructions for 32 products. Each output has two 16-bit sums, one for the first two codes of
 // its words and one for the last two. They may wrap on the way, but formats.py and rounding.h
 // keep their true values over one run within 16 bits.
 struct Dot {
-  static constexpr bool kOneRunAtATime = true;
+  static constexpr bool kWidensEachRun = true;
 
   // What the sums of a q8 product start from, given the totals of the codes that each will meet.
   static INLINE int32_t start(int first_total, int second_total) {
@@ -28,16 +38,14 @@ struct Dot {
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
     return (IntVec)((ShortBits)sums + (ShortBits)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
   }
-  static INLINE Vec finish(IntVec sums) {
-    return to_floats((IntVec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)));
-  }
+  static INLINE IntVec widen(IntVec sums) { return (IntVec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 };
 
 #elif defined(KVCHAT_X86)
 
 // VNNI: one instruction, and 32-bit sums.
 struct Dot {
-  static constexpr bool kOneRunAtATime = false;
+  static constexpr bool kWidensEachRun = false;
 
   static INLINE int32_t start(int first_total, int second_total) { return -kQ8Offset * (first_total + second_total); }
   static INLINE IntVec q8_weights(IntVec stored) { return stored; }
@@ -48,14 +56,14 @@ struct Dot {
     return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)x);
 #endif
   }
-  static INLINE Vec finish(IntVec sums) { return to_floats(sums); }
+  static INLINE IntVec widen(IntVec sums) { return sums; }
 };
 
 #else
 
 // These multiply signed by signed, so they take the offset off the weights. 4-bit codes are both.
 struct Dot {
-  static constexpr bool kOneRunAtATime = false;
+  static constexpr bool kWidensEachRun = false;
 
   static INLINE int32_t start(int, int) { return 0; }
   static INLINE IntVec q8_weights(IntVec stored) { return (IntVec)((BitsVec)stored ^ 0x80808080); }
@@ -70,13 +78,10 @@ struct Dot {
     return sums + (pairs >> 16) + ((IntVec)((BitsVec)pairs << 16) >> 16);
 #endif
   }
-  static INLINE Vec finish(IntVec sums) { return to_floats(sums); }
+  static INLINE IntVec widen(IntVec sums) { return sums; }
 };
 
 #endif
-
-// How many runs are summed as integers before the sums are scaled.
-INLINE int runs_per_sum(const Matrix& matrix) { return Dot::kOneRunAtATime ? 1 : matrix.group / kRun; }
 
 }  // namespace
 }  // namespace kvchat

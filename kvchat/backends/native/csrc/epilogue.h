@@ -7,51 +7,66 @@ namespace kvchat {
 extern int T[16];
 namespace {
 
-// How many bytes ahead of itself each of a tile's panels is prefetched.
-struct Lookahead {
-  ptrdiff_t usual;
-  ptrdiff_t near_end;  // of the panel
-  size_t end_bytes;    // how near that is
-};
-
-// The first tile of some panels fetches just ahead of itself, and at their end goes on in the next
-// tile's panels. Later tiles find their panels cached, and fetch the next ones whole.
-INLINE Lookahead lookahead(const Matrix& weights, int row, int panels) {
-  const ptrdiff_t next_tile = panels * weights.panel_bytes;
-  if (row > 0) return {next_tile, next_tile, 0};
-  const ptrdiff_t distance = panels > 1 ? T[0] : T[1];
-  return {distance, distance + next_tile - ptrdiff_t(weights.panel_bytes), size_t(distance)};
+// Covers some rows and a strip with tiles: body(Count<height>, Count<width>, row, first panel, ahead).
+// `ahead` is how many bytes ahead of itself the tile is to prefetch. The first tile of a panel stays close, because
+// a long lead only gets in the way of the processor's own prefetcher. Later ones find the panel cached, and fetch the next.
+template <class Body>
+INLINE void for_each_product_tile(const Matrix& weights, int first_row, int rows, Strip strip, Body body) {
+  for_each_tile(rows, strip.panels, [&](auto height, auto width, int row, int index) {
+    const ptrdiff_t ahead = row > 0 ? weights.panel_bytes : width.value > 1 ? T[0] : T[1];
+    body(height, width, first_row + row, strip.first_panel + index * strip.step, ahead);
+  });
 }
 
-// `operand` and `out` have room for whole vectors.
-INLINE void finish_row(const Product& p, const Vec* sums, int column, int count, const float* operand, float* out) {
-  for (int at = 0; at < count; at += kLanes) {
-    Vec y = sums[at / kLanes];
-    if (p.weights.bias) y += load(p.weights.bias + column + at);
-    if (p.epilogue == Epilogue::add) y += load(operand + at);
-    if (p.epilogue == Epilogue::multiply) y *= load(operand + at);
-    if (p.epilogue == Epilogue::silu) y = silu(y);
-    store(out + at, y);
-  }
-}
-
-// `sums` is [height][panels * kVecsPerPanel].
-NO_INLINE void finish(const Product& p, const Vec* sums, size_t first_row, int height, int panel, int panels) {
-  const int column = panel * kPanel;
-  const int count = smaller(panels * kPanel, p.weights.outputs - column);
-  for (size_t row = first_row; row < first_row + height; row++, sums += panels * kVecsPerPanel) {
-    const float* operand = p.operand.data ? p.operand.data + row * p.operand.stride + column : nullptr;
-    float* out = p.out.data + row * p.out.stride + column;
-    if (count % kLanes == 0) {
-      finish_row(p, sums, column, count, operand, out);
-      continue;
+// out = combine(sums, operand), for one panel.
+template <class Combine>
+INLINE void combine_rows(int height, Rows sums, Rows operand, Rows out, Combine combine) {
+  for (int row = 0; row < height; row++)
+    UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Vec y = load(sums.data + row * sums.stride + lane);
+      const Vec other = load(operand.data + row * operand.stride + lane);
+      store(out.data + row * out.stride + lane, combine(y, other));
     }
-    // The columns beside a matrix's last ones may belong to another matrix.
-    float padded[kWidestTile * kPanel] = {};
-    if (operand) memcpy(padded, operand, count * sizeof(float));
-    finish_row(p, sums, column, count, padded, padded);
-    memcpy(out, padded, count * sizeof(float));
+}
+
+INLINE void apply_epilogue(Epilogue epilogue, int height, Rows sums, Rows operand, Rows out) {
+  switch (epilogue) {
+    case Epilogue::store: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return y; });
+    case Epilogue::silu: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return silu(y); });
+    case Epilogue::add: return combine_rows(height, sums, operand, out, [](Vec y, Vec other) { return y + other; });
+    case Epilogue::multiply: return combine_rows(height, sums, operand, out, [](Vec y, Vec other) { return y * other; });
   }
+}
+
+INLINE Rows from_corner(Rows rows, size_t row, int column) {
+  return rows.data ? Rows{rows.data + row * rows.stride + column, rows.stride} : rows;
+}
+
+INLINE void copy_rows(Rows from, Rows to, int height, int width) {
+  for (int row = 0; row < height; row++)
+    memcpy(to.data + row * to.stride, from.data + row * from.stride, width * sizeof(float));
+}
+
+NO_INLINE void finish_panel(const Product& p, Rows sums, size_t row, int height, int panel) {
+  const int column = panel * kPanel;
+  if (p.weights.bias) apply_epilogue(Epilogue::add, height, sums, {(float*)p.weights.bias + column, 0}, sums);
+  const Rows operand = from_corner(p.operand, row, column);
+  const Rows out = from_corner(p.out, row, column);
+  const int width = p.weights.outputs - column;
+  if (width >= kPanel) return apply_epilogue(p.epilogue, height, sums, operand, out);
+
+  // The columns beside a matrix's last ones may belong to another matrix, so these go by way of a copy.
+  float copy[kTileRows * kPanel] = {};
+  const Rows padded = {copy, kPanel};
+  if (operand.data) copy_rows(operand, padded, height, width);
+  apply_epilogue(p.epilogue, height, sums, padded, padded);
+  copy_rows(padded, out, height, width);
+}
+
+template <int Height, int Vecs>
+INLINE void finish(const Product& p, Vec (&sums)[Height][Vecs], size_t row, int first_panel, int step) {
+  UNROLL for (int index = 0; index < Vecs / kVecsPerPanel; index++)
+    finish_panel(p, {(float*)sums + index * kPanel, Vecs * kLanes}, row, Height, first_panel + index * step);
 }
 
 }  // namespace

@@ -25,12 +25,15 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-// Keeps the compiler from reordering a chain of integer sums, which would need more registers than there are.
-#if defined(__AVX2__) && !defined(KVCHAT_EMULATED)
-#define KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
+// Left alone, GCC reorders unrolled integer sums and their loads until it runs out of registers.
+#if defined(__AVX2__)
+#define KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define KEEP_IN_REGISTER(vector) asm volatile("" : "+w"(vector))
 #else
 #define KEEP_IN_REGISTER(vector)
 #endif
+#define KEEP_LOADS_HERE() asm volatile("" ::: "memory")
 
 namespace kvchat {
 namespace {

@@ -10,7 +10,7 @@ namespace kvchat {
 // a product reads one linear stream and needs no horizontal sums.
 constexpr int kPanel = 16;
 
-// Quantised inputs come in runs. A rotation mixes one run, and a whole number of runs share a scale.
+// Quantised inputs come in runs. A rotation mixes one run, and 1, 2, 4 or 8 runs share a scale.
 constexpr int kRun = 32;
 constexpr int kMaxGroup = 256;
 
@@ -63,6 +63,14 @@ struct Product {
   Rows out;
 };
 
+// Panels that are multiplied together. They lie far apart, so that each is the next piece of a long
+// linear stream, which a processor prefetches best.
+struct Strip {
+  int first_panel;
+  int panels;
+  int step;  // from one to the next, in panels
+};
+
 // One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then
 // values as [dim / kPanel][slot][kPanel]; with q8, then a float scale for each key and each value.
 struct HeadCache {
@@ -101,9 +109,9 @@ constexpr int kKeysPerChunk = 128;
 // One variant of the kernels.
 struct Kernels {
   const char* name;
-  int panels_per_tile;  // multiply() is fastest on a multiple of this
+  int panels_per_strip;  // what multiply() is fastest on
 
-  void (*multiply)(const Product&, int first_row, int rows, int first_panel, int panels);
+  void (*multiply)(const Product&, int first_row, int rows, Strip);
   void (*round_row)(const Matrix&, const float* x, Run* out);
   void (*unpack_row)(const Matrix&, int row, float* out);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);

@@ -7,38 +7,31 @@ namespace kvchat {
 namespace {
 
 template <class T, int Height, int Panels>
-NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, Lookahead ahead) {
+NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, ptrdiff_t ahead) {
   const Matrix& matrix = p.weights;
-  const float* x = p.x.data + row * p.x.stride;
-  const int tail = smaller(matrix.inputs, ahead.end_bytes / (kPanel * sizeof(T)));
-  const int head = matrix.inputs - tail;
   const T* panels[Panels];
-  UNROLL for (int i = 0; i < Panels; i++) panels[i] = (const T*)(matrix.data + (panel + i) * matrix.panel_bytes);
-
+  UNROLL for (int i = 0; i < Panels; i++) panels[i] = (const T*)(matrix.data + (panel + i * step) * matrix.panel_bytes);
   Tile<Height, Panels> tile;
   tile.clear();
-  tile.add_product(x, p.x.stride, panels, head, ahead.usual);
-  UNROLL for (int i = 0; i < Panels; i++) panels[i] += head * kPanel;
-  tile.add_product(x + head, p.x.stride, panels, tail, ahead.near_end);
+  tile.add_product(p.x.data + row * p.x.stride, p.x.stride, panels, matrix.inputs, ahead);
 
   // A copy, because sums whose address is taken would not stay in registers.
-  Vec sums[Height * Panels * kVecsPerPanel];
+  Vec sums[Height][Panels * kVecsPerPanel];
   tile.store_to((float*)sums, Panels * kPanel);
-  finish(p, sums, row, Height, panel, Panels);
+  finish(p, sums, row, panel, step);
 }
 
 template <class T>
-void multiply_as(T*, const Product& p, int first_row, int rows, int first_panel, int panels) {
-  for_each_tile(rows, panels, [&](auto height, auto width, int row, int panel) {
-    const Lookahead ahead = lookahead(p.weights, row, width.value);
-    multiply_tile<T, height.value, width.value>(p, first_row + row, first_panel + panel, ahead);
+void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
+  for_each_product_tile(p.weights, first_row, rows, strip, [&](auto height, auto width, int row, int panel, ptrdiff_t ahead) {
+    multiply_tile<T, height.value, width.value>(p, row, panel, strip.step, ahead);
   });
 }
 
-void multiply(const Product& p, int first_row, int rows, int first_panel, int panels) {
-  if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, first_panel, panels);
-  if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, first_panel, panels);
-  with_element(p.weights.format, [&](auto* type) { multiply_as(type, p, first_row, rows, first_panel, panels); });
+void multiply(const Product& p, int first_row, int rows, Strip strip) {
+  if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, strip);
+  if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, strip);
+  with_element(p.weights.format, [&](auto* type) { multiply_as(type, p, first_row, rows, strip); });
 }
 
 void unpack_row(const Matrix& matrix, int row, float* out) {

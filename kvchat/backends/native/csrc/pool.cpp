@@ -49,13 +49,17 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-int Pool::Queue::take(bool from_front) {
+// The owner takes a quarter of what is left, because each atomic operation stalls its stream of reads.
+// So its portions shrink towards the end, where threads must finish together.
+Pool::Range Pool::Queue::take(bool from_front) {
   uint64_t seen = range.load();
   while (true) {
-    const uint32_t front = seen >> 32, back = uint32_t(seen);
-    if (front >= back) return -1;
-    if (range.compare_exchange_weak(seen, from_front ? seen + (1ull << 32) : seen - 1))
-      return from_front ? front : back - 1;
+    const int front = seen >> 32;
+    const int back = uint32_t(seen);
+    if (front >= back) return {0, 0};
+    const int count = from_front ? (back - front + 3) / 4 : 1;
+    const uint64_t rest = from_front ? seen + (uint64_t(count) << 32) : seen - count;
+    if (range.compare_exchange_weak(seen, rest)) return {from_front ? front : back - count, count};
   }
 }
 
@@ -63,8 +67,11 @@ void Pool::drain(int thread) {
   int finished = 0;
   for (int i = 0; i < threads(); i++) {
     Queue& queue = queues_[(thread + i) % threads()];
-    // task_ is read only while a task is held, and cannot change until that task is reported.
-    for (int task; (task = queue.take(i == 0)) >= 0; finished++) (*task_)(task, thread);
+    for (Range taken = queue.take(i == 0); taken.count > 0; taken = queue.take(i == 0)) {
+      // task_ is read only while tasks are held, and cannot change until they are reported.
+      for (int task = taken.first; task < taken.first + taken.count; task++) (*task_)(task, thread);
+      finished += taken.count;
+    }
   }
   if (finished) unfinished_ -= finished;
 }

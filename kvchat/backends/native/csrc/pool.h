@@ -1,5 +1,5 @@
 // A persistent thread pool. The caller works too, and waits for tasks, never for threads: a worker
-// that has lost its core holds up only the task that it had begun.
+// that has lost its core holds up only the tasks that it had taken.
 #pragma once
 
 #include <atomic>
@@ -24,11 +24,16 @@ class Pool {
   std::mutex in_use;  // held by whoever calls run()
 
  private:
+  struct Range {
+    int first;
+    int count;
+  };
+
   // A thread takes tasks from the front of its own range, which keeps its reads sequential, and
   // then steals from the back of the others'.
   struct alignas(64) Queue {
     std::atomic<uint64_t> range{0};  // front << 32 | back
-    int take(bool from_front);       // -1 when empty
+    Range take(bool from_front);     // empty when the queue is
   };
 
   void drain(int thread);

@@ -5,7 +5,6 @@
 #include <cstring>
 
 namespace kvchat {
-extern int T[16];
 namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
@@ -82,7 +81,7 @@ Activation Program::norm(const Activation& x, Vector weight, float eps) {
 
 Activation Program::linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual,
                            bool gated) {
-  const Linear linear(matrices, gated, kernels_.panels_per_tile * T[2]);
+  const Linear linear(matrices, gated, kernels_.panels_per_strip);
   require(linear.inputs == x.width, "a matrix does not fit its input");
   require(!residual || (!gated && residual->width == linear.outputs && residual->picked == x.picked),
           "a residual does not fit the product");

@@ -69,20 +69,19 @@ struct Linear {
     int column;    // of its first output
     int rounding;  // an index into roundings, or -1 if it is exact
   };
-  struct Strip {
+  struct Task {
     int part;
-    int first_panel;
-    int panels;
+    Strip strip;
   };
 
-  Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_task);
+  Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_strip);
   int find_rounding(const Matrix& matrix);
 
   bool gated;
   int inputs = 0;
   int outputs = 0;
   std::vector<Part> parts;
-  std::vector<Strip> strips;
+  std::vector<Task> tasks;
   std::vector<Matrix> roundings;  // one matrix for each way in which the input must be rounded
 };
 

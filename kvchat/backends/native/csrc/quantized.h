@@ -8,102 +8,148 @@ namespace kvchat {
 namespace {
 
 constexpr int kWordBytes = 4 * kPanel;  // one word of each output of a panel
-#ifndef IR
-#define IR kTileRows
-#endif
-#ifndef WU
-#define WU UNROLL
-#endif
 
-INLINE size_t groups_in(const Matrix& matrix) { return (matrix.inputs + matrix.group - 1) / matrix.group; }
+INLINE size_t groups_in(const Matrix& matrix) { return (matrix.inputs + matrix.group - 1) >> __builtin_ctz(matrix.group); }
 
-template <Format Kind, int Height, int Panels>
-struct IntegerTile {
-  static constexpr int kVecs = Panels * kVecsPerPanel;
-  static constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
-  static constexpr int kWords = kRun / 4 / kCodesPerByte;  // of a run
-  IntVec sums[Height][kVecs];
+// Where a tile has got to in its rows of activations and its panels of weights.
+struct Cursor {
+  const Run* x;  // of the first row
+  size_t x_stride;
+  const uint8_t* codes;  // of the first panel
+  size_t codes_stride;   // between panels
+  ptrdiff_t ahead;
+};
 
-  // `x` is the first row's run, and the others are `stride` runs apart.
-  INLINE void start(const Run* x, size_t stride) {
-    UNROLL for (int row = 0; row < Height; row++)
-      UNROLL for (int v = 0; v < kVecs; v++) sums[row][v] = IntVec{} + (Kind == Format::q8 ? x[row * stride].start : 0);
-  }
+// One group's scales and zeros, for each of a tile's panels.
+struct GroupScales {
+  const uint16_t* scales;
+  const uint8_t* zeros;
+  size_t stride;  // between the tile's panels
+  size_t ahead;   // to the matrix's next panel
 
-  INLINE void add_run(const Run* x, size_t stride, const uint8_t* codes, size_t panel_bytes, ptrdiff_t ahead) {
-    WU for (int word = 0; word < kWords; word++, codes += kWordBytes) {
-      UNROLL for (int panel = 0; panel < Panels; panel++) PREFETCH(codes + panel * panel_bytes + ahead);
-      UNROLL for (int half = 0; half < kCodesPerByte; half++) {
-        IntVec weights[kVecs];
-        UNROLL for (int v = 0; v < kVecs; v++) {
-          const IntVec stored = read<IntVec>(codes + v / kVecsPerPanel * panel_bytes + v % kVecsPerPanel * sizeof(IntVec));
-          weights[v] = Kind == Format::q8 ? Dot::q8_weights(stored) : (stored >> 4 * half) & 0x0f0f0f0f;
-        }
-        UNROLL for (int row = 0; row < Height; row++) {
-          const IntVec four = IntVec{} + read<int32_t>(x[row * stride].codes + 16 * half + 4 * word);
-          UNROLL for (int v = 0; v < kVecs; v++) {
-            sums[row][v] = Dot::add(sums[row][v], weights[v], four);
-            KEEP_IN_REGISTER(sums[row][v]);
-          }
-        }
-      }
+  INLINE size_t at(int v) const { return v / kVecsPerPanel * stride + v % kVecsPerPanel * kLanes; }
+  INLINE Vec scale(int v) const { return load((const F16*)scales + at(v)); }
+  INLINE Vec zero(int v) const { return load(zeros + at(v)); }
+
+  // Moves to the next group, and prefetches this one's counterpart in the next panel.
+  template <Format Kind, int Panels>
+  INLINE void advance() {
+    UNROLL for (int panel = 0; panel < Panels; panel++) {
+      PREFETCH(scales + panel * stride + ahead);
+      if (Kind == Format::q4) PREFETCH(zeros + panel * stride + ahead);
     }
-  }
-
-  // Scales the sums and adds them to `totals`. The first panel's scales and zeros are at `first`.
-  INLINE void scale_into(Vec (&totals)[Height][kVecs], const Run* x, size_t stride, const Matrix& matrix, size_t first,
-                         size_t scales_per_panel) const {
-    UNROLL for (int v = 0; v < kVecs; v++) {
-      const size_t at = first + v / kVecsPerPanel * scales_per_panel + v % kVecsPerPanel * kLanes;
-      if (v % kVecsPerPanel == 0) {
-        PREFETCH(matrix.scales + at + Panels * scales_per_panel);
-        if (Kind == Format::q4) PREFETCH(matrix.zeros + at + Panels * scales_per_panel);
-      }
-      const Vec scales = load((const F16*)matrix.scales + at);
-      const Vec zeros = Kind == Format::q4 ? load(matrix.zeros + at) : Vec{};
-      UNROLL for (int row = 0; row < Height; row++) {
-        Vec dot = Dot::finish(sums[row][v]);
-        if (Kind == Format::q4) dot = fma(zeros, splat(x[row * stride].zero_weight), dot);
-        totals[row][v] = fma(dot, scales * x[row * stride].scale, totals[row][v]);
-      }
-    }
+    scales += kPanel;
+    if (Kind == Format::q4) zeros += kPanel;
   }
 };
 
-template <Format Kind, int Height, int Panels>
-NO_INLINE void quantized_tile(const Product& p, size_t row, int panel, Lookahead ahead) {
-  using Integers = IntegerTile<Kind, Height, Panels>;
-  const Matrix& matrix = p.weights;
-  const int runs = runs_in(matrix.inputs);
-  const size_t scales_per_panel = groups_in(matrix) * kPanel;
-  const uint8_t* codes = matrix.data + panel * matrix.panel_bytes;
-  const uint8_t* near_end = codes + matrix.panel_bytes - ahead.end_bytes;
-  const Run* x = p.rounded + row * runs;
-  const Run* const row_end = x + runs;
-  Tile<Height, Panels> totals;
-  totals.clear();
+// Calls body(row, v) for each vector of a tile.
+template <int Height, int Vecs, class Body>
+INLINE void for_each_sum(Body body) {
+  UNROLL for (int row = 0; row < Height; row++)
+    UNROLL for (int v = 0; v < Vecs; v++) body(row, v);
+}
 
-  for (size_t scales = panel * scales_per_panel; x < row_end; scales += kPanel) {
-    const Run* const group_end = x + smaller(matrix.group / kRun, row_end - x);
-    while (x < group_end) {
-      const Run* const first = x;
-      Integers integers;
-      integers.start(first, runs);
-      do {
-        integers.add_run(x++, runs, codes, matrix.panel_bytes, codes < near_end ? ahead.usual : ahead.near_end);
-        codes += Integers::kWords * kWordBytes;
-      } while (!Dot::kOneRunAtATime && x < group_end);
-      integers.scale_into(totals.sums, first, runs, matrix, scales, scales_per_panel);
+// The inner loop. Adds one run's products to the sums, and moves past the run.
+template <Format Kind, int Height, int Vecs>
+INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
+  constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
+  UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
+    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) PREFETCH(at.codes + panel * at.codes_stride + at.ahead);
+    UNROLL for (int half = 0; half < kCodesPerByte; half++) {
+      KEEP_LOADS_HERE();
+      IntVec weights[Vecs];
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        const uint8_t* panel = at.codes + v / kVecsPerPanel * at.codes_stride;
+        const IntVec stored = read<IntVec>(panel + v % kVecsPerPanel * sizeof(IntVec));
+        weights[v] = Kind == Format::q8 ? Dot::q8_weights(stored) : (stored >> 4 * half) & 0x0f0f0f0f;
+      }
+      UNROLL for (int row = 0; row < Height; row++) {
+        const IntVec four = broadcast_word(at.x[row * at.x_stride].codes + 16 * half + 4 * word);
+        UNROLL for (int v = 0; v < Vecs; v++) {
+          sums[row][v] = Dot::add(sums[row][v], weights[v], four);
+          KEEP_IN_REGISTER(sums[row][v]);
+        }
+      }
     }
   }
-  finish(p, totals.sums[0], row, Height, panel, Panels);
+  at.x++;
+}
+
+// The dot products of some runs with q8 weights, which have one scale for them all.
+template <int Height, int Vecs>
+INLINE void dot_q8(Vec (&dots)[Height][Vecs], Cursor& at, int runs, GroupScales& group) {
+  IntVec sums[Height][Vecs];
+  IntVec widened[Height][Vecs];
+  const auto start = [&](int row, int v) { sums[row][v] = broadcast_word(&at.x[row * at.x_stride].start); };
+  const auto widen = [&](int row, int v) { widened[row][v] += Dot::widen(sums[row][v]); };
+
+  for_each_sum<Height, Vecs>([&](int row, int v) { widened[row][v] = IntVec{}; });
+  if (!Dot::kWidensEachRun) for_each_sum<Height, Vecs>(start);
+  do {
+    if (Dot::kWidensEachRun) for_each_sum<Height, Vecs>(start);
+    add_run<Format::q8>(sums, at);
+    if (Dot::kWidensEachRun) for_each_sum<Height, Vecs>(widen);
+  } while (--runs);
+  if (!Dot::kWidensEachRun) for_each_sum<Height, Vecs>(widen);
+
+  for_each_sum<Height, Vecs>([&](int row, int v) { dots[row][v] = to_floats(widened[row][v]) * group.scale(v); });
+  group.advance<Format::q8, Vecs / kVecsPerPanel>();
+}
+
+// The dot products of some runs with q4 weights, which may span several of their groups.
+template <int Height, int Vecs>
+INLINE void dot_q4(Vec (&dots)[Height][Vecs], Cursor& at, int runs, GroupScales& group, int runs_per_group) {
+  for_each_sum<Height, Vecs>([&](int row, int v) { dots[row][v] = Vec{}; });
+  NO_UNROLL for (int run = 1; run <= runs; run++) {
+    const Run* x = at.x;
+    IntVec sums[Height][Vecs];
+    for_each_sum<Height, Vecs>([&](int row, int v) { sums[row][v] = IntVec{}; });
+    add_run<Format::q4>(sums, at);
+    UNROLL for (int v = 0; v < Vecs; v++) {
+      KEEP_LOADS_HERE();
+      const Vec scale = group.scale(v);
+      const Vec zero = group.zero(v);
+      UNROLL for (int row = 0; row < Height; row++) {
+        const Vec steps = fma(zero, splat(x[row * at.x_stride].zero_weight), to_floats(Dot::widen(sums[row][v])));
+        dots[row][v] = fma(steps, scale, dots[row][v]);
+      }
+    }
+    if ((run & (runs_per_group - 1)) == 0) group.advance<Format::q4, Vecs / kVecsPerPanel>();
+  }
+}
+
+template <Format Kind, int Height, int Panels>
+NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int step, ptrdiff_t ahead) {
+  constexpr int kVecs = Panels * kVecsPerPanel;
+  const Matrix& matrix = p.weights;
+  const int runs = runs_in(matrix.inputs);
+  const int runs_per_scale = activation_group(matrix) / kRun;
+  const int runs_per_group = matrix.group / kRun;
+  Cursor at{p.rounded + first_row * runs, size_t(runs), matrix.data + panel * matrix.panel_bytes, step * matrix.panel_bytes, ahead};
+  const size_t scales_per_panel = groups_in(matrix) * kPanel;
+  const uint8_t* zeros = Kind == Format::q4 ? matrix.zeros + panel * scales_per_panel : nullptr;
+  GroupScales group{matrix.scales + panel * scales_per_panel, zeros, step * scales_per_panel, scales_per_panel};
+
+  Vec totals[Height][kVecs];
+  for_each_sum<Height, kVecs>([&](int row, int v) { totals[row][v] = Vec{}; });
+  for (int done = 0; done < runs; done += runs_per_scale) {
+    const Run* x = at.x;
+    const int count = smaller(runs_per_scale, runs - done);
+    Vec dots[Height][kVecs];
+    if constexpr (Kind == Format::q8) dot_q8(dots, at, count, group);
+    else dot_q4(dots, at, count, group, runs_per_group);
+    for_each_sum<Height, kVecs>([&](int row, int v) {
+      totals[row][v] = fma(dots[row][v], splat(x[row * at.x_stride].scale), totals[row][v]);
+    });
+  }
+  finish(p, totals, first_row, panel, step);
 }
 
 template <Format Kind>
-void multiply_quantized(const Product& p, int first_row, int rows, int first_panel, int panels) {
-  for_each_tile<IR>(rows, panels, [&](auto height, auto width, int row, int panel) {
-    const Lookahead ahead = lookahead(p.weights, row, width.value);
-    quantized_tile<Kind, height.value, width.value>(p, first_row + row, first_panel + panel, ahead);
+void multiply_quantized(const Product& p, int first_row, int rows, Strip strip) {
+  for_each_product_tile(p.weights, first_row, rows, strip, [&](auto height, auto width, int row, int panel, ptrdiff_t ahead) {
+    quantized_tile<Kind, height.value, width.value>(p, row, panel, strip.step, ahead);
   });
 }
 

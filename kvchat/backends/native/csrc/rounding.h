@@ -13,6 +13,11 @@ constexpr float kMaxNorm = 179;  // as in formats.py; rounding can add 2, and 18
 
 INLINE int runs_in(int inputs) { return (inputs + kRun - 1) / kRun; }
 
+// How many activations share a scale. Balanced and rotated, they are even enough for more than q4's weights.
+INLINE int activation_group(const Matrix& matrix) {
+  return matrix.format == Format::q4 && matrix.balance ? kMaxGroup : matrix.group;
+}
+
 // The orthonormal Hadamard transform of one run. It is its own inverse.
 INLINE void rotate_run(Vec* run) {
   for_each_distance([&](int distance) {
@@ -104,16 +109,14 @@ INLINE void round_group(const Matrix& matrix, const float* x, int first, int run
     out[run].scale = top / top_code;
     out[run].start = Dot::start(int(totals[0]), int(totals[2]));
     out[run].zero_weight = (totals[0] + totals[2]) / -16;
-    if (Dot::kOneRunAtATime || run == 0) continue;
-    // The whole group is one sum, which reads only its first run's figures.
-    out[0].start += out[run].start;
-    out[0].zero_weight += out[run].zero_weight;
+    if (!Dot::kWidensEachRun && run > 0) out[0].start += out[run].start;  // the whole group is one sum
   }
 }
 
 void round_row(const Matrix& matrix, const float* x, Run* out) {
-  for (int first = 0; first < matrix.inputs; first += matrix.group) {
-    const int runs = runs_in(smaller(matrix.group, matrix.inputs - first));
+  const int group = activation_group(matrix);
+  for (int first = 0; first < matrix.inputs; first += group) {
+    const int runs = runs_in(smaller(group, matrix.inputs - first));
     round_group(matrix, x, first, runs, out + first / kRun);
   }
 }

@@ -5,7 +5,7 @@
 #include "program.h"
 
 namespace kvchat {
-int T[16] = {512, 2048, 1, 256 << 10};
+int T[16] = {256, 512, 1, 256 << 10};
 namespace {
 
 constexpr int kBandMultiple = 12;                   // whole tiles of any height
@@ -19,7 +19,7 @@ bool round_alike(const Matrix& a, const Matrix& b) {
 
 }  // namespace
 
-Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_task) : gated(gated) {
+Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_strip) : gated(gated) {
   require(!matrices.empty(), "a product needs a matrix");
   require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs), "a gated product has two equal parts");
   inputs = matrices[0].inputs;
@@ -29,9 +29,11 @@ Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_t
     parts.push_back({matrix, is_up ? 0 : outputs, matrix.scales ? find_rounding(matrix) : -1});
     if (is_up) continue;
     outputs += matrix.outputs;
+    const int part = parts.size() - 1;
     const int panels = divide_up(matrix.outputs, kPanel);
-    for (int panel = 0; panel < panels; panel += panels_per_task)
-      strips.push_back({int(parts.size()) - 1, panel, std::min(panels_per_task, panels - panel)});
+    const int step = panels / panels_per_strip;
+    for (int panel = 0; panel < step; panel++) tasks.push_back({part, {panel, panels_per_strip, step}});
+    for (int panel = step * panels_per_strip; panel < panels; panel++) tasks.push_back({part, {panel, 1, 0}});
   }
 }
 
@@ -71,13 +73,13 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
   const int max_band = std::max<int>(2 * kBandMultiple, T[3] / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
-  const int strips = linear.strips.size();
-  parallel(divide_up(rows, band) * strips, [&](int task, int) {
-    const Linear::Strip& strip = linear.strips[task % strips];
-    const int row = task / strips * band;
+  const int tasks_per_band = linear.tasks.size();
+  parallel(divide_up(rows, band) * tasks_per_band, [&](int index, int) {
+    const Linear::Task& task = linear.tasks[index % tasks_per_band];
+    const int row = index / tasks_per_band * band;
     const int height = std::min(band, rows - row);
-    kernels_.multiply(products[strip.part], row, height, strip.first_panel, strip.panels);
-    if (linear.gated) kernels_.multiply(products[1], row, height, strip.first_panel, strip.panels);
+    kernels_.multiply(products[task.part], row, height, task.strip);
+    if (linear.gated) kernels_.multiply(products[1], row, height, task.strip);
   });
 }
 

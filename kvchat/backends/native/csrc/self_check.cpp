@@ -64,7 +64,7 @@ Floats products(const Kernels& kernels, Format format) {
     Floats out(rows * kOutputs);
     const Epilogue epilogue = Epilogue(rows % 4);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue, {operand.data(), kOutputs}, {out.data(), kOutputs}};
-    kernels.multiply(product, 0, rows, 0, kPanels);
+    kernels.multiply(product, 0, rows, {0, kPanels, 1});
     results.insert(results.end(), out.begin(), out.end());
   }
   return results;

@@ -19,7 +19,11 @@ constexpr int kTileRows = kAccumulators / (kTilePanels * kVecsPerPanel);
 #ifndef HINT
 #define HINT 3
 #endif
+#ifdef NOPF
+#define PREFETCH(p) (void)(p)
+#else
 #define PREFETCH(p) __builtin_prefetch(p, 0, HINT)
+#endif
 constexpr int kWidestTile = kVecsPerPanel == 1 ? 4 : WIDE;
 
 template <int Height, int Panels>
@@ -81,9 +85,9 @@ INLINE void with_count(int count, Body body) {
   if constexpr (Max > 1) with_count<Max - 1>(count, body);
 }
 
-// Covers the panels in strips: body(Count<width>, panel).
+// Covers the panels with tiles of this width, and the rest one by one: body(Count<width>, panel).
 template <int Width, class Body>
-INLINE void for_each_strip(int panels, Body body) {
+INLINE void for_each_width(int panels, Body body) {
   int panel = 0;
   for (; panel + Width <= panels; panel += Width) body(Count<Width>{}, panel);
   if constexpr (Width > 1)
@@ -91,22 +95,22 @@ INLINE void for_each_strip(int panels, Body body) {
 }
 
 // Covers rows x panels with tiles: body(Count<height>, Count<width>, row, panel).
-template <int Tallest = kTileRows, class Body>
+template <class Body>
 INLINE void for_each_tile(int rows, int panels, Body body) {
-  if (rows <= Tallest / 2) {
-    for_each_strip<kWidestTile>(panels, [&](auto width, int panel) {
-      with_count<Tallest / 2>(rows, [&](auto height) { body(height, width, 0, panel); });
+  if (rows <= kTileRows / 2) {
+    for_each_width<kWidestTile>(panels, [&](auto width, int panel) {
+      with_count<kTileRows / 2>(rows, [&](auto height) { body(height, width, 0, panel); });
     });
     return;
   }
   // The tiles are as equal as can be: 8 rows are 4 + 4, not 6 + 2.
-  const int tiles = (rows + Tallest - 1) / Tallest;
+  const int tiles = (rows + kTileRows - 1) / kTileRows;
   const int shortest = rows / tiles;
   const int taller_tiles = rows % tiles;
-  for_each_strip<kTilePanels>(panels, [&](auto width, int panel) {
+  for_each_width<kTilePanels>(panels, [&](auto width, int panel) {
     for (int tile = 0, row = 0; tile < tiles; tile++) {
       const int count = shortest + (tile < taller_tiles);
-      with_count<Tallest>(count, [&](auto height) { body(height, width, row, panel); });
+      with_count<kTileRows>(count, [&](auto height) { body(height, width, row, panel); });
       row += count;
     }
   });
