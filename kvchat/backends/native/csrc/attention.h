@@ -64,7 +64,7 @@ NO_INLINE void score_tile(const Attention& a, const float* q, const Block* block
   UNROLL for (int p = 0; p < Panels; p++) keys[p] = keys_of<T>(a.cache, blocks[p].tile);
   Tile<Height, Panels> tile;
   tile.clear();
-  tile.add_product(q, a.cache.padded_dim, keys, a.head_dim, a.cache.padded_dim * kPanel * sizeof(T));
+  tile.add_product(q, a.cache.padded_dim, keys, a.head_dim, {ptrdiff_t(a.cache.padded_dim * kPanel * sizeof(T))});
   tile.store_to(scores, kKeysPerChunk);
 }
 
@@ -79,7 +79,7 @@ NO_INLINE void value_tile(const Attention& a, const float* weights, int first, i
     const T *start = values_of<T>(a.cache, block.tile), *values[Panels];
     UNROLL for (int p = 0; p < Panels; p++) values[p] = start + ((panel + p) * kPanel + block.first) * kPanel;
     const ptrdiff_t ahead = (const char*)keys_of<T>(a.cache, next.tile) - (const char*)start;
-    tile.add_product(weights + b * kPanel + block.first, kKeysPerChunk, values, block.count, ahead);
+    tile.add_product(weights + b * kPanel + block.first, kKeysPerChunk, values, block.count, {ahead});
   }
   tile.add_from(out, stride);
   tile.store_to(out, stride);

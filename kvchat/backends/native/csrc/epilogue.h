@@ -7,14 +7,28 @@ namespace kvchat {
 extern int T[16];
 namespace {
 
-// Covers some rows and a strip with tiles: body(Count<height>, Count<width>, row, first panel, ahead).
-// `ahead` is how many bytes ahead of itself the tile is to prefetch. The first tile of a panel stays close, because
-// a long lead only gets in the way of the processor's own prefetcher. Later ones find the panel cached, and fetch the next.
+// Another core has often written these lines last, and finish() would wait for each in turn.
+INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int panel) {
+  for (size_t row = first_row; row < first_row + height; row++) {
+    __builtin_prefetch(p.out.data + row * p.out.stride + panel * kPanel, 1);
+    if (p.operand.data) __builtin_prefetch(p.operand.data + row * p.operand.stride + panel * kPanel);
+  }
+}
+
+// Covers some rows and a strip with tiles: body(Count<height>, Count<width>, row, first panel, prefetch).
 template <class Body>
-INLINE void for_each_product_tile(const Matrix& weights, int first_row, int rows, Strip strip, Body body) {
+INLINE void for_each_product_tile(const Product& p, int first_row, int rows, Strip strip, Body body) {
+  const Matrix& weights = p.weights;
+  const ptrdiff_t bytes_per_row = weights.panel_bytes / rows;
+  const float pace_per_row = 64.f / rows;
   for_each_tile(rows, strip.panels, [&](auto height, auto width, int row, int index) {
-    const ptrdiff_t ahead = row > 0 ? weights.panel_bytes : width.value > 1 ? T[0] : T[1];
-    body(height, width, first_row + row, strip.first_panel + index * strip.step, ahead);
+    // A lone tile stays close, since a long lead only hinders the processor's own prefetcher.
+    // Several tiles each fetch their share of the next panel, so that memory is read evenly.
+    const Prefetch close = {width.value > 1 ? T[0] : T[1]};
+    const Prefetch share = {ptrdiff_t(weights.panel_bytes) + row * bytes_per_row, int(height.value * pace_per_row + 0.99f)};
+    const int panel = strip.first_panel + index * strip.step;
+    for (int i = 0; i < width.value; i++) prefetch_outputs(p, first_row + row, height.value, panel + i * strip.step);
+    body(height, width, first_row + row, panel, height.value == rows ? close : share);
   });
 }
 

@@ -7,13 +7,13 @@ namespace kvchat {
 namespace {
 
 template <class T, int Height, int Panels>
-NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, ptrdiff_t ahead) {
+NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, Prefetch prefetch) {
   const Matrix& matrix = p.weights;
   const T* panels[Panels];
   UNROLL for (int i = 0; i < Panels; i++) panels[i] = (const T*)(matrix.data + (panel + i * step) * matrix.panel_bytes);
   Tile<Height, Panels> tile;
   tile.clear();
-  tile.add_product(p.x.data + row * p.x.stride, p.x.stride, panels, matrix.inputs, ahead);
+  tile.add_product(p.x.data + row * p.x.stride, p.x.stride, panels, matrix.inputs, prefetch);
 
   // A copy, because sums whose address is taken would not stay in registers.
   Vec sums[Height][Panels * kVecsPerPanel];
@@ -23,8 +23,8 @@ NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, 
 
 template <class T>
 void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
-  for_each_product_tile(p.weights, first_row, rows, strip, [&](auto height, auto width, int row, int panel, ptrdiff_t ahead) {
-    multiply_tile<T, height.value, width.value>(p, row, panel, strip.step, ahead);
+  for_each_product_tile(p, first_row, rows, strip, [&](auto height, auto width, int row, int panel, Prefetch prefetch) {
+    multiply_tile<T, height.value, width.value>(p, row, panel, strip.step, prefetch);
   });
 }
 

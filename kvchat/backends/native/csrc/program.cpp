@@ -8,7 +8,7 @@ namespace kvchat {
 namespace {
 
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
-constexpr int kRowsPerTask = 16;
+constexpr int kRowsPerTask = 2;
 
 }  // namespace
 

@@ -17,7 +17,8 @@ struct Cursor {
   size_t x_stride;
   const uint8_t* codes;  // of the first panel
   size_t codes_stride;   // between panels
-  ptrdiff_t ahead;
+  const uint8_t* prefetched;
+  ptrdiff_t pace;
 };
 
 // One group's scales and zeros, for each of a tile's panels.
@@ -55,7 +56,8 @@ template <Format Kind, int Height, int Vecs>
 INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
   constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
   UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
-    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) PREFETCH(at.codes + panel * at.codes_stride + at.ahead);
+    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) PREFETCH(at.prefetched + panel * at.codes_stride);
+    at.prefetched += at.pace;
     UNROLL for (int half = 0; half < kCodesPerByte; half++) {
       KEEP_LOADS_HERE();
       IntVec weights[Vecs];
@@ -120,13 +122,14 @@ INLINE void dot_q4(Vec (&dots)[Height][Vecs], Cursor& at, int runs, GroupScales&
 }
 
 template <Format Kind, int Height, int Panels>
-NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int step, ptrdiff_t ahead) {
+NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int step, Prefetch prefetch) {
   constexpr int kVecs = Panels * kVecsPerPanel;
   const Matrix& matrix = p.weights;
   const int runs = runs_in(matrix.inputs);
   const int runs_per_scale = activation_group(matrix) / kRun;
   const int runs_per_group = matrix.group / kRun;
-  Cursor at{p.rounded + first_row * runs, size_t(runs), matrix.data + panel * matrix.panel_bytes, step * matrix.panel_bytes, ahead};
+  const uint8_t* codes = matrix.data + panel * matrix.panel_bytes;
+  Cursor at{p.rounded + first_row * runs, size_t(runs), codes, step * matrix.panel_bytes, codes + prefetch.lead, prefetch.pace};
   const size_t scales_per_panel = groups_in(matrix) * kPanel;
   const uint8_t* zeros = Kind == Format::q4 ? matrix.zeros + panel * scales_per_panel : nullptr;
   GroupScales group{matrix.scales + panel * scales_per_panel, zeros, step * scales_per_panel, scales_per_panel};
@@ -148,8 +151,8 @@ NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int
 
 template <Format Kind>
 void multiply_quantized(const Product& p, int first_row, int rows, Strip strip) {
-  for_each_product_tile(p.weights, first_row, rows, strip, [&](auto height, auto width, int row, int panel, ptrdiff_t ahead) {
-    quantized_tile<Kind, height.value, width.value>(p, row, panel, strip.step, ahead);
+  for_each_product_tile(p, first_row, rows, strip, [&](auto height, auto width, int row, int panel, Prefetch prefetch) {
+    quantized_tile<Kind, height.value, width.value>(p, row, panel, strip.step, prefetch);
   });
 }
 

@@ -39,8 +39,9 @@ INLINE void transform_run(const Matrix& matrix, const float* x, int first, Vec* 
   if (first + kRun <= matrix.inputs) {
     UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = load(x + first + v * kLanes);
   } else {
-    memset(run, 0, kRun * sizeof(float));
-    memcpy(run, x + first, (matrix.inputs - first) * sizeof(float));
+    float padded[kRun] = {};
+    memcpy(padded, x + first, (matrix.inputs - first) * sizeof(float));
+    UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = load(padded + v * kLanes);
   }
   if (!matrix.balance) return;
   UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] *= load(matrix.balance + first + v * kLanes);
@@ -86,27 +87,37 @@ INLINE Vec write_codes(const Vec* run, float inverse_top, float top_code, int8_t
   return add_by_sum(totals);
 }
 
-// The runs from input `first` that share one scale.
-INLINE void round_group(const Matrix& matrix, const float* x, int first, int runs, Run* out) {
-  Vec values[kMaxGroup / kLanes];
+// Activations that share a scale, on their way to codes.
+struct Group {
+  Vec* values;
+  int runs;
+  float top;  // the largest magnitude; NaN if any value is not finite, and then all are taken as zero
+  float inverse_top;
+  float top_code;
+};
+
+INLINE Group transform_group(const Matrix& matrix, const float* x, int first, int runs, Vec* values) {
   Vec tops = {};
-  Vec poison = {};  // NaN must not be lost with the codes
+  Vec poison = {};
   for (int run = 0; run < runs; run++) {
-    Vec* own = values + run * kVecsPerRun;
+    Vec own[kVecsPerRun];
     transform_run(matrix, x, first + run * kRun, own);
     UNROLL for (int v = 0; v < kVecsPerRun; v++) {
+      values[run * kVecsPerRun + v] = own[v];
       tops = larger(tops, magnitude(own[v]));
-      poison = fma(own[v], Vec{}, poison);
+      poison += own[v] * 0.f;
     }
   }
   const float top = larger(largest(tops), 1e-30f) + sum(poison);
-  if (top != top) memset(values, 0, runs * kRun * sizeof(float));
-  const float inverse_top = top == top ? 1 / top : 0;
-  const float top_code = matrix.format == Format::q8 ? largest_safe_code(values, runs, inverse_top) : kMaxCode;
+  if (top == top) return {values, runs, top, 1 / top, kMaxCode};
+  memset(values, 0, runs * kRun * sizeof(float));
+  return {values, runs, top, 0, kMaxCode};
+}
 
-  for (int run = 0; run < runs; run++) {
-    const Vec totals = write_codes(values + run * kVecsPerRun, inverse_top, top_code, out[run].codes);
-    out[run].scale = top / top_code;
+INLINE void write_group(const Group& group, Run* out) {
+  for (int run = 0; run < group.runs; run++) {
+    const Vec totals = write_codes(group.values + run * kVecsPerRun, group.inverse_top, group.top_code, out[run].codes);
+    out[run].scale = group.top / group.top_code;
     out[run].start = Dot::start(int(totals[0]), int(totals[2]));
     out[run].zero_weight = (totals[0] + totals[2]) / -16;
     if (!Dot::kWidensEachRun && run > 0) out[0].start += out[run].start;  // the whole group is one sum
@@ -114,10 +125,20 @@ INLINE void round_group(const Matrix& matrix, const float* x, int first, int run
 }
 
 void round_row(const Matrix& matrix, const float* x, Run* out) {
-  const int group = activation_group(matrix);
-  for (int first = 0; first < matrix.inputs; first += group) {
-    const int runs = runs_in(smaller(group, matrix.inputs - first));
-    round_group(matrix, x, first, runs, out + first / kRun);
+  // Each stage waits for the one before, so several groups go through them together.
+  constexpr int kStretch = 4 * kMaxGroup;
+  const int width = activation_group(matrix);
+  for (int start = 0; start < matrix.inputs; start += kStretch) {
+    Vec values[kStretch / kLanes];
+    Group groups[kStretch / kRun];
+    int count = 0;
+    for (int first = start; first < smaller(start + kStretch, matrix.inputs); first += width) {
+      const int runs = runs_in(smaller(width, matrix.inputs - first));
+      groups[count++] = transform_group(matrix, x, first, runs, values + (first - start) / kLanes);
+    }
+    if (matrix.format == Format::q8)
+      for (int i = 0; i < count; i++) groups[i].top_code = largest_safe_code(groups[i].values, groups[i].runs, groups[i].inverse_top);
+    for (int i = 0; i < count; i++) write_group(groups[i], out + (start + i * width) / kRun);
   }
 }
 

@@ -5,7 +5,7 @@
 #include "program.h"
 
 namespace kvchat {
-int T[16] = {256, 512, 1, 256 << 10};
+int T[16] = {256, 2048, 1, 256 << 10};
 namespace {
 
 constexpr int kBandMultiple = 12;                   // whole tiles of any height

@@ -26,6 +26,12 @@ constexpr int kTileRows = kAccumulators / (kTilePanels * kVecsPerPanel);
 #endif
 constexpr int kWidestTile = kVecsPerPanel == 1 ? 4 : WIDE;
 
+// What a tile prefetches: it starts `lead` bytes past its panels, and moves `pace` bytes for each 64 that it reads.
+struct Prefetch {
+  ptrdiff_t lead;
+  ptrdiff_t pace = 64;
+};
+
 template <int Height, int Panels>
 struct Tile {
   static constexpr int kVecs = Panels * kVecsPerPanel;
@@ -46,12 +52,14 @@ struct Tile {
       UNROLL for (int v = 0; v < kVecs; v++) store(to + row * stride + v * kLanes, sums[row][v]);
   }
 
-  // sums += a[Height][depth] * panels[depth][kPanel], prefetching `ahead` bytes past what is read.
+  // sums += a[Height][depth] * panels[depth][kPanel]
   template <class T>
-  INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth, ptrdiff_t ahead) {
+  INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth, Prefetch prefetch) {
+    constexpr int kStepBytes = kPanel * sizeof(T);
+    const ptrdiff_t pace = (prefetch.pace * kStepBytes + 63) / 64;
     // Unrolled, this loop makes GCC spill sums, at half the speed.
     NO_UNROLL for (ptrdiff_t k = 0; k < depth; k++) {
-      UNROLL for (int p = 0; p < Panels; p++) PREFETCH((const char*)(panels[p] + k * kPanel) + ahead);
+      UNROLL for (int p = 0; p < Panels; p++) PREFETCH((const char*)panels[p] + prefetch.lead + k * pace);
       add_outer(a, stride, panels, k);
     }
   }
