@@ -65,6 +65,7 @@ struct Product {
 
 // Panels that are multiplied together. They lie far apart, so that each is the next piece of a long
 // linear stream, which a processor prefetches best.
+constexpr int kMaxStrip = 4;
 struct Strip {
   int first_panel;
   int panels;
@@ -109,8 +110,8 @@ constexpr int kKeysPerChunk = 128;
 // One variant of the kernels.
 struct Kernels {
   const char* name;
-  int panels_per_strip;  // what multiply() is fastest on
 
+  int (*strip_width)(int rows);  // what multiply() is fastest on
   void (*multiply)(const Product&, int first_row, int rows, Strip);
   void (*round_row)(const Matrix&, const float* x, Run* out);
   void (*unpack_row)(const Matrix&, int row, float* out);

@@ -81,7 +81,7 @@ Activation Program::norm(const Activation& x, Vector weight, float eps) {
 
 Activation Program::linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual,
                            bool gated) {
-  const Linear linear(matrices, gated, kernels_.panels_per_strip);
+  const Linear linear(matrices, gated, pool_.threads());
   require(linear.inputs == x.width, "a matrix does not fit its input");
   require(!residual || (!gated && residual->width == linear.outputs && residual->picked == x.picked),
           "a residual does not fit the product");

@@ -74,14 +74,14 @@ struct Linear {
     Strip strip;
   };
 
-  Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_strip);
+  Linear(const std::vector<Matrix>& matrices, bool gated, int threads);
   int find_rounding(const Matrix& matrix);
 
   bool gated;
   int inputs = 0;
   int outputs = 0;
   std::vector<Part> parts;
-  std::vector<Task> tasks;
+  std::vector<Task> tasks[kMaxStrip + 1];  // for each width of strip
   std::vector<Matrix> roundings;  // one matrix for each way in which the input must be rounded
 };
 

@@ -36,8 +36,8 @@ struct GroupScales {
   template <Format Kind, int Panels>
   INLINE void advance() {
     UNROLL for (int panel = 0; panel < Panels; panel++) {
-      PREFETCH(scales + panel * stride + ahead);
-      if (Kind == Format::q4) PREFETCH(zeros + panel * stride + ahead);
+      __builtin_prefetch(scales + panel * stride + ahead);
+      if (Kind == Format::q4) __builtin_prefetch(zeros + panel * stride + ahead);
     }
     scales += kPanel;
     if (Kind == Format::q4) zeros += kPanel;
@@ -56,7 +56,7 @@ template <Format Kind, int Height, int Vecs>
 INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
   constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
   UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
-    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) PREFETCH(at.prefetched + panel * at.codes_stride);
+    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) __builtin_prefetch(at.prefetched + panel * at.codes_stride);
     at.prefetched += at.pace;
     UNROLL for (int half = 0; half < kCodesPerByte; half++) {
       KEEP_LOADS_HERE();

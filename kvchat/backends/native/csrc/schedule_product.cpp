@@ -17,9 +17,18 @@ bool round_alike(const Matrix& a, const Matrix& b) {
   return memcmp(a.balance, b.balance, a.inputs * sizeof(float)) == 0;
 }
 
+std::vector<Strip> cut_into_strips(int first_panel, int end_panel, int width) {
+  const int whole = (end_panel - first_panel) / width;
+  const int rest = (end_panel - first_panel) % width;
+  std::vector<Strip> strips;
+  for (int index = 0; index < whole; index++) strips.push_back({first_panel + index, width, whole});
+  if (rest) strips.push_back({end_panel - rest, rest, 1});
+  return strips;
+}
+
 }  // namespace
 
-Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_strip) : gated(gated) {
+Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int threads) : gated(gated) {
   require(!matrices.empty(), "a product needs a matrix");
   require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs), "a gated product has two equal parts");
   inputs = matrices[0].inputs;
@@ -27,14 +36,16 @@ Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int panels_per_s
     require(matrix.inputs == inputs, "a matrix does not fit its input");
     const bool is_up = gated && !parts.empty();  // it goes into the gate's columns, in the gate's tasks
     parts.push_back({matrix, is_up ? 0 : outputs, matrix.scales ? find_rounding(matrix) : -1});
-    if (is_up) continue;
-    outputs += matrix.outputs;
-    const int part = parts.size() - 1;
-    const int panels = divide_up(matrix.outputs, kPanel);
-    const int step = panels / panels_per_strip;
-    for (int panel = 0; panel < step; panel++) tasks.push_back({part, {panel, panels_per_strip, step}});
-    for (int panel = step * panels_per_strip; panel < panels; panel++) tasks.push_back({part, {panel, 1, 0}});
+    if (!is_up) outputs += matrix.outputs;
   }
+  // The pool gives each thread a range of the tasks, so each such range has an equal share of every matrix.
+  for (int width = 1; width <= kMaxStrip; width *= 2)
+    for (int thread = 0; thread < threads; thread++)
+      for (size_t part = 0; part < (gated ? 1 : parts.size()); part++) {
+        const int64_t panels = divide_up(matrices[part].outputs, kPanel);
+        for (Strip strip : cut_into_strips(panels * thread / threads, panels * (thread + 1) / threads, width))
+          tasks[width].push_back({int(part), strip});
+      }
 }
 
 int Linear::find_rounding(const Matrix& matrix) {
@@ -73,9 +84,10 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
   const int max_band = std::max<int>(2 * kBandMultiple, T[3] / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
-  const int tasks_per_band = linear.tasks.size();
+  const std::vector<Linear::Task>& tasks = linear.tasks[kernels_.strip_width(rows)];
+  const int tasks_per_band = tasks.size();
   parallel(divide_up(rows, band) * tasks_per_band, [&](int index, int) {
-    const Linear::Task& task = linear.tasks[index % tasks_per_band];
+    const Linear::Task& task = tasks[index % tasks_per_band];
     const int row = index / tasks_per_band * band;
     const int height = std::min(band, rows - row);
     kernels_.multiply(products[task.part], row, height, task.strip);

@@ -9,22 +9,16 @@ namespace {
 template <int N>
 struct Count { static constexpr int value = N; };
 
-// A full tile uses all the accumulators. One of half the height or less is wider, so that enough
-// independent sums, and streams from memory, are in flight.
-constexpr int kTilePanels = kVecsPerPanel == 1 ? 4 : 1;
-constexpr int kTileRows = kAccumulators / (kTilePanels * kVecsPerPanel);
-#ifndef WIDE
-#define WIDE 2
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
-#ifdef NOPF
-#define PREFETCH(p) (void)(p)
-#else
-#define PREFETCH(p) __builtin_prefetch(p, 0, HINT)
-#endif
-constexpr int kWidestTile = kVecsPerPanel == 1 ? 4 : WIDE;
+constexpr int kTileRows = kVecsPerPanel == 1 ? 6 : kAccumulators / kVecsPerPanel;
+
+// In panels: as wide as the accumulators allow. So a short tile keeps enough independent sums, and
+// streams from memory, in flight.
+constexpr int tile_width(int rows) {
+  const int height = rows < kTileRows ? rows : kTileRows;
+  int width = kMaxStrip;
+  while (height * width * kVecsPerPanel > kAccumulators) width /= 2;
+  return width;
+}
 
 // What a tile prefetches: it starts `lead` bytes past its panels, and moves `pace` bytes for each 64 that it reads.
 struct Prefetch {
@@ -59,7 +53,7 @@ struct Tile {
     const ptrdiff_t pace = (prefetch.pace * kStepBytes + 63) / 64;
     // Unrolled, this loop makes GCC spill sums, at half the speed.
     NO_UNROLL for (ptrdiff_t k = 0; k < depth; k++) {
-      UNROLL for (int p = 0; p < Panels; p++) PREFETCH((const char*)panels[p] + prefetch.lead + k * pace);
+      UNROLL for (int p = 0; p < Panels; p++) __builtin_prefetch((const char*)panels[p] + prefetch.lead + k * pace);
       add_outer(a, stride, panels, k);
     }
   }
@@ -93,21 +87,19 @@ INLINE void with_count(int count, Body body) {
   if constexpr (Max > 1) with_count<Max - 1>(count, body);
 }
 
-// Covers the panels with tiles of this width, and the rest one by one: body(Count<width>, panel).
+// Covers the panels from `panel` with tiles of this width, and the rest with narrower ones: body(Count<width>, panel).
 template <int Width, class Body>
-INLINE void for_each_width(int panels, Body body) {
-  int panel = 0;
+INLINE void for_each_width(int panel, int panels, Body body) {
   for (; panel + Width <= panels; panel += Width) body(Count<Width>{}, panel);
-  if constexpr (Width > 1)
-    for (; panel < panels; panel++) body(Count<1>{}, panel);
+  if constexpr (Width > 1) for_each_width<Width / 2>(panel, panels, body);
 }
 
 // Covers rows x panels with tiles: body(Count<height>, Count<width>, row, panel).
 template <class Body>
 INLINE void for_each_tile(int rows, int panels, Body body) {
   if (rows <= kTileRows / 2) {
-    for_each_width<kWidestTile>(panels, [&](auto width, int panel) {
-      with_count<kTileRows / 2>(rows, [&](auto height) { body(height, width, 0, panel); });
+    with_count<kTileRows / 2>(rows, [&](auto height) {
+      for_each_width<tile_width(height.value)>(0, panels, [&](auto width, int panel) { body(height, width, 0, panel); });
     });
     return;
   }
@@ -115,7 +107,7 @@ INLINE void for_each_tile(int rows, int panels, Body body) {
   const int tiles = (rows + kTileRows - 1) / kTileRows;
   const int shortest = rows / tiles;
   const int taller_tiles = rows % tiles;
-  for_each_width<kTilePanels>(panels, [&](auto width, int panel) {
+  for_each_width<tile_width(kTileRows)>(0, panels, [&](auto width, int panel) {
     for (int tile = 0, row = 0; tile < tiles; tile++) {
       const int count = shortest + (tile < taller_tiles);
       with_count<kTileRows>(count, [&](auto height) { body(height, width, row, panel); });
