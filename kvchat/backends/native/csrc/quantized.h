@@ -57,7 +57,7 @@ INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
   constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
   UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
     UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) __builtin_prefetch(at.prefetched + panel * at.codes_stride);
-    at.prefetched += at.pace;
+    at.prefetched += Height <= kTileRows / 2 ? kWordBytes : at.pace;  // a short tile is always alone
     UNROLL for (int half = 0; half < kCodesPerByte; half++) {
       KEEP_LOADS_HERE();
       IntVec weights[Vecs];
