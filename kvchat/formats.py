@@ -44,7 +44,8 @@ class Format:
         return self.bits / 8 + group_bytes / self.group
 
 
-Q8 = Format(bits=8, group=128)
+Q8 = Format(bits=8, group=256)
+Q8_FINE = Format(bits=8, group=64)
 Q4 = Format(bits=4, group=32)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvchat_weights import Checkpoint, Config
 from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
 
-from ..formats import Q4, Q8, Format
+from ..formats import Q4, Q8, Q8_FINE, Format
 from ..packed import Packed, pack
 from .calibrate import calibrate, calibration_tokens
 from .encode import choose_balance, quantize
@@ -20,12 +20,13 @@ from .store import WeightStore
 log = logging.getLogger(__name__)
 progress_log = logging.getLogger("kvchat.progress")  # its records carry `progress`: a fraction, or None at the end
 
-# At 4 bits these would cost more accuracy than they save memory.
-_SENSITIVE = (EMBEDDING, HEAD, "k_proj.weight", "v_proj.weight")
-
 
 def format_of(name: str, quantization: str) -> Format:
-    return Q8 if quantization == "q8" or name.endswith(_SENSITIVE) else Q4
+    if name in (EMBEDDING, HEAD):  # its errors go straight into the logits, and a prefill uses it for one token only
+        return Q8_FINE
+    if name.endswith(("k_proj.weight", "v_proj.weight")):  # at 4 bits they cost more accuracy than they save memory
+        return Q8
+    return Q8 if quantization == "q8" else Q4
 
 
 def _matrix_sizes(config: Config, tied: bool) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """Lays weights out as the kernels read them: panels of 16 outputs (Matrix in kernels.h)."""
 
-import os
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -43,7 +42,6 @@ def _exact_matrix(weight: Tensor, bias: NDArray[np.float32] | None, arena: Arena
 
 def _quantized_matrix(weight: Packed, bias: NDArray[np.float32] | None, arena: Arena) -> _core.Matrix:
     def in_huge_pages(plane: Tensor) -> NDArray[np.uint8]:
-        if os.environ.get("MAP"): return plane.numpy()
         return arena.take(plane.numel()).view(plane.shape).copy_(plane).numpy()
 
     planes = {name: in_huge_pages(plane) for name, plane in weight.planes.items()}

@@ -12,7 +12,6 @@
 #include "program.h"
 #include "sample.h"
 #include "variants.h"
-namespace kvchat { extern int T[16]; }
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -163,7 +162,6 @@ NB_MODULE(_core, m) {
 
   nb::set_leak_warnings(false);  // a daemon thread may still hold a model at exit
   m.attr("PANEL") = kPanel;
-  m.def("tune", [](int i, int v) { T[i] = v; });
   m.def("variants", variant_names);
   m.def("find_difference", [](const std::string& name) { return find_difference(variant_named(name), portable_kernels); });
   m.def("sample", sample_row);

@@ -4,7 +4,6 @@
 #include "tile.h"
 
 namespace kvchat {
-extern int T[16];
 namespace {
 
 // Another core has often written these lines last, and finish() would wait for each in turn.
@@ -15,20 +14,22 @@ INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int
   }
 }
 
+// For the tile that has `height` of a panel's `rows`, from `row`.
+INLINE Prefetch plan_prefetch(const Matrix& weights, int row, int height, int rows, int width) {
+  // A lone tile of several streams stays close: a long lead only hinders the processor's own prefetcher.
+  if (height == rows) return {width > 1 ? 256 : 2048};
+  // Several tiles each fetch their share of the next panel, so that memory is read evenly.
+  const float per_row = 1.f / rows;
+  return {ptrdiff_t(weights.panel_bytes * (1 + row * per_row)), ptrdiff_t(64 * height * per_row + 0.99f)};
+}
+
 // Covers some rows and a strip with tiles: body(Count<height>, Count<width>, row, first panel, prefetch).
 template <class Body>
 INLINE void for_each_product_tile(const Product& p, int first_row, int rows, Strip strip, Body body) {
-  const Matrix& weights = p.weights;
-  const ptrdiff_t bytes_per_row = weights.panel_bytes / rows;
-  const float pace_per_row = 64.f / rows;
   for_each_tile(rows, strip.panels, [&](auto height, auto width, int row, int index) {
-    // A lone tile stays close, since a long lead only hinders the processor's own prefetcher.
-    // Several tiles each fetch their share of the next panel, so that memory is read evenly.
-    const Prefetch close = {width.value > 1 ? T[0] : T[1]};
-    const Prefetch share = {ptrdiff_t(weights.panel_bytes) + row * bytes_per_row, int(height.value * pace_per_row + 0.99f)};
     const int panel = strip.first_panel + index * strip.step;
     for (int i = 0; i < width.value; i++) prefetch_outputs(p, first_row + row, height.value, panel + i * strip.step);
-    body(height, width, first_row + row, panel, height.value == rows ? close : share);
+    body(height, width, first_row + row, panel, plan_prefetch(p.weights, row, height.value, rows, width.value));
   });
 }
 

@@ -5,10 +5,10 @@
 #include "program.h"
 
 namespace kvchat {
-int T[16] = {256, 2048, 1, 256 << 10};
 namespace {
 
-constexpr int kBandMultiple = 12;                   // whole tiles of any height
+constexpr int kActivationBytesPerTask = 256 << 10;  // stays in L2 while the weights stream past
+constexpr int kBandMultiple = 6;                    // whole tiles of any height
 
 // Whether two quantised matrices can share their rounded activations.
 bool round_alike(const Matrix& a, const Matrix& b) {
@@ -82,7 +82,7 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   }
 
   const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
-  const int max_band = std::max<int>(2 * kBandMultiple, T[3] / row_bytes);
+  const int max_band = std::max<int>(4 * kBandMultiple, kActivationBytesPerTask / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
   const std::vector<Linear::Task>& tasks = linear.tasks[kernels_.strip_width(rows)];
   const int tasks_per_band = tasks.size();
