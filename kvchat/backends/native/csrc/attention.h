@@ -68,17 +68,25 @@ NO_INLINE void score_tile(const Attention& a, const float* q, const Block* block
   tile.store_to(scores, kKeysPerChunk);
 }
 
-// Also prefetches the keys of the next chunk.
+// The keys to prefetch during a block's values: the next chunk's, and after the last, the next head's first.
+template <class T>
+INLINE const char* upcoming_keys(const Attention& a, int block) {
+  const int later = block + kBlocksPerChunk;
+  if (later < a.block_count) return (const char*)keys_of<T>(a.cache, a.blocks[later].tile);
+  const Block wrapped = a.blocks[smaller(later - a.block_count, a.block_count - 1)];
+  return (const char*)keys_of<T>(a.cache, wrapped.tile) + tile_bytes(a.cache.format, a.cache.padded_dim);
+}
+
 template <class T, int Height, int Panels>
 NO_INLINE void value_tile(const Attention& a, const float* weights, int first, int count, int panel, float* out) {
   const int stride = a.cache.padded_dim + kPanel;
   Tile<Height, Panels> tile;
   tile.clear();
   for (int b = 0; b < count; b++) {
-    const Block block = a.blocks[first + b], next = a.blocks[smaller(first + b + count, a.block_count - 1)];
+    const Block block = a.blocks[first + b];
     const T *start = values_of<T>(a.cache, block.tile), *values[Panels];
     UNROLL for (int p = 0; p < Panels; p++) values[p] = start + ((panel + p) * kPanel + block.first) * kPanel;
-    const ptrdiff_t ahead = (const char*)keys_of<T>(a.cache, next.tile) - (const char*)start;
+    const ptrdiff_t ahead = upcoming_keys<T>(a, first + b) - (const char*)start;
     tile.add_product(weights + b * kPanel + block.first, kKeysPerChunk, values, block.count, {ahead});
   }
   tile.add_from(out, stride);

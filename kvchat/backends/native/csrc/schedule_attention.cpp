@@ -40,21 +40,23 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   const bool partly = out.width > q.width;
 
   std::vector<Job> jobs;
-  int most_blocks = 0, most_rows = 0;
-  for (int head = 0; head < cache.heads; head++)
-    for (const Segment& segment : segments)
+  int max_blocks = 0, max_rows = 0;
+  for (const Segment& segment : segments)
+    for (int head = 0; head < cache.heads; head++)
       for (int first = 0; first < segment.queries; first += queries_per_job) {
         jobs.push_back({&segment, first, std::min(queries_per_job, segment.queries - first), head});
-        most_blocks = std::max<int>(most_blocks, segment.blocks.size());
-        most_rows = std::max(most_rows, jobs.back().queries * group);
+        max_blocks = std::max<int>(max_blocks, segment.blocks.size());
+        max_rows = std::max(max_rows, jobs.back().queries * group);
       }
   if (jobs.empty()) return;
+  // In decoding, a job prefetches the next head's keys. In a prefill, the jobs of one head share theirs.
+  if (max_rows > group) std::stable_sort(jobs.begin(), jobs.end(), [](Job a, Job b) { return a.head < b.head; });
 
   // Too few jobs would leave threads idle, so each then takes only a share of the keys.
   const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), jobs.size());
-  const int splits = std::clamp(most_blocks / kFewestBlocksPerSplit, 1, wanted);
-  const size_t partial_size = most_rows * (padded_dim + kPanel);
-  for (Buffer& scratch : scratch_) scratch.reserve(partial_size + most_rows * (padded_dim + kKeysPerChunk));
+  const int splits = std::clamp(max_blocks / kFewestBlocksPerSplit, 1, wanted);
+  const size_t partial_size = max_rows * (padded_dim + kPanel);
+  for (Buffer& scratch : scratch_) scratch.reserve(partial_size + max_rows * (padded_dim + kKeysPerChunk));
   if (splits > 1) shared_scratch_.reserve(jobs.size() * splits * partial_size);
 
   const auto merge = [&](const Job& job, const float* partial) {
@@ -66,13 +68,16 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   };
 
   parallel(jobs.size() * splits, [&](int task, int thread) {
-    const Job& job = jobs[task / splits];
+    const size_t index = task % jobs.size();
+    const size_t split = task / jobs.size();
+    const Job& job = jobs[index];
     const Segment& segment = *job.segment;
     const size_t blocks = segment.blocks.size(), masked = blocks - segment.first_masked;
-    const int begin = blocks * (task % splits) / splits, end = blocks * (task % splits + 1) / splits;
+    const int begin = blocks * split / splits;
+    const int end = blocks * (split + 1) / splits;
     const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
     float* scratch = scratch_[thread].data();
-    float* partial = splits == 1 ? scratch : shared_scratch_.data() + task * partial_size;
+    float* partial = splits == 1 ? scratch : shared_scratch_.data() + (index * splits + split) * partial_size;
     kernels_.attend({cache.head(layer, job.head),
                      {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
                      job.queries, group, dim,
