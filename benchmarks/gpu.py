@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from kvchat.load_weights import load_llama
 from kvchat.backends.cuda.backend import CudaBackend
+from kvchat.load_weights import load_llama
 from kvchat.registry import parse_strategy
 from kvchat.selfcheck import guard
 from kvchat_weights import Checkpoint

@@ -52,9 +52,9 @@ def load_engine(settings: Settings) -> "Engine":
     from kvchat_weights import open_checkpoint
 
     from . import sizing
-    from .load_weights import load_llama
     from .backends.base import cache_shape
     from .engine import Engine
+    from .load_weights import load_llama
     from .prompts import Prompter
     from .selfcheck import guard
     from .share import cache_parts
@@ -146,8 +146,8 @@ def _as_model_errors() -> Iterator[None]:
 def _load_drafter(draft: str, target: "Prompter", backend: "AnyBackend") -> "Drafter | None":
     from kvchat_weights import open_checkpoint
 
-    from .load_weights import load_llama
     from .drafting import Lookup, ModelDrafter
+    from .load_weights import load_llama
     from .selfcheck import guard
     from .sizing import room_beside_weights
     from .text.tokenizer import load_tokenizer

@@ -1,4 +1,4 @@
-"""Quantised matrices in panels of 16 outputs. They are stored so, and every variant of the native kernels reads them so."""
+"""Quantised matrices in panels of 16 outputs: as they are stored, and as the native kernels read them."""
 
 from dataclasses import dataclass
 

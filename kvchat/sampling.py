@@ -91,14 +91,13 @@ class Sampler:
     def choose(self, logits: Tensor, allowed: Mask | None = None) -> Tensor:
         """The token and its log-probability before any penalty or mask, [2], still on the device."""
         scores = self._scores(logits, allowed)
-        if self._rule.temperature:
-            token = _draw_token(scores, self._rule, self._draw())
-        else:
-            token = scores.argmax()[None]
+        token = _draw_token(scores, self._rule, self._draw())
         self._penalties.count(token)
         return torch.cat((token, logits.log_softmax(0)[token]))
 
-    def choose_with(self, kernel: SampleKernel, logits: NDArray[np.float32], allowed: Mask | None = None) -> tuple[int, float]:
+    def choose_with(
+        self, kernel: SampleKernel, logits: NDArray[np.float32], allowed: Mask | None = None
+    ) -> tuple[int, float]:
         token, logprob = kernel(logits, self._scores(logits, allowed), *self._rule, self._draw())
         self._penalties.count(token)
         return token, logprob
@@ -119,6 +118,8 @@ class Sampler:
 
 def _draw_token(scores: Tensor, rule: Rule, draw: float) -> Tensor:
     """[1]. No shape depends on a value, so a GPU is never waited for."""
+    if not rule.temperature:
+        return scores.argmax()[None]
     tokens = torch.arange(len(scores), device=scores.device)
     if 0 < rule.top_k < len(scores):
         tokens = scores.topk(rule.top_k).indices.sort().values

@@ -11,10 +11,10 @@ from kvchat_weights import open_checkpoint
 from kvchat_weights.config import parse_config
 from kvchat_weights.tensors import EMBEDDING, expected_shapes
 
-from .load_weights import load_llama
 from .backends.base import AnyBackend
 from .backends.reference import TorchBackend
 from .llama import Model
+from .load_weights import load_llama
 
 POISON = 66  # the last token, whose embedding is NaN
 CONFIG = {

@@ -3,8 +3,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import kvchat
-from kvchat.load_weights import load_llama
 from kvchat.backends.reference import TorchBackend
+from kvchat.load_weights import load_llama
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from kvchat_weights import open_checkpoint
 from tests.support import BACKENDS, oracle_logprobs, random_ids, run_through

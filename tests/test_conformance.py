@@ -18,7 +18,7 @@ def test_built_in_strategies_conform(backend, strategy, check):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_portable_kernels_conform(check):
-    check("paged:page_size=1", NativeBackend(threads=3, instruction_set="portable"))
+    check("paged:page_size=1", NativeBackend(threads=3, variant="portable"))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES + VARIANTS)

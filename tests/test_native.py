@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat.backends.base import DTYPES, CacheShape
-from kvchat.backends.native import _core
+from kvchat.backends.native import _core, variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.backends.reference import TorchBackend
 from kvchat.plan import MaskView, Plan
@@ -22,18 +22,21 @@ from kvchat.registry import parse_strategy
 from kvchat.tiny import tiny_model
 from tests.support import random_ids, run_through
 
-NATIVE = [NativeBackend(3, name) for name in _core.instruction_sets()]
-each_instruction_set = pytest.mark.parametrize("backend", NATIVE, ids=_core.instruction_sets())
+NATIVE = [NativeBackend(3, name) for name in variants.usable()]
+each_variant = pytest.mark.parametrize("backend", NATIVE, ids=variants.usable())
 
 
 def run_on(backend, x, body):
     """Feeds the rows of x to body(ops, x)."""
-    table, rows = backend.pack_matrix([x], None, False), list(range(len(x)))
-    run = backend.capture(lambda ops: body(ops, ops.embed(table)), backend.allocate(CacheShape(1, 1, 2, "f32"), len(x)))
+    table = backend.pack_matrix([x], None, False)
+    rows = list(range(len(x) if torch.is_tensor(x) else x.outputs))
+    run = backend.capture(
+        lambda ops: body(ops, ops.embed(table)), backend.allocate(CacheShape(1, 1, 2, "f32"), len(rows))
+    )
     return run(Plan(rows, rows, rows, rows, {}))
 
 
-@each_instruction_set
+@each_variant
 @given(
     rows=st.integers(1, 20) | st.just(131),
     outputs=st.integers(1, 70),
@@ -56,7 +59,7 @@ def test_products_match_torch(backend, rows, outputs, inputs, dtype, kind):
     torch.testing.assert_close(actual, expected, atol=1e-5 * inputs, rtol=1e-4)
 
 
-@each_instruction_set
+@each_variant
 @pytest.mark.parametrize("dtype", DTYPES.values())
 def test_packing_keeps_every_value(backend, dtype):
     every_pattern = torch.arange(-(2**15), 2**15).to(torch.int16).view(256, 256)
@@ -66,7 +69,7 @@ def test_packing_keeps_every_value(backend, dtype):
     )
 
 
-@each_instruction_set
+@each_variant
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cache_rounds_as_torch_does(backend, dtype):
     qkv = torch.randn(40, 3 * 18) * 10 ** torch.linspace(-9, 5.5, 40)[:, None]
@@ -77,7 +80,7 @@ def test_the_cache_rounds_as_torch_does(backend, dtype):
     assert cache.read(7, 47).flatten(1).equal(qkv[:, 18:].to(DTYPES[dtype]))
 
 
-@each_instruction_set
+@each_variant
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"), [(1, 1, 2), (7, 1, 34), (4, 4, 64), (50, 1, 16), (8, 2, 128)]
 )
@@ -135,7 +138,7 @@ def test_bad_shapes_are_refused_while_recording():
             lambda ops, x: ops.linear(x, backend.pack_matrix([torch.ones(4, 5)], None, False)),
         )
     with pytest.raises(ValueError, match="do not fit their shape"):
-        _core.Matrix(np.zeros((1, 64), np.uint8), _core.Format.f32, 16, 2, None, None, None)
+        _core.Matrix(_core.Format.f32, 16, 2, np.zeros((1, 64), np.uint8))
     with pytest.raises(ValueError, match="does not fit its shape"):
         _core.Cache(np.zeros((1, 64), np.uint8), _core.Format.f32, 1, 1, 16)
 

@@ -1,59 +1,41 @@
-import subprocess
+"""Whole models with -q or --kv-dtype q8: their quality, and how their weights are made and stored."""
+
+import logging
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kvchat
-from kvchat import assemble, tensor_file
+from benchmarks.features import PASSAGE
+from kvchat import storage
 from kvchat.backends.base import CacheShape
 from kvchat.backends.choose import choose_backend
-from kvchat.backends.native import _core
-from kvchat.formats import quantize
-from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, oracle_logprobs, random_ids, run_through, write_checkpoint
-from tests.test_native import each_instruction_set, run_on
+from kvchat.formats import Q4
+from kvchat.quantization import model as quantized_model
+from kvchat.quantization.calibrate import calibrate
+from kvchat.quantization.encode import quantize
+from kvchat.quantization.store import WeightStore
+from kvchat.tensor_file import read_tensors, write_tensors
+from kvchat_weights import open_checkpoint
+from tests.support import (
+    BACKENDS,
+    REAL_MODEL,
+    STRATEGIES,
+    oracle,
+    oracle_logprobs,
+    random_ids,
+    run_through,
+    write_checkpoint,
+)
 
 FORMATS = ["q8", "q4"]
 
 
 def mean_kl(expected, actual):
     return float((expected.exp() * (expected - actual)).sum(-1).mean())
-
-
-@given(rows=st.integers(1, 5), inputs=st.integers(1, 100), size=st.sampled_from([0, 1e-3, 1, 300]), shift=st.booleans())
-def test_every_weight_is_within_a_step_of_its_code(rows, inputs, size, shift):
-    weight = (torch.randn(rows, inputs, generator=torch.Generator().manual_seed(inputs)) + 9 * shift) * size
-    top = float(weight.abs().max())
-    assert (quantize(weight, "q8").values() - weight).abs().max() <= top / 240 + 1e-7
-    assert (quantize(weight, "q4").values() - weight).abs().max() <= top / 6 + 1e-6
-
-
-@each_instruction_set
-@pytest.mark.parametrize("format", FORMATS)
-@given(rows=st.integers(1, 13), outputs=st.integers(1, 50), inputs=st.integers(1, 130), gated=st.booleans())
-def test_integer_kernels_compute_with_the_defined_weights(backend, format, rows, outputs, inputs, gated):
-    torch.manual_seed(0)
-    x = torch.randint(-127, 128, (rows, inputs)) / 127
-    x[:, ::32] = 1  # so that rounding the activations loses nothing
-    parts = [quantize(torch.randn(outputs, inputs) / 8, format) for _ in range(1 + gated)]
-    matrix, products = backend.pack_matrix(parts, None, gated), [x @ part.values().T for part in parts]
-    actual = run_on(backend, x, lambda ops, x: ops.gated_linear(x, matrix) if gated else ops.linear(x, matrix))
-    expected = F.silu(products[0]) * products[1] if gated else products[0]
-    torch.testing.assert_close(actual, expected, atol=1e-2 if format == "q8" else 1e-4, rtol=0)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("avx2" not in _core.instruction_sets(), reason="needs AVX2")
-def test_the_standalone_kernel_check_passes_on_this_processor(tmp_path):
-    """`make neon-check` runs the same program for Arm."""
-    csrc = Path(__file__).parent.parent / "kvchat/backends/native/csrc"
-    flags = ["-std=c++17", "-O1", "-mavx2", "-mfma", "-mf16c", "-DKVCHAT_ISA=avx2", f"-I{csrc}"]
-    sources = [csrc / "kernels.cpp", Path(__file__).with_name("kernel_check.cpp")]
-    subprocess.run(["c++", *flags, *sources, "-o", tmp_path / "check"], check=True)
-    assert " 0 failed" in subprocess.run([tmp_path / "check"], capture_output=True, text=True).stdout
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -86,21 +68,44 @@ def test_back_ends_agree_on_quantised_weights(tiny, format):
     assert mean_kl(plain, native) < 2e-3
 
 
+@pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": True}, {"family": "qwen2"}], ids=str)
+def test_q8_stays_close_to_transformers(tmp_path, changes):
+    folder, ids = write_checkpoint(tmp_path / "model", **changes), random_ids(40)
+    actual = run_through(kvchat.load(folder, quantize="q8").strategy, ids, 9)
+    assert mean_kl(oracle_logprobs(folder, ids)[-10:], actual) < 0.01
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "limit"), [("q8", 0.01), ("q4", 0.4)])
-def test_quantised_quality_on_the_real_model(format, limit):
-    """Only against gross faults: a model this small suffers at 4 bits. benchmarks.quality has the figures."""
+@pytest.mark.parametrize(("format", "limit"), [("q8", 0.003), ("q4", 0.06)])
+def test_the_kl_of_the_real_model(format, limit, record_property):
+    """On texts that calibration never sees. The limits are a fifth above the measured figures."""
     engine = kvchat.load(REAL_MODEL, quantize=format, max_batch=1)
-    ids = engine._prompter.encode("Explain why the sky is blue, and why sunsets are red, to a child of seven.")
+    licence = Path(__file__).parent.parent.joinpath("LICENSE").read_text()
+    ids = engine._prompter.encode(f"{PASSAGE}\n\n{licence}", raw=True)
     actual = engine.strategy.step([engine.strategy.open()], [ids])[0].log_softmax(-1)
-    assert mean_kl(oracle_logprobs(REAL_MODEL, ids)[1:], actual[1:]) < limit
+    kl = mean_kl(oracle_logprobs(REAL_MODEL, ids), actual)
+    record_property("kl", kl)
+    assert kl < limit
+
+
+def test_calibration_measures_what_transformers_layers_read(tmp_path):
+    folder, ids = write_checkpoint(tmp_path / "model", "qwen2"), random_ids(30)
+    expected, measured = {}, {}
+    for name, layer in oracle(str(folder)).named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(
+                lambda _, x, name=name: expected.update({f"{name}.weight": x[0][0].square().mean(0)})
+            )
+    oracle_logprobs(folder, ids)
+    calibrate(open_checkpoint(str(folder)), ids, lambda names, power: measured.update(dict.fromkeys(names, power)))
+    torch.testing.assert_close(measured, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.fixture
 def load_q4(editable, monkeypatch):
     """Returns the logits, and how many matrices had to be quantised."""
     made = []
-    monkeypatch.setattr(assemble, "quantize", lambda *arguments: made.append(1) or quantize(*arguments))
+    monkeypatch.setattr(quantized_model, "quantize", lambda *arguments: made.append(1) or quantize(*arguments))
 
     def load():
         made.clear()
@@ -126,14 +131,89 @@ def test_other_weights_in_the_same_place_are_quantised_anew(load_q4, editable):
     assert load_q4()[1] == 16 and load_q4()[0] != logits
 
 
+def stored_tensors(home):
+    files = {path.name: read_tensors(path)[0] for path in home.rglob("*.safetensors")}
+    assert len(files) == 16
+    return files
+
+
+def test_quantising_is_repeatable_whatever_the_threads_and_back_end(tiny, home):
+    kvchat.load(tiny, quantize="q4", threads=1)
+    first = stored_tensors(home)
+    shutil.rmtree(home)
+    kvchat.load(tiny, quantize="q4", threads=3, backend="torch")
+    torch.testing.assert_close(stored_tensors(home), first, atol=0, rtol=0)
+
+
+def test_stored_codes_are_mapped_on_cache_lines(load_q4, editable):
+    load_q4()
+    matrix = WeightStore(open_checkpoint(str(editable))).read("model.layers.0.mlp.up_proj.weight", Q4)
+    assert matrix.planes["codes"].data_ptr() % 64 == 0 and matrix.planes["codes"].shape == (5, 16 * 64 // 2)
+
+
+def test_an_interrupted_quantisation_keeps_what_it_has_made(load_q4, home, monkeypatch):
+    logits, _ = load_q4()
+    shutil.rmtree(home)
+    write = WeightStore.write
+
+    def interrupt(store, name, matrix):
+        if ".layers.1." in name:
+            raise KeyboardInterrupt
+        return write(store, name, matrix)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(WeightStore, "write", interrupt)
+        load_q4()
+    assert load_q4() == (logits, 8)
+
+
+def test_of_two_loads_at_once_only_one_quantises(tiny, caplog):
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: kvchat.load(tiny, quantize="q8"), range(2)))
+    assert caplog.text.count("Quantising") == 1
+
+
+def test_progress_rises_and_ends(load_q4, caplog):
+    with caplog.at_level(logging.INFO, "kvchat.progress"):
+        load_q4()
+    *fractions, last = (record.progress for record in caplog.records if record.name == "kvchat.progress")
+    assert fractions == sorted(set(fractions)) and fractions[0] == 0 and 0.7 < fractions[-1] < 1 and last is None
+
+
+def test_weights_of_the_first_format_are_rebuilt_and_their_space_is_freed(load_q4, editable, home, caplog):
+    identity = open_checkpoint(str(editable)).tensors.identity[:16]
+    names = [f"model-{identity}-v1", f"other-{'0' * 16}-v1", f"newer-{'0' * 16}-v99", "notes-v1"]
+    for name in names:
+        write_tensors(home / "cache/weights" / name / "lm_head.weight.q8.safetensors", {"codes": torch.ones(9)}, {})
+    assert load_q4()[1] == 16 and "Deleted" in caplog.text
+    assert {path.name for path in (home / "cache/weights").iterdir()} == {*names[2:], f"model-{identity}-v2"}
+
+
+@pytest.mark.parametrize(("format", "reused"), [("none", True), ("q8", False), ("q4", False)])
+def test_a_cache_of_the_first_quantisation_is_computed_again_with_a_notice(cli, tmp_path, format, reused):
+    path = tmp_path / "prompt.kv"
+    command = ["complete", "the weather is fine", "-q", format, "-n", 2, "--prompt-cache", path, "--json"]
+    cli(*command)
+    tensors, labels = read_tensors(path)
+    write_tensors(path, tensors, labels | {"quantisation": f"{format}, computed in f32"})  # as it was labelled
+    outcome = cli(*command)
+    assert (outcome.objects[0]["cached_tokens"] > 0) == reused
+    assert ("another quantisation" in outcome.err) != reused
+    assert cli(*command).objects[0]["cached_tokens"] > 0
+
+
 def test_a_full_disk_only_costs_time(load_q4, home, monkeypatch, caplog):
-    def full(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def full(path, mode):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(tensor_file, "save_file", full)
+    monkeypatch.setattr(storage.Path, "chmod", full)  # the last step before a written file takes its place
     assert load_q4() == load_q4() and caplog.text.count("No space left") == 2
-    assert not [path for path in home.rglob("*") if path.is_file()]
+    assert not [path for path in home.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+def test_a_home_that_cannot_be_made_only_costs_time(load_q4, home, caplog):
+    home.touch()
+    assert load_q4()[1] == 16 and caplog.text.count("Cannot store") == 1
 
 
 def test_users_can_see_and_clear_the_cache(cli, home):

@@ -12,10 +12,18 @@ from .flags import MachineFlags
 from .output import write_line
 
 
-def _check_variants() -> dict[str, str]:
-    from ..backends.native import variants
+def _variant_verdicts() -> dict[str, str]:
+    from ..backends.native import _core, variants
 
-    return {name: variants.problem(name) for name in variants.candidates()}
+    verdicts = {}
+    for name, runs_here in _core.variants():
+        if not runs_here:
+            verdicts[name] = "this processor cannot run them"
+        elif problem := variants.problem(name):
+            verdicts[name] = f"FAILED, so the next run instead: {problem}"
+        else:
+            verdicts[name] = "ok"
+    return verdicts
 
 
 def doctor(machine: MachineFlags) -> None:
@@ -42,9 +50,9 @@ def doctor(machine: MachineFlags) -> None:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     line("cuda", "; ".join(filter(None, [*gpus, cuda_problem()])))
     line("native kernels", native_problem() or "built")
-    variants = {} if native_problem() else _check_variants()
-    for name, problem in variants.items():
-        line(f"  {name}", f"FAILED, so the next runs instead: {problem}" if problem else "ok")
+    verdicts = {} if native_problem() else _variant_verdicts()
+    for name, verdict in verdicts.items():
+        line(f"  {name}", verdict)
     backend = choose_backend(machine.backend, machine.device, machine.threads or usable_cores())
     why = "the fastest that works here" if machine.backend == "auto" else "as asked"
     line("back end", f"{backend.name} ({why}): {backend.describe()}")
@@ -55,7 +63,8 @@ def doctor(machine: MachineFlags) -> None:
         line(name, f"FAILED, so the reference runs instead: {problem}" if (problem := checks.problem(name)) else "ok")
     if backend.fast_paths:
         checks.forget_earlier()
-    failed = any(variants.values()) or any(map(checks.problem, backend.fast_paths))
+    failed = any(map(checks.problem, backend.fast_paths))
+    failed |= any(verdict.startswith("FAILED") for verdict in verdicts.values())
     for name in registered():
         try:
             error = largest_error(backend, parse_strategy(name))

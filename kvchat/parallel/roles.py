@@ -16,10 +16,10 @@ from torch import Tensor
 
 from kvchat_weights import Checkpoint
 
-from ..load_weights import load_llama
 from ..backends.base import AnyBackend, Cache, cache_shape
 from ..errors import UsageError
 from ..llama import Llama
+from ..load_weights import load_llama
 from ..machine import format_bytes
 from ..plan import Plan
 from ..share import Share, cache_parts

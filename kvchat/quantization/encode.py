@@ -19,7 +19,7 @@ def _pieces(weight: Tensor) -> Iterator[Tensor]:
 
 
 def choose_balance(weights: list[Tensor], input_power: Tensor) -> Tensor:
-    """For matrices that read the same input, whose mean square is given. Makes both sides of each column equally large."""
+    """Makes each column as large in these matrices as in the input that they share, whose mean square is given."""
     weight_power = torch.zeros_like(input_power)
     for weight in weights:
         for rows in _pieces(weight):

@@ -11,7 +11,8 @@ from triton.compiler import ASTSource
 from kvchat.backends.base import DTYPES, CacheShape
 from kvchat.backends.cuda import elementwise, paged_attention, quantized
 from kvchat.backends.torch_cache import TorchCache
-from kvchat.formats import quantize
+from kvchat.formats import Q4, Q8
+from kvchat.quantization.encode import quantize
 
 # hidden, intermediate, heads, KV heads, head_dim
 MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560, 15, 5, 64)}
@@ -51,8 +52,9 @@ def launch_all(precision, hidden, inner, heads, kv_heads, dim):
         for tokens in (1, 2048):
             table = empty(1, 512, dtype=torch.int32)
             paged_attention.paged_attention(empty(tokens, heads, dim), cache, table, table, table, 16, tokens, None)
-    for format in ("q8", "q4"):
-        weight = quantize(torch.zeros(1, inner), format).map(lambda row: empty(hidden, row.shape[1], dtype=row.dtype))
+    for format in (Q8, Q4):
+        weight = quantize(torch.zeros(1, inner), format, balance=torch.ones(inner))
+        weight = weight.map_planes(lambda row: empty(hidden, row.shape[1], dtype=row.dtype))
         for tokens in (1, 2048):
             quantized.product(empty(tokens, inner), weight, None)
 

@@ -11,7 +11,8 @@ from kvchat.backends.cuda import elementwise, quantized
 from kvchat.backends.cuda.paged_attention import paged_attention
 from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import TorchCache
-from kvchat.formats import quantize
+from kvchat.formats import Q4, Q8, Format, pad_to
+from kvchat.quantization.encode import quantize
 from tests.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, dense_attention, randn
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
@@ -54,10 +55,13 @@ def test_rotate_and_store(precision, heads, kv_heads, dim, normed, rotated, q8):
     assert_close(ours.read(0, 11), theirs.read(0, 11), precision)
 
 
-@pytest.mark.parametrize("format", ["q8", "q4"])
+@pytest.mark.parametrize(
+    ("format", "balanced"), [(Q8, True), (Q4, True), (Format(8, 32), False), (Format(4, 64), False)]
+)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 67, 300), (70, 75, 96)])
-def test_quantised_product(precision, format, rows, outputs, inputs):
-    weight = quantize(torch.randn(outputs, inputs) / inputs**0.5, format).map(lambda part: part.to(DEVICE))
+def test_quantised_product(precision, format, balanced, rows, outputs, inputs):
+    balance = pad_to(2 ** torch.rand(inputs), 32, value=1) if balanced else None
+    weight = quantize(torch.randn(outputs, inputs) / inputs**0.5, format, balance).to(DEVICE)
     x, bias = randn(rows, inputs, dtype=DTYPES[precision]), randn(outputs, dtype=DTYPES[precision])
     assert_close(quantized.product(x, weight, bias), F.linear(x.float(), weight.values(), bias.float()), precision)
 

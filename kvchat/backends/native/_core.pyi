@@ -10,10 +10,18 @@ _Indices = NDArray[np.int64]
 
 PANEL: int
 
-def variants() -> list[str]: ...
+def variants() -> list[tuple[str, bool]]: ...  # each that is built, and whether it runs here
 def find_difference(variant: str, /) -> str: ...
 def sample(
-    variant: str, logits: _Floats, scores: _Floats, temperature: float, top_k: int, top_p: float, min_p: float, draw: float, /
+    variant: str,
+    logits: _Floats,
+    scores: _Floats,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    draw: float,
+    /,
 ) -> tuple[int, float]: ...
 
 class Format(Enum):

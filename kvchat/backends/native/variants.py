@@ -12,15 +12,20 @@ VARIABLE = "KVCHAT_KERNELS"
 PORTABLE = "portable"
 
 
+def usable() -> list[str]:
+    """Those that this processor can run, the fastest first."""
+    return [name for name, runs_here in _core.variants() if runs_here]
+
+
 def candidates() -> list[str]:
-    """The variants that may run, the fastest first. The environment can rule out the faster ones."""
-    usable = _core.variants()
-    wanted = os.environ.get(VARIABLE)
-    if not wanted:
-        return usable
-    if wanted not in usable:
-        raise UsageError(f"{VARIABLE} is {wanted!r}, but the kernels that run here are {', '.join(usable)}. Name one, or unset it.")
-    return usable[usable.index(wanted) :]
+    """The environment can rule out the faster ones."""
+    names = usable()
+    wanted = os.environ.get(VARIABLE) or names[0]
+    if wanted not in names:
+        raise UsageError(
+            f"{VARIABLE} is {wanted!r}, but the kernels that run here are {', '.join(names)}. Name one, or unset it."
+        )
+    return names[names.index(wanted) :]
 
 
 def problem(variant: str) -> str:

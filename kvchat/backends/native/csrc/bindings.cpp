@@ -31,16 +31,15 @@ struct Holding : T {
   std::vector<nb::ndarray<nb::ro>> arrays;
 };
 
-std::vector<std::string> variant_names() {
-  std::vector<std::string> names;
-  for (const Kernels* kernels : usable_variants()) names.push_back(kernels->name);
-  return names;
+std::vector<std::pair<std::string, bool>> list_variants() {
+  std::vector<std::pair<std::string, bool>> listed;
+  for (const Variant& variant : built_variants()) listed.emplace_back(variant.kernels.name, variant.runs_here);
+  return listed;
 }
 
 const Kernels& variant_named(const std::string& name) {
-  static const std::vector<const Kernels*> usable = usable_variants();
-  for (const Kernels* kernels : usable)
-    if (name == kernels->name) return *kernels;
+  for (const Variant& variant : built_variants())
+    if (variant.runs_here && name == variant.kernels.name) return variant.kernels;
   throw std::invalid_argument("this processor cannot run the kernels named " + name);
 }
 
@@ -162,7 +161,7 @@ NB_MODULE(_core, m) {
 
   nb::set_leak_warnings(false);  // a daemon thread may still hold a model at exit
   m.attr("PANEL") = kPanel;
-  m.def("variants", variant_names);
+  m.def("variants", list_variants);
   m.def("find_difference", [](const std::string& name) { return find_difference(variant_named(name), portable_kernels); });
   m.def("sample", sample_row);
 

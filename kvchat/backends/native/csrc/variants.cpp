@@ -7,32 +7,59 @@
 #endif
 
 namespace kvchat {
+namespace {
 
-std::vector<const Kernels*> usable_variants() {
-  std::vector<const Kernels*> usable;
 #if defined(KVCHAT_HAS_avx2)
-  // __builtin_cpu_supports also asks whether the operating system saves the registers.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+
+// __builtin_cpu_supports also asks whether the operating system saves the registers.
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+[[maybe_unused]] bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+
+// Some compilers that can build AVX-VNNI have no name for it in __builtin_cpu_supports.
+[[maybe_unused]] bool has_avx_vnni() {
+  constexpr unsigned kAvxVnniBit = 1 << 4;
+  unsigned eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnniBit);
+}
+
+#elif defined(KVCHAT_HAS_neon)
+
+bool has_dot_products() {
+#if defined(__APPLE__)
+  return true;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+
+#endif
+
+}  // namespace
+
+const std::vector<Variant>& built_variants() {
+  static const std::vector<Variant> variants = {
 #if defined(KVCHAT_HAS_avx512)
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx2 && has_avx512 && __builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_kernels);
+      {avx512_kernels, has_avx512()},
 #endif
 #if defined(KVCHAT_HAS_avx_vnni)
-  // Some compilers that can build AVX-VNNI have no name for it in __builtin_cpu_supports.
-  unsigned eax, ebx, ecx, edx;
-  const bool has_avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
-  if (has_avx2 && has_avx_vnni) usable.push_back(&avx_vnni_kernels);
+      {avx_vnni_kernels, has_avx_vnni()},
 #endif
-  if (has_avx2) usable.push_back(&avx2_kernels);
+#if defined(KVCHAT_HAS_avx2)
+      {avx2_kernels, has_avx2()},
 #endif
-#if defined(KVCHAT_HAS_neon) && defined(__APPLE__)
-  usable.push_back(&neon_kernels);
-#elif defined(KVCHAT_HAS_neon) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_kernels);
+#if defined(KVCHAT_HAS_neon)
+      {neon_kernels, has_dot_products()},
 #endif
-  usable.push_back(&portable_kernels);
-  return usable;
+      {portable_kernels, true},
+  };
+  return variants;
 }
 
 }  // namespace kvchat

@@ -8,8 +8,13 @@
 
 namespace kvchat {
 
+struct Variant {
+  const Kernels& kernels;
+  bool runs_here;
+};
+
 // The fastest comes first, and the portable one last.
-std::vector<const Kernels*> usable_variants();
+const std::vector<Variant>& built_variants();
 
 // Runs every kernel of both on the same small inputs. Names the first whose results differ; empty if none does.
 std::string find_difference(const Kernels& tested, const Kernels& trusted);
