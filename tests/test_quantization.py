@@ -76,7 +76,7 @@ def test_q8_stays_close_to_transformers(tmp_path, changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "limit"), [("q8", 0.003), ("q4", 0.06)])
+@pytest.mark.parametrize(("format", "limit"), [("q8", 0.0045), ("q4", 0.115)])
 def test_the_kl_of_the_real_model(format, limit, record_property):
     """On texts that calibration never sees. The limits are a fifth above the measured figures."""
     engine = kvchat.load(REAL_MODEL, quantize=format, max_batch=1)

@@ -1,4 +1,5 @@
-// Checks one variant of the kernels against scalar arithmetic, without Python. See test_variants.py and `make neon-check`.
+// Checks one variant of the kernels against scalar arithmetic, without Python.
+// See test_variants.py and `make neon-check`.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -34,7 +35,9 @@ void track(double& worst, double actual, double expected) {
   if (!std::isnan(worst) && !(std::abs(actual - expected) <= worst)) worst = std::abs(actual - expected);
 }
 
-float half_value(uint16_t half) { return (half >> 15 ? -1 : 1) * std::ldexp(1024 + half % 1024, (half >> 10 & 31) - 25); }
+float half_value(uint16_t half) {
+  return (half >> 15 ? -1 : 1) * std::ldexp(1024 + half % 1024, (half >> 10 & 31) - 25);
+}
 
 // Which of a run's two 16-bit sums an input goes into.
 int half_of(int input) { return input % 4 / 2; }
@@ -47,7 +50,8 @@ std::vector<int> largest_codes(const Floats& directions) {
       double squares = 1e-9;
       for (int i = 0; i < kRun; i++) squares += half_of(i) == half ? std::pow(directions[first + i], 2) : 0;
       for (int i = 0; i < kRun; i++)
-        if (half_of(i) == half) codes[first + i] = std::clamp(int(directions[first + i] * 181 / std::sqrt(squares)), -127, 127);
+        if (half_of(i) == half)
+          codes[first + i] = std::clamp(int(directions[first + i] * 181 / std::sqrt(squares)), -127, 127);
     }
   return codes;
 }
@@ -98,7 +102,9 @@ struct Weights {
   void follow(int output, const Floats& directions) {
     const int lane = output % kPanel;
     const int groups = (matrix.inputs + matrix.group - 1) / matrix.group;
-    const auto byte = [&](int index) -> uint8_t& { return panel_of(output)[(index / 4 * kPanel + lane) * 4 + index % 4]; };
+    const auto byte = [&](int index) -> uint8_t& {
+      return panel_of(output)[(index / 4 * kPanel + lane) * 4 + index % 4];
+    };
     const std::vector<int> codes = largest_codes(directions);
     for (int k = 0; k < runs * kRun; k++) {
       const int at = (output / kPanel * groups + k / matrix.group) * kPanel + lane;
@@ -128,7 +134,8 @@ struct Weights {
   }
 };
 
-// What the kernels' rounded activations stand for. Also checks that they are the nearest codes, and not needlessly coarse.
+// What the kernels' rounded activations stand for.
+// Also checks that they are the nearest codes, and not needlessly coarse.
 Floats round_and_check(const Matrix& matrix, const float* x, Run* runs, int count) {
   Floats expected(count * kRun);
   for (int k = 0; k < matrix.inputs; k++) expected[k] = x[k] * (matrix.balance ? matrix.balance[k] : 1);
@@ -237,16 +244,19 @@ void check_that_nan_survives_rounding(Format format, float poison) {
 
 void check_attention(Format format, int queries, double tolerance) {
   const int dim = 72, padded = 80, group = 3, tiles = 11, rows = queries * group, masked = 2;
-  Floats memory(tiles * tile_bytes(format, padded) / 4), keys = normal(tiles * kPanel * dim), values = normal(keys.size());
+  Floats memory(tiles * tile_bytes(format, padded) / 4);
+  Floats keys = normal(tiles * kPanel * dim);
+  Floats values = normal(keys.size());
   const HeadCache cache{format, padded, (uint8_t*)memory.data(), tile_bytes(format, padded)};
-  for (int slot = 0; slot < tiles * kPanel; slot++) kernels.store(cache, slot, &keys[slot * dim], &values[slot * dim], dim);
+  for (int slot = 0; slot < tiles * kPanel; slot++)
+    kernels.store(cache, slot, &keys[slot * dim], &values[slot * dim], dim);
   std::vector<Block> blocks;
   for (int tile = tiles; tile--;) blocks.push_back(tile == 5 ? Block{tile, 3, 7} : Block{tile, 0, kPanel});
   std::vector<uint16_t> mask(queries * masked);
   for (uint16_t& bits : mask) bits = generator();
   Floats q = normal(rows * dim), scratch(rows * (padded + kKeysPerChunk)), partial(rows * (padded + kPanel));
-  kernels.attend({cache, {q.data(), group * dim}, queries, group, dim, blocks.data(), tiles, tiles - masked, mask.data(), 0,
-                  masked, scratch.data(), partial.data()});
+  kernels.attend({cache, {q.data(), group * dim}, queries, group, dim, blocks.data(), tiles, tiles - masked,
+                  mask.data(), 0, masked, scratch.data(), partial.data()});
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {
@@ -276,7 +286,8 @@ void check_norm_and_rotate(int width) {
   for (float value : x) squares += value * value;
   for (int i = 0, half = width / 2; i < width; i++) {
     track(worst, out[i], x[i] * weight[i] / std::sqrt(squares / width + 0.01));
-    track(worst, turned[i], x[i] * angles[i % half] + (i < half ? -x[i + half] : x[i - half]) * angles[half + i % half]);
+    const float partner = i < half ? -x[i + half] : x[i - half];
+    track(worst, turned[i], x[i] * angles[i % half] + partner * angles[half + i % half]);
   }
   expect("norm and rotate", Format::f32, width, worst, 1e-5);
 }
@@ -307,12 +318,14 @@ void check_the_self_check() {
     kernels.multiply(p, first_row, rows, strip);
     if (p.weights.format == Format::q4 && rows == 5) p.out.data[3] += 1;
   };
-  expect("the self-check of a broken copy", Format::q4, 5, find_difference(broken, portable_kernels) != "q4 products", 0);
+  const std::string found = find_difference(broken, portable_kernels);
+  expect("the self-check of a broken copy", Format::q4, 5, found != "q4 products", 0);
 }
 
 int main() {
   for (int size = 1; size <= 14; size++) {
-    for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) check_random_product(format, size);
+    for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4})
+      check_random_product(format, size);
     check_attention(Format::f32, size, 1e-5);
     check_attention(Format::f16, size, 1e-3);
     check_attention(Format::bf16, size, 1e-2);

@@ -20,7 +20,9 @@ constexpr bool kScaled = sizeof(T) == 1;
 
 // The keys' scales, then the values'.
 template <class T>
-INLINE float* scales_of(const HeadCache& cache, int tile) { return (float*)(values_of<T>(cache, tile) + cache.padded_dim * kPanel); }
+INLINE float* scales_of(const HeadCache& cache, int tile) {
+  return (float*)(values_of<T>(cache, tile) + cache.padded_dim * kPanel);
+}
 
 // Returns what to divide the head by.
 INLINE float choose_scale(const float* head, int head_dim, float* scale) {
@@ -51,9 +53,11 @@ INLINE void apply_scales(const Attention& a, int rows, int first, int count, int
   if constexpr (kScaled<T>)
     for (int b = 0; b < count; b++) {
       const float* scales = scales_of<T>(a.cache, a.blocks[first + b].tile) + half * kPanel;
-      __builtin_prefetch(scales_of<T>(a.cache, a.blocks[smaller(first + b + count, a.block_count - 1)].tile) + half * kPanel);
+      const Block later = a.blocks[smaller(first + b + count, a.block_count - 1)];
+      __builtin_prefetch(scales_of<T>(a.cache, later.tile) + half * kPanel);
       for (float* at = scores + b * kPanel; at < scores + rows * kKeysPerChunk; at += kKeysPerChunk)
-        UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) store(at + lane, load(at + lane) * load(scales + lane));
+        UNROLL for (int lane = 0; lane < kPanel; lane += kLanes)
+          store(at + lane, load(at + lane) * load(scales + lane));
     }
 }
 

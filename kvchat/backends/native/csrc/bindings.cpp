@@ -46,7 +46,8 @@ const Kernels& variant_named(const std::string& name) {
 void interleave_rows(Pool& pool, Bytes source, size_t element, Array<uint8_t, 2> out) {
   const size_t row_bytes = source.shape(1);
   require((element == 2 || element == 4) && row_bytes % element == 0, "a bad element size");
-  require(out.shape(1) == row_bytes * kPanel && source.shape(0) <= out.shape(0) * kPanel, "the rows do not fit the panels");
+  require(out.shape(1) == row_bytes * kPanel && source.shape(0) <= out.shape(0) * kPanel,
+          "the rows do not fit the panels");
   const std::vector<uint8_t> padding(row_bytes);
   std::vector<const uint8_t*> rows(out.shape(0) * kPanel, padding.data());
   for (size_t row = 0; row < source.shape(0); row++) rows[row] = source.data() + row * row_bytes;
@@ -55,10 +56,12 @@ void interleave_rows(Pool& pool, Bytes source, size_t element, Array<uint8_t, 2>
   else interleave<uint32_t>(pool, rows, row_bytes, out.data());
 }
 
-std::pair<int, float> sample_row(const std::string& variant, Floats logits, Floats scores, float temperature, int64_t top_k,
-                                 double top_p, double min_p, double draw) {
-  require(logits.size() > 0 && logits.size() < INT32_MAX && scores.size() == logits.size(), "the scores do not fit the logits");
-  require(temperature >= 0 && temperature <= FLT_MAX && top_p > 0 && min_p >= 0 && min_p <= 1, "a sampling option is out of range");
+std::pair<int, float> sample_row(const std::string& variant, Floats logits, Floats scores, float temperature,
+                                 int64_t top_k, double top_p, double min_p, double draw) {
+  require(logits.size() > 0 && logits.size() < INT32_MAX && scores.size() == logits.size(),
+          "the scores do not fit the logits");
+  require(temperature >= 0 && temperature <= FLT_MAX && top_p > 0 && min_p >= 0 && min_p <= 1,
+          "a sampling option is out of range");
   const SamplingRule rule{temperature, top_k, top_p, min_p};
   const Choice choice = sample(variant_named(variant), logits.data(), scores.data(), logits.size(), rule, draw);
   return {choice.token, choice.logprob};
@@ -110,11 +113,12 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
 }
 
 void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim) {
-  require(format != Format::q4 && layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
+  require(format != Format::q4 && layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel,
+          "a cache's shape is invalid");
   const size_t head_bytes = tile_bytes(format, round_up(head_dim, kPanel));
   require(tiles.shape(1) >= head_bytes * layers * heads, "a cache's memory does not fit its shape");
-  new (self) Holding<Cache>{{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1), head_bytes},
-                            {nb::ndarray<nb::ro>(tiles)}};
+  const Cache cache{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1), head_bytes};
+  new (self) Holding<Cache>{cache, {nb::ndarray<nb::ro>(tiles)}};
 }
 
 void make_pass(Pass* self, Indices tokens, Indices positions, Indices slots, Indices outputs, int views) {
@@ -162,7 +166,8 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // a daemon thread may still hold a model at exit
   m.attr("PANEL") = kPanel;
   m.def("variants", list_variants);
-  m.def("find_difference", [](const std::string& name) { return find_difference(variant_named(name), portable_kernels); });
+  m.def("find_difference",
+        [](const std::string& name) { return find_difference(variant_named(name), portable_kernels); });
   m.def("sample", sample_row);
 
   nb::enum_<Format>(m, "Format")
@@ -174,14 +179,17 @@ NB_MODULE(_core, m) {
       .def_prop_ro("picked", [](X x) { return x.picked; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
-      .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "data"_a, "bias"_a = nb::none(), "group"_a = kRun,
-           "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none());
+      .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "data"_a, "bias"_a = nb::none(),
+           "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none());
   nb::class_<Holding<Cache>>(m, "Cache")
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
   nb::class_<Pass>(m, "Pass").def("__init__", make_pass).def("add_segment", add_segment);
 
   nb::class_<Program>(m, "Program")
-      .def("__init__", [](Program* self, Pool& pool, const std::string& variant) { new (self) Program(pool, variant_named(variant)); },
+      .def("__init__",
+           [](Program* self, Pool& pool, const std::string& variant) {
+             new (self) Program(pool, variant_named(variant));
+           },
            nb::keep_alive<1, 2>())
       .def("embed", [](Program& p, HeldMatrix table) { return p.embed(table); }, nb::keep_alive<1, 2>())
       .def("angles", [](Program& p, HeldVector frequencies, float scale) { return p.angles(frequencies, scale); },
@@ -189,7 +197,8 @@ NB_MODULE(_core, m) {
       .def("norm", [](Program& p, X x, HeldVector weight, float eps) { return p.norm(x, weight, eps); },
            nb::keep_alive<1, 3>())
       .def("linear",
-           [](Program& p, X x, nb::tuple parts, const Activation* residual, bool gated) {  // a tuple, so that it keeps them
+           // The parts are a tuple, so that the program keeps them alive.
+           [](Program& p, X x, nb::tuple parts, const Activation* residual, bool gated) {
              std::vector<Matrix> matrices;
              for (nb::handle part : parts) matrices.push_back(nb::cast<HeldMatrix>(part));
              return p.linear(x, matrices, residual, gated);
@@ -204,7 +213,9 @@ NB_MODULE(_core, m) {
            "qkv"_a, "angles"_a.none(), "cache"_a, "layer"_a, "q_norm"_a.none(), "k_norm"_a.none(), "eps"_a,
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def("attend",
-           [](Program& p, X q, HeldCache cache, int layer, int view, bool partly) { return p.attend(q, cache, layer, view, partly); },
+           [](Program& p, X q, HeldCache cache, int layer, int view, bool partly) {
+             return p.attend(q, cache, layer, view, partly);
+           },
            "q"_a, "cache"_a, "layer"_a, "view"_a, "partly"_a = false, nb::keep_alive<1, 3>())
       .def("call", &Program::call)
       .def("pick", &Program::pick)

@@ -48,8 +48,8 @@ INLINE void apply_epilogue(Epilogue epilogue, int height, Rows sums, Rows operan
   switch (epilogue) {
     case Epilogue::store: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return y; });
     case Epilogue::silu: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return silu(y); });
-    case Epilogue::add: return combine_rows(height, sums, operand, out, [](Vec y, Vec other) { return y + other; });
-    case Epilogue::multiply: return combine_rows(height, sums, operand, out, [](Vec y, Vec other) { return y * other; });
+    case Epilogue::add: return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return y + x; });
+    case Epilogue::multiply: return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return y * x; });
   }
 }
 

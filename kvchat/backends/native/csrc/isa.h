@@ -21,7 +21,8 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define NO_INLINE __attribute__((noinline, flatten))  // flatten: a lambda that is inlined late keeps its captures in memory
+// Flattened, because a lambda that is inlined late keeps its captures in memory.
+#define NO_INLINE __attribute__((noinline, flatten))
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 

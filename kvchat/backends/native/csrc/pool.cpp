@@ -84,7 +84,8 @@ void Pool::run(int tasks, const Task& task) {
   task_ = &task;
   unfinished_ = tasks;
   const auto boundary = [&](uint64_t thread) { return thread * tasks / threads(); };
-  for (int thread = 0; thread < threads(); thread++) queues_[thread].range = boundary(thread) << 32 | boundary(thread + 1);
+  for (int thread = 0; thread < threads(); thread++)
+    queues_[thread].range = boundary(thread) << 32 | boundary(thread + 1);
   round_++;
   if (sleepers_) {
     std::lock_guard lock(sleep_mutex_);

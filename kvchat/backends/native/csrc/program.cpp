@@ -74,7 +74,9 @@ Activation Program::norm(const Activation& x, Vector weight, float eps) {
   require(weight.size == x.width, "a norm's weight does not fit its input");
   const Activation result = allocate(x.width, x.picked);
   steps_.push_back([this, weight, eps, in = own(x), out = Value(result)](const Pass& pass) {
-    for_each_row(in.count(pass), [&](int row) { kernels_.norm(in.row(row), weight.data, eps, in.width, out.row(row)); });
+    for_each_row(in.count(pass), [&](int row) {
+      kernels_.norm(in.row(row), weight.data, eps, in.width, out.row(row));
+    });
   });
   return result;
 }
@@ -110,8 +112,9 @@ Activation Program::rotate_and_store(const Activation& qkv, const Activation* an
         if (weight) kernels_.norm(in.row(row) + at, weight->data, eps, dim, head);
         else memcpy(head, in.row(row) + at, dim * sizeof(float));
         if (turn) kernels_.rotate(head, turn->row(row), dim);
-        if (at >= q_width && pass.slots[row] >= 0)
-          kernels_.store(cache.head(layer, (at - q_width) / dim), pass.slots[row], head, in.row(row) + at + kv_width, dim);
+        if (at < q_width || pass.slots[row] < 0) continue;
+        const float* value = in.row(row) + at + kv_width;
+        kernels_.store(cache.head(layer, (at - q_width) / dim), pass.slots[row], head, value, dim);
       }
     });
   });

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kWordBytes = 4 * kPanel;  // one word of each output of a panel
 
-INLINE size_t groups_in(const Matrix& matrix) { return (matrix.inputs + matrix.group - 1) >> __builtin_ctz(matrix.group); }
+INLINE size_t groups_in(const Matrix& matrix) {
+  return (matrix.inputs + matrix.group - 1) >> __builtin_ctz(matrix.group);
+}
 
 // Where a tile has got to in its rows of activations and its panels of weights.
 struct Cursor {
@@ -56,7 +58,8 @@ template <Format Kind, int Height, int Vecs>
 INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
   constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
   UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
-    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++) __builtin_prefetch(at.prefetched + panel * at.codes_stride);
+    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++)
+      __builtin_prefetch(at.prefetched + panel * at.codes_stride);
     at.prefetched += Height <= kTileRows / 2 ? kWordBytes : at.pace;  // a short tile is always alone
     UNROLL for (int half = 0; half < kCodesPerByte; half++) {
       KEEP_LOADS_HERE();
@@ -129,7 +132,8 @@ NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int
   const int runs_per_scale = activation_group(matrix) / kRun;
   const int runs_per_group = matrix.group / kRun;
   const uint8_t* codes = matrix.data + panel * matrix.panel_bytes;
-  Cursor at{p.rounded + first_row * runs, size_t(runs), codes, step * matrix.panel_bytes, codes + prefetch.lead, prefetch.pace};
+  const Run* first_run = p.rounded + first_row * runs;
+  Cursor at{first_run, size_t(runs), codes, step * matrix.panel_bytes, codes + prefetch.lead, prefetch.pace};
   const size_t scales_per_panel = groups_in(matrix) * kPanel;
   const uint8_t* zeros = Kind == Format::q4 ? matrix.zeros + panel * scales_per_panel : nullptr;
   GroupScales group{matrix.scales + panel * scales_per_panel, zeros, step * scales_per_panel, scales_per_panel};

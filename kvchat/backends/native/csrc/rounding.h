@@ -137,7 +137,8 @@ void round_row(const Matrix& matrix, const float* x, Run* out) {
       groups[count++] = transform_group(matrix, x, first, runs, values + (first - start) / kLanes);
     }
     if (matrix.format == Format::q8)
-      for (int i = 0; i < count; i++) groups[i].top_code = largest_safe_code(groups[i].values, groups[i].runs, groups[i].inverse_top);
+      for (int i = 0; i < count; i++)
+        groups[i].top_code = largest_safe_code(groups[i].values, groups[i].runs, groups[i].inverse_top);
     for (int i = 0; i < count; i++) write_group(groups[i], out + (start + i * width) / kRun);
   }
 }

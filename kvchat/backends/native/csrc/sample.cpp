@@ -109,7 +109,8 @@ Choice sample(const Kernels& kernels, const float* logits, const float* adjusted
   const Scores scores{kernels, adjusted, vocab, adjusted == logits ? top_logit : kernels.top_score(adjusted, vocab)};
   if (!std::isfinite(log_total) || !std::isfinite(scores.top)) return {0, NAN};
 
-  const int token = rule.temperature == 0 ? scores.at_least(scores.top)[0] : draw_from(find_candidates(scores, rule), draw);
+  const bool is_greedy = rule.temperature == 0;
+  const int token = is_greedy ? scores.at_least(scores.top)[0] : draw_from(find_candidates(scores, rule), draw);
   return {token, logits[token] - top_logit - log_total};
 }
 

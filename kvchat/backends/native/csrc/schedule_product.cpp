@@ -1,4 +1,4 @@
-// Cuts a linear operation into tasks: first rounding its rows of activations, then bands of rows against strips of panels.
+// Cuts a linear operation into tasks: first rounding its activations, then bands of rows against strips of panels.
 #include <algorithm>
 #include <cstring>
 
@@ -30,7 +30,8 @@ std::vector<Strip> cut_into_strips(int first_panel, int end_panel, int width) {
 
 Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int threads) : gated(gated) {
   require(!matrices.empty(), "a product needs a matrix");
-  require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs), "a gated product has two equal parts");
+  require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs),
+          "a gated product has two equal parts");
   inputs = matrices[0].inputs;
   for (const Matrix& matrix : matrices) {
     require(matrix.inputs == inputs, "a matrix does not fit its input");
@@ -59,7 +60,8 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   if (rows == 0) return;
   const size_t runs = divide_up(linear.inputs, kRun);
   shared_scratch_.reserve(linear.roundings.size() * rows * runs * sizeof(Run) / sizeof(float));
-  const auto rounded = [&](int rounding) { return reinterpret_cast<Run*>(shared_scratch_.data()) + rounding * rows * runs; };
+  Run* const all_rounded = reinterpret_cast<Run*>(shared_scratch_.data());
+  const auto rounded = [&](int rounding) { return all_rounded + rounding * rows * runs; };
   for (size_t index = 0; index < linear.roundings.size(); index++)
     for_each_row(rows, [&](int row) {
       kernels_.round_row(linear.roundings[index], x.data + row * x.stride, rounded(index) + row * runs);

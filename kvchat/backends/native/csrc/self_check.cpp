@@ -57,13 +57,15 @@ Floats products(const Kernels& kernels, Format format) {
                       2 * kRun, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
 
   std::vector<Run> rounded(kMaxRows * kRuns);
-  for (int row = 0; quantized && row < kMaxRows; row++) kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
+  for (int row = 0; quantized && row < kMaxRows; row++)
+    kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
   Floats results(kInputs);
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats out(rows * kOutputs);
     const Epilogue epilogue = Epilogue(rows % 4);
-    const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue, {operand.data(), kOutputs}, {out.data(), kOutputs}};
+    const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
+                          {operand.data(), kOutputs}, {out.data(), kOutputs}};
     kernels.multiply(product, 0, rows, {0, kPanels, 1});
     results.insert(results.end(), out.begin(), out.end());
   }
@@ -79,7 +81,8 @@ Floats attention(const Kernels& kernels, Format format) {
   Floats memory(kTiles * tile_bytes(format, kDim) / sizeof(float));
   const HeadCache cache{format, kDim, (uint8_t*)memory.data(), tile_bytes(format, kDim)};
   const Floats heads = noise.floats(kTiles * kPanel + 2 * kDim);
-  for (int slot = 0; slot < kTiles * kPanel; slot++) kernels.store(cache, slot, &heads[slot], &heads[slot + kDim], kDim);
+  for (int slot = 0; slot < kTiles * kPanel; slot++)
+    kernels.store(cache, slot, &heads[slot], &heads[slot + kDim], kDim);
   const Block blocks[kTiles] = {{4, 0, kPanel}, {1, 3, 7}, {0, 0, kPanel}, {2, 0, kPanel}, {3, 0, kPanel}};
   const Bytes mask = noise.bytes(2 * kMaxRows, 0, 255);
   Floats q = noise.floats(kMaxRows * kDim);
@@ -88,8 +91,8 @@ Floats attention(const Kernels& kernels, Format format) {
   Floats results;
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats partial(rows * kPartial);
-    kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, kTiles - 1, (const uint16_t*)mask.data(), 0, 1,
-                    scratch.data(), partial.data()});
+    kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, kTiles - 1,
+                    (const uint16_t*)mask.data(), 0, 1, scratch.data(), partial.data()});
     results.insert(results.end(), partial.begin(), partial.end());
   }
   return results;

@@ -48,7 +48,8 @@ struct Tile {
 
   // sums += a[Height][depth] * panels[depth][kPanel]
   template <class T>
-  INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth, Prefetch prefetch) {
+  INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth,
+                          Prefetch prefetch) {
     constexpr int kStepBytes = kPanel * sizeof(T);
     const ptrdiff_t pace = (prefetch.pace * kStepBytes + 63) / 64;
     // Unrolled, this loop makes GCC spill sums, at half the speed.
@@ -99,7 +100,8 @@ template <class Body>
 INLINE void for_each_tile(int rows, int panels, Body body) {
   if (rows <= kTileRows / 2) {
     with_count<kTileRows / 2>(rows, [&](auto height) {
-      for_each_width<tile_width(height.value)>(0, panels, [&](auto width, int panel) { body(height, width, 0, panel); });
+      constexpr int kWidth = tile_width(height.value);
+      for_each_width<kWidth>(0, panels, [&](auto width, int panel) { body(height, width, 0, panel); });
     });
     return;
   }
