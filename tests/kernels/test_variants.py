@@ -33,13 +33,17 @@ def has_simde():
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["avx512", "avx_vnni", "avx2", "neon", "portable"])
 def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_objects, tmp_path):
-    """check.cpp has the cases. The headers in emulated/ send each intrinsic to SIMDe."""
+    """check.cpp has the cases. Where the processor lacks the instructions, the headers in emulated/ use SIMDe's."""
     sources = [HERE / "check.cpp"]
     if variant != "portable":
-        if not has_simde():
-            pytest.skip("needs SIMDe's headers (libsimde-dev)")
         sources.append(CSRC / "kernels.cpp")
-    flags = [f"-I{HERE / 'emulated'}", f"-DKVCHAT_VARIANT={variant}", f"-DKVCHAT_VARIANT_{variant}"]
+    flags = [f"-DKVCHAT_VARIANT={variant}", f"-DKVCHAT_VARIANT_{variant}"]
+    if variant in variants.usable():
+        flags.append("-march=native")
+    elif has_simde():
+        flags.append(f"-I{HERE / 'emulated'}")
+    else:
+        pytest.skip("needs SIMDe's headers (libsimde-dev)")
     subprocess.run([*COMPILE, *flags, *sources, *shared_objects, "-o", tmp_path / "check"], check=True)
     report = subprocess.run([tmp_path / "check"], capture_output=True, text=True).stdout
     assert report.startswith(f"{variant}: ") and report.endswith(" 0 failed\n"), report
