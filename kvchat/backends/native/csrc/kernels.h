@@ -111,7 +111,7 @@ constexpr int kKeysPerChunk = 128;
 struct Kernels {
   const char* name;
 
-  int (*strip_width)(int rows);  // what multiply() is fastest on
+  int (*strip_width)(Format, int rows);  // what multiply() is fastest on
   void (*multiply)(const Product&, int first_row, int rows, Strip);
   void (*round_row)(const Matrix&, const float* x, Run* out);
   void (*unpack_row)(const Matrix&, int row, float* out);

@@ -28,6 +28,13 @@ void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
   });
 }
 
+int strip_width(Format format, int rows) {
+  const int width = tile_width(rows);
+  // A q4 tile has float sums beside its integer ones. A tall tile must keep both in registers.
+  const bool is_crowded = format == Format::q4 && rows > kTileRows / 2;
+  return is_crowded && width > 1 ? width / 2 : width;
+}
+
 void multiply(const Product& p, int first_row, int rows, Strip strip) {
   if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, strip);
   if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, strip);

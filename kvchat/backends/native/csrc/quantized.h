@@ -28,18 +28,18 @@ struct GroupScales {
   const uint16_t* scales;
   const uint8_t* zeros;
   size_t stride;  // between the tile's panels
-  size_t ahead;   // to the matrix's next panel
 
   INLINE size_t at(int v) const { return v / kVecsPerPanel * stride + v % kVecsPerPanel * kLanes; }
   INLINE Vec scale(int v) const { return load((const F16*)scales + at(v)); }
   INLINE Vec zero(int v) const { return load(zeros + at(v)); }
 
-  // Moves to the next group, and prefetches this one's counterpart in the next panel.
+  // Moves to the next group. The scales are streams too slow for the processor's own prefetcher.
   template <Format Kind, int Panels>
   INLINE void advance() {
+    constexpr int kAhead = 4 * kPanel;
     UNROLL for (int panel = 0; panel < Panels; panel++) {
-      __builtin_prefetch(scales + panel * stride + ahead);
-      if (Kind == Format::q4) __builtin_prefetch(zeros + panel * stride + ahead);
+      __builtin_prefetch(scales + panel * stride + kAhead);
+      if (Kind == Format::q4) __builtin_prefetch(zeros + panel * stride + kAhead);
     }
     scales += kPanel;
     if (Kind == Format::q4) zeros += kPanel;
@@ -136,7 +136,7 @@ NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int
   Cursor at{first_run, size_t(runs), codes, step * matrix.panel_bytes, codes + prefetch.lead, prefetch.pace};
   const size_t scales_per_panel = groups_in(matrix) * kPanel;
   const uint8_t* zeros = Kind == Format::q4 ? matrix.zeros + panel * scales_per_panel : nullptr;
-  GroupScales group{matrix.scales + panel * scales_per_panel, zeros, step * scales_per_panel, scales_per_panel};
+  GroupScales group{matrix.scales + panel * scales_per_panel, zeros, step * scales_per_panel};
 
   Vec totals[Height][kVecs];
   for_each_sum<Height, kVecs>([&](int row, int v) { totals[row][v] = Vec{}; });

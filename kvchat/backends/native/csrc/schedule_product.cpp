@@ -86,7 +86,8 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
   const int max_band = std::max<int>(4 * kBandMultiple, kActivationBytesPerTask / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
-  const std::vector<Linear::Task>& tasks = linear.tasks[kernels_.strip_width(rows)];
+  const int strip_width = kernels_.strip_width(linear.parts[0].matrix.format, rows);
+  const std::vector<Linear::Task>& tasks = linear.tasks[strip_width];
   const int tasks_per_band = tasks.size();
   parallel(divide_up(rows, band) * tasks_per_band, [&](int index, int) {
     const Linear::Task& task = tasks[index % tasks_per_band];
