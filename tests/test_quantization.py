@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -171,6 +171,14 @@ def test_of_two_loads_at_once_only_one_quantises(tiny, caplog):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: kvchat.load(tiny, quantize="q8"), range(2)))
     assert caplog.text.count("Quantising") == 1
+
+
+def test_a_load_that_waits_for_anothers_quantisation_says_so(tiny, caplog):
+    with ThreadPoolExecutor(1) as pool, WeightStore(open_checkpoint(str(tiny))).locked():
+        load = pool.submit(kvchat.load, tiny, quantize="q8")
+        while "Waiting for another process" not in caplog.text:
+            assert not wait([load], timeout=0.05).done
+    assert isinstance(load.result(), kvchat.Engine)
 
 
 def test_progress_rises_and_ends(load_q4, caplog):

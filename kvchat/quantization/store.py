@@ -64,13 +64,18 @@ class WeightStore:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Of several processes that need the same weights, one makes them while the others wait."""
-        from filelock import FileLock
+        from filelock import FileLock, Timeout
 
+        lock = FileLock(self.folder / ".lock")
         with ExitStack() as stack:
             with suppress(OSError):  # then writing fails too, and says why
                 self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self.folder.mkdir(mode=0o700, exist_ok=True)
-                stack.enter_context(FileLock(self.folder / ".lock"))
+                try:
+                    stack.enter_context(lock.acquire(blocking=False))
+                except Timeout:
+                    log.warning("Waiting for another process, which is quantising these weights.")
+                    stack.enter_context(lock)
             yield
 
     def remove_outdated(self) -> None:
