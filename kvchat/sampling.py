@@ -129,7 +129,7 @@ def _draw_token(scores: Tensor, rule: Rule, draw: float) -> Tensor:
         weights, order = weights.sort(descending=True, stable=True)
         tokens = tokens[order]
         likelier = weights.cumsum(0) - weights
-        weights = weights * (likelier <= rule.top_p * weights.sum())
+        weights = weights * (likelier < rule.top_p * weights.sum())
     if rule.min_p:
         weights = weights * (weights >= rule.min_p)
     totals = weights.cumsum(0)

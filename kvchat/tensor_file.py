@@ -1,6 +1,7 @@
 """Safetensors files that kvchat writes for itself: atomic, labelled, and checked when they are read."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,9 @@ def write_mappable(path: Path, tensors: dict[str, Tensor], labels: dict[str, str
     """The data starts on a cache line, for which the header is padded with spaces, as the format allows."""
     content = memoryview(save(tensors, labels | {"checksum": _checksum(tensors, labels)}))
     data_start = 8 + int.from_bytes(content[:8], "little")
-    header = bytes(content[8:data_start]) + b" " * (-data_start % CACHE_LINE)
+    fields = json.loads(bytes(content[8:data_start]))
+    header = json.dumps(fields, sort_keys=True).encode()  # the library orders labels anew in each process
+    header += b" " * (-(8 + len(header)) % CACHE_LINE)
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.writelines((len(header).to_bytes(8, "little"), header, content[data_start:]))
 

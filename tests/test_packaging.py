@@ -26,6 +26,7 @@ def install_and_complete(source, folder, tiny, **environment):
     # -S skips .pth files, and with them the editable install.
     path = os.pathsep.join([str(folder / "site"), sysconfig.get_path("purelib")])
     command = [sys.executable, "-S", "-m", "kvchat", "complete", "hi", "-m", tiny, "-n", 2, "--json"]
+    command += ["-q", "q8"]  # needs the calibration text
     result = run(*command, cwd=folder, env=os.environ | {"PYTHONPATH": path}, stdin=subprocess.DEVNULL)
     return json.loads(result.stdout)["backend"], result.stderr
 

@@ -131,18 +131,18 @@ def test_other_weights_in_the_same_place_are_quantised_anew(load_q4, editable):
     assert load_q4()[1] == 16 and load_q4()[0] != logits
 
 
-def stored_tensors(home):
-    files = {path.name: read_tensors(path)[0] for path in home.rglob("*.safetensors")}
+def stored_files(home):
+    files = {path.name: path.read_bytes() for path in home.rglob("*.safetensors")}
     assert len(files) == 16
     return files
 
 
 def test_quantising_is_repeatable_whatever_the_threads_and_back_end(tiny, home):
     kvchat.load(tiny, quantize="q4", threads=1)
-    first = stored_tensors(home)
+    first = stored_files(home)
     shutil.rmtree(home)
     kvchat.load(tiny, quantize="q4", threads=3, backend="torch")
-    torch.testing.assert_close(stored_tensors(home), first, atol=0, rtol=0)
+    assert stored_files(home) == first
 
 
 def test_stored_codes_are_mapped_on_cache_lines(load_q4, editable):
@@ -217,6 +217,11 @@ def test_a_full_disk_only_costs_time(load_q4, home, monkeypatch, caplog):
     monkeypatch.setattr(storage.Path, "chmod", full)  # the last step before a written file takes its place
     assert load_q4() == load_q4() and caplog.text.count("No space left") == 2
     assert not [path for path in home.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+def test_a_store_that_cannot_be_read_back_only_costs_time(load_q4, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("KVCHAT_HOME", str(tmp_path / "caf\udce9"))  # safetensors opens only UTF-8 paths
+    assert load_q4()[1] == 16 and caplog.text.count("cannot be read back") == 1
 
 
 def test_a_home_that_cannot_be_made_only_costs_time(load_q4, home, caplog):

@@ -87,6 +87,12 @@ def test_frequency_and_presence_penalties_are_openais(kernel):
 
 
 @each_way
+def test_top_p_ends_with_the_token_that_reaches_it_exactly(kernel):
+    sampler = Sampler(Options(**OFF | {"top_p": 0.5}, seed=0), [])
+    assert {draw([sampler], torch.zeros(1, 4), kernel)[0][0] for _ in range(50)} == {0, 1}
+
+
+@each_way
 def test_a_mask_that_allows_nothing_is_an_error(kernel):
     with pytest.raises(UsageError, match="allows no token"):
         draw([Sampler(Options(), [])], LOGITS[None], kernel, [np.zeros(40, dtype=bool)])

@@ -1,6 +1,8 @@
 """Chooses a matrix's balance, scales and codes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,18 +14,27 @@ _MAX_NORM = 179  # rounding 16 codes can add 2, which makes the 181 of formats.p
 _SMALLEST_SCALE = 2**-24  # of float16
 _Q4_SPANS = (14.2, 14.6, 15.0, 15.4, 15.8, 16.3)  # how many steps may lie between a group's extremes
 
+Result = TypeVar("Result")
 
-def _pieces(weight: Tensor) -> Iterator[Tensor]:
-    for rows in weight.split(max(_PIECE // weight.shape[1], 1)):
-        yield rows.float()
+
+def _map_pieces(function: Callable[[Tensor], Result], weight: Tensor) -> list[Result]:
+    """Each thread takes whole pieces. torch's own meet after every operation, and so crawl beside a busy process."""
+    pieces = weight.split(max(_PIECE // weight.shape[1], 1))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda rows: function(rows.float()), pieces))
+    finally:
+        torch.set_num_threads(threads)
 
 
 def choose_balance(weights: list[Tensor], input_power: Tensor) -> Tensor:
     """Makes each column as large in these matrices as in the input that they share, whose mean square is given."""
     weight_power = torch.zeros_like(input_power)
     for weight in weights:
-        for rows in _pieces(weight):
-            weight_power += rows.square().nan_to_num_(0, 0).sum(0)
+        for power in _map_pieces(lambda rows: rows.square().nan_to_num_(0, 0).sum(0), weight):
+            weight_power += power
     exponents = (_damped(weight_power).log2() - _damped(input_power).log2()) / 4
     exponents = (exponents - exponents.median()).nan_to_num(0).clamp(-8, 8)
     # A coarse grid, so that the last bits of a sum, which vary with the processor, seldom change a code.
@@ -39,16 +50,17 @@ def _damped(power: Tensor) -> Tensor:
 
 def quantize(weight: Tensor, format: Format, balance: Tensor | None = None) -> Quantized:
     encode = _encode_q8 if format.bits == 8 else _encode_q4
-    parts = []
-    for rows in _pieces(weight):
+
+    def quantize_piece(rows: Tensor) -> Quantized:
         levels = pad_to(rows, RUN)
         if balance is not None:
             levels = rotate(levels / balance)
         groups = pad_to(levels, format.group).reshape(-1, format.group)
         codes, *by_group = (plane.view(len(rows), -1) for plane in encode(groups))
         own_codes = codes[:, : levels.shape[1] * format.bits // 8]
-        parts.append(Quantized(format, weight.shape[1], own_codes, *by_group))
-    whole = stack(parts)
+        return Quantized(format, weight.shape[1], own_codes, *by_group)
+
+    whole = stack(_map_pieces(quantize_piece, weight))
     return Quantized(format, whole.inputs, whole.codes, whole.scales, whole.zeros, balance)
 
 

@@ -53,9 +53,14 @@ class WeightStore:
         if matrix.balance is not None:
             tensors["balance"] = matrix.balance
         labels = self._labels(name, matrix.format) | {"outputs": str(matrix.outputs), "inputs": str(matrix.inputs)}
+        if not self._writable:
+            return False
+        path = self._path(name, matrix.format)
         try:
-            if self._writable:
-                write_mappable(self._path(name, matrix.format), tensors, labels)
+            write_mappable(path, tensors, labels)
+            if self.read(name, matrix.format) is None:
+                path.unlink()
+                raise OSError(f"{path} cannot be read back")
         except OSError as error:
             log.warning("Cannot store the quantised weights (%s), so the next run makes them again.", error)
             self._writable = False

@@ -36,6 +36,12 @@ def test_the_prompt_takes_typing_while_the_model_cannot_yet_load(chat, tmp_path,
     assert screen.leave() == 0 and saved() == ["early", "Quite so."] and "loading" not in screen.text
 
 
+def test_a_notice_from_loading_appears_above_the_prompt(chat):
+    screen = chat("-q", "q4")
+    screen.wait_for("Quantising")
+    assert screen.leave() == 0 and "\nQuantising the weights." in screen.text
+
+
 def test_leaving_while_the_model_loads_is_clean(chat):
     screen = chat(launcher=KVCHAT)
     assert screen.leave() == 0 and "Traceback" not in screen.raw and screen.echoes

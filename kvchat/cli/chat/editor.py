@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session, run_in_terminal
+from prompt_toolkit.application.current import set_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
@@ -104,7 +105,11 @@ class Editor:
     def read(self) -> str:
         """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C or a model that failed to load."""
         try:
-            with create_app_session(self._input, self._output), patch_stdout() if self._waiting else nullcontext():
+            with (
+                set_app(self._session.app),  # patch_stdout's thread looks for the prompt in the default session
+                create_app_session(self._input, self._output),
+                patch_stdout() if self._waiting else nullcontext(),
+            ):
                 return self._session.prompt(pre_run=self._begin_watching, handle_sigint=self._catches_sigint)
         finally:
             self._output.enable_bracketed_paste()  # what is pasted during a reply is one message too
