@@ -26,7 +26,8 @@ def load_llama(
     is_first_rank = share is None or share.rank == 0
     quantized = None
     if backend.quantize != "none":
-        quantized = QuantizedWeights(checkpoint, backend.quantize, backend.all_threads, calibration)
+        threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
+        quantized = QuantizedWeights(checkpoint, backend.quantize, threads, calibration)
 
     def weight(part: Slice) -> Weight:
         if quantized:

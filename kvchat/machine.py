@@ -1,7 +1,9 @@
 """The cores and the memory that this process may use."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,6 +48,12 @@ def available_memory() -> int:
             stat = dict(zip(words[::2], words[1::2]))
             available = min(available, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
     return max(available, 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between used ones, unless it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def format_bytes(count: float) -> str:

@@ -134,6 +134,7 @@ class FastPath(NamedTuple):
 
 class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     name: str
+    threads: int
     device = torch.device("cpu")
     precision = "f32"  # of the arithmetic
     kv_dtype = "f16"  # what "auto" means

@@ -119,6 +119,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         self.kv_dtype = "f16" if device.type == "cpu" else precision
         # On a CPU, expanding quantised weights for every product would take longer than the product.
         self.expands_weights = device.type == "cpu"
+        self.threads = threads
         torch.set_num_threads(threads)
 
     def describe(self) -> str:

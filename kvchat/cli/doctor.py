@@ -20,7 +20,7 @@ def _variant_verdicts() -> dict[str, str]:
         if not runs_here:
             verdicts[name] = "this processor cannot run them"
         elif problem := variants.problem(name):
-            verdicts[name] = f"FAILED, so the next run instead: {problem}"
+            verdicts[name] = f"FAILED, so they are not used: {problem}"
         else:
             verdicts[name] = "ok"
     return verdicts

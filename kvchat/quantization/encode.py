@@ -1,7 +1,8 @@
 """Chooses a matrix's balance, scales and codes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -17,16 +18,21 @@ _Q4_SPANS = (14.2, 14.6, 15.0, 15.4, 15.8, 16.3)  # how many steps may lie betwe
 Result = TypeVar("Result")
 
 
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _map_pieces(function: Callable[[Tensor], Result], weight: Tensor) -> list[Result]:
     """Each thread takes whole pieces. torch's own meet after every operation, and so crawl beside a busy process."""
     pieces = weight.split(max(_PIECE // weight.shape[1], 1))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(lambda rows: function(rows.float()), pieces))
-    finally:
-        torch.set_num_threads(threads)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, torch_threads(1):
+        return list(pool.map(lambda rows: function(rows.float()), pieces))
 
 
 def choose_balance(weights: list[Tensor], input_power: Tensor) -> Tensor:

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -12,9 +11,10 @@ from kvchat_weights import Checkpoint, Config
 from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
 
 from ..formats import Q4, Q8, Q8_FINE, Format
+from ..machine import return_freed_memory
 from ..packed import Packed, pack
 from .calibrate import calibrate, calibration_tokens
-from .encode import choose_balance, quantize
+from .encode import choose_balance, quantize, torch_threads
 from .store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -48,13 +48,13 @@ class QuantizedWeights:
         self,
         checkpoint: Checkpoint,
         quantization: str,
-        all_threads: Callable[[], AbstractContextManager[None]],
+        threads: int,
         calibration: list[int] | None = None,
     ) -> None:
         """Weights that are made with another `calibration` than the usual text's tokens are not stored."""
         self._checkpoint = checkpoint
         self._quantization = quantization
-        self._all_threads = all_threads
+        self._threads = threads
         self._calibration = calibration
         self._store = None if calibration else WeightStore(checkpoint)
         self._unstored: dict[str, Packed] = {}
@@ -62,8 +62,11 @@ class QuantizedWeights:
 
     def take(self, name: str) -> Packed:
         while (matrix := self._unstored.pop(name, None) or self._read(name)) is None:
-            with self._store.locked() if self._store else nullcontext(), self._all_threads():
+            with self._store.locked() if self._store else nullcontext(), torch_threads(self._threads):
                 self._make_missing()
+            return_freed_memory()
+        if self._unstored:  # the back end has copied those that it took before
+            return_freed_memory()
         self._taken.add(name)
         return matrix
 

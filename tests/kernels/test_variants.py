@@ -65,6 +65,7 @@ def test_the_environment_forces_a_variant_and_doctor_names_it(cli, monkeypatch, 
     monkeypatch.setenv("KVCHAT_KERNELS", variant)
     outcome = cli("doctor", "--backend", "native")
     assert (outcome.status, outcome.err) == (0, "") and f"{variant} kernels, " in outcome.out
+    assert "KVCHAT_KERNELS is set" in outcome.out
 
 
 @pytest.mark.parametrize("name", ["avx-9000", *(name for name, runs in _core.variants() if not runs)])

@@ -1,5 +1,6 @@
 """Records the forward pass once as a list of kernel calls, and replays it for any plan in one call."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from . import _core
 from ._core import Activation, Vector
 from .cache import NativeCache
 from .packing import Parts, pack_parts
-from .variants import choose_variant
+from .variants import VARIABLE, choose_variant
 
 
 class Recorder(BackendOps[Activation, Parts, Vector]):
@@ -77,7 +78,8 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         torch.set_num_threads(threads)  # for loading
 
     def describe(self) -> str:
-        return f"{self.variant} kernels, {self.threads} threads"
+        forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
+        return f"{self.variant} kernels, {self.threads} threads{forced}"
 
     def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Parts:
         return pack_parts(parts, bias, self._arena, self._pool)

@@ -37,10 +37,10 @@ Bytes weight_bytes(Noise& noise, Format format, size_t count) {
   return noise.bytes(count, 0x3c, 0x3e);  // whatever the type, these bytes make a number near 1
 }
 
-Floats products(const Kernels& kernels, Format format) {
-  constexpr int kPanels = 5;
+Floats products(const Kernels& kernels, Format format, int group) {
+  constexpr int kPanels = 2 * kMaxStrip - 1;
   constexpr int kOutputs = kPanels * kPanel - 3;
-  constexpr int kRuns = 3;
+  constexpr int kRuns = 11;  // more than the widest group
   constexpr int kInputs = kRuns * kRun - 5;
   const bool quantized = format == Format::q8 || format == Format::q4;
   const size_t row_bytes = format == Format::q4 ? kRuns * kRun / 2 : format == Format::q8 ? kRuns * kRun : kInputs * 4;
@@ -54,7 +54,7 @@ Floats products(const Kernels& kernels, Format format) {
   Floats x = noise.floats(kMaxRows * kInputs);
   Floats operand = noise.floats(kMaxRows * kOutputs);
   const Matrix matrix{format, kOutputs, kInputs, weights.data(), kPanel * row_bytes, bias.data(),
-                      2 * kRun, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
+                      group, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
 
   std::vector<Run> rounded(kMaxRows * kRuns);
   for (int row = 0; quantized && row < kMaxRows; row++)
@@ -66,7 +66,8 @@ Floats products(const Kernels& kernels, Format format) {
     const Epilogue epilogue = Epilogue(rows % 4);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
                           {operand.data(), kOutputs}, {out.data(), kOutputs}};
-    kernels.multiply(product, 0, rows, {0, kPanels, 1});
+    kernels.multiply(product, 0, rows, {0, kMaxStrip, 2});
+    kernels.multiply(product, 0, rows, {1, kMaxStrip - 1, 2});
     results.insert(results.end(), out.begin(), out.end());
   }
   return results;
@@ -138,8 +139,11 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
 
   for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) {
     const std::string& name = format_names[int(format)];
-    const float tolerance = format == Format::q8 || format == Format::q4 ? kRounded : kExact;
-    if (!agree(products(tested, format), products(trusted, format), tolerance)) return name + " products";
+    const bool quantized = format == Format::q8 || format == Format::q4;
+    for (int group : quantized ? std::vector<int>{32, 64, 256} : std::vector<int>{kRun}) {
+      const Floats actual = products(tested, format, group);
+      if (!agree(actual, products(trusted, format, group), quantized ? kRounded : kExact)) return name + " products";
+    }
     if (format == Format::q4) continue;  // not a format of the cache
     if (!agree(attention(tested, format), attention(trusted, format), kExact)) return name + " attention";
   }
