@@ -219,8 +219,8 @@ def test_a_full_disk_only_costs_time(load_q4, home, monkeypatch, caplog):
     assert not [path for path in home.rglob("*") if path.is_file() and path.stat().st_size]
 
 
-def test_a_store_that_cannot_be_read_back_only_costs_time(load_q4, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("KVCHAT_HOME", str(tmp_path / "caf\udce9"))  # safetensors opens only UTF-8 paths
+def test_a_store_that_cannot_be_read_back_only_costs_time(load_q4, monkeypatch, caplog):
+    monkeypatch.setattr("kvchat.quantization.store.read_tensors", lambda path: None)  # as for a path that is not UTF-8
     assert load_q4()[1] == 16 and caplog.text.count("cannot be read back") == 1
 
 

@@ -47,6 +47,20 @@ def test_leaving_while_the_model_loads_is_clean(chat):
     assert screen.leave() == 0 and "Traceback" not in screen.raw and screen.echoes
 
 
+def test_a_signal_while_the_chat_ends_does_not_stop_the_terminals_restoration(chat):
+    signalled = (
+        "import signal, termios, kvchat.cli\n"
+        "set_mode = termios.tcsetattr\n"
+        "def signal_first(file, when, mode):\n"
+        "    if mode[3] & termios.ECHO: signal.raise_signal(signal.SIGTERM)\n"
+        "    set_mode(file, when, mode)\n"
+        "termios.tcsetattr = signal_first\n"
+        "kvchat.cli.main()"
+    )
+    screen = chat(launcher=[KVCHAT[0], "-c", signalled])
+    assert screen.leave() == 143 and screen.echoes
+
+
 def test_a_model_that_cannot_load_ends_the_chat_without_waiting_for_a_message(terminal, editable):
     (editable / "model.safetensors").write_bytes(b"junk")
     screen = terminal("chat", "-m", editable)

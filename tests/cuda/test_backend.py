@@ -87,7 +87,7 @@ def test_a_faulty_kernel_is_replaced_with_a_notice(monkeypatch, caplog, name, ow
 @pytest.mark.parametrize(
     ("owner", "attribute", "words"),
     [
-        (reference.TorchBackend, "_move", "the weights.*-q q4"),
+        (reference.TorchBackend, "_unpack", "the weights.*-q q4"),
         (reference, "TorchCache", "a cache of 64 tokens.*--context"),
         (reference.TorchOps, "embed", "a pass of 2 tokens.*--max-batch"),
         (graphs.Graphs, "step", "a decode graph.*--max-batch"),

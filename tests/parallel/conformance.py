@@ -24,7 +24,7 @@ else:
     backend = choose_backend(name, "cpu", 1)
 
 
-def split(checkpoint, backend, keep):
+def split(checkpoint, backend, calibration):
     share = Share(checkpoint.config, *((group.rank, group.ranks) if mode == "tensor" else ()))
     rank = Rank(group, mode, checkpoint, backend, share)
     return rank.follow() if group.rank else SplitLlama(rank)

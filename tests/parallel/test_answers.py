@@ -1,6 +1,8 @@
 """Several ranks give one process's answers, and each holds only its part."""
 
+import os
 import re
+import shutil
 from itertools import pairwise
 
 import pytest
@@ -28,9 +30,15 @@ def bytes_by_rank(screen, what):
     return [float(size.split()[0]) * {"kB": 1e3, "MB": 1e6}[size.split()[1]] for size in sizes]
 
 
-def assert_same(reply, alone, tolerance=0.002):
+def assert_same(reply, alone):
     assert reply["token_ids"] == alone["token_ids"]
-    assert reply["logprobs"] == pytest.approx(alone["logprobs"], abs=tolerance)
+    assert reply["logprobs"] == pytest.approx(alone["logprobs"], abs=0.002)
+
+
+def assert_same_until_a_tie(reply, alone, tolerance):
+    """A tie within the tolerance may go either way, and the texts differ from there on."""
+    same = len(os.path.commonprefix([reply["token_ids"], alone["token_ids"]]))
+    assert same and reply["logprobs"][: same + 1] == pytest.approx(alone["logprobs"][: same + 1], abs=tolerance)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -57,14 +65,19 @@ def test_ranks_match_one_process_across_slice_boundaries(ranks, cli, uneven, tmp
 
 
 @pytest.mark.parametrize("quantize", ["q8", "q4"])
-@pytest.mark.parametrize(("backend", "tolerance"), [("torch", 0.002), ("native", 0.15)])  # native rounds activations
-def test_quantised_slices_have_a_single_processes_codes(ranks, cli, uneven, quantize, backend, tolerance):
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_quantised_slices_have_a_single_processes_codes(ranks, cli, home, uneven, quantize, backend):
     flags = ["complete", "hello", "-m", uneven, "-q", quantize, "--backend", backend, "-n", 4, *EXACT]
     (alone,) = cli(*flags).objects
-    for stored in (False, True):
-        first = finished(ranks(3, *flags, "--parallel", "tensor"))
-        assert ("Quantising" in first.text) != stored
-        assert_same(first.objects[0], alone, tolerance)
+    shutil.rmtree(home)
+    for expected_notices in (1, 0):  # one rank makes them, and then they are stored
+        group = ranks(3, *flags, "--parallel", "tensor")
+        first = finished(group)
+        assert sum("Quantising" in screen.text for screen in group) == expected_notices
+        if backend == "native":  # it rounds each slice's activations by themselves
+            assert_same_until_a_tie(first.objects[0], alone, tolerance=0.15)
+        else:
+            assert_same(first.objects[0], alone)
 
 
 @pytest.mark.parametrize("mode", ["tensor", "sequence"])

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -59,21 +60,29 @@ def _run_typed(session: Session, under_torchrun: bool) -> int:
     notice("")
     # torchrun passes Ctrl-C on to all ranks, and kills any that go on.
     ending = ["SIGTERM", "SIGHUP", *(["SIGINT"] if under_torchrun else [])]
-    with _ending_on(ending) as received, _prompt(session, catches_sigint=not under_torchrun) as read:
-        while not received:
-            try:
-                if (line := read()).strip():
-                    _run_and_report(session, line, under_torchrun)
-            except (EOFError, EndOfChat):
-                break
-            except KeyboardInterrupt:
-                pass
-            except OSError:
-                if not received:  # else the terminal has gone
-                    raise
-            if loading.failed:
-                loading.wait()
+    leaving = threading.Event()
+    with _ending_on(ending, leaving) as received, _prompt(session, catches_sigint=not under_torchrun) as read:
+        try:
+            _answer_lines(session, read, received, under_torchrun)
+        finally:
+            leaving.set()
     return 128 + received[0] if received else 0
+
+
+def _answer_lines(session: Session, read: Callable[[], str], received: list[int], under_torchrun: bool) -> None:
+    while not received:
+        try:
+            if (line := read()).strip():
+                _run_and_report(session, line, under_torchrun)
+        except (EOFError, EndOfChat):
+            break
+        except KeyboardInterrupt:
+            pass
+        except OSError:
+            if not received:  # else the terminal has gone
+                raise
+        if session.loading.failed:
+            session.loading.wait()
 
 
 def _run_and_report(session: Session, line: str, under_torchrun: bool) -> None:
@@ -109,12 +118,14 @@ def _prompt(session: Session, catches_sigint: bool) -> Iterator[Callable[[], str
 
 
 @contextmanager
-def _ending_on(names: list[str]) -> Iterator[list[int]]:
+def _ending_on(names: list[str], leaving: threading.Event) -> Iterator[list[int]]:
     """A closed window or `kill` stops the reply as Ctrl-C does, which leaves the cache fit to be saved."""
     received: list[int] = []
 
     def interrupt(number: int, frame: object) -> None:
         received.append(number)
+        if leaving.is_set():  # the terminal is being restored
+            return
         if number == signal.SIGINT:
             raise KeyboardInterrupt
         if len(received) == 1:
