@@ -1,9 +1,8 @@
 """Several ranks give one process's answers, and each holds only its part."""
 
-import os
 import re
 import shutil
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import pytest
 from hypothesis import given
@@ -37,7 +36,8 @@ def assert_same(reply, alone):
 
 def assert_same_until_a_tie(reply, alone, tolerance):
     """A tie within the tolerance may go either way, and the texts differ from there on."""
-    same = len(os.path.commonprefix([reply["token_ids"], alone["token_ids"]]))
+    pairs = zip(reply["token_ids"], alone["token_ids"], strict=True)
+    same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     assert same and reply["logprobs"][: same + 1] == pytest.approx(alone["logprobs"][: same + 1], abs=tolerance)
 
 
