@@ -29,9 +29,9 @@ def bytes_by_rank(screen, what):
     return [float(size.split()[0]) * {"kB": 1e3, "MB": 1e6}[size.split()[1]] for size in sizes]
 
 
-def assert_same(reply, alone):
+def assert_same(reply, alone, tolerance=0.002):
     assert reply["token_ids"] == alone["token_ids"]
-    assert reply["logprobs"] == pytest.approx(alone["logprobs"], abs=0.002)
+    assert reply["logprobs"] == pytest.approx(alone["logprobs"], abs=tolerance)
 
 
 def assert_same_until_a_tie(reply, alone, tolerance):
