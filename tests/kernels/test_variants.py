@@ -31,7 +31,7 @@ def has_simde():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["avx512", "avx_vnni", "avx2", "neon", "portable"])
+@pytest.mark.parametrize("variant", ["avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"])
 def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_objects, tmp_path):
     """check.cpp has the cases. Where the processor lacks the instructions, the headers in emulated/ use SIMDe's."""
     sources = [HERE / "check.cpp"]
@@ -52,8 +52,10 @@ def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_
 @pytest.mark.skipif(platform.system() != "Linux" or platform.machine() != "x86_64", reason="reads Linux's x86 flags")
 def test_all_x86_variants_are_built_and_the_processor_decides():
     flags = set(Path("/proc/cpuinfo").read_text().split())
+    has_avx512 = {"avx512bw", "avx512dq", "avx512vl"} <= flags
     assert _core.variants() == [
-        ("avx512", {"avx512_vnni", "avx512bw", "avx512dq", "avx512vl"} <= flags),
+        ("avx512_vnni", has_avx512 and "avx512_vnni" in flags),
+        ("avx512", has_avx512),
         ("avx_vnni", "avx_vnni" in flags),
         ("avx2", "avx2" in flags),
         ("portable", True),

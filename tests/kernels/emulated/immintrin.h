@@ -6,6 +6,8 @@
 #include <simde/x86/avx2.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
@@ -26,12 +28,14 @@ Result widen_by_halves(Source source, Widen widen) {
   return result;
 }
 
+#undef _mm512_madd_epi16  // its alias has the wrong parameters
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepu8_epi32
 #undef _mm256_dpbusd_avx_epi32
 #undef _cvtss_sh
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtph_ps(x) widen_by_halves<simde__m512>(x, simde_mm256_cvtph_ps)
 #define _mm512_cvtepu16_epi32(x) widen_by_halves<simde__m512i>(x, simde_mm256_cvtepu16_epi32)
 #define _mm512_cvtepi8_epi32(x) widen_by_halves<simde__m512i>(x, simde_mm256_cvtepi8_epi32)

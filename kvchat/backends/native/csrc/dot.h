@@ -22,10 +22,19 @@ INLINE IntVec broadcast_word(const void* from) {
 #endif
 }
 
-#if defined(KVCHAT_VARIANT_avx2)
+#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx512)
 
-// Two instructions for 32 products. Each output has two 16-bit sums, one for the first two codes of
-// its words and one for the last two. They may wrap on the way, but formats.py and rounding.h
+// Both multiply neighbouring elements and add the two products, in an element twice as wide.
+#if defined(KVCHAT_AVX512)
+INLINE ShortBits pair_bytes(IntVec a, IntVec b) { return (ShortBits)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE IntVec pair_shorts(Shorts a, Shorts b) { return (IntVec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#else
+INLINE ShortBits pair_bytes(IntVec a, IntVec b) { return (ShortBits)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE IntVec pair_shorts(Shorts a, Shorts b) { return (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#endif
+
+// Two instructions for a vector of products. Each output has two 16-bit sums, one for the first two
+// codes of its words and one for the last two. They may wrap on the way, but formats.py and rounding.h
 // keep their true values over one run within 16 bits.
 struct Dot {
   static constexpr bool kWidensEachRun = true;
@@ -36,9 +45,9 @@ struct Dot {
   }
   static INLINE IntVec q8_weights(IntVec stored) { return stored; }
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
-    return (IntVec)((ShortBits)sums + (ShortBits)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+    return (IntVec)((ShortBits)sums + pair_bytes(weights, x));
   }
-  static INLINE IntVec widen(IntVec sums) { return (IntVec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+  static INLINE IntVec widen(IntVec sums) { return pair_shorts((Shorts)sums, Shorts{} + 1); }
 };
 
 #elif defined(KVCHAT_X86)
@@ -50,7 +59,7 @@ struct Dot {
   static INLINE int32_t start(int first_total, int second_total) { return -kQ8Offset * (first_total + second_total); }
   static INLINE IntVec q8_weights(IntVec stored) { return stored; }
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
-#if defined(KVCHAT_VARIANT_avx512)
+#if defined(KVCHAT_AVX512)
     return (IntVec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
 #else
     return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)x);

@@ -9,7 +9,11 @@
 
 #include "kernels.h"
 
-#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx_vnni) || defined(KVCHAT_VARIANT_avx512)
+#if defined(KVCHAT_VARIANT_avx512) || defined(KVCHAT_VARIANT_avx512_vnni)
+#define KVCHAT_AVX512
+#endif
+
+#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx_vnni) || defined(KVCHAT_AVX512)
 #define KVCHAT_X86
 #if !defined(__clang__)  // GCC 12 warns about its own AVX-512 header
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -40,7 +44,7 @@ namespace kvchat {
 namespace {
 
 // kAccumulators is how many vectors of sums fit in the registers beside a product's operands.
-#if defined(KVCHAT_VARIANT_avx512)
+#if defined(KVCHAT_AVX512)
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
 #elif defined(KVCHAT_X86)
@@ -76,7 +80,7 @@ INLINE Vec select(IntVec where, Vec yes, Vec no) { return (Vec)((where & (IntVec
 
 INLINE void narrow(float x, F16* to) { to->bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
-#if defined(KVCHAT_VARIANT_avx512)
+#if defined(KVCHAT_AVX512)
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }

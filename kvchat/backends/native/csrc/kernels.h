@@ -126,6 +126,6 @@ struct Kernels {
   int (*find_at_least)(const float* scores, int count, float bound, int32_t* found);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_vnni_kernels, neon_kernels;
 
 }  // namespace kvchat

@@ -16,9 +16,10 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 
 [[maybe_unused]] bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+[[maybe_unused]] bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 
 // Some compilers that can build AVX-VNNI have no name for it in __builtin_cpu_supports.
 [[maybe_unused]] bool has_avx_vnni() {
@@ -45,6 +46,9 @@ bool has_dot_products() {
 
 const std::vector<Variant>& built_variants() {
   static const std::vector<Variant> variants = {
+#if defined(KVCHAT_HAS_avx512_vnni)
+      {avx512_vnni_kernels, has_avx512_vnni()},
+#endif
 #if defined(KVCHAT_HAS_avx512)
       {avx512_kernels, has_avx512()},
 #endif
