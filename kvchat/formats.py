@@ -12,7 +12,7 @@ Without a balance, the levels are the weights. With one, weights = rotate(levels
 x @ weights.T = rotate(x * balance) @ levels.T. Both sides of that product have few outliers.
 
 With 8 bits, the signed codes of each half of a run (see `run_halves`) have a norm of at most 181.
-The AVX2 kernel sums a half's products in 16 bits, and by Cauchy-Schwarz they then fit.
+x86 kernels without VNNI sum a half's products in 16 bits, and by Cauchy-Schwarz they then fit.
 """
 
 import functools

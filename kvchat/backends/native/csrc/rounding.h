@@ -68,7 +68,7 @@ INLINE float largest_safe_code(const Vec* values, int runs, float inverse_top) {
     }
     squared_norms = larger(squared_norms, add_by_sum(squares));
   }
-  // AVX2 saturates the sum of two neighbouring products, whose weights can both be 255.
+  // Without VNNI, x86 saturates the sum of two neighbouring products, whose weights can both be 255.
   const float by_pairs = kMaxCode / largest(pairs);
   const float by_norm = kMaxNorm / __builtin_sqrtf(largest(squared_norms));
   return by_pairs < by_norm ? by_pairs : by_norm;
