@@ -139,9 +139,9 @@ def contention() -> None:
                 loop.kill()
                 loop.wait()
 
-    for busy in (1, 2):
+    for busy, noun in ((1, "process"), (2, "processes")):
         ratio(
-            f"Decode beside {busy} busy processes, q8",
+            f"Decode beside {busy} busy {noun}, q8",
             disturbed,
             lambda: decode_rate(engine, "Write a long story.", 128),
         )
