@@ -32,7 +32,7 @@ neon-check:
 	mkdir -p build
 	$(ARM_CXX) -std=c++17 -O3 -Wall -DKVCHAT_VARIANT=portable -c $(CSRC)/kernels.cpp -o build/arm-portable.o
 	$(ARM_CXX) -std=c++17 -O3 -Wall -static -march=armv8.2-a+dotprod -I$(CSRC) \
-		-DKVCHAT_VARIANT=neon -DKVCHAT_VARIANT_neon $(CSRC)/kernels.cpp $(CSRC)/self_check.cpp tests/kernels/check.cpp \
+		-DKVCHAT_VARIANT=neon -DKVCHAT_VARIANT_neon $(CSRC)/kernels.cpp $(CSRC)/self_check.cpp tests/backends/native/check.cpp \
 		build/arm-portable.o -o build/neon-check
 	$(QEMU) -cpu max build/neon-check
 

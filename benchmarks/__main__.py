@@ -6,7 +6,7 @@ python -m benchmarks [360M|depth|135M|1.7B|transformers|features [NAME ...]]
 import sys
 
 from kvchat.backends.native.backend import NativeBackend
-from kvchat.machine import usable_cores
+from kvchat.system.machine import usable_cores
 
 from . import features, paired
 from .paired import Case

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import kvchat
-from kvchat.compare import Contender, synthetic
+from kvchat.diagnostics.compare import Contender, synthetic
 
 from .running import KVCHAT, header, row, run, smol
 

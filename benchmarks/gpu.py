@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from kvchat.backends.cuda.backend import CudaBackend
-from kvchat.load_weights import load_llama
-from kvchat.registry import parse_strategy
-from kvchat.selfcheck import guard
+from kvchat.cache.registry import parse_strategy
+from kvchat.diagnostics.selfcheck import guard
+from kvchat.models.load_weights import load_llama
 from kvchat_weights import Checkpoint
 from kvchat_weights.config import parse_config
 from kvchat_weights.tensors import parameter_count

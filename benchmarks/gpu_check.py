@@ -1,4 +1,4 @@
-"""Runs tests/cuda and the GPU benchmark from a checkout that need not be installed, and without a network.
+"""Runs tests/backends/cuda and the GPU benchmark from a checkout that need not be installed, and without a network.
 
 Needs torch, triton, transformers and pytest:  python3 benchmarks/gpu_check.py [tests|speed] [more arguments]
 """
@@ -29,7 +29,10 @@ def stand_in_for_an_install(folder: Path) -> dict[str, str]:
 
 
 def main(part: str | None = None, *arguments: str) -> int:
-    commands = {"tests": ["pytest", "--confcutdir", "tests/cuda", "tests/cuda"], "speed": ["benchmarks.gpu"]}
+    commands = {
+        "tests": ["pytest", "--confcutdir", "tests/backends/cuda", "tests/backends/cuda"],
+        "speed": ["benchmarks.gpu"],
+    }
     if part not in (None, *commands):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -13,9 +13,9 @@ from statistics import median
 from typing import NamedTuple
 
 import kvchat
-from kvchat.compare import Contender, synthetic
-from kvchat.machine import usable_cores
-from kvchat.quantization.model import quantized_bytes
+from kvchat.diagnostics.compare import Contender, synthetic
+from kvchat.models.quantization.model import quantized_bytes
+from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 

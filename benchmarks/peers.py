@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
 
-from kvchat.compare import Workload, synthetic
+from kvchat.diagnostics.compare import Workload, synthetic
 from kvchat_weights import open_checkpoint
 
 from .running import processor_facts

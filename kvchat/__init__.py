@@ -7,15 +7,15 @@ print(engine.complete("Why is the sky blue?").text)
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import CacheFullError, KvchatError, ModelError, UsageError
+from kvchat.core.errors import CacheFullError, KvchatError, ModelError, UsageError
 
 if TYPE_CHECKING:
-    from .completion import Completion
-    from .conversation import Conversation
-    from .engine import Engine
-    from .loader import load
-    from .options import Options
-    from .stream import Stream
+    from kvchat.api.completion import Completion
+    from kvchat.api.conversation import Conversation
+    from kvchat.api.engine import Engine
+    from kvchat.api.loader import load
+    from kvchat.api.stream import Stream
+    from kvchat.generation.options import Options
 
 __all__ = [
     "CacheFullError",
@@ -30,10 +30,19 @@ __all__ = [
     "load",
 ]
 
+_HOMES = {
+    "Completion": "kvchat.api.completion",
+    "Conversation": "kvchat.api.conversation",
+    "Engine": "kvchat.api.engine",
+    "Options": "kvchat.generation.options",
+    "Stream": "kvchat.api.stream",
+    "load": "kvchat.api.loader",
+}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Most of these import torch, which `kvchat --help` must not wait for."""
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module 'kvchat' has no attribute {name!r}")
-        return getattr(import_module(f"kvchat.{'loader' if name == 'load' else name.lower()}"), name)
+        return getattr(import_module(_HOMES[name]), name)

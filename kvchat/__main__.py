@@ -1,3 +1,3 @@
-from .cli import main
+from kvchat.cli import main
 
 main()

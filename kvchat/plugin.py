@@ -1,9 +1,9 @@
 """All that a strategy needs. The built-in strategies import nothing else of kvchat."""
 
-from .drawing import bar
-from .errors import UsageError, require_at_least, require_choice
-from .plan import BlockMaskView, BlockRow, MaskMod, MaskView, PagedView, View, as_block_lists, evaluate
-from .strategy import Sequence, SlabStrategy, Span, Strategy, Usage
+from kvchat.cache.drawing import bar
+from kvchat.cache.strategy import Sequence, SlabStrategy, Span, Strategy, Usage
+from kvchat.core.errors import UsageError, require_at_least, require_choice
+from kvchat.core.plan import BlockMaskView, BlockRow, MaskMod, MaskView, PagedView, View, as_block_lists, evaluate
 
 __all__ = [
     "BlockMaskView",

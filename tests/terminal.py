@@ -16,7 +16,9 @@ CTRL_C, CTRL_D, UP, ALT_ENTER = "\x03", "\x04", "\x1b[A", "\x1b\r"
 
 # Each process is forked from one that has already imported torch, which saves seconds a test.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["kvchat.engine", "kvchat.loader", "kvchat.selfcheck", "tests.terminal"])
+_processes.set_forkserver_preload(
+    ["kvchat.api.engine", "kvchat.api.loader", "kvchat.diagnostics.selfcheck", "tests.terminal"]
+)
 
 
 def pasted(text):

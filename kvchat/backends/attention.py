@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..plan import MaskView, PagedView, PartialView, Segment, View
+from kvchat.core.plan import MaskView, PagedView, PartialView, Segment, View
+
 from .torch_cache import CacheLayer
 
 # (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]

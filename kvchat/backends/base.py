@@ -12,11 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvchat.core.packed import Weight
+from kvchat.core.plan import Plan
+from kvchat.system.machine import available_memory
 from kvchat_weights import Config
-
-from ..machine import available_memory
-from ..packed import Weight
-from ..plan import Plan
 
 # Each back end has its own types for these, and nobody else looks inside them.
 Activation = TypeVar("Activation")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..errors import ModelError, UsageError
+from kvchat.core.errors import ModelError, UsageError
+
 from .base import AnyBackend
 from .reference import TorchBackend
 

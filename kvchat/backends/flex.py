@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from ..plan import BlockRow, as_block_lists
+from kvchat.core.plan import BlockRow, as_block_lists
+
 from .attention import Attend
 
 # One cache entry for each shape, dtype and model in the process. Past the limit, torch stops compiling.

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from ..errors import ModelError
-from ..machine import format_bytes
+from kvchat.core.errors import ModelError
+from kvchat.system.machine import format_bytes
 
 HUGE_PAGE = 2 << 20
 

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import Quantized, stack
-from ..packed import Packed, Weight, unpack
-from ..plan import PartialView, Plan, View
+from kvchat.core.formats import Quantized, stack
+from kvchat.core.packed import Packed, Weight, unpack
+from kvchat.core.plan import PartialView, Plan, View
+
 from .attention import Attend, prepare_attention
 from .base import DTYPES, Backend, BackendOps, CacheShape, Forward
 from .memory import explain_out_of_memory

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import quantize_heads
+from kvchat.core.formats import quantize_heads
+
 from .base import KV_STORAGE, Cache, CacheShape
 from .memory import lazy_zeros
 

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 import typer
 
-from ..errors import KvchatError, UsageError
+from kvchat.core.errors import KvchatError, UsageError
+
 from .app import app
 from .output import notice, set_up_output
 from .ranks import among_ranks

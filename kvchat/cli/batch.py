@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError
+from kvchat.core.errors import UsageError
+
 from .inputs import name_of, read_lines
 from .output import notice
 
 if TYPE_CHECKING:
-    from ..prompts import Prompt
+    from kvchat.text.prompts import Prompt
 
 Line = tuple[int, str | UsageError]
 

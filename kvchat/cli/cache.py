@@ -3,9 +3,10 @@
 import shutil
 from typing import Annotated
 
-from ..errors import KvchatError
-from ..machine import format_bytes
-from ..storage import cache_folder, size_of
+from kvchat.core.errors import KvchatError
+from kvchat.system.machine import format_bytes
+from kvchat.system.storage import cache_folder, size_of
+
 from .flags import option
 from .output import write_line
 from .saved_caches import beside_conversations

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import CacheFullError, ModelError, UsageError, require_at_least
+from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_at_least
+
 from .flags import FileFlag, JsonFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, option, strategy_names
 from .inputs import as_text, read_prompt
 from .output import can_redraw, console, notice, write_line
 
 if TYPE_CHECKING:
-    from ..compare import Contender, Result, Workload
-    from ..engine import Engine
+    from kvchat.api.engine import Engine
+    from kvchat.diagnostics.compare import Contender, Result, Workload
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class SyntheticFlags:
         return sorted(set(map(int, self._swept))) if self.sweep else [self.depth or 0]
 
     def workloads(self, engine: "Engine", steps: int) -> list["Workload"]:
-        from ..compare import synthetic
+        from kvchat.diagnostics.compare import synthetic
 
         vocab, own = engine.strategy.model.config.vocab_size, self.prompt_tokens or (16 if self.sweep else 512)
         require_fits(engine, self.depths[-1] + self.shared_prefix + own + steps)
@@ -97,8 +98,9 @@ def compare(
     if not text.strip() and (given or raw or system is not None):
         raise UsageError("The prompt is empty. Give some text, or neither --raw, --system nor a prompt.")
 
-    from ..compare import Contender
-    from ..registry import parse_strategy
+    from kvchat.cache.registry import parse_strategy
+    from kvchat.diagnostics.compare import Contender
+
     from . import tables
 
     chosen = [parse_strategy(each) for each in strategy or working_strategies()]
@@ -124,7 +126,7 @@ def compare(
 
 
 def working_strategies() -> list[str]:
-    from ..registry import parse_strategy
+    from kvchat.cache.registry import parse_strategy
 
     names = []
     for name in strategy_names():
@@ -144,7 +146,7 @@ def require_fits(engine: "Engine", length: int) -> None:
 
 
 def _continued(engine: "Engine", ids: list[int], steps: int) -> "Workload":
-    from ..compare import Workload, greedy_continuation
+    from kvchat.diagnostics.compare import Workload, greedy_continuation
 
     require_fits(engine, len(ids) + steps)
     return Workload([[]], [ids], [greedy_continuation(engine.strategy, ids, steps)])
@@ -153,7 +155,7 @@ def _continued(engine: "Engine", ids: list[int], steps: int) -> "Workload":
 def run_with_progress(contenders: list["Contender"], workloads: list["Workload"], repeats: int) -> list["Result"]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-    from ..compare import compare, rounds
+    from kvchat.diagnostics.compare import compare, rounds
 
     columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     # Redrawn only between runs: a thread that animates it would disturb the timings.

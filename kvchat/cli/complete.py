@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import UsageError, require_at_least
-from ..options import Options
+from kvchat.core.errors import UsageError, require_at_least
+from kvchat.generation.options import Options
+
 from .flags import (
     DraftFlag,
     FileFlag,
@@ -26,8 +27,9 @@ from .progress import with_prefill_progress
 from .saved_caches import PromptCache
 
 if TYPE_CHECKING:
-    from ..engine import Engine
-    from ..stream import Stream
+    from kvchat.api.engine import Engine
+    from kvchat.api.stream import Stream
+
     from .batch import BatchFile
 
 

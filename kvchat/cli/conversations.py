@@ -3,7 +3,8 @@
 from datetime import datetime
 from typing import Annotated
 
-from ..errors import UsageError
+from kvchat.core.errors import UsageError
+
 from . import transcripts
 from .flags import conversation_names, option
 from .output import excerpt, notice, width, write_line

@@ -6,14 +6,15 @@ from importlib.metadata import PackageNotFoundError, version
 
 import typer
 
-from ..errors import KvchatError
-from ..settings import Settings
+from kvchat.api.settings import Settings
+from kvchat.core.errors import KvchatError
+
 from .flags import MachineFlags
 from .output import write_line
 
 
 def _variant_verdicts() -> dict[str, str]:
-    from ..backends.native import _core, variants
+    from kvchat.backends.native import _core, variants
 
     verdicts = {}
     for name, runs_here in _core.variants():
@@ -32,10 +33,10 @@ def doctor(machine: MachineFlags) -> None:
 
     import torch
 
-    from ..backends.choose import choose_backend, cuda_problem, native_problem
-    from ..machine import available_memory, format_bytes, usable_cores
-    from ..registry import parse_strategy, registered
-    from ..selfcheck import TOLERANCES, SelfCheck, largest_error
+    from kvchat.backends.choose import choose_backend, cuda_problem, native_problem
+    from kvchat.cache.registry import parse_strategy, registered
+    from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error
+    from kvchat.system.machine import available_memory, format_bytes, usable_cores
 
     def line(topic: str, text: str) -> None:
         write_line(f"{topic:<18} {text}")

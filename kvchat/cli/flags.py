@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import UsageError
-from ..options import Options
-from ..settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Place, Settings
+from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
+from kvchat.core.errors import UsageError
+from kvchat.core.place import Place
+from kvchat.generation.options import Options
+
 from .inputs import as_text, read_text
 
 if TYPE_CHECKING:
-    from ..engine import Engine
+    from kvchat.api.engine import Engine
 
 
 def option(names: str, metavar: str | None, help: str, **more: Any) -> Any:
@@ -28,7 +30,7 @@ def choice(names: str, choices: tuple[str, ...], help: str) -> Any:
 
 
 def strategy_names() -> list[str]:
-    from ..registry import registered
+    from kvchat.cache.registry import registered
 
     return list(registered())
 
@@ -79,8 +81,9 @@ class ModelFlags(MachineFlags):
 
     def loader(self, strategy: str, sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
-        from ..loader import load_engine
-        from ..registry import entry_named
+        from kvchat.api.loader import load_engine
+        from kvchat.cache.registry import entry_named
+
         from .progress import with_loading_progress
 
         given: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
@@ -95,7 +98,7 @@ class ModelFlags(MachineFlags):
     def follow_unless_first(self) -> None:
         """On any rank but 0, this never returns: the command itself is rank 0's alone."""
         if self.parallel in SPLITS and Place.from_torchrun().rank:
-            from ..loader import follow
+            from kvchat.api.loader import follow
 
             follow(Settings(**{name: value for name, value in asdict(self).items() if "template" not in name}))
 

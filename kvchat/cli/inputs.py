@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import UsageError
+from kvchat.core.errors import UsageError
+
 from .output import notice
 
 MOST_CHARACTERS = 16_000_000  # in a prompt or one line; about four million tokens

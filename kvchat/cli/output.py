@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from ..errors import KvchatError
+from kvchat.core.errors import KvchatError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from ..completion import Completion
+    from kvchat.api.completion import Completion
 
 _ON_TERMINAL = (
     {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from .output import can_redraw, passing_line
 
 if TYPE_CHECKING:
-    from ..engine import Engine
-    from ..stream import Stream
+    from kvchat.api.engine import Engine
+    from kvchat.api.stream import Stream
 
 PATIENCE_S, INTERVAL_S = 0.5, 0.15
 BAR_WIDTH = 20

@@ -5,7 +5,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..settings import Place
+from kvchat.core.place import Place
+
 from .output import label_notices, notice
 
 
@@ -23,7 +24,7 @@ def among_ranks(arguments: list[str]) -> Iterator[None]:
         if rank == place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one in order to save
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    from ..parallel.group import joined
+    from kvchat.parallel.group import joined
 
     with joined():
         yield

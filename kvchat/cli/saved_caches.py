@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..errors import KvchatError, ModelError, UsageError
-from ..machine import format_bytes
-from ..storage import size_of
+from kvchat.core.errors import KvchatError, ModelError, UsageError
+from kvchat.system.machine import format_bytes
+from kvchat.system.storage import size_of
+
 from . import transcripts
 from .output import notice
 
 if TYPE_CHECKING:
-    from ..engine import Engine
-    from ..strategy import Sequence
+    from kvchat.api.engine import Engine
+    from kvchat.cache.strategy import Sequence
 
 BUDGET_VARIABLE, DEFAULT_BUDGET_MB = "KVCHAT_KV_BUDGET_MB", 4000
 
@@ -63,7 +64,7 @@ class PromptCache:
     """A file of the user's choosing, so it is replaced only if it is a cache."""
 
     def __init__(self, path: Path) -> None:
-        from ..snapshot import is_snapshot
+        from kvchat.cache.snapshot import is_snapshot
 
         self._path = Path(os.path.realpath(path))
         try:

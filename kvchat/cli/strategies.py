@@ -3,13 +3,14 @@
 import dataclasses
 import inspect
 
-from ..errors import ModelError
+from kvchat.core.errors import ModelError
+
 from .output import notice, write_line
 
 
 def strategies() -> None:
     """List the cache strategies and their options."""
-    from ..registry import option_types, registered, strategy_class
+    from kvchat.cache.registry import option_types, registered, strategy_class
 
     for name in registered():
         try:

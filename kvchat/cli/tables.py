@@ -8,9 +8,10 @@ from dataclasses import asdict
 from rich import box
 from rich.table import Table
 
-from ..compare import Result, Workload
-from ..machine import format_bytes
-from ..strategy import Strategy
+from kvchat.cache.strategy import Strategy
+from kvchat.diagnostics.compare import Result, Workload
+from kvchat.system.machine import format_bytes
+
 from .output import console, inert, json_number, notice, width, write, write_json, write_line
 
 

@@ -10,9 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..errors import KvchatError, UsageError, suggestion
-from ..options import Options
-from ..storage import data_folder, leftovers, write_atomically
+from kvchat.core.errors import KvchatError, UsageError, suggestion
+from kvchat.generation.options import Options
+from kvchat.system.storage import data_folder, leftovers, write_atomically
 
 VERSION = 1
 _NAME = re.compile(r"\w([\w .-]*[\w-])?")

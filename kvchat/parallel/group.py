@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import ModelError
-from ..interrupts import uninterrupted
-from ..settings import Place
+from kvchat.core.errors import ModelError
+from kvchat.core.place import Place
+from kvchat.system.interrupts import uninterrupted
 
 log = logging.getLogger(__name__)
 

@@ -14,15 +14,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from kvchat.backends.base import AnyBackend, Cache, cache_shape
+from kvchat.core.errors import UsageError
+from kvchat.core.plan import Plan
+from kvchat.models.llama import Llama
+from kvchat.models.load_weights import load_llama
+from kvchat.models.share import Share, cache_parts
+from kvchat.system.machine import format_bytes
 from kvchat_weights import Checkpoint
 
-from ..backends.base import AnyBackend, Cache, cache_shape
-from ..errors import UsageError
-from ..llama import Llama
-from ..load_weights import load_llama
-from ..machine import format_bytes
-from ..plan import Plan
-from ..share import Share, cache_parts
 from . import wire
 from .group import Group, joined
 from .sequence import SequenceShard

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backends.attention import merge_partial
-from ..backends.base import DTYPES, Activation, CacheShape, Matrix, Vector
-from ..llama import Model
-from ..plan import PartialView, Plan, Segment
-from ..share import part
+from kvchat.backends.attention import merge_partial
+from kvchat.backends.base import DTYPES, Activation, CacheShape, Matrix, Vector
+from kvchat.core.plan import PartialView, Plan, Segment
+from kvchat.models.llama import Model
+from kvchat.models.share import part
+
 from .group import Group
 from .shard import Piece, Shard, Wrapped
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.base import DTYPES, Activation, BackendOps, Cache, CacheShape, Matrix, Ops, Vector
-from ..plan import Plan
+from kvchat.backends.base import DTYPES, Activation, BackendOps, Cache, CacheShape, Matrix, Ops, Vector
+from kvchat.core.plan import Plan
+
 from .group import Group
 
 

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.base import Activation, CacheShape, Matrix, Vector
-from ..llama import Model
-from ..plan import Plan
-from ..share import Columns, Share, as_slice, part
+from kvchat.backends.base import Activation, CacheShape, Matrix, Vector
+from kvchat.core.plan import Plan
+from kvchat.models.llama import Model
+from kvchat.models.share import Columns, Share, as_slice, part
+
 from .group import Group
 from .shard import Piece, Shard, Wrapped
 

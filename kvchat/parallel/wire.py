@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..plan import BlockMaskView, BlockRow, MaskView, PagedView, PartialView, Plan, View
+from kvchat.core.plan import BlockMaskView, BlockRow, MaskView, PagedView, PartialView, Plan, View
 
 
 def encode(plan: Plan) -> list[Any]:
@@ -62,7 +62,7 @@ def _encode_row(row: BlockRow) -> list[Any]:
 
 
 def _decode_row(heads: slice, slab: int, block_size: list[int], visible: list[Any], *lists: Any) -> BlockRow:
-    from ..backends.flex import table_mask  # imports torch._dynamo, which takes seconds
+    from kvchat.backends.flex import table_mask  # imports torch._dynamo, which takes seconds
 
     tensors = [_decode_mask(*visible)[None], *(_int32(each) for each in lists if each is not None)]
     own = [each if each.shape[1] == 1 else each[:, heads] for each in tensors]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from kvchat.core.errors import UsageError
 
 SECONDS = 5
 

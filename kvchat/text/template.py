@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kvchat.core.errors import ModelError, UsageError
 from kvchat_weights.files import damaged, read_json, require_content
 
-from ..errors import ModelError, UsageError
 from .sandbox import renderer
 from .tokenizer import Tokenizer, any_of
 

@@ -6,11 +6,11 @@ from unittest.mock import patch
 
 import torch
 
-from kvchat import testing, tiny
 from kvchat.backends.choose import choose_backend
+from kvchat.diagnostics import conformance, tiny
+from kvchat.models.share import Share
 from kvchat.parallel.group import joined
 from kvchat.parallel.roles import Rank, SplitLlama
-from kvchat.share import Share
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from tests.support import random_ids, run_through
 
@@ -33,14 +33,14 @@ def split(checkpoint, backend, calibration):
 with patch.object(tiny, "load_llama", split):
     model = tiny.tiny_model(backend)
 
-with patch.object(testing, "tiny_model", lambda backend: model):
-    for check in [testing.prefill_appends] if name == "cuda" else testing.CHECKS:
+with patch.object(conformance, "tiny_model", lambda backend: model):
+    for check in [conformance.prefill_appends] if name == "cuda" else conformance.CHECKS:
         check(strategy, backend)
 
 if strategy == "block-mask-sliced":
     per_head = BlockMaskSliced(block_size=8, mask_mod=lambda batch, head, query, key: query - key <= 4 * head)
     caches = (per_head.attach(each, 40, 1, "f32") for each in (model, tiny.reference_model()))
-    torch.testing.assert_close(*(run_through(each, random_ids(30, 60), 3) for each in caches), atol=2e-4, rtol=0)
+    torch.conformance.assert_close(*(run_through(each, random_ids(30, 60), 3) for each in caches), atol=2e-4, rtol=0)
 
 gc.collect()
 assert model.describe().endswith("cache 0 B + 0 B + 0 B."), "caches that nobody uses are still held"

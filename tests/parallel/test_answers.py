@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvchat
-from kvchat.share import Share
-from kvchat.tiny import CONFIG
+from kvchat.diagnostics.tiny import CONFIG
+from kvchat.models.share import Share
 from kvchat_weights.config import parse_config
 from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, assert_logprobs_match
 

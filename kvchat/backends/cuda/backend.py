@@ -7,13 +7,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ...errors import UsageError
-from ...plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
-from ..attention import Attend, prepare_attention
-from ..base import FastPath, Forward
-from ..memory import explain_out_of_memory
-from ..reference import Inputs, Linear, TorchBackend
-from ..torch_cache import TorchCache
+from kvchat.backends.attention import Attend, prepare_attention
+from kvchat.backends.base import FastPath, Forward
+from kvchat.backends.memory import explain_out_of_memory
+from kvchat.backends.reference import Inputs, Linear, TorchBackend
+from kvchat.backends.torch_cache import TorchCache
+from kvchat.core.errors import UsageError
+from kvchat.core.plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
+
 from . import decode
 from .flash import PAGE_MULTIPLE, find_flash, flash_accepts, flash_attention
 from .graphs import Graphs

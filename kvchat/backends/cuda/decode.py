@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...plan import BlockMaskView, MaskView, PagedView
-from ..attention import Attend, masked_attention
-from ..torch_cache import CacheLayer
+from kvchat.backends.attention import Attend, masked_attention
+from kvchat.backends.torch_cache import CacheLayer
+from kvchat.core.plan import BlockMaskView, MaskView, PagedView
 
 
 class Staged(NamedTuple):
@@ -78,7 +78,7 @@ def stage_masked(view: MaskView, rows: int, slots: int, dtype: torch.dtype) -> S
 
 
 def stage_block_rows(view: BlockMaskView, rows: int, slots: int, compiled: bool) -> Staged:
-    from ..flex import flex, kernel_inputs, table_mask
+    from kvchat.backends.flex import flex, kernel_inputs, table_mask
 
     capacity, each_row = view.rows[0].mask.seq_lengths[1], [kernel_inputs(row, True) for row in view.rows]
     per_row, block_size = [torch.cat(same) for same in zip(*(tensors for tensors, _ in each_row))], each_row[0][1]

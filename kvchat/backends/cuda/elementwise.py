@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..torch_cache import CacheLayer
+from kvchat.backends.torch_cache import CacheLayer
 
 TILE = 2048  # elements for one program; narrow rows share one
 

@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from ..torch_cache import CacheLayer, TorchCache
+from kvchat.backends.torch_cache import CacheLayer, TorchCache
 
 PAGE_MULTIPLE = 256
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...plan import Plan
-from ..reference import Inputs
+from kvchat.backends.reference import Inputs
+from kvchat.core.plan import Plan
+
 from .decode import Staged
 
 

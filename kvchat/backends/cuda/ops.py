@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from ...formats import Quantized
-from ..reference import Inputs, Linear, Part, TorchOps
-from ..torch_cache import TorchCache
+from kvchat.backends.reference import Inputs, Linear, Part, TorchOps
+from kvchat.backends.torch_cache import TorchCache
+from kvchat.core.formats import Quantized
+
 from . import elementwise, quantized
 
 

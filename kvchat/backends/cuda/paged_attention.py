@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..torch_cache import CacheLayer
+from kvchat.backends.torch_cache import CacheLayer
 
 PROGRAMS_WANTED = 256  # about two for each multiprocessor of a large GPU
 MOST_SPLITS = 32

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import RUN, Quantized, hadamard
+from kvchat.core.formats import RUN, Quantized, hadamard
 
 
 @triton.jit(do_not_specialize=["rows"])

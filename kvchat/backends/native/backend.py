@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...packed import Weight
-from ...plan import Plan
-from ..base import Backend, BackendOps, CacheShape, Forward
-from ..memory import Arena
+from kvchat.backends.base import Backend, BackendOps, CacheShape, Forward
+from kvchat.backends.memory import Arena
+from kvchat.core.packed import Weight
+from kvchat.core.plan import Plan
+
 from . import _core
 from ._core import Activation, Vector
 from .cache import NativeCache

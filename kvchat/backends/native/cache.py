@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...formats import quantize_heads
-from ..base import KV_STORAGE, Cache, CacheShape
-from ..memory import lazy_zeros
+from kvchat.backends.base import KV_STORAGE, Cache, CacheShape
+from kvchat.backends.memory import lazy_zeros
+from kvchat.core.formats import quantize_heads
+
 from . import _core
 from ._core import PANEL
 

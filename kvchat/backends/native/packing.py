@@ -5,10 +5,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...formats import pad_to
-from ...packed import Packed, Weight
-from ..base import DTYPES
-from ..memory import Arena
+from kvchat.backends.base import DTYPES
+from kvchat.backends.memory import Arena
+from kvchat.core.formats import pad_to
+from kvchat.core.packed import Packed, Weight
+
 from . import _core
 from ._core import PANEL, Format
 

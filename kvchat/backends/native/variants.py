@@ -3,7 +3,8 @@
 import logging
 import os
 
-from ...errors import UsageError
+from kvchat.core.errors import UsageError
+
 from . import _core
 
 log = logging.getLogger(__name__)

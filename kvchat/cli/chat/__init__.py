@@ -6,10 +6,19 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ...errors import UsageError
-from ..flags import DraftFlag, JsonFlag, ModelFlags, ReplyFlags, StrategyFlag, SystemFlag, conversation_names, option
-from ..inputs import as_text
-from ..output import notice
+from kvchat.cli.flags import (
+    DraftFlag,
+    JsonFlag,
+    ModelFlags,
+    ReplyFlags,
+    StrategyFlag,
+    SystemFlag,
+    conversation_names,
+    option,
+)
+from kvchat.cli.inputs import as_text
+from kvchat.cli.output import notice
+from kvchat.core.errors import UsageError
 
 LATEST = "\0"  # which no real argument can be
 
@@ -51,7 +60,8 @@ def chat(
       kvchat chat --resume trip -s static-masked
       printf 'Name a river.\\nHow long is it?\\n' | kvchat chat --no-save --json
     """
-    from ..transcripts import latest_name
+    from kvchat.cli.transcripts import latest_name
+
     from .display import choose_display
     from .loading import Loading
     from .loop import run_chat

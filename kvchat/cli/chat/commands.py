@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ...errors import UsageError, suggestion
-from .. import transcripts
-from ..conversations import listing
-from ..flags import strategy_names
-from ..output import aside, excerpt, notice, width
+from kvchat.cli import transcripts
+from kvchat.cli.conversations import listing
+from kvchat.cli.flags import strategy_names
+from kvchat.cli.output import aside, excerpt, notice, width
+from kvchat.core.errors import UsageError, suggestion
+
 from . import files, reports, settings
 from .session import Session
 

@@ -4,13 +4,13 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..output import aside, can_redraw, report_limit, write, write_completion, write_line
-from ..progress import with_prefill_progress
+from kvchat.cli.output import aside, can_redraw, report_limit, write, write_completion, write_line
+from kvchat.cli.progress import with_prefill_progress
 
 if TYPE_CHECKING:
-    from ...completion import Completion
-    from ...engine import Engine
-    from ...stream import Stream
+    from kvchat.api.completion import Completion
+    from kvchat.api.engine import Engine
+    from kvchat.api.stream import Stream
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.styles import Style
 
-from ...storage import data_folder
-from ..output import notice
-from ..progress import loading_status
+from kvchat.cli.output import notice
+from kvchat.cli.progress import loading_status
+from kvchat.system.storage import data_folder
+
 from .commands import COMMANDS
 from .loading import Loading
 

@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...errors import CacheFullError, UsageError
-from ..inputs import read_text
-from ..output import inert
-from ..transcripts import Transcript
+from kvchat.cli.inputs import read_text
+from kvchat.cli.output import inert
+from kvchat.cli.transcripts import Transcript
+from kvchat.core.errors import CacheFullError, UsageError
 
 if TYPE_CHECKING:
-    from ...engine import Engine
+    from kvchat.api.engine import Engine
 
 
 def typed_path(text: str) -> Path:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..output import is_dumb
+from kvchat.cli.output import is_dumb
 
 _MARK_PASTES = b"\x1b[?2004h"
 _PASTE_GAP_S = 0.03

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..progress import activity, loading_status
+from kvchat.cli.progress import activity, loading_status
 
 if TYPE_CHECKING:
-    from ...engine import Engine
+    from kvchat.api.engine import Engine
 
 
 class Loading:

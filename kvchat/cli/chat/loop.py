@@ -10,9 +10,10 @@ from pathlib import Path
 
 import typer
 
-from ...errors import KvchatError, ModelError, UsageError
-from ..inputs import as_text, read_lines
-from ..output import aside, is_dumb, notice
+from kvchat.cli.inputs import as_text, read_lines
+from kvchat.cli.output import aside, is_dumb, notice
+from kvchat.core.errors import KvchatError, ModelError, UsageError
+
 from .commands import EndOfChat, recap, run_line
 from .keyboard import kept_through_suspension, keys_held_back, read_plainly
 from .session import Session

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from ..output import inert
+from kvchat.cli.output import inert
+
 from .styling import Highlighter, inline, table_rows
 
 _FENCE = re.compile(r"(?P<indent> *(?:[-*+] +|\d{1,9}[.)] +)?)(?P<marker>`{3,}(?=[^`]*$)|~{3,}) *(?P<language>.*)")

@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from ...errors import KvchatError
-from .. import transcripts
-from ..output import notice
-from ..transcripts import Claim, InUseError, Transcript
+from kvchat.cli import transcripts
+from kvchat.cli.output import notice
+from kvchat.cli.transcripts import Claim, InUseError, Transcript
+from kvchat.core.errors import KvchatError
 
 
 class Record:

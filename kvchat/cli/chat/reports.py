@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from ...errors import UsageError
-from ...machine import format_bytes
-from ..compare import run_with_progress, working_strategies
-from ..output import notice, width
+from kvchat.cli.compare import run_with_progress, working_strategies
+from kvchat.cli.output import notice, width
+from kvchat.core.errors import UsageError
+from kvchat.system.machine import format_bytes
+
 from .display import decode_rate
 from .session import Session
 
 if TYPE_CHECKING:
-    from ...strategy import Strategy
+    from kvchat.cache.strategy import Strategy
 
 MOST_COMPARED_STEPS = 64
 
@@ -49,10 +50,10 @@ def comparison(session: Session) -> None:
     session.turns_so_far("compare")
     conversation, engine = session.conversation, session.engine
 
-    from ... import snapshot
-    from ...compare import Contender, Workload
-    from ...strategy import common_prefix
-    from ..tables import report
+    from kvchat.cache import snapshot
+    from kvchat.cache.strategy import common_prefix
+    from kvchat.cli.tables import report
+    from kvchat.diagnostics.compare import Contender, Workload
 
     before, question, reply = conversation._last_turn()
     live, held = engine.strategy, conversation._sequence

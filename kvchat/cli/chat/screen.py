@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from ...interrupts import uninterrupted
-from ..output import console, write_unchecked
+from kvchat.cli.output import console, write_unchecked
+from kvchat.system.interrupts import uninterrupted
+
 from .keyboard import resumed
 from .markdown import MarkdownStream
 

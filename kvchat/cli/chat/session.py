@@ -7,21 +7,22 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...errors import UsageError
-from ...interrupts import uninterrupted
-from ...options import Options
-from .. import saved_caches, transcripts
-from ..output import aside, notice
-from ..transcripts import Transcript
+from kvchat.cli import saved_caches, transcripts
+from kvchat.cli.output import aside, notice
+from kvchat.cli.transcripts import Transcript
+from kvchat.core.errors import UsageError
+from kvchat.generation.options import Options
+from kvchat.system.interrupts import uninterrupted
+
 from .display import Display
 from .loading import Loading
 from .record import Record
 
 if TYPE_CHECKING:
-    from ...completion import Completion
-    from ...conversation import Conversation, Messages
-    from ...engine import Engine
-    from ...strategy import Sequence
+    from kvchat.api.completion import Completion
+    from kvchat.api.conversation import Conversation, Messages
+    from kvchat.api.engine import Engine
+    from kvchat.cache.strategy import Sequence
 
 
 class Session:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...errors import UsageError, suggestion
-from ...options import Options
+from kvchat.core.errors import UsageError, suggestion
+from kvchat.generation.options import Options
 
 
 def _stops(text: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""What users call: load a model, then complete, stream and converse."""

@@ -1,0 +1,53 @@
+"""What load() can be told, checked as far as it can be without torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kvchat.core.errors import UsageError, require_at_least, require_choice
+from kvchat.core.place import Place
+
+if TYPE_CHECKING:
+    from kvchat.cache.strategy import Strategy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+BACKENDS = ("auto", "native", "cuda", "torch")
+QUANTIZATIONS = ("none", "q8", "q4")
+KV_DTYPES = ("auto", "f32", "f16", "bf16", "q8")
+SPLITS = ("tensor", "sequence")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | os.PathLike[str] = DEFAULT_MODEL
+    strategy: "str | Strategy" = "paged"
+    backend: str = "auto"
+    device: str | None = None
+    quantize: str = "none"
+    kv_dtype: str = "auto"
+    context: int | None = None
+    max_batch: int | None = None
+    threads: int | None = None
+    draft: str = "none"
+    chat_template: str | None = None
+    template_variables: Mapping[str, Any] | None = None
+    parallel: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("backend", BACKENDS), ("quantize", QUANTIZATIONS), ("kv_dtype", KV_DTYPES)):
+            require_choice(name.replace("_", "-"), getattr(self, name), choices)
+        for name, least in (("context", 2), ("max_batch", 1), ("threads", 1)):
+            require_at_least(name.replace("_", "-"), getattr(self, name), least)
+        if (self.threads or 0) > 1024:
+            raise UsageError(f"threads must be at most 1024; got {self.threads}.")
+        if self.chat_template == "":
+            raise UsageError("The chat template is empty. Give one with Jinja text in it.")
+        if self.parallel is not None:
+            require_choice("parallel", self.parallel, SPLITS)
+        if self.device and ":" in self.device and self.place.local_ranks > 1:
+            raise UsageError("Each rank takes the GPU of its own number. Choose them with CUDA_VISIBLE_DEVICES.")
+
+    @property
+    def place(self) -> Place:
+        return Place.from_torchrun() if self.parallel else Place()

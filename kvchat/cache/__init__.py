@@ -1,0 +1,1 @@
+"""The KV cache: what a strategy is, and how its calls become passes."""

@@ -1,0 +1,1 @@
+"""The contracts between the layers: plans, weight formats and errors."""

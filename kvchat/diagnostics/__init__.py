@@ -1,0 +1,1 @@
+"""Comparing strategies, and checking strategies and kernels."""

@@ -1,0 +1,52 @@
+"""A tiny random model in awkward shapes, with every optional feature. For conformance and self-checks."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from kvchat.backends.base import AnyBackend
+from kvchat.backends.reference import TorchBackend
+from kvchat.models.llama import Model
+from kvchat.models.load_weights import load_llama
+from kvchat_weights import open_checkpoint
+from kvchat_weights.config import parse_config
+from kvchat_weights.tensors import EMBEDDING, expected_shapes
+
+POISON = 66  # the last token, whose embedding is NaN
+CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": POISON + 1,
+    "hidden_size": 44,
+    "intermediate_size": 75,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "attention_bias": True,
+    "use_sliding_window": True,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+
+
+def tiny_model(backend: AnyBackend, **changes: object) -> Model:
+    generator, tensors, config = torch.Generator().manual_seed(0), {}, CONFIG | changes
+    for name, shape in expected_shapes(parse_config(config, "the tiny model")).items():
+        noise = torch.randn(shape, generator=generator)
+        tensors[name] = (1 + noise / 4 if "norm" in name else noise * 1.5 / shape[-1] ** 0.5).bfloat16()
+    tensors[EMBEDDING][POISON] = torch.nan
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(tensors, Path(folder, "model.safetensors"))
+        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "tokenizer.json").touch()  # never read
+        return load_llama(open_checkpoint(folder), backend, calibration=list(range(POISON)))
+
+
+def reference_model(quantize: str = "none", **changes: object) -> Model:
+    """The same model in plain torch, on the CPU."""
+    backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
+    backend.quantize = quantize
+    return tiny_model(backend, **changes)

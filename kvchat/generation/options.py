@@ -1,0 +1,61 @@
+"""How a reply is sampled and when it ends. Checked at once, before any model is loaded."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvchat.core.errors import ModelError, UsageError, require_at_least
+
+SAMPLING_DEFAULTS: dict[str, Any] = {
+    "temperature": 0.6,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.05,
+    "repetition_penalty": 1.0,
+}
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("0 or more", lambda value: 0 <= value < math.inf),
+    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("from 0.01 to 100", lambda value: 0.01 <= value <= 100),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A sampling option left at None comes from the checkpoint's generation_config.json, or else from kvchat."""
+
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 is off
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None  # None: to EOS or the context's end; 256 for a raw prompt
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (expected, allows) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and allows(value)):
+                raise UsageError(f"{name.replace('_', '-')} must be {expected}; got {value!r}.")
+        require_at_least("top-k", self.top_k, 0)
+        require_at_least("seed", self.seed, 0)
+        require_at_least("max-tokens", self.max_tokens, 1)
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise UsageError("A stop string cannot be empty. Give it some text, or drop it.")
+
+    def with_defaults(self, generation: Mapping[str, Any]) -> "Options":
+        published = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            published["temperature"] = 0
+        if published.get("top_k") == -1:  # vLLM's spelling of "off"
+            published["top_k"] = 0
+        unset = {name: value for name, value in (SAMPLING_DEFAULTS | published).items() if getattr(self, name) is None}
+        try:
+            return replace(self, **unset)
+        except UsageError as error:
+            raise ModelError(f"In generation_config.json, {error} Correct it, or set that option yourself.") from error

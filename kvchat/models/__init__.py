@@ -1,0 +1,1 @@
+"""The forward pass, and building it from a checkpoint."""

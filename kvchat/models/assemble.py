@@ -1,0 +1,78 @@
+"""Says which of a checkpoint's tensors make each part of the model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kvchat.backends.base import Backend, Matrix, Vector
+from kvchat_weights import Checkpoint
+from kvchat_weights.tensors import EMBEDDING, HEAD
+
+from .llama import Layer, Llama
+from .share import Columns, Share, as_slice, scaled
+
+
+class Slice(NamedTuple):
+    """What one rank holds of a matrix."""
+
+    name: str
+    rows: range
+    columns: range
+    is_summed: bool = False  # over ranks, each of which has some of its inputs
+
+    @property
+    def weight(self) -> str:
+        return f"{self.name}.weight"
+
+    @property
+    def bias(self) -> str:
+        return f"{self.name}.bias"
+
+    @property
+    def is_in_a_layer(self) -> bool:
+        return ".layers." in self.name
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    backend: Backend[Matrix, Vector, Any],
+    make_matrix: Callable[[list[Slice], bool], Matrix],
+    share: Share | None = None,
+) -> Llama[Matrix, Vector]:
+    """`make_matrix` is given the slices that read one input, and whether they are a gate and an up projection."""
+    config = checkpoint.config
+    own = share or Share(config)
+    quantized = backend.quantize != "none"
+    hidden = range(config.hidden_size)
+    queries = scaled(own.heads, config.head_dim)
+    keys = scaled(own.kv_heads, config.head_dim)
+
+    def vector(name: str) -> Vector:
+        return backend.pack_vector(checkpoint.tensors.read(f"{name}.weight").float().clone())
+
+    def from_hidden(outputs: dict[str, range], gated: bool = False) -> Matrix:
+        return make_matrix([Slice(name, rows, hidden) for name, rows in outputs.items()], gated)
+
+    def to_hidden(name: str, inputs: Columns) -> Matrix:
+        return make_matrix([Slice(name, hidden, inputs.held, is_summed=True)], False)
+
+    def layer(name: str) -> Layer[Matrix, Vector]:
+        attention = f"{name}.self_attn"
+        mlp = f"{name}.mlp"
+        return Layer(
+            attention_norm=vector(f"{name}.input_layernorm"),
+            qkv=from_hidden({f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}),
+            qk_norms=(vector(f"{attention}.q_norm"), vector(f"{attention}.k_norm")) if config.qk_norm else None,
+            attention_out=to_hidden(f"{attention}.o_proj", own.attention_inputs(quantized)),
+            mlp_norm=vector(f"{name}.post_attention_layernorm"),
+            gate_up=from_hidden({f"{mlp}.gate_proj": own.inner, f"{mlp}.up_proj": own.inner}, gated=True),
+            down=to_hidden(f"{mlp}.down_proj", own.down_inputs(quantized)),
+        )
+
+    # The largest matrices go first, while there is room for a source beside its packed form.
+    embedding = from_hidden({EMBEDDING.removesuffix(".weight"): own.vocab})
+    # Quantised weights are made for the whole model, so there the whole head decides.
+    tied = checkpoint.tensors.head_is_embedding(slice(None) if quantized else as_slice(own.vocab))
+    head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): own.vocab})
+    layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
+    frequencies = backend.pack_vector(config.rope.frequencies(config.head_dim))
+    return Llama(config, backend, embedding, frequencies, layers, vector("model.norm"), head)

@@ -1,0 +1,47 @@
+"""Hands a checkpoint's weights to a back end, one matrix at a time, exact or quantised."""
+
+from collections import Counter
+
+import torch
+
+from kvchat.backends.base import AnyCache, Backend, Matrix, Vector
+from kvchat.core.packed import Weight, select
+from kvchat_weights import Checkpoint
+
+from .assemble import Slice, assemble
+from .llama import Llama
+from .quantization.model import QuantizedWeights
+from .share import Share, as_slice
+
+
+def load_llama(
+    checkpoint: Checkpoint,
+    backend: Backend[Matrix, Vector, AnyCache],
+    share: Share | None = None,
+    read: Counter[str] | None = None,
+    calibration: list[int] | None = None,
+) -> Llama[Matrix, Vector]:
+    """`read` counts the matrices' bytes. `calibration` is for a checkpoint without a tokenizer."""
+    tensors = checkpoint.tensors
+    is_first_rank = share is None or share.rank == 0
+    quantized = None
+    if backend.quantize != "none":
+        threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
+        quantized = QuantizedWeights(checkpoint, backend.quantize, threads, calibration)
+
+    def weight(part: Slice) -> Weight:
+        if quantized:
+            return select(quantized.take(part.weight), part.rows, part.columns)
+        return tensors.read(part.weight, as_slice(part.rows), as_slice(part.columns))
+
+    def has_bias(part: Slice) -> bool:
+        return part.bias in tensors and (is_first_rank or not part.is_summed)  # it must count once in a sum
+
+    def matrix(parts: list[Slice], gated: bool) -> Matrix:
+        weights = [weight(part) for part in parts]
+        biases = [tensors.read(part.bias, as_slice(part.rows)).float() for part in parts if has_bias(part)]
+        if read is not None:
+            read["layers" if parts[0].is_in_a_layer else "embeddings"] += sum(each.nbytes for each in weights)
+        return backend.pack_matrix(weights, torch.cat(biases) if biases else None, gated)
+
+    return assemble(checkpoint, backend, matrix, share)

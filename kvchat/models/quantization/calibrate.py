@@ -1,0 +1,81 @@
+"""Measures what each matrix reads, in one exact pass over a short text.
+
+It is llama.py's own pass, in plain torch. Each matrix is read when its turn comes and then dropped,
+so the exact model is never in memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import resources
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvchat.backends.base import cache_shape
+from kvchat.backends.reference import Inputs, TorchBackend, TorchOps
+from kvchat.backends.torch_cache import TorchCache
+from kvchat.core.plan import whole_text_plan
+from kvchat.models.assemble import Slice, assemble
+from kvchat.text.tokenizer import load_tokenizer
+from kvchat_weights import Checkpoint
+
+MAX_TOKENS = 1024
+_ROWS_AT_A_TIME = 1024  # of a matrix, in float32
+
+# Is given the names of the matrices that read one input, and that input's mean square for each column.
+Observer = Callable[[list[str], Tensor], None]
+
+
+def calibration_tokens(checkpoint: Checkpoint) -> list[int]:
+    text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
+    tokens = load_tokenizer(checkpoint.folder, checkpoint.config.family).encode_raw(text)
+    known = [token for token in tokens if token < checkpoint.config.vocab_size]
+    return known[: min(MAX_TOKENS, checkpoint.config.max_context)] or [0]
+
+
+class _MeasuringOps(TorchOps):
+    """A matrix is only the list of its slices. All layers take turns in a cache of one."""
+
+    def __init__(self, inputs: Inputs, cache: TorchCache, checkpoint: Checkpoint, observe: Observer) -> None:
+        super().__init__(inputs, cache, torch.float32)
+        self._tensors = checkpoint.tensors
+        self._observe = observe
+
+    def embed(self, table: Any) -> Tensor:
+        return self._tensors.read(table[0].weight)[self.tokens].float()
+
+    def linear(self, x: Tensor, matrix: Any, residual: Tensor | None = None) -> Tensor:
+        power = x.square().nan_to_num_(0, 0).mean(0)
+        self._observe([part.weight for part in matrix], power)
+        if not matrix[0].is_in_a_layer:
+            return x[:0]  # nothing reads the logits
+        product = torch.cat([self._product(x, part) for part in matrix], dim=1)
+        return product if residual is None else residual + product
+
+    def _product(self, x: Tensor, part: Slice) -> Tensor:
+        pieces = self._tensors.read(part.weight).split(_ROWS_AT_A_TIME)
+        product = torch.cat([F.linear(x, rows.float()) for rows in pieces], dim=1)
+        if part.bias in self._tensors:
+            product += self._tensors.read(part.bias)
+        return product
+
+    def rotate_and_store(
+        self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
+    ) -> Tensor:
+        return super().rotate_and_store(qkv, angles, 0, norms, eps)
+
+    def attend(self, q: Tensor, layer: int, window: int | None) -> Tensor:
+        return super().attend(q, 0, window)
+
+
+def calibrate(checkpoint: Checkpoint, tokens: list[int], observe: Observer) -> None:
+    """Calls `observe` for each product of the forward pass, in order."""
+    backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
+    slices: Callable[[list[Slice], bool], Any] = lambda parts, gated: parts  # noqa: E731
+    model = assemble(checkpoint, backend, slices)
+    shape = replace(cache_shape(checkpoint.config, backend, "f32"), layers=1)
+    cache = backend.allocate(shape, len(tokens))
+    inputs = backend.inputs(whole_text_plan(model.windows, tokens, outputs=len(tokens)), cache)
+    model.forward(_MeasuringOps(inputs, cache, checkpoint, observe))

@@ -1,0 +1,113 @@
+"""A whole model's quantised weights: which format each matrix gets, and making those that are not stored yet."""
+
+import logging
+import math
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from kvchat.core.formats import Q4, Q8, Q8_FINE, Format
+from kvchat.core.packed import Packed, pack
+from kvchat.system.machine import return_freed_memory
+from kvchat_weights import Checkpoint, Config
+from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
+
+from .calibrate import calibrate, calibration_tokens
+from .encode import choose_balance, quantize, torch_threads
+from .store import WeightStore
+
+log = logging.getLogger(__name__)
+progress_log = logging.getLogger("kvchat.progress")  # its records carry `progress`: a fraction, or None at the end
+
+
+def format_of(name: str, quantization: str) -> Format:
+    if name in (EMBEDDING, HEAD):  # its errors go straight into the logits, and a prefill uses it for one token only
+        return Q8_FINE
+    if name.endswith(("k_proj.weight", "v_proj.weight")):  # at 4 bits they cost more accuracy than they save memory
+        return Q8
+    return Q8 if quantization == "q8" else Q4
+
+
+def _matrix_sizes(config: Config, tied: bool) -> dict[str, int]:
+    sizes = {name: math.prod(shape) for name, shape in expected_shapes(config).items() if len(shape) == 2}
+    if tied:
+        del sizes[HEAD]
+    return sizes
+
+
+def quantized_bytes(config: Config, quantization: str) -> float:
+    sizes = _matrix_sizes(config, config.tied)
+    return sum(size * format_of(name, quantization).bytes_per_weight for name, size in sizes.items())
+
+
+class QuantizedWeights:
+    """Hands out each matrix once. The first one that is not stored has all missing ones made."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        quantization: str,
+        threads: int,
+        calibration: list[int] | None = None,
+    ) -> None:
+        """Weights that are made with another `calibration` than the usual text's tokens are not stored."""
+        self._checkpoint = checkpoint
+        self._quantization = quantization
+        self._threads = threads
+        self._calibration = calibration
+        self._store = None if calibration else WeightStore(checkpoint)
+        self._unstored: dict[str, Packed] = {}
+        self._taken: set[str] = set()
+
+    def take(self, name: str) -> Packed:
+        while (matrix := self._unstored.pop(name, None) or self._read(name)) is None:
+            with self._store.locked() if self._store else nullcontext(), torch_threads(self._threads):
+                self._make_missing()
+            return_freed_memory()
+        if self._unstored:  # the back end has copied those that it took before
+            return_freed_memory()
+        self._taken.add(name)
+        return matrix
+
+    def _read(self, name: str) -> Packed | None:
+        return self._store.read(name, format_of(name, self._quantization)) if self._store else None
+
+    def _make_missing(self) -> None:
+        tensors = self._checkpoint.tensors
+        tied = tensors.head_is_embedding()
+        sizes = _matrix_sizes(self._checkpoint.config, tied)
+        missing = {name for name in sizes.keys() - self._taken - self._unstored.keys() if not self._read(name)}
+        if not missing:  # another process has made them meanwhile
+            return
+        if self._store:
+            log.warning("Quantising the weights. Later runs read the result from %s.", self._store.folder.parent)
+            self._store.remove_outdated()
+        total = sum(sizes.values())
+        done = 0
+
+        def observe(names: list[str], input_power: Tensor) -> None:
+            nonlocal done
+            if names == [HEAD] and tied:
+                names = [EMBEDDING]
+            progress_log.info("quantising the weights", extra={"progress": done / total})
+            self._make(names, missing, input_power)
+            done += sum(sizes[name] for name in names)
+
+        try:
+            if not tied:  # a table that is only looked up has no input
+                observe([EMBEDDING], torch.ones(self._checkpoint.config.hidden_size))
+            calibrate(self._checkpoint, self._calibration or calibration_tokens(self._checkpoint), observe)
+        finally:
+            progress_log.info("finished quantising", extra={"progress": None})
+
+    def _make(self, names: list[str], missing: set[str], input_power: Tensor) -> None:
+        """These read one input. They share a balance, so that it is rounded once for each format."""
+        if missing.isdisjoint(names):
+            return
+        weights = {name: self._checkpoint.tensors.read(name) for name in names}
+        balance = choose_balance(list(weights.values()), input_power)
+        for name in missing.intersection(names):
+            matrix = pack(quantize(weights[name], format_of(name, self._quantization), balance))
+            if not (self._store and self._store.write(name, matrix)):
+                self._unstored[name] = matrix

@@ -1,0 +1,98 @@
+"""Quantised weights on disk, a file for each matrix. Any back end can use them, and losing them only costs time."""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from kvchat.core.formats import QUANTIZATION_VERSION, Format
+from kvchat.core.packed import Packed
+from kvchat.system.machine import format_bytes
+from kvchat.system.storage import cache_folder, size_of
+from kvchat.system.tensor_file import read_tensors, write_mappable
+from kvchat_weights import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_FOLDER_NAME = re.compile(r".*-[0-9a-f]{16}-v(\d+)")
+
+
+class WeightStore:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._identity = checkpoint.tensors.identity
+        model = re.sub(r"[^\w.-]", "", checkpoint.short_name)
+        self.folder = cache_folder("weights") / f"{model}-{self._identity[:16]}-v{QUANTIZATION_VERSION}"
+        self._writable = True
+
+    def _path(self, name: str, format: Format) -> Path:
+        return self.folder / f"{name}.{format.name}.safetensors"
+
+    def _labels(self, name: str, format: Format) -> dict[str, str]:
+        return {
+            "version": str(QUANTIZATION_VERSION),
+            "weights": self._identity,
+            "name": name,
+            "bits": str(format.bits),
+            "group": str(format.group),
+        }
+
+    def read(self, name: str, format: Format) -> Packed | None:
+        """Mapped from its file. None if that is missing, damaged or not the one that its name says."""
+        tensors, labels = read_tensors(self._path(name, format)) or ({}, {})
+        if not self._labels(name, format).items() <= labels.items():
+            return None
+        balance = tensors.pop("balance", None)
+        return Packed(format, int(labels["outputs"]), int(labels["inputs"]), tensors, balance)
+
+    def write(self, name: str, matrix: Packed) -> bool:
+        """Returns whether it is stored. The first failure gives a notice, and ends the attempts."""
+        tensors = dict(matrix.planes)
+        if matrix.balance is not None:
+            tensors["balance"] = matrix.balance
+        labels = self._labels(name, matrix.format) | {"outputs": str(matrix.outputs), "inputs": str(matrix.inputs)}
+        if not self._writable:
+            return False
+        path = self._path(name, matrix.format)
+        try:
+            write_mappable(path, tensors, labels)
+            if self.read(name, matrix.format) is None:
+                path.unlink()
+                raise OSError(f"{path} cannot be read back")
+        except OSError as error:
+            log.warning("Cannot store the quantised weights (%s), so the next run makes them again.", error)
+            self._writable = False
+        return self._writable
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Of several processes that need the same weights, one makes them while the others wait."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.folder / ".lock")
+        with ExitStack() as stack:
+            with suppress(OSError):  # then writing fails too, and says why
+                self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self.folder.mkdir(mode=0o700, exist_ok=True)
+                try:
+                    stack.enter_context(lock.acquire(blocking=False))
+                except Timeout:
+                    log.warning("Waiting for another process, which is quantising these weights.")
+                    stack.enter_context(lock)
+            yield
+
+    def remove_outdated(self) -> None:
+        """Earlier versions' weights, of any model, and what a killed process left half written. Needs the lock."""
+        freed = 0
+        for folder in self.folder.parent.glob("*"):
+            match = _FOLDER_NAME.fullmatch(folder.name)
+            if match and int(match[1]) < QUANTIZATION_VERSION:
+                before = size_of(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+                freed += before - size_of(folder)
+        if freed:
+            log.warning("Deleted %s of weights that an earlier kvchat had quantised.", format_bytes(freed))
+        for leftover in self.folder.glob(".*.tmp"):
+            with suppress(OSError):
+                leftover.unlink()

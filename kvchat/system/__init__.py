@@ -1,0 +1,1 @@
+"""Memory, cores, signals and files."""

@@ -1,0 +1,171 @@
+"""The kernels against torch, in any shape, and what the bindings refuse."""
+
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvchat.backends.base import DTYPES, CacheShape
+from kvchat.backends.native import _core, variants
+from kvchat.backends.native.backend import NativeBackend
+from kvchat.backends.reference import TorchBackend
+from kvchat.cache.registry import parse_strategy
+from kvchat.core.plan import MaskView, Plan
+from kvchat.diagnostics.recompute import recompute
+from kvchat.diagnostics.tiny import tiny_model
+from tests.support import random_ids, run_through
+
+NATIVE = [NativeBackend(3, name) for name in variants.usable()]
+each_variant = pytest.mark.parametrize("backend", NATIVE, ids=variants.usable())
+
+
+def run_on(backend, x, body):
+    """Feeds the rows of x to body(ops, x)."""
+    table = backend.pack_matrix([x], None, False)
+    rows = list(range(len(x) if torch.is_tensor(x) else x.outputs))
+    run = backend.capture(
+        lambda ops: body(ops, ops.embed(table)), backend.allocate(CacheShape(1, 1, 2, "f32"), len(rows))
+    )
+    return run(Plan(rows, rows, rows, rows, {}))
+
+
+@each_variant
+@given(
+    rows=st.integers(1, 20) | st.just(131),
+    outputs=st.integers(1, 70),
+    inputs=st.integers(1, 70) | st.just(1031),
+    dtype=st.sampled_from(list(DTYPES.values())),
+    kind=st.sampled_from(["plain", "residual", "gated"]),
+)
+def test_products_match_torch(backend, rows, outputs, inputs, dtype, kind):
+    torch.manual_seed(0)
+    outputs = inputs if kind == "residual" else outputs
+    x, parts = torch.randn(rows, inputs), [torch.randn(outputs, inputs).to(dtype) for _ in range(1 + (kind == "gated"))]
+    bias = torch.randn(outputs * len(parts))
+    matrix, expected = backend.pack_matrix(parts, bias, kind == "gated"), F.linear(x, torch.cat(parts).float(), bias)
+    if kind == "gated":
+        actual = run_on(backend, x, lambda ops, x: ops.gated_linear(x, matrix))
+        expected = F.silu(expected[:, :outputs]) * expected[:, outputs:]
+    else:
+        actual = run_on(backend, x, lambda ops, x: ops.linear(x, matrix, x if kind == "residual" else None))
+        expected += x if kind == "residual" else 0
+    torch.testing.assert_close(actual, expected, atol=1e-5 * inputs, rtol=1e-4)
+
+
+@each_variant
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_packing_keeps_every_value(backend, dtype):
+    every_pattern = torch.arange(-(2**15), 2**15).to(torch.int16).view(256, 256)
+    values = torch.randn(256, 256) if dtype == torch.float32 else every_pattern.view(dtype)
+    torch.testing.assert_close(
+        run_on(backend, values, lambda ops, x: x), values.float(), atol=0, rtol=0, equal_nan=True
+    )
+
+
+@each_variant
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cache_rounds_as_torch_does(backend, dtype):
+    qkv = torch.randn(40, 3 * 18) * 10 ** torch.linspace(-9, 5.5, 40)[:, None]
+    table, cache = backend.pack_matrix([qkv], None, False), backend.allocate(CacheShape(1, 1, 18, dtype), 50)
+    rows = list(range(40))
+    run = backend.capture(lambda ops: ops.rotate_and_store(ops.embed(table), None, 0, None, 0), cache)
+    run(Plan(rows, rows, [row + 7 for row in rows], rows, {}))
+    assert cache.read(7, 47).flatten(1).equal(qkv[:, 18:].to(DTYPES[dtype]))
+
+
+@each_variant
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(1, 1, 2), (7, 1, 34), (4, 4, 64), (50, 1, 16), (8, 2, 128)]
+)
+def test_attention_in_any_shape_and_split_along_the_keys(backend, heads, kv_heads, head_dim):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    ids = random_ids(700, vocab=60)
+    expected = recompute(tiny_model(TorchBackend(torch.device("cpu"), 2), **shape), ids, 3).log_softmax(-1)
+    for name in ("paged", "static-masked"):
+        strategy = parse_strategy(name).attach(tiny_model(backend, **shape), 1500, 1, "f32")
+        torch.testing.assert_close(run_through(strategy, ids, 2), expected, atol=3e-4, rtol=0)
+
+
+@given(source=st.integers(0, 300), target=st.integers(0, 300), count=st.integers(0, 300), aligned=st.booleans())
+def test_cache_copies_and_clears_like_an_array(source, target, count, aligned):
+    source, target = (source // 16 * 16, target // 16 * 16) if aligned else (source, target)
+    cache, expected = NATIVE[0].allocate(CacheShape(2, 2, 6, "f32"), 600), torch.randn(600, 2, 2, 2, 6)
+    cache.write(0, expected)
+    cache.copy(source, target, count)
+    expected[target : target + count] = expected[source : source + count].clone()
+    cache.clear(source, source + count // 2)
+    expected[source : source + count // 2] = 0
+    assert cache.read(0, 600).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tokens": [67]}, "token id"),
+        ({"tokens": [-1]}, "token id"),
+        ({"slots": [16]}, "outside the cache"),
+        ({"slots": [-2]}, "outside the cache"),
+        ({"outputs": [1]}, "output row"),
+        ({"view": MaskView([1], [1], torch.ones(1, 16, dtype=torch.bool))}, "outside the cache"),
+        ({"view": MaskView([-1], [1], torch.ones(1, 16, dtype=torch.bool))}, "outside the cache"),
+        ({"view": MaskView([0], [2], torch.ones(2, 16, dtype=torch.bool))}, "more queries"),
+        ({"tokens": [1, 1], "positions": [0, 1], "slots": [0, 1]}, "leaves out"),
+    ],
+)
+def test_a_bad_plan_is_refused_before_any_pointer_is_used(change, message):
+    model = tiny_model(NATIVE[0])
+    cache, forward = model.with_cache(16, "f32")
+    plan = {"tokens": [1], "positions": [0], "slots": [0], "outputs": [0]} | change
+    view = plan.pop("view", MaskView([0], [1], torch.ones(1, 16, dtype=torch.bool)))
+    with pytest.raises(ValueError, match=message):
+        forward(Plan(**plan, views=dict.fromkeys(model.windows, view)))
+    assert not cache.read(0, 16).any()
+
+
+def test_bad_shapes_are_refused_while_recording():
+    backend = NATIVE[0]
+    with pytest.raises(ValueError, match="does not fit its input"):
+        run_on(
+            backend,
+            torch.ones(1, 4),
+            lambda ops, x: ops.linear(x, backend.pack_matrix([torch.ones(4, 5)], None, False)),
+        )
+    with pytest.raises(ValueError, match="do not fit their shape"):
+        _core.Matrix(_core.Format.f32, 16, 2, np.zeros((1, 64), np.uint8))
+    with pytest.raises(ValueError, match="does not fit its shape"):
+        _core.Cache(np.zeros((1, 64), np.uint8), _core.Format.f32, 1, 1, 16)
+
+
+def test_a_replay_releases_the_gil_and_stops_at_ctrl_c():
+    """Left alone this one call would run for minutes, and the timer needs the GIL to end it."""
+    backend = NATIVE[0]
+    matrix, cache = backend.pack_matrix([torch.eye(1024)], None, False), backend.allocate(CacheShape(1, 1, 2, "f32"), 1)
+
+    def endless(ops):
+        x = ops.embed(matrix)
+        for _ in range(3000):
+            x = ops.linear(x, matrix)
+        return ops.rotate_and_store(
+            ops.linear(x, backend.pack_matrix([torch.ones(6, 1024)], None, False)), None, 0, None, 0
+        )
+
+    run, rows = backend.capture(endless, cache), [0] * 4096
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        run(Plan(rows, rows, rows, rows, {}))
+    assert not cache.read(0, 1).any()  # the last operation never ran
+
+
+def test_an_idle_pool_sleeps():
+    recompute(tiny_model(NATIVE[0]), [1] * 100, 1)
+    time.sleep(0.2)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.1  # one spinning thread would add 0.3

@@ -1,0 +1,46 @@
+import pytest
+
+from kvchat.backends.native.backend import NativeBackend
+from kvchat.diagnostics.conformance import CHECKS, random_programs_agree_with_recomputation
+from kvchat_strategies.paged import Paged
+from kvchat_strategies.static_masked import StaticMasked
+from tests.support import BACKENDS, STRATEGIES
+
+VARIANTS = ["static-masked:align=right", "paged:page_size=5", "block-mask-sliced:block_size=12"]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("strategy", STRATEGIES + VARIANTS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_built_in_strategies_conform(backend, strategy, check):
+    check(strategy, backend)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_portable_kernels_conform(check):
+    check("paged:page_size=1", NativeBackend(threads=3, variant="portable"))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES + VARIANTS)
+def test_passes_may_be_cut_anywhere(strategy):
+    backend = NativeBackend(threads=1)
+    backend.chunk = 2
+    random_programs_agree_with_recomputation(strategy, backend)
+
+
+class NeverClears(StaticMasked):
+    def release(self, sequence, start, stop):
+        pass
+
+
+class NeverCopies(Paged):
+    def reserve(self, span):
+        table = self.tables[span.sequence.seat]
+        table += [self.pool.take() for _ in range(self._pages_for(span.stop) - len(table))]
+
+
+@pytest.mark.parametrize("faulty", [NeverClears(), NeverCopies()], ids=str)
+def test_the_suite_catches_faults(faulty):
+    with pytest.raises(AssertionError):
+        for check in CHECKS:
+            check(faulty, "native")

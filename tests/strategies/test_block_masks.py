@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import kvchat
+from kvchat.backends.reference import TorchBackend
+from kvchat.models.load_weights import load_llama
+from kvchat_strategies.block_mask_sliced import BlockMaskSliced
+from kvchat_weights import open_checkpoint
+from tests.support import BACKENDS, oracle_logprobs, random_ids, run_through
+
+REACH = torch.tensor([3, 200, 17, 40, 9, 90])
+QUERY, KEY = torch.arange(300)[:, None], torch.arange(300)
+CAUSAL, AGE = KEY <= QUERY, QUERY - KEY
+CASES = {
+    "window": ({"window": 20}, CAUSAL & (AGE < 20)),
+    "sinks": ({"window": 33, "sinks": 3}, CAUSAL & ((AGE < 33) | (KEY < 3))),
+    "prefix": ({"prefix": 270}, CAUSAL | (KEY < 270)),
+    "per head": ({"mask_mod": lambda b, h, q, k: q - k < REACH[h]}, CAUSAL & (REACH[:, None, None] > AGE)),
+}
+
+
+def attach(tiny, backend, **options):
+    return kvchat.load(tiny, strategy=BlockMaskSliced(**options), backend=backend, kv_dtype="f32", context=333).strategy
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_masks_match_transformers_given_the_same_dense_mask(tiny, backend, case):
+    (options, visible), ids = CASES[case], random_ids(300)
+    expected = oracle_logprobs(tiny, ids, visible.view(-1, 300, 300))[-15:]
+    actual = run_through(attach(tiny, backend, block_size=32, **options), ids, steps=14)
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
+def test_a_prompt_shorter_than_the_prefix_is_refused(tiny):
+    strategy = attach(tiny, "native", prefix=10)
+    with pytest.raises(kvchat.UsageError, match="9 tokens, fewer than prefix=10"):
+        strategy.prefill([strategy.open()], [random_ids(9)])
+
+
+def test_truncating_into_the_prefix_recomputes_it(tiny):
+    strategy, ids = attach(tiny, "native", prefix=10), random_ids(14)
+    strategy.prefill([sequence := strategy.open()], [ids[:6] + [9] * 8])
+    strategy.truncate(sequence, 6)
+    actual = strategy.prefill([sequence], [ids[6:]])[0].log_softmax(-1)
+    expected = oracle_logprobs(tiny, ids, (CAUSAL | (KEY < 10))[None, :14, :14])[-1]
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
+def compiled(tiny, **options):
+    model = load_llama(open_checkpoint(str(tiny)), TorchBackend(torch.device("cpu"), 2, compile_flex=True))
+    return BlockMaskSliced(**options).attach(model, 640, 2, "f32")
+
+
+@pytest.mark.parametrize("kernel", ["native", pytest.param("compiled flex", marks=pytest.mark.slow)])
+def test_skipped_blocks_are_not_read(tiny, kernel):
+    options = {"window": 100, "sinks": 4}
+    engine = kvchat.load(tiny, strategy=BlockMaskSliced(**options), kv_dtype="f32")
+    strategy = engine.strategy if kernel == "native" else compiled(tiny, **options)
+    strategy.prefill([sequence := strategy.open()], [random_ids(500)])
+    expected = strategy.step([strategy.fork(sequence)], [[5]])
+    strategy.cache.write(128, strategy.cache.read(128, 256) * torch.nan)
+    torch.testing.assert_close(strategy.step([sequence], [[5]]), expected)
+
+
+@pytest.mark.slow
+def test_compiled_flex_matches_transformers_and_stays_compiled(tiny):
+    strategy, ids = compiled(tiny), random_ids(300)
+    expected = oracle_logprobs(tiny, ids)
+    run_through(strategy, ids[:10], steps=1)
+    graphs = counters["stats"]["unique_graphs"]
+    for length in [*range(5, 300, 17), 129, 130, 131]:
+        actual = run_through(strategy, ids[:length], steps=2)
+        torch.testing.assert_close(actual, expected[length - 3 : length], atol=3e-4, rtol=0)
+    assert counters["stats"]["unique_graphs"] == graphs > 0
