@@ -14,8 +14,7 @@ import psutil
 
 from tests.terminal import Terminal
 
-from .features import PASSAGE
-from .running import KVCHAT, header, row, smol
+from .running import KVCHAT, PASSAGE, header, row, smol
 
 MODEL = ["-m", smol("360M")]
 
@@ -76,7 +75,8 @@ def markdown() -> None:
     def rate(*flags: str) -> float:
         with start(*MODEL, "--no-save", "--temp", 0, "-n", 1500, "--ignore-eos", *flags) as screen:
             screen.wait_until(lambda: screen.current_line == ">")
-            started, tail = time.perf_counter(), b""
+            started = time.perf_counter()
+            tail = b""
             screen.type("Write a long tutorial on sorting in Python, with headings, lists and code.\r")
             while b"tok/s" not in tail:  # emulating the terminal here would take a core's time from kvchat
                 tail = tail[-20:] + os.read(screen.master, 1 << 16)

@@ -11,8 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from .features import PASSAGE
-from .running import KVCHAT, header, row, run, smol
+from .running import KVCHAT, PASSAGE, header, row, run, smol
 
 
 def command(mode: str | None, ranks: int, *arguments: object) -> list[object]:
@@ -44,13 +43,15 @@ def speed() -> None:
 
 def _watched(arguments: list[object]) -> tuple[int, list[int]]:
     """Bytes over loopback, and the most memory that each rank was seen to have of its own."""
-    before, peaks = psutil.net_io_counters(pernic=True)["lo"].bytes_sent, {}
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with psutil.Popen(list(map(str, arguments)), **quiet) as process:
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    peaks: dict[int, int] = {}
+    quiet = subprocess.DEVNULL
+    with psutil.Popen(list(map(str, arguments)), stdin=quiet, stdout=quiet, stderr=quiet) as process:
         while process.poll() is None:
             with suppress(psutil.Error, KeyError):
                 for each in process.children() if "--parallel" in arguments else [process]:
-                    rank, memory = int(each.environ().get("RANK", 0)), each.memory_info()
+                    rank = int(each.environ().get("RANK", 0))
+                    memory = each.memory_info()
                     peaks[rank] = max(peaks.get(rank, 0), memory.rss - memory.shared)
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.1)
@@ -73,7 +74,17 @@ def traffic() -> None:
 def agreement() -> None:
     """Each context puts a slice boundary at position 310, which decoding crosses."""
     header("Split", "Ranks", "native", "torch")
-    arguments = ["complete", "--raw", PASSAGE, "-m", smol("135M"), "-s", "static-masked", "--kv-dtype", "f32"]
+    arguments: list[object] = [
+        "complete",
+        "--raw",
+        PASSAGE,
+        "-m",
+        smol("135M"),
+        "-s",
+        "static-masked",
+        "--kv-dtype",
+        "f32",
+    ]
     arguments += ["--temp", 0, "-n", 40, "--ignore-eos", "--json"]
     for mode, ranks, context in (("tensor", 2, 620), ("tensor", 3, 465), ("sequence", 2, 620), ("sequence", 3, 465)):
         worst = []

@@ -5,36 +5,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest.mock import patch
 
 import kvchat
-from kvchat.diagnostics.compare import Contender, synthetic
+from kvchat.diagnostics.compare import Contender
+from kvchat.diagnostics.workloads import synthetic
 
-from .running import KVCHAT, header, row, run, smol
-
-PASSAGE = """\
-The old lighthouse at Karn Point was built in 1874, after three ships were lost on the reef in a single winter. \
-Its first keeper, Thomas Weir, lived there with his wife and four children, and kept a diary for thirty years. \
-He wrote about the weather, the passing ships, and the birds that struck the lantern on foggy nights. Supplies came \
-by boat once a month, when the sea allowed it, and the family grew potatoes and cabbages behind a stone wall.
-
-In 1902 the oil lamp was replaced by a vapour burner, and the beam could then be seen from twenty miles away. \
-A fog signal followed in 1911. During both wars the light was dimmed, and soldiers watched the channel from the \
-gallery. Electricity reached the point in 1956, and with it came a telephone and a proper road from the village.
-
-The last keeper left in 1988, when the station was automated. For ten years the cottages stood empty, until a group \
-of neighbours raised the money to repair the roofs and open a small museum. Today visitors can climb the ninety steps, \
-read the pages of the diary, and look out over the reef, where the sea still breaks white on the calmest of days. \
-The museum is open from April to October, and the tea room sells cakes that are made in the village."""
-
-
-def paired(first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> tuple[float, float, float]:
-    each = [(a := first(), b := second(), a / b) for _ in range(pairs)]
-    return tuple(map(statistics.median, zip(*each)))
-
-
-def ratio(what: str, first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> None:
-    a, b, quotient = paired(first, second, pairs)
-    row(what, f"**{quotient:.2f}x** ({a:.1f} against {b:.1f} tok/s)")
+from .running import KVCHAT, PASSAGE, header, paired, ratio, row, run, smol
+from .scheduling import batch_lookup, stall, streams
 
 
 def decode_rate(engine: kvchat.Engine, prompt: str, tokens: int) -> float:
@@ -46,7 +26,8 @@ def batch() -> None:
     engine = kvchat.load(smol("360M"), quantize="q8", max_batch=1)
 
     def total_rate(size: int) -> Callable[[], float]:
-        contender, workload = Contender(engine._attach("paged", size), size), synthetic(30000, 1, 64, 511, size)
+        contender = Contender.beside(engine.strategy, "paged", size)
+        workload = synthetic(30000, 1, 64, 511, size)
         return lambda: 64 * size / contender.run(workload)[1]
 
     ratio("Total decode rate of 8 sequences against 1, q8, depth 512", total_rate(8), total_rate(1), pairs=5)
@@ -61,7 +42,9 @@ def lookup() -> None:
     }
     for what, text in prompts.items():
         ratio(
-            f"`--draft lookup`, {what}", *(lambda e=each, t=text: decode_rate(e, t, 300) for each in (drafting, plain))
+            f"`--draft lookup`, {what}",
+            partial(decode_rate, drafting, text, 300),
+            partial(decode_rate, plain, text, 300),
         )
 
 
@@ -70,7 +53,8 @@ def draft_model() -> None:
     prompt = "Write a Python function that merges two sorted lists, with a docstring and a test."
     ratio(
         "135M drafting for 1.7B, greedy, writing code",
-        *(lambda e=each: decode_rate(e, prompt, 128) for each in (drafting, plain)),
+        partial(decode_rate, drafting, prompt, 128),
+        partial(decode_rate, plain, prompt, 128),
     )
 
 
@@ -81,15 +65,17 @@ def sampling() -> None:
 
 def sampling_share(quantize: str) -> None:
     engine = kvchat.load(smol("360M"), quantize=quantize, max_batch=1)
-    step, stepping = engine.strategy.step, []
+    step = engine.strategy.step
+    stepping = []
 
-    def timed(*arguments: object) -> object:
-        started, logits = time.perf_counter(), step(*arguments)
+    def timed(*arguments: Any) -> object:
+        started = time.perf_counter()
+        logits = step(*arguments)
         stepping.append(time.perf_counter() - started)
         return logits
 
-    engine.strategy.step = timed
-    reply = engine.complete(PASSAGE, kvchat.Options(seed=0, max_tokens=200, ignore_eos=True))
+    with patch.object(engine.strategy, "step", timed):
+        reply = engine.complete(PASSAGE, kvchat.Options(seed=0, max_tokens=200, ignore_eos=True))
     extra = reply.timings.decode_s - sum(stepping)
     row(
         f"Sampling and streaming against a step, `-q {quantize}`",
@@ -102,6 +88,7 @@ def until_output(*command: str) -> float:
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as process:
+        assert process.stdout
         process.stdout.read(1)
         return time.perf_counter() - started
 
@@ -112,7 +99,7 @@ def start_up() -> None:
         command = (*KVCHAT, "complete", "Hello", "-n", "1", "-q", quantize)
         until_output(*command)  # fills the caches
         ours, torch, _ = paired(
-            lambda c=command: until_output(*c), lambda: until_output(sys.executable, "-c", "import torch"), 5
+            partial(until_output, *command), lambda: until_output(sys.executable, "-c", "import torch"), 5
         )
         row(f"Process start to first token, `-q {quantize}`", f"{ours:.2f} s: `import torch` + {ours - torch:.2f} s")
 
@@ -120,7 +107,8 @@ def start_up() -> None:
 def memory() -> None:
     result = run([*KVCHAT, "complete", "--raw", PASSAGE * 4, "-n", 64, "--json"])
     tokens = len(result.objects[0]["prompt_ids"] + result.objects[0]["token_ids"])
-    weights, cache = 723.6e6, tokens * 40960
+    weights = 723.6e6
+    cache = tokens * 40960
     row(
         f"Peak memory, {tokens} tokens",
         f"{result.peak_bytes / 1e6:.0f} MB: weights + cache + {(result.peak_bytes - weights - cache) / 1e6:.0f} MB",
@@ -148,7 +136,7 @@ def contention() -> None:
 
 
 # Memory goes first: a child's peak starts from its parent's size.
-MEASURES = (memory, start_up, batch, lookup, draft_model, sampling, contention)
+MEASURES = (memory, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling, contention)
 
 
 def table(names: list[str]) -> None:

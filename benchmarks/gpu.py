@@ -15,15 +15,23 @@ import transformers
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.selfcheck import guard
+from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import Checkpoint
 from kvchat_weights.config import parse_config
-from kvchat_weights.tensors import parameter_count
+from kvchat_weights.tensors import Tensors, parameter_count
 
 from .running import header, row
 
-FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-FIELDS += ("vocab_size", "tie_word_embeddings")
+FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "tie_word_embeddings",
+)
 SHAPES = {
     "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256, True),
     "Llama-3.1-8B": (4096, 14336, 32, 32, 8, 128256, False),
@@ -37,24 +45,26 @@ PRECISION = "bf16" if ON_GPU and torch.cuda.get_device_capability() >= (8, 0) el
 Feed = Callable[[list[int], int], torch.Tensor]  # (tokens, their first position) -> the last one's logits
 
 
-class TensorsOf:
-    """Stands in for a checkpoint's files."""
+class TensorsOf(Tensors):
+    """Stands in for a checkpoint's files. As a subclass, it is held to their methods by the type checker."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._state, self._tied = model.state_dict(), model.config.tie_word_embeddings
+    def __init__(self, model: transformers.PreTrainedModel) -> None:
+        self._state: dict[str, torch.Tensor] = model.state_dict()
+        self._tied: bool = model.config.tie_word_embeddings
 
     def __contains__(self, name: str) -> bool:
         return name in self._state
 
-    def read(self, name: str, *part: slice) -> torch.Tensor:
+    def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> torch.Tensor:
         return self._state[name]
 
-    def head_is_embedding(self) -> bool:
+    def head_is_embedding(self, rows: slice = slice(None)) -> bool:
         return self._tied
 
 
 def bandwidth() -> float:
-    block, rates = torch.ones(1 << (29 if ON_GPU else 20), device=DEVICE), []
+    block = torch.ones(1 << (29 if ON_GPU else 20), device=DEVICE)
+    rates = []
     for _ in range(11):
         started = time.perf_counter()
         torch.stack([block.sum() for _ in range(10)]).tolist()
@@ -62,21 +72,25 @@ def bandwidth() -> float:
     return statistics.median(rates)
 
 
-def transformers_feed(model: torch.nn.Module) -> Feed:
+def transformers_feed(model: transformers.PreTrainedModel) -> Feed:
     cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT)
     compiled = torch.compile(model.forward, mode="reduce-overhead") if ON_GPU else model.forward
 
     def feed(tokens: list[int], start: int) -> torch.Tensor:
         if start == 0:
             cache.reset()
-        ids, positions = torch.tensor([tokens], device=DEVICE), torch.arange(start, start + len(tokens), device=DEVICE)
+        ids = torch.tensor([tokens], device=DEVICE)
+        positions = torch.arange(start, start + len(tokens), device=DEVICE)
         forward = compiled if start else model.forward
-        return forward(ids, position_ids=positions[None], past_key_values=cache, logits_to_keep=1).logits[0, -1]
+        logits: torch.Tensor = forward(
+            ids, position_ids=positions[None], past_key_values=cache, logits_to_keep=1
+        ).logits
+        return logits[0, -1]
 
     return feed
 
 
-def kvchat_feed(llama: object, name: str) -> Feed:
+def kvchat_feed(llama: Model, name: str) -> Feed:
     strategy = parse_strategy(name).attach(llama, CONTEXT)
     sequence = strategy.open()
 
@@ -92,7 +106,8 @@ def kvchat_feed(llama: object, name: str) -> Feed:
 
 def measure(feed: Feed, ids: list[int]) -> tuple[float, float, torch.Tensor]:
     """Prefill and decode rates, and the steps' logits. Both sides bring each argmax to the host, as a chat must."""
-    prefill, decode = [], []
+    prefill = []
+    decode = []
     for _ in range(5):
         started = time.perf_counter()
         int(feed(ids[:PROMPT], 0).argmax())
@@ -109,7 +124,8 @@ def measure(feed: Feed, ids: list[int]) -> tuple[float, float, torch.Tensor]:
 @torch.no_grad()
 def benchmark(name: str, ceiling: float) -> None:
     settings = dict(zip(FIELDS, SHAPES[name])) | {"max_position_embeddings": 8192}
-    backend, config = CudaBackend(DEVICE, 2, PRECISION), parse_config(settings | {"model_type": "llama"}, name)
+    backend = CudaBackend(DEVICE, 2, PRECISION)
+    config = parse_config(settings | {"model_type": "llama"}, name)
     torch.manual_seed(0)
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**settings), dtype=backend.dtype)

@@ -13,7 +13,8 @@ from statistics import median
 from typing import NamedTuple
 
 import kvchat
-from kvchat.diagnostics.compare import Contender, synthetic
+from kvchat.diagnostics.compare import Contender
+from kvchat.diagnostics.workloads import synthetic
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
@@ -72,6 +73,7 @@ def peer_side(peer: str, case: Case) -> Iterator[Callable[[], Rates]]:
     ):
 
         def next_line() -> str:
+            assert process.stdout
             if line := process.stdout.readline():
                 return line
             log.seek(0)
@@ -79,7 +81,8 @@ def peer_side(peer: str, case: Case) -> Iterator[Callable[[], Rates]]:
 
         def measure() -> Rates:
             print(file=process.stdin, flush=True)
-            return json.loads(next_line())
+            rates: Rates = json.loads(next_line())
+            return rates
 
         next_line()  # it has loaded and warmed up
         yield measure

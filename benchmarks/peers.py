@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
 
-from kvchat.diagnostics.compare import Workload, synthetic
+from kvchat.diagnostics.workloads import Workload, synthetic
 from kvchat_weights import open_checkpoint
 
 from .running import processor_facts
 
-PREFILL, DECODE = 512, 64
+PREFILL = 512
+DECODE = 64
 BUILD_FOLDER = Path(__file__).parent.parent / "build"
 GGUF_FOLDER = BUILD_FOLDER / "gguf"
 IK_LIBRARY_FOLDER = BUILD_FOLDER / "ik_llama.cpp/vendor/ik_llama.cpp/src"  # `make bench` builds it
@@ -50,7 +51,8 @@ def write_f16(model: str, path: Path) -> None:
 
     from kvchat_weights.tensors import HEAD, expected_shapes
 
-    checkpoint, writer = open_checkpoint(model), gguf.GGUFWriter(path, "llama")
+    checkpoint = open_checkpoint(model)
+    writer = gguf.GGUFWriter(path, "llama")
     config = checkpoint.config
     for key, count in {
         "vocab_size": config.vocab_size,
@@ -151,7 +153,8 @@ def transformers_variants(model: str, format: str, context: int, threads: int) -
 
 
 def rates(feed: Feed, workload: Workload) -> tuple[float, float]:
-    depth, started = len(workload.context[0]), time.perf_counter()
+    depth = len(workload.context[0])
+    started = time.perf_counter()
     feed(workload.prompts[0], depth)
     prefilled = time.perf_counter()
     for position, token in enumerate(workload.steps[0], depth + PREFILL):

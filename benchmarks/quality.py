@@ -26,7 +26,8 @@ def main(text: str, size: str = "360M") -> None:
     for quantize, kv_dtype in SETTINGS:
         cache = kvchat.load(smol(size), quantize=quantize, kv_dtype=kv_dtype, max_batch=1).strategy
         q = cache.step([cache.open()], [ids])[0].cpu().log_softmax(-1)
-        kl, top1 = (p.exp() * (p - q)).sum(-1).mean(), (p.argmax(-1) == q.argmax(-1)).float().mean()
+        kl = (p.exp() * (p - q)).sum(-1).mean()
+        top1 = (p.argmax(-1) == q.argmax(-1)).float().mean()
         row(quantize, kv_dtype, f"{kl:.2g}", f"{top1:.1%}")
 
 

@@ -1,17 +1,33 @@
-"""Runs kvchat as a user would, in a process of its own."""
+"""What the benchmarks share: running kvchat as a user would, alternating pairs, and tables."""
 
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 KVCHAT = [sys.executable, "-m", "kvchat"]
+PASSAGE = """\
+The old lighthouse at Karn Point was built in 1874, after three ships were lost on the reef in a single winter. \
+Its first keeper, Thomas Weir, lived there with his wife and four children, and kept a diary for thirty years. \
+He wrote about the weather, the passing ships, and the birds that struck the lantern on foggy nights. Supplies came \
+by boat once a month, when the sea allowed it, and the family grew potatoes and cabbages behind a stone wall.
+
+In 1902 the oil lamp was replaced by a vapour burner, and the beam could then be seen from twenty miles away. \
+A fog signal followed in 1911. During both wars the light was dimmed, and soldiers watched the channel from the \
+gallery. Electricity reached the point in 1956, and with it came a telephone and a proper road from the village.
+
+The last keeper left in 1988, when the station was automated. For ten years the cottages stood empty, until a group \
+of neighbours raised the money to repair the roofs and open a small museum. Today visitors can climb the ninety steps, \
+read the pages of the diary, and look out over the reef, where the sea still breaks white on the calmest of days. \
+The museum is open from April to October, and the tea room sells cakes that are made in the village."""
 
 
 def smol(size: str) -> str:
@@ -44,7 +60,8 @@ def run(command: list[object]) -> Run:
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=err)
         _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - started, status
+        seconds = time.perf_counter() - started
+        process.returncode = status
         out.seek(0)
         err.seek(0)
         if status:
@@ -70,3 +87,15 @@ def header(*cells: str) -> None:
     print()
     row(*cells)
     print("|---" * len(cells) + "|")
+
+
+def paired(first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> tuple[float, float, float]:
+    """The median of each side, and of their ratios."""
+    results = [(first(), second()) for _ in range(pairs)]
+    firsts, seconds = zip(*results)
+    return statistics.median(firsts), statistics.median(seconds), statistics.median(a / b for a, b in results)
+
+
+def ratio(what: str, first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> None:
+    first_rate, second_rate, quotient = paired(first, second, pairs)
+    row(what, f"**{quotient:.2f}x** ({first_rate:.1f} against {second_rate:.1f} tok/s)")

@@ -33,7 +33,7 @@ def window() -> None:
 
 
 def long_batch(context: int = 8192) -> None:
-    """The context bounds the pages that are kept."""
+    """The pool, of `max_batch` contexts, bounds the pages that are kept."""
     runs = []
     for count in (200, 2000):
         with tempfile.TemporaryDirectory() as folder:

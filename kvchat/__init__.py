@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kvchat.api.engine import Engine
     from kvchat.api.loader import load
     from kvchat.api.stream import Stream
+    from kvchat.api.transcript import Transcript
     from kvchat.generation.options import Options
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "ModelError",
     "Options",
     "Stream",
+    "Transcript",
     "UsageError",
     "load",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "Engine": "kvchat.api.engine",
     "Options": "kvchat.generation.options",
     "Stream": "kvchat.api.stream",
+    "Transcript": "kvchat.api.transcript",
     "load": "kvchat.api.loader",
 }
 

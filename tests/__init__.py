@@ -1,5 +1,8 @@
 import os
 
+# Read when torch is imported. Its threads would otherwise spin while they wait, on a core that another worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
 if not torch.cuda.is_available():

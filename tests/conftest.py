@@ -1,6 +1,8 @@
+import gc
 import json
 import os
 import shutil
+import signal
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,10 +13,21 @@ import pytest
 import kvchat
 from kvchat.cli import run
 from tests.support import write_checkpoint, write_parrot
-from tests.terminal import Terminal
+from tests.terminal import Terminal, stop_fork_server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+
+# A shell starts a background job with Ctrl-C ignored, and every process that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch and transformers make millions of objects, which every collection would scan
+
+
+def pytest_sessionfinish():
+    stop_fork_server()
 
 
 @pytest.fixture(autouse=True)

@@ -2,10 +2,11 @@
 
 import codecs
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import re
 import select
+import signal
 import sys
 import termios
 import time
@@ -21,12 +22,18 @@ _processes.set_forkserver_preload(
 )
 
 
+def stop_fork_server():
+    """It would notice the end of this process by itself, but only once all its children have gone."""
+    multiprocessing.forkserver._forkserver._stop()
+
+
 def pasted(text):
     return f"\x1b[200~{text}\x1b[201~"
 
 
 def _run(device, arguments, environment, stdout, launcher):
     os.login_tty(os.open(device, os.O_RDWR))
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup would have it ignored
     if stdout:
         os.dup2(os.open(stdout, os.O_WRONLY | os.O_CREAT), 1)
     if launcher:
@@ -37,8 +44,10 @@ def _run(device, arguments, environment, stdout, launcher):
         os.fdopen(number, mode, encoding="utf-8", closefd=False) for number, mode in enumerate("rww")
     )
     sys.argv[1:] = arguments
+    from kvchat.backends import threads
     from kvchat.cli import main
 
+    threads._IMPORTED_BY = os.getpid()  # the fork server has started no threads
     main()
 
 

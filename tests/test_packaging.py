@@ -32,7 +32,10 @@ def install_and_complete(source, folder, tiny, **environment):
 
 
 def test_a_wheel_built_from_the_sdist_runs(tmp_path, tiny):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    # The tests' own install has compiled every variant, and they all come from the same files.
+    only_portable = " ".join(f"-Dcan_build_{name}=OFF" for name in ("avx2", "avx_vnni", "avx512", "avx512_vnni"))
+    quick_build = {"CMAKE_ARGS": f"{only_portable} -DCMAKE_CXX_FLAGS_RELEASE=-O0"}
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, env=os.environ | quick_build)
     assert install_and_complete(next(tmp_path.glob("*.whl")), tmp_path, tiny)[0] == "native"
     assert not (tmp_path / "site/strategies").exists() and not (tmp_path / "site/weights").exists()
 

@@ -1,103 +1,155 @@
-"""A chat: its whole transcript, and the part of it that fits the context."""
+"""A chat. It holds messages and no sequence: each turn is a request, which finds what is still cached."""
 
-import logging
-from bisect import bisect_left
-from typing import TYPE_CHECKING
+import os
+import zlib
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
 
-from kvchat.cache.strategy import Sequence, common_prefix
-from kvchat.core.errors import CacheFullError, UsageError
+from kvchat.cache.sequence import Sequence
+from kvchat.core.errors import UsageError
 from kvchat.generation.options import Options
+from kvchat.generation.request import Owner
 
 from .completion import Completion
+from .frontend import Frontend
 from .stream import Stream
+from .transcript import Messages, Transcript
+from .window import Window
 
-if TYPE_CHECKING:
-    from .engine import Engine
 
-log = logging.getLogger(__name__)
-
-Messages = list[dict[str, str]]
+class _Engine(Protocol):
+    _frontend: Frontend
 
 
 class Conversation:
     """Made by Engine.converse(). Each turn computes only the tokens that the cache does not hold.
 
     `system` and `messages` may be edited between turns: the cache rolls back to what still matches.
+    A turn without options takes the transcript's settings.
     """
 
-    def __init__(self, engine: "Engine", system: str | None = None) -> None:
-        self.system = system
-        self.messages: Messages = []  # user and assistant, in turn
-        self._engine = engine
-        self._hidden = 0  # how many first messages the model no longer sees
-        self._sequence: Sequence | None = None
+    def __init__(self, engine: _Engine, system: str | None = None, *, transcript: Transcript | None = None) -> None:
+        self._frontend = engine._frontend  # noqa: SLF001 (the engine's other half, which users have no need of)
+        self._frontend.prompter.require_template()
+        self._transcript = transcript or Transcript()
+        if system is not None:
+            self._transcript.system = system
+        self._window = Window(self._frontend.prompter, self._transcript)
+        self._owner = Owner()
         self._current: Stream | None = None
+        self._retries = 0
+
+    @property
+    def transcript(self) -> Transcript:
+        """All of the chat's state."""
+        return self._transcript
+
+    @property
+    def system(self) -> str | None:
+        return self._transcript.system
+
+    @system.setter
+    def system(self, text: str | None) -> None:
+        self._transcript.system = text
+
+    @property
+    def messages(self) -> Messages:
+        return self._transcript.messages
+
+    @messages.setter
+    def messages(self, messages: Messages) -> None:
+        self._transcript.messages = messages
+
+    # Turns.
 
     def send(self, text: str, options: Options | None = None) -> Completion:
         return self.stream(text, options).finish()
 
     def stream(self, text: str, options: Options | None = None) -> Stream:
         """The turn joins `messages` when the stream ends, unless it failed or was closed before any text."""
-        if self._current:
-            self._current.close()
+        self._close_current()
         if not text.strip():
             raise UsageError("The message is empty. Give it some text.")
+        self._retries = 0
         return self._answer([*self.messages, {"role": "user", "content": text}], options)
 
+    def retry(self, options: Options | None = None) -> Completion:
+        return self.stream_retry(options).finish()
+
+    def stream_retry(self, options: Options | None = None) -> Stream:
+        """Answers the last message again. The earlier reply stands, unless this one reaches its end."""
+        self._close_current()
+        *earlier, reply = self._transcript.require_turn("retry")
+        self._retries += 1
+        # A seed must not give the same reply again, even in a later run.
+        sample = zlib.crc32(ascii(reply).encode()) + self._retries
+        return self._answer(earlier, options, sample=sample, keeps_part=False)
+
+    def continue_reply(self, options: Options | None = None) -> Completion:
+        return self.stream_continuation(options).finish()
+
+    def stream_continuation(self, options: Options | None = None) -> Stream:
+        """Goes on with the last reply. The stream has only the new text."""
+        self._close_current()
+        *earlier, reply = self._transcript.require_turn("continue")
+        whole_characters = reply["content"].rstrip("\ufffd")  # it may have ended inside one
+        return self._answer(earlier, options, assistant_prefix=whole_characters)
+
+    def undo(self) -> str:
+        """Takes back the last turn, and returns its question."""
+        self._close_current()
+        return self._transcript.undo()
+
+    def _close_current(self) -> None:
+        if self._current:
+            self._current.close()
+
     def _answer(
-        self, messages: Messages, options: Options | None, begun: str = "", sample: int = 0, keeps_part: bool = True
+        self,
+        messages: Messages,
+        options: Options | None,
+        assistant_prefix: str = "",
+        sample: int = 0,
+        keeps_part: bool = True,
     ) -> Stream:
-        """Replies to the last of `messages`, going on from `begun`. With the reply, they replace the transcript."""
-        ids, hidden = self._fit(messages, options, begun)
-        reply = self._engine._prompter.reply(ids, options, sample=sample, begun=bool(begun))
-        self._sequence = self._engine._claim(self._sequence)
+        """Replies to the last of `messages`. With the reply, they replace the transcript's."""
+        frontend = self._frontend
+        # The stream must not refer to this object, or a dropped chat would wait for the garbage collector.
+        transcript = self._transcript
+        window = self._window
+        options = options or Options(**transcript.settings)
+        with frontend.lock:
+            ids, hidden = window.fit(messages, options.max_tokens, assistant_prefix)
+            request = frontend.request(ids, options, continues=bool(assistant_prefix), sample=sample)
+        request.owner = self._owner
 
-        def record(completion: Completion | None) -> None:
-            if completion and ((completion.text and keeps_part) or completion.finish_reason != "interrupted"):
-                self.messages[:] = [*messages, {"role": "assistant", "content": begun + completion.text}]
-                self._hidden = hidden
+        def record(completion: Completion) -> None:
+            if completion.finish_reason == "interrupted" and not (completion.text and keeps_part):
+                return
+            reply = {"role": "assistant", "content": assistant_prefix + completion.text}
+            transcript.messages[:] = [*messages, reply]
+            transcript.model = frontend.model_name
+            window.settle(messages, hidden)
 
-        self._current = self._engine._stream(reply, self._sequence, keep=True)
-        self._current._on_end.append(record)
+        self._current = Stream(frontend, request, record)
         return self._current
 
-    def _fit(self, messages: Messages, options: Options | None, begun: str) -> tuple[list[int], int]:
-        """The prompt, and how many messages it leaves out."""
-        context = self._engine.strategy.context
-        if self._hidden >= len(self.messages):  # the transcript was cut short
-            self._hidden = 0
-        turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        starts = [index for index in turns if index >= self._hidden]
+    # Its part of the cache.
 
-        def within(start: int, limit: int) -> list[int] | None:
-            try:
-                ids = self._engine._prompter.encode(messages[start:], self.system, begun=begun)
-            except CacheFullError:
-                return None
-            return ids if len(ids) <= limit else None
+    def cached(self) -> AbstractContextManager[Sequence | None]:
+        """Gives the chat's sequence, to be read, if the cache still has it. Meanwhile the strategy reports on it."""
+        self._close_current()
+        return self._frontend.showing(self._owner)
 
-        room_for_reply = min((options and options.max_tokens) or context, context // 4)
-        if ids := within(starts[0], context - room_for_reply):
-            return ids, starts[0]
-        # Dropping means computing all the rest again, so free half the context while at it.
-        start = starts[bisect_left(starts[:-1], True, key=lambda start: bool(within(start, context // 2)))]
-        ids = self._engine._prompter.encode(messages[start:], self.system, begun=begun)
-        if (dropped := starts.index(start)) and len(ids) < context:
-            log.warning(
-                "The context of %d tokens is full: the model no longer sees the oldest %s. The transcript keeps all.",
-                context,
-                "turn" if dropped == 1 else f"{dropped} turns",
-            )
-        return ids, start
+    def save_cache(self, path: str | os.PathLike[str]) -> None:
+        """Writes the chat's keys and values. The messages are saved by `transcript.save()`."""
+        self._close_current()
+        with self._frontend.lock:
+            sequence = self._frontend.scheduler.idle.of(self._owner)
+            self._frontend.save_cache(Path(path), sequence, len(sequence) if sequence else 0)
 
-    def _last_turn(self) -> tuple[list[int], list[int], list[int]]:
-        """The ids of what came before the last question, of that question, and of its reply."""
-        visible = self.messages[min(self._hidden, len(self.messages) - 2) :]
-
-        def through_reply(messages: Messages) -> list[int]:
-            return self._engine._prompter.encode(messages[:-1], self.system, begun=messages[-1]["content"])
-
-        whole, prompt = through_reply(visible), self._engine._prompter.encode(visible[:-1], self.system)
-        asked = common_prefix(prompt, whole)
-        before = common_prefix(through_reply(visible[:-2]), prompt[: asked - 1]) if len(visible) > 2 else 0
-        return whole[:before], whole[before:asked], whole[asked:]
+    def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
+        """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
+        self._close_current()
+        return self._frontend.load_cache(Path(path), self._owner)

@@ -1,36 +1,33 @@
 """A loaded model and its cache: complete, stream and converse."""
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
-from kvchat.cache import snapshot
-from kvchat.cache.registry import parse_strategy
-from kvchat.cache.sizing import require_cache_fits
-from kvchat.cache.strategy import Sequence, Strategy
-from kvchat.core.errors import UsageError, require_at_least
-from kvchat.generation import generate
-from kvchat.generation.batching import Batcher, Job
-from kvchat.generation.drafting import Drafter
-from kvchat.generation.generate import Reply, Row
+from kvchat.cache.sequence import common_prefix
+from kvchat.cache.sizing import attach_beside
+from kvchat.cache.strategy import Strategy
+from kvchat.core.errors import KvchatError, UsageError, require_at_least
 from kvchat.generation.options import Options
-from kvchat.system.storage import size_of
-from kvchat.text.prompts import Prompt, Prompter
+from kvchat.generation.request import Request, SharedPrompt
+from kvchat.text.prompts import Prompt
 
-from .completion import Completion, Timings
+from .batch import Batch, Job, as_result
+from .completion import Completion
 from .conversation import Conversation
+from .frontend import Frontend, may_hold_a_cache
 from .stream import Stream
+from .transcript import Transcript
 
 
 class Engine:
-    """Made by kvchat.load(). Use it from one thread at a time."""
+    """Made by kvchat.load(). Threads may share it; a forked process must load its own."""
 
-    def __init__(self, prompter: Prompter, strategy: Strategy, drafter: Drafter | None, load_s: float) -> None:
-        self._prompter, self._drafter, self._load_s = prompter, drafter, load_s
-        self.strategy = strategy
-        self._idle: list[Sequence] = []  # conversations' sequences between turns, oldest first
-        self._streams: WeakKeyDictionary[Stream, Sequence] = WeakKeyDictionary()
-        self._streaming: set[Sequence] = set()
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    # Replies.
 
     def complete(
         self, prompt: Prompt, options: Options | None = None, *, system: str | None = None, raw: bool = False
@@ -41,8 +38,9 @@ class Engine:
     def stream(
         self, prompt: Prompt, options: Options | None = None, *, system: str | None = None, raw: bool = False
     ) -> Stream:
-        (reply,) = self._replies(prompt, options, system, raw, samples=1)
-        return self._stream(reply, self._claim(), keep=False)
+        with self._frontend.lock:
+            (request,) = self._requests(prompt, options, system, raw, samples=1)
+            return Stream(self._frontend, request)
 
     def complete_many(
         self,
@@ -54,115 +52,94 @@ class Engine:
         samples: int = 1,
         ready: Callable[[], bool] = lambda: True,
     ) -> Iterator[Completion | UsageError]:
-        """In order: `samples` replies for each prompt, or one error for a prompt that cannot run.
+        """In order: `samples` replies for each prompt. One error takes the place of those that a prompt cannot get.
 
         Prompts are read as there is room for them, and while others run, only when `ready()`.
         """
-        require_at_least("samples", samples, 1)
-        if self._drafter:
-            raise UsageError("Drafting speeds up one reply at a time, not a batch. Load the model without a draft.")
+        if isinstance(prompts, str | bytes | Mapping):
+            raise UsageError("complete_many() takes a list of prompts. Put this one in a list, or use complete().")
+        require_at_least("`samples`", samples, 1)
+        options = self.with_defaults(options)
 
         def job(prompt: Prompt | UsageError) -> Job:
-            try:
-                return (
-                    prompt if isinstance(prompt, UsageError) else self._replies(prompt, options, system, raw, samples)
-                )
-            except UsageError as error:
-                return error
+            if isinstance(prompt, UsageError):
+                return Job(error=prompt)
+            with self._frontend.lock:
+                try:
+                    return Job(self._requests(prompt, options, system, raw, samples))
+                except KvchatError as error:
+                    return Job(error=as_result(error))
 
-        self._make_room()
-        for result in Batcher(self.strategy).run(map(job, prompts), ready):
-            yield result if isinstance(result, UsageError) else self._summarise(result)
+        return Batch(self._frontend, map(job, prompts), ready).results()
 
-    def converse(self, system: str | None = None) -> Conversation:
-        self._prompter.require_template()
-        return Conversation(self, system)
+    def converse(self, system: str | None = None, *, transcript: Transcript | None = None) -> Conversation:
+        """Starts a chat, or goes on with a transcript, which it then keeps up to date."""
+        return Conversation(self, system, transcript=transcript)
 
-    def _attach(self, strategy: str | Strategy, max_batch: int) -> Strategy:
-        """Another cache over the same weights."""
-        chosen, current = parse_strategy(strategy), self.strategy
-        require_cache_fits(current, max_batch)
-        return chosen.attach(current.model, current.context, max_batch, current.cache.shape.dtype)
-
-    def _switch(self, strategy: str, kept: Sequence | None) -> Sequence:
-        """Replaces the strategy. Returns an idle sequence with all of `kept` that is still valid."""
-        old, new = self.strategy, self._attach(strategy, self.strategy.max_batch)
-        sequence = new.open()
-        if kept is not None and snapshot.mask_of(new) == snapshot.mask_of(old):
-            snapshot.restore(new, sequence, snapshot.take(old, kept))
-        self.strategy, self._idle = new, [sequence]
-        return sequence
-
-    def _restored(self, path: Path | None) -> Sequence:
-        """An idle sequence with what the file holds, if it exists and fits this model and strategy."""
-        self._idle.append(sequence := self._claim())
-        if path and size_of(path) and (found := snapshot.read(path, self._prompter.checkpoint, self.strategy)):
-            snapshot.restore(self.strategy, sequence, found)
-        return sequence
-
-    def _store(self, path: Path, sequence: Sequence, length: int | None = None) -> None:
-        snapshot.write(path, snapshot.take(self.strategy, sequence, length), self._prompter.checkpoint, self.strategy)
-
-    def _discard(self, sequence: Sequence | None) -> None:
-        if sequence is not None and sequence in self._idle:
-            self._idle.remove(sequence)
-            self.strategy.close(sequence)
-
-    def _replies(
+    def _requests(
         self, prompt: Prompt, options: Options | None, system: str | None, raw: bool, samples: int
-    ) -> list[Reply]:
-        ids, raw = self._prompter.encode(prompt, system, raw), self._prompter.is_raw(prompt, raw)
-        replies = [self._prompter.reply(ids, options, raw, sample) for sample in range(samples)]
-        self.strategy.require_room(len(ids))
-        return replies
+    ) -> Iterator[Request]:
+        """A bad prompt raises at once. All samples but the first are made when they are asked for."""
+        frontend = self._frontend
+        ids = frontend.prompter.encode(prompt, system, raw)
+        raw = frontend.prompter.is_raw(prompt, raw)
+        shared_prompt = SharedPrompt() if samples > 1 else None
 
-    def _make_room(self) -> None:
-        """Frees what abandoned streams held and, if the cache is full, the longest idle conversation."""
-        for sequence in self._streaming - set(self._streams.values()):
-            self._streaming.remove(sequence)
-            self.strategy.close(sequence)
-        if self._idle and len(self.strategy.sequences) == self.strategy.max_batch:
-            self.strategy.close(self._idle.pop(0))
+        def request(sample: int) -> Request:
+            made = frontend.request(ids, options, raw=raw, sample=sample)
+            made.shared_prompt = shared_prompt
+            return made
 
-    def _claim(self, previous: Sequence | None = None) -> Sequence:
-        """A conversation's previous sequence if it is still cached; else an empty one."""
-        if previous is not None and previous in self._idle:
-            self._idle.remove(previous)
-            return previous
-        self._make_room()
-        return self.strategy.open()
+        return chain([request(0)], map(request, range(1, samples)))
 
-    def _stream(self, reply: Reply, sequence: Sequence, keep: bool) -> Stream:
-        def advance() -> None:
-            if not reply.token_ids:
-                generate.prefill(self.strategy, [Row(sequence, reply)])
-            elif self._drafter:
-                generate.speculate(self.strategy, Row(sequence, reply), self._drafter)
-            else:
-                generate.step(self.strategy, [Row(sequence, reply)])
+    # Text and options, as a reply would use them.
 
-        def release(_: Completion | None) -> None:
-            self._streaming.remove(sequence)
-            if keep:
-                self._idle.append(sequence)
-            else:
-                self.strategy.close(sequence)
+    def encode(
+        self, prompt: Prompt, *, system: str | None = None, raw: bool = False, assistant_prefix: str = ""
+    ) -> list[int]:
+        """`assistant_prefix` is the start of the reply."""
+        with self._frontend.lock:
+            return self._frontend.prompter.encode(prompt, system, raw, assistant_prefix)
 
-        stream = Stream(reply, sequence, advance, self._summarise)
-        stream._on_end.append(release)
-        self._streaming.add(sequence)
-        self._streams[stream] = sequence
-        return stream
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out control tokens."""
+        with self._frontend.lock:
+            return self._frontend.prompter.tokenizer.decode(list(ids))
 
-    def _summarise(self, reply: Reply) -> Completion:
-        return Completion(
-            text="".join(reply.pieces),
-            finish_reason=reply.finish_reason or "interrupted",
-            prompt_ids=reply.prompt_ids,
-            token_ids=reply.token_ids,
-            logprobs=reply.logprobs,
-            cached_tokens=reply.cached_tokens,
-            strategy=str(self.strategy),
-            backend=self.strategy.model.backend.name,
-            timings=Timings(self._load_s, reply.prefill_s, reply.decode_s),
-        )
+    def with_defaults(self, options: Options | None = None) -> Options:
+        """Fills in the sampling options that were left to the checkpoint."""
+        return self._frontend.with_defaults(options)
+
+    # The cache.
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._frontend.strategy
+
+    @strategy.setter
+    def strategy(self, attached: Strategy) -> None:
+        if getattr(attached, "model", None) is not self.strategy.model:
+            raise UsageError("That strategy is not attached to this engine's model. Use switch_strategy().")
+        with self._frontend.lock:
+            self._frontend.scheduler.switch(attached)
+            self._frontend.prompter.context = attached.context
+
+    def switch_strategy(self, strategy: str | Strategy) -> None:
+        """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
+        self.strategy = attach_beside(self.strategy, strategy, self.strategy.max_batch)
+
+    def save_cache(self, path: str | os.PathLike[str], ids: Sequence[int]) -> None:
+        """Writes the keys and values of as many first `ids` as are cached, such as a reply's `prompt_ids`."""
+        with self._frontend.lock:
+            sequence = self._frontend.scheduler.idle.longest_match(list(ids))
+            length = common_prefix(sequence.tokens, list(ids)) if sequence else 0
+            self._frontend.save_cache(Path(path), sequence, length)
+
+    def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
+        """Returns the ids that a prompt now need not compute: none, with a warning, if the file does not fit."""
+        return self._frontend.load_cache(Path(path), owner=None)
+
+    @staticmethod
+    def can_save_cache(path: str | os.PathLike[str]) -> bool:
+        """False if something other than a cache is there, which save_cache() would refuse to replace."""
+        return may_hold_a_cache(Path(path))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import UsageError, require_at_least, require_choice
@@ -36,11 +37,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in (("backend", BACKENDS), ("quantize", QUANTIZATIONS), ("kv_dtype", KV_DTYPES)):
-            require_choice(name.replace("_", "-"), getattr(self, name), choices)
+            require_choice(f"`{name}`", getattr(self, name), choices)
         for name, least in (("context", 2), ("max_batch", 1), ("threads", 1)):
-            require_at_least(name.replace("_", "-"), getattr(self, name), least)
+            require_at_least(f"`{name}`", getattr(self, name), least)
         if (self.threads or 0) > 1024:
-            raise UsageError(f"threads must be at most 1024; got {self.threads}.")
+            raise UsageError(f"`threads` must be at most 1024; got {self.threads}.")
         if self.chat_template == "":
             raise UsageError("The chat template is empty. Give one with Jinja text in it.")
         if self.parallel is not None:
@@ -51,3 +52,11 @@ class Settings:
     @property
     def place(self) -> Place:
         return Place.from_torchrun() if self.parallel else Place()
+
+
+def model_name(model: str | os.PathLike[str]) -> str:
+    """A spelling that means the same from any directory."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
+    if folder.is_dir():
+        return str(folder.resolve())
+    return os.fspath(model)

@@ -1,6 +1,5 @@
 """Attention in torch, one way for each view. Masks and indices are prepared once for all layers."""
 
-from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -9,11 +8,9 @@ from torch import Tensor
 
 from kvchat.core.plan import MaskView, PagedView, PartialView, Segment, View
 
-from .torch_cache import CacheLayer
+from .torch_cache import Attend, CacheLayer
 
-# (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]
-Attend = Callable[[Tensor, CacheLayer], Tensor]
-_MOST_SCORES = 1 << 24  # held at once by partial attention
+_MAX_SCORES = 1 << 24  # held at once by partial attention
 
 
 def prepare_attention(view: View | PartialView, device: torch.device, compile_flex: bool) -> Attend:
@@ -58,7 +55,8 @@ def masked_attention(q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
     KV head once for every head in its group.
     """
     keys, values = kv.to(q.dtype).transpose(2, 3)
-    queries, group = q.shape[1], q.shape[2] // keys.shape[1]
+    queries = q.shape[1]
+    group = q.shape[2] // keys.shape[1]
     folded = q.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)  # [batch, kv heads, queries * group, dim]
     rows = mask if queries == 1 else mask.repeat_interleave(group, dim=1)
     out = F.scaled_dot_product_attention(folded, keys, values, rows[:, None])
@@ -79,7 +77,7 @@ def _partial(segment: Segment, device: torch.device) -> Attend:
         return torch.cat((torch.einsum("qhgk,khd->qhgd", (scores - weight).exp(), values), weight), -1).flatten(1, 2)
 
     def attend(q: Tensor, kv: CacheLayer) -> Tensor:
-        step = max(_MOST_SCORES // (len(q) * q.shape[1]), 1)
+        step = max(_MAX_SCORES // (len(q) * q.shape[1]), 1)
         pieces = (over(q, kv.take(some), visible) for some, visible in zip(slots.split(step), mask.split(step, 2)))
         return reduce(lambda *both: merge_partial(torch.stack(both)), pieces)
 
@@ -88,5 +86,6 @@ def _partial(segment: Segment, device: torch.device) -> Attend:
 
 def merge_partial(parts: Tensor) -> Tensor:
     """[parts, ..., dim + 1], each over some of the keys, to [..., dim + 1] over all."""
-    results, weights = parts[..., :-1], parts[..., -1:]
+    results = parts[..., :-1]
+    weights = parts[..., -1:]
     return torch.cat(((results * weights.softmax(0)).sum(0), weights.logsumexp(0)), -1)

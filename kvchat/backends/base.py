@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -46,6 +45,10 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
     def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
         """The result may take the residual's place."""
 
+    def project_out(self, x: Activation, matrix: Matrix, residual: Activation) -> Activation:
+        """Adds a block's result to the residual stream. A split model sums these products over its ranks."""
+        return self.linear(x, matrix, residual)
+
     @abstractmethod
     def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
         """silu(gate(x)) * up(x)"""
@@ -60,7 +63,7 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
     def attend(self, q: Activation, layer: int, window: int | None) -> Activation: ...
 
     @abstractmethod
-    def pick(self, x: Activation) -> Activation:
+    def select_outputs(self, x: Activation) -> Activation:
         """The rows that the plan wants logits for."""
 
 
@@ -99,7 +102,8 @@ class Cache(ABC):
     nowhere = -1  # the slot for a token whose keys and values are not to be kept
 
     def __init__(self, shape: CacheShape, slots: int) -> None:
-        self.shape, self.slots = shape, slots
+        self.shape = shape
+        self.slots = slots
 
     @abstractmethod
     def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
@@ -138,7 +142,6 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     precision = "f32"  # of the arithmetic
     kv_dtype = "f16"  # what "auto" means
     chunk = 256  # the most tokens in one pass
-    quantize = "none"  # of the weights that it is given
     has_collectives = False  # whether passes exchange anything with other ranks
     ranks_on_host = 1  # which share its memory
     sample_kernel: SampleKernel | None = None  # without one, torch samples
@@ -161,10 +164,6 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     @abstractmethod
     def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
         """Something that runs `forward` for any plan and returns float32 logits."""
-
-    def all_threads(self) -> AbstractContextManager[None]:
-        """Around much work in torch with no pass in between."""
-        return nullcontext()
 
     def page_size(self, kv_dtype: str) -> int:
         """What its paged attention likes."""

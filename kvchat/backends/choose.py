@@ -34,14 +34,14 @@ def cuda_problem() -> str | None:
 def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | None = None) -> AnyBackend:
     """`gpu` is the one to use if the name does not say."""
     if name == "cuda" and (problem := cuda_problem()):
-        raise ModelError(f"Cannot use --backend cuda: {problem}. See `kvchat doctor`, or drop --backend.")
+        raise ModelError(f"Cannot use `backend='cuda'`: {problem}. See `kvchat doctor`, or drop `backend`.")
     wanted = device_name or ("cuda" if name != "native" and torch.cuda.is_available() else "cpu")
     if wanted == "cuda" and gpu is not None and gpu >= (count := torch.cuda.device_count()) > 0:
         raise UsageError(f"There are more ranks on this node than its {count} GPUs. Lower --nproc-per-node.")
     device = _device(f"cuda:{gpu}" if wanted == "cuda" and gpu is not None else wanted)
     fastest = {"cuda": "cuda", "cpu": "native"}.get(device.type)
     if name not in ("auto", "torch", fastest):
-        raise UsageError(f"The {name} back end does not run on {device}. Drop --device or --backend.")
+        raise UsageError(f"The {name} back end does not run on {device}. Drop `device` or `backend`.")
     if name == "auto" and not device_name and device.type == "cpu" and Path("/dev/nvidia0").exists():
         log.warning("Running on the CPU although there is an NVIDIA GPU: %s.", cuda_problem())
     precision = _precision(device)
@@ -49,7 +49,7 @@ def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | 
         return TorchBackend(device, threads, precision)
     if problem := cuda_problem() if fastest == "cuda" else native_problem():
         if name == fastest:
-            raise ModelError(f"Cannot use --backend {name}: {problem}.")
+            raise ModelError(f"Cannot use `backend='{name}'`: {problem}.")
         log.warning("Running on the slower torch back end: %s.", problem)
         return TorchBackend(device, threads, precision)
     if fastest == "cuda":
@@ -77,5 +77,5 @@ def _device(name: str) -> torch.device:
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:120]
-        raise ModelError(f"The device {name} is not usable ({reason}). Try --device cpu.") from error
+        raise ModelError(f"The device {name} is not usable ({reason}). Try `device='cpu'`.") from error
     return probe.device  # with its index

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo import config as dynamo_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from kvchat.core.plan import BlockRow, as_block_lists
 
-from .attention import Attend
+from .torch_cache import Attend
 
 # One cache entry for each shape, dtype and model in the process. Past the limit, torch stops compiling.
 RECOMPILE_LIMIT = 256
@@ -59,7 +60,9 @@ def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tupl
     With fixed shapes there are two: one query, or a block of them. Otherwise the keys end with the
     last listed block, because eager mode ignores the lists and scores every key that it is given.
     """
-    mask, (queries, keys), size = row.mask, row.mask.seq_lengths, row.mask.BLOCK_SIZE
+    mask = row.mask
+    queries, keys = row.mask.seq_lengths
+    size = row.mask.BLOCK_SIZE
     if not fixed_shapes:
         full, partial = row.blocks()
         keys = int(row.columns(full | partial).max(initial=0)) + 1
@@ -82,7 +85,7 @@ def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool) -> Tensor:
     keys, values = kv.to(q.dtype).transpose(2, 3)
     # The GPU's decode kernel cannot take a group's worth of many queries.
     options = {"FORCE_USE_FLEX_ATTENTION": True} if q.is_cuda and q.shape[1] > 1 else None
-    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+    with dynamo_config.patch(recompile_limit=RECOMPILE_LIMIT):
         attend: Any = _compiled() if compiled else flex_attention
         heads = q.transpose(1, 2).clone(memory_format=torch.contiguous_format)
         out: Tensor = attend(heads, keys, values, block_mask=mask, enable_gqa=True, kernel_options=options)
@@ -92,6 +95,8 @@ def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool) -> Tensor:
 def over_block_row(row: BlockRow, device: torch.device, compiled: bool) -> Attend:
     tensors, block_size = kernel_inputs(row, fixed_shapes=compiled)
     mask = table_mask([each.to(device) for each in tensors], block_size)
-    (queries, capacity), (padded, keys) = row.mask.seq_lengths, mask.seq_lengths
-    slots, padding = slice(row.slab * capacity, row.slab * capacity + keys), (0, 0, 0, 0, 0, padded - queries)
+    queries, capacity = row.mask.seq_lengths
+    padded, keys = mask.seq_lengths
+    slots = slice(row.slab * capacity, row.slab * capacity + keys)
+    padding = (0, 0, 0, 0, 0, padded - queries)
     return lambda q, kv: flex(F.pad(q, padding)[None], kv.take(slots)[:, None], mask, compiled)[0, :queries]

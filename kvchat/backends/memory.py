@@ -22,7 +22,7 @@ def lazy_zeros(size: int, huge_pages: bool = False) -> Tensor:
         else:
             block = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
-        raise ModelError(f"Cannot reserve {format_bytes(size)} of memory. Lower --context or --max-batch.") from error
+        raise ModelError(f"Cannot reserve {format_bytes(size)} of memory. Lower `context` or `max_batch`.") from error
     if sys.platform == "linux":
         with suppress(OSError):  # only advice, and some kernels are built without huge pages
             block.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
@@ -40,7 +40,8 @@ class Arena:
     def take(self, size: int) -> Tensor:
         if size > len(self._rest):
             self._rest = lazy_zeros(max(size, 256 << 20), huge_pages=True)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        taken = self._rest[:size]
+        self._rest = self._rest[size + -size % 64 :]
         return taken
 
 

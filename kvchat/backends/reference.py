@@ -1,5 +1,6 @@
 """The `torch` back end: every operation in plain torch, on any device. The others are checked against it."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,10 +12,13 @@ from kvchat.core.formats import Quantized, stack
 from kvchat.core.packed import Packed, Weight, unpack
 from kvchat.core.plan import PartialView, Plan, View
 
-from .attention import Attend, prepare_attention
+from .attention import prepare_attention
 from .base import DTYPES, Backend, BackendOps, CacheShape, Forward
 from .memory import explain_out_of_memory
-from .torch_cache import TorchCache
+from .threads import set_torch_threads
+from .torch_cache import Attend, TorchCache
+
+log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -36,7 +40,9 @@ class Inputs(NamedTuple):
 class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def __init__(self, inputs: Inputs, cache: TorchCache, dtype: torch.dtype) -> None:
         self.tokens, self.positions, self.slots = inputs.indices
-        self.inputs, self.cache, self.dtype = inputs, cache, dtype
+        self.inputs = inputs
+        self.cache = cache
+        self.dtype = dtype
 
     def embed(self, table: Linear) -> Tensor:
         """In float32, which the residual stream keeps."""
@@ -68,12 +74,15 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
-        kv_heads, dim = self.cache.shape.heads, self.cache.shape.head_dim
+        kv_heads = self.cache.shape.heads
+        dim = self.cache.shape.head_dim
         q, k, v = torch.unflatten(qkv.float(), 1, (-1, dim)).tensor_split((-2 * kv_heads, -kv_heads), dim=1)
         if norms:
-            q, k = F.rms_norm(q, (dim,), norms[0], eps), F.rms_norm(k, (dim,), norms[1], eps)
+            q = F.rms_norm(q, (dim,), norms[0], eps)
+            k = F.rms_norm(k, (dim,), norms[1], eps)
         if angles is not None:
-            q, k = _rotate(q, angles), _rotate(k, angles)
+            q = _rotate(q, angles)
+            k = _rotate(k, angles)
         self.cache.layers[layer].put(self.slots, torch.stack((k, v)))
         return q.flatten(1).to(self.dtype).contiguous()
 
@@ -81,7 +90,7 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         heads = torch.unflatten(q, 1, (-1, self.cache.shape.head_dim))
         return self.inputs.attention[window](heads, self.cache.layers[layer]).flatten(1)
 
-    def pick(self, x: Tensor) -> Tensor:
+    def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.inputs.outputs)
 
     attend_partly = attend  # the view decides
@@ -116,18 +125,23 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     name = "torch"
 
     def __init__(self, device: torch.device, threads: int, precision: str = "f32", compile_flex: bool = False) -> None:
-        self.device, self.precision, self.dtype, self.compile_flex = device, precision, DTYPES[precision], compile_flex
+        self.device = device
+        self.precision = precision
+        self.dtype = DTYPES[precision]
+        self.compile_flex = compile_flex
         self.kv_dtype = "f16" if device.type == "cpu" else precision
         # On a CPU, expanding quantised weights for every product would take longer than the product.
         self.expands_weights = device.type == "cpu"
         self.threads = threads
-        torch.set_num_threads(threads)
+        set_torch_threads(threads)
+        if torch.get_num_threads() < threads and device.type == "cpu":
+            log.warning("In a forked process torch runs on one thread. Start workers with 'spawn' to give it more.")
 
     def describe(self) -> str:
         return f"plain torch on {self.device}, in {self.precision}"
 
     def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
-        with explain_out_of_memory("the weights", "Use -q q8, -q q4 or a smaller model."):
+        with explain_out_of_memory("the weights", "Use `quantize='q8'`, `quantize='q4'` or a smaller model."):
             weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
             if bias is None:
                 return tuple(Part(weight, None) for weight in weights)
@@ -143,12 +157,12 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         return values.to(self.device)
 
     def allocate(self, shape: CacheShape, slots: int) -> TorchCache:
-        with explain_out_of_memory(f"a cache of {slots} tokens", "Lower --context or --max-batch."):
+        with explain_out_of_memory(f"a cache of {slots} tokens", "Lower `context` or `max_batch`."):
             return TorchCache(shape, slots, self.device)
 
     def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
-            with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens", "Lower --context or --max-batch."):
+            with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens", "Lower `context` or `max_batch`."):
                 return forward(self.ops(self.inputs(plan, cache), cache)).float()
 
         return run

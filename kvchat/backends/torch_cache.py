@@ -1,6 +1,7 @@
 """The cache as torch tensors, laid out as flash-attn wants it."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -59,3 +60,7 @@ class TorchCache(Cache):
         for tensor in self._all:
             if tensor is not None:
                 tensor[:, start:stop].zero_()
+
+
+# (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]
+Attend = Callable[[Tensor, CacheLayer], Tensor]

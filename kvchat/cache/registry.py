@@ -45,12 +45,18 @@ def strategy_class(name: str) -> type["Strategy"]:
 def option_types(cls: type["Strategy"]) -> dict[str, type]:
     """The options that can be written as text."""
     hints = typing.get_type_hints(cls)
-    kinds = {
-        option.name: [kind for kind in _SPELLINGS if hints[option.name] in (kind, kind | None)]
-        for option in dataclasses.fields(cls)
-        if option.init
-    }
-    return {name: found[0] for name, found in kinds.items() if found}
+    kinds: dict[str, type] = {}
+    for option in dataclasses.fields(cls):
+        for kind in _SPELLINGS:
+            if option.init and hints[option.name] in (kind, kind | None):
+                kinds[option.name] = kind
+    return kinds
+
+
+def _parse_value(text: str, kind: type) -> Any:
+    if kind is bool:
+        return {"true": True, "false": False}[text.lower()]
+    return kind(text)
 
 
 def parse_strategy(spec: "str | Strategy") -> "Strategy":
@@ -67,7 +73,7 @@ def parse_strategy(spec: "str | Strategy") -> "Strategy":
         if key in options:
             raise UsageError(f"{name} was given {key} twice. Keep one.")
         try:
-            options[key] = {"true": True, "false": False}[text.lower()] if kinds[key] is bool else kinds[key](text)
+            options[key] = _parse_value(text, kinds[key])
         except (ValueError, KeyError):
             raise UsageError(f"{name}'s option {key} takes {_SPELLINGS[kinds[key]]}, not {text!r}.") from None
     try:

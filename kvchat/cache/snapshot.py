@@ -6,24 +6,47 @@ in the cache's type; with q8, also `scales`. Its labels say what the numbers dep
 
 import hashlib
 import logging
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvchat.backends.base import KV_STORAGE
+from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import QUANTIZATION_VERSION, quantize_heads
-from kvchat.system.interrupts import uninterrupted
 from kvchat.system.tensor_file import read_tensors, write_tensors
-from kvchat_weights import Checkpoint
+from kvchat_weights import Checkpoint, Config
 
-from .strategy import Sequence, Span, Strategy
+from .sequence import Sequence, Span
+from .strategy import Strategy, runner_of
 
 log = logging.getLogger(__name__)
 
-FORMAT, VERSION = "kvchat-kv-cache", 1
+FORMAT = "kvchat-kv-cache"
+VERSION = 1
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
+_CONFIG_FIELDS = (
+    "family",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "norm_eps",
+    "max_context",
+    "rope",
+    "windows",
+    "rotates",
+    "qkv_bias",
+    "output_bias",
+    "mlp_bias",
+    "qk_norm",
+    "tied",
+    "dtype",
+)
 
 
 @dataclass(frozen=True)
@@ -33,16 +56,28 @@ class Snapshot:
     scales: Tensor | None = None
 
     def content(self, start: int, stop: int) -> Tensor:
-        return self.kv[start:stop] if self.scales is None else self.kv[start:stop] * self.scales[start:stop]
+        if self.scales is None:
+            return self.kv[start:stop]
+        return self.kv[start:stop] * self.scales[start:stop]
 
 
 def mask_of(strategy: Strategy) -> str:
     """Strategies for which this is equal compute the same keys and values."""
-    return str(strategy) if strategy.approximate else "the model's own"
+    if not strategy.approximate:
+        return "the model's own"
+    if any(callable(getattr(strategy, option.name)) for option in fields(strategy)):
+        return f"a function, {uuid.uuid4()}"  # its name does not say what it computes, so it equals no other
+    return str(strategy)
+
+
+def are_interchangeable(first: Strategy, second: Strategy) -> bool:
+    """Whether keys and values that one has computed are right for the other."""
+    return first.model is second.model and first.kv_dtype == second.kv_dtype and mask_of(first) == mask_of(second)
 
 
 def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> Snapshot:
-    tokens, shape = sequence.tokens[:length], strategy.cache.shape
+    tokens = sequence.tokens[:length]
+    shape = strategy.cache.shape
     kv = torch.empty(len(tokens), shape.layers, 2, shape.heads, shape.head_dim, dtype=KV_STORAGE[shape.dtype])
     scales = torch.empty(*kv.shape[:4], 1) if shape.dtype == "q8" else None
     for start in range(0, len(tokens), _PIECE):
@@ -57,31 +92,51 @@ def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> S
 
 def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
     """Fills an empty sequence with as much of the snapshot as its context holds."""
-    with uninterrupted():
-        strategy.arrange([sequence], decoding=False)
+    runner = runner_of(strategy)
+    runner.arrange([sequence], decoding=False)
     tokens = snapshot.tokens[: strategy.context]
     for start in range(0, len(tokens), _PIECE):
-        span, at = Span(sequence, start, tokens[start : start + _PIECE]), start
-        with strategy.model.backend.all_threads(), strategy._appending([span]):
+        span = Span(sequence, start, tokens[start : start + _PIECE])
+        position = start
+        # No pass runs meanwhile, so torch may have the cores.
+        with torch_threads(strategy.model.backend.threads), runner.appending([span]):
             for run in _joined(strategy.extents(sequence, span.start, span.stop)):
-                strategy.cache.write(run.start, snapshot.content(at, at + len(run)))
-                at += len(run)
+                strategy.cache.write(run.start, snapshot.content(position, position + len(run)))
+                position += len(run)
 
 
 def _joined(runs: list[range]) -> list[range]:
     joined = runs[:1]
     for run in runs[1:]:
-        joined[-1:] = [range(joined[-1].start, run.stop)] if run.start == joined[-1].stop else [joined[-1], run]
+        if run.start == joined[-1].stop:
+            joined[-1] = range(joined[-1].start, run.stop)
+        else:
+            joined.append(run)
     return joined
 
 
+def _config_digest(config: Config) -> str:
+    """Spells version 1's fields as repr() did, so that a new field does not orphan every saved cache.
+
+    A new field that changes keys or values must join the text, but only where it departs from its default.
+    """
+
+    def spelled(name: str) -> str:
+        return f"{name}={getattr(config, name)!r}"
+
+    text = f"Config({', '.join(map(spelled, _CONFIG_FIELDS))})"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def _conditions(checkpoint: Checkpoint, strategy: Strategy) -> dict[str, str]:
-    backend, config = strategy.model.backend, hashlib.sha256(repr(checkpoint.config).encode()).hexdigest()[:16]
-    weights = "none" if backend.quantize == "none" else f"{backend.quantize} version {QUANTIZATION_VERSION}"
+    model = strategy.model
+    weights = model.quantize
+    if weights != "none":
+        weights += f" version {QUANTIZATION_VERSION}"
     return {
         "version": str(VERSION),
-        "model": f"{checkpoint.tensors.identity}-{config}",
-        "quantisation": f"{weights}, computed in {backend.precision}",
+        "model": f"{checkpoint.tensors.identity}-{_config_digest(checkpoint.config)}",
+        "quantisation": f"{weights}, computed in {model.backend.precision}",
         "cache type": strategy.kv_dtype,
         "mask": mask_of(strategy),
     }
@@ -89,8 +144,9 @@ def _conditions(checkpoint: Checkpoint, strategy: Strategy) -> dict[str, str]:
 
 def write(path: Path, snapshot: Snapshot, checkpoint: Checkpoint, strategy: Strategy) -> None:
     tensors = {"tokens": torch.tensor(snapshot.tokens), "kv": snapshot.kv}
-    scales = {} if snapshot.scales is None else {"scales": snapshot.scales}
-    write_tensors(path, tensors | scales, {"format": FORMAT} | _conditions(checkpoint, strategy))
+    if snapshot.scales is not None:
+        tensors["scales"] = snapshot.scales
+    write_tensors(path, tensors, {"format": FORMAT} | _conditions(checkpoint, strategy))
 
 
 def read(path: Path, checkpoint: Checkpoint, strategy: Strategy) -> Snapshot | None:

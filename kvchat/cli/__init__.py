@@ -9,10 +9,10 @@ from typing import NoReturn
 
 import typer
 
-from kvchat.core.errors import KvchatError, UsageError
+from kvchat import KvchatError, UsageError
 
 from .app import app
-from .output import notice, set_up_output
+from .output import explained, notice, set_up_output
 from .ranks import among_ranks
 
 
@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> int:
         if os.environ.get("KVCHAT_DEBUG") == "1":
             traceback.print_exc()
         if isinstance(error, KvchatError):
-            notice(f"Error: {error}")
+            notice(f"Error: {explained(error)}")
         else:
             summary = " ".join(str(error).split())[:300]
             notice(f"Error: unexpected {type(error).__name__}: {summary}\nSet KVCHAT_DEBUG=1 for the traceback.")

@@ -7,20 +7,18 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kvchat.core.errors import UsageError
+from kvchat import UsageError
 
 from .inputs import name_of, read_lines
 from .output import notice
 
-if TYPE_CHECKING:
-    from kvchat.text.prompts import Prompt
-
+Prompt = str | list[dict[str, str]]
 Line = tuple[int, str | UsageError]
 
 
-class BatchFile(Iterator["Prompt | UsageError"]):
+class BatchFile(Iterator[Prompt | UsageError]):
     """The prompts of a file. `labels` holds the line and id of each that was taken and not yet answered."""
 
     def __init__(self, path: Path) -> None:
@@ -51,7 +49,7 @@ class BatchFile(Iterator["Prompt | UsageError"]):
     def ready(self) -> bool:
         return self._arrived is None or not self._arrived.empty()
 
-    def __next__(self) -> "Prompt | UsageError":
+    def __next__(self) -> Prompt | UsageError:
         line: Line | Exception | None
         try:
             line = self._arrived.get() if self._arrived else next(self._lines, None)
@@ -66,7 +64,7 @@ class BatchFile(Iterator["Prompt | UsageError"]):
         self.labels.append({"line": number})
         return self._parse(text) if self._is_json and isinstance(text, str) else text
 
-    def _parse(self, text: str) -> "Prompt | UsageError":
+    def _parse(self, text: str) -> Prompt | UsageError:
         def refuse_constant(name: str) -> None:
             raise ValueError(f"{name} is not a JSON value")
 

@@ -3,7 +3,7 @@
 import shutil
 from typing import Annotated
 
-from kvchat.core.errors import KvchatError
+from kvchat import KvchatError
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import cache_folder, size_of
 

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_at_least
+from kvchat import ModelError, UsageError
+from kvchat.core.errors import require_at_least
 
 from .flags import FileFlag, JsonFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, option, strategy_names
 from .inputs import as_text, read_prompt
 from .output import can_redraw, console, notice, write_line
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
-    from kvchat.diagnostics.compare import Contender, Result, Workload
+    from kvchat import Engine
+    from kvchat.diagnostics.compare import Contender, Result
+    from kvchat.diagnostics.workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,11 @@ class SyntheticFlags:
         return sorted(set(map(int, self._swept))) if self.sweep else [self.depth or 0]
 
     def workloads(self, engine: "Engine", steps: int) -> list["Workload"]:
-        from kvchat.diagnostics.compare import synthetic
+        from kvchat.diagnostics.workloads import require_fits, synthetic
 
-        vocab, own = engine.strategy.model.config.vocab_size, self.prompt_tokens or (16 if self.sweep else 512)
-        require_fits(engine, self.depths[-1] + self.shared_prefix + own + steps)
+        vocab = engine.strategy.model.config.vocab_size
+        own = self.prompt_tokens or (16 if self.sweep else 512)
+        require_fits(self.depths[-1] + self.shared_prefix + own + steps, engine.strategy.context)
         return [
             synthetic(vocab, own, steps, depth, self.batch_size, self.shared_prefix, self.ragged)
             for depth in self.depths
@@ -91,7 +94,8 @@ def compare(
     if model.max_batch is not None and 0 < model.max_batch < synthetic.batch_size:
         raise UsageError("--batch-size exceeds --max-batch. Drop --max-batch.")
     load = model.loader(strategy[0] if strategy else "paged", sequences=1)
-    shaped, given = synthetic != SyntheticFlags(), prompt is not None or file
+    shaped = synthetic != SyntheticFlags()
+    given = prompt is not None or file
     if given and shaped:
         raise UsageError("The flags that shape a synthetic workload do not apply to a prompt. Drop one or the other.")
     text = "" if shaped else read_prompt(prompt, file)
@@ -100,17 +104,18 @@ def compare(
 
     from kvchat.cache.registry import parse_strategy
     from kvchat.diagnostics.compare import Contender
+    from kvchat.diagnostics.workloads import continued
 
     from . import tables
 
     chosen = [parse_strategy(each) for each in strategy or working_strategies()]
     engine = load()
     if text:
-        ids = engine._prompter.encode(text, system and as_text(system, "--system"), raw)
-        workloads = [_continued(engine, ids, max_tokens)]
+        ids = engine.encode(text, system=system and as_text(system, "--system"), raw=raw)
+        workloads = [continued(engine.strategy, ids, max_tokens)]
     else:
         workloads = synthetic.workloads(engine, max_tokens)
-    contenders = [Contender(engine._attach(each, synthetic.batch_size), synthetic.batch_size) for each in chosen]
+    contenders = [Contender.beside(engine.strategy, each, synthetic.batch_size) for each in chosen]
     results = run_with_progress(contenders, workloads, repeats)
 
     if as_json or as_csv:
@@ -119,7 +124,8 @@ def compare(
         write_line(tables.report(results, workloads))
     if show_cache:
         tables.write_pictures([each.strategy for each in contenders], to_stderr=as_json or as_csv)
-    for result in (wrong := [each for each in results if not each.agrees]):
+    wrong = [each for each in results if not each.agrees]
+    for result in wrong:
         notice(f"Error: {result.strategy} disagrees with recomputation: KL {result.kl:.2g} > {result.kl_limit:g}.")
     if wrong:
         raise typer.Exit(1)
@@ -136,20 +142,6 @@ def working_strategies() -> list[str]:
         except (ModelError, UsageError) as error:
             notice(str(error))
     return names
-
-
-def require_fits(engine: "Engine", length: int) -> None:
-    if length > (context := engine.strategy.context):
-        raise CacheFullError(
-            f"The workload has {length} tokens, but the context is {context}. Raise it, or lower them."
-        )
-
-
-def _continued(engine: "Engine", ids: list[int], steps: int) -> "Workload":
-    from kvchat.diagnostics.compare import Workload, greedy_continuation
-
-    require_fits(engine, len(ids) + steps)
-    return Workload([[]], [ids], [greedy_continuation(engine.strategy, ids, steps)])
 
 
 def run_with_progress(contenders: list["Contender"], workloads: list["Workload"], repeats: int) -> list["Result"]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvchat.core.errors import UsageError, require_at_least
-from kvchat.generation.options import Options
+from kvchat import ModelError, Options, UsageError
+from kvchat.core.errors import require_at_least
 
 from .flags import (
     DraftFlag,
@@ -22,13 +22,12 @@ from .flags import (
     option,
 )
 from .inputs import as_text, read_prompt
-from .output import notice, report_limit, write, write_completion, write_json, write_line
+from .output import explained, notice, report_limit, write, write_completion, write_json, write_line
 from .progress import with_prefill_progress
 from .saved_caches import PromptCache
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
-    from kvchat.api.stream import Stream
+    from kvchat import Engine, Stream
 
     from .batch import BatchFile
 
@@ -60,11 +59,10 @@ def complete(
       kvchat complete --batch prompts.jsonl > replies.jsonl
       (cat manual.txt; echo "How do I reset it?") | kvchat complete --prompt-cache manual.kv
     """
-    options, system = reply.options(), system and as_text(system, "--system")
+    options = reply.options()
+    system = system and as_text(system, "--system")
     require_at_least("samples", samples, 1)
     load = model.loader(strategy, sequences=1 if samples == 1 and not batch else None, draft=draft)
-    if draft != "none" and (batch or samples > 1):
-        raise UsageError("--draft speeds up one reply at a time. Drop it, or --batch and --samples.")
     if prompt_cache and (batch or samples > 1):
         raise UsageError("--prompt-cache serves one reply at a time. Drop it, or --batch and --samples.")
     if raw and (system is not None or model.chat_template or model.template_var):
@@ -83,13 +81,12 @@ def complete(
     cache = PromptCache(prompt_cache) if prompt_cache else None
     engine = load()
     if samples == 1:
-        (only,) = engine._replies(text, options, system, raw, samples=1)
-        with cache.sequence(engine, len(only.prompt_ids)) if cache else nullcontext() as cached:
-            stream = engine._stream(only, engine._claim(cached), keep=True)
+        stream = engine.stream(text, options, system=system, raw=raw)
+        with cache.used_for(engine, stream) if cache else nullcontext():
             return _print_reply(stream, as_json, engine.strategy.context)
     for number, result in enumerate(engine.complete_many([text], options, system=system, raw=raw, samples=samples)):
         if isinstance(result, UsageError):
-            raise result
+            raise result.__cause__ if isinstance(result.__cause__, ModelError) else result
         if as_json:
             write_completion(result, sample=number)
         else:
@@ -114,13 +111,17 @@ def _print_reply(stream: "Stream", as_json: bool, context: int) -> None:
 def _run_batch(
     engine: "Engine", prompts: "BatchFile", options: Options, system: str | None, raw: bool, samples: int
 ) -> None:
-    failed = cut_off = sample = 0
+    failed = 0
+    cut_off = 0
+    sample = 0
     for result in engine.complete_many(prompts, options, system=system, raw=raw, samples=samples, ready=prompts.ready):
         label = prompts.labels[0]
         if isinstance(result, UsageError):
             failed += 1
-            notice(f"Error in line {label['line']}: {result}" if label else f"Error: {result}")
-            write_json(label | {"error": str(result)})
+            sample = 0
+            message = explained(result)
+            notice(f"Error in line {label['line']}: {message}" if label else f"Error: {message}")
+            write_json(label | {"error": message})
         else:
             cut_off += result.finish_reason == "length"
             write_completion(result, **label, **({"sample": sample} if samples > 1 else {}))

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Annotated
 
-from kvchat.core.errors import UsageError
+from kvchat import UsageError
 
-from . import transcripts
+from . import saved_chats
 from .flags import conversation_names, option
 from .output import excerpt, notice, width, write_line
 
@@ -25,24 +25,25 @@ def conversations(
     if not delete:
         for line in (lines := listing()):
             write_line(line)
-        notice(f"{len(lines)} in {transcripts.folder()}")
+        notice(f"{len(lines)} in {saved_chats.folder()}")
         return
     for name in delete:  # all or none
-        transcripts.require_saved(name)
-    for claim in [transcripts.Claim(name) for name in dict.fromkeys(delete)]:
+        saved_chats.require_saved(name)
+    for claim in [saved_chats.Claim(name) for name in dict.fromkeys(delete)]:
         claim.delete()
         claim.release()
         notice(f"Deleted {claim.name}.")
 
 
 def listing() -> list[str]:
-    lines, names = [], transcripts.names()
+    lines = []
+    names = saved_chats.names()
     longest = max(map(len, names), default=0)
     for name in names:
-        when = datetime.fromtimestamp(transcripts.modified(transcripts.folder() / f"{name}.json"))
+        when = datetime.fromtimestamp(saved_chats.modified(saved_chats.folder() / f"{name}.json"))
         start = f"{name:<{longest}}  {when:%Y-%m-%d %H:%M}  "
         try:
-            saved = transcripts.read(name)
+            saved = saved_chats.read(name)
         except UsageError as error:
             lines.append(f"{start}{error}")
             continue

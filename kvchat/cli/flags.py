@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kvchat import Options, UsageError
 from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
-from kvchat.core.errors import UsageError
 from kvchat.core.place import Place
-from kvchat.generation.options import Options
 
 from .inputs import as_text, read_text
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
+    from kvchat import Engine
 
 
 def option(names: str, metavar: str | None, help: str, **more: Any) -> Any:
@@ -36,7 +35,7 @@ def strategy_names() -> list[str]:
 
 
 def conversation_names() -> list[str]:
-    from .transcripts import names
+    from .saved_chats import names
 
     return names()
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvchat.core.errors import UsageError
+from kvchat import UsageError
 
 from .output import notice
 
-MOST_CHARACTERS = 16_000_000  # in a prompt or one line; about four million tokens
+MAX_CHARACTERS = 16_000_000  # in a prompt or one line; about four million tokens
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -28,7 +28,8 @@ def _encoding(head: bytes) -> str:
     for bom, name in _BOMS:
         if head.startswith(bom):
             return name
-    even, odd = head[0:512:2].count(0), head[1:512:2].count(0)
+    even = head[0:512:2].count(0)
+    odd = head[1:512:2].count(0)
     if min(even, odd) * 8 < max(even, odd) >= len(head[:512]) / 4:  # Latin text in UTF-16 without a BOM
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
@@ -54,8 +55,8 @@ def opened(path: Path | None, newline: str | None) -> Iterator[io.TextIOWrapper]
 
 def as_text(text: str, name: str, told: set[str] | None = None) -> str:
     """Takes what was decoded with surrogateescape, as arguments are. `told` keeps a notice from repeating."""
-    if len(text) > MOST_CHARACTERS:
-        raise UsageError(f"{name} is over the limit of {MOST_CHARACTERS:,} characters. Give a part of it.")
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters. Give a part of it.")
     undecodable = _NOT_UTF8.search(text)
     if "\0" in text or text.startswith("%PDF-") or (undecodable and _NEVER_IN_TEXT.search(text)):
         raise UsageError(f"{name} is binary data, not text. Convert it to text first.")
@@ -80,7 +81,7 @@ def as_text(text: str, name: str, told: set[str] | None = None) -> str:
 def read_text(path: Path | None) -> str:
     """All of a file, less one final newline."""
     with opened(path, newline="") as file:
-        text = as_text(file.read(MOST_CHARACTERS + 1), name_of(path))
+        text = as_text(file.read(MAX_CHARACTERS + 1), name_of(path))
     return (text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")).removesuffix("\n")
 
 
@@ -88,11 +89,11 @@ def read_lines(path: Path | None) -> Iterator[tuple[int, str | UsageError]]:
     """Numbered lines that are not blank, as they arrive. A bad one is an error, and the rest still come."""
     told: set[str] = set()
     with opened(path, newline=None) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
             try:
                 text = as_text(line.removesuffix("\n"), f"Line {number} of {name_of(path)}", told)
             except UsageError as error:
-                if len(line) > MOST_CHARACTERS or (number == 1 and "binary" in str(error)):
+                if len(line) > MAX_CHARACTERS or (number == 1 and "binary" in str(error)):
                     raise
                 yield number, error
             else:

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import sys
 import threading
@@ -16,12 +17,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from kvchat.core.errors import KvchatError
+from kvchat import KvchatError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from kvchat.api.completion import Completion
+    from kvchat import Completion
 
 _ON_TERMINAL = (
     {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
@@ -36,9 +37,27 @@ def inert(text: str, terminal: bool = True) -> str:
     return text.translate(_ON_TERMINAL if terminal else _IN_FILE)
 
 
+# The library's arguments that have a flag, written as `context` or `quantize='q8'`.
+_ARGUMENT = re.compile(
+    r"`(model|strategy|backend|device|quantize|kv_dtype|context|max_batch|threads|draft|chat_template|system|raw"
+    r"|samples|temperature|top_k|top_p|min_p|repetition_penalty|seed|max_tokens|stop)(?:='?([\w:-]+)'?)?`"
+)
+
+
+def explained(error: object, prefix: str = "--") -> str:
+    """A message of the library's, with a flag in the place of each argument that it names."""
+
+    def flag(match: re.Match[str]) -> str:
+        argument, value = match.groups()
+        name = prefix + argument.replace("_", "-")
+        return f"{name} {value}" if value else name
+
+    return _ARGUMENT.sub(flag, str(error))
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice(record.getMessage())
+        notice(explained(record.getMessage()))
 
 
 def set_up_output() -> None:
@@ -126,7 +145,8 @@ def passing_line() -> Iterator[Callable[[str], None]]:
 
 def excerpt(text: str, length: int) -> str:
     """On one line."""
-    line, length = " ".join(text.split()), max(length, 20)
+    line = " ".join(text.split())
+    length = max(length, 20)
     return line if len(line) <= length else line[: length - 1] + "…"
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from .output import can_redraw, passing_line
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
-    from kvchat.api.stream import Stream
+    from kvchat import Engine, Stream
 
-PATIENCE_S, INTERVAL_S = 0.5, 0.15
+PATIENCE_S = 0.5
+INTERVAL_S = 0.15
 BAR_WIDTH = 20
 
 
@@ -77,7 +77,7 @@ def with_prefill_progress(stream: "Stream") -> Iterator[str]:
     """The stream's text."""
 
     def describe() -> str:
-        done, total = stream._progress()
+        done, total = stream.progress
         return f"reading {_bar(done / total)} {done:,}/{total:,} tokens"
 
     with activity(describe):

@@ -19,12 +19,13 @@ def among_ranks(arguments: list[str]) -> Iterator[None]:
             notice("Without --parallel, each rank runs the whole command by itself.")
         yield
         return
-    if rank := (place := Place.from_torchrun()).rank:
-        label_notices(f"[rank {rank}] ")
-        if rank == place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one in order to save
+    place = Place.from_torchrun()
+    if place.rank:
+        label_notices(f"[rank {place.rank}] ")
+        if place.rank == place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one in order to save
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    from kvchat.parallel.group import joined
+    from kvchat.api.loader import join_ranks
 
-    with joined():
+    with join_ranks():
         yield

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from kvchat.core.errors import KvchatError, ModelError, UsageError
+from kvchat import KvchatError, ModelError, UsageError
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import size_of
 
-from . import transcripts
+from . import saved_chats
 from .output import notice
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
-    from kvchat.cache.strategy import Sequence
+    from kvchat import Conversation, Engine, Stream
 
-BUDGET_VARIABLE, DEFAULT_BUDGET_MB = "KVCHAT_KV_BUDGET_MB", 4000
+BUDGET_VARIABLE = "KVCHAT_KV_BUDGET_MB"
+DEFAULT_BUDGET_MB = 4000
 
 
 def budget() -> float:
@@ -35,62 +35,76 @@ def budget() -> float:
 def beside_conversations() -> list[Path]:
     """The oldest first, half-written ones included."""
     found = (
-        path for pattern in ("*.safetensors", ".*.safetensors~*.tmp") for path in transcripts.folder().glob(pattern)
+        path for pattern in ("*.safetensors", ".*.safetensors~*.tmp") for path in saved_chats.folder().glob(pattern)
     )
-    return sorted(found, key=transcripts.modified)
+    return sorted(found, key=saved_chats.modified)
 
 
-def keep_within_budget(path: Path, engine: "Engine", sequence: "Sequence") -> None:
+def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation", tokens: int) -> None:
     """Losing a cache costs only time, so a failure is a notice."""
-    allowed, needed = budget(), len(sequence) * (engine.strategy.cache.shape.slot_bytes + 8) + 1000
+    allowed = budget()
     if not allowed:
         return
-    if needed > allowed:
-        notice(f"Not saving the KV cache: {format_bytes(needed)} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")
-    fits = needed <= allowed
+    needed = tokens * (engine.strategy.cache.shape.slot_bytes + 8) + 1000  # with the ids and the header
     try:
-        others = {each: size_of(each) for each in beside_conversations() if each != path or not fits}
-        while others and sum(others.values()) > allowed - needed * fits:
-            del others[oldest := next(iter(others))]
-            oldest.unlink(missing_ok=True)
-        if fits:
-            engine._store(path, sequence)
-    except (OSError, ModelError) as error:
-        reason = (error.strerror or error) if isinstance(error, OSError) else "another rank has ended"
-        notice(f"Cannot save the KV cache ({reason}). Resuming will compute it.")
+        if needed > allowed:
+            size = format_bytes(needed)
+            notice(f"Not saving the KV cache: {size} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")
+            _delete_oldest(beside_conversations(), down_to=allowed)
+            return
+        _delete_oldest([each for each in beside_conversations() if each != path], down_to=allowed - needed)
+        if not engine.can_save_cache(path):  # it is kvchat's own file, so it can only be damaged
+            path.unlink()
+        conversation.save_cache(path)
+    except (OSError, KvchatError) as error:
+        notice(f"Cannot save the KV cache ({_reason(error)}). Resuming will compute it.")
+
+
+def _delete_oldest(paths: list[Path], down_to: float) -> None:
+    sizes = {path: size_of(path) for path in paths}
+    total = sum(sizes.values())
+    for path, size in sizes.items():
+        if total <= down_to:
+            return
+        path.unlink(missing_ok=True)
+        total -= size
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ModelError):
+        return "another rank has ended"
+    cause = error if isinstance(error, OSError) else error.__cause__
+    return str(getattr(cause, "strerror", None) or cause or error)
 
 
 class PromptCache:
     """A file of the user's choosing, so it is replaced only if it is a cache."""
 
     def __init__(self, path: Path) -> None:
-        from kvchat.cache.snapshot import is_snapshot
+        from kvchat import Engine
 
         self._path = Path(os.path.realpath(path))
         try:
             if not self._path.parent.is_dir():
                 raise UsageError(f"There is no folder {path.parent} for --prompt-cache. Create it first.")
-            if path.exists() and not (path.is_file() and (not path.stat().st_size or is_snapshot(path))):
+            if not Engine.can_save_cache(path):
                 raise UsageError(f"{path} is not a prompt cache, and was left as it is. Name another file.")
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
     @contextmanager
-    def sequence(self, engine: "Engine", prompt_tokens: int) -> Iterator["Sequence"]:
-        """Holds what the file does. The file then gets the prompt, or as much as Ctrl-C left time for."""
-        sequence = engine._restored(self._path)
-        held = list(sequence.tokens)
+    def used_for(self, engine: "Engine", stream: "Stream") -> Iterator[None]:
+        """The stream starts from the file. The file then gets the prompt, or as much as Ctrl-C left time for."""
+        held = engine.load_cache(self._path) if size_of(self._path) else []
         try:
-            yield sequence
+            yield
         except (KeyboardInterrupt, typer.Exit):  # the latter is a closed pipe
-            self._update(engine, sequence, held, prompt_tokens)
+            self._update(engine, stream, held)
             raise
-        self._update(engine, sequence, held, prompt_tokens)
+        self._update(engine, stream, held)
 
-    def _update(self, engine: "Engine", sequence: "Sequence", held: list[int], prompt_tokens: int) -> None:
-        computed = sequence.tokens[:prompt_tokens]
-        try:
-            if computed != held[: len(computed)]:
-                engine._store(self._path, sequence, len(computed))
-        except OSError as error:
-            raise KvchatError(f"Cannot write {self._path}: {error.strerror or error}. Name another file.") from error
+    def _update(self, engine: "Engine", stream: "Stream", held: list[int]) -> None:
+        cached, _ = stream.progress
+        ids = stream.prompt_ids[:cached]
+        if ids != held[:cached]:
+            engine.save_cache(self._path, ids)

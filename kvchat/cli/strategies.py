@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 
-from kvchat.core.errors import ModelError
+from kvchat import ModelError
 
 from .output import notice, write_line
 

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from rich import box
 from rich.table import Table
 
-from kvchat.cache.strategy import Strategy
-from kvchat.diagnostics.compare import Result, Workload
+from kvchat.diagnostics.compare import Result
+from kvchat.diagnostics.workloads import Workload
+from kvchat.plugin import Strategy
 from kvchat.system.machine import format_bytes
 
 from .output import console, inert, json_number, notice, width, write, write_json, write_line
@@ -45,7 +46,9 @@ def write_results_csv(results: list[Result]) -> None:
 
 
 def report(results: list[Result], workloads: list[Workload]) -> str:
-    count, columns, lines = len(results) // len(workloads), max((width() - 17) // 20, 1), []
+    count = len(results) // len(workloads)
+    columns = max((width() - 17) // 20, 1)
+    lines = []
     for index, workload in enumerate(workloads):
         lengths = sorted({len(prompt) for prompt in workload.prompts})
         prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
@@ -78,7 +81,8 @@ def _chart(series: list[list[Result]], workloads: list[Workload]) -> str:
     import plotext
 
     lengths = [len(each.context[0]) + len(each.prompts[0]) for each in workloads]
-    figure, legend = plotext.figure, []
+    figure = plotext.figure
+    legend = []
     plotext.terminal.limit(False, False)
     figure.clear()
     for results, marker in zip(series, itertools.cycle("*o+x#@")):

@@ -1,4 +1,7 @@
-"""Every message names the cause and the remedy, in one or two lines."""
+"""Every message names the cause and the remedy, in one or two lines.
+
+An argument is written as `context` or `quantize='q8'`, which the command line turns into its flag.
+"""
 
 from collections.abc import Iterable
 
@@ -19,6 +22,11 @@ class ModelError(KvchatError):
     """A model cannot be loaded or run."""
 
 
+def without_backticks(error: Exception) -> str:
+    """For a value that came from a file, where no flag is to blame."""
+    return str(error).replace("`", "")
+
+
 def require_at_least(name: str, value: int | None, least: int) -> None:
     if value is not None and (not isinstance(value, int) or value < least):
         raise UsageError(f"{name} must be a whole number, at least {least}; got {value!r}.")
@@ -33,4 +41,6 @@ def suggestion(typed: str, known: Iterable[str], otherwise: str) -> str:
     import difflib
 
     close = difflib.get_close_matches(typed, known, n=1)
-    return f"Did you mean {close[0]}?" if close else otherwise
+    if close:
+        return f"Did you mean {close[0]}?"
+    return otherwise

@@ -62,7 +62,8 @@ class PagedView:
             for start in range(length - count, length, most_queries):
                 stop = min(start + most_queries, length)
                 # All of these queries see the keys from `shared` to `start`; only the two edges need a mask.
-                oldest, shared = max(start + 1 - window, 0), min(max(stop - window, 0), start + 1)
+                oldest = max(start + 1 - window, 0)
+                shared = min(max(stop - window, 0), start + 1)
                 edges = np.concatenate((np.arange(oldest, shared), np.arange(start + 1, stop)))
                 distance = np.arange(start, stop)[:, None] - edges
                 mask = (distance >= 0) & (distance < window)
@@ -149,7 +150,8 @@ def whole_text_plan(windows: tuple[int | None, ...], tokens: list[int], outputs:
 
 def evaluate(mask_mod: MaskMod, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
     """bool [1 or heads, queries, keys]; 1 if the mask ignores the head."""
-    batch, head = torch.zeros(1, 1, 1, dtype=torch.int64), torch.arange(heads)[:, None, None]
+    batch = torch.zeros(1, 1, 1, dtype=torch.int64)
+    head = torch.arange(heads)[:, None, None]
     visible = mask_mod(batch, head, queries[None, :, None], keys[None, None, :])
     return visible.expand(len(visible) if visible.ndim else 1, len(queries), len(keys))
 

@@ -1,6 +1,5 @@
 """The same tokens through several strategies: speed, memory, and agreement with recomputation."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -9,50 +8,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvchat.cache.strategy import Strategy, common_prefix
+from kvchat.cache import snapshot
+from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sizing import attach_beside
+from kvchat.cache.strategy import Strategy
 from kvchat.models.llama import Model
 
 from .recompute import recompute
+from .workloads import Workload
 
 # The mean KL, in nats, above which rounding to this type cannot explain a difference.
 KL_LIMITS = {"f32": 1e-6, "f16": 1e-4, "bf16": 5e-3}
-
-Tokens = list[list[int]]  # a row for each sequence
-
-
-@dataclass(frozen=True)
-class Workload:
-    context: Tokens  # cached before the clock starts
-    prompts: Tokens  # one timed prefill
-    steps: Tokens  # timed, one token of each row at a time
-
-
-def synthetic(
-    vocab: int, prompt_tokens: int, steps: int, depth: int = 0, batch: int = 1, shared: int = 0, ragged: bool = False
-) -> Workload:
-    """Prompts are `shared` common tokens, then `prompt_tokens` of their own, or fewer if `ragged`."""
-
-    def draw(name: str, count: int) -> list[int]:  # a longer draw extends a shorter one
-        return random.Random(name).choices(range(min(100, vocab // 2), min(30000, vocab)), k=count)
-
-    lengths = [max(prompt_tokens * (batch - row) // batch, 1) if ragged else prompt_tokens for row in range(batch)]
-    return Workload(
-        context=[draw(f"context {row}", depth) for row in range(batch)],
-        prompts=[draw("shared", shared) + draw(f"prompt {row}", length) for row, length in enumerate(lengths)],
-        steps=[draw(f"steps {row}", steps) for row in range(batch)],
-    )
-
-
-def greedy_continuation(strategy: Strategy, prompt: list[int], count: int) -> list[int]:
-    """What all strategies are then fed: left to themselves, their texts could part at a near-tie."""
-    sequence = strategy.open()
-    try:
-        tokens = [int(strategy.prefill([sequence], [prompt]).argmax())]
-        while len(tokens) < count:
-            tokens.append(int(strategy.step([sequence], [tokens[-1:]]).argmax()))
-    finally:
-        strategy.close(sequence)
-    return tokens
 
 
 @dataclass(frozen=True)
@@ -85,9 +51,20 @@ class Contender:
         self.strategy = strategy
         self.sequences = [strategy.open() for _ in range(batch)]
 
+    @classmethod
+    def beside(cls, current: Strategy, other: str | Strategy, batch: int) -> "Contender":
+        return cls(attach_beside(current, other, batch), batch)
+
+    def start_from(self, source: Strategy, held: Sequence | None, workload: Workload) -> None:
+        """Copies what `held` has of the workload's context, which saves computing it."""
+        if held and snapshot.are_interchangeable(source, self.strategy):
+            length = common_prefix(held.tokens, workload.context[0])
+            snapshot.restore(self.strategy, self.sequences[0], snapshot.take(source, held, length))
+
     def run(self, workload: Workload, logits: list[Tensor] | None = None) -> tuple[float, float]:
         """Seconds of prefill and of decoding. Fills `logits` with [batch, 1, vocab] for each pass."""
-        strategy, sequences = self.strategy, self.sequences
+        strategy = self.strategy
+        sequences = self.sequences
         for sequence, context in zip(sequences, workload.context):
             strategy.truncate(sequence, common_prefix(sequence.tokens, context))
             if len(sequence) < len(context):
@@ -116,10 +93,12 @@ def compare(
     contenders: list[Contender], workload: Workload, repeats: int, starting: Callable[[str], object] = lambda _: None
 ) -> list[Result]:
     expected = _recomputed(contenders[0].strategy.model, workload, starting)
-    agreements, times = {}, {contender: list[tuple[float, float]]() for contender in contenders}
+    agreements = {}
+    times: dict[Contender, list[tuple[float, float]]] = {contender: [] for contender in contenders}
     for contender in contenders:
         starting(f"checking {contender.strategy}")  # and warming it up
-        contender.run(workload, logits := list[Tensor]())
+        logits: list[Tensor] = []
+        contender.run(workload, logits)
         agreements[contender] = _agreement(expected, torch.cat(logits, dim=1))
     for repeat in range(repeats):
         for contender in reversed(contenders) if repeat % 2 else contenders:
@@ -139,7 +118,8 @@ def _recomputed(model: Model, workload: Workload, starting: Callable[[str], obje
 def _agreement(expected: Tensor, actual: Tensor) -> tuple[float, float, float]:
     divergences = []
     for want, got in zip(expected, actual):
-        p, q = want.double().log_softmax(-1), got.double().log_softmax(-1)
+        p = want.double().log_softmax(-1)
+        q = got.double().log_softmax(-1)
         divergences.append((p.exp() * (p - q)).sum(-1).mean())
     top1 = (expected.argmax(-1) == actual.argmax(-1)).double().mean()
     return float((expected - actual).abs().max()), float(torch.stack(divergences).mean().clamp(min=0)), float(top1)
@@ -148,7 +128,7 @@ def _agreement(expected: Tensor, actual: Tensor) -> tuple[float, float, float]:
 def kl_limit(strategy: Strategy) -> float | None:
     """Set by the coarser of the cache's and the back end's types."""
     types = (strategy.kv_dtype, strategy.model.backend.precision)
-    if strategy.approximate or strategy.model.backend.quantize != "none" or strategy.kv_dtype == "q8":
+    if strategy.approximate or strategy.model.quantize != "none" or strategy.kv_dtype == "q8":
         return None
     return max(KL_LIMITS[each] for each in types)
 
@@ -157,7 +137,9 @@ def _result(
     strategy: Strategy, workload: Workload, times: list[tuple[float, float]], agreement: tuple[float, float, float]
 ) -> Result:
     prefills, decodes = zip(*times)
-    prefill, decode, usage = statistics.median(prefills), statistics.median(decodes), strategy.usage()
+    prefill = statistics.median(prefills)
+    decode = statistics.median(decodes)
+    usage = strategy.usage()
     return Result(
         str(strategy),
         strategy.model.backend.name,

@@ -12,7 +12,8 @@ from kvchat.backends.base import AnyBackend
 from kvchat.backends.choose import choose_backend
 from kvchat.cache import snapshot
 from kvchat.cache.registry import parse_strategy
-from kvchat.cache.strategy import Sequence, Strategy
+from kvchat.cache.sequence import Sequence
+from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import CacheFullError
 from kvchat.core.plan import Plan
 
@@ -27,7 +28,8 @@ class Bench:
     """A strategy under test. Every pass through it is checked."""
 
     def __init__(self, strategy: Strategy, backend: AnyBackend) -> None:
-        self._unattached, self._model = strategy, tiny_model(backend)
+        self._unattached = strategy
+        self._model = tiny_model(backend)
         self._reference = reference_model()
         self.random = random.Random(0)
 
@@ -120,7 +122,8 @@ def rows_of_a_ragged_batch_are_independent(bench: Bench) -> None:
 
 @_check
 def a_repeated_prompt_gets_the_same_answer(bench: Bench) -> None:
-    strategy, prompt = bench.attach(), bench.tokens(32)
+    strategy = bench.attach()
+    prompt = bench.tokens(32)
     first = bench.start(prompt)
     bench.step([bench.start(prompt)])
     strategy.close(first)
@@ -131,7 +134,8 @@ def a_repeated_prompt_gets_the_same_answer(bench: Bench) -> None:
 def forks_do_not_disturb_each_other(bench: Bench) -> None:
     strategy = bench.attach()
     parent = bench.start(bench.tokens(37))
-    child, other = strategy.fork(parent), strategy.fork(parent)
+    child = strategy.fork(parent)
+    other = strategy.fork(parent)
     strategy.truncate(child, 21)
     bench.prefill([child], [bench.tokens(20)])
     bench.step([parent, other, child])
@@ -141,7 +145,8 @@ def forks_do_not_disturb_each_other(bench: Bench) -> None:
 
 @_check
 def nan_does_not_outlive_its_tokens(bench: Bench) -> None:
-    strategy, clean = bench.attach(max_batch=1), bench.tokens(40)
+    strategy = bench.attach(max_batch=1)
+    clean = bench.tokens(40)
     spoilt = strategy.open()
     assert strategy.prefill([spoilt], [[*clean[:20], POISON, *clean[20:]]]).isnan().all()
     strategy.close(spoilt)
@@ -154,7 +159,8 @@ def nan_does_not_outlive_its_tokens(bench: Bench) -> None:
 @_check
 def a_full_cache_raises_before_anything_changes(bench: Bench) -> None:
     strategy = bench.attach(context=40, max_batch=2)
-    short, long = bench.start(bench.tokens(5)), bench.start(bench.tokens(39))
+    short = bench.start(bench.tokens(5))
+    long = bench.start(bench.tokens(39))
     before = strategy.usage()
     attempts: list[Callable[[], object]] = [
         strategy.open,
@@ -172,16 +178,17 @@ def a_full_cache_raises_before_anything_changes(bench: Bench) -> None:
 def an_interrupted_pass_leaves_a_valid_cache(bench: Bench) -> None:
     strategy = bench.attach()
     sequence = bench.start(bench.tokens(14))
-    forward, before = strategy._forward, strategy.usage()
+    forward = runner_of(strategy).forward
+    before = strategy.usage()
 
     def interrupted(plan: Plan) -> Tensor:
         forward(plan)
         raise KeyboardInterrupt
 
-    strategy._forward = interrupted
+    runner_of(strategy).forward = interrupted
     with _raises(KeyboardInterrupt):
         strategy.prefill([sequence], [[POISON] * 30])
-    strategy._forward = forward
+    runner_of(strategy).forward = forward
     assert (strategy.usage(), len(sequence)) == (before, 14)
     bench.step([sequence])
 
@@ -190,7 +197,8 @@ def an_interrupted_pass_leaves_a_valid_cache(bench: Bench) -> None:
 def a_saved_sequence_goes_on_in_a_new_cache(bench: Bench) -> None:
     saved = snapshot.take(bench.attach(context=300), bench.start(bench.tokens(270)))
     strategy = bench.attach(context=290)
-    other, restored = bench.start(bench.tokens(5)), strategy.open()
+    other = bench.start(bench.tokens(5))
+    restored = strategy.open()
     snapshot.restore(strategy, restored, saved)
     bench.step([restored, other])
     strategy.truncate(restored, 100)
@@ -200,7 +208,8 @@ def a_saved_sequence_goes_on_in_a_new_cache(bench: Bench) -> None:
 @_check
 def usage_adds_up(bench: Bench) -> None:
     strategy = bench.attach()
-    sequences, slot = [bench.start(bench.tokens(count)) for count in (3, 30)], strategy.cache.shape.slot_bytes
+    sequences = [bench.start(bench.tokens(count)) for count in (3, 30)]
+    slot = strategy.cache.shape.slot_bytes
     usage = strategy.usage()
     assert usage.reserved >= usage.used == 33 * slot and usage.read > 0
     for sequence in sequences:
@@ -210,7 +219,8 @@ def usage_adds_up(bench: Bench) -> None:
 
 @_check
 def random_programs_agree_with_recomputation(bench: Bench) -> None:
-    strategy, draw = bench.attach(context=90), bench.random
+    strategy = bench.attach(context=90)
+    draw = bench.random
     opening = bench.tokens(90)  # prompts often begin alike
     for _ in range(120):
         live = strategy.sequences

@@ -31,13 +31,15 @@ log = logging.getLogger(__name__)
 TOLERANCES = {"f32": 2e-4, "f16": 0.05, "bf16": 0.4}  # of the tiny model's logits, which reach about 6
 
 
-def largest_error(backend: AnyBackend, strategy: Strategy, kv_dtype: str = "auto", **shape: object) -> float:
+def largest_error(
+    backend: AnyBackend, strategy: Strategy, kv_dtype: str = "auto", quantize: str = "none", **shape: object
+) -> float:
     """In any logit, over a ragged prefill and three steps. Three rows leave one of a graph's four as padding."""
     texts = [[(7 * index + row) % POISON for index in range(length)] for row, length in enumerate((9, 258, 20))]
-    model = reference_model(backend.quantize, **shape)
+    model = reference_model(quantize, **shape)
     expected = torch.stack([recompute(model, text, outputs=4) for text in texts])
 
-    attached = strategy.attach(tiny_model(backend, **shape), 512, len(texts), kv_dtype)
+    attached = strategy.attach(tiny_model(backend, quantize, **shape), 512, len(texts), kv_dtype)
     sequences = [attached.open() for _ in texts]
     passes = [attached.prefill(sequences, [text[:-3] for text in texts])[:, None].cpu()]
     passes += [attached.step(sequences, [[text[index]] for text in texts]).cpu() for index in (-3, -2, -1)]
@@ -52,10 +54,12 @@ def guard(backend: AnyBackend, config: Config, kv_dtype: str) -> None:
 
 class SelfCheck:
     def __init__(self, backend: AnyBackend, config: Config | None, kv_dtype: str, remember: bool = True) -> None:
-        self._backend, self._kv_dtype, self._remember = backend, kv_dtype, remember
-        self._shape = (
-            {"head_dim": config.head_dim, "num_attention_heads": 2 * config.heads // config.kv_heads} if config else {}
-        )
+        self._backend = backend
+        self._kv_dtype = kv_dtype
+        self._remember = remember
+        self._shape: dict[str, int] = {}
+        if config:
+            self._shape = {"head_dim": config.head_dim, "num_attention_heads": 2 * config.heads // config.kv_heads}
         self._problems: dict[str, str] = {}  # empty for a path that passed
         self._announced: set[str] = set()
         self._path = cache_folder("self-check") / f"{self._fingerprint()}.json"
@@ -72,7 +76,8 @@ class SelfCheck:
         return hashlib.sha256(repr(facts).encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()[:32]
 
     def passes(self, name: str) -> bool:
-        if (problem := self.problem(name)) and name not in self._announced:
+        problem = self.problem(name)
+        if problem and name not in self._announced:
             self._announced.add(name)
             log.warning(
                 "Not using the %s kernel, which failed its self-check: %s. `kvchat doctor` checks again.", name, problem
@@ -101,15 +106,19 @@ class SelfCheck:
 
         def error_with(trusted: set[str]) -> float:
             trial = copy.copy(self._backend)
-            trial.trusts, trial.quantize = trusted.__contains__, path.quantize
-            return largest_error(trial, parse_strategy(path.strategy), path.kv_dtype or self._kv_dtype, **self._shape)
+            trial.trusts = trusted.__contains__
+            kv_dtype = path.kv_dtype or self._kv_dtype
+            return largest_error(trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **self._shape)
 
         companions = set(filter(self.passes, path.beside))
         try:
             # Rounding alone sets the scale: the reference operations on the same device, in the same types.
-            allowed, error = 3 * error_with(set()) + 1e-3, error_with({name} | companions)
+            allowed = 3 * error_with(set()) + 1e-3
+            error = error_with({name} | companions)
         except Exception as failure:
             if isinstance(failure.__cause__, torch.OutOfMemoryError):
                 raise
             return f"{type(failure).__name__}: {' '.join(str(failure).split())[:120]}"
-        return "" if error <= allowed else f"a logit is off by {error:.2g}"
+        if error <= allowed:
+            return ""
+        return f"a logit is off by {error:.2g}"

@@ -32,21 +32,25 @@ CONFIG = {
 }
 
 
-def tiny_model(backend: AnyBackend, **changes: object) -> Model:
-    generator, tensors, config = torch.Generator().manual_seed(0), {}, CONFIG | changes
+def tiny_model(backend: AnyBackend, quantize: str = "none", **changes: object) -> Model:
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    config = CONFIG | changes
     for name, shape in expected_shapes(parse_config(config, "the tiny model")).items():
         noise = torch.randn(shape, generator=generator)
-        tensors[name] = (1 + noise / 4 if "norm" in name else noise * 1.5 / shape[-1] ** 0.5).bfloat16()
+        if "norm" in name:
+            tensors[name] = (1 + noise / 4).bfloat16()
+        else:
+            tensors[name] = (noise * 1.5 / shape[-1] ** 0.5).bfloat16()
     tensors[EMBEDDING][POISON] = torch.nan
     with tempfile.TemporaryDirectory() as folder:
         save_file(tensors, Path(folder, "model.safetensors"))
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "tokenizer.json").touch()  # never read
-        return load_llama(open_checkpoint(folder), backend, calibration=list(range(POISON)))
+        return load_llama(open_checkpoint(folder), backend, quantize, calibration=list(range(POISON)))
 
 
 def reference_model(quantize: str = "none", **changes: object) -> Model:
     """The same model in plain torch, on the CPU."""
     backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
-    backend.quantize = quantize
-    return tiny_model(backend, **changes)
+    return tiny_model(backend, quantize, **changes)

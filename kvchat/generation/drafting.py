@@ -6,66 +6,142 @@ neither the distribution nor, rounding aside, the reply that a seed gives.
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 
-from kvchat.cache.strategy import Strategy, common_prefix
+from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.strategy import Strategy, runner_of
 
-MOST_DRAFTED = 5  # with the token before them, one register tile of the native kernels
+MAX_DRAFTED = 5  # with the token before them, one register tile of the native kernels
 WORTH_CHECKING = 0.3  # the chance of acceptance at which one more row costs what it saves
+ROWS_PER_WEIGHT_READ = 4  # on a CPU, computing this many rows takes about as long as reading the weights
+
+
+class Acceptance:
+    """How often one request's recent guesses were right."""
+
+    def __init__(self) -> None:
+        self._accepted = 1.0
+        self._checked = 2.0
+
+    @property
+    def rate(self) -> float:
+        return min(max(self._accepted / self._checked, 0.01), 0.99)
+
+    @property
+    def promising_length(self) -> int:
+        length = int(math.log(WORTH_CHECKING, self.rate))
+        return min(max(length, 1), MAX_DRAFTED)
+
+    def learn(self, guesses: list[int], sampled: list[int]) -> None:
+        checked = min(len(guesses), len(sampled))
+        if checked:
+            self._accepted = 0.8 * self._accepted + common_prefix(guesses, sampled)
+            self._checked = 0.8 * self._checked + checked
+
+
+@dataclass
+class Draft:
+    """What a drafter fills in for one request."""
+
+    seat: int  # a drafter keeps its state by seat, so it has nothing to free when a request ends
+    tokens: list[int]
+    max_length: int
+    acceptance_rate: float
+    guesses: list[int] = field(default_factory=list)
+
+
+def guesses_worth_checking(drafts: list[Draft]) -> int:
+    """A step takes as many tokens from every row, so each place must pay for itself over the whole batch."""
+    rows = len(drafts)
+    if rows == 1:
+        return len(drafts[0].guesses)
+    break_even = rows / (rows + ROWS_PER_WEIGHT_READ)
+    for place in range(MAX_DRAFTED):
+        chances = [draft.acceptance_rate ** (place + 1) for draft in drafts if place < len(draft.guesses)]
+        if sum(chances) / rows < break_even:
+            return place
+    return MAX_DRAFTED
 
 
 class Drafter(ABC):
-    def __init__(self) -> None:
-        self._accepted, self._checked = 1.0, 2.0  # decaying counts
-
-    @property
-    def acceptance(self) -> float:
-        return min(max(self._accepted / self._checked, 0.01), 0.99)
-
-    def propose(self, tokens: list[int], room: int) -> list[int]:
-        promising = max(int(math.log(WORTH_CHECKING, self.acceptance)), 1)
-        return self.guess(tokens, min(promising, MOST_DRAFTED, room)) if room else []
-
-    def learn(self, proposed: int, accepted: int) -> None:
-        if proposed:
-            self._accepted = 0.8 * self._accepted + accepted
-            self._checked = 0.8 * self._checked + min(accepted + 1, proposed)
-
     @abstractmethod
-    def guess(self, tokens: list[int], most: int) -> list[int]: ...
+    def guess(self, drafts: list[Draft]) -> None: ...
 
 
 class Lookup(Drafter):
     """Guesses that the last few tokens go on as they did the last time."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._tokens: list[int] = []
-        self._text = ""  # a character for each token, so that str.rfind does the search
+        self._spelled: dict[int, tuple[list[int], str]] = {}
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        known = common_prefix(self._tokens, tokens)
-        self._tokens, self._text = tokens, self._text[:known] + "".join(map(chr, tokens[known:]))
-        for length in (12, 6, 3, 2) if self.acceptance > 0.6 else (12, 6, 3):
-            if (found := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
-                return tokens[found + length : found + length + most]
-        return []
+    def guess(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            text = self._spell(draft)
+            match_lengths = [12, 6, 3]
+            if draft.acceptance_rate > 0.6:
+                match_lengths.append(2)
+            for length in match_lengths:
+                found = text.rfind(text[-length:], 0, -1)
+                if found >= 0:
+                    start = found + length
+                    draft.guesses = draft.tokens[start : start + draft.max_length]
+                    break
+
+    def _spell(self, draft: Draft) -> str:
+        """A character for each token, so that str.rfind does the search."""
+        tokens, text = self._spelled.get(draft.seat, ([], ""))
+        known = common_prefix(tokens, draft.tokens)
+        text = text[:known] + "".join(map(chr, draft.tokens[known:]))
+        self._spelled[draft.seat] = (list(draft.tokens), text)
+        return text
+
+
+@dataclass
+class _Guessing:
+    draft: Draft
+    sequence: Sequence
+    pending: list[int]  # what the draft model has yet to see
+    confidence: float = 1.0
 
 
 class ModelDrafter(Drafter):
     """A smaller model with the same tokenizer continues greedily, for as long as it is confident."""
 
     def __init__(self, strategy: Strategy, target_vocab: int) -> None:
-        super().__init__()
-        self._strategy, self._sequence, self._target_vocab = strategy, strategy.open(), target_vocab
+        self._strategy = strategy
+        self._sequences = [strategy.open() for _ in range(strategy.max_batch)]
+        self._target_vocab = target_vocab
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        strategy, sequence = self._strategy, self._sequence
-        strategy.truncate(sequence, common_prefix(sequence.tokens, tokens[:-1]))
-        pending, drafts, confidence = tokens[len(sequence) :], list[int](), 1.0
-        if max(pending) >= strategy.model.config.vocab_size:  # vocabularies are padded differently
-            return []
-        while len(drafts) < min(most, strategy.context - len(tokens)) and confidence > WORTH_CHECKING:
-            chance, token = strategy.prefill([sequence], [pending])[0, : self._target_vocab].softmax(0).max(0)
-            pending, confidence = [int(token)], confidence * float(chance) ** 0.5  # its doubt overstates the risk
-            drafts += pending
-        return drafts
+    def guess(self, drafts: list[Draft]) -> None:
+        rows = self._catch_up([draft for draft in drafts if self._has_room(draft)])
+        while rows:
+            logits = self._strategy.prefill([row.sequence for row in rows], [row.pending for row in rows])
+            chances, tokens = logits[:, : self._target_vocab].softmax(1).max(1)
+            for row, chance, token in zip(rows, chances.tolist(), tokens.tolist()):
+                row.draft.guesses.append(token)
+                row.pending = [token]
+                row.confidence *= math.sqrt(chance)  # its doubt overstates the risk
+            rows = [row for row in rows if row.confidence > WORTH_CHECKING and self._has_room(row.draft)]
+
+    def _has_room(self, draft: Draft) -> bool:
+        length = min(draft.max_length, self._strategy.context - len(draft.tokens))
+        return draft.seat < len(self._sequences) and len(draft.guesses) < length
+
+    def _catch_up(self, drafts: list[Draft]) -> list[_Guessing]:
+        """The rows that can guess now. Long prompts are read one chunk a round, as the model's own are."""
+        strategy = self._strategy
+        runner = runner_of(strategy)
+        budget = runner.chunk
+        rows = []
+        for draft in drafts:
+            sequence = self._sequences[draft.seat]
+            strategy.truncate(sequence, common_prefix(sequence.tokens, draft.tokens[:-1]))
+            pending = runner.skip_cached(sequence, draft.tokens[len(sequence) :])
+            if max(pending) >= strategy.model.config.vocab_size:  # vocabularies are padded differently
+                continue
+            if len(pending) <= max(budget, MAX_DRAFTED + 1):
+                rows.append(_Guessing(draft, sequence, pending))
+            elif budget > 0:
+                strategy.prefill([sequence], [pending[:budget]])
+            budget -= len(pending)
+        return rows

@@ -1,11 +1,11 @@
 """How a reply is sampled and when it ends. Checked at once, before any model is loaded."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvchat.core.errors import ModelError, UsageError, require_at_least
+from kvchat.core.errors import ModelError, UsageError, require_at_least, without_backticks
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
     "temperature": 0.6,
@@ -33,20 +33,18 @@ class Options:
     repetition_penalty: float | None = None
     seed: int | None = None
     max_tokens: int | None = None  # None: to EOS or the context's end; 256 for a raw prompt
-    stop: Sequence[str] = ()
+    stop: Sequence[str] | None = ()  # always a tuple once it is checked
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         for name, (expected, allows) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and allows(value)):
-                raise UsageError(f"{name.replace('_', '-')} must be {expected}; got {value!r}.")
-        require_at_least("top-k", self.top_k, 0)
-        require_at_least("seed", self.seed, 0)
-        require_at_least("max-tokens", self.max_tokens, 1)
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        if not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise UsageError("A stop string cannot be empty. Give it some text, or drop it.")
+                raise UsageError(f"`{name}` must be {expected}; got {value!r}.")
+        require_at_least("`top_k`", self.top_k, 0)
+        require_at_least("`seed`", self.seed, 0)
+        require_at_least("`max_tokens`", self.max_tokens, 1)
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
 
     def with_defaults(self, generation: Mapping[str, Any]) -> "Options":
         published = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
@@ -58,4 +56,20 @@ class Options:
         try:
             return replace(self, **unset)
         except UsageError as error:
-            raise ModelError(f"In generation_config.json, {error} Correct it, or set that option yourself.") from error
+            problem = f"In generation_config.json, {without_backticks(error)}"
+            raise ModelError(f"{problem} Correct it, or set that option yourself.") from error
+
+
+def _stop_strings(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    stops = []
+    for stop in given:
+        if not isinstance(stop, str):
+            raise UsageError(f"`stop` takes a stop string or a list of them; got {stop!r}.")
+        if not stop:
+            raise UsageError("A stop string cannot be empty. Give it some text, or drop it.")
+        stops.append(stop)
+    return tuple(stops)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvchat.backends.base import SampleKernel
-from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.errors import UsageError
 
 from .options import Options
 
@@ -140,14 +140,12 @@ def _draw_token(scores: Tensor, rule: Rule, draw: float) -> Tensor:
 def draw(
     samplers: list[Sampler], logits: Tensor, kernel: SampleKernel | None, masks: Sequence[Mask | None] | None = None
 ) -> list[tuple[int, float]]:
-    """A token and its log-probability for each row. A GPU's come to the host in one synchronisation."""
+    """A token and its log-probability for each row. A GPU's come to the host in one synchronisation.
+
+    Where a row's logits are not finite, neither is its log-probability.
+    """
     masks = masks or [None] * len(samplers)
     if kernel:
-        pairs = [sampler.choose_with(kernel, row, mask) for sampler, row, mask in zip(samplers, logits.numpy(), masks)]
-    else:
-        chosen = [sampler.choose(row, mask) for sampler, row, mask in zip(samplers, logits, masks)]
-        pairs = [(int(token), logprob) for token, logprob in torch.stack(chosen).tolist()]
-    for _, logprob in pairs:
-        if not math.isfinite(logprob):
-            raise ModelError("The model produced NaN or infinite logits. Try --kv-dtype f32, or check the weights.")
-    return pairs
+        return [sampler.choose_with(kernel, row, mask) for sampler, row, mask in zip(samplers, logits.numpy(), masks)]
+    chosen = [sampler.choose(row, mask) for sampler, row, mask in zip(samplers, logits, masks)]
+    return [(int(token), logprob) for token, logprob in torch.stack(chosen).tolist()]

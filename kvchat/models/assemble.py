@@ -8,7 +8,7 @@ from kvchat_weights import Checkpoint
 from kvchat_weights.tensors import EMBEDDING, HEAD
 
 from .llama import Layer, Llama
-from .share import Columns, Share, as_slice, scaled
+from .shard import Columns, Shard, as_slice, scaled
 
 
 class Slice(NamedTuple):
@@ -36,12 +36,13 @@ def assemble(
     checkpoint: Checkpoint,
     backend: Backend[Matrix, Vector, Any],
     make_matrix: Callable[[list[Slice], bool], Matrix],
-    share: Share | None = None,
+    shard: Shard | None = None,
+    quantize: str = "none",
 ) -> Llama[Matrix, Vector]:
     """`make_matrix` is given the slices that read one input, and whether they are a gate and an up projection."""
     config = checkpoint.config
-    own = share or Share(config)
-    quantized = backend.quantize != "none"
+    own = shard or Shard(config)
+    quantized = quantize != "none"
     hidden = range(config.hidden_size)
     queries = scaled(own.heads, config.head_dim)
     keys = scaled(own.kv_heads, config.head_dim)
@@ -75,4 +76,4 @@ def assemble(
     head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): own.vocab})
     layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
     frequencies = backend.pack_vector(config.rope.frequencies(config.head_dim))
-    return Llama(config, backend, embedding, frequencies, layers, vector("model.norm"), head)
+    return Llama(config, backend, embedding, frequencies, layers, vector("model.norm"), head, quantize)

@@ -1,7 +1,7 @@
 """The one forward pass, for every family, strategy and back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from torch import Tensor
@@ -10,6 +10,8 @@ from kvchat.backends.base import Activation, Backend, Cache, Matrix, Ops, Vector
 from kvchat.core.plan import Plan
 from kvchat.system.machine import WORKING_MEMORY
 from kvchat_weights import Config
+
+from .lock import ModelLock
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,12 @@ class Llama(Generic[Matrix, Vector]):
     layers: list[Layer[Matrix, Vector]]
     final_norm: Vector
     head: Matrix
+    quantize: str  # "none", "q8" or "q4"
+    lock: ModelLock = field(default_factory=ModelLock)
 
     def forward(self, ops: Ops[Activation, Matrix, Vector]) -> Activation:
-        config, eps = self.config, self.config.norm_eps
+        config = self.config
+        eps = config.norm_eps
         x = ops.embed(self.embedding)  # [tokens, hidden]
         angles = ops.angles(self.frequencies, config.rope.amplitude)  # [tokens, head_dim]
         for index, layer in enumerate(self.layers):
@@ -42,10 +47,11 @@ class Llama(Generic[Matrix, Vector]):
             q = ops.rotate_and_store(qkv, angles if config.rotates[index] else None, index, layer.qk_norms, eps)
             attended = ops.attend(q, index, config.windows[index])  # [tokens, heads * head_dim]
             if index == config.layers - 1:  # the cache is complete, so only the wanted tokens go on
-                x, attended = ops.pick(x), ops.pick(attended)
-            x = ops.linear(attended, layer.attention_out, residual=x)
+                x = ops.select_outputs(x)
+                attended = ops.select_outputs(attended)
+            x = ops.project_out(attended, layer.attention_out, residual=x)
             inner = ops.gated_linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up)  # [tokens, intermediate]
-            x = ops.linear(inner, layer.down, residual=x)
+            x = ops.project_out(inner, layer.down, residual=x)
         return ops.linear(ops.norm(x, self.final_norm, eps), self.head)  # [outputs, vocab]
 
     @property

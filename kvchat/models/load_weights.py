@@ -11,23 +11,24 @@ from kvchat_weights import Checkpoint
 from .assemble import Slice, assemble
 from .llama import Llama
 from .quantization.model import QuantizedWeights
-from .share import Share, as_slice
+from .shard import Shard, as_slice
 
 
 def load_llama(
     checkpoint: Checkpoint,
     backend: Backend[Matrix, Vector, AnyCache],
-    share: Share | None = None,
+    quantize: str = "none",
+    shard: Shard | None = None,
     read: Counter[str] | None = None,
     calibration: list[int] | None = None,
 ) -> Llama[Matrix, Vector]:
     """`read` counts the matrices' bytes. `calibration` is for a checkpoint without a tokenizer."""
     tensors = checkpoint.tensors
-    is_first_rank = share is None or share.rank == 0
+    is_first_rank = shard is None or shard.rank == 0
     quantized = None
-    if backend.quantize != "none":
+    if quantize != "none":
         threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
-        quantized = QuantizedWeights(checkpoint, backend.quantize, threads, calibration)
+        quantized = QuantizedWeights(checkpoint, quantize, threads, calibration)
 
     def weight(part: Slice) -> Weight:
         if quantized:
@@ -44,4 +45,4 @@ def load_llama(
             read["layers" if parts[0].is_in_a_layer else "embeddings"] += sum(each.nbytes for each in weights)
         return backend.pack_matrix(weights, torch.cat(biases) if biases else None, gated)
 
-    return assemble(checkpoint, backend, matrix, share)
+    return assemble(checkpoint, backend, matrix, shard, quantize)

@@ -50,8 +50,10 @@ class Group:
     """Leaving it as a context manager ends the other ranks."""
 
     def __init__(self, place: Place) -> None:
-        self.rank, self.ranks = place.rank, place.ranks
-        self.in_step, self._closing = True, False
+        self.rank = place.rank
+        self.ranks = place.ranks
+        self.in_step = True
+        self._closing = False
         with self._explained("Cannot join the other ranks"), _threads_that_never_preempt():
             dist.init_process_group("gloo", timeout=COMPUTE_TIMEOUT)
             self._orders, self._lifeline = (dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT) for _ in range(2))
@@ -116,12 +118,14 @@ class Group:
 
     def stack(self, x: Tensor) -> Tensor:
         """[ranks, ...], on every rank."""
-        parts, x = x.new_empty(self.ranks, *x.shape), x.contiguous()
+        parts = x.new_empty(self.ranks, *x.shape)
+        x = x.contiguous()
         with self._explained():
             if not x.is_cpu:
                 dist.all_gather(list(parts), x, group=self._passes)
             elif x.numel():  # gloo's collectives go round a ring, and through one more thread
-                parts[self.rank], others = x, [rank for rank in range(self.ranks) if rank != self.rank]
+                parts[self.rank] = x
+                others = [rank for rank in range(self.ranks) if rank != self.rank]
                 receiving = [dist.irecv(parts[rank], rank) for rank in others]
                 for work in filter(None, [*receiving, *(dist.isend(x, rank) for rank in others)]):
                     work.wait()

@@ -19,69 +19,75 @@ from kvchat.core.errors import UsageError
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Llama
 from kvchat.models.load_weights import load_llama
-from kvchat.models.share import Share, cache_parts
+from kvchat.models.shard import Shard, cache_parts
 from kvchat.system.machine import format_bytes
 from kvchat_weights import Checkpoint
 
 from . import wire
+from .cache_shard import CacheShard
 from .group import Group, joined
-from .sequence import SequenceShard
-from .shard import Shard
-from .tensor import TensorShard
+from .sequence import SequenceCacheShard
+from .tensor import TensorCacheShard
 
 
 class Rank:
-    """One rank's weights and shards. Each `_do_` method is an order that all ranks carry out together."""
+    """One rank's weights and caches. Each `_do_` method is an order that all ranks carry out together."""
 
-    def __init__(self, group: Group, mode: str, checkpoint: Checkpoint, backend: AnyBackend, share: Share) -> None:
-        self.group, self.mode, self._share, self._read = group, mode, share, Counter[str]()
+    def __init__(
+        self, group: Group, mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, shard: Shard
+    ) -> None:
+        self.group = group
+        self.mode = mode
+        self._shard = shard
+        self._read = Counter[str]()
         backend.has_collectives = True
         group.compute_on(backend.device)
-        self.model = load_llama(checkpoint, backend, share=share, read=self._read)
-        self._shards: dict[int, Shard] = {}
-        self.unused: list[int] = []  # on rank 0: shards to free before the next order
+        self.model = load_llama(checkpoint, backend, quantize, shard=shard, read=self._read)
+        self._caches: dict[int, CacheShard] = {}
+        self.unused: list[int] = []  # on rank 0: caches to free before the next order
 
     def carry_out(self, name: str, *arguments: Any) -> Any:
         return getattr(self, f"_do_{name}")(*arguments)
 
     def _do_free(self, number: int) -> None:
-        del self._shards[number]
+        del self._caches[number]
         gc.collect()
 
     def _do_room(self) -> float:
         """The bytes of the largest cache whose every part would fit."""
-        backend, rooms = self.model.backend, torch.zeros(self.group.ranks)
+        backend = self.model.backend
+        rooms = torch.zeros(self.group.ranks)
         # All have loaded once this returns, and NCCL has taken its buffers.
         self.group.sum(torch.zeros(1, device=backend.device)).item()
-        parts = cache_parts(self._share, self.mode, self.group.ranks)
+        parts = cache_parts(self._shard, self.mode, self.group.ranks)
         rooms[self.group.rank] = self.model.room_for_cache() * parts
         return float(self.group.total(rooms).min())
 
-    def _do_allocate(self, number: int, slots: int, kv_dtype: str, slabs: int) -> Shard:
-        kind = TensorShard if self.mode == "tensor" else SequenceShard
+    def _do_allocate(self, number: int, slots: int, kv_dtype: str, slabs: int) -> CacheShard:
+        kind = TensorCacheShard if self.mode == "tensor" else SequenceCacheShard
         shape = cache_shape(self.model.config, self.model.backend, kv_dtype)
-        self._shards[number] = kind(self.model, self.group, shape, slots, slabs)
-        return self._shards[number]
+        self._caches[number] = kind(self.model, self.group, shape, slots, slabs)
+        return self._caches[number]
 
     def _do_run(self, number: int, plan: list[Any]) -> Tensor:
-        return self._shards[number].run(wire.decode(plan, self._shards[number].heads))
+        return self._caches[number].run(wire.decode(plan, self._caches[number].heads))
 
     def _do_read(self, number: int, start: int, stop: int, first_layer: int, last_layer: int) -> Tensor:
-        return self._shards[number].read(start, stop, slice(first_layer, last_layer))
+        return self._caches[number].read(start, stop, slice(first_layer, last_layer))
 
     def _do_write(self, number: int, start: int, count: int, content: Tensor | None = None) -> None:
-        self._shards[number].write(start, self._shards[number].blank(count) if content is None else content)
+        self._caches[number].write(start, self._caches[number].blank(count) if content is None else content)
 
     def _do_clear(self, number: int, start: int, stop: int) -> None:
-        self._shards[number].clear(start, stop)
+        self._caches[number].clear(start, stop)
 
     def _do_copy(self, number: int, source: int, target: int, count: int) -> None:
-        self._shards[number].copy(source, target, count)
+        self._caches[number].copy(source, target, count)
 
     def _do_measure(self) -> Tensor:
         """Bytes, as [layers, embeddings and cache, ranks]."""
         table = torch.zeros(3, self.group.ranks, dtype=torch.int64)
-        cached = sum(each.local.slots * each.local.shape.slot_bytes for each in self._shards.values())
+        cached = sum(each.local.slots * each.local.shape.slot_bytes for each in self._caches.values())
         table[:, self.group.rank] = torch.tensor([self._read["layers"], self._read["embeddings"], cached])
         return self.group.total(table)
 
@@ -100,9 +106,10 @@ class Rank:
 class SplitCache(Cache):
     """What a strategy on rank 0 has for a cache."""
 
-    def __init__(self, rank: Rank, number: int, shard: Shard) -> None:
-        super().__init__(shard.shape, shard.slots)
-        self._rank, self._number = rank, number
+    def __init__(self, rank: Rank, number: int, own: CacheShard) -> None:
+        super().__init__(own.shape, own.slots)
+        self._rank = rank
+        self._number = number
 
     def run(self, plan: Plan) -> Tensor:
         logits: Tensor = self._rank.order("run", self._number, wire.encode(plan))
@@ -128,7 +135,8 @@ class SplitLlama(Llama[Any, Any]):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(**vars(rank.model))
-        self._rank, self._numbers = rank, itertools.count()
+        self._rank = rank
+        self._numbers = itertools.count()
 
     def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Tensor]]:
         number = next(self._numbers)
@@ -145,20 +153,20 @@ class SplitLlama(Llama[Any, Any]):
         return f"{self._rank.group.ranks} ranks, split by {self._rank.mode}: {sizes}."
 
 
-def lead(mode: str, checkpoint: Checkpoint, backend: AnyBackend, share: Share) -> SplitLlama:
-    """Has the other ranks load their shares, while it loads its own."""
-    with joined().ordering(checkpoint.name, agreement(checkpoint, backend, mode)):
+def lead(mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, shard: Shard) -> SplitLlama:
+    """Has the other ranks load their shards, while it loads its own."""
+    with joined().ordering(checkpoint.name, agreement(checkpoint, backend, quantize, mode)):
         pass  # loading needs no collective, so Ctrl-C may stop it
-    return SplitLlama(Rank(joined(), mode, checkpoint, backend, share))
+    return SplitLlama(Rank(joined(), mode, checkpoint, backend, quantize, shard))
 
 
-def agreement(checkpoint: Checkpoint, backend: AnyBackend, mode: str) -> dict[str, str]:
+def agreement(checkpoint: Checkpoint, backend: AnyBackend, quantize: str, mode: str) -> dict[str, str]:
     """What must be the same on every rank. One small tensor tells a fine-tuned model from its base."""
     norm = checkpoint.tensors.read("model.norm.weight").float().numpy().tobytes()
     return {
         "--model": hashlib.sha256(repr(checkpoint.config).encode() + norm).hexdigest(),
         "--parallel": mode,
-        "--quantize": backend.quantize,
+        "--quantize": quantize,
         "--device": backend.device.type,
     }
 

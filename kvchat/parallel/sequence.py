@@ -17,10 +17,10 @@ from kvchat.backends.attention import merge_partial
 from kvchat.backends.base import DTYPES, Activation, CacheShape, Matrix, Vector
 from kvchat.core.plan import PartialView, Plan, Segment
 from kvchat.models.llama import Model
-from kvchat.models.share import part
+from kvchat.models.shard import part
 
+from .cache_shard import CacheShard, Piece, Wrapped
 from .group import Group
-from .shard import Piece, Shard, Wrapped
 
 
 @dataclass
@@ -37,7 +37,7 @@ class SequenceOps(Wrapped[Activation, Matrix, Vector]):
         return merged[..., :-1].flatten(1).to(DTYPES[self.model.backend.precision])
 
 
-class SequenceShard(Shard):
+class SequenceCacheShard(CacheShard):
     def __init__(self, model: Model, group: Group, shape: CacheShape, slots: int, slabs: int) -> None:
         super().__init__(shape, slots, group)
         self._capacity = -(-slots // slabs)
@@ -54,7 +54,8 @@ class SequenceShard(Shard):
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         for slab in range(start // self._capacity, -(-stop // self._capacity)):
             begins = slab * self._capacity + self._columns.start
-            first, last = max(start, begins), min(stop, begins + len(self._columns))
+            first = max(start, begins)
+            last = min(stop, begins + len(self._columns))
             if first < last:
                 shift = slab * len(self._columns) - begins
                 yield Piece(slice(first - start, last - start), range(first + shift, last + shift))

@@ -15,49 +15,52 @@ from torch import Tensor
 from kvchat.backends.base import Activation, CacheShape, Matrix, Vector
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Model
-from kvchat.models.share import Columns, Share, as_slice, part
+from kvchat.models.shard import Columns, Shard, as_slice, part
 
+from .cache_shard import CacheShard, Piece, Wrapped
 from .group import Group
-from .shard import Piece, Shard, Wrapped
 
 
 @dataclass
 class TensorOps(Wrapped[Activation, Matrix, Vector]):
-    share: Share
+    shard: Shard
     quantized: bool
     group: Group
     sum_embeddings: Callable[[Tensor], Tensor]
 
     def embed(self, table: Matrix) -> Activation:
-        return self.ops.call(self.sum_embeddings, self.ops.embed(table), self.share.whole.hidden_size)
+        return self.ops.call(self.sum_embeddings, self.ops.embed(table), self.shard.whole.hidden_size)
 
     def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
-        return self._padded(self.ops.attend(q, layer, window), self.share.attention_inputs(self.quantized))
+        return self._padded(self.ops.attend(q, layer, window), self.shard.attention_inputs(self.quantized))
 
     def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
-        return self._padded(self.ops.gated_linear(x, matrix), self.share.down_inputs(self.quantized))
+        return self._padded(self.ops.gated_linear(x, matrix), self.shard.down_inputs(self.quantized))
 
     def _padded(self, x: Activation, columns: Columns) -> Activation:
-        return self.ops.call(partial(F.pad, pad=columns.padding), x, len(columns.held)) if any(columns.padding) else x
+        if not any(columns.padding):
+            return x
+        return self.ops.call(partial(F.pad, pad=columns.padding), x, len(columns.held))
 
-    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
-        if residual is None:
-            return self.ops.linear(x, matrix)
-        own = self.ops.linear(x, matrix, None if self.group.rank else residual)  # it must count once
-        return self.ops.call(self.group.sum, own, self.share.whole.hidden_size)
+    def project_out(self, x: Activation, matrix: Matrix, residual: Activation) -> Activation:
+        # Only rank 0 adds the residual, so that the sum has it once.
+        own = self.ops.linear(x, matrix, None if self.group.rank else residual)
+        return self.ops.call(self.group.sum, own, self.shard.whole.hidden_size)
 
 
-class TensorShard(Shard):
+class TensorCacheShard(CacheShard):
     def __init__(self, model: Model, group: Group, shape: CacheShape, slots: int, slabs: int) -> None:
         super().__init__(shape, slots, group)
-        share, backend = Share(model.config, group.rank, group.ranks), model.backend
-        self.heads, self.kv_heads = as_slice(share.heads), as_slice(share.kv_heads)
-        self.has_own_heads = share.is_first_with_its_kv_heads
-        self.local = backend.allocate(replace(shape, heads=len(share.kv_heads)), slots)
+        shard = Shard(model.config, group.rank, group.ranks)
+        backend = model.backend
+        self.heads = as_slice(shard.heads)
+        self.kv_heads = as_slice(shard.kv_heads)
+        self.has_own_heads = shard.is_first_with_its_kv_heads
+        self.local = backend.allocate(replace(shape, heads=len(shard.kv_heads)), slots)
         self._vocabs = [part(model.config.vocab_size, group.ranks, rank) for rank in range(group.ranks)]
-        quantized = backend.quantize != "none"
+        quantized = model.quantize != "none"
         self._forward = backend.capture(
-            lambda ops: model.forward(TensorOps(ops, share, quantized, group, self._sum_embeddings)), self.local
+            lambda ops: model.forward(TensorOps(ops, shard, quantized, group, self._sum_embeddings)), self.local
         )
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:

@@ -49,7 +49,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]] | None:
     """None if the file is missing or damaged."""
     try:
         with safe_open(path, "pt") as file:
-            labels, names = dict(file.metadata() or {}), file.keys()
+            labels = dict(file.metadata() or {})
+            names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
     except (OSError, SafetensorError):
         return None

@@ -52,9 +52,13 @@ class JsonTokenizer(Tokenizer):
         remover: Any
         chain: Any
         if any(token[0] + mark + token[1:] in text for token in self._matched_after_normalizing):
-            stage, remover, chain = "pre_tokenizer", pre_tokenizers.Split(mark, "removed"), pre_tokenizers.Sequence
+            stage = "pre_tokenizer"
+            remover = pre_tokenizers.Split(mark, "removed")
+            chain = pre_tokenizers.Sequence
         else:
-            stage, remover, chain = "normalizer", normalizers.Replace(mark, ""), normalizers.Sequence
+            stage = "normalizer"
+            remover = normalizers.Replace(mark, "")
+            chain = normalizers.Sequence
         original = getattr(self._core, stage)
         setattr(self._core, stage, remover if original is None else chain([remover, original]))
         try:
@@ -87,7 +91,8 @@ def _follow_class(core: Any, settings: dict[str, Any], family: str) -> None:
     byte_level = b"ByteLevel" in (core.decoder.__getstate__() if core.decoder else b"")
     space = settings.get("add_prefix_space")
     if byte_level and declared == "GPT2Tokenizer":
-        core.normalizer, core.pre_tokenizer = None, pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
+        core.normalizer = None
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
     elif byte_level and declared == "Qwen2Tokenizer":
         words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
         core.normalizer = normalizers.NFC()
@@ -97,6 +102,7 @@ def _follow_class(core: Any, settings: dict[str, Any], family: str) -> None:
     elif not byte_level and declared in ("LlamaTokenizer", "CodeLlamaTokenizer") and family == "llama":
         legacy = settings.get("legacy") and declared == "LlamaTokenizer"
         scheme = "never" if space is False else "always" if legacy else "first"
-        core.normalizer, core.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        core.normalizer = None
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         core.decoder = decoders.Sequence(steps if space is False else [*steps, decoders.Strip(" ", left=1)])

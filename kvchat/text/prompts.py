@@ -1,28 +1,24 @@
-"""From a prompt to token ids, and from options to a reply that is ready to be written."""
+"""From a prompt to token ids."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvchat.core.errors import CacheFullError, ModelError, UsageError
-from kvchat.generation.generate import Reply
-from kvchat.generation.options import Options
-from kvchat.generation.sampling import Sampler
 from kvchat_weights import Checkpoint
 
-from .streaming import StopFilter, StreamDecoder
+from .load_tokenizer import load_tokenizer
 from .template import ChatTemplate, Message, check_messages, find_template
-from .tokenizer import load_tokenizer
 
 Prompt = str | Sequence[Message]
-RAW_MAX_TOKENS = 256
 
 
 class Prompter:
     def __init__(
         self, checkpoint: Checkpoint, context: int, template: str | None, variables: Mapping[str, Any] | None
     ) -> None:
-        self.checkpoint, self.context = checkpoint, context
+        self.checkpoint = checkpoint
+        self.context = context
         self.tokenizer = load_tokenizer(checkpoint.folder, checkpoint.config.family)
         source = template or find_template(checkpoint.folder)
         self.template = ChatTemplate(source, self.tokenizer, variables) if source else None
@@ -33,29 +29,31 @@ class Prompter:
         if self.template is None:
             raise UsageError(
                 f"{self.checkpoint.name} has no chat template, as is usual for a base model. "
-                "Use its Instruct version, give --chat-template FILE, or continue a text with `kvchat complete`."
+                "Use its Instruct version, give a `chat_template`, or continue a text with `kvchat complete`."
             )
         return self.template
 
     def is_raw(self, prompt: Prompt, raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))
 
-    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False, begun: str = "") -> list[int]:
-        """`begun` is the start of the reply, for one that is to go on."""
+    def encode(
+        self, prompt: Prompt, system: str | None = None, raw: bool = False, assistant_prefix: str = ""
+    ) -> list[int]:
+        """`assistant_prefix` is the start of the reply, for one that is to go on."""
         if raw and (system is not None or not isinstance(prompt, str)):
-            raise UsageError("A raw prompt is one text, without messages or a system prompt. Drop --raw.")
+            raise UsageError("A raw prompt is one text, without messages or a system prompt. Drop `raw`.")
         if isinstance(prompt, str) and not (prompt if self.is_raw(prompt, raw) else prompt.strip()):
             raise UsageError("The prompt is empty. Give it some text.")
         messages = check_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         if system is not None:
             if messages[0]["role"] == "system":
-                raise UsageError("The messages have a system prompt of their own. Drop it, or --system.")
+                raise UsageError("The messages have a system prompt of their own. Drop it, or `system`.")
             messages.insert(0, {"role": "system", "content": system})
-        self._check_text("".join(message["content"] for message in messages) + begun)
+        self._check_text("".join(message["content"] for message in messages) + assistant_prefix)
         if isinstance(prompt, str) and system is None and self.is_raw(prompt, raw):
             ids = self.tokenizer.encode_raw(prompt)
         else:
-            ids = self.require_template().encode(messages, begun)
+            ids = self.require_template().encode(messages, assistant_prefix)
         if not ids or max(ids) >= self.checkpoint.config.vocab_size:
             raise ModelError(
                 "The tokenizer or chat template does not fit this model. Use the ones it was published with."
@@ -73,7 +71,7 @@ class Prompter:
 
     def _too_long(self, tokens: object) -> CacheFullError:
         limit = self.checkpoint.config.max_context
-        remedy = f"Shorten it, or raise --context (up to {limit})." if self.context < limit else "Shorten it."
+        remedy = f"Shorten it, or raise `context` (up to {limit})." if self.context < limit else "Shorten it."
         return CacheFullError(
             f"The prompt has {tokens} tokens, and the context of {self.context} must hold a reply too. {remedy}"
         )
@@ -81,17 +79,3 @@ class Prompter:
     def require_room(self, ids: list[int]) -> None:
         if len(ids) >= self.context:
             raise self._too_long(len(ids))
-
-    def reply(
-        self, ids: list[int], options: Options | None, raw: bool = False, sample: int = 0, begun: bool = False
-    ) -> Reply:
-        self.require_room(ids)
-        options = (options or Options()).with_defaults(self.checkpoint.generation)
-        return Reply(
-            prompt_ids=ids,
-            sampler=Sampler(options, ids, sample),
-            decoder=StreamDecoder(self.tokenizer, before=ids if raw or begun else ()),
-            stops=StopFilter(options.stop),
-            eos_ids=frozenset() if options.ignore_eos else self.checkpoint.eos_ids | self.tokenizer.eos_ids,
-            most_tokens=min(options.max_tokens or (RAW_MAX_TOKENS if raw else self.context), self.context - len(ids)),
-        )

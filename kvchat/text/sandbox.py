@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -18,10 +19,23 @@ class Renderer:
     def __init__(self) -> None:
         self._worker: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
+        self._parents_workers: list[subprocess.Popen[bytes] | None] = []
         atexit.register(self.stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._leave_worker_to_parent)
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def _leave_worker_to_parent(self) -> None:
+        """Two processes on one pipe would read each other's answers. Closing it could flush half a request."""
+        self._parents_workers.append(self._worker)
+        self._worker = None
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
         """Returns at once; an early call hides the worker's start-up."""
+        with self._lock:
+            self._running_worker()
+
+    def _running_worker(self) -> subprocess.Popen[bytes]:
         if self._worker is None:
             self._worker = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("render_worker.py"))],
@@ -46,7 +60,8 @@ class Renderer:
             raise UsageError(f"Template variables must be JSON values: {error}.") from error
         request = {"source": source, "variables": variables, "seconds": SECONDS, "longest": longest}
         with self._lock:
-            worker, line = self.start(), b""
+            worker = self._running_worker()
+            line = b""
             assert worker.stdin and worker.stdout
             try:
                 with suppress(BrokenPipeError):
@@ -56,9 +71,9 @@ class Renderer:
             finally:
                 if not line:
                     self.stop()
-        answer: dict[str, str] = (
-            json.loads(line) if line else {"broken": f"it took over {SECONDS} s or ran out of memory"}
-        )
+        if not line:
+            return {"broken": f"it took over {SECONDS} s or ran out of memory"}
+        answer: dict[str, str] = json.loads(line)
         return answer
 
 

@@ -50,7 +50,8 @@ class SentencePieceTokenizer(Tokenizer):
         return ids
 
     def encode_raw(self, text: str) -> list[int]:
-        ids, bos = self.encode(text), self.added.get(self.named.get("bos_token", ""))
+        ids = self.encode(text)
+        bos = self.added.get(self.named.get("bos_token", ""))
         return [bos, *ids] if self._add_bos and bos is not None and ids[:1] != [bos] else ids
 
     def decode(self, ids: list[int]) -> str:

@@ -41,7 +41,8 @@ class StreamDecoder:
 
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.stopped = False
 
     def push(self, text: str) -> str:
@@ -51,11 +52,12 @@ class StopFilter:
         text = self._held + text
         found = [text.index(stop) for stop in self._stops if stop in text]
         self.stopped = bool(found)
-        begun = (len(text) - n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
-        cut = min(found or begun, default=len(text))
+        partial_starts = (len(text) - n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
+        cut = min(found or partial_starts, default=len(text))
         self._held = "" if found else text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        text = self._held
+        self._held = ""
         return text

@@ -47,7 +47,9 @@ def check_messages(messages: object) -> list[dict[str, str]]:
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None) -> None:
-        self.source, self.tokenizer, self.variables = source, tokenizer, dict(variables or {})
+        self.source = source
+        self.tokenizer = tokenizer
+        self.variables = dict(variables or {})
         for name in self.variables:
             if name in ("messages", "add_generation_prompt") or not re.search(rf"\b{re.escape(name)}\b", source):
                 raise UsageError(f"The chat template has no variable {name!r} to set. Check the spelling, or drop it.")
@@ -60,12 +62,12 @@ class ChatTemplate:
         self._folds_system = False
         renderer.start()
 
-    def encode(self, messages: Sequence[Message], begun: str = "") -> list[int]:
+    def encode(self, messages: Sequence[Message], assistant_prefix: str = "") -> list[int]:
         """The prompt for a reply, and what has been written of it.
 
         A control token inside a message gets a mark inside it, so that the tokenizer reads it as text.
         """
-        everything = self.source + begun + "".join(message["content"] for message in messages)
+        everything = self.source + assistant_prefix + "".join(message["content"] for message in messages)
         mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in everything)
 
         def marked(message: Message) -> Message:
@@ -73,7 +75,7 @@ class ChatTemplate:
             return {**message, "content": controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], message["content"])}
 
         text = self.render([marked(message) for message in messages])
-        text += marked({"role": "assistant", "content": begun})["content"]
+        text += marked({"role": "assistant", "content": assistant_prefix})["content"]
         return self.tokenizer.encode(text, mark if mark in text else "")
 
     def render(self, messages: Sequence[Message]) -> str:
@@ -85,11 +87,12 @@ class ChatTemplate:
                 if "text" in folded:
                     if not self._folds_system:
                         log.warning("This chat template has no system role; the system prompt joins the first message.")
-                    answer, self._folds_system = folded, True
+                    answer = folded
+                    self._folds_system = True
         if "rejected" in answer:
             raise UsageError(f"The chat template rejects these messages: {answer['rejected']}")
         if "broken" in answer:
-            raise ModelError(f"The chat template failed ({answer['broken']}). Give another with --chat-template.")
+            raise ModelError(f"The chat template failed ({answer['broken']}). Give another with `chat_template`.")
         return answer["text"]
 
     def _drops_system(self, text: str, messages: Sequence[Message]) -> bool:

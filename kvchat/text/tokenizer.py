@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvchat_weights.files import damaged, read_json
+from kvchat_weights.files import read_json
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -72,16 +72,3 @@ class Tokenizer(ABC):
     def eos_ids(self) -> frozenset[int]:
         token = self.added.get(self.named.get("eos_token", ""))
         return frozenset(() if token is None else (token,))
-
-
-def load_tokenizer(folder: Path, family: str) -> Tokenizer:
-    try:
-        if (folder / "tokenizer.json").exists():
-            from .json_tokenizer import JsonTokenizer
-
-            return JsonTokenizer(folder / "tokenizer.json", read_settings(folder), family)
-        from .sentencepiece_tokenizer import SentencePieceTokenizer
-
-        return SentencePieceTokenizer(folder / "tokenizer.model", read_settings(folder))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(folder / "tokenizer_config.json", "its added tokens are malformed") from error

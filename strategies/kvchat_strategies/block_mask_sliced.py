@@ -85,15 +85,19 @@ class BlockMaskSliced(SlabStrategy):
         """One block row at a time: create_block_mask would hold capacity x capacity booleans."""
         from torch.nn.attention.flex_attention import BlockMask
 
-        size, positions = self.block_size, torch.arange(self.context, dtype=torch.int32)
-        query_blocks, some, every = positions.split(size), list[Tensor](), list[Tensor]()
+        size = self.block_size
+        positions = torch.arange(self.context, dtype=torch.int32)
+        query_blocks = positions.split(size)
+        some: list[Tensor] = []
+        every: list[Tensor] = []
         for queries in query_blocks:
             keys = positions[: max(int(queries[-1]) + 1, self.prefix)]
             visible = evaluate(mask_mod, self.model.config.heads, queries, keys).view(torch.uint8)
             for found, reduce in ((some, torch.amax), (every, torch.amin)):
                 columns = F.pad(reduce(visible, 1), (0, len(query_blocks) * size - len(keys)))
                 found.append(reduce(columns.unflatten(1, (-1, size)), 2).bool())  # [heads, blocks]
-        listed, full = torch.stack(some, 1)[None], torch.stack(every, 1)[None]  # [1, heads, rows, blocks]
+        listed = torch.stack(some, 1)[None]  # [1, heads, rows, blocks]
+        full = torch.stack(every, 1)[None]
         return BlockMask.from_kv_blocks(
             *as_block_lists(listed & ~full),
             *as_block_lists(full),

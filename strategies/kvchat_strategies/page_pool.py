@@ -5,16 +5,24 @@ from collections import Counter, OrderedDict
 
 
 class PagePool:
-    def __init__(self, size: int, most_kept: int) -> None:
+    def __init__(self, size: int) -> None:
         self.holders: Counter[int] = Counter()
         self.kept: OrderedDict[int, None] = OrderedDict()  # published, but held by nobody; oldest first
         self.published: dict[bytes, int] = {}
+        self._size = size
         self._digests: dict[int, bytes] = {}
         self._freed: list[int] = []  # a heap; taken before untouched pages, which cost no memory yet
         self._untouched = iter(range(size))
-        self._most_kept = most_kept
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.holders) == self._size
+
+    def is_published(self, page: int) -> bool:
+        return page in self._digests
 
     def take(self) -> int:
+        """A kept page goes only when there is no other."""
         page = heapq.heappop(self._freed) if self._freed else next(self._untouched, None)
         if page is None:
             self.unpublish(next(iter(self.kept)))
@@ -31,19 +39,18 @@ class PagePool:
         if self.holders[page]:
             return
         del self.holders[page]
-        if page not in self._digests:
+        if self.is_published(page):
+            self.kept[page] = None
+        else:
             heapq.heappush(self._freed, page)
-            return
-        self.kept[page] = None
-        if len(self.kept) > self._most_kept:
-            self.unpublish(next(iter(self.kept)))
 
     def publish(self, page: int, digest: bytes) -> None:
-        if digest not in self.published and page not in self._digests:
-            self.published[digest], self._digests[page] = page, digest
+        if digest not in self.published and not self.is_published(page):
+            self.published[digest] = page
+            self._digests[page] = digest
 
     def unpublish(self, page: int) -> None:
-        if page in self._digests:
+        if self.is_published(page):
             del self.published[self._digests.pop(page)]
         if page in self.kept:
             del self.kept[page]

@@ -10,6 +10,7 @@ that any later prompt with the same beginning adopts it instead of computing it.
 
 import hashlib
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -39,7 +40,7 @@ class Paged(Strategy):
         self.size = self.page_size or self.model.backend.page_size(self.kv_dtype)
         # Enough for every sequence to fill its context alone, so a page can always be found.
         pages = self.max_batch * self._pages_for(self.context)
-        self.pool = PagePool(pages, most_kept=self.context // self.size)
+        self.pool = PagePool(pages)
         self.tables: list[list[int]] = [[] for _ in range(self.max_batch)]
         self.digests: list[list[bytes]] = [[] for _ in range(self.max_batch)]  # of each full page
         return pages * self.size
@@ -48,22 +49,30 @@ class Paged(Strategy):
         return -(-length // self.size)
 
     def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]:
-        table, runs = self.tables[sequence.seat], []
+        table = self.tables[sequence.seat]
+        runs = []
         for index in range(start // self.size, self._pages_for(stop)):
             shift = (table[index] - index) * self.size
             runs.append(range(max(start, index * self.size) + shift, min(stop, (index + 1) * self.size) + shift))
         return runs
 
     def reserve(self, span: Span) -> None:
-        table, filled = self.tables[span.sequence.seat], span.start % self.size
-        if filled and self.pool.holders[table[-1]] > 1:
-            shared, table[-1] = table[-1], self._blank_page()
-            self.cache.copy(shared * self.size, table[-1] * self.size, filled)
-            self.pool.drop(shared)
-        elif filled:
-            self.pool.unpublish(table[-1])  # it was full before a truncation
+        table = self.tables[span.sequence.seat]
+        if span.start % self.size:
+            self._make_last_page_writable(table, filled=span.start % self.size)
         while len(table) < self._pages_for(span.stop):
             table.append(self._blank_page())
+
+    def _make_last_page_writable(self, table: list[int], filled: int) -> None:
+        page = table[-1]
+        # A page that was full before a truncation may be wanted again as it was.
+        worth_keeping = self.pool.is_published(page) and not self.pool.is_full
+        if self.pool.holders[page] > 1 or worth_keeping:
+            table[-1] = self._blank_page()
+            self.cache.copy(page * self.size, table[-1] * self.size, filled)
+            self.pool.drop(page)
+        else:
+            self.pool.unpublish(page)
 
     def _blank_page(self) -> int:
         page = self.pool.take()
@@ -91,14 +100,19 @@ class Paged(Strategy):
             self.pool.hold(page)
 
     def reserved_slots(self) -> int:
-        return len(self.pool.holders) * self.size
+        return len(self._holders()) * self.size
+
+    def _holders(self) -> Counter[int]:
+        """For reports, which leave out idle sequences. The pool counts those too."""
+        return Counter(page for sequence in self.sequences for page in self.tables[sequence.seat])
 
     # Sharing by content.
 
     def _next_digests(self, sequence: Sequence, more: list[int]) -> Iterator[tuple[int, bytes]]:
         """For each page that the sequence and `more` fill, and that has no digest yet."""
         known = self.digests[sequence.seat]
-        first, digest = len(known), known[-1] if known else b""
+        first = len(known)
+        digest = known[-1] if known else b""
         tokens = sequence.tokens[first * self.size :] + more
         for index in range(len(tokens) // self.size):
             page = array("q", tokens[index * self.size : (index + 1) * self.size])
@@ -123,7 +137,8 @@ class Paged(Strategy):
 
     def _take_published(self, sequence: Sequence, index: int, digest: bytes) -> bool:
         """Puts the page with this digest, if there is one, in place of the sequence's own."""
-        table, page = self.tables[sequence.seat], self.pool.published.get(digest)
+        table = self.tables[sequence.seat]
+        page = self.pool.published.get(digest)
         if page is None:
             return False
         # A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt.
@@ -141,20 +156,23 @@ class Paged(Strategy):
             self.pool.unpublish(page)
 
     def draw(self, width: int) -> list[str]:
-        held, kept = len(self.pool.holders), len(self.pool.kept)
-        lines = [f"{self.size} slots a page; {held} held, {kept} kept for reuse.  [pages] xN: N holders"]
+        holders = self._holders()
+        kept = len(self.pool.kept) + len(self.pool.holders) - len(holders)
+        lines = [f"{self.size} slots a page; {len(holders)} held, {kept} kept for reuse.  [pages] xN: N holders"]
         for sequence in self.sequences:
             runs: list[list[int]] = []  # consecutive pages with as many holders
             for page in self.tables[sequence.seat]:
-                if runs and runs[-1][-1] == page - 1 and self.pool.holders[page - 1] == self.pool.holders[page]:
+                if runs and runs[-1][-1] == page - 1 and holders[page - 1] == holders[page]:
                     runs[-1].append(page)
                 else:
                     runs.append([page])
-            table = " ".join(map(self._draw_run, runs))
-            table = table if len(table) <= width - 28 else table[: width - 29] + "…"
+            table = " ".join(_draw_run(run, holders[run[0]]) for run in runs)
+            if len(table) > width - 28:
+                table = table[: width - 29] + "…"
             lines.append(f"table {sequence.seat:<2} reads {len(sequence):>5}  {table}")
         return lines
 
-    def _draw_run(self, pages: list[int]) -> str:
-        holders = self.pool.holders[pages[0]]
-        return f"[{pages[0]}{f'-{pages[-1]}' if len(pages) > 1 else ''}]{f'x{holders}' if holders > 1 else ''}"
+
+def _draw_run(pages: list[int], holders: int) -> str:
+    numbers = f"{pages[0]}-{pages[-1]}" if len(pages) > 1 else pages[0]
+    return f"[{numbers}]x{holders}" if holders > 1 else f"[{numbers}]"

@@ -56,7 +56,8 @@ class StaticMasked(SlabStrategy):
 
     def _roll(self, sequence: Sequence, padding: int) -> None:
         """Moves whole slots, so the roll is along the sequence, whatever shape the back end stores."""
-        old, length = self.first_slot(sequence), len(sequence)
+        old = self.first_slot(sequence)
+        length = len(sequence)
         self.padding[sequence.seat] = padding
         new = self.first_slot(sequence)
         if new != old:

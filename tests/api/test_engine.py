@@ -103,3 +103,21 @@ def test_prompts_are_read_only_as_there_is_room(engine):
     next(replies)
     replies.close()
     assert next(numbers) <= 8 and not engine.strategy.sequences
+
+
+def test_one_text_is_not_taken_for_many_prompts(engine):
+    with pytest.raises(kvchat.UsageError, match="list of prompts"):
+        engine.complete_many("Hi you")
+
+
+def test_stop_takes_none_a_text_or_texts():
+    assert [Options(stop=stop).stop for stop in (None, "ab", ["a", "b"])] == [(), ("ab",), ("a", "b")]
+    with pytest.raises(kvchat.UsageError, match="`stop` takes"):
+        Options(stop=5)
+
+
+def test_the_library_names_an_argument_and_the_command_line_its_flag(tiny, cli):
+    with pytest.raises(kvchat.UsageError, match="Lower `context`"):
+        kvchat.load(tiny, context=5000)
+    cli("complete", "hi", "-c", 5000).assert_refused(2, "Lower --context")
+    assert "raise --context" in cli("complete", "--batch", "-", "-c", 20, stdin="x" * 30).objects[0]["error"]

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from kvchat.cli.inputs import MOST_CHARACTERS
+from kvchat.cli.inputs import MAX_CHARACTERS
 from kvchat.cli.output import inert
 
 PROMPT = "  Café “menu”:\n\n\t2 € \nC:\\new [bold]"
@@ -57,7 +57,7 @@ def test_endless_input_is_refused_without_reading_it_all(tiny):
     with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as source:
         run = subprocess.run(command, stdin=source.stdout, capture_output=True, text=True)
         source.kill()
-    assert run.returncode == 2 and f"{MOST_CHARACTERS:,}" in run.stderr and "torch" not in run.stderr
+    assert run.returncode == 2 and f"{MAX_CHARACTERS:,}" in run.stderr and "torch" not in run.stderr
 
 
 def test_a_hopeless_prompt_is_not_tokenized(cli):

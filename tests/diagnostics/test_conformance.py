@@ -4,14 +4,14 @@ from kvchat.backends.native.backend import NativeBackend
 from kvchat.diagnostics.conformance import CHECKS, random_programs_agree_with_recomputation
 from kvchat_strategies.paged import Paged
 from kvchat_strategies.static_masked import StaticMasked
-from tests.support import BACKENDS, STRATEGIES
+from tests.support import STRATEGIES
 
 VARIANTS = ["static-masked:align=right", "paged:page_size=5", "block-mask-sliced:block_size=12"]
 
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("strategy", STRATEGIES + VARIANTS)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
 def test_built_in_strategies_conform(backend, strategy, check):
     check(strategy, backend)
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import kvchat
 from kvchat import Options
-from kvchat.generation.drafting import MOST_DRAFTED, Lookup
+from kvchat.generation.drafting import MAX_DRAFTED, Acceptance, Draft, Lookup, guesses_worth_checking
 from tests.support import STRATEGIES, assert_logprobs_match, edit_json, oracle_logprobs
 
 
@@ -40,7 +40,24 @@ def test_drafting_does_not_change_the_reply(repetitive, strategy, draft, tempera
     reply = drafting.complete(prompt, options)
     assert reply.token_ids == engine.complete(prompt, options).token_ids
     assert_logprobs_match(tiny, asdict(reply))
-    assert temperature or (max(widths) > 1 and len(widths) < 199)
+    assert max(widths) > 1 and len(widths) < 199, "no guess was accepted"
+
+
+@pytest.mark.parametrize("draft", ["lookup", "itself"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_drafts_work_in_batches_and_samples(repetitive, strategy, draft):
+    settings = {"strategy": strategy, "kv_dtype": "f32", "max_batch": 2, "context": 160}
+    drafting = kvchat.load(repetitive, draft=draft.replace("itself", str(repetitive)), **settings)
+    shapes, step = [], drafting.strategy.step
+    drafting.strategy.step = lambda batch, rows: shapes.append((len(rows), len(rows[0]))) or step(batch, rows)
+    prompts = ["the weather is fine " * 5, "hi", "the user asks " * 9]
+    options = Options(temperature=0.05, seed=1, ignore_eos=True)  # to the end of the context, at different times
+
+    replies = list(drafting.complete_many(prompts, options, samples=2))
+    plain = kvchat.load(repetitive, **settings).complete_many(prompts, options, samples=2)
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in plain]
+    assert any(rows == 2 and width > 1 for rows, width in shapes)
+    assert sum(rows for rows, _ in shapes) < sum(len(reply.token_ids) - 1 for reply in replies)
 
 
 def test_sampling_keeps_its_distribution(tiny):
@@ -68,16 +85,27 @@ def test_sampling_keeps_its_distribution(tiny):
 
 
 def test_the_length_follows_acceptance():
-    drafter, tokens = Lookup(), [*range(20), *range(5)]
+    acceptance = Acceptance()
     for _ in range(10):
-        drafter.learn(3, 3)
-    assert drafter.propose(tokens, room=50) == [*range(5, 5 + MOST_DRAFTED)] and drafter.propose(tokens, room=2) == [
-        5,
-        6,
-    ]
+        acceptance.learn([1, 2, 3], [1, 2, 3, 4])
+    assert acceptance.promising_length == MAX_DRAFTED
     for _ in range(15):
-        drafter.learn(3, 0)
-    assert drafter.propose(tokens, room=50) == [5] and drafter.propose([1, 2, 3, 4], room=50) == []
+        acceptance.learn([1, 2, 3], [9])
+    assert acceptance.promising_length == 1
+
+
+def test_lookup_guesses_what_followed_the_last_time():
+    drafts = [Draft(0, [*range(20), *range(5)], 3, 0.5), Draft(1, [1, 2, 3, 4], 3, 0.5)]
+    Lookup().guess(drafts)
+    assert [draft.guesses for draft in drafts] == [[5, 6, 7], []]
+
+
+def test_a_batch_checks_guesses_only_if_most_rows_gain():
+    def width(*rates):
+        return guesses_worth_checking([Draft(0, [], 3, rate, [1, 2, 3]) for rate in rates])
+
+    assert width(0.95, 0.95, 0.95, 0.95) == 3
+    assert width(0.95, 0.1, 0.1, 0.1) == 0
 
 
 def test_drafts_stop_at_the_end_of_the_context(tiny):
@@ -85,8 +113,7 @@ def test_drafts_stop_at_the_end_of_the_context(tiny):
     assert len(reply.prompt_ids + reply.token_ids) == 40
 
 
-def test_what_drafting_cannot_do_is_refused(cli, editable):
-    cli("complete", "hi", "--draft", "lookup", "--samples", 2).assert_refused(2, "one reply at a time")
+def test_a_draft_model_with_another_tokenizer_is_refused(cli, editable):
     other = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
     edit_json(editable / "tokenizer.json", model=other, added_tokens=[])
     cli("complete", "hi", "--draft", editable).assert_refused(2, "another tokenizer")

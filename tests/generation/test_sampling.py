@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import numpy as np
@@ -7,7 +8,7 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat import ModelError, Options, UsageError
+from kvchat import Options, UsageError
 from kvchat.generation.sampling import Sampler, draw
 from tests.backends.native.test_kernels import NATIVE, each_variant
 
@@ -110,11 +111,11 @@ def test_the_logprob_is_the_models_own_and_the_penalty_remembers_the_reply(kerne
 @pytest.mark.parametrize("where", [slice(None), 0, 39])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @each_way
-def test_nan_logits_are_an_error(changes, where, value, kernel):
+def test_nan_logits_show_in_the_logprob(changes, where, value, kernel):
     logits = LOGITS.clone()
     logits[where] = value
-    with pytest.raises(ModelError, match="NaN"):
-        draw([Sampler(Options(**OFF | changes), [])], logits[None], kernel)
+    ((_, logprob),) = draw([Sampler(Options(**OFF | changes), [])], logits[None], kernel)
+    assert not math.isfinite(logprob)
 
 
 def test_defaults_come_from_the_checkpoint_where_it_sets_them():

@@ -1,6 +1,7 @@
 """Whole models with -q or --kv-dtype q8: their quality, and how their weights are made and stored."""
 
 import logging
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import kvchat
-from benchmarks.features import PASSAGE
+from benchmarks.running import PASSAGE
 from kvchat.backends.base import CacheShape
 from kvchat.backends.choose import choose_backend
 from kvchat.core.formats import Q4
@@ -76,16 +77,16 @@ def test_q8_stays_close_to_transformers(tmp_path, changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "limit"), [("q8", 0.0045), ("q4", 0.115)])
-def test_the_kl_of_the_real_model(format, limit, record_property):
-    """On texts that calibration never sees. The limits are a fifth above the measured figures."""
+@pytest.mark.parametrize("format", ["none", "q8", "q4"])
+def test_the_kl_in_the_readme(format):
+    """On texts that calibration never sees. Processors differ by up to a fifth."""
+    root = Path(__file__).parents[2]
+    stated = re.search(rf"([\d.]+) with\s+`-q {format}`", (root / "README.md").read_text())[1]
     engine = kvchat.load(REAL_MODEL, quantize=format, max_batch=1)
-    licence = Path(__file__).parents[2].joinpath("LICENSE").read_text()
-    ids = engine._prompter.encode(f"{PASSAGE}\n\n{licence}", raw=True)
+    ids = engine.encode(f"{PASSAGE}\n\n{(root / 'LICENSE').read_text()}", raw=True)
     actual = engine.strategy.step([engine.strategy.open()], [ids])[0].log_softmax(-1)
-    kl = mean_kl(oracle_logprobs(REAL_MODEL, ids), actual)
-    record_property("kl", kl)
-    assert kl < limit
+    kl = mean_kl(oracle_logprobs(REAL_MODEL, ids).double().log_softmax(-1), actual.double().log_softmax(-1))
+    assert kl == pytest.approx(float(stated), rel=0.2)
 
 
 def test_calibration_measures_what_transformers_layers_read(tmp_path):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import kvchat
+from kvchat.cache.sizing import attach_beside
 from tests.support import (
     BACKENDS,
     REAL_MODEL,
@@ -39,10 +40,10 @@ def test_logprobs_match_transformers(backend, strategy, record_property):
     ids, expected = story()
     worst = 0
     for length in (126, 130, 254, 258):  # the steps cross 128 and 256 too
-        actual = run_through(real(backend)._attach(strategy, 1), ids[: length + 3], steps=3)
+        actual = run_through(attach_beside(real(backend).strategy, strategy, 1), ids[: length + 3], steps=3)
         worst = max(worst, float((actual - expected[length - 1 : length + 3]).abs().max()))
     record_property("worst", worst)
-    assert worst < 0.002
+    assert worst < 0.0001  # as docs/performance.md says
 
 
 def test_a_greedy_chat_gives_transformers_answers():

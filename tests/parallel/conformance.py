@@ -8,7 +8,7 @@ import torch
 
 from kvchat.backends.choose import choose_backend
 from kvchat.diagnostics import conformance, tiny
-from kvchat.models.share import Share
+from kvchat.models.shard import Shard
 from kvchat.parallel.group import joined
 from kvchat.parallel.roles import Rank, SplitLlama
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
@@ -24,9 +24,9 @@ else:
     backend = choose_backend(name, "cpu", 1)
 
 
-def split(checkpoint, backend, calibration):
-    share = Share(checkpoint.config, *((group.rank, group.ranks) if mode == "tensor" else ()))
-    rank = Rank(group, mode, checkpoint, backend, share)
+def split(checkpoint, backend, quantize, calibration):
+    shard = Shard(checkpoint.config, *((group.rank, group.ranks) if mode == "tensor" else ()))
+    rank = Rank(group, mode, checkpoint, backend, quantize, shard)
     return rank.follow() if group.rank else SplitLlama(rank)
 
 
@@ -40,7 +40,7 @@ with patch.object(conformance, "tiny_model", lambda backend: model):
 if strategy == "block-mask-sliced":
     per_head = BlockMaskSliced(block_size=8, mask_mod=lambda batch, head, query, key: query - key <= 4 * head)
     caches = (per_head.attach(each, 40, 1, "f32") for each in (model, tiny.reference_model()))
-    torch.conformance.assert_close(*(run_through(each, random_ids(30, 60), 3) for each in caches), atol=2e-4, rtol=0)
+    torch.testing.assert_close(*(run_through(each, random_ids(30, 60), 3) for each in caches), atol=2e-4, rtol=0)
 
 gc.collect()
 assert model.describe().endswith("cache 0 B + 0 B + 0 B."), "caches that nobody uses are still held"

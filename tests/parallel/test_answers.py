@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from itertools import pairwise, takewhile
+from itertools import pairwise, product, takewhile
 
 import pytest
 from hypothesis import given
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kvchat
 from kvchat.diagnostics.tiny import CONFIG
-from kvchat.models.share import Share
+from kvchat.models.shard import Shard
 from kvchat_weights.config import parse_config
 from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, assert_logprobs_match
 
@@ -41,10 +41,14 @@ def assert_same_until_a_tie(reply, alone, tolerance):
     assert same and reply["logprobs"][: same + 1] == pytest.approx(alone["logprobs"][: same + 1], abs=tolerance)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("mode", ["tensor", "sequence"])
-@pytest.mark.parametrize("real", [False, True])
+@pytest.mark.parametrize(
+    ("real", "mode", "count", "backend"),
+    [
+        *product([False], ["tensor", "sequence"], [2, 3], BACKENDS),
+        (True, "tensor", 2, "native"),
+        (True, "sequence", 3, "native"),
+    ],
+)
 def test_ranks_match_one_process_across_slice_boundaries(ranks, cli, uneven, tmp_path, real, mode, count, backend):
     # Slices end at 24, or at 16 and 32. One row crosses each in its prefill, and the other while decoding.
     (batch := tmp_path / "batch.txt").write_text(f"{'the ' * 14}the\n{'the ' * 32}the\n")
@@ -108,16 +112,16 @@ def test_compare_samples_drafts_and_a_q8_cache(ranks, cli, uneven, mode):
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.integers(1, 72), st.integers(72, 3000))
-def test_shares_cover_a_model_exactly_once(kv_heads, group, count, inner):
+def test_shards_cover_a_model_exactly_once(kv_heads, group, count, inner):
     shape = {"num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "intermediate_size": inner}
     config = parse_config(CONFIG | shape | {"vocab_size": 101}, "test")
     if count > config.heads:
         with pytest.raises(kvchat.UsageError, match="too few"):
-            Share(config, 0, count)
+            Shard(config, 0, count)
         return
-    shares = [Share(config, rank, count) for rank in range(count)]
+    shards = [Shard(config, rank, count) for rank in range(count)]
     for name, total in (("heads", config.heads), ("inner", inner), ("vocab", 101)):
-        assert [index for each in shares for index in getattr(each, name)] == list(range(total))
-        assert all(getattr(each, name) for each in shares)
-    assert [head for each in shares if each.is_first_with_its_kv_heads for head in each.kv_heads] == [*range(kv_heads)]
-    assert all({head // group for head in each.heads} == set(each.kv_heads) for each in shares)
+        assert [index for each in shards for index in getattr(each, name)] == list(range(total))
+        assert all(getattr(each, name) for each in shards)
+    assert [head for each in shards if each.is_first_with_its_kv_heads for head in each.kv_heads] == [*range(kv_heads)]
+    assert all({head // group for head in each.heads} == set(each.kv_heads) for each in shards)

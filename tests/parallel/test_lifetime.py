@@ -133,7 +133,7 @@ def test_a_mistake_on_another_rank_ends_rank_0(ranks):
 @pytest.mark.parametrize(
     ("rank", "fault", "words"),
     [
-        (0, "TorchOps.pick = lambda *a: exec('raise torch.OutOfMemoryError')", "Lower --context"),
+        (0, "TorchOps.select_outputs = lambda *a: exec('raise torch.OutOfMemoryError')", "Lower --context"),
         (1, "Llama.room_for_cache = lambda model: 1000", "would fit"),
     ],
 )

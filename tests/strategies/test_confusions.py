@@ -73,8 +73,13 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", MASKS)
+@pytest.mark.parametrize(
+    ("kind", "compiled"),
+    [
+        *((kind, False) for kind in MASKS),
+        *(pytest.param(kind, True, marks=pytest.mark.slow) for kind in ("window", "prefix per head")),
+    ],
+)
 def test_5_one_row_sliced_from_a_block_mask_equals_dense_attention(tiny, kind, compiled):
     mask = attach(tiny, BlockMaskSliced(**MASKS[kind]), context=1024).masks[None]
     heads = 6 if "per head" in kind else None

@@ -40,11 +40,12 @@ def test_a_fork_copies_one_page_when_it_first_writes(paged):
     assert paged.reserved_slots() == 64
 
 
-def test_kept_pages_are_bounded_and_the_least_recently_used_go_first(paged):
-    first, second, third = (random_ids(481, seed=seed) for seed in range(3))
-    assert [computed_for(paged, ids) for ids in (first, second, first, third, first)] == [481, 481, 1, 481, 1]
-    assert len(paged.pool.kept) == 1024 // 16
-    assert computed_for(paged, second) == 481 - 4 * 16  # its end went first
+def test_the_whole_pool_keeps_pages_and_the_least_recently_used_go_first(tiny):
+    paged = kvchat.load(tiny, context=512, max_batch=3).strategy
+    first, second, third, fourth = (random_ids(481, seed=seed) for seed in range(4))
+    assert [computed_for(paged, ids) for ids in (first, second, third, first)] == [481, 481, 481, 1]
+    assert [computed_for(paged, ids) for ids in (fourth, first, third)] == [481, 1, 1]
+    assert 1 < computed_for(paged, second) < 481  # its end went first
     paged.forget()
     assert computed_for(paged, first) == 481
 

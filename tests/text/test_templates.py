@@ -5,8 +5,8 @@ import transformers
 
 import kvchat
 from kvchat.text import sandbox
+from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.template import ChatTemplate, find_template
-from kvchat.text.tokenizer import load_tokenizer
 from tests.support import TEMPLATE, edit_json
 
 MESSAGES = [
@@ -80,7 +80,7 @@ def test_a_system_prompt_joins_the_first_turn_if_it_must(template, caplog, react
     ],
 )
 def test_a_template_cannot_reach_python_or_run_without_bound(template, monkeypatch, source):
-    with monkeypatch.context() as patch, pytest.raises(kvchat.ModelError, match="--chat-template"):
+    with monkeypatch.context() as patch, pytest.raises(kvchat.ModelError, match="`chat_template`"):
         patch.setattr(sandbox, "SECONDS", 1)
         template(source).render(MESSAGES)
     assert template("fine").render(MESSAGES[1:]) == "fine"

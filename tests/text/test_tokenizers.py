@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.streaming import StopFilter, StreamDecoder
 from kvchat.text.template import ChatTemplate
-from kvchat.text.tokenizer import load_tokenizer
 from tests.support import byte_level_tokenizer
 
 SPM = importlib.resources.files("mistral_common") / "data/mistral_instruct_tokenizer_240323.model.v3"

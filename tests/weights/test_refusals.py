@@ -21,7 +21,7 @@ def refused(cli, editable):
         ({"model_type": "gemma2"}, ["architecture 'gemma2'", "Llama, Mistral"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["LlamaForSequenceClassification"]),
         ({"model_type": "mixtral", "num_local_experts": 8}, ["mixture of experts", "dense"]),
-        ({"quantization_config": {"quant_method": "gptq"}}, ["GPTQ", "-q q4"]),
+        ({"quantization_config": {"quant_method": "gptq"}}, ["GPTQ", "--quantize q4"]),
         ({"quantization_config": {"quant_method": "awq"}}, ["AWQ"]),
         ({"quantization_config": {"quant_method": "fp8"}}, ["FP8"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["RoPE type 'dynamic'"]),
@@ -51,7 +51,7 @@ def test_configs(refused, editable, changes, words):
         ("config.json", '{"model_type": ', ["config.json is truncated"]),
         ("tokenizer.json", "{}", ["tokenizer.json is truncated or damaged"]),
         ("tokenizer_config.json", '{"added_tokens_decoder": {"x": 1}}', ["tokenizer_config.json", "damaged"]),
-        ("generation_config.json", '{"top_p": 7}', ["generation_config.json", "top-p"]),
+        ("generation_config.json", '{"top_p": 7}', ["generation_config.json", "top_p"]),
         ("config.json", None, ["no config.json"]),
         ("tokenizer.json", None, ["neither tokenizer.json nor tokenizer.model"]),
     ],
@@ -100,4 +100,4 @@ def test_too_large_for_memory_says_how_much_and_what_would_fit(refused, cli, edi
     refused("1 x 1024 tokens needs 131.1 kB", "--context 562")
     assert cli("complete", "hi", "-n", 1, "-c", 562).status == 0
     monkeypatch.setattr(base, "available_memory", lambda: 300_100_000)
-    refused("weights need 128.0 kB", "-q q8 would need")
+    refused("weights need 128.0 kB", "--quantize q8 would need")

@@ -41,7 +41,8 @@ def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda con
         require_files(model, [path.name for path in folder.iterdir()])
     except OSError as error:
         raise CheckpointError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
-    config, generation = read_config(folder), read_json(folder / "generation_config.json")
+    config = read_config(folder)
+    generation = read_json(folder / "generation_config.json")
     eos_ids = _eos_ids(read_json(folder / "config.json")) | _eos_ids(generation)
     return Checkpoint(model, folder, config, Tensors(folder, config), generation, eos_ids)
 

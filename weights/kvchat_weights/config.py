@@ -47,13 +47,15 @@ class Config:
 def parse_config(raw: dict[str, Any], source: str) -> Config:
     family = _supported_family(raw, source)
     fields = Fields({"max_position_embeddings": 32768} | _DEFAULTS[family] | raw, source)
-    hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-    kv_heads, head_dim = fields.count("num_key_value_heads", heads), fields.count("head_dim", hidden // heads)
+    hidden = fields.count("hidden_size")
+    heads = fields.count("num_attention_heads")
+    kv_heads = fields.count("num_key_value_heads", heads)
+    head_dim = fields.count("head_dim", hidden // heads)
     if heads % kv_heads:
         raise fields.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if head_dim % 2:
         raise fields.invalid("head_dim", "even")
-    rotates = _rotates(fields, family, fields.count("num_hidden_layers", most=4096))
+    rotates = _rotates(fields, family, fields.count("num_hidden_layers", maximum=4096))
     rope = parse_rope(fields)
     attention_bias = family in ("llama", "qwen3", "smollm3") and fields.flag("attention_bias")
     return Config(
@@ -89,7 +91,10 @@ def _supported_family(raw: dict[str, Any], source: str) -> str:
         raise refusal(f"has the architecture {family!r}")
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method", "quantised") if isinstance(quantization, dict) else "quantised"
-        raise refusal(f"has {str(method).upper()} weights", "Use the original checkpoint, with -q q8 or -q q4.")
+        raise refusal(
+            f"has {str(method).upper()} weights",
+            "Use the original checkpoint, with `quantize='q8'` or `quantize='q4'`.",
+        )
     classes = raw.get("architectures")
     if isinstance(classes, list) and classes and f"{family}forcausallm" not in (str(name).lower() for name in classes):
         raise refusal(f"has the architecture {classes[0]!r}")
@@ -119,6 +124,6 @@ def _windows(fields: Fields, family: str, rotates: tuple[bool, ...]) -> tuple[in
     elif family == "smollm3":
         slides = [enabled and not rotating for rotating in rotates]
     else:
-        first = fields.count("max_window_layers", 28, least=0) if family.startswith("qwen") else 0
+        first = fields.count("max_window_layers", 28, minimum=0) if family.startswith("qwen") else 0
         slides = [layer >= first for layer in range(layers)]
     return tuple(fields.count("sliding_window") if sliding else None for sliding in slides)

@@ -19,10 +19,10 @@ class Fields:
     def _get(self, key: str, default: object) -> object:
         return default if self.raw.get(key) is None else self.raw[key]
 
-    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+    def count(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
         value = self._get(key, default)
-        if type(value) is not int or not least <= value <= most:
-            raise self.invalid(key, f"a whole number from {least} to {most}")
+        if type(value) is not int or not minimum <= value <= maximum:
+            raise self.invalid(key, f"a whole number from {minimum} to {maximum}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -16,7 +16,7 @@ def cached(repo: str) -> Path | None:
     from huggingface_hub import constants
 
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
-        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check --model.")
+        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check `model`.")
     # The cache's layout is documented, and reading it spares the import of an HTTP client.
     root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     if not (root / "refs/main").is_file():

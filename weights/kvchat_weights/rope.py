@@ -38,8 +38,10 @@ class Rope:
         elif self.kind == "yarn":
             first, last = (head_dim / 2 * math.log(self.trained / (n * 2 * math.pi), self.theta) for n in (many, few))
             if self.truncate:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, head_dim - 1)
+                first = math.floor(first)
+                last = math.ceil(last)
+            first = max(first, 0)
+            last = min(last, head_dim - 1)
             kept = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
         else:
             return plain / self.factor
@@ -53,7 +55,8 @@ def parse_rope(config: Fields) -> Rope:
         raise config.invalid(key, "one set of RoPE settings for all layers")
     outer = {name: config.raw[name] for name in ("rope_theta", "partial_rotary_factor") if name in config.raw}
     fields = Fields(outer | given, config.source)
-    kind, theta = given.get("rope_type") or given.get("type") or "default", fields.number("rope_theta", 10000)
+    kind = given.get("rope_type") or given.get("type") or "default"
+    theta = fields.number("rope_theta", 10000)
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise CheckpointError(
             f"{config.source} has the RoPE type {kind!r}. Use a checkpoint with default, linear, llama3 or yarn."
@@ -63,7 +66,8 @@ def parse_rope(config: Fields) -> Rope:
     if kind == "default":
         return Rope(kind, theta)
 
-    longest, original = config.count("max_position_embeddings"), "original_max_position_embeddings"
+    longest = config.count("max_position_embeddings")
+    original = "original_max_position_embeddings"
     trained = config.count(original, fields.count(original, longest))
     factor = fields.number("factor", longest / trained if kind == "yarn" else None)
     if kind == "linear":

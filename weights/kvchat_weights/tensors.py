@@ -23,8 +23,10 @@ _ALL = slice(None)
 
 
 def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    hidden = config.hidden_size
+    inner = config.intermediate_size
+    queries = config.heads * config.head_dim
+    keys = config.kv_heads * config.head_dim
     linears = {
         "self_attn.q_proj": (queries, hidden, config.qkv_bias),
         "self_attn.k_proj": (keys, hidden, config.qkv_bias),
@@ -62,7 +64,8 @@ class Tensors:
     def __init__(self, folder: Path, config: Config) -> None:
         self._stored: dict[str, tuple[Path, str]] = {}  # name -> file, name in that file
         self.item_bytes = 0
-        shapes, index = expected_shapes(config), weight_map(folder)
+        shapes = expected_shapes(config)
+        index = weight_map(folder)
         for shard in shard_names(folder):
             path = require_content(folder / shard)
             with _opened(path, "numpy") as file:
@@ -82,7 +85,8 @@ class Tensors:
         self._may_be_tied = config.tied
 
     def _admit(self, path: Path, name: str, header: Any, expected: tuple[int, ...] | None) -> None:
-        shape, dtype = tuple(header.get_shape()), header.get_dtype()
+        shape = tuple(header.get_shape())
+        dtype = header.get_dtype()
         if expected is None:
             raise CheckpointError(
                 f"{path} holds the tensor {name}, which its config does not explain. Use a checkpoint without it."

@@ -7,12 +7,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kvchat.backends.attention import Attend, prepare_attention
+from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
 from kvchat.backends.memory import explain_out_of_memory
 from kvchat.backends.reference import Inputs, Linear, TorchBackend
-from kvchat.backends.torch_cache import TorchCache
+from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
+from kvchat.core.packed import Packed, Weight
 from kvchat.core.plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
 
 from . import decode
@@ -31,7 +32,10 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, device: torch.device, threads: int, precision: str) -> None:
         super().__init__(device, threads, precision, compile_flex=device.type == "cuda")
-        self.kv_dtype, self.expands_weights, self.flash = precision, False, find_flash()
+        self.kv_dtype = precision
+        self.expands_weights = False
+        self._has_quantized_weights = False  # until then, their kernel needs no self-check
+        self.flash = find_flash()
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.flash = None
         flash = ("flash-attn",) if self.flash else ()
@@ -53,16 +57,23 @@ class CudaBackend(TorchBackend):
     def page_size(self, kv_dtype: str) -> int:
         return PAGE_MULTIPLE if kv_dtype == self.precision and self.flash and self.trusts("flash-attn") else 16
 
+    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
+        self._has_quantized_weights |= any(isinstance(part, Packed) for part in parts)
+        return super().pack_matrix(parts, bias, gated)
+
     def ops(self, inputs: Inputs, cache: TorchCache) -> CudaOps:
-        names = (*_OP_KERNELS, "quantised product") if self.quantize != "none" else _OP_KERNELS
+        names = (*_OP_KERNELS, "quantised product") if self._has_quantized_weights else _OP_KERNELS
         return CudaOps(inputs, cache, self.dtype, set(filter(self.trusts, names)))
 
     def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
         if isinstance(view, PagedView) and (kernel := self._paged_kernel(view.page_size, cache)):
-            table, lengths = view.table.to(self.device).contiguous(), view.lengths.to(self.device)
+            table = view.table.to(self.device).contiguous()
+            lengths = view.lengths.to(self.device)
             return kernel(PagedView(view.page_size, table, lengths, view.counts, view.window))
         if isinstance(view, MaskView | BlockMaskView) and cache.shape.dtype == "q8":
-            raise UsageError("On CUDA only the paged kernel reads a q8 cache. Use -s paged, or drop --kv-dtype q8.")
+            raise UsageError(
+                "On CUDA only the paged kernel reads a q8 cache. Use `strategy='paged'`, or drop `kv_dtype`."
+            )
         compiled = isinstance(view, BlockMaskView) and self.compile_flex and self.trusts("flex attention")
         return prepare_attention(view, self.device, compiled)
 
@@ -112,7 +123,7 @@ class CudaBackend(TorchBackend):
                 staged = {w: each for w, view in plan.views.items() if (each := self._stage(view, rows, cache))}
                 if len(staged) < len(plan.views) or len(plan.outputs) < len(plan.tokens):
                     return eagerly(plan)
-                with explain_out_of_memory(f"a decode graph for {rows} sequences", "Lower --context or --max-batch."):
+                with explain_out_of_memory(f"a decode graph for {rows} sequences", "Lower `context` or `max_batch`."):
                     return graphs.step(plan, rows, staged)
 
         return run

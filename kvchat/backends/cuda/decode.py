@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.backends.attention import Attend, masked_attention
-from kvchat.backends.torch_cache import CacheLayer
+from kvchat.backends.attention import masked_attention
+from kvchat.backends.torch_cache import Attend, CacheLayer
 from kvchat.core.plan import BlockMaskView, MaskView, PagedView
 
 
@@ -31,7 +31,8 @@ def stage_paged(view: PagedView, rows: int, kernel: Callable[[PagedView], Attend
     width = bucket(max(view.table.shape[1], -(-1024 // view.page_size)))
     table = F.pad(view.table, (0, width - view.table.shape[1], 0, rows - len(view.table)))
     lengths = F.pad(view.lengths, (0, rows - len(view.lengths)), value=1)
-    page_size, window = view.page_size, view.window
+    page_size = view.page_size
+    window = view.window
 
     def bind(on_device: list[Tensor]) -> Attend:
         return kernel(PagedView(page_size, on_device[0], on_device[1], [1] * rows, window))
@@ -50,7 +51,8 @@ def _stage_slabs(
 ) -> Staged:
     """Reorders `per_row` tensors by slab. An idle slab repeats row 0, and its result is never picked."""
     covered = min(bucket(max(slabs) + 1), slab_count)
-    slab_of_row, row_of_slab = torch.tensor(slabs + slabs[:1] * (rows - len(slabs))), torch.zeros(covered).long()
+    slab_of_row = torch.tensor(slabs + slabs[:1] * (rows - len(slabs)))
+    row_of_slab = torch.zeros(covered).long()
     row_of_slab[slabs] = torch.arange(len(slabs))
 
     def bind_slabs(on_device: list[Tensor]) -> Attend:
@@ -80,8 +82,10 @@ def stage_masked(view: MaskView, rows: int, slots: int, dtype: torch.dtype) -> S
 def stage_block_rows(view: BlockMaskView, rows: int, slots: int, compiled: bool) -> Staged:
     from kvchat.backends.flex import flex, kernel_inputs, table_mask
 
-    capacity, each_row = view.rows[0].mask.seq_lengths[1], [kernel_inputs(row, True) for row in view.rows]
-    per_row, block_size = [torch.cat(same) for same in zip(*(tensors for tensors, _ in each_row))], each_row[0][1]
+    capacity = view.rows[0].mask.seq_lengths[1]
+    each_row = [kernel_inputs(row, True) for row in view.rows]
+    per_row = [torch.cat(same) for same in zip(*(tensors for tensors, _ in each_row))]
+    block_size = each_row[0][1]
 
     def bind(on_device: list[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
         mask = table_mask(on_device, block_size)

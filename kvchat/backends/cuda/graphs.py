@@ -55,7 +55,9 @@ def _capture(function: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
 
 class Graphs:
     def __init__(self, run: Callable[[Inputs], Tensor], scratch_slot: int, device: torch.device) -> None:
-        self._run, self._scratch_slot, self._device = run, scratch_slot, device
+        self._run = run
+        self._scratch_slot = scratch_slot
+        self._device = device
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self.captured: dict[Hashable, Graph] = {}
 

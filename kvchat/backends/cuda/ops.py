@@ -29,7 +29,8 @@ class CudaOps(TorchOps):
         if "norm" not in self.kernels or (self._owed and self._owed[0] is not x):
             self._settle()
             return super().norm(x, weight, eps)
-        owed, self._owed = self._owed, None
+        owed = self._owed
+        self._owed = None
         return elementwise.add_norm(x, owed[1] if owed else None, weight, eps, self.dtype)
 
     def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
@@ -55,9 +56,9 @@ class CudaOps(TorchOps):
             return super().rotate_and_store(qkv, angles, layer, norms, eps)
         return elementwise.rotate_store(qkv, angles, norms, eps, self.slots, self.cache.layers[layer])
 
-    def pick(self, x: Tensor) -> Tensor:
+    def select_outputs(self, x: Tensor) -> Tensor:
         self._settle()
-        return super().pick(x)
+        return super().select_outputs(x)
 
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         self._settle()

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvchat.backends.torch_cache import CacheLayer
 
 PROGRAMS_WANTED = 256  # about two for each multiprocessor of a large GPU
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
@@ -87,16 +87,16 @@ def merge_kernel(
 
 def paged_attention(
     q: Tensor, cache: CacheLayer, table: Tensor, lengths: Tensor, starts: Tensor,
-    page_size: int, most_queries: int, window: int | None,
+    page_size: int, max_queries: int, window: int | None,
 ) -> Tensor:  # fmt: skip
     """q is [tokens, heads, dim]; sequence i has the tokens from starts[i]. The launch depends on shapes alone."""
     (tokens, heads, dim), (_, pool_slots, kv_heads, _) = q.shape, cache.data.shape
     group, block_d, reach = heads // kv_heads, max(triton.next_power_of_2(dim), 16), table.shape[1] * page_size
-    block_m = 16 if most_queries * group <= 16 else 64
+    block_m = 16 if max_queries * group <= 16 else 64
     block_n = 64 if block_d * max(cache.data.element_size(), 2) <= 256 else 32
-    tiles = triton.cdiv(most_queries * group, block_m)
+    tiles = triton.cdiv(max_queries * group, block_m)
     wanted = min(PROGRAMS_WANTED // (tiles * kv_heads * len(table)), min(reach, window or reach) // (2 * block_n))
-    splits = triton.next_power_of_2(min(max(wanted, 1), MOST_SPLITS))
+    splits = triton.next_power_of_2(min(max(wanted, 1), MAX_SPLITS))
 
     out = torch.empty_like(q, memory_format=torch.contiguous_format)
     pieces = out if splits == 1 else q.new_empty(tokens, heads, splits, dim, dtype=torch.float32)

@@ -1,8 +1,7 @@
 """Records the forward pass once as a list of kernel calls, and replays it for any plan in one call."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from kvchat.backends.base import Backend, BackendOps, CacheShape, Forward
 from kvchat.backends.memory import Arena
+from kvchat.backends.threads import set_torch_threads
 from kvchat.core.packed import Weight
 from kvchat.core.plan import Plan
 
@@ -56,8 +56,8 @@ class Recorder(BackendOps[Activation, Parts, Vector]):
     def attend_partly(self, q: Activation, layer: int, window: int | None) -> Activation:
         return self.attend(q, layer, window, partly=True)
 
-    def pick(self, x: Activation) -> Activation:
-        return self.program.pick(x)
+    def select_outputs(self, x: Activation) -> Activation:
+        return self.program.select_outputs(x)
 
     def call(self, function: Callable[[Tensor], Tensor], x: Activation, width: int) -> Activation:
         self.functions.append(function)
@@ -76,7 +76,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         self.sample_kernel = partial(_core.sample, self.variant)
         self._pool = _core.Pool(threads)
         self._arena = Arena()
-        torch.set_num_threads(threads)  # for loading
+        set_torch_threads(threads)  # for loading
 
     def describe(self) -> str:
         forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
@@ -91,18 +91,9 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
     def allocate(self, shape: CacheShape, slots: int) -> NativeCache:
         return NativeCache(shape, slots)
 
-    @contextmanager
-    def all_threads(self) -> Iterator[None]:
-        """The kernels' pool is asleep, so torch may have the cores."""
-        torch.set_num_threads(self.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(1)
-
     def capture(self, forward: Forward[Parts, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
         # torch's threads spin after every operation, and would take the cores from the kernels' pool.
-        torch.set_num_threads(1)
+        set_torch_threads(1)
         recorder = Recorder(_core.Program(self._pool, self.variant), cache)
         result = forward(recorder)
 

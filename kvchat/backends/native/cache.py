@@ -18,7 +18,9 @@ from ._core import PANEL
 class NativeCache(Cache):
     def __init__(self, shape: CacheShape, slots: int) -> None:
         super().__init__(shape, slots)
-        dtype, tiles, panels = KV_STORAGE[shape.dtype], -(-slots // PANEL), -(-shape.head_dim // PANEL)
+        dtype = KV_STORAGE[shape.dtype]
+        tiles = -(-slots // PANEL)
+        panels = -(-shape.head_dim // PANEL)
         codes = 2 * panels * PANEL * PANEL * dtype.itemsize
         used = shape.layers * shape.heads * (codes + (2 * PANEL * 4 if shape.dtype == "q8" else 0))
         # Off a power of two, so that one head's tiles do not compete for the same cache sets.
@@ -40,7 +42,8 @@ class NativeCache(Cache):
         if not 0 <= start <= stop <= self.slots:
             raise IndexError(f"slots {start} to {stop} are outside the cache")
         for tile in range(start // PANEL, -(-stop // PANEL)):
-            first, last = max(start, tile * PANEL), min(stop, (tile + 1) * PANEL)
+            first = max(start, tile * PANEL)
+            last = min(stop, (tile + 1) * PANEL)
             yield tile, slice(first - start, last - start), slice(first - tile * PANEL, last - tile * PANEL)
 
     def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from kvchat import UsageError
 from kvchat.cli.flags import (
     DraftFlag,
     JsonFlag,
@@ -18,7 +19,6 @@ from kvchat.cli.flags import (
 )
 from kvchat.cli.inputs import as_text
 from kvchat.cli.output import notice
-from kvchat.core.errors import UsageError
 
 LATEST = "\0"  # which no real argument can be
 
@@ -60,7 +60,7 @@ def chat(
       kvchat chat --resume trip -s static-masked
       printf 'Name a river.\\nHow long is it?\\n' | kvchat chat --no-save --json
     """
-    from kvchat.cli.transcripts import latest_name
+    from kvchat.cli.saved_chats import latest_name
 
     from .display import choose_display
     from .loading import Loading
@@ -68,7 +68,8 @@ def chat(
     from .record import Record
     from .session import Session
 
-    options, system = reply.options(), system and as_text(system, "--system")
+    options = reply.options()
+    system = system and as_text(system, "--system")
     if no_save and save is not None:
         raise UsageError("--save and --no-save contradict each other. Drop one.")
     with Record(autosave=not no_save) as record:

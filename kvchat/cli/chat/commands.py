@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from kvchat.cli import transcripts
+from kvchat import UsageError
+from kvchat.cli import saved_chats
 from kvchat.cli.conversations import listing
 from kvchat.cli.flags import strategy_names
 from kvchat.cli.output import aside, excerpt, notice, width
-from kvchat.core.errors import UsageError, suggestion
+from kvchat.core.errors import suggestion
 
 from . import files, reports, settings
 from .session import Session
@@ -111,7 +112,7 @@ def _set(session: Session, text: str) -> None:
         changed = {name: settings.parse(name, value)}
         session.change_setting(name, changed[name])
         return aside(settings.describe(changed))
-    resolved = vars(session.options_with_defaults)
+    resolved = vars(session.engine.with_defaults(session.options))
     return notice(settings.describe({name: resolved[name]} if name else resolved, separator="\n"))
 
 
@@ -119,7 +120,7 @@ def _set(session: Session, text: str) -> None:
 def _retry(session: Session) -> None:
     """Answer the last message again."""
     session.retry()
-    if session.options_with_defaults.temperature == 0:
+    if session.engine.with_defaults(session.options).temperature == 0:
         aside("At temperature 0 a message always gets the same reply. Try /set temperature 0.7.")
 
 
@@ -132,7 +133,7 @@ def _undo(session: Session) -> None:
 @command("/continue")
 def _continue(session: Session) -> None:
     """Go on with a reply that was cut short."""
-    session.go_on()
+    session.continue_reply()
     if session.last and not session.last.text:
         aside("The model has nothing to add.")
 
@@ -156,7 +157,7 @@ def _save(session: Session, name: str) -> None:
     aside(f"Saved as {session.record.save()}.{later}")
 
 
-@command("/load [NAME]", transcripts.names)
+@command("/load [NAME]", saved_chats.names)
 def _load(session: Session, name: str) -> None:
     """Open a saved conversation, or list them."""
     if not name:
@@ -168,7 +169,7 @@ def _load(session: Session, name: str) -> None:
 @command("/export [PATH]")
 def _export(session: Session, text: str) -> None:
     """Write the conversation as Markdown, or as .json."""
-    session.turns_so_far("export")
+    session.transcript.require_turn("export")
     path = files.typed_path(text) if text else files.unused_path(session.record.name or "chat")
     files.export(session.transcript, path)
     aside(f"Wrote {path}.")

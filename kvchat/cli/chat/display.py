@@ -8,9 +8,7 @@ from kvchat.cli.output import aside, can_redraw, report_limit, write, write_comp
 from kvchat.cli.progress import with_prefill_progress
 
 if TYPE_CHECKING:
-    from kvchat.api.completion import Completion
-    from kvchat.api.engine import Engine
-    from kvchat.api.stream import Stream
+    from kvchat import Completion, Engine, Stream
 
 
 @dataclass(frozen=True)
@@ -18,30 +16,34 @@ class Display:
     as_json: bool
     markdown: bool
 
-    def show(self, stream: "Stream", engine: "Engine", begun: str) -> None:
+    def show(self, stream: "Stream", engine: "Engine", assistant_prefix: str) -> None:
         pieces = with_prefill_progress(stream)
         if self.markdown:
             from .screen import show_markdown
 
-            # Some templates open the reasoning block themselves.
-            ending = engine._prompter.tokenizer.decode(stream._reply.prompt_ids[-16:])
-            return show_markdown(pieces, before=begun or ("<think>\n" if ending.rstrip().endswith("<think>") else ""))
+            show_markdown(pieces, before=assistant_prefix or _opened_reasoning(stream, engine))
+            return
         for text in pieces:
             if not self.as_json:
                 write(text)
-        return None
 
     def finish(self, completion: "Completion", engine: "Engine", has_older_turns: bool) -> None:
         if self.as_json and completion.finish_reason != "interrupted":
             write_completion(completion)
         elif not self.as_json and not self.markdown:
             write_line()
-        at_end = (
-            "/continue drops older turns for more." if has_older_turns else "Resume with a larger --context for more."
-        )
+        at_end = "Resume with a larger --context for more."
+        if has_older_turns:
+            at_end = "/continue drops older turns for more."
         report_limit(completion, engine.strategy.context, at_end, "Use /continue, or /set max-tokens, for more.")
         if sys.stderr.isatty():
             aside(status_line(completion, engine.strategy.context))
+
+
+def _opened_reasoning(stream: "Stream", engine: "Engine") -> str:
+    """Some templates open the reasoning block themselves."""
+    ending = engine.decode(stream.prompt_ids[-16:])
+    return "<think>\n" if ending.rstrip().endswith("<think>") else ""
 
 
 def choose_display(as_json: bool, plain: bool) -> Display:
@@ -55,12 +57,14 @@ def decode_rate(completion: "Completion") -> float | None:
 
 
 def status_line(completion: "Completion", context: int) -> str:
-    used, rate = len(completion.prompt_ids) + len(completion.token_ids), decode_rate(completion)
-    parts = [
-        "interrupted" if completion.finish_reason == "interrupted" else "",
-        completion.strategy,
-        f"{used:,}/{context:,} tokens" if completion.token_ids else "",
-        f"{completion.cached_tokens:,} reused" if completion.token_ids else "",
-        f"{rate:.1f} tok/s" if rate else "",
-    ]
-    return " · ".join(filter(None, parts))
+    used = len(completion.prompt_ids) + len(completion.token_ids)
+    rate = decode_rate(completion)
+    parts = [completion.strategy]
+    if completion.finish_reason == "interrupted":
+        parts.insert(0, "interrupted")
+    if completion.token_ids:
+        parts.append(f"{used:,}/{context:,} tokens")
+        parts.append(f"{completion.cached_tokens:,} reused")
+    if rate:
+        parts.append(f"{rate:.1f} tok/s")
+    return " · ".join(parts)

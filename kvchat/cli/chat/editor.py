@@ -35,7 +35,8 @@ class PrivateHistory(FileHistory):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._path, self._writable = path, True
+        self._path = path
+        self._writable = True
 
     def load_history_strings(self) -> Iterable[str]:
         with suppress(OSError):  # storing will say so
@@ -71,13 +72,16 @@ class CommandCompleter(Completer):
 
 class Editor:
     def __init__(self, loading: Loading, keeps_history: bool, catches_sigint: bool) -> None:
-        self._loading, self._catches_sigint, keys = loading, catches_sigint, KeyBindings()
+        self._loading = loading
+        self._catches_sigint = catches_sigint
+        keys = KeyBindings()
 
         @keys.add("escape", "enter")
         def _(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
 
-        self._input, self._output = create_input(), create_output(always_prefer_tty=True)
+        self._input = create_input()
+        self._output = create_output(always_prefer_tty=True)
         if isinstance(self._output, Vt100_Output):
             self._output.enable_cpr = False  # only a toolbar needs it, and not every terminal answers
         self._session: PromptSession[str] = PromptSession(

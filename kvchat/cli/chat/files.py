@@ -9,13 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvchat import CacheFullError, Transcript, UsageError
 from kvchat.cli.inputs import read_text
 from kvchat.cli.output import inert
-from kvchat.cli.transcripts import Transcript
-from kvchat.core.errors import CacheFullError, UsageError
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
+    from kvchat import Engine
 
 
 def typed_path(text: str) -> Path:
@@ -36,12 +35,15 @@ def quoted(path: Path) -> str:
 
 def require_room(engine: "Engine", path: Path, attachments: list[str]) -> int:
     """Returns the tokens of a message with only these."""
-    prompter = engine._prompter
     try:
-        ids = prompter.encode("\n\n".join(attachments))
-        prompter.require_room(ids)
+        ids = engine.encode("\n\n".join(attachments))
     except CacheFullError as error:
         raise CacheFullError(f"{path.name} is not attached. {error}") from error
+    if len(ids) >= engine.strategy.context:
+        raise CacheFullError(
+            f"{path.name} is not attached. The message would have {len(ids)} tokens, and the context of "
+            f"{engine.strategy.context} must hold a reply too. Shorten it, or raise --context."
+        )
     return len(ids)
 
 

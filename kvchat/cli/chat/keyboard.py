@@ -23,7 +23,8 @@ def keys_held_back() -> Iterator[None]:
         return
     import termios
 
-    before, held = termios.tcgetattr(0), termios.tcgetattr(0)
+    before = termios.tcgetattr(0)
+    held = termios.tcgetattr(0)
     held[0] &= ~termios.ICRNL
     held[3] &= ~(termios.ECHO | termios.ICANON)
     termios.tcsetattr(0, termios.TCSANOW, held)
@@ -48,7 +49,8 @@ def kept_through_suspension() -> Iterator[None]:
             os.write(1 if os.isatty(1) else 2, _MARK_PASTES)
         resumed.set()
 
-    mode, previous = termios.tcgetattr(0), signal.signal(signal.SIGCONT, resume)
+    mode = termios.tcgetattr(0)
+    previous = signal.signal(signal.SIGCONT, resume)
     try:
         yield
     finally:

@@ -7,27 +7,27 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvchat.api.settings import model_name
 from kvchat.cli.progress import activity, loading_status
 
 if TYPE_CHECKING:
-    from kvchat.api.engine import Engine
+    from kvchat import Engine
 
 
 class Loading:
     def __init__(self, model: str, load: Callable[[], "Engine"]) -> None:
-        folder = Path(model).expanduser()
-        self._is_folder, self._load = folder.is_dir(), load
-        self.model = str(folder.resolve()) if self._is_folder else model  # means the same from any directory
+        self.model = model_name(model)
+        self._load = load
         self._engine: Future[Engine] = Future()
         self._started = False
-        self.prepare: Callable[[Engine], None] = lambda engine: None  # more to do behind the prompt
+        self.prepare: Callable[[Engine], object] = lambda engine: None  # more to do behind the prompt
 
     @property
     def on_disk(self) -> bool:
         from kvchat_weights import CheckpointError, hub
 
         try:
-            return self._is_folder or hub.cached(self.model) is not None
+            return Path(self.model).is_dir() or hub.cached(self.model) is not None
         except (CheckpointError, OSError):  # loading will say what is wrong
             return False
 
@@ -47,7 +47,6 @@ class Loading:
     def _run(self) -> None:
         try:
             engine = self._load()
-            engine._prompter.require_template()
             self.prepare(engine)
             gc.set_threshold(700)  # the default again: a chat is long, and each prompt leaves cycles
             self._engine.set_result(engine)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import typer
 
+from kvchat import KvchatError, ModelError, UsageError
 from kvchat.cli.inputs import as_text, read_lines
-from kvchat.cli.output import aside, is_dumb, notice
-from kvchat.core.errors import KvchatError, ModelError, UsageError
+from kvchat.cli.output import aside, explained, is_dumb, notice
 
 from .commands import EndOfChat, recap, run_line
 from .keyboard import kept_through_suspension, keys_held_back, read_plainly
@@ -46,7 +46,7 @@ def _run_piped(session: Session) -> int:
         except EndOfChat:
             break
         except UsageError as error:
-            notice(f"Error: {error}")
+            notice(f"Error: {explained(error)}")
             status = 2
     return status
 
@@ -97,7 +97,7 @@ def _run_and_report(session: Session, line: str, under_torchrun: bool) -> None:
     except KvchatError as error:
         if session.loading.failed or (under_torchrun and isinstance(error, ModelError)):  # ranks fall out of step
             raise
-        notice(f"Error: {error}")
+        notice(f"Error: {explained(error)}")
     notice("")
 
 

@@ -19,8 +19,11 @@ _FENCE = re.compile(r"(?P<indent> *(?:[-*+] +|\d{1,9}[.)] +)?)(?P<marker>`{3,}(?
 _RULE = re.compile(r" *([-*_])( *\1){2,} *")
 _LINE = re.compile(r"(?P<quotes>(?:> |>$)*)(?P<indent> *)(?:(?P<heading>#{1,6}) +|(?P<bullet>[-*+]|\d{1,9}[.)]) +)?")
 _BREAK = re.compile(r"(?= |</think>)")
-_THINK, _THOUGHT = "<think>", "</think>"
-_ROWS_A_PIECE, _MOST_TABLE_ROWS, _LONGEST_TABLE_ROW = 4, 50, 2000
+_THINK = "<think>"
+_THOUGHT = "</think>"
+_ROWS_A_PIECE = 4
+_MAX_TABLE_ROWS = 50
+_LONGEST_TABLE_ROW = 2000
 
 
 class _Line(NamedTuple):
@@ -40,7 +43,8 @@ class MarkdownStream:
         self.fit_width()
         self._source = ""  # of the open line, not yet taken
         self._line: _Line | None = None
-        self._fence, self._code = "", Highlighter("")
+        self._fence = ""
+        self._code = Highlighter("")
         self._table: tuple[str, ...] = ()
         self._reasoning = False
 
@@ -58,19 +62,26 @@ class MarkdownStream:
                 rows += self._take(cut, ends=False)
         return rows
 
-    def finish(self) -> list[Text]:
-        return (self._take(len(self._source), ends=True) if self._source or self._line else []) + self._end_table()
+    def finish(self, with_table: bool = True) -> list[Text]:
+        if not with_table:
+            self._table = ()
+        rows = []
+        if self._source or self._line:
+            rows = self._take(len(self._source), ends=True)
+        return rows + self._end_table()
 
     def preview(self) -> list[Text]:
         """The other rows, as they stand. None is wider than the terminal."""
-        ahead = copy.copy(self)
-        ahead._table = ()  # until a table ends, the widths of its columns are unknown
-        rows = [Text(line, "dim") for line in self._table[-_ROWS_A_PIECE:]] + ahead.finish()
-        return [
-            part
-            for row in rows
-            for part in (self._wrapped(row, self._width) if row.cell_len > self._width or "\t" in row else [row])
-        ]
+        # Until a table ends, the widths of its columns are unknown.
+        rows = [Text(line, "dim") for line in self._table[-_ROWS_A_PIECE:]]
+        rows += copy.copy(self).finish(with_table=False)
+        fitted = []
+        for row in rows:
+            if row.cell_len > self._width or "\t" in row:
+                fitted += self._wrapped(row, self._width)
+            else:
+                fitted.append(row)
+        return fitted
 
     def skip(self, text: str) -> None:
         """Takes note of the blocks that this text leaves open."""
@@ -91,14 +102,15 @@ class MarkdownStream:
         return source.lstrip().startswith("|") and not (self._line or self._fence or self._reasoning)
 
     def _take(self, length: int, ends: bool) -> list[Text]:
-        piece, self._source = self._source[:length], self._source[length:]
+        piece = self._source[:length]
+        self._source = self._source[length:]
         piece = piece.removesuffix(inert("\r")) if ends else piece
         return self._rows(piece if self._fence else piece.replace("\t", "    "), ends)
 
     def _rows(self, piece: str, ends: bool) -> list[Text]:
         if ends and self._starts_table_row(piece):
             self._table += (piece,)
-            return self._end_table() if len(self._table) == _MOST_TABLE_ROWS else []
+            return self._end_table() if len(self._table) == _MAX_TABLE_ROWS else []
         rows = self._end_table()
         if self._reasoning or (piece.lstrip().startswith(_THINK) and not self._line and not self._fence):
             return rows + self._reasoning_rows(piece, ends)
@@ -114,7 +126,8 @@ class MarkdownStream:
 
     def _reasoning_rows(self, piece: str, ends: bool) -> list[Text]:
         thought, closing, answer = piece.partition(_THOUGHT)
-        self._reasoning, self._line = not closing, self._line or _Line(Text(), Text(), "dim", Text())
+        self._reasoning = not closing
+        self._line = self._line or _Line(Text(), Text(), "dim", Text())
         rows = self._flow(Text(thought + closing), ends or bool(closing))
         return rows + self._rows(answer.lstrip(), ends) if answer.strip() else rows
 
@@ -124,7 +137,8 @@ class MarkdownStream:
             fence["language"].strip() or fence["indent"].strip() or not fence["marker"].startswith(self._fence)
         ):
             return None
-        self._fence, self._code = "" if self._fence else fence["marker"], Highlighter(fence["language"])
+        self._fence = "" if self._fence else fence["marker"]
+        self._code = Highlighter(fence["language"])
         return Text(f"{fence['indent']}─── {fence['language']}".rstrip(), "dim")
 
     def _code_rows(self, piece: str, ends: bool) -> list[Text]:
@@ -163,7 +177,8 @@ class MarkdownStream:
         return list(text.wrap(self._terminal, width, overflow="fold"))
 
     def _end_table(self) -> list[Text]:
-        lines, self._table = self._table, ()
+        lines = self._table
+        self._table = ()
         if not lines:
             return []
         as_written = (row for line in lines for row in self._wrapped(Text(line), self._width))

@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from kvchat.cli import transcripts
+from kvchat import KvchatError, Transcript
+from kvchat.cli import saved_chats
 from kvchat.cli.output import notice
-from kvchat.cli.transcripts import Claim, InUseError, Transcript
-from kvchat.core.errors import KvchatError
+from kvchat.cli.saved_chats import Claim, InUseError
 
 
 class Record:
@@ -20,22 +20,27 @@ class Record:
 
     def open(self, name: str) -> None:
         """Changes nothing if it fails."""
-        transcript, claim = transcripts.read(name), None
+        transcript = saved_chats.read(name)
+        claim = None
         if self.claim and self.claim.name == name:
-            claim, self.claim = self.claim, None
+            claim = self.claim
+            self.claim = None
         elif self.autosave:
             try:
                 claim = Claim(name)
-                transcript = transcripts.read(name)  # its last writer may have added a turn before it let go
+                transcript = saved_chats.read(name)  # its last writer may have added a turn before it let go
             except InUseError:
                 claim = Claim.like(name)
                 notice(f"{name} is open in another chat, so this one goes on as {claim.name}.")
         self.begin(transcript)
-        self.claim, self.saved_cache = claim, transcripts.cache_path_of(name)
+        self.claim = claim
+        self.saved_cache = saved_chats.cache_path_of(name)
 
     def begin(self, transcript: Transcript) -> None:
         self._release()
-        self.transcript, self.saved_cache, self.behind = transcript, None, False
+        self.transcript = transcript
+        self.saved_cache = None
+        self.behind = False
 
     def rename(self, name: str) -> None:
         """An earlier name keeps its copy, unless it was only the date."""

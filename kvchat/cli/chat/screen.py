@@ -18,12 +18,14 @@ from .keyboard import resumed
 from .markdown import MarkdownStream
 
 FRAME_S = 1 / 20
-_CLEAR_ROW, _CLEAR_BELOW = "\x1b[K", "\x1b[J"
+_CLEAR_ROW = "\x1b[K"
+_CLEAR_BELOW = "\x1b[J"
 
 
 class Screen:
     def __init__(self, terminal: Console) -> None:
-        self._terminal, self._width = terminal, terminal.width
+        self._terminal = terminal
+        self._width = terminal.width
         self._drawn: list[str] = []  # the unfinished rows; the cursor is at the end of the last
 
     def draw(self, finished: list[Text], unfinished: list[Text]) -> None:
@@ -35,7 +37,8 @@ class Screen:
         self._width = self._terminal.width
         # A row that scrolled off the top could not be redrawn.
         fitting = unfinished[-max(self._terminal.height - 1, 1) :]
-        rows, old = [self._encoded(row) for row in (*finished, *(fitting or [Text()]))], self._drawn
+        rows = [self._encoded(row) for row in (*finished, *(fitting or [Text()]))]
+        old = self._drawn
         self._drawn = rows[len(finished) :]
         kept = 0
         while kept < min(len(old), len(rows)) - 1 and old[kept] == rows[kept]:
@@ -57,9 +60,12 @@ class Screen:
 def show_markdown(pieces: Iterator[str], before: str = "") -> None:
     """`before` is a start of the reply that is not shown again, but may have opened a block."""
     terminal = console(sys.stdout)
-    markdown, screen = MarkdownStream(terminal), Screen(terminal)
+    markdown = MarkdownStream(terminal)
+    screen = Screen(terminal)
     markdown.skip(before)
-    first, waiting, drawn_at = next(pieces), list[str](), 0.0
+    first = next(pieces)
+    waiting: list[str] = []
+    drawn_at = 0.0
     notices = io.StringIO()
     try:
         with redirect_stderr(notices):  # a line in between would shift the rows
@@ -69,7 +75,8 @@ def show_markdown(pieces: Iterator[str], before: str = "") -> None:
                     with uninterrupted():
                         markdown.fit_width()
                         screen.draw(markdown.feed("".join(waiting)), markdown.preview())
-                        waiting, drawn_at = [], time.monotonic()
+                        waiting = []
+                        drawn_at = time.monotonic()
     finally:
         with uninterrupted():
             screen.draw(markdown.feed("".join(waiting)) + markdown.finish(), [])

@@ -1,28 +1,22 @@
-"""A running chat: its transcript, kept in step with the model's cache and with the disk."""
+"""A running chat: a conversation, with its display and its files."""
 
 import gc
-import zlib
 from contextlib import suppress
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvchat.cli import saved_caches, transcripts
-from kvchat.cli.output import aside, notice
-from kvchat.cli.transcripts import Transcript
-from kvchat.core.errors import UsageError
-from kvchat.generation.options import Options
+from kvchat import Options, Transcript, UsageError
+from kvchat.cli import saved_caches, saved_chats
+from kvchat.cli.output import aside, explained, notice
 from kvchat.system.interrupts import uninterrupted
+from kvchat.system.storage import size_of
 
 from .display import Display
 from .loading import Loading
 from .record import Record
 
 if TYPE_CHECKING:
-    from kvchat.api.completion import Completion
-    from kvchat.api.conversation import Conversation, Messages
-    from kvchat.api.engine import Engine
-    from kvchat.cache.strategy import Sequence
+    from kvchat import Completion, Conversation, Engine, Stream
 
 
 class Session:
@@ -30,16 +24,22 @@ class Session:
 
     def __init__(self, loading: Loading, record: Record, options: Options, display: Display) -> None:
         saved_caches.budget()  # refuses a bad one now, not at exit
-        self.loading, self.record, self.display, self._flags = loading, record, display, options
+        self.loading = loading
+        self.record = record
+        self.display = display
+        self._flags = options
         self._conversation: Conversation | None = None
         self._adopt_transcript()
-        self._restored: dict[Path | None, Sequence] = {}
-        loading.prepare = self._restore_early
+        loading.prepare = self._open_conversation
 
-    def _restore_early(self, engine: "Engine") -> None:
-        """On the loading thread. A command may open another conversation meanwhile."""
-        path = self.record.saved_cache
-        self._restored[path] = engine._restored(path)
+    def _open_conversation(self, engine: "Engine") -> "Conversation":
+        """First on the loading thread, while a command may be opening another transcript."""
+        conversation = engine.converse(transcript=self.transcript)
+        saved_cache = self.record.saved_cache
+        if saved_cache and size_of(saved_cache):
+            conversation.load_cache(saved_cache)
+        self._conversation = conversation
+        return conversation
 
     def _adopt_transcript(self) -> None:
         transcript = self.transcript
@@ -49,9 +49,8 @@ class Session:
         for option in fields(Options):  # a flag overrules what was saved
             if getattr(self._flags, option.name) != option.default:
                 transcript.settings.pop(option.name, None)
-        if self._conversation:
-            self.engine._discard(self._conversation._sequence)
-        self._conversation, self._retries, self._cache_is_new = None, 0, False
+        self._conversation = None
+        self._cache_is_new = False
         self.last: Completion | None = None
         self.attachments: dict[str, str] = {}  # name -> how it is quoted in the next message
 
@@ -64,125 +63,124 @@ class Session:
         return replace(self._flags, **self.transcript.settings)
 
     @property
-    def options_with_defaults(self) -> Options:
-        return self.options.with_defaults(self.engine._prompter.checkpoint.generation)
-
-    @property
     def engine(self) -> "Engine":
         return self.loading.wait()
 
     @property
     def conversation(self) -> "Conversation":
-        engine, transcript = self.engine, self.transcript
-        if self._conversation is None:
-            self._conversation = engine.converse()
-            self._conversation.messages = transcript.messages  # one list, which both may change
-            if engine.strategy.context > transcript.context:  # more may fit than did then
-                transcript.hidden = 0
-            transcript.context = engine.strategy.context
-            early, self._restored = self._restored, {}
-            sequence = early.pop(self.record.saved_cache, None)
-            for unwanted in early.values():
-                engine._discard(unwanted)
-            self._conversation._sequence = sequence or engine._restored(self.record.saved_cache)
-        self._conversation.system, self._conversation._hidden = transcript.system, transcript.hidden
-        return self._conversation
+        engine = self.engine
+        if self._conversation and self._conversation.transcript is self.transcript:
+            return self._conversation
+        return self._open_conversation(engine)
+
+    @property
+    def cached_tokens(self) -> int:
+        with self.conversation.cached() as sequence:
+            return len(sequence) if sequence else 0
+
+    # Turns.
 
     def send(self, text: str) -> None:
-        before, self._retries = len(self.transcript.messages), 0
+        before = len(self.transcript.messages)
         content = "\n\n".join([*self.attachments.values(), text])
         try:
-            self._answer([*self.transcript.messages, {"role": "user", "content": content}])
-        except UsageError as error:  # were the files kept, every later message would fail too
-            names, self.attachments = ", ".join(self.attachments), {}
-            raise UsageError(f"{error}\nNo longer attached: {names}." if names else str(error)) from error
+            self._show(self.conversation.stream(content, self.options))
+        except UsageError as error:
+            if not self.attachments:
+                raise
+            names = ", ".join(self.attachments)
+            self.attachments = {}  # were they kept, every later message would fail too
+            raise UsageError(f"{error}\nNo longer attached: {names}.") from error
         finally:
             if len(self.transcript.messages) > before:
                 self.attachments = {}
 
     def retry(self) -> None:
-        *earlier, reply = self.turns_so_far("retry")
-        self._retries += 1
-        try:  # a seed must not give the same reply again, even in a later run
-            self._answer(earlier, sample=zlib.crc32(ascii(reply).encode()) + self._retries, keeps_part=False)
+        self.transcript.require_turn("retry")
+        try:
+            self._show(self.conversation.stream_retry(self.options))
         except KeyboardInterrupt:
             aside("The earlier reply stands.")
             raise
 
-    def go_on(self) -> None:
-        *earlier, reply = self.turns_so_far("continue")
-        self._answer(earlier, begun=reply["content"].rstrip("\ufffd"))  # it may have ended inside a character
+    def continue_reply(self) -> None:
+        reply = self.transcript.require_turn("continue")[-1]
+        text_so_far = reply["content"].rstrip("\ufffd")
+        self._show(self.conversation.stream_continuation(self.options), text_so_far)
 
     def undo(self) -> str:
         """Returns the question that was taken back."""
-        question = self.turns_so_far("undo")[-2]["content"]
         with uninterrupted():
-            del self.transcript.messages[-2:]
-            if self.transcript.hidden >= len(self.transcript.messages):
-                self.transcript.hidden = 0
+            question = self.transcript.undo()
             self.record.changed()
         return question
 
-    def turns_so_far(self, verb: str) -> "Messages":
-        if not self.transcript.messages:
-            raise UsageError(f"There is no turn to {verb}. Send a message first.")
-        return self.transcript.messages
-
-    def _answer(self, messages: "Messages", begun: str = "", sample: int = 0, keeps_part: bool = True) -> None:
-        conversation = self.conversation
-        stream = conversation._answer(messages, self.options, begun, sample, keeps_part)
+    def _show(self, stream: "Stream", assistant_prefix: str = "") -> None:
         self._cache_is_new = True
         try:
             with stream:
-                self.display.show(stream, self.engine, begun)
+                self.display.show(stream, self.engine, assistant_prefix)
         finally:
-            if not stream._failed:
+            if not stream.error:
                 with uninterrupted():  # what marks a turn as finished comes after it is saved
-                    self.last, self.transcript.hidden = stream.completion, conversation._hidden
-                    self.transcript.model = self.loading.model
+                    self.last = stream.completion
                     self.record.changed()
-                self.display.finish(self.last, self.engine, len(messages) - conversation._hidden > 1)
+                sees_older_turns = len(self.transcript.messages) - self.transcript.hidden > 2
+                self.display.finish(self.last, self.engine, sees_older_turns)
+
+    # All else that a command can change.
 
     def change_setting(self, name: str, value: Any) -> None:
-        replace(self.options, **{name: value})  # checks it
+        try:
+            replace(self.options, **{name: value})
+        except UsageError as error:
+            raise UsageError(explained(error, prefix="")) from error
         self.transcript.settings[name] = value
         self.record.changed()
 
     def switch_strategy(self, strategy: str) -> tuple[int, int]:
         """Returns how many tokens were cached, and how many came along."""
-        conversation = self.conversation
-        held = len(conversation._sequence or ())
-        conversation._sequence = self.engine._switch(strategy, conversation._sequence)
+        held = self.cached_tokens
+        self.engine.switch_strategy(strategy)
         gc.collect()  # the old cache may be in a cycle, and is large
-        return held, len(conversation._sequence)
+        return held, self.cached_tokens
 
     def clear(self) -> str | None:
         """Returns the name of the old conversation, if all of it is saved."""
         self.leave()
-        old, name = self.transcript, None if self.record.behind else self.record.name
+        old = self.transcript
+        name = None if self.record.behind else self.record.name
         self.record.begin(Transcript(system=old.system))
         self._adopt_transcript()
         self.transcript.settings = dict(old.settings)
         return name
 
     def load(self, name: str) -> None:
-        transcripts.read(name)  # a bad name must change nothing
+        saved_chats.read(name)  # a bad name must change nothing
         self.leave()
         self.record.open(name)
         self._adopt_transcript()
 
     def leave(self) -> None:
         """Saves what is still to be saved of this conversation."""
-        record, sequence = self.record, self._conversation._sequence if self._conversation else None
+        record = self.record
         if record.behind:
             record.changed()
-        if record.autosave and record.name and record.claim and sequence and len(sequence):
-            path = record.claim.cache_path
-            if self._cache_is_new or path != record.saved_cache:
-                saved_caches.keep_within_budget(path, self.engine, sequence)
-                self._cache_is_new, record.saved_cache = False, path
+        self._save_cache()
         with suppress(OSError):  # the terminal may have gone
             if record.behind and (record.autosave or record.name):
                 notice("The last changes to that conversation are not saved.")
             if self.attachments:
                 notice(f"Never sent, since no message followed: {', '.join(self.attachments)}.")
+
+    def _save_cache(self) -> None:
+        record = self.record
+        if not (record.autosave and record.name and record.claim):
+            return
+        path = record.claim.cache_path
+        is_saved = path == record.saved_cache and not self._cache_is_new
+        if is_saved or not self._conversation or not self.loading.done or not self.cached_tokens:
+            return
+        saved_caches.keep_within_budget(path, self.engine, self.conversation, self.cached_tokens)
+        self._cache_is_new = False
+        record.saved_cache = path

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvchat.core.errors import UsageError, suggestion
-from kvchat.generation.options import Options
+from kvchat import Options, UsageError
+from kvchat.core.errors import suggestion
 
 
 def _stops(text: str) -> list[str]:
@@ -15,7 +15,8 @@ def _stops(text: str) -> list[str]:
     return value if isinstance(value, list) else [value]
 
 
-_NUMBER, _WHOLE = (float, "a number"), (int, "a whole number")
+_NUMBER = (float, "a number")
+_WHOLE = (int, "a whole number")
 PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "temperature": _NUMBER,
     "top-k": _WHOLE,

@@ -32,12 +32,14 @@ def _shown_stars(found: re.Match[str], count: int) -> str:
 
 
 def inline(source: str, colours: bool) -> Text:
-    text, styles = Text(), list[str]()
+    text = Text()
+    styles: list[str] = []
     marked = _SLANTED.sub(
         partial(_shown_stars, count=1), _STRONG.sub(partial(_shown_stars, count=2), source.replace("*", _STAR))
     )
     for token in _PARSER.parseInline(marked)[0].children or ():
-        shown, style = token.content, ""
+        shown = token.content
+        style = ""
         if token.markup in ("_", "__"):  # far more often a name than emphasis
             shown = token.markup
         elif token.nesting:
@@ -67,7 +69,9 @@ class Highlighter:
     open_code: str = ""
 
     def highlight(self, piece: str, ends_line: bool) -> tuple["Highlighter", Text]:
-        code, text, still_open = f"{self.open_code}{piece}\n", Text(piece), False
+        code = f"{self.open_code}{piece}\n"
+        text = Text(piece)
+        still_open = False
         for start, kind, value in _lexer(self.language).get_tokens_unprocessed(code):
             if (stop := start + len(value) - len(self.open_code)) > 0:
                 text.stylize(_THEME.get_style_for_token(kind), max(stop - len(value), 0), stop)

@@ -18,7 +18,7 @@ from kvchat.backends.reference import Inputs, TorchBackend, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.plan import whole_text_plan
 from kvchat.models.assemble import Slice, assemble
-from kvchat.text.tokenizer import load_tokenizer
+from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat_weights import Checkpoint
 
 MAX_TOKENS = 1024

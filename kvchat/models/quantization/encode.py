@@ -1,13 +1,13 @@
 """Chooses a matrix's balance, scales and codes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import Q8_OFFSET, RUN, Format, Quantized, pad_to, rotate, run_halves, stack
 
 _PIECE = 1 << 18  # weights at a time, so that the search runs in the processor's cache
@@ -16,16 +16,6 @@ _SMALLEST_SCALE = 2**-24  # of float16
 _Q4_SPANS = (14.2, 14.6, 15.0, 15.4, 15.8, 16.3)  # how many steps may lie between a group's extremes
 
 Result = TypeVar("Result")
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _map_pieces(function: Callable[[Tensor], Result], weight: Tensor) -> list[Result]:

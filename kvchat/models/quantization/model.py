@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import Q4, Q8, Q8_FINE, Format
 from kvchat.core.packed import Packed, pack
 from kvchat.system.machine import return_freed_memory
@@ -14,7 +15,7 @@ from kvchat_weights import Checkpoint, Config
 from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
 
 from .calibrate import calibrate, calibration_tokens
-from .encode import choose_balance, quantize, torch_threads
+from .encode import choose_balance, quantize
 from .store import WeightStore
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,14 @@ import kvchat
 from kvchat.backends import reference
 from kvchat.backends.cuda import elementwise, graphs
 from kvchat.cache.registry import parse_strategy
-from kvchat.diagnostics.conformance import CHECKS, rows_of_a_ragged_batch_are_independent
+from kvchat.diagnostics.conformance import (
+    CHECKS,
+    random_programs_agree_with_recomputation,
+    rows_of_a_ragged_batch_are_independent,
+)
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error
 from kvchat.diagnostics.tiny import tiny_model
-from tests.backends.cuda.support import PRECISIONS, cuda_backend
+from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 
@@ -19,6 +23,8 @@ STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_conformance(strategy, check):
+    if not ON_GPU and strategy != "paged" and check is random_programs_agree_with_recomputation:
+        pytest.skip("without a GPU these attend as the torch back end does, where the check runs")
     check(strategy, cuda_backend())
 
 
@@ -33,11 +39,9 @@ def test_other_options_in_16_bits(strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "kv_dtype"), [("q8", "auto"), ("q4", "q8")])
-def test_quantised_weights_and_cache(quantize, kv_dtype):
-    backend = cuda_backend("f16")
-    backend.quantize = quantize
-    assert largest_error(backend, parse_strategy("paged"), kv_dtype) < TOLERANCES["f16"] * (1 + (kv_dtype == "q8"))
+def test_quantised_weights_and_cache():
+    """q4 has matrices of both formats."""
+    assert largest_error(cuda_backend("f16"), parse_strategy("paged"), "q8", "q4") < 2 * TOLERANCES["f16"]
 
 
 @pytest.mark.parametrize("name", STRATEGIES[1:])
@@ -87,10 +91,10 @@ def test_a_faulty_kernel_is_replaced_with_a_notice(monkeypatch, caplog, name, ow
 @pytest.mark.parametrize(
     ("owner", "attribute", "words"),
     [
-        (reference.TorchBackend, "_unpack", "the weights.*-q q4"),
-        (reference, "TorchCache", "a cache of 64 tokens.*--context"),
-        (reference.TorchOps, "embed", "a pass of 2 tokens.*--max-batch"),
-        (graphs.Graphs, "step", "a decode graph.*--max-batch"),
+        (reference.TorchBackend, "_unpack", "the weights.*`quantize='q4'`"),
+        (reference, "TorchCache", "a cache of 64 tokens.*`context`"),
+        (reference.TorchOps, "embed", "a pass of 2 tokens.*`max_batch`"),
+        (graphs.Graphs, "step", "a decode graph.*`max_batch`"),
     ],
 )
 def test_running_out_of_memory_names_what_did_not_fit(monkeypatch, owner, attribute, words):

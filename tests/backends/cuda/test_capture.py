@@ -85,8 +85,8 @@ def traces(monkeypatch):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_the_captured_function_stays_on_the_device_and_never_changes(traces, name, quantize):
     backend = CudaBackend(META, 1, "bf16")
-    backend.quantize, backend.flash = quantize, None
-    strategy = parse_strategy(name).attach(tiny_model(backend), 256, 4)
+    backend.flash = None
+    strategy = parse_strategy(name).attach(tiny_model(backend, quantize), 256, 4)
     batch = [strategy.open() for _ in range(4)]
     strategy.prefill(batch, [[1] * 126, [2] * 15, [3] * 3, [4] * 9])
     for rows in ([0, 1, 2], [2, 0, 1], [3, 1, 0, 2], [0, 3, 1]):  # across a page and a block row

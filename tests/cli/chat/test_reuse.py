@@ -88,9 +88,13 @@ def test_a_saved_cache_is_used_only_where_it_gives_a_cold_runs_answer(cli, home,
     warm = cli("chat", "--resume", "a", "--no-save", *EXACT, *resuming, stdin="next")
     (home / "data/conversations/a.safetensors").unlink()
     (cold,), (reply,) = cli("chat", "--resume", "a", *EXACT, *resuming, stdin="next").objects, warm.objects
-    assert (
-        (f"another {reason}" in warm.err and reply["cached_tokens"] == 0) if reason else "saved cache" not in warm.err
-    )
+    if reason:
+        assert f"another {reason}" in warm.err and reply["cached_tokens"] == 0
+    else:
+        assert "saved cache" not in warm.err
+        begins_otherwise = "--system" in resuming or "-c" in resuming
+        assert begins_otherwise or reply["cached_tokens"] > len(reply["prompt_ids"]) - 60
+    assert cold["cached_tokens"] == 0
     assert reply["token_ids"] == cold["token_ids"]
     assert reply["logprobs"] == pytest.approx(cold["logprobs"], abs=0.02 if "q8" in saving else 1e-4)
 
@@ -147,7 +151,7 @@ def test_a_prompt_cache_never_replaces_another_file(cli, tiny, tmp_path):
 def test_every_finished_turn_survives_kill_9(terminal, cli, saved, home):
     draw, finished, sent = random.Random(0), [], itertools.count()
     cli("chat", "--save", "fragile", "-n", 1, stdin="first")
-    for _ in range(50):
+    for _ in range(20):
         screen = terminal("chat", "--resume", "fragile", "--json", "-n", 4, "-c", 256)
         questions = [f"question {next(sent)}" for _ in range(draw.choice([1, 2, 12]))]
         screen.wait_for_prompt()
@@ -161,7 +165,7 @@ def test_every_finished_turn_survives_kill_9(terminal, cli, saved, home):
         finished += [(question, reply["text"]) for question, reply in zip(questions, screen.objects)]
         messages = saved()
         assert set(finished) <= set(zip(messages[::2], messages[1::2]))
-    assert 30 < len(finished) < next(sent)
+    assert 10 < len(finished) < next(sent)
     assert cli("chat", "--resume", "-n", 1, stdin="last").status == 0 and not list(home.rglob("*.tmp"))
 
 

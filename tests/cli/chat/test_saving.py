@@ -39,7 +39,7 @@ def test_a_version_1_file_opens_whole(cli, engine, folder, saved):
         (folder / "old.json").write_text(json.dumps(VERSION_1))
         outcome = cli("chat", "--resume", "old", "--json", "--ignore-eos", "-c", context, stdin="more")
         messages = [*VERSION_1["messages"][seen:], {"role": "user", "content": "more"}]
-        assert outcome.objects[0]["prompt_ids"] == engine._prompter.encode(messages, "be brief")
+        assert outcome.objects[0]["prompt_ids"] == engine.encode(messages, system="be brief")
         assert len(outcome.objects[0]["token_ids"]) == 2 and "was held with HuggingFaceTB" in outcome.err
         assert saved()[:5] == ["forgotten", "yes", "café?", "no", "more"]
 

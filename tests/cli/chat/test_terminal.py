@@ -10,6 +10,7 @@ import pytest
 
 from tests.terminal import ALT_ENTER, CTRL_C, CTRL_D, UP, pasted
 
+pytestmark = pytest.mark.slow
 KVCHAT = [sys.executable, "-m", "kvchat"]
 
 

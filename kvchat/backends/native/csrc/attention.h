@@ -26,7 +26,8 @@ INLINE float* scales_of(const HeadCache& cache, int tile) {
 
 // Returns what to divide the head by.
 INLINE float choose_scale(const float* head, int head_dim, float* scale) {
-  float top = 0, poison = 0;
+  float top = 0;
+  float poison = 0;
   for (int d = 0; d < head_dim; d++) {
     top = __builtin_fabsf(head[d]) > top ? __builtin_fabsf(head[d]) : top;
     poison += head[d] * 0;  // NaN must not be lost with the codes
@@ -37,7 +38,8 @@ INLINE float choose_scale(const float* head, int head_dim, float* scale) {
 
 template <class T>
 void store_as(T*, const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  const int tile = slot / kPanel, lane = slot % kPanel;
+  const int tile = slot / kPanel;
+  const int lane = slot % kPanel;
   T *keys = keys_of<T>(cache, tile) + lane, *values = values_of<T>(cache, tile) + lane * kPanel;
   const float key_scale = kScaled<T> ? choose_scale(key, head_dim, scales_of<T>(cache, tile) + lane) : 1;
   const float value_scale = kScaled<T> ? choose_scale(value, head_dim, scales_of<T>(cache, tile) + kPanel + lane) : 1;
@@ -135,7 +137,9 @@ INLINE void softmax_chunk(float* scores, int keys, float* partial, int padded_di
 
 template <class T>
 void attend_as(T*, const Attention& a) {
-  const int rows = a.queries * a.group, dim = a.cache.padded_dim, stride = dim + kPanel;
+  const int rows = a.queries * a.group;
+  const int dim = a.cache.padded_dim;
+  const int stride = dim + kPanel;
   float *scores = a.scratch, *q = scores + rows * kKeysPerChunk;
   const float scale = 1 / __builtin_sqrtf(a.head_dim);
   memset(a.partial, 0, sizeof(float) * rows * stride);

@@ -175,8 +175,7 @@ NB_MODULE(_core, m) {
       .value("q8", Format::q8).value("q4", Format::q4);
   m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
-  nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; })
-      .def_prop_ro("picked", [](X x) { return x.picked; });
+  nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
       .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "data"_a, "bias"_a = nb::none(),
@@ -218,6 +217,6 @@ NB_MODULE(_core, m) {
            },
            "q"_a, "cache"_a, "layer"_a, "view"_a, "partly"_a = false, nb::keep_alive<1, 3>())
       .def("call", &Program::call)
-      .def("pick", &Program::pick)
+      .def("select_outputs", &Program::select_outputs)
       .def("run", run, "inputs"_a, "result"_a, "out"_a.noconvert(), "on_call"_a.none() = nb::none());
 }

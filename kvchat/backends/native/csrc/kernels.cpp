@@ -19,7 +19,10 @@ void norm(const float* x, const float* weight, float eps, int width, float* out)
 void rotate(float* head, const float* cos_sin, int head_dim) {
   const int half = head_dim / 2;
   for (int i = 0; i < half; i++) {
-    const float cos = cos_sin[i], sin = cos_sin[half + i], low = head[i], high = head[half + i];
+    const float cos = cos_sin[i];
+    const float sin = cos_sin[half + i];
+    const float low = head[i];
+    const float high = head[half + i];
     head[i] = low * cos - high * sin;
     head[half + i] = high * cos + low * sin;
   }

@@ -95,12 +95,15 @@ struct Block {
 struct Attention {
   HeadCache cache;
   Rows q;  // starts at the group's first head
-  int queries, group, head_dim;
+  int queries;
+  int group;
+  int head_dim;
   const Block* blocks;
   int block_count;
   int first_masked;      // blocks before this one are wholly visible
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
-  size_t mask_head_stride, mask_query_stride;
+  size_t mask_head_stride;
+  size_t mask_query_stride;
   float* scratch;  // rows * (padded_dim + kKeysPerChunk)
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score and the weights' sum
 };
@@ -126,6 +129,11 @@ struct Kernels {
   int (*find_at_least)(const float* scores, int count, float bound, int32_t* found);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_vnni_kernels, neon_kernels;
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx_vnni_kernels;
+extern const Kernels avx512_kernels;
+extern const Kernels avx512_vnni_kernels;
+extern const Kernels neon_kernels;
 
 }  // namespace kvchat

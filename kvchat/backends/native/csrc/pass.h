@@ -15,9 +15,11 @@ inline void require(bool condition, const char* problem) {
 
 // Consecutive queries that read the same slots.
 struct Segment {
-  int first_query, queries;
+  int first_query;
+  int queries;
   std::vector<Block> blocks;
-  int first_masked, mask_heads;
+  int first_masked;
+  int mask_heads;
   std::vector<uint16_t> mask;  // as in Attention
 };
 
@@ -25,7 +27,8 @@ struct Pass {
   using Indices = std::vector<int64_t>;
   Indices tokens, positions, slots, outputs;  // a slot of -1 is not written
   std::vector<std::vector<Segment>> views;
-  int64_t top_token = -1, top_slot = -1;
+  int64_t top_token = -1;
+  int64_t top_slot = -1;
 
   Pass(Indices tokens, Indices positions, Indices slots, Indices outputs, int views);
 

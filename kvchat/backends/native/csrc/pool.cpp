@@ -28,25 +28,34 @@ bool spin_until(Ready ready) {
 
 }  // namespace
 
-Pool::Pool(int threads) : queues_(threads > 0 ? threads : throw std::invalid_argument("a pool needs a thread")) {
+Pool::Pool(int threads) {
+  if (threads < 1) throw std::invalid_argument("a pool needs a thread");
+  queues_ = std::vector<Queue>(threads);
   try {
-    for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&Pool::serve, this, thread);
+    for (int thread = 1; thread < threads; thread++) workers_->threads.emplace_back(&Pool::serve, this, thread);
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+Pool::~Pool() {
+  if (getpid() == process_) {
+    stop();
+  } else {
+    // A forked child has none of the threads, and would wait for them for ever.
+    static_cast<void>(workers_.release());
+  }
+}
 
 void Pool::stop() {
   {
-    std::lock_guard lock(sleep_mutex_);
+    std::lock_guard lock(workers_->sleep_mutex);
     stopping_ = true;
     round_++;
   }
-  wake_.notify_all();
-  for (auto& worker : workers_) worker.join();
+  workers_->wake.notify_all();
+  for (auto& worker : workers_->threads) worker.join();
 }
 
 // The owner takes a quarter of what is left, because each atomic operation stalls its stream of reads.
@@ -88,8 +97,8 @@ void Pool::run(int tasks, const Task& task) {
     queues_[thread].range = boundary(thread) << 32 | boundary(thread + 1);
   round_++;
   if (sleepers_) {
-    std::lock_guard lock(sleep_mutex_);
-    wake_.notify_all();
+    std::lock_guard lock(workers_->sleep_mutex);
+    workers_->wake.notify_all();
   }
   drain(0);
   while (!spin_until([&] { return unfinished_ == 0; })) {}
@@ -99,9 +108,9 @@ void Pool::serve(int thread) {
   for (uint64_t served = 0;;) {
     const auto has_work = [&] { return round_ != served; };
     if (!spin_until(has_work)) {
-      std::unique_lock lock(sleep_mutex_);
+      std::unique_lock lock(workers_->sleep_mutex);
       sleepers_++;
-      wake_.wait(lock, has_work);
+      workers_->wake.wait(lock, has_work);
       sleepers_--;
     }
     served = round_;

@@ -2,10 +2,13 @@
 // that has lost its core holds up only the tasks that it had taken.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -36,19 +39,24 @@ class Pool {
     Range take(bool from_front);     // empty when the queue is
   };
 
+  struct Workers {
+    std::vector<std::thread> threads;
+    std::mutex sleep_mutex;
+    std::condition_variable wake;
+  };
+
   void drain(int thread);
   void serve(int thread);
   void stop();
 
   std::vector<Queue> queues_;
-  std::vector<std::thread> workers_;
+  std::unique_ptr<Workers> workers_ = std::make_unique<Workers>();
+  const pid_t process_ = getpid();
   alignas(64) std::atomic<uint64_t> round_{0};
   const Task* task_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  std::mutex sleep_mutex_;
-  std::condition_variable wake_;
 };
 
 }  // namespace kvchat

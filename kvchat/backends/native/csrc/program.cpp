@@ -12,11 +12,11 @@ constexpr int kRowsPerTask = 2;
 
 }  // namespace
 
-Activation Program::allocate(int width, bool picked) {
+Activation Program::allocate(int width, bool outputs_only) {
   auto idle = std::find_if(buffers_.begin(), buffers_.end(), [](auto& buffer) { return buffer.use_count() == 1; });
   const auto buffer = idle != buffers_.end() ? *idle : buffers_.emplace_back(std::make_shared<Buffer>());
   const size_t stride = round_up(width, kPanel) | kPanel;  // an odd number of lines spreads rows over cache sets
-  return {values_.emplace_back(Value{buffer.get(), width, stride, picked}), buffer};
+  return {values_.emplace_back(Value{buffer.get(), width, stride, outputs_only}), buffer};
 }
 
 Value Program::own(const Activation& x) const {
@@ -72,7 +72,7 @@ Activation Program::angles(Vector frequencies, float scale) {
 
 Activation Program::norm(const Activation& x, Vector weight, float eps) {
   require(weight.size == x.width, "a norm's weight does not fit its input");
-  const Activation result = allocate(x.width, x.picked);
+  const Activation result = allocate(x.width, x.outputs_only);
   steps_.push_back([this, weight, eps, in = own(x), out = Value(result)](const Pass& pass) {
     for_each_row(in.count(pass), [&](int row) {
       kernels_.norm(in.row(row), weight.data, eps, in.width, out.row(row));
@@ -85,9 +85,9 @@ Activation Program::linear(const Activation& x, const std::vector<Matrix>& matri
                            bool gated) {
   const Linear linear(matrices, gated, pool_.threads());
   require(linear.inputs == x.width, "a matrix does not fit its input");
-  require(!residual || (!gated && residual->width == linear.outputs && residual->picked == x.picked),
+  require(!residual || (!gated && residual->width == linear.outputs && residual->outputs_only == x.outputs_only),
           "a residual does not fit the product");
-  const Activation result = allocate(linear.outputs, x.picked);
+  const Activation result = allocate(linear.outputs, x.outputs_only);
   const auto added = residual ? std::optional(own(*residual)) : std::nullopt;
   steps_.push_back([this, linear, added, in = own(x), out = Value(result)](const Pass& pass) {
     multiply(linear, in.count(pass), in.rows(), added ? added->rows() : Rows{}, out.rows());
@@ -97,9 +97,12 @@ Activation Program::linear(const Activation& x, const std::vector<Matrix>& matri
 
 Activation Program::rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
                                      std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps) {
-  const int dim = cache.head_dim, kv_width = cache.heads * dim, q_width = qkv.width - 2 * kv_width;
-  require(!qkv.picked && q_width > 0 && q_width % kv_width == 0, "queries, keys and values do not fit the cache");
-  require(!angles || (!angles->picked && angles->width == dim), "the angles do not fit the heads");
+  const int dim = cache.head_dim;
+  const int kv_width = cache.heads * dim;
+  const int q_width = qkv.width - 2 * kv_width;
+  require(!qkv.outputs_only && q_width > 0 && q_width % kv_width == 0,
+          "queries, keys and values do not fit the cache");
+  require(!angles || (!angles->outputs_only && angles->width == dim), "the angles do not fit the heads");
   require((!q_norm || q_norm->size == dim) && (!k_norm || k_norm->size == dim), "a norm does not fit the heads");
   check_cache(cache, layer);
   const auto turn = angles ? std::optional(own(*angles)) : std::nullopt;
@@ -123,7 +126,7 @@ Activation Program::rotate_and_store(const Activation& qkv, const Activation* an
 }
 
 Activation Program::attend(const Activation& q, const Cache& cache, int layer, int view, bool partly) {
-  require(!q.picked && q.width % (cache.heads * cache.head_dim) == 0, "the queries do not fit the cache");
+  require(!q.outputs_only && q.width % (cache.heads * cache.head_dim) == 0, "the queries do not fit the cache");
   check_cache(cache, layer);
   checks_.push_back([view, heads = q.width / cache.head_dim](const Pass& pass) {
     require(pass.queries_covered(view) == int(pass.tokens.size()), "a view leaves out some tokens");
@@ -137,8 +140,8 @@ Activation Program::attend(const Activation& q, const Cache& cache, int layer, i
   return result;
 }
 
-Activation Program::pick(const Activation& x) {
-  require(!x.picked, "the outputs are already picked");
+Activation Program::select_outputs(const Activation& x) {
+  require(!x.outputs_only, "the outputs are already selected");
   const Activation result = allocate(x.width, true);
   steps_.push_back([in = own(x), out = Value(result)](const Pass& pass) {
     for (int row = 0; row < out.count(pass); row++)
@@ -149,7 +152,7 @@ Activation Program::pick(const Activation& x) {
 
 Activation Program::call(int number, const Activation& x, int width) {
   require(width > 0, "a call's result is empty");
-  const Activation result = allocate(width, x.picked);
+  const Activation result = allocate(width, x.outputs_only);
   steps_.push_back([this, number, in = own(x), out = Value(result)](const Pass& pass) {
     (*on_call_)(number, in.count(pass), in, out);
   });

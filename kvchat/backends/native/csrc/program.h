@@ -22,9 +22,13 @@ struct Vector {
 // [tile][layer][head]: all that a slot holds is close together, so memory is touched as slots are used.
 struct Cache {
   Format format;
-  int layers, heads, head_dim, tiles;
+  int layers;
+  int heads;
+  int head_dim;
+  int tiles;
   uint8_t* data;
-  size_t tile_stride, head_bytes;
+  size_t tile_stride;
+  size_t head_bytes;
 
   HeadCache head(int layer, int index) const {
     return {format, round_up(head_dim, kPanel), data + (size_t(layer) * heads + index) * head_bytes, tile_stride};
@@ -44,16 +48,16 @@ class Buffer {
   std::vector<Line> lines_;
 };
 
-// [rows, width] floats, where the rows are a pass's tokens or, once picked, its outputs.
+// [rows, width] floats, where the rows are a pass's tokens or, once selected, its outputs.
 struct Value {
   Buffer* buffer;
   int width;
   size_t stride;
-  bool picked;
+  bool outputs_only;
 
   Rows rows() const { return {buffer->data(), stride}; }
   float* row(int index) const { return buffer->data() + index * stride; }
-  int count(const Pass& pass) const { return picked ? pass.outputs.size() : pass.tokens.size(); }
+  int count(const Pass& pass) const { return outputs_only ? pass.outputs.size() : pass.tokens.size(); }
 };
 
 // The recorder's handle on a value. Once the last handle is gone, later operations reuse its buffer.
@@ -97,7 +101,7 @@ class Program {
                               std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
   // `partly`: each head's result is followed by the log-sum-exp of its scores.
   Activation attend(const Activation& q, const Cache& cache, int layer, int view, bool partly);
-  Activation pick(const Activation& x);
+  Activation select_outputs(const Activation& x);
   // Leaves one operation to whoever runs the program. Its OnCall runs on the calling thread, and may throw.
   Activation call(int number, const Activation& x, int width);
   using OnCall = std::function<void(int number, int rows, Value in, Value out)>;
@@ -110,7 +114,7 @@ class Program {
  private:
   using Step = std::function<void(const Pass&)>;
 
-  Activation allocate(int width, bool picked);
+  Activation allocate(int width, bool outputs_only);
   Value own(const Activation& x) const;
   void check_cache(const Cache& cache, int layer);
   void parallel(int tasks, const Pool::Task& task);
@@ -120,7 +124,8 @@ class Program {
 
   Pool& pool_;
   const Kernels& kernels_;
-  std::vector<Step> checks_, steps_;
+  std::vector<Step> checks_;
+  std::vector<Step> steps_;
   std::vector<std::shared_ptr<Buffer>> buffers_;
   std::vector<Value> values_;
   std::vector<Buffer> scratch_;  // one for each thread

@@ -14,12 +14,15 @@ constexpr int kFewestBlocksPerSplit = 16;
 // Some of a segment's queries against one KV head.
 struct Job {
   const Segment* segment;
-  int first_query, queries, head;
+  int first_query;
+  int queries;
+  int head;
 };
 
 // Joins the pieces of one row, `distance` floats apart, by their top scores.
 void merge_row(const float* partial, int pieces, size_t distance, int dim, int padded_dim, bool partly, float* out) {
-  float top = partial[padded_dim], total = 0;
+  float top = partial[padded_dim];
+  float total = 0;
   for (int i = 1; i < pieces; i++) top = std::max(top, partial[i * distance + padded_dim]);
   std::fill_n(out, dim, 0.f);
   for (int i = 0; i < pieces; i++, partial += distance) {
@@ -35,12 +38,15 @@ void merge_row(const float* partial, int pieces, size_t distance, int dim, int p
 }  // namespace
 
 void Program::attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out) {
-  const int dim = cache.head_dim, padded_dim = round_up(dim, kPanel), group = q.width / dim / cache.heads;
+  const int dim = cache.head_dim;
+  const int padded_dim = round_up(dim, kPanel);
+  const int group = q.width / dim / cache.heads;
   const int queries_per_job = std::max(1, kRowsPerTask / group);
   const bool partly = out.width > q.width;
 
   std::vector<Job> jobs;
-  int max_blocks = 0, max_rows = 0;
+  int max_blocks = 0;
+  int max_rows = 0;
   for (const Segment& segment : segments)
     for (int head = 0; head < cache.heads; head++)
       for (int first = 0; first < segment.queries; first += queries_per_job) {

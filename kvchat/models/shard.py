@@ -22,7 +22,7 @@ def as_slice(indices: range) -> slice:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Whole KV heads with their query heads, and the same fraction of the feed-forward columns.
 
     With more ranks than KV heads, several ranks hold the same one and divide its query heads.
@@ -63,7 +63,8 @@ class Share:
 
     @property
     def inner(self) -> range:
-        size, heads = self.whole.intermediate_size, self.whole.heads
+        size = self.whole.intermediate_size
+        heads = self.whole.heads
         unit = RUN if size >= RUN * heads else 1
         start, stop = (size * head // heads // unit * unit for head in (self.heads.start, self.heads.stop))
         return range(start, size if self.heads.stop == heads else stop)
@@ -106,6 +107,6 @@ class Columns:
         return self.own.start - self.held.start, self.held.stop - self.own.stop
 
 
-def cache_parts(share: Share, parallel: str | None, ranks: int) -> float:
+def cache_parts(shard: Shard, parallel: str | None, ranks: int) -> float:
     """How many times larger the whole cache is than this rank's part."""
-    return ranks if parallel == "sequence" else share.whole.kv_heads / len(share.kv_heads)
+    return ranks if parallel == "sequence" else shard.whole.kv_heads / len(shard.kv_heads)

@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     local: range  # the slots of its own cache
 
 
-class Shard(Cache):
+class CacheShard(Cache):
     """The whole cache, as every rank sees it. All must make the same calls; rank 0 gives and gets the contents."""
 
     local: Cache
@@ -40,7 +40,8 @@ class Shard(Cache):
     def pieces(self, start: int, stop: int) -> Iterator[Piece]: ...
 
     def blank(self, slots: int, layers: slice = slice(None)) -> Tensor:
-        shape, dtype = self.shape, DTYPES.get(self.shape.dtype, torch.float32)
+        shape = self.shape
+        dtype = DTYPES.get(self.shape.dtype, torch.float32)
         return torch.zeros(slots, len(range(shape.layers)[layers]), 2, shape.heads, shape.head_dim, dtype=dtype)
 
     def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
@@ -88,5 +89,5 @@ class Wrapped(Ops[Activation, Matrix, Vector]):
     def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
         return self.ops.attend(q, layer, window)
 
-    def pick(self, x: Activation) -> Activation:
-        return self.ops.pick(x)
+    def select_outputs(self, x: Activation) -> Activation:
+        return self.ops.select_outputs(x)

@@ -1,0 +1,54 @@
+"""Builds the drafter that `draft` names."""
+
+import copy
+
+from kvchat.backends.base import AnyBackend
+from kvchat.cache.registry import parse_strategy
+from kvchat.cache.sizing import room_beside_weights
+from kvchat.cache.strategy import Strategy
+from kvchat.core.errors import UsageError
+from kvchat.diagnostics.selfcheck import guard
+from kvchat.generation.drafting import Drafter, Lookup, ModelDrafter
+from kvchat.models.llama import Model
+from kvchat.models.load_weights import load_llama
+from kvchat.text.load_tokenizer import load_tokenizer
+from kvchat.text.tokenizer import Tokenizer
+from kvchat_weights import Config, open_checkpoint
+
+from .settings import Settings
+
+
+def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBackend) -> Model | None:
+    if settings.draft in ("none", "lookup"):
+        return None
+
+    def fit(config: Config, stored_bytes: int = 2) -> None:
+        room_beside_weights(config, backend, settings.quantize, stored_bytes)
+
+    checkpoint = open_checkpoint(settings.draft, approve=fit)
+    if not _are_alike(load_tokenizer(checkpoint.folder, checkpoint.config.family), tokenizer):
+        raise UsageError(
+            f"{settings.draft} has another tokenizer than the model. Draft with one of its own family, or lookup."
+        )
+    fit(checkpoint.config, checkpoint.tensors.item_bytes)
+    own_backend = copy.copy(backend)  # shares the threads, but checks kernels for its own head shape
+    guard(own_backend, checkpoint.config, "auto")
+    return load_llama(checkpoint, own_backend, settings.quantize)
+
+
+def _are_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    """Related models may name a few reserved tokens differently, which costs a guess at worst."""
+    first_pieces = first.pieces()
+    second_pieces = second.pieces()
+    shared = len(first_pieces.items() & second_pieces.items())
+    return shared >= 0.98 * max(len(first_pieces), len(second_pieces))
+
+
+def make_drafter(settings: Settings, draft_model: Model | None, target: Strategy) -> Drafter | None:
+    if draft_model:
+        context = min(target.context, draft_model.config.max_context)
+        cache = parse_strategy("paged").attach(draft_model, context, target.max_batch)
+        return ModelDrafter(cache, target.model.config.vocab_size)
+    if settings.draft == "lookup":
+        return Lookup()
+    return None

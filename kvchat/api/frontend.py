@@ -1,0 +1,119 @@
+"""What an engine and its conversations share: ids become requests here, and requests become completions."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvchat.cache import snapshot
+from kvchat.cache.sequence import Sequence
+from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.core.errors import KvchatError, UsageError
+from kvchat.generation.options import Options
+from kvchat.generation.request import Owner, Request
+from kvchat.generation.scheduler import Scheduler
+from kvchat.text.prompts import Prompter
+
+from .completion import Completion, Timings
+
+RAW_MAX_TOKENS = 256
+
+
+class Frontend:
+    def __init__(self, prompter: Prompter, scheduler: Scheduler, model_name: str, load_s: float) -> None:
+        self.model_name = model_name
+        self.prompter = prompter
+        self.scheduler = scheduler
+        self.lock = scheduler.strategy.model.lock  # guards the tokenizer and the scheduler too
+        self._load_s = load_s
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.scheduler.strategy
+
+    def with_defaults(self, options: Options | None) -> Options:
+        return (options or Options()).with_defaults(self.prompter.checkpoint.generation)
+
+    def request(
+        self, ids: list[int], options: Options | None, *, raw: bool = False, continues: bool = False, sample: int = 0
+    ) -> Request:
+        """`continues` says that the prompt ends inside the assistant's reply."""
+        prompter = self.prompter
+        prompter.require_room(ids)
+        self.strategy.require_room(len(ids))
+        options = self.with_defaults(options)
+        room = prompter.context - len(ids)
+        default_max_tokens = RAW_MAX_TOKENS if raw else room
+        eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
+        return Request(
+            ids,
+            options,
+            tokenizer=prompter.tokenizer,
+            eos_ids=frozenset() if options.ignore_eos else eos_ids,
+            max_tokens=min(options.max_tokens or default_max_tokens, room),
+            sample=sample,
+            continues_text=raw or continues,
+        )
+
+    def advance(self, requests: list[Request]) -> None:
+        """One round, on behalf of a reader who waits for these."""
+        with self.lock:
+            self.scheduler.attend(requests)
+            self.scheduler.step()
+
+    def abandon(self, requests: list[Request]) -> None:
+        """Safe in a finaliser. If the model is busy, the next round frees their seats."""
+        for request in requests:
+            request.is_abandoned = True
+        self.lock.run_if_free(self.scheduler.retire)
+
+    def summarise(self, request: Request) -> Completion:
+        return Completion(
+            text=request.text,
+            finish_reason=request.finish_reason or "interrupted",
+            prompt_ids=list(request.prompt_ids),
+            token_ids=request.reply_ids,
+            logprobs=request.logprobs,
+            cached_tokens=request.cached_tokens,
+            strategy=str(self.strategy),
+            backend=self.strategy.model.backend.name,
+            timings=Timings(self._load_s, request.prefill_s, request.decode_s),
+        )
+
+    # Cache files.
+
+    def load_cache(self, path: Path, owner: Owner | None) -> list[int]:
+        if not path.is_file():
+            raise UsageError(f"There is no file {path}. Give one that save_cache() wrote.")
+        with self.lock:
+            found = snapshot.read(path, self.prompter.checkpoint, self.strategy)
+            if found is None:
+                return []
+            return self.scheduler.restore(found, owner)
+
+    def save_cache(self, path: Path, sequence: Sequence | None, length: int) -> None:
+        """The caller holds the lock."""
+        if sequence is None or not length:
+            raise UsageError("The cache holds nothing of that text. Save it right after a reply.")
+        try:
+            if not may_hold_a_cache(path):
+                raise UsageError(f"{path} is not a KV cache, and was left as it is. Name another file.")
+            taken = snapshot.take(self.strategy, sequence, length)
+            snapshot.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
+        except OSError as error:
+            raise KvchatError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from error
+
+    @contextmanager
+    def showing(self, owner: Owner) -> Iterator[Sequence | None]:
+        """Inside the block, the owner's idle sequence counts as open, and no other does."""
+        with self.lock:
+            sequence = self.scheduler.idle.of(owner)
+            with runner_of(self.strategy).showing(sequence):
+                yield sequence
+
+
+def may_hold_a_cache(path: Path) -> bool:
+    """Whether writing a cache there would lose nothing else."""
+    if not path.exists():
+        return True
+    return path.is_file() and (not path.stat().st_size or snapshot.is_snapshot(path))

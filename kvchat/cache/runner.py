@@ -1,0 +1,308 @@
+"""Checks the calls to a strategy, and turns them into passes through the model.
+
+Tokens count as cached only once their pass has succeeded, and Ctrl-C never lands inside a strategy's bookkeeping.
+"""
+
+from collections import abc
+from contextlib import contextmanager
+from typing import Protocol
+from weakref import WeakMethod
+
+import torch
+from torch import Tensor
+
+from kvchat.backends.base import Cache
+from kvchat.core.errors import CacheFullError, UsageError
+from kvchat.core.plan import Plan, View
+from kvchat.models.llama import Model
+from kvchat.system.interrupts import uninterrupted
+
+from .sequence import Sequence, Span, Usage
+
+Rows = abc.Sequence[abc.Sequence[int]] | Tensor  # token ids for each sequence
+
+
+class Hooks(Protocol):
+    """What a runner asks of its strategy. strategy.py explains each."""
+
+    model: Model
+    cache: Cache
+    context: int
+    max_batch: int
+    kv_dtype: str
+
+    @property
+    def joint_prefix(self) -> int: ...
+    @property
+    def max_pass_tokens(self) -> int: ...
+    def open(self) -> Sequence: ...
+    def truncate(self, sequence: Sequence, length: int) -> None: ...
+    def close(self, sequence: Sequence) -> None: ...
+    def require_room(self, length: int) -> None: ...
+    def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None: ...
+    def adopt(self, sequence: Sequence, tokens: list[int]) -> int: ...
+    def reserve(self, span: Span) -> None: ...
+    def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]: ...
+    def select(self, spans: list[Span], window: int | None) -> View: ...
+    def committed(self, span: Span) -> None: ...
+    def release(self, sequence: Sequence, start: int, stop: int) -> None: ...
+    def share(self, parent: Sequence, child: Sequence) -> None: ...
+    def reserved_slots(self) -> int: ...
+
+
+class Runner:
+    def __init__(self, strategy: Hooks) -> None:
+        self._strategy = strategy
+        self._lock = strategy.model.lock
+        self._in_use: list[Sequence] = []
+        self.idle: list[Sequence] = []  # kept only for their tokens; the least recently used first
+        self._is_reporting = False
+        self.on_full: WeakMethod[abc.Callable[[], None]] | None = None  # may make a sequence idle, for open()
+
+    def allocate(self, slots: int) -> Cache:
+        strategy = self._strategy
+        with self._lock:
+            cache, self.forward = strategy.model.with_cache(slots, strategy.kv_dtype, strategy.max_batch)
+        return cache
+
+    # Seats.
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        """A strategy that looked for free slots and did not see the idle sequences would overwrite them."""
+        if self.idle and self._lock.is_held_here and not self._is_reporting:
+            return self._in_use + self.idle
+        return self._in_use
+
+    @property
+    def available_seats(self) -> int:
+        """Those of idle sequences included."""
+        return self._strategy.max_batch - len(self._in_use)
+
+    def open(self) -> Sequence:
+        with self._lock, uninterrupted():
+            make_seat = self.on_full and self.on_full()
+            if make_seat and not self.available_seats:
+                make_seat()
+            if not self.available_seats:
+                raise self.no_seat_error()
+            if self.available_seats == len(self.idle):
+                self._strategy.close(self.wake(self.idle[0]))
+            taken = {sequence.seat for sequence in self._in_use + self.idle}
+            seat = next(seat for seat in range(len(taken) + 1) if seat not in taken)
+            self._in_use.append(Sequence(seat))
+            return self._in_use[-1]
+
+    def no_seat_error(self) -> CacheFullError:
+        return CacheFullError(f"All {self._strategy.max_batch} sequences are open. Close one, or raise `max_batch`.")
+
+    def fork(self, sequence: Sequence) -> Sequence:
+        with self._lock, uninterrupted():
+            self._require_open(sequence)
+            child = self._strategy.open()
+            child.tokens.extend(sequence.tokens)
+            self._strategy.share(sequence, child)
+            return child
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        with self._lock:
+            self._require_open(sequence)
+            if not 0 <= length <= len(sequence):
+                raise UsageError(f"Cannot truncate {len(sequence)} tokens to {length}. Give a length in between.")
+            if length < len(sequence):
+                with uninterrupted():
+                    self._strategy.release(sequence, length, len(sequence))
+                    del sequence.tokens[length:]
+
+    def close(self, sequence: Sequence) -> None:
+        with self._lock, uninterrupted():
+            self._strategy.truncate(sequence, 0)
+            self._in_use.remove(sequence)
+
+    def park(self, sequence: Sequence) -> None:
+        """It keeps its tokens until its seat is needed."""
+        self._in_use.remove(sequence)
+        self.idle.append(sequence)
+
+    def wake(self, sequence: Sequence) -> Sequence:
+        self.idle.remove(sequence)
+        self._in_use.append(sequence)
+        return sequence
+
+    @contextmanager
+    def showing(self, sequence: Sequence | None = None) -> abc.Iterator[None]:
+        """For reports. Inside the block this idle sequence counts as open, and the strategy sees no other idle one."""
+        was_reporting = self._is_reporting
+        try:
+            with uninterrupted():
+                self._is_reporting = True
+                if sequence:
+                    self.wake(sequence)
+            yield
+        finally:
+            with uninterrupted():
+                self._is_reporting = was_reporting
+                if sequence and sequence in self._in_use:
+                    self.park(sequence)
+
+    def usage(self) -> Usage:
+        with self._lock, self.showing():
+            slot_bytes = self._strategy.cache.shape.slot_bytes
+            return Usage(
+                reserved=self._strategy.reserved_slots() * slot_bytes,
+                used=self._slots_used() * slot_bytes,
+                read=self._slots_read_by_all_layers() * slot_bytes // self._strategy.model.config.layers,
+            )
+
+    def _slots_used(self) -> int:
+        slots: set[int] = set()
+        for sequence in self._in_use:
+            slots.update(*self._strategy.extents(sequence, 0, len(sequence)))
+        return len(slots)
+
+    def _slots_read_by_all_layers(self) -> int:
+        model = self._strategy.model
+        latest = [Span(each, len(each) - 1, each.tokens[-1:]) for each in self._in_use if len(each)]
+        if not latest:
+            return 0
+        total = 0
+        for window in model.windows:
+            segments = self._strategy.select(latest, window).segments()
+            total += model.config.windows.count(window) * sum(len(segment.slots) for segment in segments)
+        return total
+
+    # Checking calls.
+
+    def require_room(self, length: int) -> None:
+        context = self._strategy.context
+        prefix = self._strategy.joint_prefix
+        if length > context:
+            raise CacheFullError(f"{length} tokens exceed the context of {context}. Raise `context`.")
+        if length < prefix:
+            raise UsageError(f"The prompt has {length} tokens, fewer than prefix={prefix}. Lower the prefix.")
+
+    def _require_open(self, sequence: Sequence) -> None:
+        if sequence not in self._in_use:
+            raise UsageError("That sequence is closed or belongs to another strategy. Use one from open().")
+
+    def _checked(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> list[list[int]]:
+        if isinstance(tokens, Tensor):
+            tokens = tokens.tolist()
+        rows = [list(map(int, row)) for row in tokens]
+        if not sequences or len(rows) != len(sequences) or len(set(sequences)) != len(sequences) or not all(rows):
+            raise UsageError("Give one or more different sequences, and one or more tokens for each.")
+        vocab = self._strategy.model.config.vocab_size
+        for sequence, row in zip(sequences, rows):
+            self._require_open(sequence)
+            self._strategy.require_room(len(sequence) + len(row))
+            if min(row) < 0 or max(row) >= vocab:
+                raise UsageError(f"Token ids run from 0 to {vocab - 1}. Check the tokenizer.")
+        return rows
+
+    # From calls to passes.
+
+    @property
+    def chunk(self) -> int:
+        """The most tokens in one pass. A joint prefix cannot be cut."""
+        return max(self._strategy.max_pass_tokens, self._strategy.joint_prefix)
+
+    def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Tensor:
+        with self._lock:
+            rows = self._checked(sequences, tokens)
+            self.arrange(sequences, decoding=False)
+            return self._feed(sequences, rows, outputs=1)
+
+    def step(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Tensor:
+        with self._lock:
+            rows = self._checked(sequences, tokens)
+            width = len(rows[0])
+            if any(len(row) != width for row in rows):
+                raise UsageError("step() takes as many tokens for every sequence. Use prefill() for a ragged batch.")
+            self.arrange(sequences, decoding=True)
+            return self._feed(sequences, rows, outputs=width).view(len(rows), width, -1)
+
+    def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
+        with uninterrupted():
+            self._strategy.arrange(sequences, decoding)
+
+    def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
+        """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
+        if len(sequence) < self._strategy.joint_prefix:
+            row = sequence.tokens + row
+            self._strategy.truncate(sequence, 0)
+            return row
+        self.arrange([sequence], decoding=False)
+        return self._adopt(sequence, row, outputs=1)
+
+    def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
+        """Appends what the strategy already has of the row, and returns the rest.
+
+        Logits come only from computing, so the last `outputs` tokens are always left.
+        """
+        if len(row) <= outputs:
+            return row
+        with uninterrupted():
+            count = self._strategy.adopt(sequence, row[:-outputs])
+            sequence.tokens.extend(row[:count])
+        return row[count:]
+
+    def _feed(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Tensor:
+        """Packs short rows into one pass and cuts long ones into several, so that memory stays bounded."""
+        chunk = self.chunk
+        logits: list[Tensor] = []
+        packed: list[Span] = []
+        for sequence, row in zip(sequences, rows):
+            if len(sequence) < self._strategy.joint_prefix:
+                # Prefix tokens attend to one another, so a partly truncated prefix must be computed again.
+                row = sequence.tokens + row
+                self._strategy.truncate(sequence, 0)
+            row = self._adopt(sequence, row, outputs)
+            if packed and sum(len(span.tokens) for span in packed) + len(row) > chunk:
+                logits.append(self._run(packed))
+                packed = []
+                row = self._adopt(sequence, row, outputs)  # that pass may have computed its beginning
+            while len(row) > chunk:
+                outputs_here = min(max(outputs - (len(row) - chunk), 0), chunk)
+                logits.append(self._run([Span(sequence, len(sequence), row[:chunk], outputs_here)]))
+                row = row[chunk:]
+            packed.append(Span(sequence, len(sequence), row, min(outputs, len(row))))
+        logits.append(self._run(packed))
+        return torch.cat(logits) if len(logits) > 1 else logits[0]
+
+    def _run(self, spans: list[Span]) -> Tensor:
+        with self.appending(spans):
+            logits = self.forward(self._plan(spans))
+        for span in spans:
+            span.sequence.computed += len(span.tokens)
+        return logits
+
+    @contextmanager
+    def appending(self, spans: list[Span]) -> abc.Iterator[None]:
+        """The block fills the spans' slots. Their tokens count as cached only if it succeeds."""
+        strategy = self._strategy
+        try:
+            with uninterrupted():
+                for span in spans:
+                    strategy.reserve(span)
+            yield
+            with uninterrupted():
+                for span in spans:
+                    span.sequence.tokens.extend(span.tokens)
+                    strategy.committed(span)
+        except BaseException:
+            with uninterrupted():
+                for span in spans:
+                    if len(span.sequence) < span.stop:
+                        strategy.release(span.sequence, span.start, span.stop)
+            raise
+
+    def _plan(self, spans: list[Span]) -> Plan:
+        views = {window: self._strategy.select(spans, window) for window in self._strategy.model.windows}
+        plan = Plan(tokens=[], positions=[], slots=[], outputs=[], views=views)
+        for span in spans:
+            plan.tokens.extend(span.tokens)
+            plan.positions.extend(range(span.start, span.stop))
+            for run in self._strategy.extents(span.sequence, span.start, span.stop):
+                plan.slots.extend(run)
+            plan.outputs.extend(range(len(plan.tokens) - span.outputs, len(plan.tokens)))
+        return plan

@@ -1,0 +1,134 @@
+"""The folder of saved conversations: their names, and who may write each."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from kvchat import KvchatError, Transcript, UsageError
+from kvchat.core.errors import suggestion
+from kvchat.system.storage import data_folder, leftovers
+
+_NAME = re.compile(r"\w([\w .-]*[\w-])?")
+_MAX_NAME_BYTES = 120
+
+
+def folder() -> Path:
+    return data_folder("conversations")
+
+
+def path_of(name: str) -> Path:
+    if not _NAME.fullmatch(name) or len(name.encode()) > _MAX_NAME_BYTES:
+        raise UsageError(f"{name[:60]!r} cannot name a conversation. Use a few letters, digits, spaces and . - _.")
+    return folder() / f"{name}.json"
+
+
+def cache_path_of(name: str) -> Path:
+    return path_of(name).with_suffix(".safetensors")
+
+
+def modified(path: Path) -> float:
+    with suppress(OSError):  # another process may have deleted it
+        return path.stat().st_mtime
+    return 0
+
+
+def names() -> list[str]:
+    """The latest first."""
+    paths = sorted(folder().glob("*.json"), key=modified, reverse=True)
+    return [path.stem for path in paths if _NAME.fullmatch(path.stem)]
+
+
+def latest_name() -> str:
+    saved = names()
+    if not saved:
+        raise UsageError("There is no saved conversation yet. Start one without --resume.")
+    return saved[0]
+
+
+def require_saved(name: str) -> Path:
+    path = path_of(name)
+    if not path.exists():
+        hint = suggestion(name, names(), "`kvchat conversations` lists them.")
+        raise UsageError(f"No conversation is saved as {name}. {hint}")
+    return path
+
+
+def read(name: str) -> Transcript:
+    return Transcript.load(require_saved(name))
+
+
+@contextmanager
+def _explained(action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KvchatError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not isinstance(cause, OSError):
+            raise
+        raise KvchatError(f"Cannot {action} the conversation in {folder()}: {cause.strerror}. {remedy}") from error
+
+
+_CANNOT_SAVE = "save", "Make room, set KVCHAT_HOME, or use --no-save."
+
+
+class InUseError(UsageError):
+    pass
+
+
+class Claim:
+    """The sole right to write one conversation. The system takes it back if the process dies."""
+
+    def __init__(self, name: str) -> None:
+        from filelock import FileLock, Timeout
+
+        self.name = name
+        self.path = path_of(name)
+        self.cache_path = cache_path_of(name)
+        with _explained(*_CANNOT_SAVE):
+            for each in (folder().parent, folder(), folder() / ".locks"):
+                each.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = FileLock(folder() / ".locks" / name, mode=0o600)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                raise InUseError(f"{name} is open in another chat. Close that one first.") from None
+            for stale in (*leftovers(self.path), *leftovers(self.cache_path)):
+                stale.unlink(missing_ok=True)
+
+    @classmethod
+    def new(cls, name: str) -> "Claim":
+        claim = cls(name)
+        if claim.path.exists():
+            claim.release()
+            raise InUseError(f"A conversation is already saved as {name}. Choose another name, resume it or delete it.")
+        return claim
+
+    @classmethod
+    def like(cls, name: str | None) -> "Claim":
+        """A new one, numbered if need be. None is the date and time."""
+        stem = name or datetime.now().strftime("%Y-%m-%d-%H%M")
+        stem = stem.encode()[: _MAX_NAME_BYTES - 6].decode(errors="ignore")
+        first_number = 2 if name else 1  # a given name is known to be taken
+        for number in count(first_number):
+            with suppress(InUseError):
+                return cls.new(stem if number == 1 else f"{stem}-{number}")
+        raise AssertionError("count() never ends")
+
+    @property
+    def named_by_date(self) -> bool:
+        return bool(re.fullmatch(r"\d{4}-\d\d-\d\d-\d{4}(-\d+)*", self.name))
+
+    def write(self, transcript: Transcript) -> None:
+        with _explained(*_CANNOT_SAVE):
+            transcript.save(self.path)
+
+    def delete(self) -> None:
+        with _explained("delete", "Check its permissions."):
+            self.cache_path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
+
+    def release(self) -> None:
+        self._lock.release()

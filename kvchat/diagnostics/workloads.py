@@ -1,0 +1,77 @@
+"""The tokens that a comparison feeds to every strategy."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvchat.cache.sequence import common_prefix
+from kvchat.cache.strategy import Strategy
+from kvchat.core.errors import CacheFullError
+
+MAX_STEPS_OF_A_TURN = 64
+
+Tokens = list[list[int]]  # a row for each sequence
+
+
+@dataclass(frozen=True)
+class Workload:
+    context: Tokens  # cached before the clock starts
+    prompts: Tokens  # one timed prefill
+    steps: Tokens  # timed, one token of each row at a time
+
+
+def synthetic(
+    vocab: int, prompt_tokens: int, steps: int, depth: int = 0, batch: int = 1, shared: int = 0, ragged: bool = False
+) -> Workload:
+    """Prompts are `shared` common tokens, then `prompt_tokens` of their own, or fewer if `ragged`."""
+
+    def draw(name: str, count: int) -> list[int]:  # a longer draw extends a shorter one
+        return random.Random(name).choices(range(min(100, vocab // 2), min(30000, vocab)), k=count)
+
+    lengths = [max(prompt_tokens * (batch - row) // batch, 1) if ragged else prompt_tokens for row in range(batch)]
+    return Workload(
+        context=[draw(f"context {row}", depth) for row in range(batch)],
+        prompts=[draw("shared", shared) + draw(f"prompt {row}", length) for row, length in enumerate(lengths)],
+        steps=[draw(f"steps {row}", steps) for row in range(batch)],
+    )
+
+
+def greedy_continuation(strategy: Strategy, prompt: list[int], count: int) -> list[int]:
+    """What all strategies are then fed: left to themselves, their texts could part at a near-tie."""
+    sequence = strategy.open()
+    try:
+        tokens = [int(strategy.prefill([sequence], [prompt]).argmax())]
+        while len(tokens) < count:
+            tokens.append(int(strategy.step([sequence], [tokens[-1:]]).argmax()))
+    finally:
+        strategy.close(sequence)
+    return tokens
+
+
+def require_fits(length: int, context: int) -> None:
+    if length > context:
+        raise CacheFullError(
+            f"The workload has {length} tokens, but the context is {context}. Raise it, or lower them."
+        )
+
+
+def continued(strategy: Strategy, prompt: list[int], steps: int) -> Workload:
+    require_fits(len(prompt) + steps, strategy.context)
+    return Workload([[]], [prompt], [greedy_continuation(strategy, prompt, steps)])
+
+
+def last_turn(messages: list[dict[str, str]], encode: Callable[..., list[int]], context: int) -> Workload:
+    """A chat's earlier turns are the context, its last question is the prompt, and the reply gives the steps."""
+
+    def through_reply(turns: list[dict[str, str]]) -> list[int]:
+        return encode(turns[:-1], assistant_prefix=turns[-1]["content"])
+
+    whole = through_reply(messages)
+    prompt = encode(messages[:-1])
+    reply_start = common_prefix(prompt, whole)
+    question_start = 0
+    if len(messages) > 2:
+        question_start = common_prefix(through_reply(messages[:-2]), prompt[: reply_start - 1])
+    require_fits(reply_start + 1, context)
+    reply_stop = min(reply_start + MAX_STEPS_OF_A_TURN, context)
+    return Workload([whole[:question_start]], [whole[question_start:reply_start]], [whole[reply_start:reply_stop]])

@@ -1,0 +1,142 @@
+"""One reply, from its prompt's ids to its last piece of text."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kvchat.core.errors import ModelError
+from kvchat.text.streaming import StopFilter, StreamDecoder
+from kvchat.text.tokenizer import Tokenizer
+
+from .drafting import Acceptance
+from .options import Options
+from .sampling import Sampler
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Owner:
+    """Stands for a conversation. While it lives, other requests spare the sequence that it used last."""
+
+
+class SharedPrompt:
+    """Joins the samples of one prompt, so that they need one prefill between them."""
+
+    logits: "Tensor | None" = None  # [1, vocab], after the prompt's last token
+
+
+class Request:
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        options: Options,
+        *,
+        tokenizer: Tokenizer,
+        eos_ids: frozenset[int],
+        max_tokens: int,
+        sample: int = 0,
+        continues_text: bool = False,
+    ) -> None:
+        self.prompt_ids = prompt_ids
+        self.max_tokens = max_tokens
+        self.sampler = Sampler(options, prompt_ids, sample)
+        self.acceptance = Acceptance()
+        self.owner: Owner | None = None
+        self.shared_prompt: SharedPrompt | None = None
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self._stop_strings = options.stop or ()
+        self._text_before: Sequence[int] = prompt_ids if continues_text else ()
+        self._start_reply()
+
+        self.error: Exception | None = None
+        self.is_abandoned = False  # nobody will read it
+        self.attended_at = 0  # how many tokens it had when its reader last waited for one
+        self.prefilled_tokens = 0  # how far the prefill has come
+        self.computed_tokens = 0  # how many of the prompt's went through the model
+        self.prefill_s = 0.0
+        self.decode_s = 0.0
+        self._pieces_read = 0
+
+    def _start_reply(self) -> None:
+        self.tokens = list(self.prompt_ids)  # the prompt, then the reply
+        self.logprobs: list[float] = []
+        self.finish_reason: str | None = None
+        self._pieces: list[str] = []  # one for each token, and a last one for what was held back
+        self._decoder = StreamDecoder(self._tokenizer, self._text_before)
+        self._stops = StopFilter(self._stop_strings)
+
+    @property
+    def reply_length(self) -> int:
+        return len(self.logprobs)
+
+    @property
+    def reply_ids(self) -> list[int]:
+        return self.tokens[len(self.prompt_ids) :]
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
+    def cached_tokens(self) -> int:
+        if not self.reply_length:
+            return 0
+        return max(len(self.prompt_ids) - self.computed_tokens, 0)
+
+    @property
+    def is_done(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    # Writing.
+
+    def accept(self, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            self.fail_on_nan()
+            return
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        is_eos = token in self._eos_ids
+        text = "" if is_eos else self._decoder.push(token)
+        self._pieces.append(self._stops.push(text))
+        if is_eos or self._stops.stopped:
+            self._finish("stop")
+        elif self.reply_length == self.max_tokens:
+            self._finish("length")
+
+    def fail_on_nan(self) -> None:
+        self.error = ModelError(
+            "The model produced NaN or infinite logits. Try `kv_dtype='f32'`, or check the weights."
+        )
+
+    def interrupt(self) -> None:
+        """Ends the reply where its reader stands. Steps taken for other requests may have run it further."""
+        if self._pieces_read < self.reply_length:
+            seen = list(zip(self.reply_ids, self.logprobs))[: self._pieces_read]
+            self._start_reply()
+            for token, logprob in seen:
+                self.accept(token, logprob)
+        if self.finish_reason is None:
+            self._finish("interrupted")
+
+    def _finish(self, reason: str) -> None:
+        held_back = self._stops.push(self._decoder.flush()) + self._stops.flush()
+        self._pieces.append(held_back)
+        self.finish_reason = "stop" if self._stops.stopped else reason
+
+    # Reading.
+
+    @property
+    def has_unread_text(self) -> bool:
+        return any(self._pieces[index] for index in range(self._pieces_read, len(self._pieces)))
+
+    def take_new_text(self) -> str:
+        """The next piece that is not empty, or "" if there is none yet."""
+        text = ""
+        while not text and self._pieces_read < len(self._pieces):
+            text = self._pieces[self._pieces_read]
+            self._pieces_read += 1
+        if self.is_done and not self.has_unread_text:
+            self._pieces_read = len(self._pieces)
+        return text

@@ -1,0 +1,238 @@
+"""The one driver of generation. It alone opens and closes the sequences of requests.
+
+It has no thread: whoever waits for a token calls step(), and every running request advances.
+Callers hold the model's lock.
+"""
+
+import logging
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from kvchat.cache import snapshot
+from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.core.errors import ModelError
+from kvchat.system.interrupts import uninterrupted
+
+from . import passes
+from .drafting import Drafter
+from .idle import IdleSequences
+from .passes import Row
+from .request import Owner, Request
+
+log = logging.getLogger(__name__)
+
+MIN_TURN = 16  # tokens that a request may run ahead of its reader before it can lose its seat
+
+
+class Scheduler:
+    def __init__(self, strategy: Strategy, drafter: Drafter | None = None) -> None:
+        self.waiting: deque[Request] = deque()
+        self.running: dict[Request, Sequence] = {}
+        self._drafter = drafter
+        self._chunks = 0
+        self._use(strategy, IdleSequences(strategy))
+
+    def _use(self, strategy: Strategy, idle: IdleSequences) -> None:
+        self.strategy = strategy
+        self.idle = idle
+        self._runner = runner_of(strategy)
+        self._runner.on_full = weakref.WeakMethod(self._make_seat)
+
+    def switch(self, strategy: Strategy) -> None:
+        """Running requests go on under the new strategy when they are next read."""
+        for request in list(self.running):
+            self._unseat(request)
+        idle = self.idle.moved_to(strategy)
+        with uninterrupted():
+            self._runner.on_full = None
+            self._use(strategy, idle)
+
+    # Requests come and go.
+
+    def submit(self, request: Request) -> None:
+        self._require_seats()
+        self.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        with uninterrupted():
+            request.interrupt()
+            if request in self.running:
+                self._unseat(request)
+            elif request in self.waiting:
+                self.waiting.remove(request)
+
+    def attend(self, requests: list[Request]) -> None:
+        """Says that a reader waits for these. They go first, and one may take the seat of an unread request."""
+        for request in requests:
+            request.attended_at = request.reply_length
+        unseated = [request for request in requests if request not in self.running and not request.is_done]
+        if not unseated:
+            return
+        self._require_seats()
+        others = [request for request in self.waiting if request not in unseated]
+        self.waiting = deque(unseated + others)
+        if len(unseated) == len(requests) and not self._runner.available_seats:
+            # Its text will have to be computed again, so a long request gets a long turn.
+            request = max(self.running, key=_unread_tokens)
+            if _unread_tokens(request) >= max(MIN_TURN, len(request.tokens) // 8):
+                self._unseat(request)
+
+    def restore(self, saved: snapshot.Snapshot, owner: Owner | None) -> list[int]:
+        """Makes an idle sequence of it. Returns the tokens that fit."""
+        self._make_seat()
+        sequence = self.idle.take([], owner)
+        try:
+            snapshot.restore(self.strategy, sequence, saved)
+        finally:
+            self.idle.put(sequence, owner)
+        return list(sequence.tokens)
+
+    def _make_seat(self) -> None:
+        """Pauses a request, if no seat is available. It waits for attend()."""
+        if self.running and not self._runner.available_seats:
+            self._unseat(max(self.running, key=_unread_tokens))
+
+    def _require_seats(self) -> None:
+        """The user's own sequences are never closed, so a request could wait for ever."""
+        if not self.running and not self._runner.available_seats:
+            raise self._runner.no_seat_error()
+
+    def _unseat(self, request: Request) -> None:
+        with uninterrupted():
+            sequence = self.running.pop(request)
+            if request.error:
+                # What it computed may hold NaN, which no later request may inherit.
+                self.strategy.close(sequence)
+            else:
+                self.strategy.truncate(sequence, common_prefix(sequence.tokens, request.tokens))
+                self.idle.put(sequence, request.owner)
+            if request.is_done:
+                request.shared_prompt = None
+
+    # One round.
+
+    def step(self) -> list[Request]:
+        """At most one chunk of prefill, then one decode step. Returns the requests that got a token or failed."""
+        self.retire()
+        lengths = {request: request.reply_length for request in self.running}
+        # With nobody else decoding, a first token goes to its reader at once.
+        was_decoding = any(row.is_decoding for row in self._rows())
+        lengths |= self._admit()
+        self._run(passes.prefill, self._next_chunk())
+        if was_decoding:
+            decoding = [row for row in self._rows() if row.is_decoding]
+            self._run(partial(passes.decode, drafter=self._drafter), decoding)
+        self.retire()
+        return [request for request, length in lengths.items() if request.reply_length > length or request.error]
+
+    def _rows(self) -> list[Row]:
+        return [Row(request, sequence) for request, sequence in self.running.items() if not request.is_done]
+
+    def retire(self) -> None:
+        """Frees the seats of requests that are done or abandoned."""
+        for request, sequence in list(self.running.items()):
+            if request.is_done or request.is_abandoned:
+                self._unseat(request)
+            elif len(sequence) >= len(request.tokens):
+                # Its pass ran, but Ctrl-C or an error came before the sampling.
+                self.strategy.truncate(sequence, len(request.tokens) - 1)
+
+    def _admit(self) -> dict[Request, int]:
+        """Seats waiting requests. Returns the length of each one's reply until now."""
+        admitted = {}
+        promised_seats = 0
+        for request in list(self.waiting):
+            if self._runner.available_seats <= promised_seats:
+                break
+            if self._awaits_shared_prefill(request):
+                promised_seats += 1
+                continue
+            with uninterrupted():
+                self.waiting.remove(request)
+                if not request.is_abandoned:
+                    admitted[request] = request.reply_length
+                    self._seat(request)
+        return admitted
+
+    def _awaits_shared_prefill(self, request: Request) -> bool:
+        shared = request.shared_prompt
+        if shared is None or shared.logits is not None:
+            return False
+        return any(other.shared_prompt is shared for other in self.running)
+
+    def _seat(self, request: Request) -> None:
+        try:
+            if not self._start_as_sample(request):
+                # The last token is always computed, since logits are not cached.
+                self.running[request] = self.idle.take(request.tokens[:-1], request.owner)
+        except Exception as error:
+            request.error = error
+
+    def _start_as_sample(self, request: Request) -> bool:
+        """Takes over or forks a sequence that holds the whole prompt, and samples from the shared logits."""
+        shared = request.shared_prompt
+        prompt = request.prompt_ids
+        if shared is None or shared.logits is None or request.reply_length:
+            return False
+        finished = self.idle.longest_match(prompt)
+        siblings = [
+            sequence
+            for other, sequence in self.running.items()
+            if other.shared_prompt is shared and len(sequence) >= len(prompt) and not other.error
+        ]
+        if finished and common_prefix(finished.tokens, prompt) == len(prompt):
+            self.running[request] = self.idle.take(prompt, request.owner)
+        elif siblings:
+            self.running[request] = self.strategy.fork(siblings[0])
+        else:
+            return False
+        if len(self.running[request]) >= len(prompt):
+            self.strategy.truncate(self.running[request], len(prompt))
+            passes.sample(self.strategy, [request], shared.logits)
+        return True
+
+    def _next_chunk(self) -> list[Row]:
+        """One prompt, and as many whole others as fit into the chunk beside it."""
+        rows = [row for row in self._rows() if not row.is_decoding]
+        self._run(passes.skip_cached, rows)
+        rows = [row for row in rows if not row.request.is_done]
+        if not rows:
+            return []
+        # The shortest and the oldest take turns, so that neither a long prompt nor many short ones starve the rest.
+        self._chunks += 1
+        if self._chunks % 2:
+            rows.sort(key=lambda row: len(row.pending))
+        chosen = rows[:1]
+        room = self._runner.chunk - len(rows[0].pending)
+        for row in rows[1:]:
+            if len(row.pending) <= room:
+                chosen.append(row)
+                room -= len(row.pending)
+        return chosen
+
+    def _run(self, work: Callable[[Strategy, list[Row]], None], rows: list[Row]) -> None:
+        """If the rows fail together, each runs alone, so that only the one at fault fails."""
+        if not rows:
+            return
+        try:
+            work(self.strategy, rows)
+        except Exception as error:
+            if len(rows) == 1 or isinstance(error, ModelError):  # with a ModelError, no row can run
+                for row in rows:
+                    row.request.error = error
+                return
+            self.retire()
+            rows = [row for row in rows if row.request in self.running]
+            for row in rows:
+                self._run(work, [row])
+            if not any(row.request.error for row in rows):
+                log.warning("A pass of %d sequences failed (%s), so they ran one by one.", len(rows), error)
+
+
+def _unread_tokens(request: Request) -> float:
+    if request.is_abandoned:
+        return float("inf")
+    return request.reply_length - request.attended_at

@@ -1,0 +1,256 @@
+import random
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+import pytest
+
+import kvchat
+from kvchat import Options
+from kvchat.cache.strategy import runner_of
+from tests.support import STRATEGIES, assert_logprobs_match
+
+SEEDED = Options(max_tokens=12, ignore_eos=True, seed=3, temperature=1)
+LONG = "the weather in the north, 12 345 END. " * 50  # about three chunks
+POISON = "~~~"
+
+
+def passes_of(engine):
+    """Each pass through the model, as its numbers of tokens and of outputs."""
+    runner, seen = runner_of(engine.strategy), []
+    forward = runner.forward
+    runner.forward = lambda plan: seen.append((len(plan.tokens), len(plan.outputs))) or forward(plan)
+    return seen
+
+
+def poison(engine, how):
+    """Whatever has POISON in its prompt gives NaN, or raises."""
+    prefill = engine.strategy.prefill
+
+    def poisoned(sequences, rows):
+        guilty = [POISON in engine.decode(sequence.tokens + row) for sequence, row in zip(sequences, rows)]
+        if how == "raise" and any(guilty):
+            raise RuntimeError("poisoned")
+        logits = prefill(sequences, rows)
+        logits[guilty] = float("nan")
+        return logits
+
+    engine.strategy.prefill = poisoned
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_seed_gives_one_reply_through_every_entry_point_alone_and_among_others(tiny, cli, strategy):
+    settings = {"strategy": strategy, "kv_dtype": "f32", "max_batch": 4}
+    expected = kvchat.load(tiny, **settings).complete("hello", SEEDED)
+    assert_logprobs_match(tiny, asdict(expected))
+    entry_points = [
+        lambda engine: engine.complete("hello", SEEDED),
+        lambda engine: engine.stream("hello", SEEDED).finish(),
+        lambda engine: list(engine.complete_many([LONG, "hello", "hi"], SEEDED))[1],
+        lambda engine: next(engine.complete_many(["hello"], SEEDED, samples=3)),
+        lambda engine: engine.converse().send("hello", SEEDED),
+    ]
+    for draft in ("none", "lookup", str(tiny)):
+        engine = kvchat.load(tiny, draft=draft, **settings)
+        for others in (0, 2):
+            for entry_point in entry_points:
+                streams = [engine.stream(f"other {n}", replace(SEEDED, max_tokens=99)) for n in range(others)]
+                assert entry_point(engine).token_ids == expected.token_ids
+                del streams
+    flags = ["-s", strategy, "--kv-dtype", "f32", "-n", 12, "--ignore-eos", "--seed", 3, "--temp", 1, "--json"]
+    for command in (["complete"], ["complete", "--batch", "-"], ["chat"]):
+        assert cli(*command, *flags, stdin="hello").objects[0]["token_ids"] == expected.token_ids
+
+
+def test_open_streams_share_their_steps(engine):
+    seen = passes_of(engine)
+    streams = [engine.stream(f"prompt {number}", SEEDED) for number in range(4)]
+    assert [len(stream.finish().token_ids) for stream in streams] == [12] * 4
+    assert seen[1:] == [(4, 4)] * 11
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_running_reply_waits_for_one_chunk_of_a_long_prompt(tiny, parrot, strategy):
+    engine = kvchat.load(parrot("tick ", "tock ", endless=True), strategy=strategy, context=4500, max_batch=2)
+    running = engine.stream("go")
+    next(running)
+    seen = passes_of(engine)
+    arriving = engine.stream("x" * 4000, SEEDED, raw=True)
+    while arriving.progress[0] < 4000:
+        seen.clear()
+        next(running)
+        (prefilled, _), (decoded, _) = seen
+        assert prefilled <= 256 and decoded <= 2
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(engine):
+    long = engine.stream(LONG, SEEDED)
+    engine.complete("hi", replace(SEEDED, max_tokens=1))
+    cached, total = long.progress
+    assert cached <= 256 < total
+
+
+@pytest.mark.parametrize("how", ["nan", "raise"])
+def test_a_request_fails_alone(engine, how):
+    expected = engine.complete("hello", SEEDED).token_ids
+    poison(engine, how)
+    bad, good = engine.stream(POISON, SEEDED), engine.stream("hello", SEEDED)
+    assert good.finish().token_ids == expected
+    with pytest.raises(kvchat.ModelError if how == "nan" else RuntimeError):
+        bad.finish()
+    assert bad.error and not engine.strategy.sequences
+
+
+def test_a_batch_goes_on_after_nan_or_a_template_that_breaks(tiny):
+    template = "{{ messages[0].content }}{% if messages[0].content == 'break' %}{{ 1 / 0 }}{% endif %}"
+    engine = kvchat.load(tiny, chat_template=template, max_batch=3)
+    poison(engine, "nan")
+    results = list(engine.complete_many(["a", POISON, "break", "b"], SEEDED, samples=2))
+    assert [isinstance(result, kvchat.UsageError) for result in results] == [False, False, True, True, False, False]
+    assert "NaN" in str(results[2]) and "template failed" in str(results[3])
+
+
+def test_streams_take_turns_at_one_seat(tiny):
+    engine = kvchat.load(tiny, kv_dtype="f32", max_batch=1)
+    options = replace(SEEDED, max_tokens=60)
+    expected = [engine.complete(prompt, options).text for prompt in ("one", "two")]
+    seen = passes_of(engine)
+    streams, texts = [engine.stream(prompt, options) for prompt in ("one", "two")], ["", ""]
+    for _ in range(61):
+        texts = [text + next(stream, "") for text, stream in zip(texts, streams)]
+    assert texts == expected
+    assert sum(tokens > 1 for tokens, _ in seen) <= 8, "each change of turn computes a text again"
+
+
+def test_a_closed_stream_holds_only_what_was_read(engine):
+    alone = engine.stream("hello", SEEDED)
+    next(alone)
+    alone.close()
+    overtaken = engine.stream("hello", SEEDED)
+    next(overtaken)
+    engine.complete("another", replace(SEEDED, max_tokens=30))
+    overtaken.close()
+    assert overtaken.completion.finish_reason == "interrupted"
+    assert overtaken.completion.token_ids == alone.completion.token_ids
+    assert overtaken.completion.text == alone.completion.text
+
+
+def test_the_users_sequences_come_first_and_are_never_closed(engine):
+    expected = engine.complete("hello", SEEDED).text
+    stream = engine.stream("hello", SEEDED)
+    text = next(stream)
+    own = [engine.strategy.open() for _ in range(4)]
+    with pytest.raises(kvchat.CacheFullError, match="max_batch"):
+        engine.complete("hi", SEEDED)
+    engine.strategy.close(own.pop())
+    assert text + "".join(stream) == expected
+    assert engine.strategy.sequences == own
+
+
+class Machine:
+    """Does random things to one engine, and checks every reply against an engine that does nothing else."""
+
+    def __init__(self, model, strategy, draft, seed):
+        self.random = random.Random(seed)
+        self.solo = kvchat.load(model, kv_dtype="f32", max_batch=1)
+        self.engine = kvchat.load(model, strategy=strategy, kv_dtype="f32", max_batch=3, draft=draft)
+        self.scheduler = self.engine._frontend.scheduler
+        self.streams, self.own, self.checked = [], {}, 0
+        poison(self.engine, self.random.choice(["nan", "raise"]))
+
+    def prompt(self):
+        return LONG[: self.random.choice([3, 40, 40, 700])] + self.random.choice("abc")
+
+    def options(self):
+        stop = self.random.choice([(), ("e",)])
+        return replace(SEEDED, seed=self.random.randrange(99), max_tokens=self.random.randrange(1, 40), stop=stop)
+
+    def check(self, reply, prompt, options):
+        expected = self.solo.complete(prompt, options)
+        count = len(reply.token_ids) if reply.finish_reason == "interrupted" else None
+        assert reply.token_ids == expected.token_ids[:count]
+        assert reply.logprobs == pytest.approx(expected.logprobs[:count], abs=1e-3)
+        assert count is not None or reply.text == expected.text
+        self.checked += 1
+
+    def pop_stream(self):
+        return self.streams.pop(self.random.randrange(len(self.streams)))
+
+    def submit(self):
+        prompt, options = self.prompt(), self.options()
+        self.streams.append((self.engine.stream(prompt, options), prompt, options))
+
+    def step(self):
+        with self.engine.strategy.model.lock:
+            self.scheduler.step()
+
+    def read(self):
+        next(self.random.choice(self.streams)[0], None)
+
+    def finish(self):
+        stream, *request = self.pop_stream()
+        self.check(stream.finish(), *request)
+
+    def cancel(self):
+        stream, *request = self.pop_stream()
+        stream.close()
+        self.check(stream.completion, *request)
+
+    def abandon(self):
+        self.pop_stream()
+
+    def fail(self):
+        with pytest.raises((kvchat.ModelError, RuntimeError), match=r"NaN|poisoned"):
+            self.engine.complete(self.prompt() + POISON, self.options())
+
+    def interrupt(self):
+        """Ctrl-C after a pass, before its logits are sampled."""
+        step = self.engine.strategy.step
+
+        def interrupted(*arguments):
+            step(*arguments)
+            raise KeyboardInterrupt
+
+        self.engine.strategy.step = interrupted
+        with suppress(KeyboardInterrupt):
+            self.step()
+        self.engine.strategy.step = step
+
+    def samples(self):
+        prompt, options = self.prompt(), self.options()
+        self.check(next(self.engine.complete_many([prompt], options, samples=3)), prompt, options)
+
+    def use_the_cache(self):
+        strategy = self.engine.strategy
+        if len(self.own) == 2 or (self.own and self.random.random() < 0.5):
+            sequence, tokens = self.own.popitem()
+            assert sequence.tokens == tokens
+            strategy.close(sequence)
+        else:
+            sequence = strategy.open()
+            self.own[sequence] = [5, 6, self.random.randrange(7, 90)]
+            strategy.prefill([sequence], [self.own[sequence]])
+
+    def run(self, actions):
+        anytime = [*[self.submit] * 4, *[self.step] * 3, self.fail, self.interrupt, self.samples, self.use_the_cache]
+        with_a_stream = [*[self.read] * 4, self.finish, self.cancel, self.abandon]
+        for _ in range(actions):
+            self.random.choice(anytime + with_a_stream if self.streams else anytime)()
+            assert set(self.engine.strategy.sequences) == {*self.own, *self.scheduler.running.values()}
+        while self.streams:
+            self.finish()
+        for sequence in self.own:
+            self.engine.strategy.close(sequence)
+        self.step()
+
+
+@pytest.mark.parametrize(("seed", "draft"), [(0, "none"), (1, "none"), (2, "lookup"), (3, "itself")])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, draft):
+    machine = Machine(tiny, strategy, draft.replace("itself", str(tiny)), seed)
+    machine.run(actions=150)
+    cache = machine.engine.strategy
+    assert machine.checked > 20
+    assert not machine.scheduler.waiting and not machine.scheduler.running
+    assert asdict(cache.usage()) == {"reserved": 0, "used": 0, "read": 0}
+    assert sorted(cache.open().seat for _ in range(3)) == [0, 1, 2]
+    assert strategy != "paged" or not cache.pool.holders
