@@ -16,8 +16,6 @@ GREEDY = kvchat.Options(temperature=0, max_tokens=64, ignore_eos=True)
 
 def _total_rate(engine: kvchat.Engine, together: bool) -> float:
     """From the first call to the last token, prefill included. Only the template's opening is found cached."""
-    for sequence in [engine.strategy.open() for _ in range(engine.strategy.max_batch)]:
-        engine.strategy.close(sequence)
     engine.strategy.forget()
     engine.complete("Hello", kvchat.Options(max_tokens=1))
     prompts = [f"Write a story about {topic}." for topic in TOPICS]

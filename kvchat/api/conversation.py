@@ -1,8 +1,11 @@
 """A chat. It holds messages and no sequence: each turn is a request, which finds what is still cached."""
 
+import logging
 import os
 import zlib
 from contextlib import AbstractContextManager
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +18,9 @@ from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Messages, Transcript
-from .window import Window
+from .window import fit
+
+log = logging.getLogger(__name__)
 
 
 class _Engine(Protocol):
@@ -32,13 +37,18 @@ class Conversation:
     def __init__(self, engine: _Engine, system: str | None = None, *, transcript: Transcript | None = None) -> None:
         self._frontend = engine._frontend  # noqa: SLF001 (the engine's other half, which users have no need of)
         self._frontend.prompter.require_template()
+        if not isinstance(transcript, Transcript | None):
+            raise UsageError("transcript must be a kvchat.Transcript. Transcript.load() reads one from a file.")
         self._transcript = transcript or Transcript()
         if system is not None:
             self._transcript.system = system
-        self._window = Window(self._frontend.prompter, self._transcript)
         self._owner = Owner()
         self._current: Stream | None = None
         self._retries = 0
+
+    def __copy__(self) -> "Conversation":
+        """A branch, which goes on by itself."""
+        return Conversation(self, transcript=deepcopy(self._transcript))
 
     @property
     def transcript(self) -> Transcript:
@@ -117,20 +127,28 @@ class Conversation:
         frontend = self._frontend
         # The stream must not refer to this object, or a dropped chat would wait for the garbage collector.
         transcript = self._transcript
-        window = self._window
-        options = options or Options(**transcript.settings)
+        options = options or transcript.options()
+
+        def encode(visible: Messages) -> list[int]:
+            return frontend.prompter.encode(visible, transcript.system, assistant_prefix=assistant_prefix)
+
         with frontend.lock:
-            ids, hidden = window.fit(messages, options.max_tokens, assistant_prefix)
-            request = frontend.request(ids, options, continues=bool(assistant_prefix), sample=sample)
+            max_tokens = frontend.with_defaults(options).max_tokens
+            window = fit(replace(transcript, messages=messages), encode, frontend.prompter.context, max_tokens)
+            request = frontend.request(window.ids, options, continues=bool(assistant_prefix), sample=sample)
         request.owner = self._owner
+        messages_before = list(transcript.messages)
 
         def record(completion: Completion) -> None:
             if completion.finish_reason == "interrupted" and not (completion.text and keeps_part):
                 return
+            if transcript.messages != messages_before:
+                log.warning("The messages were changed during a reply, so that turn does not join them.")
+                return
             reply = {"role": "assistant", "content": assistant_prefix + completion.text}
             transcript.messages[:] = [*messages, reply]
             transcript.model = frontend.model_name
-            window.settle(messages, hidden)
+            transcript.overflows = window.overflows
 
         self._current = Stream(frontend, request, record)
         return self._current

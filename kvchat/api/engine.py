@@ -104,7 +104,7 @@ class Engine:
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out control tokens."""
         with self._frontend.lock:
-            return self._frontend.prompter.tokenizer.decode(list(ids))
+            return self._frontend.prompter.tokenizer.decode(self._frontend.checked_ids(ids))
 
     def with_defaults(self, options: Options | None = None) -> Options:
         """Fills in the sampling options that were left to the checkpoint."""
@@ -129,11 +129,15 @@ class Engine:
         self.strategy = attach_beside(self.strategy, strategy, self.strategy.max_batch)
 
     def save_cache(self, path: str | os.PathLike[str], ids: Sequence[int]) -> None:
-        """Writes the keys and values of as many first `ids` as are cached, such as a reply's `prompt_ids`."""
-        with self._frontend.lock:
-            sequence = self._frontend.scheduler.idle.longest_match(list(ids))
-            length = common_prefix(sequence.tokens, list(ids)) if sequence else 0
-            self._frontend.save_cache(Path(path), sequence, length)
+        """Writes the keys and values of `ids`, such as a reply's `prompt_ids`. What is not cached is computed."""
+        frontend = self._frontend
+        ids = frontend.checked_ids(ids)
+        with frontend.lock:
+            sequence = frontend.scheduler.idle.longest_match(ids)
+            if ids and (sequence is None or common_prefix(sequence.tokens, ids) < len(ids)):
+                Stream(frontend, frontend.request(ids, Options(max_tokens=1), raw=True)).finish()
+                sequence = frontend.scheduler.idle.longest_match(ids)
+            frontend.save_cache(Path(path), sequence, len(ids))
 
     def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
         """Returns the ids that a prompt now need not compute: none, with a warning, if the file does not fit."""

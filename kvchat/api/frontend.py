@@ -1,8 +1,9 @@
 """What an engine and its conversations share: ids become requests here, and requests become completions."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 
 from kvchat.cache import snapshot
@@ -32,6 +33,8 @@ class Frontend:
         return self.scheduler.strategy
 
     def with_defaults(self, options: Options | None) -> Options:
+        if not isinstance(options, Options | None):
+            raise UsageError(f"options must be a kvchat.Options; got {options!r:.40}.")
         return (options or Options()).with_defaults(self.prompter.checkpoint.generation)
 
     def request(
@@ -55,6 +58,13 @@ class Frontend:
             continues_text=raw or continues,
         )
 
+    def checked_ids(self, ids: Iterable[int]) -> list[int]:
+        vocab = self.prompter.checkpoint.config.vocab_size
+        checked = list(ids)
+        if not all(isinstance(token, Integral) and 0 <= token < vocab for token in checked):
+            raise UsageError(f"Token ids are whole numbers from 0 to {vocab - 1}. Get them from encode().")
+        return list(map(int, checked))
+
     def advance(self, requests: list[Request]) -> None:
         """One round, on behalf of a reader who waits for these."""
         with self.lock:
@@ -75,7 +85,7 @@ class Frontend:
             token_ids=request.reply_ids,
             logprobs=request.logprobs,
             cached_tokens=request.cached_tokens,
-            strategy=str(self.strategy),
+            strategy=request.strategy or str(self.strategy),
             backend=self.strategy.model.backend.name,
             timings=Timings(self._load_s, request.prefill_s, request.decode_s),
         )

@@ -94,5 +94,5 @@ class Stream(Iterator[str]):
 
     def __del__(self) -> None:
         # This only saves work: an unread request gives up its seat in any case.
-        if self._completion is None:
+        if hasattr(self, "_completion") and self._completion is None:  # Ctrl-C may have cut __init__ short
             self._frontend.abandon([self._request])

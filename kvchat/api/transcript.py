@@ -1,18 +1,29 @@
-"""A chat's state, and its file: JSON with these fields and a `version`, which is 1."""
+"""A chat's state, and its file: JSON with these fields and a `version`."""
 
 import json
 import os
-from dataclasses import asdict, dataclass, field, fields, replace
+import zlib
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvchat.core.errors import KvchatError, UsageError, without_backticks
 from kvchat.generation.options import Options
 from kvchat.system.storage import write_atomically
 
-VERSION = 1
+VERSION = 2
+MAX_OVERFLOWS = 8  # undoing further back than these only means finding a new cut
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
+
+
+class Overflow(NamedTuple):
+    """A moment at which old turns left the model's view. It stands while the texts up to then are unchanged."""
+
+    hidden: int  # how many first messages did not fit
+    context: int  # in this many tokens
+    texts: int  # the system prompt and the messages, up to the question that did not fit
+    checksum: int  # of those
 
 
 @dataclass
@@ -23,8 +34,7 @@ class Transcript:
     system: str | None = None
     messages: Messages = field(default_factory=list)  # user and assistant, in turn
     settings: dict[str, Any] = field(default_factory=dict)  # arguments of Options
-    hidden: int = 0  # how many first messages did not fit
-    context: int = 0  # in this many tokens
+    overflows: list[Overflow] = field(default_factory=list)  # the oldest first
 
     @property
     def turns(self) -> int:
@@ -39,11 +49,41 @@ class Transcript:
 
     def undo(self) -> str:
         """Takes back the last turn, and returns its question."""
-        question = self.require_turn("undo")[-2]["content"]
+        question: str = self.require_turn("undo")[-2]["content"]
         del self.messages[-2:]
-        if self.hidden >= len(self.messages):
-            self.hidden = 0
         return question
+
+    def options(self) -> Options:
+        unknown = self.settings.keys() - {option.name for option in fields(Options)}
+        if unknown:
+            raise UsageError(f"There is no setting {min(unknown)!r:.40}. Use the names of kvchat.Options.")
+        return Options(**self.settings)
+
+    # What the model no longer sees.
+
+    @property
+    def hidden(self) -> int:
+        """How many first messages do not fit."""
+        standing = self.standing_overflows()
+        return standing[-1].hidden if standing else 0
+
+    def standing_overflows(self) -> list[Overflow]:
+        """Without those that an undo or an edit has overtaken."""
+        standing = self.overflows[-MAX_OVERFLOWS:]
+        while standing and _checksum(self._texts()[: standing[-1].texts]) != standing[-1].checksum:
+            standing.pop()
+        return standing
+
+    def overflow(self, hidden: int, context: int) -> Overflow:
+        """One that happens at the last message."""
+        texts = self._texts()
+        return Overflow(hidden, context, len(texts), _checksum(texts))
+
+    def _texts(self) -> list[str]:
+        texts = [str(message.get("content")) for message in self.messages]
+        return texts if self.system is None else [str(self.system), *texts]
+
+    # The file.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Transcript":
@@ -60,26 +100,47 @@ class Transcript:
             raise UsageError(f"{path} is damaged ({reason}), and was left as it is. Repair or delete it.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the file whole or not at all, and only with what load() can read."""
+        """Replaces no file but a conversation: whole or not at all, and only with what load() can read."""
         try:
             stored = _as_stored(self)
             _check(stored)
-            text = json.dumps({"version": VERSION} | asdict(stored), ensure_ascii=False, indent=1)
+            # `indent` would take an encoder that is ten times as slow.
+            text = json.dumps({"version": VERSION} | vars(stored), ensure_ascii=False, separators=(",\n", ": "))
         except (ValueError, TypeError, KeyError) as error:
             raise UsageError(f"The conversation cannot be saved: {error}. Correct that first.") from error
         try:
+            if not _may_hold_a_conversation(Path(path)):
+                raise UsageError(f"{path} is not a conversation, and was left as it is. Name another file.")
             write_atomically(Path(os.path.realpath(path)), text.encode(errors="backslashreplace"))
         except OSError as error:
             raise KvchatError(f"Cannot write {path}: {error.strerror}. Name another file.") from error
+
+
+def _checksum(texts: list[str]) -> int:
+    return zlib.crc32("\0".join(texts).encode(errors="surrogatepass"))
+
+
+def _may_hold_a_conversation(path: Path) -> bool:
+    if not path.exists():
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head or head.startswith(f'{{"version": {VERSION},\n"model": '.encode()):  # as save() begins it
+        return True
+    try:
+        Transcript.load(path)
+    except UsageError:
+        return False
+    return True
 
 
 def _as_stored(transcript: Transcript) -> Transcript:
     """The file has a field for the system prompt, and no place for it among the messages."""
     messages = transcript.messages
     if transcript.system is None and messages and messages[0]["role"] == "system":
-        transcript = replace(transcript, system=messages[0]["content"], messages=messages[1:])
-    if transcript.hidden > len(transcript.messages):  # they were replaced by fewer
-        transcript = replace(transcript, hidden=0)
+        return replace(transcript, system=messages[0]["content"], messages=messages[1:])
     return transcript
 
 
@@ -88,29 +149,50 @@ def _parse(path: Path) -> Transcript:
     version = stored["version"]
     if not isinstance(version, int):
         raise TypeError("its version is not a number")
-    if version != VERSION:
-        raise UsageError(f"{path} has format version {version}; this kvchat reads {VERSION}. Upgrade kvchat.")
-    transcript = Transcript(**{each.name: stored[each.name] for each in fields(Transcript)})
+    if version not in (1, VERSION):
+        raise UsageError(f"{path} has format version {version}; this kvchat reads up to {VERSION}. Upgrade kvchat.")
+    transcript = _from_version_1(stored) if version == 1 else _from_fields(stored)
     _check(transcript)
     return transcript
 
 
+def _from_fields(stored: dict[str, Any]) -> Transcript:
+    transcript = Transcript(**{each.name: stored[each.name] for each in fields(Transcript)})
+    transcript.overflows = [Overflow(*each) for each in transcript.overflows]
+    return transcript
+
+
+def _from_version_1(stored: dict[str, Any]) -> Transcript:
+    """It has one `hidden` and `context`, which count as an overflow at its last question."""
+    transcript = Transcript(stored["model"], stored["system"], stored["messages"], stored["settings"])
+    _check(transcript)
+    hidden = stored["hidden"]
+    if not 0 <= hidden <= len(transcript.messages):
+        raise ValueError("it hides more messages than it has")
+    if 0 < hidden < len(transcript.messages):
+        until_last_question = replace(transcript, messages=transcript.messages[:-1])
+        transcript.overflows.append(until_last_question.overflow(hidden, stored["context"]))
+    return transcript
+
+
 def _check(transcript: Transcript) -> None:
-    kinds: dict[str, Any] = {"model": str, "system": str | None, "messages": list, "settings": dict}
+    kinds: dict[str, Any] = {"model": str, "system": str | None, "settings": dict}
     for name, value in vars(transcript).items():
-        if not isinstance(value, kinds.get(name, int)):
+        if not isinstance(value, kinds.get(name, list)):
             raise TypeError(f"{name} has the wrong type")
     for index, message in enumerate(transcript.messages):
         role = "assistant" if index % 2 else "user"
-        if message != {"role": role, "content": str(message["content"])}:
+        if message["role"] != role or not isinstance(message["content"], str) or len(message) != 2:
             raise ValueError(f"message {index + 1} is not a text of the {role}")
-    count = len(transcript.messages)
-    if count % 2 or transcript.hidden % 2 or not 0 <= transcript.hidden <= count:
+    if len(transcript.messages) % 2:
         raise ValueError("it has half a turn")
-    unknown = transcript.settings.keys() - {option.name for option in fields(Options)}
-    if unknown:
-        raise ValueError(f"there is no setting {min(unknown)}")
+    for overflow in transcript.overflows:
+        if not all(isinstance(number, int) for number in overflow):
+            raise TypeError("an overflow has the wrong type")
+    for overflow in transcript.standing_overflows():
+        if overflow.hidden % 2 or not 0 <= overflow.hidden < min(overflow.texts, len(transcript.messages)):
+            raise ValueError("it hides half a turn, or more than it has")
     try:
-        Options(**transcript.settings)
+        transcript.options()
     except UsageError as error:
         raise ValueError(without_backticks(error)) from error

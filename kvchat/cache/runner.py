@@ -6,7 +6,7 @@ Tokens count as cached only once their pass has succeeded, and Ctrl-C never land
 from collections import abc
 from contextlib import contextmanager
 from typing import Protocol
-from weakref import WeakMethod
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -50,6 +50,13 @@ class Hooks(Protocol):
     def reserved_slots(self) -> int: ...
 
 
+class Keeper(Protocol):
+    """The scheduler, which decides what becomes of idle sequences."""
+
+    def make_empty_seat(self) -> None: ...
+    def forget(self) -> None: ...
+
+
 class Runner:
     def __init__(self, strategy: Hooks) -> None:
         self._strategy = strategy
@@ -57,7 +64,7 @@ class Runner:
         self._in_use: list[Sequence] = []
         self.idle: list[Sequence] = []  # kept only for their tokens; the least recently used first
         self._is_reporting = False
-        self.on_full: WeakMethod[abc.Callable[[], None]] | None = None  # may make a sequence idle, for open()
+        self.keeper: ref[Keeper] | None = None
 
     def allocate(self, slots: int) -> Cache:
         strategy = self._strategy
@@ -80,24 +87,30 @@ class Runner:
         return self._strategy.max_batch - len(self._in_use)
 
     def open(self) -> Sequence:
-        with self._lock, uninterrupted():
-            make_seat = self.on_full and self.on_full()
-            if make_seat and not self.available_seats:
-                make_seat()
+        with self._lock, self._placing():
+            keeper = self.keeper and self.keeper()
+            if keeper:
+                keeper.make_empty_seat()
             if not self.available_seats:
                 raise self.no_seat_error()
-            if self.available_seats == len(self.idle):
+            if self.available_seats == len(self.idle):  # their scheduler has gone
                 self._strategy.close(self.wake(self.idle[0]))
             taken = {sequence.seat for sequence in self._in_use + self.idle}
             seat = next(seat for seat in range(len(taken) + 1) if seat not in taken)
             self._in_use.append(Sequence(seat))
             return self._in_use[-1]
 
+    def forget(self) -> None:
+        with self._lock, self._placing():
+            keeper = self.keeper and self.keeper()
+            if keeper:
+                keeper.forget()
+
     def no_seat_error(self) -> CacheFullError:
         return CacheFullError(f"All {self._strategy.max_batch} sequences are open. Close one, or raise `max_batch`.")
 
     def fork(self, sequence: Sequence) -> Sequence:
-        with self._lock, uninterrupted():
+        with self._lock, self._placing():
             self._require_open(sequence)
             child = self._strategy.open()
             child.tokens.extend(sequence.tokens)
@@ -110,12 +123,12 @@ class Runner:
             if not 0 <= length <= len(sequence):
                 raise UsageError(f"Cannot truncate {len(sequence)} tokens to {length}. Give a length in between.")
             if length < len(sequence):
-                with uninterrupted():
+                with self._placing():
                     self._strategy.release(sequence, length, len(sequence))
                     del sequence.tokens[length:]
 
     def close(self, sequence: Sequence) -> None:
-        with self._lock, uninterrupted():
+        with self._lock, self._placing():
             self._strategy.truncate(sequence, 0)
             self._in_use.remove(sequence)
 
@@ -128,6 +141,17 @@ class Runner:
         self.idle.remove(sequence)
         self._in_use.append(sequence)
         return sequence
+
+    @contextmanager
+    def _placing(self) -> abc.Iterator[None]:
+        """Around a strategy's bookkeeping, which must see the idle sequences even in the middle of a report."""
+        with uninterrupted():
+            was_reporting = self._is_reporting
+            self._is_reporting = False
+            try:
+                yield
+            finally:
+                self._is_reporting = was_reporting
 
     @contextmanager
     def showing(self, sequence: Sequence | None = None) -> abc.Iterator[None]:
@@ -222,7 +246,7 @@ class Runner:
             return self._feed(sequences, rows, outputs=width).view(len(rows), width, -1)
 
     def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
-        with uninterrupted():
+        with self._placing():
             self._strategy.arrange(sequences, decoding)
 
     def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
@@ -241,7 +265,7 @@ class Runner:
         """
         if len(row) <= outputs:
             return row
-        with uninterrupted():
+        with self._placing():
             count = self._strategy.adopt(sequence, row[:-outputs])
             sequence.tokens.extend(row[:count])
         return row[count:]
@@ -281,16 +305,16 @@ class Runner:
         """The block fills the spans' slots. Their tokens count as cached only if it succeeds."""
         strategy = self._strategy
         try:
-            with uninterrupted():
+            with self._placing():
                 for span in spans:
                     strategy.reserve(span)
             yield
-            with uninterrupted():
+            with self._placing():
                 for span in spans:
                     span.sequence.tokens.extend(span.tokens)
                     strategy.committed(span)
         except BaseException:
-            with uninterrupted():
+            with self._placing():
                 for span in spans:
                     if len(span.sequence) < span.stop:
                         strategy.release(span.sequence, span.start, span.stop)

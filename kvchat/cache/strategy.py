@@ -139,7 +139,8 @@ class Strategy(ABC):
         """Called once a span is in the cache."""
 
     def forget(self) -> None:
-        """Drops whatever is kept only for adopt()."""
+        """Drops whatever is kept only for reuse. One that keeps tokens for adopt() calls this first."""
+        self._runner.forget()
 
     def draw(self, width: int) -> list[str]:
         """Lines of plain text that show what is held and read."""

@@ -8,7 +8,7 @@ from kvchat.cache.strategy import Strategy, runner_of
 
 from .request import Owner
 
-WORTH_COPYING = 64  # computing fewer tokens than this is as quick as copying a long sequence
+COPIES_PER_PREFILL = 100  # at least this many tokens can be copied in the time that one takes to compute
 
 
 class IdleSequences:
@@ -38,29 +38,41 @@ class IdleSequences:
         return sequence
 
     def _choose(self, tokens: list[int], owner: Owner | None) -> Sequence:
-        best = self.longest_match(tokens)
-        if best is None:
-            return self._strategy.open()
-        of_others = [sequence for other, sequence in self._owned.items() if other is not owner]
-        spares = [sequence for sequence in self._runner.idle if sequence not in of_others]
-        has_empty_seat = self._runner.available_seats > len(self._runner.idle)
-        if not spares and not has_empty_seat:
-            return self._wake(best)
+        def shared(sequence: Sequence | None) -> int:
+            return common_prefix(sequence.tokens, tokens) if sequence else 0
 
-        # There is room without overwriting another conversation.
-        spare = self.of(owner) or _longest_match(spares, tokens)
-        lead = common_prefix(best.tokens, tokens) - common_prefix(spare.tokens if spare else [], tokens)
-        if lead > 0 and best in spares:
-            return self._wake(best)
-        if lead < WORTH_COPYING:
-            return self._wake(spare) if spare else self._strategy.open()
-        if spare:
-            self._strategy.close(self._wake(spare))
+        best = self.longest_match(tokens)
+        overwritten = self.of(owner) or self._next_to_go()
+        if best is not None and best in self._unowned() and shared(best) == len(best) > shared(overwritten):
+            return self._wake(best)  # nothing of it is lost
+        if best is None or (shared(best) - shared(overwritten)) * COPIES_PER_PREFILL <= len(best):
+            return self._wake(overwritten) if overwritten else self._strategy.open()
+        if overwritten:
+            self._strategy.close(self._wake(overwritten))
         self._runner.wake(best)
         try:
             return self._strategy.fork(best)
         finally:
             self._runner.park(best)
+
+    def _unowned(self) -> list[Sequence]:
+        owned = list(self._owned.values())
+        return [sequence for sequence in self._runner.idle if sequence not in owned]
+
+    def _next_to_go(self) -> Sequence | None:
+        """None while a seat is empty. Then the least recently used, but a live conversation's last."""
+        if not self._runner.idle or self._runner.available_seats > len(self._runner.idle):
+            return None
+        return (self._unowned() or self._runner.idle)[0]
+
+    def make_empty_seat(self) -> None:
+        sequence = self._next_to_go()
+        if sequence:
+            self._strategy.close(self._wake(sequence))
+
+    def forget(self) -> None:
+        for sequence in self._unowned():
+            self._strategy.close(self._wake(sequence))
 
     def _wake(self, sequence: Sequence) -> Sequence:
         for owner in [owner for owner, owned in self._owned.items() if owned is sequence]:

@@ -55,6 +55,7 @@ class Request:
         self.attended_at = 0  # how many tokens it had when its reader last waited for one
         self.prefilled_tokens = 0  # how far the prefill has come
         self.computed_tokens = 0  # how many of the prompt's went through the model
+        self.strategy = ""  # the last that ran it
         self.prefill_s = 0.0
         self.decode_s = 0.0
         self._pieces_read = 0

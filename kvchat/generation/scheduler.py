@@ -39,7 +39,7 @@ class Scheduler:
         self.strategy = strategy
         self.idle = idle
         self._runner = runner_of(strategy)
-        self._runner.on_full = weakref.WeakMethod(self._make_seat)
+        self._runner.keeper = weakref.ref(self)
 
     def switch(self, strategy: Strategy) -> None:
         """Running requests go on under the new strategy when they are next read."""
@@ -47,7 +47,7 @@ class Scheduler:
             self._unseat(request)
         idle = self.idle.moved_to(strategy)
         with uninterrupted():
-            self._runner.on_full = None
+            self._runner.keeper = None
             self._use(strategy, idle)
 
     # Requests come and go.
@@ -82,7 +82,7 @@ class Scheduler:
 
     def restore(self, saved: snapshot.Snapshot, owner: Owner | None) -> list[int]:
         """Makes an idle sequence of it. Returns the tokens that fit."""
-        self._make_seat()
+        self._pause_if_full()
         sequence = self.idle.take([], owner)
         try:
             snapshot.restore(self.strategy, sequence, saved)
@@ -90,8 +90,15 @@ class Scheduler:
             self.idle.put(sequence, owner)
         return list(sequence.tokens)
 
-    def _make_seat(self) -> None:
-        """Pauses a request, if no seat is available. It waits for attend()."""
+    def make_empty_seat(self) -> None:
+        self._pause_if_full()
+        self.idle.make_empty_seat()
+
+    def forget(self) -> None:
+        self.idle.forget()
+
+    def _pause_if_full(self) -> None:
+        """A paused request waits for attend()."""
         if self.running and not self._runner.available_seats:
             self._unseat(max(self.running, key=_unread_tokens))
 
@@ -103,6 +110,8 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         with uninterrupted():
             sequence = self.running.pop(request)
+            if sequence not in self._runner.sequences:  # a user has closed it
+                return
             if request.error:
                 # What it computed may hold NaN, which no later request may inherit.
                 self.strategy.close(sequence)
@@ -133,8 +142,11 @@ class Scheduler:
 
     def retire(self) -> None:
         """Frees the seats of requests that are done or abandoned."""
+        if any(request.is_abandoned for request in self.waiting):
+            self.waiting = deque(request for request in self.waiting if not request.is_abandoned)
+        open_sequences = self._runner.sequences
         for request, sequence in list(self.running.items()):
-            if request.is_done or request.is_abandoned:
+            if request.is_done or request.is_abandoned or sequence not in open_sequences:
                 self._unseat(request)
             elif len(sequence) >= len(request.tokens):
                 # Its pass ran, but Ctrl-C or an error came before the sampling.
@@ -152,9 +164,8 @@ class Scheduler:
                 continue
             with uninterrupted():
                 self.waiting.remove(request)
-                if not request.is_abandoned:
-                    admitted[request] = request.reply_length
-                    self._seat(request)
+                admitted[request] = request.reply_length
+                self._seat(request)
         return admitted
 
     def _awaits_shared_prefill(self, request: Request) -> bool:
@@ -164,6 +175,7 @@ class Scheduler:
         return any(other.shared_prompt is shared for other in self.running)
 
     def _seat(self, request: Request) -> None:
+        request.strategy = str(self.strategy)
         try:
             if not self._start_as_sample(request):
                 # The last token is always computed, since logits are not cached.

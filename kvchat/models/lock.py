@@ -3,53 +3,56 @@
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from kvchat.core.errors import UsageError
+from kvchat.system.interrupts import uninterrupted
 
 
 class ModelLock:
-    """Reentrant, and fair: a thread that decodes in a loop cannot starve the others."""
+    """Reentrant, and fair: a thread that decodes in a loop cannot starve the others.
+
+    Ctrl-C can land between any two lines of Python, and would leave the lock held. So `with` is handed
+    the methods of the underlying lock, which are C.
+    """
 
     def __init__(self) -> None:
         self._process = os.getpid()
         self._lock = threading.RLock()
+        self._condition = threading.Condition(self._lock)
         self._next_in_line = threading.Lock()
-        self._holder: int | None = None
-        self._depth = 0
 
     @property
     def is_held_here(self) -> bool:
-        return self._holder == threading.get_ident()
+        try:
+            self._condition.notify(0)  # wakes nobody, but only the holder may call it
+        except RuntimeError:
+            return False
+        return True
 
-    def __enter__(self) -> None:
+    @property
+    def __enter__(self) -> Callable[[], object]:
         if os.getpid() != self._process:
             raise UsageError(
                 "This engine was loaded before a fork, and its threads stayed in the parent process. "
                 "Call kvchat.load() in each worker, or share one engine between threads."
             )
-        if self.is_held_here:
-            self._lock.acquire()
-        else:
-            with self._next_in_line:
-                self._lock.acquire()
-        self._note_holder()
+        if not self.is_held_here:
+            with self._next_in_line, self._lock:
+                pass  # the last holder cannot come back until this thread has had its chance
+        return self._lock.__enter__
 
-    def _note_holder(self) -> None:
-        self._holder = threading.get_ident()
-        self._depth += 1
-
-    def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._holder = None
-        self._lock.release()
+    @property
+    def __exit__(self) -> Callable[[Any, Any, Any], None]:
+        return self._lock.__exit__
 
     def run_if_free(self, work: Callable[[], None]) -> None:
         """For finalisers, which may run in the middle of any call, and so must neither wait nor re-enter."""
-        if os.getpid() != self._process or self._depth or not self._lock.acquire(blocking=False):
+        if os.getpid() != self._process or self.is_held_here:
             return
-        self._note_holder()
-        try:
-            work()
-        finally:
-            self.__exit__()
+        with uninterrupted():
+            if self._lock.acquire(blocking=False):
+                try:
+                    work()
+                finally:
+                    self._lock.release()

@@ -152,6 +152,7 @@ class Paged(Strategy):
         return True
 
     def forget(self) -> None:
+        super().forget()
         for page in list(self.pool.published.values()):
             self.pool.unpublish(page)
 

@@ -1,3 +1,4 @@
+import copy
 import gc
 import re
 import weakref
@@ -8,6 +9,7 @@ import pytest
 
 import kvchat
 from kvchat import Options, Transcript
+from tests.promises.released_plugin import Backwards
 from tests.support import STRATEGIES, assert_logprobs_match
 
 TEN = Options(max_tokens=10, ignore_eos=True, seed=3, temperature=1)
@@ -74,6 +76,8 @@ def test_saving_never_loses_a_file(engine, tmp_path):
     chat.send("hello", TEN)
     with pytest.raises(kvchat.UsageError, match="not a KV cache"):
         chat.save_cache(notes)
+    with pytest.raises(kvchat.UsageError, match="not a conversation"):
+        chat.transcript.save(notes)
     chat.messages.pop()
     with pytest.raises(kvchat.UsageError, match="half a turn"):
         chat.transcript.save(notes)
@@ -160,6 +164,86 @@ def test_messages_replaced_after_an_overflow_are_all_seen(tiny, in_place):
         chat.messages = shorter
     reply = chat.send("next", TEN)
     assert reply.prompt_ids == engine.encode(chat.messages[:-1])
+
+
+def test_an_edit_after_an_overflow_outlasts_saving(tiny, tmp_path):
+    engine = kvchat.load(tiny, context=256)
+    chat = engine.converse()
+    while not chat.transcript.hidden:
+        chat.send("q" * 50, TEN)
+    chat.transcript.save(tmp_path / "chat.json")
+    transcript = Transcript.load(tmp_path / "chat.json")
+    assert transcript.hidden == chat.transcript.hidden
+    transcript.messages = [*turn("a"), *turn("b"), *turn("c")]
+    transcript.save(tmp_path / "chat.json")
+    resumed = engine.converse(transcript=Transcript.load(tmp_path / "chat.json"))
+    assert resumed.send("next", TEN).prompt_ids == engine.encode(resumed.messages[:-1])
+
+
+def test_undo_brings_back_what_the_model_saw_before_each_overflow(tiny):
+    chat = kvchat.load(tiny, context=256).converse()
+    prompts = [chat.send(f"{number} {'q' * 30}", TEN).prompt_ids for number in range(12)]
+    assert len(chat.transcript.overflows) > 2
+    for number in reversed(range(12)):
+        question = chat.undo()
+        assert copy.copy(chat).send(question, TEN).prompt_ids == prompts[number]
+    assert chat.messages == [], "a copy is a branch"
+
+
+def test_messages_that_are_cleared_during_a_reply_stay_cleared(engine, caplog):
+    chat = engine.converse()
+    chat.send("one", TEN)
+    next(chat.stream("two", TEN))
+    chat.messages.clear()
+    chat.send("fresh", TEN)
+    assert len(chat.messages) == 2 and "changed during a reply" in caplog.text
+
+
+def test_a_conversation_keeps_its_seat_while_another_can_go(tiny):
+    engine = kvchat.load(tiny, strategy="static-masked", max_batch=4)
+    chat = engine.converse()
+    first = chat.send(LONG, TEN)
+    list(engine.complete_many(["x", "y", "z"], TEN))
+    list(engine.complete_many(["w"], TEN, samples=2))
+    engine.strategy.open()
+    engine.strategy.forget()
+    assert chat.send("more", TEN).cached_tokens >= len(first.prompt_ids)
+
+
+def test_nothing_is_overwritten_while_a_seat_is_empty_until_it_is_forgotten(tiny, tmp_path):
+    engine = kvchat.load(tiny, strategy="static-masked", max_batch=4)
+    prompts = [LONG, LONG[::-1]]
+    for number, prompt in enumerate(prompts):
+        engine.save_cache(tmp_path / str(number), engine.encode(prompt))  # which must be computed first
+    engine.strategy.forget()
+    assert engine.complete(LONG[1:], TEN).cached_tokens == 0
+    for number, prompt in enumerate(prompts):
+        assert engine.load_cache(tmp_path / str(number)) == engine.encode(prompt)
+    for reply in [engine.complete(prompt, TEN) for prompt in prompts]:
+        assert reply.cached_tokens == len(reply.prompt_ids) - 1
+        assert_logprobs_match(tiny, asdict(reply), tolerance=0.02)
+
+
+def test_a_reply_in_the_middle_of_a_report_overwrites_no_idle_sequence(tiny):
+    engine = kvchat.load(tiny, strategy=Backwards(), kv_dtype="f32", max_batch=4)
+    first, second = engine.converse(), engine.converse()
+    first.send(LONG, TEN)
+    second.send(LONG[::-1], TEN)
+    with first.cached():
+        engine.complete("hi", TEN)
+    assert_logprobs_match(tiny, asdict(second.send("more", TEN)))
+
+
+def test_arguments_of_the_wrong_type_are_refused(engine):
+    for call in (
+        lambda: engine.converse(transcript="chat.json"),
+        lambda: engine.converse(transcript=Transcript(settings={"temp": 1})).send("hi"),
+        lambda: engine.converse().send("hi", {"max_tokens": 1}),
+        lambda: engine.complete("hi", {"max_tokens": 1}),
+        lambda: engine.decode([-1]),
+    ):
+        with pytest.raises(kvchat.UsageError):
+            call()
 
 
 def test_an_earlier_system_prompts_pages_are_adopted_again(tiny):

@@ -1,3 +1,5 @@
+import random
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,21 @@ def test_threads_share_an_engine(tiny, max_batch):
     assert [(each.prompt_ids, each.token_ids) for each in replies] == [
         (each.prompt_ids, each.token_ids) for each in expected
     ]
+
+
+def test_an_interrupt_at_any_moment_leaves_the_lock_free(engine):
+    lock, moments = engine.strategy.model.lock, random.Random(0)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0001, 0.001))
+                while True:
+                    with lock, lock:
+                        pass
+            assert not lock.is_held_here
+    finally:
+        signal.signal(signal.SIGALRM, previous)
 
 
 FORKING = """

@@ -146,6 +146,22 @@ def test_the_users_sequences_come_first_and_are_never_closed(engine):
     assert engine.strategy.sequences == own
 
 
+def test_abandoned_streams_do_not_pile_up_behind_one_seat(tiny):
+    engine = kvchat.load(tiny, max_batch=1)
+    for _ in range(5):
+        engine.stream("never read", SEEDED)
+        engine.complete("hello", SEEDED)
+    assert not engine._frontend.scheduler.waiting
+
+
+def test_a_stream_whose_sequence_the_user_closes_goes_on(engine):
+    expected = engine.complete("hello", SEEDED).text
+    stream = engine.stream("hello", SEEDED)
+    text = next(stream)
+    engine.strategy.close(*engine.strategy.sequences)
+    assert engine.complete("hello", SEEDED).text == text + "".join(stream) == expected
+
+
 class Machine:
     """Does random things to one engine, and checks every reply against an engine that does nothing else."""
 

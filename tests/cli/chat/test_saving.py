@@ -84,7 +84,7 @@ def test_a_name_cannot_escape_the_folder(chat, cli, home, name):
         *(
             json.dumps(VERSION_1 | change)
             for change in (
-                {"version": 2},
+                {"version": 99},
                 {"messages": VERSION_1["messages"][:3]},
                 {"messages": VERSION_1["messages"][::-1]},
                 {"messages": [1, 2]},
