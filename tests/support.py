@@ -80,6 +80,14 @@ def write_parrot(folder, pieces, endless=False):
     return folder
 
 
+def make_special(folder, *pieces):
+    content = json.loads((folder / "tokenizer.json").read_text())
+    for token in content["added_tokens"]:
+        token["special"] |= token["content"] in pieces
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    return folder
+
+
 def edit_json(path, remove=(), **changes):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({key: value for key, value in (content | changes).items() if key not in remove}))

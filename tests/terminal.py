@@ -17,9 +17,8 @@ CTRL_C, CTRL_D, UP, ALT_ENTER = "\x03", "\x04", "\x1b[A", "\x1b\r"
 
 # Each process is forked from one that has already imported torch, which saves seconds a test.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    ["kvchat.api.engine", "kvchat.api.loader", "kvchat.diagnostics.selfcheck", "tests.terminal"]
-)
+_PRELOADED = ["api.engine", "api.loader", "diagnostics.selfcheck", "cli.app", "cli.chat.editor", "cli.chat.screen"]
+_processes.set_forkserver_preload([*(f"kvchat.{name}" for name in _PRELOADED), "filelock", "tests.terminal"])
 
 
 def stop_fork_server():
@@ -31,7 +30,7 @@ def pasted(text):
     return f"\x1b[200~{text}\x1b[201~"
 
 
-def _run(device, arguments, environment, stdout, launcher):
+def _run(device, arguments, environment, stdout, launcher, prepare):
     os.login_tty(os.open(device, os.O_RDWR))
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup would have it ignored
     if stdout:
@@ -48,6 +47,8 @@ def _run(device, arguments, environment, stdout, launcher):
     from kvchat.cli import main
 
     threads._IMPORTED_BY = os.getpid()  # the fork server has started no threads
+    if prepare:
+        prepare()
     main()
 
 
@@ -68,15 +69,15 @@ class _Screen(pyte.Screen):
 
 
 class Terminal:
-    """With a `launcher`, such as [python, -m, kvchat], the process starts from nothing."""
+    """With a `launcher`, such as [python, -m, kvchat], the process starts from nothing. Else it calls `prepare`."""
 
-    def __init__(self, *arguments, rows=24, columns=100, environment=(), stdout=None, launcher=None):
+    def __init__(self, *arguments, rows=24, columns=100, environment=(), stdout=None, launcher=None, prepare=None):
         self.master, self._slave = os.openpty()
         termios.tcsetwinsize(self.master, (rows, columns))
         inherited = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")}
         variables = inherited | {"TERM": "xterm-256color"} | dict(environment)
         self.process = _processes.Process(
-            target=_run, args=(os.ttyname(self._slave), list(map(str, arguments)), variables, stdout, launcher)
+            target=_run, args=(os.ttyname(self._slave), list(map(str, arguments)), variables, stdout, launcher, prepare)
         )
         self.process.start()
         self.screen, self.raw = _Screen(columns, rows), ""

@@ -14,6 +14,7 @@ from kvchat.core.errors import UsageError
 from kvchat.generation.options import Options
 from kvchat.generation.request import Owner
 
+from .assistant_prefix import NO_PREFIX, AssistantPrefix, prefix_of
 from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
@@ -79,7 +80,7 @@ class Conversation:
     def stream(self, text: str, options: Options | None = None) -> Stream:
         """The turn joins `messages` when the stream ends, unless it failed or was closed before any text."""
         self._close_current()
-        if not text.strip():
+        if not isinstance(text, str) or not text.strip():
             raise UsageError("The message is empty. Give it some text.")
         self._retries = 0
         return self._answer([*self.messages, {"role": "user", "content": text}], options)
@@ -103,8 +104,13 @@ class Conversation:
         """Goes on with the last reply. The stream has only the new text."""
         self._close_current()
         *earlier, reply = self._transcript.require_turn("continue")
-        whole_characters = reply["content"].rstrip("\ufffd")  # it may have ended inside one
-        return self._answer(earlier, options, assistant_prefix=whole_characters)
+        ids = self._transcript.reply_ids
+        vocab_size = self._frontend.strategy.model.config.vocab_size
+        if self._transcript.model != self._frontend.model_name or max(ids, default=0) >= vocab_size:
+            ids = []
+        with self._frontend.lock:
+            prefix = prefix_of(reply["content"], ids, self._frontend.prompter.tokenizer)
+        return self._answer(earlier, options, prefix)
 
     def undo(self) -> str:
         """Takes back the last turn, and returns its question."""
@@ -119,7 +125,7 @@ class Conversation:
         self,
         messages: Messages,
         options: Options | None,
-        assistant_prefix: str = "",
+        prefix: AssistantPrefix = NO_PREFIX,
         sample: int = 0,
         keeps_part: bool = True,
     ) -> Stream:
@@ -130,12 +136,15 @@ class Conversation:
         options = options or transcript.options()
 
         def encode(visible: Messages) -> list[int]:
-            return frontend.prompter.encode(visible, transcript.system, assistant_prefix=assistant_prefix)
+            if prefix.ids:
+                return frontend.prompter.encode(visible, transcript.system) + prefix.ids
+            return frontend.prompter.encode(visible, transcript.system, assistant_prefix=prefix.text)
 
         with frontend.lock:
             max_tokens = frontend.with_defaults(options).max_tokens
             window = fit(replace(transcript, messages=messages), encode, frontend.prompter.context, max_tokens)
-            request = frontend.request(window.ids, options, continues=bool(assistant_prefix), sample=sample)
+            text_before = prefix.ids or (window.ids if prefix.text else None)
+            request = frontend.request(window.ids, options, text_before=text_before, sample=sample)
         request.owner = self._owner
         messages_before = list(transcript.messages)
 
@@ -145,10 +154,13 @@ class Conversation:
             if transcript.messages != messages_before:
                 log.warning("The messages were changed during a reply, so that turn does not join them.")
                 return
-            reply = {"role": "assistant", "content": assistant_prefix + completion.text}
+            reply = {"role": "assistant", "content": prefix.text + completion.text}
             transcript.messages[:] = [*messages, reply]
             transcript.model = frontend.model_name
             transcript.overflows = window.overflows
+            transcript.reply_ids = prefix.ids + completion.token_ids
+            if completion.finish_reason == "stop":
+                transcript.reply_ids.pop()
 
         self._current = Stream(frontend, request, record)
         return self._current

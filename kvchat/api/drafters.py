@@ -26,7 +26,7 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
         room_beside_weights(config, backend, settings.quantize, stored_bytes)
 
     checkpoint = open_checkpoint(settings.draft, approve=fit)
-    if not _are_alike(load_tokenizer(checkpoint.folder, checkpoint.config.family), tokenizer):
+    if not _are_alike(load_tokenizer(checkpoint.folder), tokenizer):
         raise UsageError(
             f"{settings.draft} has another tokenizer than the model. Draft with one of its own family, or lookup."
         )

@@ -11,7 +11,8 @@ from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
 from kvchat.generation.options import Options
 from kvchat.generation.request import Request, SharedPrompt
-from kvchat.text.prompts import Prompt
+from kvchat.text.messages import Prompt, unpack
+from kvchat.text.streaming import decode
 
 from .batch import Batch, Job, as_result
 from .completion import Completion
@@ -81,12 +82,14 @@ class Engine:
     ) -> Iterator[Request]:
         """A bad prompt raises at once. All samples but the first are made when they are asked for."""
         frontend = self._frontend
-        ids = frontend.prompter.encode(prompt, system, raw)
-        raw = frontend.prompter.is_raw(prompt, raw)
+        content, continues = unpack(prompt)
+        ids = frontend.prompter.encode(content, system, raw, continues=continues)
+        raw = frontend.prompter.is_raw(content, raw)
+        text_before = ids if raw or continues else None
         shared_prompt = SharedPrompt() if samples > 1 else None
 
         def request(sample: int) -> Request:
-            made = frontend.request(ids, options, raw=raw, sample=sample)
+            made = frontend.request(ids, options, raw=raw, text_before=text_before, sample=sample)
             made.shared_prompt = shared_prompt
             return made
 
@@ -98,13 +101,14 @@ class Engine:
         self, prompt: Prompt, *, system: str | None = None, raw: bool = False, assistant_prefix: str = ""
     ) -> list[int]:
         """`assistant_prefix` is the start of the reply."""
+        content, continues = unpack(prompt)
         with self._frontend.lock:
-            return self._frontend.prompter.encode(prompt, system, raw, assistant_prefix)
+            return self._frontend.prompter.encode(content, system, raw, assistant_prefix, continues)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out control tokens."""
+        """Leaves out control tokens, as a reply's text does."""
         with self._frontend.lock:
-            return self._frontend.prompter.tokenizer.decode(self._frontend.checked_ids(ids))
+            return decode(self._frontend.prompter.tokenizer, self._frontend.checked_ids(ids))
 
     def with_defaults(self, options: Options | None = None) -> Options:
         """Fills in the sampling options that were left to the checkpoint."""

@@ -10,9 +10,12 @@ from kvchat.cache import snapshot
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import KvchatError, UsageError
+from kvchat.generation.ending import Ending
 from kvchat.generation.options import Options
+from kvchat.generation.published import published_bans, published_stops, report_unapplied
 from kvchat.generation.request import Owner, Request
 from kvchat.generation.scheduler import Scheduler
+from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.prompts import Prompter
 
 from .completion import Completion, Timings
@@ -27,6 +30,9 @@ class Frontend:
         self.scheduler = scheduler
         self.lock = scheduler.strategy.model.lock  # guards the tokenizer and the scheduler too
         self._load_s = load_s
+        self._bans = published_bans(prompter.checkpoint)
+        self._published_stops = published_stops(prompter.checkpoint.generation)
+        report_unapplied(prompter.checkpoint.generation, prompter.context)
 
     @property
     def strategy(self) -> Strategy:
@@ -38,25 +44,31 @@ class Frontend:
         return (options or Options()).with_defaults(self.prompter.checkpoint.generation)
 
     def request(
-        self, ids: list[int], options: Options | None, *, raw: bool = False, continues: bool = False, sample: int = 0
+        self,
+        ids: list[int],
+        options: Options | None,
+        *,
+        raw: bool = False,
+        text_before: list[int] | None = None,
+        sample: int = 0,
     ) -> Request:
-        """`continues` says that the prompt ends inside the assistant's reply."""
+        """`text_before` is the end of the prompt, if the reply continues a text."""
         prompter = self.prompter
         prompter.require_room(ids)
         self.strategy.require_room(len(ids))
         options = self.with_defaults(options)
         room = prompter.context - len(ids)
         default_max_tokens = RAW_MAX_TOKENS if raw else room
-        eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
-        return Request(
-            ids,
-            options,
-            tokenizer=prompter.tokenizer,
-            eos_ids=frozenset() if options.ignore_eos else eos_ids,
-            max_tokens=min(options.max_tokens or default_max_tokens, room),
-            sample=sample,
-            continues_text=raw or continues,
-        )
+        stops = list(options.stop or ())
+        eos_ids: frozenset[int] = frozenset()
+        if not options.ignore_eos:
+            stops += self._published_stops
+            eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
+            if prompter.template and not raw:
+                eos_ids |= prompter.template.end_of_turn_ids
+        max_tokens = min(options.max_tokens or default_max_tokens, room)
+        ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
+        return Request(ids, options, ending, self._bans, sample)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size
@@ -126,4 +138,4 @@ def may_hold_a_cache(path: Path) -> bool:
     """Whether writing a cache there would lose nothing else."""
     if not path.exists():
         return True
-    return path.is_file() and (not path.stat().st_size or snapshot.is_snapshot(path))
+    return path.is_file() and (not path.stat().st_size or is_kv_cache(path))

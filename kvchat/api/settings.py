@@ -17,6 +17,7 @@ BACKENDS = ("auto", "native", "cuda", "torch")
 QUANTIZATIONS = ("none", "q8", "q4")
 KV_DTYPES = ("auto", "f32", "f16", "bf16", "q8")
 SPLITS = ("tensor", "sequence")
+MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Settings:
             require_choice(f"`{name}`", getattr(self, name), choices)
         for name, least in (("context", 2), ("max_batch", 1), ("threads", 1)):
             require_at_least(f"`{name}`", getattr(self, name), least)
-        if (self.threads or 0) > 1024:
-            raise UsageError(f"`threads` must be at most 1024; got {self.threads}.")
+        if (self.threads or 0) > MAX_THREADS:
+            raise UsageError(f"`threads` must be at most {MAX_THREADS}; got {self.threads}.")
         if self.chat_template == "":
             raise UsageError("The chat template is empty. Give one with Jinja text in it.")
         if self.parallel is not None:

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvchat.core.attachments import is_quoted_in
 from kvchat.core.errors import KvchatError, UsageError, without_backticks
 from kvchat.generation.options import Options
 from kvchat.system.storage import write_atomically
 
+from .settings import Settings
+
 VERSION = 2
+MODEL_SETTINGS: dict[str, Any] = {"strategy": str, "quantize": str, "kv_dtype": str, "context": int}
 MAX_OVERFLOWS = 8  # undoing further back than these only means finding a new cut
 
 Messages = list[dict[str, Any]]
@@ -35,6 +39,11 @@ class Transcript:
     messages: Messages = field(default_factory=list)  # user and assistant, in turn
     settings: dict[str, Any] = field(default_factory=dict)  # arguments of Options
     overflows: list[Overflow] = field(default_factory=list)  # the oldest first
+    reply_ids: list[int] = field(default_factory=list)  # the last reply's tokens, from which it is continued
+    # What `kvchat chat` keeps here:
+    files: list[str] = field(default_factory=list)  # the labels of files that were put into messages
+    model_settings: dict[str, Any] = field(default_factory=dict)  # arguments of load() at the last reply
+    has_automatic_name: bool = False
 
     @property
     def turns(self) -> int:
@@ -52,6 +61,10 @@ class Transcript:
         question: str = self.require_turn("undo")[-2]["content"]
         del self.messages[-2:]
         return question
+
+    def files_in(self, messages: Messages) -> list[str]:
+        questions = [str(message["content"]) for message in messages if message["role"] == "user"]
+        return [label for label in self.files if any(is_quoted_in(question, label) for question in questions)]
 
     def options(self) -> Options:
         unknown = self.settings.keys() - {option.name for option in fields(Options)}
@@ -176,10 +189,18 @@ def _from_version_1(stored: dict[str, Any]) -> Transcript:
 
 
 def _check(transcript: Transcript) -> None:
-    kinds: dict[str, Any] = {"model": str, "system": str | None, "settings": dict}
+    kinds: dict[str, Any] = {name: type(value) for name, value in vars(Transcript()).items()}
+    kinds["system"] = str | None
     for name, value in vars(transcript).items():
-        if not isinstance(value, kinds.get(name, list)):
+        if not isinstance(value, kinds[name]):
             raise TypeError(f"{name} has the wrong type")
+    if not all(isinstance(token, int) and 0 <= token < 2**31 for token in transcript.reply_ids):
+        raise TypeError("reply_ids has the wrong type")
+    if not all(isinstance(label, str) for label in transcript.files):
+        raise TypeError("files has the wrong type")
+    for name, value in transcript.model_settings.items():
+        if not isinstance(value, MODEL_SETTINGS.get(name, ())):
+            raise TypeError(f"the model setting {name} is unknown or has the wrong type")
     for index, message in enumerate(transcript.messages):
         role = "assistant" if index % 2 else "user"
         if message["role"] != role or not isinstance(message["content"], str) or len(message) != 2:
@@ -194,5 +215,6 @@ def _check(transcript: Transcript) -> None:
             raise ValueError("it hides half a turn, or more than it has")
     try:
         transcript.options()
+        Settings(**transcript.model_settings)
     except UsageError as error:
         raise ValueError(without_backticks(error)) from error

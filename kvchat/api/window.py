@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvchat.core.errors import CacheFullError
-from kvchat.text.template import check_messages
+from kvchat.text.messages import check_messages
 
 from .transcript import Messages, Overflow, Transcript
 
@@ -35,7 +35,7 @@ def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None)
     def encode_from(start: int) -> list[int]:
         return encode(messages[:first_question] + messages[start:])
 
-    room_for_reply = min(max_tokens or context, context // 4)
+    room_for_reply = min(max_tokens or context, context // 16)
     ids = _within(encode_from, starts[0], limit=context - room_for_reply)
     if ids:
         return Window(ids, overflows)
@@ -48,9 +48,16 @@ def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None)
         log.warning(
             "The context of %d tokens is full: the model no longer sees the oldest %s. The transcript keeps all.",
             context,
-            "turn" if dropped == 1 else f"{dropped} turns",
+            _describe(dropped, draft.files_in(messages[starts[0] : starts[dropped]])),
         )
     return Window(ids, [*overflows, draft.overflow(starts[dropped] - first_question, context)])
+
+
+def _describe(turns: int, files: list[str]) -> str:
+    description = "turn" if turns == 1 else f"{turns} turns"
+    if files:
+        description += f", nor {', '.join(files)}"
+    return description
 
 
 def _within(encode: Callable[[int], list[int]], start: int, limit: int) -> list[int] | None:

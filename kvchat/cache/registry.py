@@ -23,7 +23,7 @@ def entry_named(name: str) -> EntryPoint:
     entries = registered()
     if name not in entries:
         hint = suggestion(name, entries, f"Choose from: {', '.join(entries)}.")
-        raise UsageError(f"Unknown strategy {name!r}. {hint}")
+        raise UsageError(f"Unknown strategy {name!r:.40}. {hint}")
     return entries[name]
 
 
@@ -69,13 +69,13 @@ def parse_strategy(spec: "str | Strategy") -> "Strategy":
     for item in filter(None, listed.split(",")):
         key, _, text = (part.strip() for part in item.partition("="))
         if key not in kinds:
-            raise UsageError(f"{name} has no option {key!r}. Its options: {', '.join(kinds) or 'none'}.")
+            raise UsageError(f"{name} has no option {key!r:.40}. Its options: {', '.join(kinds) or 'none'}.")
         if key in options:
             raise UsageError(f"{name} was given {key} twice. Keep one.")
         try:
             options[key] = _parse_value(text, kinds[key])
         except (ValueError, KeyError):
-            raise UsageError(f"{name}'s option {key} takes {_SPELLINGS[kinds[key]]}, not {text!r}.") from None
+            raise UsageError(f"{name}'s option {key} takes {_SPELLINGS[kinds[key]]}, not {text!r:.40}.") from None
     try:
         strategy = cls(**options)
     except TypeError as error:

@@ -16,7 +16,9 @@ from torch import Tensor
 from kvchat.backends.base import KV_STORAGE
 from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import QUANTIZATION_VERSION, quantize_heads
+from kvchat.models.identity import identify
 from kvchat.system.tensor_file import read_tensors, write_tensors
+from kvchat.system.tensor_header import KV_CACHE_FORMAT
 from kvchat_weights import Checkpoint, Config
 
 from .sequence import Sequence, Span
@@ -24,7 +26,6 @@ from .strategy import Strategy, runner_of
 
 log = logging.getLogger(__name__)
 
-FORMAT = "kvchat-kv-cache"
 VERSION = 1
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
 _CONFIG_FIELDS = (
@@ -65,8 +66,8 @@ def mask_of(strategy: Strategy) -> str:
     """Strategies for which this is equal compute the same keys and values."""
     if not strategy.approximate:
         return "the model's own"
-    if any(callable(getattr(strategy, option.name)) for option in fields(strategy)):
-        return f"a function, {uuid.uuid4()}"  # its name does not say what it computes, so it equals no other
+    if not all(isinstance(getattr(strategy, option.name), int | float | str | None) for option in fields(strategy)):
+        return f"an object, {uuid.uuid4()}"  # a function's name does not say what it computes, so it equals no other
     return str(strategy)
 
 
@@ -135,7 +136,7 @@ def _conditions(checkpoint: Checkpoint, strategy: Strategy) -> dict[str, str]:
         weights += f" version {QUANTIZATION_VERSION}"
     return {
         "version": str(VERSION),
-        "model": f"{checkpoint.tensors.identity}-{_config_digest(checkpoint.config)}",
+        "model": f"{identify(checkpoint.tensors).name}-{_config_digest(checkpoint.config)}",
         "quantisation": f"{weights}, computed in {model.backend.precision}",
         "cache type": strategy.kv_dtype,
         "mask": mask_of(strategy),
@@ -146,7 +147,7 @@ def write(path: Path, snapshot: Snapshot, checkpoint: Checkpoint, strategy: Stra
     tensors = {"tokens": torch.tensor(snapshot.tokens), "kv": snapshot.kv}
     if snapshot.scales is not None:
         tensors["scales"] = snapshot.scales
-    write_tensors(path, tensors, {"format": FORMAT} | _conditions(checkpoint, strategy))
+    write_tensors(path, tensors, {"format": KV_CACHE_FORMAT} | _conditions(checkpoint, strategy))
 
 
 def read(path: Path, checkpoint: Checkpoint, strategy: Strategy) -> Snapshot | None:
@@ -158,9 +159,3 @@ def read(path: Path, checkpoint: Checkpoint, strategy: Strategy) -> Snapshot | N
         log.warning("The saved cache %s %s, so its text is computed again.", path.name, reason)
         return None
     return Snapshot(tensors["tokens"].tolist(), tensors["kv"], tensors.get("scales"))
-
-
-def is_snapshot(path: Path) -> bool:
-    """Looks at the labels alone, which even a file that was cut short still has."""
-    with path.open("rb") as file:
-        return f'"format":"{FORMAT}"'.encode() in file.read(4096)

@@ -2,47 +2,60 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
-import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
-import typer
+from kvchat.system.interrupts import interrupts
 
-from kvchat import KvchatError, UsageError
-
-from .app import app
-from .output import explained, notice, set_up_output
-from .ranks import among_ranks
+INTERRUPTED = 130
 
 
 def main() -> NoReturn:
     # Importing torch makes a million objects that never die; scanning them often costs 0.3 s.
     gc.set_threshold(200_000)
-    status = run(sys.argv[1:])
-    if any(thread.name.startswith("kvchat") for thread in threading.enumerate()):
-        os._exit(status)  # an orderly exit beside a thread that is inside torch can crash
+    sys.unraisablehook = _report_unraisable
+    try:
+        interrupts.take_over_ctrl_c()
+        _fill_closed_streams()
+        status = run(sys.argv[1:])
+        interrupts.forbid()
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    is_busy = any(thread.name.startswith("kvchat") for thread in threading.enumerate())
+    if is_busy or status == INTERRUPTED:
+        os._exit(status)  # an orderly exit can crash beside a thread that is inside torch, or after half its import
     gc.freeze()
     sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:
     """Returns the exit status."""
-    set_up_output()
+    from .app import run_command
+
+    interrupts.allow()
     try:
-        with among_ranks(arguments):
-            return int(app(arguments or ["--help"], prog_name="kvchat", standalone_mode=False) or 0)
-    except (KeyboardInterrupt, typer.Abort):
-        return 130
-    except typer.TyperException as error:
-        notice(f"Error: {error.format_message()} See `kvchat --help`.")
-        return error.exit_code
-    except Exception as error:
-        if os.environ.get("KVCHAT_DEBUG") == "1":
-            traceback.print_exc()
-        if isinstance(error, KvchatError):
-            notice(f"Error: {explained(error)}")
-        else:
-            summary = " ".join(str(error).split())[:300]
-            notice(f"Error: unexpected {type(error).__name__}: {summary}\nSet KVCHAT_DEBUG=1 for the traceback.")
-        return 2 if isinstance(error, UsageError) else 1
+        return run_command(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _report_unraisable(event: Any) -> None:
+    if isinstance(event.exc_value, KeyboardInterrupt):  # it landed in a finaliser, so the next one must count
+        interrupts.allow()
+    else:
+        sys.__unraisablehook__(event)
+
+
+def _fill_closed_streams() -> None:
+    """Else the next file to be opened would take a closed stream's number, and be sent its text.
+
+    Stdout is opened for reading, so that losing a reply is still an error.
+    """
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY if name == "stderr" else os.O_RDONLY), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "r" if name == "stdin" else "w", closefd=False))

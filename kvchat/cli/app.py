@@ -1,9 +1,14 @@
 """The commands. Each imports what is slow only when it runs."""
 
+import os
+import traceback
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
+
+from kvchat import KvchatError, UsageError
+from kvchat.system.interrupts import interrupts
 
 from .cache import cache
 from .chat import ChatCommand, chat
@@ -11,8 +16,9 @@ from .compare import compare
 from .complete import complete
 from .conversations import conversations
 from .doctor import doctor
-from .flags import with_flag_groups
-from .output import write_line
+from .flags import Command, with_flag_groups
+from .output import explained, notice, set_up_output, write_line
+from .ranks import among_ranks
 from .strategies import strategies
 
 app = typer.Typer(
@@ -43,4 +49,28 @@ def kvchat(
 
 
 for command in (chat, complete, compare, conversations, strategies, doctor, cache):
-    app.command(cls=ChatCommand if command is chat else None)(with_flag_groups(command))
+    app.command(cls=ChatCommand if command is chat else Command)(with_flag_groups(command))
+
+
+def run_command(arguments: list[str]) -> int:
+    """Returns the exit status."""
+    set_up_output()
+    try:
+        with among_ranks(arguments):
+            return int(app(arguments or ["--help"], prog_name="kvchat", standalone_mode=False) or 0)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    except typer.TyperException as error:
+        notice(f"Error: {error.format_message()} See `kvchat --help`.")
+        return error.exit_code
+    except Exception as error:
+        if os.environ.get("KVCHAT_DEBUG") == "1":
+            traceback.print_exc()
+        if isinstance(error, KvchatError):
+            notice(f"Error: {explained(error)}")
+            return 2 if isinstance(error, UsageError) else 1
+        if interrupts.was_raised:  # inside an import, it can come out as any error
+            raise KeyboardInterrupt from None
+        summary = " ".join(str(error).split())[:300]
+        notice(f"Error: unexpected {type(error).__name__}: {summary}\nSet KVCHAT_DEBUG=1 for the traceback.")
+        return 1

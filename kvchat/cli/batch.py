@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from kvchat import UsageError
+from kvchat.core.strict_json import parse_json
 
 from .inputs import name_of, read_lines
-from .output import notice
+from .output import excerpt, notice
 
-Prompt = str | list[dict[str, str]]
-Line = tuple[int, str | UsageError]
+Prompt = str | dict[str, Any]
+Line = tuple[int | None, str | UsageError]  # an error without a number ends the input
+
+_FIELDS = ("prompt", "messages", "continue_final_message")
+_MAX_HEADING_LINES = 10  # of comment or title, before the first object
 
 
 class BatchFile(Iterator[Prompt | UsageError]):
@@ -30,55 +34,77 @@ class BatchFile(Iterator[Prompt | UsageError]):
         if start == "[" or start.replace(" ", "").startswith("[{"):
             raise UsageError(f"{name_of(path)} is one JSON list. Give one object a line, as `jq -c '.[]'` does.")
         self._is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or start.startswith("{")
-        self._lines: Iterator[Line] = itertools.chain([first], lines)
-        self._arrived: queue.Queue[Line | Exception | None] | None = None
+        self._has_begun = False
+        self._taken: deque[Line] = deque([first])
+        self._lines = _with_final_error(lines)
+        self._arrived: queue.Queue[Line | None] | None = None
         self._unused: set[str] = set()
         self.labels: deque[dict[str, Any]] = deque()
-        if not path.is_file():  # a pipe's writer may be waiting for our answers
+        if str(path) == "-" or not path.is_file():  # a pipe's writer may be waiting for our answers
             self._arrived = queue.Queue(maxsize=64)
-            threading.Thread(target=self._read_ahead, args=[self._arrived], daemon=True).start()
-
-    def _read_ahead(self, arrived: "queue.Queue[Line | Exception | None]") -> None:
-        try:
-            for line in self._lines:
-                arrived.put(line)
-            arrived.put(None)
-        except Exception as error:
-            arrived.put(error)
+            threading.Thread(target=_read_ahead, args=[self._lines, self._arrived], daemon=True).start()
+            self._lines = iter(self._arrived.get, None)
 
     def ready(self) -> bool:
+        return bool(self._taken) or self._has_arrived()
+
+    def _has_arrived(self) -> bool:
         return self._arrived is None or not self._arrived.empty()
 
     def __next__(self) -> Prompt | UsageError:
-        line: Line | Exception | None
-        try:
-            line = self._arrived.get() if self._arrived else next(self._lines, None)
-        except UsageError as error:
-            line = error
-        if line is None:
-            raise StopIteration
-        if isinstance(line, Exception):  # the rest is unreadable, but what came before still gets its answer
-            self.labels.append({})
-            return UsageError(str(line))
-        number, text = line
-        self.labels.append({"line": number})
-        return self._parse(text) if self._is_json and isinstance(text, str) else text
+        if not self._has_begun:
+            self._has_begun = True
+            self._look_for_json()
+        number, text = self._taken.popleft() if self._taken else next(self._lines)
+        self.labels.append({"line": number} if number else {})
+        if isinstance(text, UsageError):
+            return text
+        if self._is_json:
+            return self._parse(text)
+        if _is_batch_object(text):
+            return UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
+        return text
+
+    def _look_for_json(self) -> None:
+        """Among the lines that came while the model loaded."""
+        while len(self._taken) <= _MAX_HEADING_LINES and self._has_arrived() and (line := next(self._lines, None)):
+            self._taken.append(line)
+        self._is_json = self._is_json or any(_is_batch_object(text) for _, text in self._taken)
 
     def _parse(self, text: str) -> Prompt | UsageError:
-        def refuse_constant(name: str) -> None:
-            raise ValueError(f"{name} is not a JSON value")
-
         try:
-            row = json.loads(text, parse_constant=refuse_constant)
-        except (ValueError, RecursionError) as error:
-            return UsageError(f"This is not JSON ({error}). Give one object a line.")
-        if isinstance(row, dict) and "id" in row:
-            self.labels[-1]["id"] = row["id"]
-        given = {key: row[key] for key in ("prompt", "messages") if isinstance(row, dict) and row.get(key) is not None}
-        if len(given) != 1 or not isinstance(row.get("prompt") or "", str) or isinstance(row.get("messages"), str):
+            row = parse_json(text)
+        except json.JSONDecodeError as error:
+            return UsageError(f"This is not JSON ({error.msg}, column {error.colno}). Give one object a line.")
+        except UsageError as error:
+            return error
+        if not isinstance(row, dict):
             return UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
-        for key in sorted(row.keys() - {"id", "prompt", "messages"} - self._unused):
+        if "id" in row:
+            self.labels[-1]["id"] = row["id"]
+        for key in sorted(row.keys() - {"id", *_FIELDS} - self._unused):
             self._unused.add(key)
-            notice(f"The field {key!r} is not used: a batch line has only id, and prompt or messages.")
-        prompt: Prompt = given.popitem()[1]
-        return prompt
+            notice(f"The field {excerpt(key, 40)!r} is not used: a batch line has only id, {', '.join(_FIELDS)}.")
+        return {key: row[key] for key in _FIELDS if key in row}
+
+
+def _is_batch_object(text: str | UsageError) -> bool:
+    if isinstance(text, UsageError) or not text.lstrip().startswith("{"):
+        return False
+    try:
+        return not parse_json(text).keys().isdisjoint(_FIELDS)
+    except ValueError:
+        return False
+
+
+def _with_final_error(lines: Iterator[Line]) -> Iterator[Line]:
+    """If the rest is unreadable, what came before still gets its answer."""
+    try:
+        yield from lines
+    except UsageError as error:
+        yield None, error
+
+
+def _read_ahead(lines: Iterator[Line], arrived: "queue.Queue[Line | None]") -> None:
+    for line in itertools.chain(lines, [None]):
+        arrived.put(line)

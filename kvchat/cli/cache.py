@@ -1,34 +1,42 @@
 """`kvchat cache`"""
 
 import shutil
+from pathlib import Path
 from typing import Annotated
 
 from kvchat import KvchatError
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import cache_folder, size_of
+from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, size_of
 
+from . import saved_chats
 from .flags import option
 from .output import write_line
 from .saved_caches import beside_conversations
 
-KINDS = ("weights", "self-check")
-
 
 def cache(clear: Annotated[bool, option("--clear", None, "Delete it.")] = False) -> None:
     """Show what kvchat keeps on disk to start faster."""
-    own = {
-        path: str(path.relative_to(cache_folder())) for kind in KINDS for path in sorted(cache_folder(kind).glob("*"))
-    }
-    labels = own | {path: str(path) for path in beside_conversations()}
-    sizes = {path: size_of(path) for path in labels}
-    for path, size in sizes.items():
-        write_line(f"{format_bytes(size):>9}  {labels[path]}")
+    own = [path for kind in CACHE_ENTRIES for path in cache_entries(kind)]
+    kv_caches = beside_conversations()
+    total = 0
+    for path in own + kv_caches:
+        size = size_of(path)
+        total += size
+        label = path.relative_to(cache_folder()) if path in own else path
+        write_line(f"{format_bytes(size):>9}  {label}")
+    if clear:
+        _delete(own + kv_caches)
+    places = f"{cache_folder()} and beside conversations" if kv_caches else cache_folder()
+    write_line(f"{format_bytes(total):>9}  {'deleted from' if clear else 'in'} {places}")
+
+
+def _delete(paths: list[Path]) -> None:
+    saved_chats.remove_leftovers()
     try:
-        for folder in filter(lambda folder: clear and folder.exists(), map(cache_folder, KINDS)):
-            shutil.rmtree(folder)
-        for path in labels if clear else ():
-            path.unlink(missing_ok=True)
+        for path in paths:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
     except OSError as error:
         raise KvchatError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error
-    places = f"{cache_folder()}{' and beside conversations' if len(labels) > len(own) else ''}"
-    write_line(f"{format_bytes(sum(sizes.values())):>9}  {'deleted from' if clear else 'in'} {places}")

@@ -99,8 +99,11 @@ def compare(
     if given and shaped:
         raise UsageError("The flags that shape a synthetic workload do not apply to a prompt. Drop one or the other.")
     text = "" if shaped else read_prompt(prompt, file)
-    if not text.strip() and (given or raw or system is not None):
-        raise UsageError("The prompt is empty. Give some text, or neither --raw, --system nor a prompt.")
+    uses_template = system is not None or model.chat_template or model.template_var
+    if not text.strip() and (given or raw or uses_template):
+        raise UsageError("The prompt is empty. Give some text, or neither --raw, --system nor template flags.")
+    if raw:
+        model.require_no_template(system)
 
     from kvchat.cache.registry import parse_strategy
     from kvchat.diagnostics.compare import Contender
@@ -110,18 +113,21 @@ def compare(
 
     chosen = [parse_strategy(each) for each in strategy or working_strategies()]
     engine = load()
+    contenders = [Contender.beside(engine.strategy, each, synthetic.batch_size) for each in chosen]
     if text:
         ids = engine.encode(text, system=system and as_text(system, "--system"), raw=raw)
         workloads = [continued(engine.strategy, ids, max_tokens)]
     else:
         workloads = synthetic.workloads(engine, max_tokens)
-    contenders = [Contender.beside(engine.strategy, each, synthetic.batch_size) for each in chosen]
     results = run_with_progress(contenders, workloads, repeats)
 
-    if as_json or as_csv:
-        (tables.write_results_json if as_json else tables.write_results_csv)(results)
+    subject = tables.Subject.of(model.model, engine.strategy)
+    if as_json:
+        tables.write_results_json(results, subject)
+    elif as_csv:
+        tables.write_results_csv(results, subject)
     else:
-        write_line(tables.report(results, workloads))
+        write_line(tables.report(results, workloads, subject))
     if show_cache:
         tables.write_pictures([each.strategy for each in contenders], to_stderr=as_json or as_csv)
     wrong = [each for each in results if not each.agrees]

@@ -65,8 +65,8 @@ def complete(
     load = model.loader(strategy, sequences=1 if samples == 1 and not batch else None, draft=draft)
     if prompt_cache and (batch or samples > 1):
         raise UsageError("--prompt-cache serves one reply at a time. Drop it, or --batch and --samples.")
-    if raw and (system is not None or model.chat_template or model.template_var):
-        raise UsageError("--raw uses no chat template, so it takes no --system or template flags. Drop one of them.")
+    if raw:
+        model.require_no_template(system)
     if batch:
         from .batch import BatchFile
 

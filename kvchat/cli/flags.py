@@ -9,23 +9,41 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvchat import Options, UsageError
 from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
 from kvchat.core.place import Place
+from kvchat.core.strict_json import parse_json
 
 from .inputs import as_text, read_text
+from .output import notice
 
 if TYPE_CHECKING:
     from kvchat import Engine
+
+
+class Command(TyperCommand):
+    """As in any program, the last of a repeated flag counts. Where that drops a text or a file, it is said."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            _, _, given = self.make_parser(ctx).parse_args(list(args))
+            names = [flag.opts[-1] for flag in given]
+            if names.count("--batch") > 1:
+                raise UsageError("--batch takes one file. Join them first: cat a b | kvchat complete --batch -")
+            for name in ("--system", "--chat-template", "--prompt-cache", "--save", "--resume"):
+                if names.count(name) > 1:
+                    notice(f"{name} is given more than once; the last counts.")
+        return super().parse_args(ctx, args)
 
 
 def option(names: str, metavar: str | None, help: str, **more: Any) -> Any:
     return typer.Option(*names.split(), metavar=metavar, help=help, **more)
 
 
-def choice(names: str, choices: tuple[str, ...], help: str) -> Any:
-    return option(names, "|".join(choices), help, autocompletion=lambda: list(choices))
+def choice(names: str, choices: tuple[str, ...], help: str, **more: Any) -> Any:
+    return option(names, "|".join(choices), help, autocompletion=lambda: list(choices), **more)
 
 
 def strategy_names() -> list[str]:
@@ -41,7 +59,14 @@ def conversation_names() -> list[str]:
 
 
 StrategyFlag = Annotated[
-    str, option("-s --strategy", "NAME[:KEY=VALUE,...]", "See `kvchat strategies`.", autocompletion=strategy_names)
+    str,
+    option(
+        "-s --strategy",
+        "NAME[:KEY=VALUE,...]",
+        "See `kvchat strategies`.",
+        autocompletion=strategy_names,
+        envvar="KVCHAT_STRATEGY",
+    ),
 ]
 DraftFlag = Annotated[
     str, option("--draft", "none|lookup|MODEL", "Guess ahead, from the context or with a smaller model.")
@@ -49,7 +74,7 @@ DraftFlag = Annotated[
 SystemFlag = Annotated[str | None, option("--system", "TEXT", "The system prompt.")]
 JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line.")]
 PromptArgument = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it.")]
-FileFlag = Annotated[Path | None, option("-f --file", "FILE", "Read the prompt from a file, after the argument.")]
+FileFlag = Annotated[list[Path] | None, option("-f --file", "FILE", "Put this file after the argument. Repeatable.")]
 RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
 
 
@@ -57,16 +82,28 @@ RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, wit
 class MachineFlags:
     backend: Annotated[str, choice("--backend", BACKENDS, "auto takes the fastest that works.")] = "auto"
     device: Annotated[str | None, option("--device", "NAME", "As torch names it: cpu, cuda:1.")] = None
-    threads: Annotated[int | None, option("-t --threads", "N", "Default: the cores that kvchat may use.")] = None
+    threads: Annotated[
+        int | None, option("-t --threads", "N", "Default: the cores that kvchat may use.", envvar="KVCHAT_THREADS")
+    ] = None
 
 
 @dataclass(frozen=True)
 class ModelFlags(MachineFlags):
     model: Annotated[str, option("-m --model", "ID|FOLDER", "The checkpoint.", envvar="KVCHAT_MODEL")] = DEFAULT_MODEL
-    quantize: Annotated[str, choice("-q --quantize", QUANTIZATIONS, "none keeps the weights exact.")] = "none"
-    kv_dtype: Annotated[str, choice("--kv-dtype", KV_DTYPES, "auto: f16 on a CPU, the compute type on CUDA.")] = "auto"
+    quantize: Annotated[
+        str, choice("-q --quantize", QUANTIZATIONS, "none keeps the weights exact.", envvar="KVCHAT_QUANTIZE")
+    ] = "none"
+    kv_dtype: Annotated[
+        str, choice("--kv-dtype", KV_DTYPES, "auto: f16 on a CPU, the compute type on CUDA.", envvar="KVCHAT_KV_DTYPE")
+    ] = "auto"
     context: Annotated[
-        int | None, option("-c --context", "N", "Tokens per sequence. Default: the model's limit, at most 8192.")
+        int | None,
+        option(
+            "-c --context",
+            "N",
+            "Tokens per sequence. Default: the model's limit, at most 8192.",
+            envvar="KVCHAT_CONTEXT",
+        ),
     ] = None
     max_batch: Annotated[
         int | None,
@@ -94,6 +131,12 @@ class ModelFlags(MachineFlags):
         entry_named(strategy.partition(":")[0])
         return lambda: with_loading_progress(lambda: load_engine(settings))
 
+    def require_no_template(self, system: str | None) -> None:
+        if system is not None or self.chat_template or self.template_var:
+            raise UsageError(
+                "--raw uses no chat template, so it takes no --system or template flags. Drop one of them."
+            )
+
     def follow_unless_first(self) -> None:
         """On any rank but 0, this never returns: the command itself is rank 0's alone."""
         if self.parallel in SPLITS and Place.from_torchrun().rank:
@@ -106,9 +149,10 @@ def _variable(setting: str) -> tuple[str, Any]:
     name, equals, text = setting.partition("=")
     if not equals or not name.isidentifier():
         raise UsageError(f"--template-var takes NAME=VALUE, not {setting!r}.")
+    text = as_text(text, "--template-var")
     try:
-        return name, json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
+        return name, parse_json(text.lower() if text in ("True", "False") else text)
+    except json.JSONDecodeError:
         return name, text
 
 

@@ -10,90 +10,111 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvchat import UsageError
+from kvchat.core.attachments import quoted
 
 from .output import notice
 
 MAX_CHARACTERS = 16_000_000  # in a prompt or one line; about four million tokens
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # how surrogateescape keeps such bytes
-_NEVER_IN_TEXT = re.compile("[\x01-\x06\x0e-\x19\x1c-\x1f]")
+_WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", *_WIDE_ENCODINGS)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# A decoder that raised would lose the good lines of the same block.
+codecs.register_error("kvchat-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
-def _encoding(head: bytes) -> str:
-    for bom, name in _BOMS:
-        if head.startswith(bom):
-            return name
-    even = head[0:512:2].count(0)
-    odd = head[1:512:2].count(0)
-    if min(even, odd) * 8 < max(even, odd) >= len(head[:512]) / 4:  # Latin text in UTF-16 without a BOM
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _encoding_of(data: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
+    return found["encoding"] or "utf-8"  # it names none for a text that is full of escapes
+
+
+def _decoded(data: bytes, name: str, told: set[str]) -> str:
+    """`told` keeps a notice from repeating."""
+    encoding = _encoding_of(data)
+    text = _checked(data.decode(encoding, "kvchat-mark"), name, encoding)
+    if encoding == "cp1252" and not data.isascii() and encoding not in told:
+        told.add(encoding)
+        notice(f"{name} is not UTF-8; reading it as Windows-1252.")
+    return text
+
+
+def _checked(text: str, name: str, encoding: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise _FatalError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters. Give a part of it.")
+    if "\0" in text or text.startswith("%PDF-"):
+        raise _FatalError(f"{name} is binary data, or UTF-16 without a BOM. Convert it to UTF-8 text first.")
+    if _SURROGATE.search(text) or text.startswith("\ufffe"):  # a BOM, read in the wrong byte order
+        raise UsageError(f"{name} is cut short, binary, or not valid {encoding.upper()}. Save it as UTF-8.")
+    return text.removeprefix("\ufeff")
+
+
+class _FatalError(UsageError):
+    """No later line of that input can be trusted either."""
 
 
 def name_of(path: Path | None) -> str:
     return "stdin" if path is None or str(path) == "-" else str(path)
 
 
+def label_of(path: Path) -> str:
+    """A path as the model sees it."""
+    return os.fsencode(name_of(path)).decode(errors="replace")
+
+
 @contextmanager
-def opened(path: Path | None, newline: str | None) -> Iterator[io.TextIOWrapper]:
+def _opened(path: Path | None) -> Iterator["io.BufferedReader[io.FileIO]"]:
     """None or `-` is stdin."""
-    name = name_of(path)
+    is_stdin = path is None or str(path) == "-"
+    if "\0" in str(path):
+        raise UsageError("A path cannot hold a NUL character. Remove it.")
     try:
-        with io.BufferedReader(io.FileIO(os.dup(0) if name_of(path) != str(path) else name)) as raw:
-            encoding = _encoding(raw.peek(512))
-            yield io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding == "utf-8" else "strict", newline)
+        with io.BufferedReader(io.FileIO(os.dup(0) if is_stdin else str(path))) as file:
+            yield file
     except OSError as error:
-        raise UsageError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
-    except UnicodeError as error:
-        raise UsageError(f"{name} is binary data, or damaged UTF-16. Save it as UTF-8 text.") from error
+        raise UsageError(f"Cannot read {name_of(path)}: {error.strerror}. Check the path.") from error
 
 
-def as_text(text: str, name: str, told: set[str] | None = None) -> str:
-    """Takes what was decoded with surrogateescape, as arguments are. `told` keeps a notice from repeating."""
-    if len(text) > MAX_CHARACTERS:
-        raise UsageError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters. Give a part of it.")
-    undecodable = _NOT_UTF8.search(text)
-    if "\0" in text or text.startswith("%PDF-") or (undecodable and _NEVER_IN_TEXT.search(text)):
-        raise UsageError(f"{name} is binary data, not text. Convert it to text first.")
-    if not undecodable:
-        return text.removeprefix("\ufeff")
-    data = text.encode("utf-8", "surrogateescape")
-    try:
-        return data.decode("utf-8-sig")  # an argument under an ASCII locale
-    except UnicodeDecodeError:
-        valid = data.decode("utf-8", "ignore")
-    if len(valid.encode()) - len(valid) >= len(data) - len(valid.encode()) or re.search(
-        b"[\x81\x8d\x8f\x90\x9d]", data
-    ):
-        raise UsageError(f"{name} is neither UTF-8 nor Windows-1252. Save it as UTF-8.")
-    if told is None or not told:
-        notice(f"{name} is not UTF-8; reading it as Windows-1252.")
-    if told is not None:
-        told.add(name)
-    return data.decode("cp1252")
+def as_text(argument: str, name: str) -> str:
+    """Python keeps the bytes of an argument that the locale cannot decode as surrogates."""
+    if _SURROGATE.search(argument):
+        return _decoded(argument.encode(errors="surrogateescape"), name, told=set())
+    return _checked(argument, name, "utf-8")
 
 
 def read_text(path: Path | None) -> str:
     """All of a file, less one final newline."""
-    with opened(path, newline="") as file:
-        text = as_text(file.read(MAX_CHARACTERS + 1), name_of(path))
-    return (text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")).removesuffix("\n")
+    with _opened(path) as file:
+        data = file.read(4 * (MAX_CHARACTERS + 2))  # enough to pass the limit in any encoding
+    if not data:  # as in most scripts, whose stdin is empty
+        return ""
+    text = _decoded(data, name_of(path), told=set())
+    line_ending = "\r\n" if "\n" in text else "\r"
+    return text.replace(line_ending, "\n").removesuffix("\n")
 
 
 def read_lines(path: Path | None) -> Iterator[tuple[int, str | UsageError]]:
     """Numbered lines that are not blank, as they arrive. A bad one is an error, and the rest still come."""
     told: set[str] = set()
-    with opened(path, newline=None) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+    with _opened(path) as file:
+        encoding = _encoding_of(file.peek())
+        # Lines of ASCII say nothing of those to come, so a narrow encoding is found for each line.
+        is_wide = encoding in _WIDE_ENCODINGS
+        if is_wide:
+            reader = io.TextIOWrapper(file, encoding, "kvchat-mark")
+        else:
+            reader = io.TextIOWrapper(file, "utf-8", "surrogateescape")
+        for number, line in enumerate(iter(lambda: reader.readline(MAX_CHARACTERS + 1), ""), 1):
+            name = f"Line {number} of {name_of(path)}"
+            line = line.removesuffix("\n")
             try:
-                text = as_text(line.removesuffix("\n"), f"Line {number} of {name_of(path)}", told)
+                if not is_wide and _SURROGATE.search(line):
+                    text = _decoded(line.encode(errors="surrogateescape"), name, told)
+                else:
+                    text = _checked(line, name, encoding)
             except UsageError as error:
-                if len(line) > MAX_CHARACTERS or (number == 1 and "binary" in str(error)):
+                if len(line) > MAX_CHARACTERS or (number == 1 and isinstance(error, _FatalError)):
                     raise
                 yield number, error
             else:
@@ -101,11 +122,20 @@ def read_lines(path: Path | None) -> Iterator[tuple[int, str | UsageError]]:
                     yield number, text
 
 
-def read_prompt(argument: str | None, file: Path | None) -> str:
-    """The argument, then a blank line, then the file or whatever is piped in."""
+def _read_file(path: Path) -> str:
+    text = read_text(path)
+    if not text:
+        raise UsageError(f"{name_of(path)} is empty. Give a file with some text.")
+    return text
+
+
+def read_prompt(argument: str | None, files: list[Path] | None) -> str:
+    """The argument, then a blank line, then the files or whatever is piped in."""
     parts = [] if argument is None else [as_text(argument, "The prompt")]
-    if file or (sys.stdin and not sys.stdin.isatty()):
-        parts.append(read_text(file))
-        if file and not parts[-1]:
-            raise UsageError(f"{name_of(file)} is empty. Give a file with some text.")
+    if files and len(files) > 1:
+        parts += [quoted(label_of(path), _read_file(path)) for path in files]
+    elif files:
+        parts.append(_read_file(files[0]))
+    elif not sys.stdin.isatty():
+        parts.append(read_text(None))
     return "\n\n".join(filter(None, parts))

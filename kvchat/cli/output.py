@@ -28,6 +28,7 @@ _ON_TERMINAL = (
     {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
     | {0x7F: "␡"}
     | {code: f"\\x{code:x}" for code in range(0x80, 0xA0)}
+    | {code: f"\\u{code:x}" for code in (0x202D, 0x202E)}  # these overrides would reverse the letters after them
 )
 _IN_FILE = {code: shown for code, shown in _ON_TERMINAL.items() if chr(code) != "\r"}
 
@@ -78,7 +79,7 @@ def write_unchecked(text: str) -> None:
         sys.stdout.write(text)
         sys.stdout.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again at exit
+        _discard(sys.stdout)
         if isinstance(error, BrokenPipeError):  # as after `| head -1`: the reader has what it wanted
             raise typer.Exit from None
         raise KvchatError(f"Cannot write the output: {error.strerror}. Send it elsewhere.") from error
@@ -89,7 +90,7 @@ def write_line(text: str = "") -> None:
 
 
 def write_json(value: dict[str, Any]) -> None:
-    write_line(json.dumps(value))
+    write_line(json.dumps(value, allow_nan=False))
 
 
 def json_number(value: Any) -> Any:
@@ -111,7 +112,15 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 def _to_stderr(text: str) -> None:
-    print(_CLEAR_LINE + text if _passing.is_set() else text, end="", file=sys.stderr, flush=True)
+    try:
+        print(_CLEAR_LINE + text if _passing.is_set() else text, end="", file=sys.stderr, flush=True)
+    except OSError:  # the terminal has gone or the disk is full, which must not keep anything from being saved
+        _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Else Python would try again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dimmed(text: str) -> str:

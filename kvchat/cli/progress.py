@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from .output import can_redraw, passing_line
@@ -57,7 +57,7 @@ def activity(describe: Callable[[], str]) -> Iterator[None]:
     def animate() -> None:
         frames = itertools.cycle("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏")
         show = None
-        with suppress(OSError), ExitStack() as stack:  # the terminal may have gone
+        with ExitStack() as stack:
             while not ended.wait(INTERVAL_S):
                 if text := describe():
                     show = show or stack.enter_context(passing_line())

@@ -11,7 +11,7 @@ import typer
 
 from kvchat import KvchatError, ModelError, UsageError
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import size_of
+from kvchat.system.storage import remove_drafts_of, size_of
 
 from . import saved_chats
 from .output import notice
@@ -33,11 +33,9 @@ def budget() -> float:
 
 
 def beside_conversations() -> list[Path]:
-    """The oldest first, half-written ones included."""
-    found = (
-        path for pattern in ("*.safetensors", ".*.safetensors~*.tmp") for path in saved_chats.folder().glob(pattern)
-    )
-    return sorted(found, key=saved_chats.modified)
+    """The oldest first."""
+    paths = saved_chats.folder().glob("*.safetensors")
+    return sorted(filter(saved_chats.is_own_cache, paths), key=saved_chats.modified)
 
 
 def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation", tokens: int) -> None:
@@ -89,6 +87,7 @@ class PromptCache:
                 raise UsageError(f"There is no folder {path.parent} for --prompt-cache. Create it first.")
             if not Engine.can_save_cache(path):
                 raise UsageError(f"{path} is not a prompt cache, and was left as it is. Name another file.")
+            remove_drafts_of(self._path)
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kvchat import KvchatError, Transcript, UsageError
 from kvchat.core.errors import suggestion
-from kvchat.system.storage import data_folder, leftovers
+from kvchat.system.storage import data_folder, remove_drafts
+from kvchat.system.tensor_header import is_kv_cache
 
 _NAME = re.compile(r"\w([\w .-]*[\w-])?")
 _MAX_NAME_BYTES = 120
@@ -27,6 +28,20 @@ def path_of(name: str) -> Path:
 
 def cache_path_of(name: str) -> Path:
     return path_of(name).with_suffix(".safetensors")
+
+
+def is_own_cache(path: Path) -> bool:
+    """By its header; or, since that may be damaged, by lying beside its conversation."""
+    with suppress(OSError):
+        return path.is_file() and (path.with_suffix(".json").exists() or is_kv_cache(path))
+    return False
+
+
+def remove_leftovers() -> None:
+    remove_drafts(folder())
+    for path in folder().glob(".tmp??????"):  # safetensors' own temporary files, which earlier versions left here
+        if is_own_cache(path):
+            path.unlink(missing_ok=True)
 
 
 def modified(path: Path) -> float:
@@ -95,13 +110,12 @@ class Claim:
                 self._lock.acquire(blocking=False)
             except Timeout:
                 raise InUseError(f"{name} is open in another chat. Close that one first.") from None
-            for stale in (*leftovers(self.path), *leftovers(self.cache_path)):
-                stale.unlink(missing_ok=True)
+            remove_leftovers()
 
     @classmethod
     def new(cls, name: str) -> "Claim":
         claim = cls(name)
-        if claim.path.exists():
+        if claim.path.exists() or (claim.cache_path.exists() and not is_own_cache(claim.cache_path)):
             claim.release()
             raise InUseError(f"A conversation is already saved as {name}. Choose another name, resume it or delete it.")
         return claim
@@ -117,17 +131,14 @@ class Claim:
                 return cls.new(stem if number == 1 else f"{stem}-{number}")
         raise AssertionError("count() never ends")
 
-    @property
-    def named_by_date(self) -> bool:
-        return bool(re.fullmatch(r"\d{4}-\d\d-\d\d-\d{4}(-\d+)*", self.name))
-
     def write(self, transcript: Transcript) -> None:
         with _explained(*_CANNOT_SAVE):
             transcript.save(self.path)
 
     def delete(self) -> None:
         with _explained("delete", "Check its permissions."):
-            self.cache_path.unlink(missing_ok=True)
+            if is_own_cache(self.cache_path):
+                self.cache_path.unlink()
             self.path.unlink(missing_ok=True)
 
     def release(self) -> None:

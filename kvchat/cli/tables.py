@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from rich import box
 from rich.table import Table
@@ -34,21 +34,41 @@ _ROWS = {
 }
 
 
-def write_results_json(results: list[Result]) -> None:
-    write_json({"results": [{key: json_number(value) for key, value in asdict(each).items()} for each in results]})
+@dataclass(frozen=True)
+class Subject:
+    """What all results of a comparison have in common."""
+
+    model: str
+    quantize: str
+    kv_dtype: str
+
+    @classmethod
+    def of(cls, model: str, strategy: Strategy) -> "Subject":
+        return cls(model, strategy.model.quantize, strategy.kv_dtype)
+
+    @property
+    def weights(self) -> str:
+        return "exact weights" if self.quantize == "none" else f"{self.quantize} weights"
 
 
-def write_results_csv(results: list[Result]) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), list(asdict(results[0])), lineterminator="\n")
+def write_results_json(results: list[Result], subject: Subject) -> None:
+    rows = [asdict(result) | asdict(subject) for result in results]
+    write_json({"results": [{key: json_number(value) for key, value in row.items()} for row in rows]})
+
+
+def write_results_csv(results: list[Result], subject: Subject) -> None:
+    rows = [asdict(result) | asdict(subject) for result in results]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(map(asdict, results))
+    writer.writerows(rows)
     write(text.getvalue())
 
 
-def report(results: list[Result], workloads: list[Workload]) -> str:
+def report(results: list[Result], workloads: list[Workload], subject: Subject) -> str:
     count = len(results) // len(workloads)
     columns = max((width() - 17) // 20, 1)
-    lines = []
+    lines = [f"{subject.model}, {subject.weights}, {subject.kv_dtype} cache"]
     for index, workload in enumerate(workloads):
         lengths = sorted({len(prompt) for prompt in workload.prompts})
         prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
@@ -62,7 +82,10 @@ def report(results: list[Result], workloads: list[Workload]) -> str:
         lines.append(_chart([results[index::count] for index in range(count)], workloads))
     limit = next((f" (KL limit {each.kl_limit:g})" for each in results if each.kl_limit), "")
     timing = "Medians ± half the range" if any(each.decode_spread for each in results) else "One timed run each"
-    return "\n".join([*lines, f"{timing}. Agreement is with recomputation{limit}."])
+    lines.append(f"{timing}. Agreement is with recomputation{limit}.")
+    if subject.quantize != "none":
+        lines.append(f"That uses the same {subject.weights}, so the KL leaves out what quantising them loses.")
+    return "\n".join(lines)
 
 
 def _table(results: list[Result]) -> str:

@@ -37,6 +37,13 @@ def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
 
 
+def require_characters(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError(f"{name} cannot hold a lone surrogate, which is not a character. Remove it.") from None
+
+
 def suggestion(typed: str, known: Iterable[str], otherwise: str) -> str:
     import difflib
 

@@ -8,7 +8,6 @@ import copy
 import hashlib
 import json
 import logging
-import shutil
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,7 +19,7 @@ from kvchat.backends.base import AnyBackend
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
-from kvchat.system.storage import cache_folder, write_atomically
+from kvchat.system.storage import cache_entries, cache_folder, write_atomically
 from kvchat_weights import Config
 
 from .recompute import recompute
@@ -99,7 +98,9 @@ class SelfCheck:
         return self._problems[name]
 
     def forget_earlier(self) -> None:
-        shutil.rmtree(self._path.parent, ignore_errors=True)
+        for path in cache_entries("self-check"):
+            with suppress(OSError):
+                path.unlink()
 
     def _try(self, name: str) -> str:
         path = self._backend.fast_paths[name]

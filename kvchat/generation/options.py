@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvchat.core.errors import ModelError, UsageError, require_at_least, without_backticks
+from kvchat.core.errors import ModelError, UsageError, require_at_least, require_characters, without_backticks
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
     "temperature": 0.6,
@@ -44,7 +44,9 @@ class Options:
         require_at_least("`top_k`", self.top_k, 0)
         require_at_least("`seed`", self.seed, 0)
         require_at_least("`max_tokens`", self.max_tokens, 1)
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        if self.ignore_eos not in (True, False, None):
+            raise UsageError(f"ignore_eos must be true or false; got {self.ignore_eos!r}.")
+        object.__setattr__(self, "stop", stop_strings(self.stop))
 
     def with_defaults(self, generation: Mapping[str, Any]) -> "Options":
         published = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
@@ -60,10 +62,10 @@ class Options:
             raise ModelError(f"{problem} Correct it, or set that option yourself.") from error
 
 
-def _stop_strings(given: object) -> tuple[str, ...]:
+def stop_strings(given: object) -> tuple[str, ...]:
     if given is None:
         return ()
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         given = [given]
     stops = []
     for stop in given:
@@ -71,5 +73,6 @@ def _stop_strings(given: object) -> tuple[str, ...]:
             raise UsageError(f"`stop` takes a stop string or a list of them; got {stop!r}.")
         if not stop:
             raise UsageError("A stop string cannot be empty. Give it some text, or drop it.")
+        require_characters(stop, "A stop string")
         stops.append(stop)
     return tuple(stops)

@@ -36,9 +36,10 @@ class Row(NamedTuple):
 def sample(strategy: Strategy, requests: list[Request], logits: "Tensor") -> None:
     """`logits` is [requests, vocab]."""
     samplers = [request.sampler for request in requests]
+    masks = [request.allowed_tokens for request in requests]
     # A random number that was drawn and then lost to Ctrl-C would change a seeded reply.
     with uninterrupted():
-        choices = draw(samplers, logits, strategy.model.backend.sample_kernel)
+        choices = draw(samplers, logits, strategy.model.backend.sample_kernel, masks)
         for request, (token, logprob) in zip(requests, choices):
             request.accept(token, logprob)
 

@@ -1,16 +1,15 @@
 """One reply, from its prompt's ids to its last piece of text."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kvchat.core.errors import ModelError
-from kvchat.text.streaming import StopFilter, StreamDecoder
-from kvchat.text.tokenizer import Tokenizer
 
+from .bans import Bans
 from .drafting import Acceptance
+from .ending import Ending, ReplyText
 from .options import Options
-from .sampling import Sampler
+from .sampling import Mask, Sampler
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,27 +26,15 @@ class SharedPrompt:
 
 
 class Request:
-    def __init__(
-        self,
-        prompt_ids: list[int],
-        options: Options,
-        *,
-        tokenizer: Tokenizer,
-        eos_ids: frozenset[int],
-        max_tokens: int,
-        sample: int = 0,
-        continues_text: bool = False,
-    ) -> None:
+    def __init__(self, prompt_ids: list[int], options: Options, ending: Ending, bans: Bans, sample: int = 0) -> None:
         self.prompt_ids = prompt_ids
-        self.max_tokens = max_tokens
+        self.max_tokens = ending.max_tokens
         self.sampler = Sampler(options, prompt_ids, sample)
         self.acceptance = Acceptance()
         self.owner: Owner | None = None
         self.shared_prompt: SharedPrompt | None = None
-        self._tokenizer = tokenizer
-        self._eos_ids = eos_ids
-        self._stop_strings = options.stop or ()
-        self._text_before: Sequence[int] = prompt_ids if continues_text else ()
+        self._ending = ending
+        self._bans = bans
         self._start_reply()
 
         self.error: Exception | None = None
@@ -63,10 +50,16 @@ class Request:
     def _start_reply(self) -> None:
         self.tokens = list(self.prompt_ids)  # the prompt, then the reply
         self.logprobs: list[float] = []
-        self.finish_reason: str | None = None
-        self._pieces: list[str] = []  # one for each token, and a last one for what was held back
-        self._decoder = StreamDecoder(self._tokenizer, self._text_before)
-        self._stops = StopFilter(self._stop_strings)
+        self._pieces: list[str] = []  # one for each token
+        self._text = ReplyText(self._ending)
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self._text.finish_reason
+
+    @property
+    def allowed_tokens(self) -> Mask | None:
+        return self._bans.allowed_after(self.tokens, is_first=not self.reply_length)
 
     @property
     def reply_length(self) -> int:
@@ -98,13 +91,7 @@ class Request:
             return
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        is_eos = token in self._eos_ids
-        text = "" if is_eos else self._decoder.push(token)
-        self._pieces.append(self._stops.push(text))
-        if is_eos or self._stops.stopped:
-            self._finish("stop")
-        elif self.reply_length == self.max_tokens:
-            self._finish("length")
+        self._pieces.append(self._text.push(token))
 
     def fail_on_nan(self) -> None:
         self.error = ModelError(
@@ -119,12 +106,7 @@ class Request:
             for token, logprob in seen:
                 self.accept(token, logprob)
         if self.finish_reason is None:
-            self._finish("interrupted")
-
-    def _finish(self, reason: str) -> None:
-        held_back = self._stops.push(self._decoder.flush()) + self._stops.flush()
-        self._pieces.append(held_back)
-        self.finish_reason = "stop" if self._stops.stopped else reason
+            self._pieces.append(self._text.finish("interrupted"))
 
     # Reading.
 

@@ -1,10 +1,15 @@
-"""Keeps Ctrl-C out of bookkeeping that must not stop half way."""
+"""Ctrl-C and the signals that end a process: when they may land, and that each lands once."""
 
 # `signal` wraps this in slow conversions to enums, and the guard runs for every token.
 import _signal  # type: ignore[import-not-found]
+import math
+import signal
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+CLEAN_UP_S = 3  # after one interrupt, further ones are taken for the same, unless it is this old
 
 
 @contextmanager
@@ -21,3 +26,59 @@ def uninterrupted() -> Iterator[None]:
         _signal.signal(_signal.SIGINT, previous)
         if held:
             _signal.raise_signal(_signal.SIGINT)
+
+
+class Interrupts:
+    """A command's signals. Each raises KeyboardInterrupt, but not into the clean-up after the one before."""
+
+    def __init__(self) -> None:
+        self.ending: list[int] = []  # the signals that have asked the process to end
+        self._ctrl_c_ends = False
+        self._ignores_ctrl_c = False
+        self._is_forbidden = False
+        self._raised_at = -math.inf
+
+    @property
+    def was_raised(self) -> bool:
+        return self._raised_at > -math.inf
+
+    def allow(self) -> None:
+        self._is_forbidden = False
+        self._raised_at = -math.inf
+
+    def forbid(self) -> None:
+        self._is_forbidden = True
+
+    def take_over_ctrl_c(self) -> None:
+        """For the rest of the process."""
+        self._ignores_ctrl_c = signal.signal(signal.SIGINT, self._interrupt) == signal.SIG_IGN  # a background job
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        if self._ctrl_c_ends:
+            self.ending.append(number)
+        if self._ignores_ctrl_c and not self.ending:
+            return
+        if not self._is_forbidden and time.monotonic() > self._raised_at + CLEAN_UP_S:
+            self._raised_at = time.monotonic()
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def ending_gently(self, on_ctrl_c: bool) -> Iterator[None]:
+        """A closed window or `kill` stops the work as Ctrl-C does, which leaves all in a state to be saved."""
+
+        def end(number: int, frame: object) -> None:
+            self.ending.append(number)
+            if len(self.ending) == 1 and not self._is_forbidden:
+                self.allow()
+                signal.raise_signal(signal.SIGINT)  # which uninterrupted() can hold back
+
+        self.ending = []
+        self._ctrl_c_ends = on_ctrl_c
+        with ExitStack() as stack:
+            for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    stack.callback(signal.signal, number, signal.signal(number, end))
+            yield
+
+
+interrupts = Interrupts()

@@ -2,10 +2,25 @@
 
 import glob
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from .interrupts import uninterrupted
+
+# The folders of the cache, and the names of what kvchat puts there. Nothing else in them is ever deleted.
+CACHE_ENTRIES = {
+    "weights": re.compile(r".*-(?P<identity>[0-9a-f]{16})-v(?P<version>\d+)"),
+    "self-check": re.compile(r"[0-9a-f]{32}\.json"),
+    "fingerprints": re.compile(r"[0-9a-f]{32}\.json"),
+}
+
+
+def cache_entries(kind: str) -> list[Path]:
+    return sorted(path for path in cache_folder(kind).glob("*") if CACHE_ENTRIES[kind].fullmatch(path.name))
 
 
 def cache_folder(name: str = "") -> Path:
@@ -30,26 +45,66 @@ def _root(kind: str) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, that only its owner can read. It takes the place of `path` whole, or not at all."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:160]}~", suffix=".tmp")
-    os.close(handle)
-    try:
-        yield Path(name)
-        Path(name).chmod(0o600)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
-def leftovers(path: Path) -> list[Path]:
-    """What a process that was killed while replacing `path` left behind."""
-    return list(path.parent.glob(f".{glob.escape(path.name)}~*.tmp"))
+    with _draft_of(path) as draft:
+        yield draft
+        draft.chmod(0o600)
+        draft.replace(path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path) as draft:
+        _write_through(draft, content)
+
+
+def write_new(path: Path, content: bytes) -> None:
+    """Whole or not at all. Raises FileExistsError rather than replace anything."""
+    with _draft_of(path) as draft:
+        _write_through(draft, content)
+        with uninterrupted():
+            path.touch(exist_ok=False)  # claims the name
+            draft.replace(path)
+
+
+def _write_through(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """In a hidden folder of its own, which also takes a library's temporary files. Its lock shows that it is in use."""
+    from filelock import FileLock
+
+    remove_drafts_of(path)
+    folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=_draft_prefix(path), suffix=".tmp"))
+    try:
+        with FileLock(folder / "lock"):
+            yield folder / "draft"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".{path.name[:50]}~"  # short enough for any file system, in any script
+
+
+def remove_drafts_of(path: Path) -> None:
+    remove_drafts(path.parent, glob.escape(_draft_prefix(path)))
+
+
+def remove_drafts(folder: Path, prefix: str = ".*~") -> None:
+    """What killed processes left half written."""
+    from filelock import FileLock
+
+    for leftover in folder.glob(f"{prefix}????????.tmp"):
+        with suppress(OSError):  # as when its writer holds the lock
+            if leftover.is_file():  # an earlier version's
+                leftover.unlink()
+                continue
+            with FileLock(leftover / "lock", blocking=False):
+                shutil.rmtree(leftover)
 
 
 def size_of(path: Path) -> int:

@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor
 
+from kvchat_weights.files import utf8_name
+
 from .storage import replacing
 
 CACHE_LINE = 64
@@ -48,10 +50,10 @@ def write_mappable(path: Path, tensors: dict[str, Tensor], labels: dict[str, str
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]] | None:
     """None if the file is missing or damaged."""
     try:
-        with safe_open(path, "pt") as file:
+        with utf8_name(path) as name, safe_open(name, "pt") as file:
             labels = dict(file.metadata() or {})
             names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
+            tensors = {each: file.get_tensor(each) for each in names}
     except (OSError, SafetensorError):
         return None
     return (tensors, labels) if labels.pop("checksum", None) == _checksum(tensors, labels) else None

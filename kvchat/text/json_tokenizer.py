@@ -1,48 +1,57 @@
-"""tokenizer.json, with the changes that transformers makes to it when loading."""
+"""tokenizer.json, as it was published: that is what the model was trained with."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from kvchat_weights.files import damaged, require_content
 
 from .tokenizer import Tokenizer
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: a printable one is itself, and the others are numbered from U+0100."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: dict[str, Any], family: str) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         super().__init__(settings)
-        require_content(path)
+        content = require_content(path).read_bytes()
         try:
-            self._core: Any = tokenizers.Tokenizer.from_file(str(path))
+            self._core: Any = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
         except Exception as error:  # the library raises nothing more specific
             raise damaged(path, error) from error
         self._core.no_truncation()
         self._core.no_padding()
-        _follow_class(self._core, settings, family)
         self._add_configured_tokens(settings)
         known = self._core.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in known.items()}
-        self.special = frozenset(n for n, token in known.items() if token.special)
+        flagged = {number for number, token in known.items() if token.special}
+        self.special = frozenset(flagged | {self.added[text] for text in self.declared_special})
         self._matched_after_normalizing = [token.content for token in known.values() if token.normalized]
 
     def _add_configured_tokens(self, settings: dict[str, Any]) -> None:
-        known = {token.content: token for token in self._core.get_added_tokens_decoder().values()}
+        """A fine-tuning may have added or flagged tokens in tokenizer_config.json alone."""
+        known = {token.content for token in self._core.get_added_tokens_decoder().values()}
+        tokens = {}
         for _, given in sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0])):
-            flags = {flag: given[flag] for flag in _TOKEN_FLAGS if flag in given}
+            flags = {flag: bool(given[flag]) for flag in _TOKEN_FLAGS if flag in given}
             if flags or given["content"] not in known:
-                known[given["content"]] = AddedToken(given["content"], **flags)
+                tokens[given["content"]] = AddedToken(given["content"], **flags)
         for text in self.declared_special:
-            known.setdefault(text, AddedToken(text, special=True, normalized=False)).special = True
-        self._core.add_tokens(list(known.values()))
+            if text not in known:
+                tokens.setdefault(text, AddedToken(text, special=True, normalized=False))
+        self._core.add_tokens(list(tokens.values()))
 
     def encode(self, text: str, mark: str = "") -> list[int]:
         if not mark:
@@ -71,38 +80,17 @@ class JsonTokenizer(Tokenizer):
         ids: list[int] = framed.ids
         return ids[1:] if framed.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1] else ids
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._core.decode([token for token in ids if token not in self.special]))
-
     def pieces(self) -> dict[str, int]:
         return dict(self._core.get_vocab())
 
-    def knows(self, token: int) -> bool:
-        return self._core.id_to_token(token) is not None
+    def _piece(self, token: int) -> str | None:
+        piece: str | None = self._core.id_to_token(token)
+        return piece
 
-    def may_change(self, token: int) -> bool:
-        """One bad byte turns its whole run of byte tokens into replacement characters."""
-        return bool(re.fullmatch(r"<0x[0-9A-F]{2}>", self._core.id_to_token(token) or ""))
+    def _library_decode(self, ids: list[int]) -> str:
+        return str(self._core.decode(ids, skip_special_tokens=False))
 
-
-def _follow_class(core: Any, settings: dict[str, Any], family: str) -> None:
-    """For some values of tokenizer_class, transformers keeps only the file's vocabulary and merges."""
-    declared = "Qwen2Tokenizer" if family == "qwen2" else str(settings.get("tokenizer_class")).removesuffix("Fast")
-    byte_level = b"ByteLevel" in (core.decoder.__getstate__() if core.decoder else b"")
-    space = settings.get("add_prefix_space")
-    if byte_level and declared == "GPT2Tokenizer":
-        core.normalizer = None
-        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(space))
-    elif byte_level and declared == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
-        core.normalizer = normalizers.NFC()
-        core.pre_tokenizer = pre_tokenizers.Sequence(
-            [words, pre_tokenizers.ByteLevel(add_prefix_space=bool(space), use_regex=False)]
-        )
-    elif not byte_level and declared in ("LlamaTokenizer", "CodeLlamaTokenizer") and family == "llama":
-        legacy = settings.get("legacy") and declared == "LlamaTokenizer"
-        scheme = "never" if space is False else "always" if legacy else "first"
-        core.normalizer = None
-        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        core.decoder = decoders.Sequence(steps if space is False else [*steps, decoders.Strip(" ", left=1)])
+    def _partial_bytes(self, piece: str) -> bytes | None:
+        if all(letter in _BYTE_OF for letter in piece):
+            return super()._partial_bytes(piece) or bytes(_BYTE_OF[letter] for letter in piece)
+        return None

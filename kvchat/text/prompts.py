@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvchat.core.errors import CacheFullError, ModelError, UsageError
+from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_characters
 from kvchat_weights import Checkpoint
 
 from .load_tokenizer import load_tokenizer
-from .template import ChatTemplate, Message, check_messages, find_template
-
-Prompt = str | Sequence[Message]
+from .messages import Message, check_messages
+from .template import ChatTemplate, find_template
 
 
 class Prompter:
@@ -19,11 +18,13 @@ class Prompter:
     ) -> None:
         self.checkpoint = checkpoint
         self.context = context
-        self.tokenizer = load_tokenizer(checkpoint.folder, checkpoint.config.family)
+        self.tokenizer = load_tokenizer(checkpoint.folder)
         source = template or find_template(checkpoint.folder)
         self.template = ChatTemplate(source, self.tokenizer, variables) if source else None
         if variables:
             self.require_template()
+        if template:
+            self.require_template().require_messages_written()
 
     def require_template(self) -> ChatTemplate:
         if self.template is None:
@@ -33,13 +34,18 @@ class Prompter:
             )
         return self.template
 
-    def is_raw(self, prompt: Prompt, raw: bool) -> bool:
+    def is_raw(self, prompt: str | Sequence[Message], raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))
 
     def encode(
-        self, prompt: Prompt, system: str | None = None, raw: bool = False, assistant_prefix: str = ""
+        self,
+        prompt: str | Sequence[Message],
+        system: str | None = None,
+        raw: bool = False,
+        assistant_prefix: str = "",
+        continues: bool = False,
     ) -> list[int]:
-        """`assistant_prefix` is the start of the reply, for one that is to go on."""
+        """The reply goes on from `assistant_prefix`, or with `continues` from the last message."""
         if raw and (system is not None or not isinstance(prompt, str)):
             raise UsageError("A raw prompt is one text, without messages or a system prompt. Drop `raw`.")
         if isinstance(prompt, str) and not (prompt if self.is_raw(prompt, raw) else prompt.strip()):
@@ -48,12 +54,12 @@ class Prompter:
         if system is not None:
             if messages[0]["role"] == "system":
                 raise UsageError("The messages have a system prompt of their own. Drop it, or `system`.")
-            messages.insert(0, {"role": "system", "content": system})
+            messages[:0] = check_messages([{"role": "system", "content": system}])
         self._check_text("".join(message["content"] for message in messages) + assistant_prefix)
         if isinstance(prompt, str) and system is None and self.is_raw(prompt, raw):
-            ids = self.tokenizer.encode_raw(prompt)
+            ids = self.tokenizer.encode_raw(prompt + assistant_prefix)
         else:
-            ids = self.require_template().encode(messages, assistant_prefix)
+            ids = self.require_template().encode(messages, assistant_prefix, continues)
         if not ids or max(ids) >= self.checkpoint.config.vocab_size:
             raise ModelError(
                 "The tokenizer or chat template does not fit this model. Use the ones it was published with."
@@ -64,10 +70,7 @@ class Prompter:
         """Refuses a hopeless length before the slow work of tokenizing it."""
         if len(text) > 8 * self.context and len(text) > self.context * self.tokenizer.longest_piece:
             raise self._too_long(f"at least {math.ceil(len(text) / self.tokenizer.longest_piece)}")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UsageError("The prompt holds a lone surrogate, which is not a character. Remove it.") from None
+        require_characters(text, "The prompt")
 
     def _too_long(self, tokens: object) -> CacheFullError:
         limit = self.checkpoint.config.max_context

@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kvchat.core.errors import UsageError
-
 SECONDS = 5
 
 
@@ -54,10 +52,7 @@ class Renderer:
 
     def render(self, source: str, variables: dict[str, Any]) -> dict[str, str]:
         """Has one key: `text`, `rejected` or `broken`."""
-        try:
-            longest = 4 * len(json.dumps(variables)) + len(source) + 1_000_000
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"Template variables must be JSON values: {error}.") from error
+        longest = 4 * len(json.dumps(variables)) + len(source) + 1_000_000
         request = {"source": source, "variables": variables, "seconds": SECONDS, "longest": longest}
         with self._lock:
             worker = self._running_worker()

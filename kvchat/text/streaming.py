@@ -1,42 +1,36 @@
 """Text as tokens arrive: whole characters only, and never a part of a stop string."""
 
+import codecs
 from collections.abc import Sequence
 
 from .tokenizer import Tokenizer
 
 
 class StreamDecoder:
-    """What it returns adds up to decoding all at once, at a cost that does not grow.
-
-    How a token decodes depends on its neighbours (a leading space, half an emoji), so each is
-    decoded after the text before it, and held back while it may still change.
-    """
+    """Each character comes as soon as its last byte has."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._settled = [token for token in before if token not in tokenizer.special][-8:]
-        while self._settled and tokenizer.decode(self._settled).startswith("\ufffd"):
-            del self._settled[0]  # the cut fell inside a character
-        self._held: list[int] = []
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._is_first = True
+        for token in [token for token in before if tokenizer.shows(token)][-4:]:  # it may end inside a character
+            self.push(token)
 
     def push(self, token: int) -> str:
-        if token in self._tokenizer.special or not self._tokenizer.knows(token):
+        if not self._tokenizer.shows(token):
             return ""
-        self._held.append(token)
-        if self._tokenizer.may_change(token) or (text := self._held_text()).endswith("\ufffd"):
-            return ""
-        # A lone space decodes to nothing, and so cannot show what follows it.
-        self._settled = self._held if text.strip() or self._tokenizer.decode(self._held) else self._settled + self._held
-        self._held = []
-        return text
+        data = self._tokenizer.bytes_of(token, self._is_first)
+        self._is_first = False
+        return self._utf8.decode(data)
 
     def flush(self) -> str:
-        """At the end of the reply."""
-        return self._held_text()
+        """At the end of the text, where half a character becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
 
-    def _held_text(self) -> str:
-        decode = self._tokenizer.decode
-        return decode(self._settled + self._held)[len(decode(self._settled)) :]
+
+def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    decoder = StreamDecoder(tokenizer)
+    return "".join(map(decoder.push, ids)) + decoder.flush()
 
 
 class StopFilter:
@@ -51,11 +45,17 @@ class StopFilter:
             return ""
         text = self._held + text
         found = [text.index(stop) for stop in self._stops if stop in text]
-        self.stopped = bool(found)
-        partial_starts = (len(text) - n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
-        cut = min(found or partial_starts, default=len(text))
-        self._held = "" if found else text[cut:]
+        if found:
+            self.stopped = True
+            self._held = ""
+            return text[: min(found)]
+        # A place that fails here is given out, and so is never tried again.
+        cut = next(start for start in range(len(text) + 1) if self._may_become_a_stop(text[start:]))
+        self._held = text[cut:]
         return text[:cut]
+
+    def _may_become_a_stop(self, text: str) -> bool:
+        return not text or any(stop.startswith(text) for stop in self._stops)
 
     def flush(self) -> str:
         text = self._held

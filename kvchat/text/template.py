@@ -2,20 +2,23 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.strict_json import as_json
+from kvchat.core.tags import REPLY_TAGS
 from kvchat_weights.files import damaged, read_json, require_content
 
+from .messages import OPTIONAL_FIELDS, Message
 from .sandbox import renderer
-from .tokenizer import Tokenizer, any_of
+from .tokenizer import NAMED_TOKENS, Tokenizer, any_of
 
 log = logging.getLogger(__name__)
 
-Message = Mapping[str, str]  # role and content
-ROLES = ("system", "user", "assistant", "tool")
+_PROBE = "73190462"  # stands for a message; no template would change these digits, or write them by itself
 
 
 def find_template(folder: Path) -> str | None:
@@ -30,81 +33,172 @@ def find_template(folder: Path) -> str | None:
     if isinstance(found, list):
         found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
     if isinstance(found, dict):
+        if "default" not in found:
+            log.warning("None of the checkpoint's chat templates is its default. Give one with `chat_template`.")
         found = found.get("default")
     return found if isinstance(found, str) else None
 
 
-def check_messages(messages: object) -> list[dict[str, str]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise UsageError("messages must be a list with at least one message.")
-    for message in messages:
-        if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
-            raise UsageError("Each message must have a role, a content and nothing else.")
-        if message["role"] not in ROLES or not isinstance(message["content"], str):
-            raise UsageError(f"A message's role must be one of {', '.join(ROLES)}, and its content a string.")
-    return [dict(message) for message in messages]
-
-
 class ChatTemplate:
+    """The model sees every message, or the user is told; and no text of the user's becomes a control token."""
+
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None) -> None:
         self.source = source
         self.tokenizer = tokenizer
         self.variables = dict(variables or {})
+        as_json(self.variables, "Template variables")
         for name in self.variables:
-            if name in ("messages", "add_generation_prompt") or not re.search(rf"\b{re.escape(name)}\b", source):
+            if name in ("messages", "add_generation_prompt") or not self._mentions(name):
                 raise UsageError(f"The chat template has no variable {name!r} to set. Check the spelling, or drop it.")
         # Some checkpoints leave their role markers unflagged, so any token that the template writes counts too.
         special = {text for text, number in tokenizer.added.items() if number in tokenizer.special}
         written = {text for text in tokenizer.added if text in source and text.strip()}
         self._controls = any_of(special | written)
         # A model's own <think> or <tool_call> goes back as the token that it was.
-        self._reply_controls = any_of(special | {text for text in written if not re.fullmatch(r"</?\w+>", text)})
-        self._folds_system = False
+        markers = {text for text in written if not re.fullmatch(r"</?\w+>", text)}
+        self._reply_controls = any_of((special | markers) - REPLY_TAGS)
+        self._told: set[str] = set()
         renderer.start()
 
-    def encode(self, messages: Sequence[Message], assistant_prefix: str = "") -> list[int]:
-        """The prompt for a reply, and what has been written of it.
+    def _mentions(self, name: object) -> bool:
+        return bool(re.search(rf"\b{re.escape(str(name))}\b", self.source))
 
-        A control token inside a message gets a mark inside it, so that the tokenizer reads it as text.
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            log.warning("%s", notice)
+
+    # Messages to ids.
+
+    def encode(self, messages: Sequence[Message], assistant_prefix: str = "", continues: bool = False) -> list[int]:
+        """The prompt for a reply, and what has been written of it. With `continues`, that is the last message.
+
+        A control token inside the user's text gets a mark inside it, so that the tokenizer reads it as text.
         """
-        everything = self.source + assistant_prefix + "".join(message["content"] for message in messages)
-        mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in everything)
+        used = set(self.source + as_json([messages, assistant_prefix, self.variables], "Messages"))
+        mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in used)
 
-        def marked(message: Message) -> Message:
-            controls = self._reply_controls if message["role"] == "assistant" else self._controls
-            return {**message, "content": controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], message["content"])}
+        def escaped(value: Any, is_reply: bool = False) -> Any:
+            controls = self._reply_controls if is_reply else self._controls
+            return _map_texts(value, lambda text: controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], text))
 
-        text = self.render([marked(message) for message in messages])
-        text += marked({"role": "assistant", "content": assistant_prefix})["content"]
+        messages = [escaped(message, message["role"] == "assistant") for message in messages]
+        variables = {name: each if name in NAMED_TOKENS else escaped(each) for name, each in self.variables.items()}
+        text = self._render_open(messages, variables) if continues else self.render(messages, variables)
+        if assistant_prefix and not assistant_prefix[0].isspace():
+            text += self._space_before_reply
+        text += escaped(assistant_prefix, is_reply=True)
         return self.tokenizer.encode(text, mark if mark in text else "")
 
-    def render(self, messages: Sequence[Message]) -> str:
-        answer = self._ask(messages)
-        if messages[0]["role"] == "system" and len(messages) > 1 and messages[1]["role"] == "user":
+    def _render_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Cut where the last message's text ends, as transformers does it."""
+        *earlier, last = messages
+        if last["role"] != "assistant":
+            raise UsageError("continue_final_message needs the last message to be the assistant's. Add it.")
+        probed = [*earlier, {**last, "content": f"{last['content']}{_PROBE} "}]
+        text, probe, after = self.render(probed, variables, opens_reply=False).rpartition(_PROBE)
+        if not probe:
+            raise UsageError("The chat template does not write the last message, so it cannot be continued.")
+        trims_messages = not after.startswith(" ")
+        return text.rstrip() if trims_messages else text
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None, opens_reply: bool = True
+    ) -> str:
+        def ask(messages: Sequence[Message]) -> dict[str, str]:
+            return self._ask(messages, variables or self.variables, opens_reply)
+
+        answer = ask(messages)
+        lost = _left_out(messages, answer, ask)
+        roles = [message["role"] for message in messages]
+        if roles[:2] == ["system", "user"] and ("rejected" in answer or 0 in lost):
             system, user, *rest = messages
-            if "rejected" in answer or self._drops_system(answer.get("text", ""), messages):
-                folded = self._ask([{"role": "user", "content": f"{system['content']}\n\n{user['content']}"}, *rest])
-                if "text" in folded:
-                    if not self._folds_system:
-                        log.warning("This chat template has no system role; the system prompt joins the first message.")
-                    answer = folded
-                    self._folds_system = True
+            folded = [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
+            second_answer = ask(folded)
+            if "text" in second_answer:
+                self._tell_once("This chat template has no system role; the system prompt joins the first message.")
+                messages = folded
+                answer = second_answer
+                lost = _left_out(messages, answer, ask)
         if "rejected" in answer:
             raise UsageError(f"The chat template rejects these messages: {answer['rejected']}")
         if "broken" in answer:
             raise ModelError(f"The chat template failed ({answer['broken']}). Give another with `chat_template`.")
+        if not answer["text"] or (len(messages) - 1 in lost and messages[-1]["role"] == "user"):
+            raise _unwritten_error()
+        self._report_unseen(messages, lost)
         return answer["text"]
 
-    def _drops_system(self, text: str, messages: Sequence[Message]) -> bool:
-        """Templates may edit a system prompt, so only one that also loses a plain word has dropped it."""
-        if not text or messages[0]["content"].strip() in text:
-            return False
-        return "kvchatprobe" not in self._ask([{"role": "system", "content": "kvchatprobe"}, *messages[1:]]).get(
-            "text", ""
-        )
+    def _report_unseen(self, messages: Sequence[Message], lost: list[int]) -> None:
+        for index in lost:
+            role = messages[index]["role"]
+            self._tell_once(f"This chat template leaves out {role} messages, so the model does not see them all.")
+        for name in OPTIONAL_FIELDS:
+            if any(name in message for message in messages) and not self._mentions(name):
+                self._tell_once(f"This chat template has no use for a message's {name}.")
 
-    def _ask(self, messages: Sequence[Message]) -> dict[str, str]:
-        given = {"messages": [dict(message) for message in messages], "add_generation_prompt": True}
-        return renderer.render(
-            self.source, {"tools": None, "documents": None} | self.tokenizer.named | self.variables | given
-        )
+    def _ask(self, messages: Sequence[Message], variables: Mapping[str, Any], opens_reply: bool) -> dict[str, str]:
+        given = {"messages": [dict(message) for message in messages], "add_generation_prompt": opens_reply}
+        defaults = {"tools": None, "documents": None} | self.tokenizer.named
+        return renderer.render(self.source, {**defaults, **variables, **given})
+
+    # What the template shows of itself, when it is given probes.
+
+    def require_messages_written(self) -> None:
+        answer = self._ask([{"role": "user", "content": _PROBE}], self.variables, opens_reply=True)
+        if _PROBE not in answer.get("text", _PROBE):
+            raise _unwritten_error()
+
+    @cached_property
+    def _around_a_reply(self) -> tuple[str, str]:
+        """What the template writes before and after an assistant's message."""
+        question = {"role": "user", "content": "Hi"}
+        turns = [question, {"role": "assistant", "content": _PROBE}, question]
+        before, _, after = self._ask(turns, self.variables, opens_reply=True).get("text", "").partition(_PROBE)
+        return before, after
+
+    @cached_property
+    def _space_before_reply(self) -> str:
+        """Llama 2's and Mistral's replies begin with one, which decoding drops."""
+        opening = self._ask([{"role": "user", "content": "Hi"}], self.variables, opens_reply=True).get("text")
+        return " " if self._around_a_reply[0] == f"{opening} " else ""
+
+    @cached_property
+    def end_of_turn_ids(self) -> frozenset[int]:
+        """The control token after an assistant's message, which the EOS lists do not always have."""
+        found = self._controls.match(self._around_a_reply[1].lstrip())
+        return frozenset([self.tokenizer.added[found[0]]] if found else [])
+
+
+def _unwritten_error() -> ModelError:
+    return ModelError("The chat template does not write the user's message. Give another with `chat_template`.")
+
+
+def _left_out(
+    messages: Sequence[Message], answer: dict[str, str], ask: Callable[[Sequence[Message]], dict[str, str]]
+) -> list[int]:
+    """Templates may edit a message, so only one that also loses a probe in its place is left out."""
+    if "text" not in answer:
+        return []
+    probes = {}
+    for index, message in enumerate(messages):
+        content = message["content"].strip()
+        # A short text may be there by chance.
+        if content and (len(content) < 20 or content not in answer["text"]):
+            probes[index] = f"{_PROBE}{index:07}"
+    if not probes:
+        return []
+    probed = [{**message, "content": probes.get(index, message["content"])} for index, message in enumerate(messages)]
+    text = ask(probed).get("text")
+    return [index for index, probe in probes.items() if text is not None and probe not in text]
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """All strings of a JSON value, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_texts(key, change): _map_texts(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_texts(each, change) for each in value]
+    return value

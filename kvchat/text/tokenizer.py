@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvchat_weights.files import read_json
+from kvchat.core.tags import REPLY_TAGS
+from kvchat_weights.files import damaged, read_json
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -19,7 +20,18 @@ def read_settings(folder: Path) -> dict[str, Any]:
         settings |= read_json(folder / "special_tokens_map.json")
         added = read_json(folder / "added_tokens.json")
         settings["added_tokens_decoder"] = {str(number): {"content": text} for text, number in added.items()}
+    if not _are_added_tokens(settings["added_tokens_decoder"]):
+        raise damaged(folder / "tokenizer_config.json", "its added tokens are malformed")
     return settings
+
+
+def _are_added_tokens(tokens: object) -> bool:
+    if not isinstance(tokens, dict):
+        return False
+    for number, token in tokens.items():
+        if not (number.isdecimal() and isinstance(token, dict) and isinstance(token.get("content"), str)):
+            return False
+    return True
 
 
 def _content(token: object) -> str:
@@ -33,13 +45,18 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 class Tokenizer(ABC):
     added: dict[str, int]  # tokens that are matched in the text before it is split
-    special: frozenset[int]  # those of them that are never shown
+    special: frozenset[int]  # those of them that control the model
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.named = {name: _content(settings[name]) for name in NAMED_TOKENS if settings.get(name)}
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-        listed = extra.values() if isinstance(extra, dict) else extra
-        self.declared_special = [*self.named.values(), *map(_content, listed)]
+        if isinstance(extra, dict):
+            extra = list(extra.values())
+        if not isinstance(extra, list):
+            extra = [extra]
+        flagged = [token for token in settings["added_tokens_decoder"].values() if token.get("special")]
+        self.declared_special = [text for text in map(_content, (*self.named.values(), *extra, *flagged)) if text]
+        self._bytes: dict[tuple[int, bool], bytes] = {}
 
     @abstractmethod
     def encode(self, text: str, mark: str = "") -> list[int]:
@@ -50,19 +67,41 @@ class Tokenizer(ABC):
         """With whatever the checkpoint puts before a text, BOS as a rule, but only once."""
 
     @abstractmethod
-    def decode(self, ids: list[int]) -> str:
-        """Leaves out special tokens."""
-
-    @abstractmethod
     def pieces(self) -> dict[str, int]: ...
 
     @abstractmethod
-    def knows(self, token: int) -> bool:
-        """A model's vocabulary is often padded beyond its tokenizer's."""
+    def _piece(self, token: int) -> str | None:
+        """None beyond the tokenizer's vocabulary; a model's is often padded."""
 
-    def may_change(self, token: int) -> bool:
-        """Whether later tokens can change how this one decodes, even if it looks complete."""
-        return False
+    @abstractmethod
+    def _library_decode(self, ids: list[int]) -> str:
+        """Special tokens included."""
+
+    def _partial_bytes(self, piece: str) -> bytes | None:
+        """Of a token that begins or ends inside a character."""
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return None
+
+    @cached_property
+    def hidden(self) -> dict[int, str]:
+        """The control tokens that are no part of a reply's text."""
+        controls = {number: text for text, number in self.added.items() if number in self.special}
+        return {number: text for number, text in controls.items() if text not in REPLY_TAGS}
+
+    def shows(self, token: int) -> bool:
+        return token not in self.hidden and self._piece(token) is not None
+
+    def bytes_of(self, token: int, is_first: bool) -> bytes:
+        """A text's first token may lose a leading space, so any other is decoded after a letter."""
+        if (token, is_first) not in self._bytes:
+            before = [] if is_first else self.encode("a")[-1:]
+            text = self._library_decode([*before, token])
+            if before:
+                text = text.removeprefix(self._library_decode(before))
+            partial = self._partial_bytes(self._piece(token) or "") if "\ufffd" in text else None
+            self._bytes[token, is_first] = partial or text.encode()
+        return self._bytes[token, is_first]
 
     @cached_property
     def longest_piece(self) -> int:

@@ -72,7 +72,8 @@ class BlockMaskSliced(SlabStrategy):
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             seen = key <= query
             if self.window:
-                seen = seen & ((key > query - self.window) | (key < self.sinks))
+                is_recent = key > query - min(self.window, self.context)  # a larger number may not fit a tensor
+                seen = seen & (is_recent | (key < min(self.sinks, self.context)))
             if self.prefix:
                 seen = seen | ((query < self.prefix) & (key < self.prefix))
             if layer_window:

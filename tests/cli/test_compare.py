@@ -77,3 +77,17 @@ def test_csv(cli):
 )
 def test_wrong_calls(cli, arguments, word):
     cli(*SMALL, *arguments).assert_refused(2, word)
+
+
+def test_the_model_and_formats_are_named_and_so_is_what_the_kl_is_against(cli, tiny):
+    run = ["compare", "-s", "paged", "-q", "q4", "--prompt-tokens", 4, "-n", 1, "--repeats", 1]
+    table = cli(*run).out
+    assert f"{tiny}, q4 weights, f16 cache" in table and "same q4 weights" in table
+    (result,) = cli(*run, "--json").objects[0]["results"]
+    assert (result["model"], result["quantize"], result["kv_dtype"]) == (str(tiny), "q4", "f16")
+
+
+def test_flags_that_would_do_nothing_and_a_batch_beyond_memory_are_refused(cli):
+    cli("compare", "--template-var", "a=1").assert_refused(2, "template flags")
+    cli("compare", "hi", "--raw", "--template-var", "a=1").assert_refused(2, "--raw")
+    cli("compare", "--batch-size", 10**9).assert_refused(1, "would fit")

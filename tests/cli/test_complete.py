@@ -141,6 +141,7 @@ def start(tiny, *arguments):
     return subprocess.Popen([sys.executable, "-m", "kvchat", *map(str, arguments), "-m", tiny], **pipes)
 
 
+@pytest.mark.slow
 def test_a_batch_answers_before_its_input_ends_and_a_closed_pipe_is_quiet(tiny):
     with start(tiny, "complete", "--batch", "-", "-n", 3) as process:
         for line in (1, 2):
@@ -153,6 +154,7 @@ def test_a_batch_answers_before_its_input_ends_and_a_closed_pipe_is_quiet(tiny):
         assert (process.wait(60), process.stderr.read()) == (0, b"")
 
 
+@pytest.mark.slow
 def test_ctrl_c_exits_130(tiny):
     with start(tiny, "chat", "-n", 3, "--json") as process:
         process.stdin.write(b"hello\n")

@@ -1,6 +1,9 @@
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import time
 from itertools import pairwise
 
 import pytest
@@ -52,6 +55,7 @@ def test_what_is_not_text_is_refused(cli, data, word):
     cli("complete", stdin=data).assert_refused(2, word)
 
 
+@pytest.mark.slow
 def test_endless_input_is_refused_without_reading_it_all(tiny):
     command = [sys.executable, "-X", "importtime", "-m", "kvchat", "complete", "-m", tiny]
     with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as source:
@@ -64,6 +68,7 @@ def test_a_hopeless_prompt_is_not_tokenized(cli):
     cli("complete", stdin="word " * 2_000_000).assert_refused(2, "at least", "context of 1024")
 
 
+@pytest.mark.slow
 def test_output_survives_an_ascii_locale(tiny, cli):
     arguments = ["complete", "Café", "-m", str(tiny), "-n", "60", "--seed", "1", "--ignore-eos"]
     environment = os.environ | {"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -73,6 +78,7 @@ def test_output_survives_an_ascii_locale(tiny, cli):
 
 def test_no_text_can_drive_the_terminal(cli):
     assert inert("\x1b[2J\x9b\a\r[bold]\tC:\\new\n") == "␛[2J\\x9b␇␍[bold]\tC:\\new\n"
+    assert inert("a\u202etxt.exe") == "a\\u202etxt.exe" and inert("שלום\u200f می\u200cروم") == "שלום\u200f می\u200cروم"
     assert "\x1b" not in cli("complete", "hi", "-m", "\x1b[2J/x").err
 
 
@@ -82,3 +88,69 @@ def test_a_long_chat_drops_its_oldest_turns_and_says_so(cli):
     drops = [turn for turn in range(1, 30) if len(ids[turn]) < len(ids[turn - 1])]
     assert len(drops) == outcome.err.count("no longer sees") > 1 and all(b - a > 1 for a, b in pairwise(drops))
     assert all(each[:10] == ids[0][:10] for each in ids)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["明天北京会下雨吗？请告诉我。", "请解释为什么天空是蓝色的。\n用简单的语言。", "日本語のテキストです。"]
+)
+def test_utf_16_without_a_bom_is_read_or_refused_in_any_script(cli, text, encoding):
+    for flags in ([], ["--batch", "-"]):
+        run = ["complete", "--json", "-n", 1, *flags]
+        outcome = cli(*run, stdin=text.encode(encoding))
+        if outcome.status:
+            assert outcome.status == 2 and "UTF-8" in outcome.err and "prompt_ids" not in outcome.out
+        else:
+            assert prompts(outcome) == prompts(cli(*run, stdin=text))
+
+
+def test_a_coloured_log_is_read_as_utf_8(cli):
+    log = "\x1b[31merror\x1b[0m é\n" * 20
+    assert prompts(cli("complete", "--json", "-n", 1, stdin=log)) == prompts(
+        cli("complete", "--json", "-n", 1, log[:-1])
+    )
+
+
+def test_several_files_all_come_each_under_its_path(cli, engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"text {name}\n")
+    expected = engine.encode("Compare.\n\na.txt:\n```\ntext a\n```\n\nb.txt:\n```\ntext b\n```")
+    assert prompts(cli("complete", "Compare.", "-f", "a.txt", "-f", "b.txt", "--json", "-n", 1)) == [expected]
+
+
+def test_paths_need_not_be_utf_8(cli, tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny, tmp_path / os.fsdecode(b"caf\xe9"))
+    monkeypatch.setenv("KVCHAT_HOME", str(folder / "home"))
+    monkeypatch.setenv("KVCHAT_MODEL", str(folder))
+    (folder / "notes").write_text("hi")
+    files = ["-f", folder / "notes", "-f", folder / "notes", "--prompt-cache", folder / "kv"]
+    runs = [["complete", *files], ["chat", "--save", "a"], ["complete", *files], ["chat", "--resume"]]
+    for number, run in enumerate(runs):
+        outcome = cli(*run, "-q", "q8", "-n", 1, "--json", stdin="hello")
+        assert outcome.status == 0 and "Cannot" not in outcome.err, outcome.err
+        assert bool(outcome.objects[0]["cached_tokens"]) == (number >= 2)
+    assert cli("cache").status == cli("conversations").status == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("redirection", "status"), [("2>&-", 0), ("2>/dev/full", 0), ("<&- 2>&-", 0), (">&-", 1)])
+def test_a_stream_that_is_closed_or_full(parrot, redirection, status):
+    command = f"{sys.executable} -m kvchat complete hi -n 1 -m {parrot('Yes', ' indeed')} {redirection}"
+    run = subprocess.run(command, shell=True, capture_output=True, text=True, input="")
+    assert (run.returncode, run.stdout) == (status, "" if status else "Yes\n")
+    assert not status or "Cannot write the output" in run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["typer.core", "torch._C", "reply"])
+def test_a_hail_of_ctrl_c_ends_a_command_cleanly(parrot, moment):
+    command = [sys.executable, "-X", "importtime", "-m", "kvchat", "complete", "hi", "-c", "100000"]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*command, "-m", parrot("reply", "\n", endless=True)], text=True, **streams) as process:
+        next(line for line in process.stdout if line.strip().endswith(moment))
+        while process.poll() is None:
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.001)
+        said = [line for line in process.stdout if not line.startswith(("import time", "reply"))]
+    assert process.returncode == 130 and not "".join(said).strip()

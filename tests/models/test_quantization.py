@@ -190,7 +190,7 @@ def test_progress_rises_and_ends(load_q4, caplog):
 
 
 def test_weights_of_the_first_format_are_rebuilt_and_their_space_is_freed(load_q4, editable, home, caplog):
-    identity = open_checkpoint(str(editable)).tensors.identity[:16]
+    identity = open_checkpoint(str(editable)).tensors.stamp[:16]
     names = [f"model-{identity}-v1", f"other-{'0' * 16}-v1", f"newer-{'0' * 16}-v99", "notes-v1"]
     for name in names:
         write_tensors(home / "cache/weights" / name / "lm_head.weight.q8.safetensors", {"codes": torch.ones(9)}, {})

@@ -1,14 +1,17 @@
 """SmolLM2-135M-Instruct against transformers in float32."""
 
 import functools
+import itertools
 from dataclasses import asdict
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import kvchat
 from kvchat.cache.sizing import attach_beside
+from kvchat_weights import open_checkpoint
 from tests.support import (
     BACKENDS,
     REAL_MODEL,
@@ -48,12 +51,28 @@ def test_logprobs_match_transformers(backend, strategy, record_property):
 
 def test_a_greedy_chat_gives_transformers_answers():
     tokenizer, chat = transformers.AutoTokenizer.from_pretrained(REAL_MODEL), real("native").converse()
+    published = tokenizers.Tokenizer.from_file(str(open_checkpoint(REAL_MODEL).folder / "tokenizer.json"))
     for question in ("What is the capital of France?", "And of Italy? It has  3 syllables."):
         messages = [*chat.messages, {"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True).input_ids
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        prompt = published.encode(text).ids
         expected = oracle(REAL_MODEL).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0].tolist()
         reply = chat.send(question, kvchat.Options(temperature=0, max_tokens=20))
         assert reply.prompt_ids + reply.token_ids == expected
         assert reply.text == tokenizer.decode(reply.token_ids, skip_special_tokens=True)
         assert_logprobs_match(REAL_MODEL, asdict(reply))
     assert len(reply.prompt_ids) - reply.cached_tokens < 30
+
+
+def test_twenty_turns_of_lists_and_code_each_reuse_all_of_the_last():
+    chat = kvchat.load(REAL_MODEL, context=2048, max_batch=1).converse()
+    replies = []
+    for number, topic in enumerate(["rivers", "planets", "metals", "birds", "cities"] * 4):
+        question = (
+            f"Write a Python function that counts {topic}." if number % 2 else f"Give a numbered list of {topic}."
+        )
+        replies.append(chat.send(question, kvchat.Options(temperature=0, max_tokens=40)))
+    texts = "".join(reply.text for reply in replies)
+    assert "\n\n2" in texts and "```" in texts
+    for earlier, later in itertools.pairwise(replies):
+        assert later.cached_tokens == len(earlier.prompt_ids + earlier.token_ids) - 1  # the last was never fed

@@ -9,6 +9,7 @@ import pytest
 
 import kvchat
 from kvchat.cli.chat.editor import PrivateHistory
+from kvchat.models.identity import identify
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import Tensors
 from tests.promises.model import write_stable_checkpoint
@@ -25,14 +26,14 @@ def stable(tmp_path_factory):
 @pytest.fixture
 def model(stable, monkeypatch):
     """A cache names the path and times of the weights' file, which no checkout can have."""
-    monkeypatch.setattr(Tensors, "identity", "b92723872d809d8234a99ad099e6f8bd")
+    monkeypatch.setattr(Tensors, "current_stamp", lambda self: "b92723872d809d8234a99ad099e6f8bd")
     return stable
 
 
 def test_weights_are_identified_as_they_were(stable):
     path = (stable / "model.safetensors").resolve()
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ctime_ns)]
-    assert open_checkpoint(str(stable)).tensors.identity == hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+    assert identify(open_checkpoint(str(stable)).tensors).name == hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
 
 
 def test_a_conversation_is_read_whole_and_loses_nothing_when_it_is_saved_again(tmp_path):

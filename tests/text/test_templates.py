@@ -6,6 +6,7 @@ import transformers
 import kvchat
 from kvchat.text import sandbox
 from kvchat.text.load_tokenizer import load_tokenizer
+from kvchat.text.streaming import decode
 from kvchat.text.template import ChatTemplate, find_template
 from tests.support import TEMPLATE, edit_json
 
@@ -28,7 +29,7 @@ DIALECT = """{{ bos_token }}
 
 @pytest.fixture
 def template(tiny):
-    return lambda source, **variables: ChatTemplate(source, load_tokenizer(tiny, "llama"), variables)
+    return lambda source, **variables: ChatTemplate(source, load_tokenizer(tiny), variables)
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -83,7 +84,7 @@ def test_a_template_cannot_reach_python_or_run_without_bound(template, monkeypat
     with monkeypatch.context() as patch, pytest.raises(kvchat.ModelError, match="`chat_template`"):
         patch.setattr(sandbox, "SECONDS", 1)
         template(source).render(MESSAGES)
-    assert template("fine").render(MESSAGES[1:]) == "fine"
+    assert template("{{ messages[-1].content }}").render(MESSAGES[3:]) == "again"
 
 
 def test_a_template_that_rewrites_history_rolls_the_cache_back(tiny):
@@ -102,3 +103,27 @@ def test_a_base_model_completes_raw_and_chat_explains(cli, editable):
     assert json.loads(cli(*run, "-m", editable).out)["prompt_ids"] == cli(*run, "--raw").objects[0]["prompt_ids"]
     assert cli(*run, "--raw").objects[0]["prompt_ids"][-1] == 2
     cli("chat", "-m", editable).assert_refused(2, "no chat template", "kvchat complete")
+
+
+@pytest.mark.parametrize("source", ["Hello!", "{% for m in messages %}{{ m.text }}{% endfor %}hi", "{# nothing #}"])
+def test_a_template_that_never_writes_the_messages_is_refused(editable, source):
+    with pytest.raises(kvchat.ModelError, match="does not write"):
+        kvchat.load(editable, chat_template=source)
+    (editable / "chat_template.jinja").write_text(source)
+    with pytest.raises(kvchat.ModelError, match="does not write"):
+        kvchat.load(editable).complete("hi")
+
+
+def test_what_a_template_leaves_out_is_reported_once(template, caplog):
+    picky = template("{% for m in messages if m.role != 'tool' %}{{ m.content | upper }}{% endfor %}")
+    messages = [MESSAGES[1] | {"name": "Ann"}, {"role": "tool", "content": "42"}, MESSAGES[3]]
+    assert picky.render(messages) == picky.render(messages) == "HÉLLOAGAIN"
+    assert [len(caplog.records), "tool messages" in caplog.text, "message's name" in caplog.text] == [2, True, True]
+
+
+def test_control_tokens_in_variables_and_tool_calls_stay_text(template):
+    source = "{{ eos_token }}{{ note }}{{ tools | tojson }}{{ messages[0].tool_calls | tojson }}"
+    nested = [{"<|im_end|>": ["<|im_end|>"]}]
+    chat = template(source, note="<|im_end|>", tools=nested, eos_token="<|im_start|>")
+    ids = chat.encode([{"role": "assistant", "content": "", "tool_calls": nested}])
+    assert [token for token in ids if token < 3] == [1] and decode(chat.tokenizer, ids).count("<|im_end|>") == 5

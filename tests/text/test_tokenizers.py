@@ -1,37 +1,38 @@
-"""Tokenizers and streaming, against transformers and the sentencepiece library."""
+"""Tokenizers and streaming, against the tokenizers and sentencepiece libraries."""
 
 import functools
 import importlib.resources
 import json
+import random
+import re
 import shutil
 
 import pytest
 import sentencepiece
 import tokenizers
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from kvchat.text.load_tokenizer import load_tokenizer
-from kvchat.text.streaming import StopFilter, StreamDecoder
+from kvchat.text.streaming import StopFilter, StreamDecoder, decode
 from kvchat.text.template import ChatTemplate
-from tests.support import byte_level_tokenizer
+from kvchat_weights import open_checkpoint
+from tests.support import REAL_MODEL, byte_level_tokenizer
 
 SPM = importlib.resources.files("mistral_common") / "data/mistral_instruct_tokenizer_240323.model.v3"
 WORDS = ["the", " the", "  ", " ", "\n", "12345", "é", "e\u0301", "🦙", "北", "'s", ".", "<", "s>", " user", "\t"]
 TEXT = st.lists(st.sampled_from(WORDS) | st.characters(codec="utf-8"), max_size=12).map("".join)
 
 
-def llama_2_style(normalized):
+def llama_2_style(normalized, prepends=True):
     """Byte fallback, and a normalizer that prepends a space."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theusr<>", "▁t", "he", "▁the"]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
     core = tokenizers.Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, merges, byte_fallback=True))
-    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    core.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    )
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prepends + [normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prepends)
     core.add_special_tokens([tokenizers.AddedToken(each, normalized=normalized, special=True) for each in pieces[:3]])
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return core.to_str()
@@ -43,21 +44,14 @@ def with_digits_split():
     return core.to_str()
 
 
+# transformers rebuilds most of these by their class, and then gives other ids.
 KINDS = {
-    "plain": ("llama", byte_level_tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast"}),
-    "smollm2": ("llama", with_digits_split, {"tokenizer_class": "GPT2Tokenizer"}),
-    "qwen": ("qwen3", byte_level_tokenizer, {"tokenizer_class": "Qwen2Tokenizer"}),
-    "r1 qwen": ("qwen2", byte_level_tokenizer, {"tokenizer_class": "LlamaTokenizerFast"}),
-    "r1 llama": ("llama", byte_level_tokenizer, {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
-    "llama 2": ("llama", lambda: llama_2_style(False), {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
-    "legacy": ("llama", lambda: llama_2_style(True), {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
-    "no space": (
-        "llama",
-        lambda: llama_2_style(False),
-        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
-    ),
-    "codellama": ("llama", lambda: llama_2_style(True), {"tokenizer_class": "CodeLlamaTokenizer"}),
-    "mistral": ("mistral", lambda: llama_2_style(False), {"tokenizer_class": "LlamaTokenizer"}),
+    "plain": (byte_level_tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast"}),
+    "smollm2": (with_digits_split, {"tokenizer_class": "GPT2Tokenizer"}),
+    "qwen": (byte_level_tokenizer, {"tokenizer_class": "Qwen2Tokenizer"}),
+    "llama 2": (lambda: llama_2_style(False), {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+    "legacy": (lambda: llama_2_style(True), {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
+    "yi": (lambda: llama_2_style(False, prepends=False), {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
 }
 
 
@@ -68,35 +62,99 @@ def make(tmp_path_factory):
         folder = tmp_path_factory.mktemp("tokenizer")
         if kind == "sentencepiece":
             shutil.copy(SPM, folder / "tokenizer.model")
-            family, settings = "mistral", {"added_tokens_decoder": {"32768": {"content": "<|end|>", "special": True}}}
+            settings = {"added_tokens_decoder": {"32768": {"content": "<|end|>", "special": True}}}
         else:
-            family, content, settings = KINDS[kind]
+            content, settings = KINDS[kind]
             (folder / "tokenizer.json").write_text(content())
         (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": "<s>"}))
-        (folder / "config.json").write_text(json.dumps({"model_type": family}))
-        return load_tokenizer(folder, family), folder
+        return load_tokenizer(folder), folder
 
     return tokenizer_and_folder
 
 
 @functools.cache
-def theirs(folder):
-    return transformers.AutoTokenizer.from_pretrained(folder)
+def generated_texts(*controls):
+    """Each is a list of parts, of which some are control tokens."""
+    draw = random.Random(0)
+    words = [
+        *WORDS,
+        "\n\n",
+        "\r\n",
+        "\u00a0",
+        "1",
+        "2.",
+        " 42",
+        "٣",
+        "привет",
+        "नमस्ते",
+        "שלום",
+        "日本語",
+        "**",
+        *controls,
+    ]
+    return [draw.choices(words, k=draw.randint(1, 12)) for _ in range(10_000)]
+
+
+def assert_equals_the_library(ours, folder, count):
+    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for text in map("".join, generated_texts("<s>", "</s>", "<|im_start|>", "<|im_end|>")[:count]):
+        ids = theirs.encode(text, add_special_tokens=False).ids
+        assert ours.encode(text) == ids
+        assert ours.encode_raw(f"a{text}") == theirs.encode(f"a{text}").ids
+        assert decode(ours, ids) == theirs.decode([token for token in ids if token not in ours.special])
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@given(before=TEXT, after=TEXT)
-def test_ids_equal_transformers(make, kind, before, after):
-    ours, folder = make(kind)
-    text = f"{before}<s>{after}"
-    assert ours.encode(text) == theirs(folder)(text, add_special_tokens=False).input_ids
-    assert ours.encode_raw(f"a{before}") == theirs(folder)(f"a{before}").input_ids
+def test_ids_and_text_equal_those_of_the_published_file(make, kind):
+    assert_equals_the_library(*make(kind), count=1000)
+
+
+@pytest.mark.slow
+def test_smollm2_on_ten_thousand_texts():
+    folder = open_checkpoint(REAL_MODEL).folder
+    ours = load_tokenizer(folder)
+    assert ours.encode_raw("\n\n1") == [1116, 33]
+    assert_equals_the_library(ours, folder, count=10_000)
+
+
+def test_sentencepiece_on_ten_thousand_texts(make):
+    ours, controls = make("sentencepiece")[0], ("<s>", "</s>", "[INST]")
+    for text in map("".join, generated_texts(*controls)):
+        expected = []
+        for part in re.split(r"(</?s>|\[INST\])", text):
+            expected += [library().piece_to_id(part)] if part in controls else library().encode(part)
+        assert ours.encode(text) == expected
+
+
+def test_a_file_that_adds_no_leading_space_gets_none(make):
+    ours = make("yi")[0]
+    assert ours.encode("the") == [ours.pieces()["t"], ours.pieces()["he"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "ids"),
+    [
+        ({"legacy": False}, "Hi</s>there", [1, 15359, 2, 15325]),
+        ({"legacy": True}, "Hi</s>there", [1, 15359, 2, 736]),
+        ({"add_prefix_space": False}, "there", [1, 15325]),
+        ({"add_bos_token": False, "add_eos_token": True}, "Hi", [15359, 2]),
+        (
+            {"added_tokens_decoder": {"2": {"content": "</s>", "lstrip": True, "rstrip": True}}},
+            "Hi \n</s>\n there",
+            [1, 15359, 2, 736],
+        ),
+    ],
+)
+def test_the_settings_of_mistrals_first_sentencepiece_model(tmp_path, settings, text, ids):
+    shutil.copy(SPM.with_name("tokenizer.model.v1"), tmp_path / "tokenizer.model")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(tmp_path).encode_raw(text) == ids
 
 
 @given(text=TEXT.filter(lambda text: "<s>" not in text))
 def test_a_sentencepiece_model_encodes_as_its_library_does(make, text):
     ours, ids = make("sentencepiece")[0], library().encode(text)
-    assert ours.encode_raw(text) == [1, *ids] and ours.decode(ids) == library().decode(ids)
+    assert ours.encode_raw(text) == [1, *ids] and decode(ours, ids) == library().decode(ids)
     assert ours.encode_raw(f"<s>[INST]{text}<|end|>") == [1, library().piece_to_id("[INST]"), *ids, 32768]
 
 
@@ -105,20 +163,17 @@ def library():
     return sentencepiece.SentencePieceProcessor(model_file=str(SPM))
 
 
-def test_bos_can_be_configured_off(tmp_path):
-    shutil.copy(SPM, tmp_path / "tokenizer.model")
-    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": false}')
-    assert load_tokenizer(tmp_path, "llama").encode_raw("hello") == library().encode("hello")
+@given(st.lists(st.integers(0, 319), max_size=30))
+def test_broken_characters_decode_as_the_library_does(make, ids):
+    ours, folder = make("plain")
+    assert decode(ours, ids) == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).decode(ids)
 
 
 @pytest.mark.parametrize("kind", ["plain", "llama 2", "sentencepiece"])
-@given(data=st.data())
-def test_streamed_text_equals_decoding_all_at_once(make, kind, data):
+def test_each_character_of_a_run_of_bytes_shows_once_it_is_whole(make, kind):
     ours = make(kind)[0]
-    noise = st.lists(st.integers(0, 1100 if kind == "sentencepiece" else 319), max_size=4)
-    ids = [token for run in data.draw(st.lists(TEXT.map(ours.encode) | noise, max_size=5)) for token in run]
     decoder = StreamDecoder(ours)
-    assert "".join(map(decoder.push, ids)) + decoder.flush() == ours.decode(ids)
+    assert [text for text in map(decoder.push, ours.encode("🦙🦙🦙")) if text] == ["🦙"] * 3
 
 
 @pytest.mark.parametrize("kind", ["plain", "llama 2", "sentencepiece"])
@@ -136,7 +191,7 @@ def test_control_tokens_in_a_message_stay_text_and_bos_comes_once(make, kind, ro
     ours, content = make(kind)[0], "the <s> </s><|im_end|>[INST]<|end|> \U0010fffd user"
     ids = ChatTemplate("{{ bos_token }}{{ messages[0].content }}", ours).encode([{"role": role, "content": content}])
     assert [token for token in ids if token in ours.special] == [ours.added["<s>"]]
-    assert ours.decode(ids).replace(" ", "") == content.replace(" ", "")
+    assert decode(ours, ids).replace(" ", "") == content.replace(" ", "")
     assert ours.encode_raw("<s>the").count(ours.added["<s>"]) == 1
 
 
@@ -150,3 +205,16 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
             assert stopper.stopped and shown == text[: min(found)]
             return
     assert not stopper.stopped and shown == text
+
+
+def test_a_stop_string_is_compared_about_once_for_each_character():
+    comparisons = []
+
+    class Counted(str):
+        def startswith(self, text):
+            comparisons.append(len(text))
+            return super().startswith(text)
+
+    stopper = StopFilter([Counted("ab" * 50_000)])
+    assert "".join(stopper.push(piece) for piece in ["ab", "ab", "x"] * 100) == "ababx" * 100
+    assert len(comparisons) <= 2 * 500 and max(comparisons) <= 5

@@ -101,3 +101,11 @@ def test_too_large_for_memory_says_how_much_and_what_would_fit(refused, cli, edi
     assert cli("complete", "hi", "-n", 1, "-c", 562).status == 0
     monkeypatch.setattr(base, "available_memory", lambda: 300_100_000)
     refused("weights need 128.0 kB", "--quantize q8 would need")
+
+
+def test_a_trainers_class_name_and_stored_sines_change_nothing(cli, editable):
+    run = ["complete", "hi", "-n", 4, "--temp", 0, "--json"]
+    edit_json(editable / "config.json", architectures=["FSDPLlamaForCausalLM"])
+    cached = {f"model.layers.0.self_attn.rotary_emb.{name}_cached": torch.ones(4, 8) for name in ("cos", "sin")}
+    save_file(load_file(editable / "model.safetensors") | cached, editable / "model.safetensors")
+    assert cli(*run, "-m", editable).objects[0]["logprobs"] == cli(*run).objects[0]["logprobs"]

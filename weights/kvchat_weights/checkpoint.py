@@ -7,6 +7,7 @@ from typing import Any
 
 from . import hub
 from .config import Config, parse_config
+from .fields import Fields
 from .files import CheckpointError, read_json, require_files
 from .tensors import Tensors
 
@@ -17,7 +18,7 @@ class Checkpoint:
     folder: Path
     config: Config
     tensors: Tensors
-    generation: dict[str, Any]  # generation_config.json
+    generation: dict[str, Any]  # generation_config.json, or else config.json
     eos_ids: frozenset[int]  # from both config files; the tokenizer may know another
 
     @property
@@ -42,11 +43,16 @@ def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda con
     except OSError as error:
         raise CheckpointError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
     config = read_config(folder)
-    generation = read_json(folder / "generation_config.json")
-    eos_ids = _eos_ids(read_json(folder / "config.json")) | _eos_ids(generation)
+    raw_config = read_json(folder / "config.json")
+    # Older checkpoints keep these settings in config.json.
+    generation = read_json(folder / "generation_config.json") or raw_config
+    eos_ids = _eos_ids(Fields(raw_config, model)) | _eos_ids(Fields(generation, model))
     return Checkpoint(model, folder, config, Tensors(folder, config), generation, eos_ids)
 
 
-def _eos_ids(settings: dict[str, Any]) -> frozenset[int]:
-    given = settings.get("eos_token_id")
-    return frozenset(token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int))
+def _eos_ids(fields: Fields) -> frozenset[int]:
+    given = fields.raw.get("eos_token_id")
+    tokens = given if isinstance(given, list) else [given]
+    if not all(isinstance(token, int | None) for token in tokens):
+        raise fields.invalid("eos_token_id", "a token id or a list of them")
+    return frozenset(token for token in tokens if token is not None)

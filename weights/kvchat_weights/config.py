@@ -96,13 +96,21 @@ def _supported_family(raw: dict[str, Any], source: str) -> str:
             "Use the original checkpoint, with `quantize='q8'` or `quantize='q4'`.",
         )
     classes = raw.get("architectures")
-    if isinstance(classes, list) and classes and f"{family}forcausallm" not in (str(name).lower() for name in classes):
+    if isinstance(classes, list) and classes and not any(_is_plain_class(name, family, raw) for name in classes):
         raise refusal(f"has the architecture {classes[0]!r}")
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise refusal(f"uses the activation {raw['hidden_act']!r}")
     if raw.get("is_causal") is False:
         raise refusal("attends in both directions")
     return family
+
+
+def _is_plain_class(name: object, family: str, raw: dict[str, Any]) -> bool:
+    """Trainers put their wrapper's name in front, as in FSDPLlamaForCausalLM. A class with its own code is no such."""
+    plain = f"{family}forcausallm"
+    if raw.get("auto_map"):
+        return str(name).lower() == plain
+    return str(name).lower().endswith(plain)
 
 
 def _rotates(fields: Fields, family: str, layers: int) -> tuple[bool, ...]:

@@ -1,7 +1,9 @@
 """The files of a checkpoint, and what can be wrong with them."""
 
 import json
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -35,6 +37,16 @@ def require_content(path: Path) -> Path:
     if head.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")
     return path
+
+
+@contextmanager
+def utf8_name(path: Path) -> Iterator[str]:
+    """Another name for the file, if its own has bytes that safetensors and torch refuse."""
+    if str(path) == os.fsencode(path).decode(errors="replace"):
+        yield str(path)
+        return
+    with path.open("rb") as file:
+        yield f"/dev/fd/{file.fileno()}"
 
 
 def damaged(path: Path, problem: object) -> CheckpointError:

@@ -4,14 +4,13 @@ import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from .config import Config
-from .files import CheckpointError, damaged, require_content, shard_names, weight_map
+from .files import CheckpointError, damaged, require_content, shard_names, utf8_name, weight_map
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +53,7 @@ def parameter_count(config: Config) -> int:
 @contextmanager
 def _opened(path: Path, framework: str) -> Iterator[Any]:
     try:
-        with safe_open(path, framework) as file:
+        with utf8_name(path) as name, safe_open(name, framework) as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise damaged(path, error) from error
@@ -70,8 +69,8 @@ class Tensors:
             path = require_content(folder / shard)
             with _opened(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
-                    # Old checkpoints store the frequencies that the config implies.
-                    if index.get(name, shard) == shard and not name.endswith("rotary_emb.inv_freq"):
+                    # Old checkpoints store the frequencies, sines and cosines that the config implies.
+                    if index.get(name, shard) == shard and ".rotary_emb." not in name:
                         self._admit(path, name, file.get_slice(name), shapes.get(name))
         if config.tied:
             for name, twin in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
@@ -83,6 +82,8 @@ class Tensors:
                 "Check that config.json belongs to these weights."
             )
         self._may_be_tied = config.tied
+        self.files = sorted({path.resolve() for path, _ in self._stored.values()})
+        self.stamp = self.current_stamp()  # of the files that were opened
 
     def _admit(self, path: Path, name: str, header: Any, expected: tuple[int, ...] | None) -> None:
         shape = tuple(header.get_shape())
@@ -118,9 +119,10 @@ class Tensors:
             return True
         return self._may_be_tied and self.read(HEAD, rows).float().equal(self.read(EMBEDDING, rows).float())
 
-    @cached_property
-    def identity(self) -> str:
-        """Changes whenever a file of weights does, without reading it."""
-        files = sorted({path.resolve() for path, _ in self._stored.values()})
-        stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+    def current_stamp(self) -> str:
+        """Changes whenever a file of weights does, without reading it; but also with its mode or owner."""
+        stamps = []
+        for path in self.files:
+            stat = path.stat()
+            stamps.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]

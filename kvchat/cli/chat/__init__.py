@@ -1,13 +1,13 @@
 """`kvchat chat`: its flags. All that is slow to import waits until it runs."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from kvchat import UsageError
 from kvchat.cli.flags import (
+    Command,
     DraftFlag,
     JsonFlag,
     ModelFlags,
@@ -23,7 +23,7 @@ from kvchat.cli.output import notice
 LATEST = "\0"  # which no real argument can be
 
 
-class ChatCommand(TyperCommand):
+class ChatCommand(Command):
     """Typer has no flag whose value is optional, so a bare --resume is given one."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -66,6 +66,7 @@ def chat(
     from .loading import Loading
     from .loop import run_chat
     from .record import Record
+    from .remembered import recall, settings_of
     from .session import Session
 
     options = reply.options()
@@ -75,15 +76,18 @@ def chat(
     with Record(autosave=not no_save) as record:
         if resume is not None:
             record.open(latest_name() if resume == LATEST else resume)
-            source = invocation.get_parameter_source("model")
-            if source and source.name == "DEFAULT":
-                model = replace(model, model=record.transcript.model)
+            model, strategy = recall(record.transcript, model, strategy, partial(_is_given, invocation))
         loading = Loading(model.model, model.loader(strategy, sequences=1, draft=draft))
         if save is not None:
             record.rename(save)
-        session = Session(loading, record, options, choose_display(as_json, plain))
+        session = Session(loading, record, options, settings_of(model, strategy), choose_display(as_json, plain))
         if system is not None:
             if record.transcript.messages and system != record.transcript.system:
                 notice("--system replaces the saved system prompt.")
             record.transcript.system = system
         run_chat(session, under_torchrun=bool(model.parallel))
+
+
+def _is_given(invocation: typer.Context, parameter: str) -> bool:
+    source = invocation.get_parameter_source(parameter)
+    return source is not None and source.name != "DEFAULT"

@@ -74,7 +74,7 @@ def recap(session: Session) -> None:
     transcript = session.transcript
     if transcript.messages:
         question, reply = (message["content"] for message in transcript.messages[-2:])
-        changed = f", with {settings.describe(transcript.settings)}" if transcript.settings else ""
+        changed = f", with {settings.describe(session.settings)}" if session.settings else ""
         if transcript.system is not None:
             aside(f"System prompt: {excerpt(transcript.system, width() - 16)}")
         aside(f"Going on after turn {transcript.turns}{changed}:")
@@ -127,7 +127,10 @@ def _retry(session: Session) -> None:
 @command("/undo")
 def _undo(session: Session) -> None:
     """Take back the last message and its reply."""
-    aside(f"Took back: {excerpt(session.undo(), width() - 12)}")
+    question, attached = session.undo()
+    aside(f"Took back: {excerpt(question, width() - 12)}")
+    if attached:
+        notice(f"No longer attached: {', '.join(attached)}. /file attaches a file again.")
 
 
 @command("/continue")
@@ -141,11 +144,11 @@ def _continue(session: Session) -> None:
 @command("/file PATH")
 def _file(session: Session, text: str) -> None:
     """Attach a text file to the next message."""
-    path = files.typed_path(text)
-    quoted = files.quoted(path)
-    tokens = files.require_room(session.engine, path, [*session.attachments.values(), quoted])
-    session.attachments[str(path)] = quoted
-    aside(f"{path.name} goes with your next message, which makes {tokens:,} tokens so far.")
+    label, quoted = files.attachment(text)
+    attachments = session.attachments | {label: quoted}
+    tokens = files.require_room(session.engine, label, list(attachments.values()))
+    session.attachments = attachments
+    aside(f"{label} goes with your next message, which makes {tokens:,} tokens so far.")
 
 
 @command("/save [NAME]")
@@ -170,7 +173,7 @@ def _load(session: Session, name: str) -> None:
 def _export(session: Session, text: str) -> None:
     """Write the conversation as Markdown, or as .json."""
     session.transcript.require_turn("export")
-    path = files.typed_path(text) if text else files.unused_path(session.record.name or "chat")
+    path = files.expanded(files.unquoted(text)) if text else files.unused_path(session.record.name or "chat")
     files.export(session.transcript, path)
     aside(f"Wrote {path}.")
 

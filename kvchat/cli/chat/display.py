@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kvchat.cli.output import aside, can_redraw, report_limit, write, write_completion, write_line
 from kvchat.cli.progress import with_prefill_progress
+from kvchat.core.tags import REASONING_TAGS
 
 if TYPE_CHECKING:
     from kvchat import Completion, Engine, Stream
@@ -21,7 +22,7 @@ class Display:
         if self.markdown:
             from .screen import show_markdown
 
-            show_markdown(pieces, before=assistant_prefix or _opened_reasoning(stream, engine))
+            show_markdown(pieces, before=_opened_reasoning(stream, engine, assistant_prefix) + assistant_prefix)
             return
         for text in pieces:
             if not self.as_json:
@@ -40,10 +41,12 @@ class Display:
             aside(status_line(completion, engine.strategy.context))
 
 
-def _opened_reasoning(stream: "Stream", engine: "Engine") -> str:
+def _opened_reasoning(stream: "Stream", engine: "Engine", assistant_prefix: str) -> str:
     """Some templates open the reasoning block themselves."""
-    ending = engine.decode(stream.prompt_ids[-16:])
-    return "<think>\n" if ending.rstrip().endswith("<think>") else ""
+    prompt = engine.decode(stream.prompt_ids)
+    if assistant_prefix.strip():
+        prompt = prompt.rpartition(assistant_prefix.strip())[0]
+    return next((f"{tag}\n" for tag in REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
 
 
 def choose_display(as_json: bool, plain: bool) -> Display:

@@ -80,6 +80,11 @@ class Editor:
         def _(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
 
+        @keys.add("<sigint>")
+        def _(event: KeyPressEvent) -> None:
+            if event.app.is_running and not event.app.is_done:  # prompt_toolkit's own fails just after Enter
+                event.app.exit(exception=KeyboardInterrupt, style="class:aborting")
+
         self._input = create_input()
         self._output = create_output(always_prefer_tty=True)
         if isinstance(self._output, Vt100_Output):

@@ -3,45 +3,52 @@
 import itertools
 import json
 import os
-import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat import CacheFullError, Transcript, UsageError
-from kvchat.cli.inputs import read_text
+from kvchat.cli.inputs import label_of, read_text
 from kvchat.cli.output import inert
+from kvchat.core.attachments import quoted
+from kvchat.system.storage import write_new
 
 if TYPE_CHECKING:
     from kvchat import Engine
 
 
-def typed_path(text: str) -> Path:
+def unquoted(text: str) -> str:
     """A file that is dragged into a terminal arrives quoted as for a shell."""
     if text.startswith(("'", '"')) or "\\ " in text:
         with suppress(ValueError):
             (text,) = shlex.split(text)
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
+    return text
 
 
-def quoted(path: Path) -> str:
-    text = read_text(path)
+def expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
+def attachment(typed: str) -> tuple[str, str]:
+    """Its label, which is the path as it was typed, and how it stands in the message."""
+    path = unquoted(typed)
+    label = label_of(Path(path))
+    text = read_text(expanded(path))
     if not text.strip():
-        raise UsageError(f"{path} is empty. Give a file with some text.")
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{path.name}:\n{fence}\n{text}\n{fence}"
+        raise UsageError(f"{label} is empty. Give a file with some text.")
+    return label, quoted(label, text)
 
 
-def require_room(engine: "Engine", path: Path, attachments: list[str]) -> int:
+def require_room(engine: "Engine", label: str, attachments: list[str]) -> int:
     """Returns the tokens of a message with only these."""
     try:
         ids = engine.encode("\n\n".join(attachments))
     except CacheFullError as error:
-        raise CacheFullError(f"{path.name} is not attached. {error}") from error
+        raise CacheFullError(f"{label} is not attached. {error}") from error
     if len(ids) >= engine.strategy.context:
         raise CacheFullError(
-            f"{path.name} is not attached. The message would have {len(ids)} tokens, and the context of "
+            f"{label} is not attached. The message would have {len(ids)} tokens, and the context of "
             f"{engine.strategy.context} must hold a reply too. Shorten it, or raise --context."
         )
     return len(ids)
@@ -62,8 +69,7 @@ def export(transcript: Transcript, path: Path) -> None:
             "\n\n".join(f"## {each['role'].title()}\n\n{each['content']}" for each in messages), terminal=False
         )
     try:
-        with path.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text + "\n")
+        write_new(path, f"{text}\n".encode(errors="backslashreplace"))
     except FileExistsError:
         raise UsageError(f"{path} exists, and was left as it is. Name another file.") from None
     except OSError as error:

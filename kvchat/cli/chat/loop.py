@@ -3,9 +3,8 @@
 import shlex
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import typer
@@ -13,6 +12,7 @@ import typer
 from kvchat import KvchatError, ModelError, UsageError
 from kvchat.cli.inputs import as_text, read_lines
 from kvchat.cli.output import aside, explained, is_dumb, notice
+from kvchat.system.interrupts import interrupts
 
 from .commands import EndOfChat, recap, run_line
 from .keyboard import kept_through_suspension, keys_held_back, read_plainly
@@ -20,19 +20,26 @@ from .session import Session
 
 
 def run_chat(session: Session, under_torchrun: bool) -> None:
-    interactive = bool(sys.stdin and sys.stdin.isatty())
-    try:
-        status = _run_typed(session, under_torchrun) if interactive else _run_piped(session)
-    finally:
-        session.leave()
+    interactive = sys.stdin.isatty()
+    status = 0
+    # torchrun passes Ctrl-C on to all ranks, and kills any that go on.
+    with interrupts.ending_gently(on_ctrl_c=under_torchrun):
+        try:
+            if interactive:
+                _run_typed(session, under_torchrun)
+            else:
+                status = _run_piped(session)
+        except KeyboardInterrupt:
+            status = 128 + signal.SIGINT
+        finally:
+            interrupts.forbid()
+            session.leave()
     record = session.record
-    # Only a script that named its conversation counts on finding it.
-    if not interactive and record.autosave and record.behind and record.claim and not record.claim.named_by_date:
-        status = 1
-    with suppress(OSError):  # the terminal may have gone
-        if interactive and record.autosave and not record.behind and (name := record.name):
-            aside(f"Saved. To go on: kvchat chat --resume {shlex.quote(name)}")
-    raise typer.Exit(status)
+    if interactive and record.autosave and not record.behind and record.name:
+        aside(f"Saved. To go on: kvchat chat --resume {shlex.quote(record.name)}")
+    if interrupts.ending:
+        status = 128 + interrupts.ending[0]
+    raise typer.Exit(1 if session.has_lost_turns else status)
 
 
 def _run_piped(session: Session) -> int:
@@ -51,7 +58,7 @@ def _run_piped(session: Session) -> int:
     return status
 
 
-def _run_typed(session: Session, under_torchrun: bool) -> int:
+def _run_typed(session: Session, under_torchrun: bool) -> None:
     loading = session.loading
     # A download has progress bars of its own, and a rank's GPU is a setting of the thread that loads.
     if under_torchrun or not loading.on_disk:
@@ -59,28 +66,26 @@ def _run_typed(session: Session, under_torchrun: bool) -> int:
     aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
     recap(session)
     notice("")
-    # torchrun passes Ctrl-C on to all ranks, and kills any that go on.
-    ending = ["SIGTERM", "SIGHUP", *(["SIGINT"] if under_torchrun else [])]
-    leaving = threading.Event()
-    with _ending_on(ending, leaving) as received, _prompt(session, catches_sigint=not under_torchrun) as read:
+    with _prompt(session, catches_sigint=not under_torchrun) as read:
         try:
-            _answer_lines(session, read, received, under_torchrun)
+            _answer_lines(session, read, under_torchrun)
         finally:
-            leaving.set()
-    return 128 + received[0] if received else 0
+            interrupts.forbid()  # the terminal is being restored
 
 
-def _answer_lines(session: Session, read: Callable[[], str], received: list[int], under_torchrun: bool) -> None:
-    while not received:
+def _answer_lines(session: Session, read: Callable[[], str], under_torchrun: bool) -> None:
+    while not interrupts.ending:
         try:
-            if (line := read()).strip():
+            line = read()
+            interrupts.allow()
+            if line.strip() and not interrupts.ending:
                 _run_and_report(session, line, under_torchrun)
         except (EOFError, EndOfChat):
             break
         except KeyboardInterrupt:
             pass
         except OSError:
-            if not received:  # else the terminal has gone
+            if not interrupts.ending:  # else the terminal has gone
                 raise
         if session.loading.failed:
             session.loading.wait()
@@ -116,23 +121,3 @@ def _prompt(session: Session, catches_sigint: bool) -> Iterator[Callable[[], str
     finally:
         with suppress(OSError):
             editor.close()
-
-
-@contextmanager
-def _ending_on(names: list[str], leaving: threading.Event) -> Iterator[list[int]]:
-    """A closed window or `kill` stops the reply as Ctrl-C does, which leaves the cache fit to be saved."""
-    received: list[int] = []
-
-    def interrupt(number: int, frame: object) -> None:
-        received.append(number)
-        if leaving.is_set():  # the terminal is being restored
-            return
-        if number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if len(received) == 1:
-            signal.raise_signal(signal.SIGINT)
-
-    with ExitStack() as stack:
-        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
-            stack.callback(signal.signal, number, signal.signal(number, interrupt))
-        yield received

@@ -12,15 +12,16 @@ from rich.console import Console
 from rich.text import Text
 
 from kvchat.cli.output import inert
+from kvchat.core.tags import REASONING_TAGS
 
+from .cells import cells, wrapped
 from .styling import Highlighter, inline, table_rows
 
 _FENCE = re.compile(r"(?P<indent> *(?:[-*+] +|\d{1,9}[.)] +)?)(?P<marker>`{3,}(?=[^`]*$)|~{3,}) *(?P<language>.*)")
 _RULE = re.compile(r" *([-*_])( *\1){2,} *")
 _LINE = re.compile(r"(?P<quotes>(?:> |>$)*)(?P<indent> *)(?:(?P<heading>#{1,6}) +|(?P<bullet>[-*+]|\d{1,9}[.)]) +)?")
-_BREAK = re.compile(r"(?= |</think>)")
-_THINK = "<think>"
-_THOUGHT = "</think>"
+_BREAK = re.compile(f"(?= |{'|'.join(map(re.escape, REASONING_TAGS.values()))})")
+_LONGEST_TAG = max(map(len, REASONING_TAGS.values()))
 _ROWS_A_PIECE = 4
 _MAX_TABLE_ROWS = 50
 _LONGEST_TABLE_ROW = 2000
@@ -35,6 +36,11 @@ class _Line(NamedTuple):
     last_row: Text  # to which the next piece may add
 
 
+def _closing_tag_for(line: str) -> str:
+    """Empty unless the line opens a block of reasoning."""
+    return next((closing for opening, closing in REASONING_TAGS.items() if line.lstrip().startswith(opening)), "")
+
+
 class MarkdownStream:
     """Its fields are replaced and never changed, so that a shallow copy can look ahead."""
 
@@ -46,7 +52,7 @@ class MarkdownStream:
         self._fence = ""
         self._code = Highlighter("")
         self._table: tuple[str, ...] = ()
-        self._reasoning = False
+        self._closing_tag = ""  # of the reasoning, while that goes on
 
     def fit_width(self) -> None:
         self._width = max(self._terminal.width - 1, 4)
@@ -77,7 +83,7 @@ class MarkdownStream:
         rows += copy.copy(self).finish(with_table=False)
         fitted = []
         for row in rows:
-            if row.cell_len > self._width or "\t" in row:
+            if cells(row) > self._width or "\t" in row:
                 fitted += self._wrapped(row, self._width)
             else:
                 fitted.append(row)
@@ -92,14 +98,14 @@ class MarkdownStream:
         """Where the open line's next piece ends; 0 while it is short. How the text arrived makes no difference."""
         source = self._source
         longest = _LONGEST_TABLE_ROW if self._starts_table_row(source) else _ROWS_A_PIECE * self._width
-        if len(source) <= longest + len(_THOUGHT):
+        if len(source) <= longest + _LONGEST_TAG:
             return 0
-        breaks = [found.start() for found in _BREAK.finditer(source, longest // 4, longest + len(_THOUGHT))][::-1]
+        breaks = [found.start() for found in _BREAK.finditer(source, longest // 4, longest + _LONGEST_TAG)][::-1]
         outside_spans = (at for at in breaks if not any(source.count(mark, 0, at) % 2 for mark in ("`", "**", "*")))
         return next(outside_spans, breaks[0] if breaks else longest)
 
     def _starts_table_row(self, source: str) -> bool:
-        return source.lstrip().startswith("|") and not (self._line or self._fence or self._reasoning)
+        return source.lstrip().startswith("|") and not (self._line or self._fence or self._closing_tag)
 
     def _take(self, length: int, ends: bool) -> list[Text]:
         piece = self._source[:length]
@@ -112,7 +118,9 @@ class MarkdownStream:
             self._table += (piece,)
             return self._end_table() if len(self._table) == _MAX_TABLE_ROWS else []
         rows = self._end_table()
-        if self._reasoning or (piece.lstrip().startswith(_THINK) and not self._line and not self._fence):
+        if not (self._closing_tag or self._line or self._fence):
+            self._closing_tag = _closing_tag_for(piece)
+        if self._closing_tag:
             return rows + self._reasoning_rows(piece, ends)
         if ends and not self._line and (fence := _FENCE.fullmatch(piece)) and (edge := self._cross_fence(fence)):
             return rows + self._wrapped(edge, self._width)
@@ -125,8 +133,9 @@ class MarkdownStream:
         return rows + self._flow(inline(piece, colours=not self._terminal.no_color), ends)
 
     def _reasoning_rows(self, piece: str, ends: bool) -> list[Text]:
-        thought, closing, answer = piece.partition(_THOUGHT)
-        self._reasoning = not closing
+        thought, closing, answer = piece.partition(self._closing_tag)
+        if closing:
+            self._closing_tag = ""
         self._line = self._line or _Line(Text(), Text(), "dim", Text())
         rows = self._flow(Text(thought + closing), ends or bool(closing))
         return rows + self._rows(answer.lstrip(), ends) if answer.strip() else rows
@@ -174,7 +183,7 @@ class MarkdownStream:
         return [(line.later_margin if index else line.margin) + row for index, row in enumerate(rows)]
 
     def _wrapped(self, text: Text, width: int) -> list[Text]:
-        return list(text.wrap(self._terminal, width, overflow="fold"))
+        return wrapped(text, self._terminal, width)
 
     def _end_table(self) -> list[Text]:
         lines = self._table

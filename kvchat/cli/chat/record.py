@@ -1,6 +1,7 @@
 """One chat's transcript, and where it is being saved."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -43,25 +44,41 @@ class Record:
         self.behind = False
 
     def rename(self, name: str) -> None:
-        """An earlier name keeps its copy, unless it was only the date."""
-        if (old := self.claim) and old.name == name:
+        """An earlier name keeps its copy, unless kvchat chose it."""
+        transcript = self.transcript
+        old = self.claim
+        drops_old = transcript.has_automatic_name
+        if old and old.name == name:
+            transcript.has_automatic_name = False
             return
         new = Claim.new(name)
-        if self.transcript.messages:
-            new.write(self.transcript)
-            self.behind = False
-        if old and old.named_by_date:
+        try:
+            if transcript.messages:
+                new.write(replace(transcript, has_automatic_name=False))
+                self.behind = False
+        except KvchatError:
+            new.release()
+            raise
+        transcript.has_automatic_name = False
+        self.claim = new
+        if old and drops_old:
             with suppress(OSError):  # it may have none
                 self.saved_cache = old.cache_path.rename(new.cache_path)
             old.delete()
-        self._release()
-        self.claim = new
+        if old:
+            old.release()
 
     def save(self) -> str:
-        self.claim = self.claim or Claim.like(None)
+        if self.claim is None:
+            self.claim = Claim.like(None)
+            self.transcript.has_automatic_name = True
         self.claim.write(self.transcript)
         self.behind = False
         return self.claim.name
+
+    @property
+    def is_named_by_user(self) -> bool:
+        return self.claim is not None and not self.transcript.has_automatic_name
 
     @property
     def name(self) -> str | None:

@@ -59,7 +59,7 @@ def comparison(session: Session) -> None:
     messages = transcript.require_turn("compare")
     engine = session.engine
 
-    from kvchat.cli.tables import report
+    from kvchat.cli.tables import Subject, report
     from kvchat.diagnostics.compare import Contender
     from kvchat.diagnostics.workloads import last_turn
 
@@ -73,4 +73,5 @@ def comparison(session: Session) -> None:
     with session.conversation.cached() as sequence:
         for contender in contenders:
             contender.start_from(live, sequence, workload)
-    notice(report(run_with_progress(contenders, [workload], repeats=1), [workload]))
+    results = run_with_progress(contenders, [workload], repeats=1)
+    notice(report(results, [workload], Subject.of(session.loading.model, live)))

@@ -14,12 +14,15 @@ from rich.text import Text
 from kvchat.cli.output import console, write_unchecked
 from kvchat.system.interrupts import uninterrupted
 
+from .cells import cells
 from .keyboard import resumed
 from .markdown import MarkdownStream
 
 FRAME_S = 1 / 20
 _CLEAR_ROW = "\x1b[K"
 _CLEAR_BELOW = "\x1b[J"
+_STOP_WRAPPING = "\x1b[?7l"
+_WRAP = "\x1b[?7h"
 
 
 class Screen:
@@ -37,7 +40,8 @@ class Screen:
         self._width = self._terminal.width
         # A row that scrolled off the top could not be redrawn.
         fitting = unfinished[-max(self._terminal.height - 1, 1) :]
-        rows = [self._encoded(row) for row in (*finished, *(fitting or [Text()]))]
+        rows = [self._encoded(row) for row in finished]
+        rows += [self._on_one_row(row) for row in fitting or [Text()]]
         old = self._drawn
         self._drawn = rows[len(finished) :]
         kept = 0
@@ -46,6 +50,12 @@ class Screen:
         up = len(old) - 1 - kept
         write_unchecked("\r" + (f"\x1b[{up}A" if up > 0 else "") + "\n".join(rows[kept:]) + _CLEAR_BELOW)
 
+    def _on_one_row(self, row: Text) -> str:
+        """Terminals differ on widths beyond ASCII. If a row that is to be redrawn wrapped, it would show twice."""
+        if row.plain.isascii():
+            return self._encoded(row)
+        return _STOP_WRAPPING + self._encoded(row) + _WRAP
+
     def _encoded(self, row: Text) -> str:
         with self._terminal.capture() as capture:
             self._terminal.print(
@@ -53,7 +63,7 @@ class Screen:
                 crop=False,
             )
         # From the last column, clearing would take a character with it; and a tab writes over nothing.
-        clears_first = row.cell_len >= self._width or "\t" in row
+        clears_first = cells(row) >= self._width or "\t" in row
         return _CLEAR_BELOW + capture.get() if clears_first else capture.get() + _CLEAR_ROW
 
 

@@ -1,8 +1,7 @@
 """A running chat: a conversation, with its display and its files."""
 
 import gc
-from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvchat import Options, Transcript, UsageError
@@ -14,6 +13,7 @@ from kvchat.system.storage import size_of
 from .display import Display
 from .loading import Loading
 from .record import Record
+from .remembered import as_flags
 
 if TYPE_CHECKING:
     from kvchat import Completion, Conversation, Engine, Stream
@@ -22,12 +22,17 @@ if TYPE_CHECKING:
 class Session:
     """Only what uses `engine` waits for the model."""
 
-    def __init__(self, loading: Loading, record: Record, options: Options, display: Display) -> None:
+    def __init__(
+        self, loading: Loading, record: Record, options: Options, model_settings: dict[str, Any], display: Display
+    ) -> None:
         saved_caches.budget()  # refuses a bad one now, not at exit
         self.loading = loading
         self.record = record
         self.display = display
-        self._flags = options
+        self.model_settings = model_settings
+        self.has_lost_turns = False  # of a conversation that the user named
+        self._flags = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
+        self._overrides = dict(self._flags)  # they hold for this run, or until /set changes one
         self._conversation: Conversation | None = None
         self._adopt_transcript()
         loading.prepare = self._open_conversation
@@ -46,21 +51,22 @@ class Session:
         if transcript.model not in ("", self.loading.model):
             notice(f"This conversation was held with {transcript.model}; {self.loading.model} takes over.")
         transcript.model = transcript.model or self.loading.model
-        for option in fields(Options):  # a flag overrules what was saved
-            if getattr(self._flags, option.name) != option.default:
-                transcript.settings.pop(option.name, None)
         self._conversation = None
         self._cache_is_new = False
         self.last: Completion | None = None
-        self.attachments: dict[str, str] = {}  # name -> how it is quoted in the next message
+        self.attachments: dict[str, str] = {}  # label -> how it is quoted in the next message
 
     @property
     def transcript(self) -> Transcript:
         return self.record.transcript
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return self.transcript.settings | self._overrides
+
+    @property
     def options(self) -> Options:
-        return replace(self._flags, **self.transcript.settings)
+        return Options(**self.settings)
 
     @property
     def engine(self) -> "Engine":
@@ -83,6 +89,7 @@ class Session:
     def send(self, text: str) -> None:
         before = len(self.transcript.messages)
         content = "\n\n".join([*self.attachments.values(), text])
+        self.transcript.files += [label for label in self.attachments if label not in self.transcript.files]
         try:
             self._show(self.conversation.stream(content, self.options))
         except UsageError as error:
@@ -108,12 +115,15 @@ class Session:
         text_so_far = reply["content"].rstrip("\ufffd")
         self._show(self.conversation.stream_continuation(self.options), text_so_far)
 
-    def undo(self) -> str:
-        """Returns the question that was taken back."""
+    def undo(self) -> tuple[str, list[str]]:
+        """Returns what was typed of the question that was taken back, and its files."""
+        files = self.transcript.files_in(self.transcript.require_turn("undo")[-2:])
         with uninterrupted():
             question = self.transcript.undo()
             self.record.changed()
-        return question
+        if files:
+            question = question.rpartition("```\n\n")[2]
+        return question, files
 
     def _show(self, stream: "Stream", assistant_prefix: str = "") -> None:
         self._cache_is_new = True
@@ -124,6 +134,7 @@ class Session:
             if not stream.error:
                 with uninterrupted():  # what marks a turn as finished comes after it is saved
                     self.last = stream.completion
+                    self.transcript.model_settings = dict(self.model_settings)
                     self.record.changed()
                 sees_older_turns = len(self.transcript.messages) - self.transcript.hidden > 2
                 self.display.finish(self.last, self.engine, sees_older_turns)
@@ -136,12 +147,16 @@ class Session:
         except UsageError as error:
             raise UsageError(explained(error, prefix="")) from error
         self.transcript.settings[name] = value
+        self._overrides.pop(name, None)
         self.record.changed()
 
     def switch_strategy(self, strategy: str) -> tuple[int, int]:
         """Returns how many tokens were cached, and how many came along."""
         held = self.cached_tokens
         self.engine.switch_strategy(strategy)
+        self.model_settings["strategy"] = strategy
+        self.transcript.model_settings["strategy"] = strategy
+        self.record.changed()
         gc.collect()  # the old cache may be in a cycle, and is large
         return held, self.cached_tokens
 
@@ -160,18 +175,24 @@ class Session:
         self.leave()
         self.record.open(name)
         self._adopt_transcript()
+        self._overrides = dict(self._flags)
+        stored = self.transcript.model_settings
+        others = {setting: value for setting, value in stored.items() if value != self.model_settings.get(setting)}
+        if others:
+            notice(f"This conversation was held with {as_flags(others)}, which only --resume brings back.")
 
     def leave(self) -> None:
         """Saves what is still to be saved of this conversation."""
         record = self.record
         if record.behind:
             record.changed()
+        if record.behind and (record.autosave or record.name):
+            notice("The last changes to that conversation are not saved.")
+        if record.behind and record.autosave and record.is_named_by_user:
+            self.has_lost_turns = True
+        if self.attachments:
+            notice(f"Never sent, since no message followed: {', '.join(self.attachments)}.")
         self._save_cache()
-        with suppress(OSError):  # the terminal may have gone
-            if record.behind and (record.autosave or record.name):
-                notice("The last changes to that conversation are not saved.")
-            if self.attachments:
-                notice(f"Never sent, since no message followed: {', '.join(self.attachments)}.")
 
     def _save_cache(self) -> None:
         record = self.record

@@ -7,11 +7,12 @@ from typing import Any
 
 from kvchat import Options, UsageError
 from kvchat.core.errors import suggestion
+from kvchat.core.strict_json import parse_json
 
 
 def _stops(text: str) -> list[str]:
     """One text as it is, or JSON for several, or for one with a newline."""
-    value = json.loads(text) if text.startswith(('["', '"')) else text
+    value = parse_json(text) if text.startswith(('["', '"')) else text
     return value if isinstance(value, list) else [value]
 
 

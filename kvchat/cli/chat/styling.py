@@ -22,13 +22,19 @@ _LONGEST_OPEN_CODE = 3000
 _DELIMITER_CELL = re.compile(r":?-+:?")
 # Only stars that plainly stand around words are emphasis. Markdown would also take those of a*b*c, *.c and int *p.
 _STAR = "\x01"  # hides one from the parser; the source has no control characters
+# Markdown takes no stars between punctuation and a letter, which is common in scripts without spaces. This pads them.
+_PAD = "\x02"
+_WIDE_MARKS = "\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f\u201c\u201d"
 _STRONG = re.compile(rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR * 2}(?![\s/]).+?(?<![\s/]){_STAR * 2}(?!{_STAR})")
-_SLANTED = re.compile(rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR}[\"(]?\w(?:[^{_STAR}]*\w)?[.!?:\")]*{_STAR}(?![\w/{_STAR}])")
+_SLANTED = re.compile(
+    rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR}[\"({_WIDE_MARKS}]?\w(?:[^{_STAR}]*\w)?[.!?:\"){_WIDE_MARKS}]*{_STAR}"
+    rf"(?![A-Za-z0-9_/{_STAR}])"
+)
 _CELL = re.compile(r"\|((?:`[^`]*`|\\\||[^|])*)")
 
 
 def _shown_stars(found: re.Match[str], count: int) -> str:
-    return "*" * count + found[0][count:-count] + "*" * count
+    return "*" * count + _PAD + found[0][count:-count] + _PAD + "*" * count
 
 
 def inline(source: str, colours: bool) -> Text:
@@ -48,7 +54,7 @@ def inline(source: str, colours: bool) -> Text:
             shown, style = (shown, "cyan") if colours else (token.markup + shown + token.markup, "")
         elif token.type == "text_special" and shown not in "`|":  # C:\_old and \(x\) need their backslashes
             shown = token.markup
-        text.append(shown.replace(_STAR, "*"), " ".join([*styles, style]).strip())
+        text.append(shown.replace(_STAR, "*").replace(_PAD, ""), " ".join([*styles, style]).strip())
     return text
 
 

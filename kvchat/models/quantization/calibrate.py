@@ -30,7 +30,7 @@ Observer = Callable[[list[str], Tensor], None]
 
 def calibration_tokens(checkpoint: Checkpoint) -> list[int]:
     text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
-    tokens = load_tokenizer(checkpoint.folder, checkpoint.config.family).encode_raw(text)
+    tokens = load_tokenizer(checkpoint.folder).encode_raw(text)
     known = [token for token in tokens if token < checkpoint.config.vocab_size]
     return known[: min(MAX_TOKENS, checkpoint.config.max_context)] or [0]
 

@@ -9,19 +9,20 @@ from pathlib import Path
 
 from kvchat.core.formats import QUANTIZATION_VERSION, Format
 from kvchat.core.packed import Packed
+from kvchat.models.identity import identify
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import cache_folder, size_of
+from kvchat.system.storage import CACHE_ENTRIES, cache_folder, remove_drafts, size_of
 from kvchat.system.tensor_file import read_tensors, write_mappable
 from kvchat_weights import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_FOLDER_NAME = re.compile(r".*-[0-9a-f]{16}-v(\d+)")
-
 
 class WeightStore:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._identity = checkpoint.tensors.identity
+        identity = identify(checkpoint.tensors)
+        self._identity = identity.name
+        self._replaced = identity.replaced[:16]
         model = re.sub(r"[^\w.-]", "", checkpoint.short_name)
         self.folder = cache_folder("weights") / f"{model}-{self._identity[:16]}-v{QUANTIZATION_VERSION}"
         self._writable = True
@@ -83,16 +84,14 @@ class WeightStore:
             yield
 
     def remove_outdated(self) -> None:
-        """Earlier versions' weights, of any model, and what a killed process left half written. Needs the lock."""
+        """Earlier versions' weights of any model, those that these replace, and half-written ones. Needs the lock."""
         freed = 0
         for folder in self.folder.parent.glob("*"):
-            match = _FOLDER_NAME.fullmatch(folder.name)
-            if match and int(match[1]) < QUANTIZATION_VERSION:
+            match = CACHE_ENTRIES["weights"].fullmatch(folder.name)
+            if match and (int(match["version"]) < QUANTIZATION_VERSION or match["identity"] == self._replaced):
                 before = size_of(folder)
                 shutil.rmtree(folder, ignore_errors=True)
                 freed += before - size_of(folder)
         if freed:
-            log.warning("Deleted %s of weights that an earlier kvchat had quantised.", format_bytes(freed))
-        for leftover in self.folder.glob(".*.tmp"):
-            with suppress(OSError):
-                leftover.unlink()
+            log.warning("Deleted %s of quantised weights, from an earlier kvchat or checkpoint.", format_bytes(freed))
+        remove_drafts(self.folder)

@@ -80,7 +80,7 @@ def test_a_file_goes_with_one_message_and_a_large_one_cannot_jam_the_chat(chat, 
         (tmp_path / name).write_text(text)
     attach = {name: f"/file {tmp_path}/{name}" for name in ("a.md", "big", "half", "binary")}
     outcome = chat(attach["big"], attach["binary"], attach["a.md"], "one", "two", attach["half"], "q" * 600, "three")
-    assert saved()[::2] == ["a.md:\n````\n```\ncode\n```\n````\n\none", "two", "three"]
+    assert saved()[::2] == [f"{tmp_path}/a.md:\n````\n```\ncode\n```\n````\n\none", "two", "three"]
     assert all(words in outcome.err for words in ("big is not attached", "binary data", "No longer attached"))
 
 
@@ -123,3 +123,32 @@ def test_the_shell_completes_commands_flags_and_saved_names(chat, monkeypatch):
 
 def test_version_and_help(cli):
     assert cli("--version").out.startswith("kvchat 0.") and "kvchat chat --resume trip" in cli("chat", "--help").out
+
+
+def test_a_file_stays_in_view_while_it_fits_and_is_named_when_it_leaves(cli, parrot, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "report.txt").write_text("q" * 800)
+    lines = ["/file report.txt", "one", "two", "z" * 150]
+    outcome = cli("chat", "-m", parrot("Yes"), "-c", 1024, "--json", stdin="\n".join(lines))
+    first, second, third = (len(reply["prompt_ids"]) for reply in outcome.objects)
+    assert 800 < first < second and third < 300
+    assert outcome.err.count("no longer sees") == 1 and "nor report.txt" in outcome.err
+
+
+def test_files_are_labelled_by_their_paths_and_an_undo_says_that_they_went(chat, tmp_path, monkeypatch, saved):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "plan.md").write_text(name)
+    chat("/file a/plan.md", "/file b/plan.md", "Which?")
+    assert saved()[0] == "a/plan.md:\n```\na\n```\n\nb/plan.md:\n```\nb\n```\n\nWhich?"
+    said = chat("/undo", flags=["--resume"]).err
+    assert "Took back: Which?" in said and "No longer attached: a/plan.md, b/plan.md" in said
+
+
+def test_an_undo_after_an_overflow_brings_turns_back_even_in_a_later_run(chat):
+    before = chat(*["q" * 60] * 3, "short", flags=["-c", 320, "--no-save"])
+    assert "no longer sees" in chat(*["q" * 60] * 3, "z" * 100, flags=["-c", 320]).err
+    chat("/undo", flags=["--resume"])
+    after = chat("short", flags=["--resume"])
+    assert after.objects[0]["prompt_ids"] == before.objects[-1]["prompt_ids"] and "no longer sees" not in before.err

@@ -1,5 +1,6 @@
 import io
 import re
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,9 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from kvchat.cli.chat import markdown, styling
+from kvchat.core.tags import REASONING_TAGS
+
+HINDI = "भारत की राजधानी दिल्ली है और यहाँ की भाषा हिंदी है। " * 6
 
 
 def render(*chunks, width=40, look_ahead=False):
@@ -56,6 +60,25 @@ def test_emphasis_loses_its_stars(line):
     assert plain(line) == [re.sub("[*`]", "", line)] and render(line)[0].spans
 
 
+@pytest.mark.parametrize(
+    "line", ["**提示：**明天下雨", "他说**“好”**就走了", "*注意：*不要", "**주의:**내일", "**Note:**x"]
+)
+def test_emphasis_may_end_in_punctuation_before_a_letter(line):
+    test_emphasis_loses_its_stars(line)
+
+
+def test_rows_fit_a_terminal_that_gives_each_spacing_vowel_sign_a_cell():
+    rows = plain(HINDI, look_ahead=True)
+    assert " ".join(rows) == HINDI.strip()
+    assert all(sum(unicodedata.category(each) != "Mn" for each in row) < 40 for row in rows)
+
+
+@pytest.mark.parametrize(("opening", "closing"), REASONING_TAGS.items())
+def test_reasoning_is_dim_up_to_its_own_closing_tag(opening, closing):
+    rows = render(f"{opening}hmm\nwell{closing}answer")
+    assert [row.plain for row in rows if not row.spans] == ["answer"] and len(rows) == 3
+
+
 def test_fences_in_lists_pipes_in_code_tabs_and_crlf():
     assert plain("- ```make\r\n\tcc\r\n```\r\n**a**") == ["- ─── make", "\tcc", "───", "a"]
     assert plain("| a | b |\n|-|-|\n| `x|y` | z |")[2] == "x|y   z"
@@ -96,7 +119,9 @@ MARKS = [
     "\x1b",
 ]
 PIECES = st.lists(
-    st.sampled_from([*MARKS, "<think>", "</think>", "word ", "ab " * 30, "界" * 50, "x" * 90]), max_size=30
+    st.sampled_from([*MARKS, "<think>", "</think>", "word ", "ab " * 30, "界" * 50, "x" * 90, HINDI[:70], "[THINK]"])
+    | st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"]), max_size=4),
+    max_size=30,
 )
 
 

@@ -76,7 +76,7 @@ WINDOW = ["-s", "block-mask-sliced:window=9,sinks=2"]
         ([], ["-q", "q8"], "quantisation"),
         ([], ["--kv-dtype", "f16"], "cache type"),
         ([], WINDOW, "mask"),
-        (WINDOW, [], "mask"),
+        (WINDOW, ["-s", "paged"], "mask"),
         (WINDOW, WINDOW, None),
         (["--kv-dtype", "q8"], ["--kv-dtype", "q8", "-s", "static-masked"], None),
         (["-s", "block-mask-sliced:prefix=30"], ["-s", "block-mask-sliced:prefix=30", "--system", "new"], None),

@@ -6,6 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.support import edit_json
+
 SHORT = ["-n", 4, "--ignore-eos", "--seed", 1, "--json"]
 VERSION_1 = {
     "version": 1,
@@ -151,7 +153,7 @@ def test_leaving_never_claims_that_unsaved_turns_are_saved(chat, saved, monkeypa
     outcome = chat("--no-save", stdin="one\n/save kept\ntwo\n/clear")
     assert "are not saved" in outcome.err and "is saved as" not in outcome.err
     failures = [OSError(errno.ENOSPC, "No space left on device")]
-    monkeypatch.setattr(os, "fsync", Mock(side_effect=[*failures, None]))
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=[*failures, None, None]))
     assert "is saved as later" in chat("--save", "later", stdin="one\n/clear").err and saved("later")[0] == "one"
 
 
@@ -203,3 +205,31 @@ def test_a_home_that_cannot_be_written_does_not_stop_the_chat(terminal, home, ed
     screen = terminal("chat", *SHORT)
     assert all("--no-save" in screen.enter(text) for text in ("one", "two"))
     assert screen.leave() == 0 and len(screen.objects) == 2 and screen.text.count("input history") == 1
+
+
+def test_resuming_brings_back_the_model_flags_unless_a_flag_or_variable_overrules(chat, monkeypatch):
+    chat("--save", "x", "-q", "q4", "--kv-dtype", "f32", "-c", 300, stdin="hello\n/strategy paged:page_size=8")
+    bare = chat("--resume", "x", stdin="more\n/stats")
+    assert all(words in bare.err for words in ("q4 weights", "paged:page_size=8, f32", "of 300 tokens"))
+    assert bare.objects[0]["cached_tokens"] > 0
+    assert "held with --strategy paged:page_size=8 --quantize q4" in chat("--no-save", stdin="/load x").err
+    monkeypatch.setenv("KVCHAT_CONTEXT", "400")
+    overruled = chat("--resume", "x", "-q", "none", stdin="/stats").err
+    assert all(words in overruled for words in ("exact weights", "paged:page_size=8, f32", "of 400 tokens"))
+
+
+def test_a_file_can_choose_only_an_installed_strategy(chat, folder):
+    chat("--save", "x")
+    edit_json(folder / "x.json", model_settings={"strategy": "antigravity:Fly"})
+    outcome = chat("--resume", "x")
+    assert outcome.objects[0]["strategy"] == "paged" and "not installed" in outcome.err
+
+
+def test_a_reply_flag_holds_for_one_run_or_until_set_changes_it(cli):
+    def lengths(*flags, stdin="more"):
+        outcome = cli("chat", "--json", "--ignore-eos", *flags, stdin=stdin)
+        return [len(reply["token_ids"]) for reply in outcome.objects]
+
+    assert lengths(stdin="/set max-tokens 3\nhello") == [3]
+    assert lengths("--resume", "-n", 6) == [6] and lengths("--resume") == [3]
+    assert lengths("--resume", "-n", 6, stdin="more\n/set max-tokens 2\nmore") == [6, 2]

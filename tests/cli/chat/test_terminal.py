@@ -2,12 +2,15 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 
+from tests.support import make_special
 from tests.terminal import ALT_ENTER, CTRL_C, CTRL_D, UP, pasted
 
 pytestmark = pytest.mark.slow
@@ -227,11 +230,23 @@ def test_markdown_is_styled_and_reasoning_is_dim(terminal, parrot):
     assert lines[7].startswith("paged · ") and " reused · " in lines[7] and lines[7].endswith("tok/s")
 
 
-def test_reasoning_that_the_template_opens_is_dim_too(terminal, parrot, tmp_path):
-    (template := tmp_path / "template").write_text("{{ messages[-1].content }}<think>\n")
-    screen = terminal("chat", "-m", parrot("hmm\n", "</think>\nanswer"), "--chat-template", template)
-    screen.enter("go")
-    assert "\x1b[2mhmm" in screen.raw and "\x1b[2manswer" not in screen.raw
+@pytest.mark.parametrize(("opening", "closing"), [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
+def test_reasoning_that_the_template_opens_is_dim_even_after_continue(terminal, parrot, tmp_path, opening, closing):
+    (template := tmp_path / "template").write_text(f"{{{{ messages[-1].content }}}}{opening}")
+    model = make_special(parrot(opening, "hmm\n", "well\n", "so\n", closing, "\nanswer"), opening, closing)
+    screen = terminal("chat", "-m", model, "--chat-template", template, "-n", 2)
+    for line in ("go", "/continue", "/continue"):
+        screen.enter(line)
+    assert all(f"\x1b[2m{text}" in screen.raw for text in ("hmm", "so", closing))
+    assert "answer" in screen.text and "\x1b[2manswer" not in screen.raw
+
+
+def test_a_hindi_reply_in_a_narrow_window_shows_each_word_once(terminal, parrot, monkeypatch):
+    monkeypatch.setattr("pyte.screens.wcwidth", lambda each: int(unicodedata.category(each) != "Mn"))  # as glibc
+    words = [f"भाषाओ{number}की" for number in range(120)]
+    model = parrot(*(f"{word} " for word in words))
+    screen = terminal("chat", "-m", model, "-s", "static-masked", "-c", 16_000, columns=40)
+    assert re.findall(r"\d+(?=क)", screen.enter("go")) == [str(number) for number in range(120)]
 
 
 def test_no_color_has_no_colour(terminal, parrot):

@@ -1,0 +1,45 @@
+"""The model flags that --resume brings back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kvchat import Transcript
+from kvchat.api.settings import model_name
+from kvchat.cli.flags import ModelFlags, strategy_names
+from kvchat.cli.output import notice
+
+
+def recall(
+    transcript: Transcript, flags: ModelFlags, strategy: str, is_given: Callable[[str], bool]
+) -> tuple[ModelFlags, str]:
+    """What the conversation was last held with, wherever no flag or variable says otherwise."""
+    stored = {name: value for name, value in transcript.model_settings.items() if not is_given(name)}
+    if transcript.model and not is_given("model"):
+        flags = replace(flags, model=transcript.model)
+    if model_name(flags.model) != transcript.model:  # another model has other limits
+        stored.pop("context", None)
+    if flags.parallel and stored.get("quantize", "none") != "none":
+        notice(f"Not resuming with --quantize {stored.pop('quantize')}: every rank must be given that flag.")
+    stored_strategy = stored.pop("strategy", strategy)
+    if stored_strategy == strategy or is_installed(stored_strategy):
+        strategy = stored_strategy
+    else:
+        notice(f"The strategy {stored_strategy} is not installed; {strategy} takes over.")
+    return replace(flags, **stored), strategy
+
+
+def is_installed(strategy: str) -> bool:
+    """A file may choose only among these, never a module to import."""
+    return strategy.partition(":")[0] in strategy_names()
+
+
+def settings_of(flags: ModelFlags, strategy: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {"strategy": strategy, "quantize": flags.quantize, "kv_dtype": flags.kv_dtype}
+    if flags.context is not None:
+        settings["context"] = flags.context
+    return settings
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())

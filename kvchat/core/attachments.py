@@ -1,0 +1,12 @@
+"""How a file stands in a message."""
+
+import re
+
+
+def quoted(label: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{label}:\n{fence}\n{text}\n{fence}"
+
+
+def is_quoted_in(message: str, label: str) -> bool:
+    return f"\n\n{label}:\n```" in f"\n\n{message}"

@@ -1,0 +1,69 @@
+"""Names a checkpoint's weights, for what is computed from them and stored.
+
+The name is the first stamp that was seen for this content. A stamp is quick, but chmod or touch change it, so a new
+stamp has the files read once, to see whether their content is the same.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from kvchat.system.storage import cache_folder, write_atomically
+from kvchat_weights.tensors import Tensors
+
+VERSION = 1
+
+
+class Identity(NamedTuple):
+    name: str
+    stamp: str
+    content: str  # a digest
+    replaced: str  # the name of what these files held before, if anything
+
+
+_known: WeakKeyDictionary[Tensors, Identity] = WeakKeyDictionary()
+
+
+def identify(tensors: Tensors) -> Identity:
+    if tensors not in _known:
+        _known[tensors] = _look_up(tensors)
+    return _known[tensors]
+
+
+def _look_up(tensors: Tensors) -> Identity:
+    place = hashlib.sha256(b"\0".join(map(os.fsencode, tensors.files))).hexdigest()[:32]
+    path = cache_folder("fingerprints") / f"{place}.json"
+    earlier = _read(path)
+    if earlier.stamp == tensors.stamp:
+        return earlier
+    identity = Identity(tensors.stamp, tensors.stamp, content="", replaced="")
+    with suppress(OSError):  # the stamp alone is safe, and only names the same weights anew more often
+        content = _digest(tensors.files)
+        if tensors.current_stamp() != tensors.stamp:  # these are no longer the files that were loaded
+            return identity
+        if content == earlier.content:
+            identity = earlier._replace(stamp=tensors.stamp)
+        else:
+            identity = identity._replace(content=content, replaced=earlier.name)
+        write_atomically(path, json.dumps({"version": VERSION} | identity._asdict()).encode())
+    return identity
+
+
+def _read(path: Path) -> Identity:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["version"] == VERSION:
+            return Identity(*(str(stored[name]) for name in Identity._fields))
+    return Identity("", "", "", "")
+
+
+def _digest(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,68 @@
+"""Prompts as users give them, checked and brought into the one form that templates get."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvchat.core.errors import UsageError
+
+Message = Mapping[str, Any]
+# A mapping is a line of a batch: `prompt` or `messages`, and perhaps `continue_final_message`.
+Prompt = str | Sequence[Message] | Mapping[str, Any]
+
+ROLES = ("system", "user", "assistant", "tool")
+OPTIONAL_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message")
+
+
+def unpack(prompt: Prompt) -> tuple[str | Sequence[Message], bool]:
+    """The text or the messages, and whether the reply continues the last message."""
+    if not isinstance(prompt, Mapping):
+        return prompt, False
+    for name in prompt:
+        if name not in _PROMPT_FIELDS:
+            raise UsageError(f"A prompt has no field {name!r:.40}. Use {', '.join(_PROMPT_FIELDS)}.")
+    text = prompt.get("prompt")
+    messages = prompt.get("messages")
+    continues = prompt.get("continue_final_message")
+    if not isinstance(continues, bool | None):
+        raise UsageError(f"continue_final_message must be true or false; got {continues!r:.40}.")
+    if isinstance(text, str) and messages is None:
+        if continues:
+            raise UsageError('continue_final_message needs "messages" that end with the assistant\'s. Give those.')
+        return text, False
+    if isinstance(messages, list | tuple) and text is None:
+        return messages, bool(continues)
+    raise UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
+
+
+def check_messages(messages: object) -> list[dict[str, Any]]:
+    """Copies, each with one text as its content."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UsageError("messages must be a list with at least one message.")
+    return [_checked(message) for message in messages]
+
+
+def _checked(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise UsageError("Each message must have a role and a content.")
+    given = {name: value for name, value in message.items() if value is not None}
+    for name in given:
+        if name not in ("role", "content", *OPTIONAL_FIELDS):
+            optional = ", ".join(OPTIONAL_FIELDS)
+            raise UsageError(f"A message has no field {name!r:.40}. Give a role, a content, and at most {optional}.")
+    if given.get("role") not in ROLES:
+        raise UsageError(f"A message's role must be one of {', '.join(ROLES)}.")
+    if given.get("tool_calls"):
+        given.setdefault("content", "")
+    return given | {"content": _text_of(given.get("content"))}
+
+
+def _text_of(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise UsageError("A message's content must be a string, or a list of text parts.")
+    for part in content:
+        if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise UsageError('kvchat reads only text. Give each part of a content as {"type": "text", "text": "..."}.')
+    return "".join(part["text"] for part in content)
