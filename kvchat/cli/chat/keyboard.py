@@ -27,6 +27,7 @@ def keys_held_back() -> Iterator[None]:
     held = termios.tcgetattr(0)
     held[0] &= ~termios.ICRNL
     held[3] &= ~(termios.ECHO | termios.ICANON)
+    held[3] |= termios.NOFLSH  # else Ctrl-C discards the part of a reply that is still on its way to the screen
     termios.tcsetattr(0, termios.TCSANOW, held)
     try:
         yield
