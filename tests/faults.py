@@ -17,7 +17,7 @@ def strike_at(fault, number, folder):
 
     def hook(event, arguments):
         creates = event == "os.mkdir" or (event == "open" and arguments[2] & os.O_CREAT)
-        if not (creates or event in ("os.rename", "os.remove")) or not str(arguments[0]).startswith(folder):
+        if not (creates or event in ("os.rename", "os.link", "os.remove")) or not str(arguments[0]).startswith(folder):
             return
         changes_nothing = event == "os.mkdir" and Path(arguments[0]).is_dir()
         if not changes_nothing and "lock" not in str(arguments[0])[len(folder) :] and next(operations) == number:

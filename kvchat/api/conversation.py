@@ -142,7 +142,8 @@ class Conversation:
 
         with frontend.lock:
             max_tokens = frontend.with_defaults(options).max_tokens
-            window = fit(replace(transcript, messages=messages), encode, frontend.prompter.context, max_tokens)
+            draft = replace(transcript, messages=messages)
+            window = fit(draft, encode, frontend.prompter.context, max_tokens, continues=prefix != NO_PREFIX)
             text_before = prefix.ids or (window.ids if prefix.text else None)
             request = frontend.request(window.ids, options, text_before=text_before, sample=sample)
         request.owner = self._owner

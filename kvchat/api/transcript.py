@@ -15,7 +15,7 @@ from kvchat.system.storage import write_atomically
 from .settings import Settings
 
 VERSION = 2
-MODEL_SETTINGS: dict[str, Any] = {"strategy": str, "quantize": str, "kv_dtype": str, "context": int}
+_MODEL_SETTINGS = {"strategy": str, "quantize": str, "kv_dtype": str, "context": int, "template_flags": str}
 MAX_OVERFLOWS = 8  # undoing further back than these only means finding a new cut
 
 Messages = list[dict[str, Any]]
@@ -42,8 +42,8 @@ class Transcript:
     reply_ids: list[int] = field(default_factory=list)  # the last reply's tokens, from which it is continued
     # What `kvchat chat` keeps here:
     files: list[str] = field(default_factory=list)  # the labels of files that were put into messages
-    model_settings: dict[str, Any] = field(default_factory=dict)  # arguments of load() at the last reply
-    has_automatic_name: bool = False
+    model_settings: dict[str, Any] = field(default_factory=dict)  # the model flags of the last reply
+    automatic_name: str = ""  # if kvchat chose one
 
     @property
     def turns(self) -> int:
@@ -89,8 +89,11 @@ class Transcript:
 
     def overflow(self, hidden: int, context: int) -> Overflow:
         """One that happens at the last message."""
-        texts = self._texts()
-        return Overflow(hidden, context, len(texts), _checksum(texts))
+        return Overflow(hidden, context, self.text_count, _checksum(self._texts()))
+
+    @property
+    def text_count(self) -> int:
+        return len(self.messages) + (self.system is not None)
 
     def _texts(self) -> list[str]:
         texts = [str(message.get("content")) for message in self.messages]
@@ -199,7 +202,7 @@ def _check(transcript: Transcript) -> None:
     if not all(isinstance(label, str) for label in transcript.files):
         raise TypeError("files has the wrong type")
     for name, value in transcript.model_settings.items():
-        if not isinstance(value, MODEL_SETTINGS.get(name, ())):
+        if not isinstance(value, _MODEL_SETTINGS.get(name, ())):
             raise TypeError(f"the model setting {name} is unknown or has the wrong type")
     for index, message in enumerate(transcript.messages):
         role = "assistant" if index % 2 else "user"
@@ -215,6 +218,6 @@ def _check(transcript: Transcript) -> None:
             raise ValueError("it hides half a turn, or more than it has")
     try:
         transcript.options()
-        Settings(**transcript.model_settings)
+        Settings(**{name: value for name, value in transcript.model_settings.items() if name != "template_flags"})
     except UsageError as error:
         raise ValueError(without_backticks(error)) from error

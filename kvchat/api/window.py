@@ -20,13 +20,15 @@ class Window(NamedTuple):
     overflows: list[Overflow]  # for the transcript, once the reply has joined it
 
 
-def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None) -> Window:
+def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None, continues: bool) -> Window:
     """`draft` ends with the question. What precedes its first question is always kept.
 
     Turns that were dropped stay hidden, since showing them again would mean computing everything again.
     """
     messages = draft.messages
     overflows = [each for each in draft.standing_overflows() if each.context >= context]
+    if not continues:  # an earlier reply to this question may have overflowed, and is gone
+        overflows = [each for each in overflows if each.texts < draft.text_count]
     hidden = overflows[-1].hidden if overflows else 0
     check_messages(messages[hidden:])
     first_question = next(index for index, message in enumerate(messages) if message["role"] == "user")

@@ -69,7 +69,7 @@ def run_command(arguments: list[str]) -> int:
         if isinstance(error, KvchatError):
             notice(f"Error: {explained(error)}")
             return 2 if isinstance(error, UsageError) else 1
-        if interrupts.was_raised:  # inside an import, it can come out as any error
+        if interrupts.was_just_raised:  # inside an import, it can come out as any error
             raise KeyboardInterrupt from None
         summary = " ".join(str(error).split())[:300]
         notice(f"Error: unexpected {type(error).__name__}: {summary}\nSet KVCHAT_DEBUG=1 for the traceback.")

@@ -33,7 +33,7 @@ class BatchFile(Iterator[Prompt | UsageError]):
         start = first[1].strip() if isinstance(first[1], str) else ""
         if start == "[" or start.replace(" ", "").startswith("[{"):
             raise UsageError(f"{name_of(path)} is one JSON list. Give one object a line, as `jq -c '.[]'` does.")
-        self._is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or start.startswith("{")
+        self._is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
         self._has_begun = False
         self._taken: deque[Line] = deque([first])
         self._lines = _with_final_error(lines)
@@ -69,7 +69,9 @@ class BatchFile(Iterator[Prompt | UsageError]):
         """Among the lines that came while the model loaded."""
         while len(self._taken) <= _MAX_HEADING_LINES and self._has_arrived() and (line := next(self._lines, None)):
             self._taken.append(line)
-        self._is_json = self._is_json or any(_is_batch_object(text) for _, text in self._taken)
+        texts = [text.lstrip() for _, text in self._taken if isinstance(text, str)]
+        first = next((text for text in texts if not text.startswith(("#", "//"))), "")
+        self._is_json = self._is_json or first.startswith("{") or any(map(_is_batch_object, texts))
 
     def _parse(self, text: str) -> Prompt | UsageError:
         try:
@@ -88,8 +90,8 @@ class BatchFile(Iterator[Prompt | UsageError]):
         return {key: row[key] for key in _FIELDS if key in row}
 
 
-def _is_batch_object(text: str | UsageError) -> bool:
-    if isinstance(text, UsageError) or not text.lstrip().startswith("{"):
+def _is_batch_object(text: str) -> bool:
+    if not text.lstrip().startswith("{"):
         return False
     try:
         return not parse_json(text).keys().isdisjoint(_FIELDS)

@@ -124,7 +124,7 @@ class ModelFlags(MachineFlags):
 
         given: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
         given["max_batch"] = sequences if self.max_batch is None else self.max_batch
-        given["template_variables"] = dict(map(_variable, given.pop("template_var") or ()))
+        given["template_variables"] = _variables(given.pop("template_var") or [])
         if self.chat_template:
             given["chat_template"] = read_text(self.chat_template)
         settings = Settings(**given)
@@ -143,6 +143,15 @@ class ModelFlags(MachineFlags):
             from kvchat.api.loader import follow
 
             follow(Settings(**{name: value for name, value in asdict(self).items() if "template" not in name}))
+
+
+def _variables(settings: list[str]) -> dict[str, Any]:
+    variables = {}
+    for name, value in map(_variable, settings):
+        if name in variables:
+            notice(f"--template-var {name} is given more than once; the last counts.")
+        variables[name] = value
+    return variables
 
 
 def _variable(setting: str) -> tuple[str, Any]:

@@ -18,6 +18,7 @@ MAX_CHARACTERS = 16_000_000  # in a prompt or one line; about four million token
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", *_WIDE_ENCODINGS)
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_RARE_IN_TEXT = re.compile("[\x01-\x06\x0e-\x19\x1c-\x1f]")
 
 # A decoder that raised would lose the good lines of the same block.
 codecs.register_error("kvchat-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -26,7 +27,9 @@ codecs.register_error("kvchat-mark", lambda error: ("\udcff", getattr(error, "en
 def _encoding_of(data: bytes) -> str:
     import chardet
 
-    found = chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None)
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None
+    )
     return found["encoding"] or "utf-8"  # it names none for a text that is full of escapes
 
 
@@ -43,11 +46,16 @@ def _decoded(data: bytes, name: str, told: set[str]) -> str:
 def _checked(text: str, name: str, encoding: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise _FatalError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters. Give a part of it.")
-    if "\0" in text or text.startswith("%PDF-"):
+    if _is_binary(text):
         raise _FatalError(f"{name} is binary data, or UTF-16 without a BOM. Convert it to UTF-8 text first.")
     if _SURROGATE.search(text) or text.startswith("\ufffe"):  # a BOM, read in the wrong byte order
         raise UsageError(f"{name} is cut short, binary, or not valid {encoding.upper()}. Save it as UTF-8.")
     return text.removeprefix("\ufeff")
+
+
+def _is_binary(text: str) -> bool:
+    start = text[:1000]
+    return "\0" in text or text.startswith("%PDF-") or len(_RARE_IN_TEXT.findall(start)) > len(start) / 4
 
 
 class _FatalError(UsageError):

@@ -51,7 +51,7 @@ def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation
             _delete_oldest(beside_conversations(), down_to=allowed)
             return
         _delete_oldest([each for each in beside_conversations() if each != path], down_to=allowed - needed)
-        if not engine.can_save_cache(path):  # it is kvchat's own file, so it can only be damaged
+        if saved_chats.is_own_cache(path) and not engine.can_save_cache(path):  # its header is damaged
             path.unlink()
         conversation.save_cache(path)
     except (OSError, KvchatError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvchat import KvchatError, Transcript, UsageError
 from kvchat.core.errors import suggestion
 from kvchat.system.storage import data_folder, remove_drafts
-from kvchat.system.tensor_header import is_kv_cache
+from kvchat.system.tensor_header import is_kv_cache, read_header
 
 _NAME = re.compile(r"\w([\w .-]*[\w-])?")
 _MAX_NAME_BYTES = 120
@@ -31,9 +31,10 @@ def cache_path_of(name: str) -> Path:
 
 
 def is_own_cache(path: Path) -> bool:
-    """By its header; or, since that may be damaged, by lying beside its conversation."""
+    """By its header; or, where that is damaged, by lying beside its conversation."""
     with suppress(OSError):
-        return path.is_file() and (path.with_suffix(".json").exists() or is_kv_cache(path))
+        if path.is_file():
+            return is_kv_cache(path) or (path.with_suffix(".json").exists() and read_header(path) is None)
     return False
 
 

@@ -13,32 +13,26 @@ MAX_NESTING = 64
 def parse_json(text: str) -> Any:
     """Raises json.JSONDecodeError for what is not JSON, and UsageError for JSON that cannot be kept whole."""
     try:
-        value = json.loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_object)
+        value = json.loads(text, object_pairs_hook=_object)
     except RecursionError:
         raise _too_deep() from None
     except (json.JSONDecodeError, UsageError):
         raise
     except ValueError:  # Python's limit on the digits of an integer
         raise UsageError("A number has too many digits. Give it as a string.") from None
-    _require_shallow(value)
+    _require_plain(value)
     return value
 
 
 def as_json(value: object, name: str) -> str:
     """Checks that a value from Python could have come from parse_json(), and holds only characters."""
-    _require_shallow(value)
+    _require_plain(value)
     try:
         text = json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{name} must be JSON values: {error}.") from error
     require_characters(text, name)
     return text
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(float(text)):
-        raise UsageError(f"{text[:20]} is not a finite number. Give it as a string.")
-    return float(text)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,14 +44,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _require_shallow(value: object, depth: int = 1) -> None:
+def _require_plain(value: object, depth: int = 1) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UsageError(f"A value reads as {value}, which is not a finite number. Give it as a string.")
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
         if depth > MAX_NESTING:
             raise _too_deep()
         for each in value:
-            _require_shallow(each, depth + 1)
+            _require_plain(each, depth + 1)
 
 
 def _too_deep() -> UsageError:

@@ -51,7 +51,7 @@ def report_unapplied(generation: Mapping[str, Any], context: int) -> None:
     for name, neutral in NOT_APPLIED.items():
         value = generation.get(name)
         is_never_reached = name in ("max_length", "max_new_tokens") and isinstance(value, int) and value >= context
-        if value not in (None, neutral, []) and not is_never_reached:
+        if value not in (None, neutral, [], {}) and not is_never_reached:
             unapplied.append(f"{name}={value!r:.40}")
     if unapplied:
         log.warning("The checkpoint asks for %s, which kvchat does not apply.", ", ".join(unapplied))

@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 CLEAN_UP_S = 3  # after one interrupt, further ones are taken for the same, unless it is this old
@@ -37,10 +37,11 @@ class Interrupts:
         self._ignores_ctrl_c = False
         self._is_forbidden = False
         self._raised_at = -math.inf
+        self._diverted_to: Callable[[], None] | None = None
 
     @property
-    def was_raised(self) -> bool:
-        return self._raised_at > -math.inf
+    def was_just_raised(self) -> bool:
+        return time.monotonic() < self._raised_at + CLEAN_UP_S
 
     def allow(self) -> None:
         self._is_forbidden = False
@@ -58,9 +59,20 @@ class Interrupts:
             self.ending.append(number)
         if self._ignores_ctrl_c and not self.ending:
             return
-        if not self._is_forbidden and time.monotonic() > self._raised_at + CLEAN_UP_S:
+        if self._diverted_to:
+            self._diverted_to()
+        elif not self._is_forbidden and not self.was_just_raised:
             self._raised_at = time.monotonic()
             raise KeyboardInterrupt
+
+    @contextmanager
+    def diverted_to(self, callback: Callable[[], None]) -> Iterator[None]:
+        """For an event loop, which an exception from nowhere would leave broken."""
+        self._diverted_to = callback
+        try:
+            yield
+        finally:
+            self._diverted_to = None
 
     @contextmanager
     def ending_gently(self, on_ctrl_c: bool) -> Iterator[None]:
@@ -68,8 +80,8 @@ class Interrupts:
 
         def end(number: int, frame: object) -> None:
             self.ending.append(number)
-            if len(self.ending) == 1 and not self._is_forbidden:
-                self.allow()
+            if len(self.ending) == 1:
+                self._raised_at = -math.inf
                 signal.raise_signal(signal.SIGINT)  # which uninterrupted() can hold back
 
         self.ending = []

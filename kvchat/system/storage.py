@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .interrupts import uninterrupted
-
 # The folders of the cache, and the names of what kvchat puts there. Nothing else in them is ever deleted.
 CACHE_ENTRIES = {
     "weights": re.compile(r".*-(?P<identity>[0-9a-f]{16})-v(?P<version>\d+)"),
@@ -60,8 +58,10 @@ def write_new(path: Path, content: bytes) -> None:
     """Whole or not at all. Raises FileExistsError rather than replace anything."""
     with _draft_of(path) as draft:
         _write_through(draft, content)
-        with uninterrupted():
-            path.touch(exist_ok=False)  # claims the name
+        try:
+            path.hardlink_to(draft)
+        except OSError:  # some file systems have no links; any other trouble shows again here
+            path.touch(exist_ok=False)
             draft.replace(path)
 
 

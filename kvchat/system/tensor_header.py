@@ -3,15 +3,23 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 KV_CACHE_FORMAT = "kvchat-kv-cache"
-_MAX_HEADER_BYTES = 100_000  # ours have under a thousand
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def read_header(path: Path) -> Any:
+    """None if the file has none that can be read."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= _MAX_HEADER_BYTES else b""
+    with suppress(ValueError, RecursionError):
+        return json.loads(header)
+    return None
 
 
 def is_kv_cache(path: Path) -> bool:
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = file.read(min(length, _MAX_HEADER_BYTES))
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        return bool(json.loads(header)["__metadata__"]["format"] == KV_CACHE_FORMAT)
+    with suppress(TypeError, KeyError):
+        return bool(read_header(path)["__metadata__"]["format"] == KV_CACHE_FORMAT)
     return False

@@ -45,7 +45,7 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
 def _checked(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise UsageError("Each message must have a role and a content.")
-    given = {name: value for name, value in message.items() if value is not None}
+    given = {name: value for name, value in message.items() if value not in (None, [])}
     for name in given:
         if name not in ("role", "content", *OPTIONAL_FIELDS):
             optional = ", ".join(OPTIONAL_FIELDS)

@@ -153,9 +153,15 @@ class ChatTemplate:
     def _around_a_reply(self) -> tuple[str, str]:
         """What the template writes before and after an assistant's message."""
         question = {"role": "user", "content": "Hi"}
-        turns = [question, {"role": "assistant", "content": _PROBE}, question]
-        before, _, after = self._ask(turns, self.variables, opens_reply=True).get("text", "").partition(_PROBE)
-        return before, after
+        turn = [question, {"role": "assistant", "content": _PROBE}]
+        system = {"role": "system", "content": "Hi"}
+        # Some templates demand a system prompt, or take only one turn.
+        for messages in ([*turn, question], [system, *turn, question], turn, [system, *turn]):
+            text = self._ask(messages, self.variables, opens_reply=False).get("text", "")
+            before, probe, after = text.partition(_PROBE)
+            if probe:
+                return before, after
+        return "", ""
 
     @cached_property
     def _space_before_reply(self) -> str:

@@ -190,6 +190,14 @@ def test_undo_brings_back_what_the_model_saw_before_each_overflow(tiny):
     assert chat.messages == [], "a copy is a branch"
 
 
+def test_a_retry_brings_back_what_a_continuation_pushed_out(parrot):
+    chat = kvchat.load(parrot("tick ", "tock ", endless=True), context=200).converse()
+    last = [chat.send("hello", TEN) for _ in range(3)][-1]
+    while not chat.transcript.hidden:
+        chat.continue_reply(TEN)
+    assert chat.retry(TEN).prompt_ids == last.prompt_ids and not chat.transcript.hidden
+
+
 def test_messages_that_are_cleared_during_a_reply_stay_cleared(engine, caplog):
     chat = engine.converse()
     chat.send("one", TEN)

@@ -80,6 +80,10 @@ def test_json_lines_after_a_heading_are_read_as_json(cli, tmp_path, heading):
         assert (row["id"], row["prompt_ids"]) == (7, expected) and all("not JSON" in each["error"] for each in comments)
 
 
+def test_objects_with_other_fields_after_a_comment_are_not_sent_as_prompts(cli):
+    assert all("error" in row for row in cli(*RUN, stdin="# mine\n" + lines({"question": "hi"})).objects)
+
+
 def test_an_object_far_down_among_plain_prompts_is_an_error(cli):
     assert "is JSON, but" in cli(*RUN, stdin="plain\n" * 20 + lines({"prompt": "hi"})).objects[-1]["error"]
 

@@ -49,7 +49,7 @@ def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monke
             assert status == 129 and not list(folder.rglob("*.tmp")), screen.text
             assert not screen.objects or list(folder.rglob("*.safetensors"))
         exported = folder / "out.json"
-        if exported.exists() and (fault != "kill -9" or exported.stat().st_size):
+        if exported.exists():
             assert len(json.loads(exported.read_text())) == 4
         assert cli("chat", "--resume", *SHORT, stdin="later").status == 0 and not list(folder.glob("*/**/*.tmp"))
     assert number > 20 and status == 0
@@ -69,7 +69,7 @@ def test_a_fault_at_each_file_operation_of_a_prompt_cache(terminal, cli, tmp_pat
         assert "unexpected" not in screen.raw and (status != 1 or "Cannot write" in screen.text)
         old, new = (cli("complete", text, *flags) for text in ("the old prompt", "a new one"))
         assert "damaged" not in old.err + new.err and os.listdir(folder) == ["kv"]
-    assert number > 2
+    assert number >= 2
 
 
 def test_a_draft_is_removed_with_all_in_it_but_not_while_it_is_written(tmp_path):
@@ -114,6 +114,24 @@ def test_a_name_is_replaced_only_if_kvchat_chose_it(cli, home):
     cli("chat", "--save", "2027-01-02-0900", *SHORT, stdin="one\n/save other")
     cli("chat", "--resume", "2027-01-02-0900", *SHORT, stdin="/save third")
     assert names() == ["2027-01-02-0900", "first", "other", "third"]
+    before = names()
+    cli("chat", *SHORT, stdin="one")
+    (automatic,) = set(names()) - set(before)
+    (home / f"data/conversations/{automatic}.json").rename(home / "data/conversations/moved.json")
+    cli("chat", "--resume", "moved", *SHORT, stdin="/save copy")
+    assert {"moved", "copy"} < set(names())
+
+
+def test_beside_a_conversation_a_damaged_cache_is_replaced_but_other_tensors_are_not(cli, home, tiny):
+    path = home / "data/conversations/a.safetensors"
+    cli("chat", "--save", "a", *SHORT, stdin="one")
+    path.write_text("damaged")
+    cli("chat", "--resume", *SHORT, stdin="two")
+    assert cli("chat", "--resume", *SHORT, stdin="three").objects[0]["cached_tokens"] > 0
+    path.write_bytes(weights := (tiny / "model.safetensors").read_bytes())
+    assert "not a KV cache" in cli("chat", "--resume", *SHORT, stdin="four").err
+    assert cli("cache", "--clear").status == cli("conversations", "--delete", "a").status == 0
+    assert path.read_bytes() == weights
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from kvchat.cli.inputs import MAX_CHARACTERS
+from kvchat.cli.inputs import MAX_CHARACTERS, read_text
 from kvchat.cli.output import inert
 
 PROMPT = "  Café “menu”:\n\n\t2 € \nC:\\new [bold]"
@@ -92,7 +92,14 @@ def test_a_long_chat_drops_its_oldest_turns_and_says_so(cli):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
-    "text", ["明天北京会下雨吗？请告诉我。", "请解释为什么天空是蓝色的。\n用简单的语言。", "日本語のテキストです。"]
+    "text",
+    [
+        "明天北京会下雨吗？请告诉我。",
+        "请解释为什么天空是蓝色的。\n用简单的语言。",
+        "日本語のテキストです。",
+        "Привет",
+        "สวัสดีครับ" * 50,
+    ],
 )
 def test_utf_16_without_a_bom_is_read_or_refused_in_any_script(cli, text, encoding):
     for flags in ([], ["--batch", "-"]):
@@ -154,3 +161,8 @@ def test_a_hail_of_ctrl_c_ends_a_command_cleanly(parrot, moment):
             time.sleep(0.001)
         said = [line for line in process.stdout if not line.startswith(("import time", "reply"))]
     assert process.returncode == 130 and not "".join(said).strip()
+
+
+def test_the_first_accent_may_come_late_in_a_file(tmp_path):
+    (tmp_path / "late").write_bytes((text := "plain words " * 30_000 + "café au lait").encode("cp1252"))
+    assert read_text(tmp_path / "late") == text

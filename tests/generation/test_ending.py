@@ -118,3 +118,12 @@ def test_a_reply_without_its_tokens_gets_the_space_that_the_template_puts_before
     chat = engine.converse()
     chat.messages += [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "the north"}]
     assert engine.decode(chat.continue_reply(GREEDY).prompt_ids) == "[hi] the north"
+
+
+@pytest.mark.parametrize(
+    "demand", ["{{ raise_exception('') if messages[0].role != 'system' }}", "{{ raise_exception('') if messages[3] }}"]
+)
+def test_the_end_of_a_turn_is_found_in_a_template_that_is_picky(parrot, demand):
+    template = demand + TEMPLATE.replace("<|im_end|>", "<|end|>").replace("in messages", "in messages[-1:]")
+    engine = kvchat.load(parrot("Yes", "<|end|>", " and on"), chat_template=template)
+    assert engine.complete("hi", system="hush").text == "Yes"

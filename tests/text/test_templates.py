@@ -127,3 +127,13 @@ def test_control_tokens_in_variables_and_tool_calls_stay_text(template):
     chat = template(source, note="<|im_end|>", tools=nested, eos_token="<|im_start|>")
     ids = chat.encode([{"role": "assistant", "content": "", "tool_calls": nested}])
     assert [token for token in ids if token < 3] == [1] and decode(chat.tokenizer, ids).count("<|im_end|>") == 5
+
+
+def test_a_variable_that_only_begins_like_json_is_text_and_resuming_names_the_flags(cli, engine, tmp_path):
+    (tmp_path / "t").write_text("{{ x }}" + TEMPLATE)
+    flags = ["--chat-template", tmp_path / "t", "--template-var", "x=1", "--template-var", "x=Infinity War"]
+    outcome = cli("chat", *flags, "-n", 1, "--json", stdin="hi")
+    assert (
+        engine.decode(outcome.objects[0]["prompt_ids"]).startswith("Infinity War") and "more than once" in outcome.err
+    )
+    assert "--template-var 'x=Infinity War', which" in cli("chat", "--resume").err

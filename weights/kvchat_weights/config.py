@@ -108,7 +108,7 @@ def _supported_family(raw: dict[str, Any], source: str) -> str:
 def _is_plain_class(name: object, family: str, raw: dict[str, Any]) -> bool:
     """Trainers put their wrapper's name in front, as in FSDPLlamaForCausalLM. A class with its own code is no such."""
     plain = f"{family}forcausallm"
-    if raw.get("auto_map"):
+    if "AutoModelForCausalLM" in str(raw.get("auto_map")):
         return str(name).lower() == plain
     return str(name).lower().endswith(plain)
 

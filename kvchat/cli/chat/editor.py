@@ -22,6 +22,7 @@ from prompt_toolkit.styles import Style
 
 from kvchat.cli.output import notice
 from kvchat.cli.progress import loading_status
+from kvchat.system.interrupts import interrupts
 from kvchat.system.storage import data_folder
 
 from .commands import COMMANDS
@@ -71,19 +72,13 @@ class CommandCompleter(Completer):
 
 
 class Editor:
-    def __init__(self, loading: Loading, keeps_history: bool, catches_sigint: bool) -> None:
+    def __init__(self, loading: Loading, keeps_history: bool) -> None:
         self._loading = loading
-        self._catches_sigint = catches_sigint
         keys = KeyBindings()
 
         @keys.add("escape", "enter")
         def _(event: KeyPressEvent) -> None:
             event.current_buffer.insert_text("\n")
-
-        @keys.add("<sigint>")
-        def _(event: KeyPressEvent) -> None:
-            if event.app.is_running and not event.app.is_done:  # prompt_toolkit's own fails just after Enter
-                event.app.exit(exception=KeyboardInterrupt, style="class:aborting")
 
         self._input = create_input()
         self._output = create_output(always_prefer_tty=True)
@@ -116,20 +111,34 @@ class Editor:
         """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C or a model that failed to load."""
         try:
             with (
+                interrupts.diverted_to(self._abort_soon),
                 set_app(self._session.app),  # patch_stdout's thread looks for the prompt in the default session
                 create_app_session(self._input, self._output),
                 patch_stdout() if self._waiting else nullcontext(),
             ):
-                return self._session.prompt(pre_run=self._begin_watching, handle_sigint=self._catches_sigint)
+                return self._session.prompt(pre_run=self._begin_watching, handle_sigint=False)
         finally:
             self._output.enable_bracketed_paste()  # what is pasted during a reply is one message too
             self._output.flush()
+
+    def _abort_soon(self) -> None:
+        loop = self._session.app.loop
+        if loop and not loop.is_closed():
+            loop.call_soon_threadsafe(self._abort)
+
+    def _abort(self) -> None:
+        app = self._session.app
+        if app.is_running and app.future and not app.is_done:
+            app.exit(exception=KeyboardInterrupt, style="class:aborting")
 
     def _begin_watching(self) -> None:
         self._session.app.create_background_task(self._watch())
 
     async def _watch(self) -> None:
         """Runs once the prompt is drawn, which the loading thread would otherwise hold up."""
+        if interrupts.ending:  # that signal came before there was a prompt to end
+            self._abort()
+            return
         self._loading.start()
         app = self._session.app
         while self._waiting:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kvchat.cli.output import is_dumb
+from kvchat.system.interrupts import interrupts
 
 _MARK_PASTES = b"\x1b[?2004h"
 _PASTE_GAP_S = 0.03
@@ -60,6 +61,7 @@ def kept_through_suspension() -> Iterator[None]:
 
 def read_plainly() -> str:
     """A dumb terminal does not mark a paste, so lines that arrive together are one message."""
+    interrupts.allow()
     print("> ", end="", file=sys.stderr, flush=True)
     data = os.read(0, 1 << 16)
     if not data:

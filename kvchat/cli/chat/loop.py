@@ -66,7 +66,7 @@ def _run_typed(session: Session, under_torchrun: bool) -> None:
     aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
     recap(session)
     notice("")
-    with _prompt(session, catches_sigint=not under_torchrun) as read:
+    with _prompt(session) as read:
         try:
             _answer_lines(session, read, under_torchrun)
         finally:
@@ -76,10 +76,12 @@ def _run_typed(session: Session, under_torchrun: bool) -> None:
 def _answer_lines(session: Session, read: Callable[[], str], under_torchrun: bool) -> None:
     while not interrupts.ending:
         try:
+            interrupts.forbid()  # until there is a line to stop
             line = read()
             interrupts.allow()
             if line.strip() and not interrupts.ending:
                 _run_and_report(session, line, under_torchrun)
+            interrupts.forbid()
         except (EOFError, EndOfChat):
             break
         except KeyboardInterrupt:
@@ -107,14 +109,14 @@ def _run_and_report(session: Session, line: str, under_torchrun: bool) -> None:
 
 
 @contextmanager
-def _prompt(session: Session, catches_sigint: bool) -> Iterator[Callable[[], str]]:
+def _prompt(session: Session) -> Iterator[Callable[[], str]]:
     if is_dumb():
         session.loading.start()
         yield read_plainly
         return
     from .editor import Editor
 
-    editor = Editor(session.loading, session.record.autosave, catches_sigint)
+    editor = Editor(session.loading, session.record.autosave)
     try:
         with keys_held_back():
             yield editor.read

@@ -47,19 +47,19 @@ class Record:
         """An earlier name keeps its copy, unless kvchat chose it."""
         transcript = self.transcript
         old = self.claim
-        drops_old = transcript.has_automatic_name
+        drops_old = not self.is_named_by_user
         if old and old.name == name:
-            transcript.has_automatic_name = False
+            transcript.automatic_name = ""
             return
         new = Claim.new(name)
         try:
             if transcript.messages:
-                new.write(replace(transcript, has_automatic_name=False))
+                new.write(replace(transcript, automatic_name=""))
                 self.behind = False
         except KvchatError:
             new.release()
             raise
-        transcript.has_automatic_name = False
+        transcript.automatic_name = ""
         self.claim = new
         if old and drops_old:
             with suppress(OSError):  # it may have none
@@ -71,14 +71,14 @@ class Record:
     def save(self) -> str:
         if self.claim is None:
             self.claim = Claim.like(None)
-            self.transcript.has_automatic_name = True
+            self.transcript.automatic_name = self.claim.name
         self.claim.write(self.transcript)
         self.behind = False
         return self.claim.name
 
     @property
     def is_named_by_user(self) -> bool:
-        return self.claim is not None and not self.transcript.has_automatic_name
+        return self.claim is not None and self.claim.name != self.transcript.automatic_name
 
     @property
     def name(self) -> str | None:

@@ -1,5 +1,6 @@
 """The model flags that --resume brings back."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,9 @@ def recall(
 ) -> tuple[ModelFlags, str]:
     """What the conversation was last held with, wherever no flag or variable says otherwise."""
     stored = {name: value for name, value in transcript.model_settings.items() if not is_given(name)}
+    template_flags = stored.pop("template_flags", "")
+    if template_flags and not _template_flags(flags):
+        notice(f"This conversation was held with {template_flags}, which --resume does not bring back.")
     if transcript.model and not is_given("model"):
         flags = replace(flags, model=transcript.model)
     if model_name(flags.model) != transcript.model:  # another model has other limits
@@ -38,8 +42,20 @@ def settings_of(flags: ModelFlags, strategy: str) -> dict[str, Any]:
     settings: dict[str, Any] = {"strategy": strategy, "quantize": flags.quantize, "kv_dtype": flags.kv_dtype}
     if flags.context is not None:
         settings["context"] = flags.context
+    if _template_flags(flags):
+        settings["template_flags"] = _template_flags(flags)
     return settings
 
 
+def _template_flags(flags: ModelFlags) -> str:
+    words = ["--chat-template", str(flags.chat_template)] if flags.chat_template else []
+    for setting in flags.template_var or ():
+        words += ["--template-var", setting]
+    return shlex.join(words)
+
+
 def as_flags(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+    flags = []
+    for name, value in settings.items():
+        flags.append(value if name == "template_flags" else f"--{name.replace('_', '-')} {value}")
+    return " ".join(flags)

@@ -179,7 +179,7 @@ class Session:
         stored = self.transcript.model_settings
         others = {setting: value for setting, value in stored.items() if value != self.model_settings.get(setting)}
         if others:
-            notice(f"This conversation was held with {as_flags(others)}, which only --resume brings back.")
+            notice(f"This conversation was held with {as_flags(others)}, which /load does not bring back.")
 
     def leave(self) -> None:
         """Saves what is still to be saved of this conversation."""

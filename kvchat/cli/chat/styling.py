@@ -25,7 +25,10 @@ _STAR = "\x01"  # hides one from the parser; the source has no control character
 # Markdown takes no stars between punctuation and a letter, which is common in scripts without spaces. This pads them.
 _PAD = "\x02"
 _WIDE_MARKS = "\u3001-\u3011\uff01-\uff0f\uff1a-\uff1f\u201c\u201d"
-_STRONG = re.compile(rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR * 2}(?![\s/]).+?(?<![\s/]){_STAR * 2}(?!{_STAR})")
+_STRONG = re.compile(
+    rf"(?:(?<![A-Za-z0-9/)\]{_STAR}]){_STAR * 2}|(?<!{_STAR}){_STAR * 2}(?=[\u3000-\uffff]))"
+    rf"(?![\s/]).+?(?<![\s/]){_STAR * 2}(?!{_STAR})"
+)
 _SLANTED = re.compile(
     rf"(?<![A-Za-z0-9/)\]{_STAR}]){_STAR}[\"({_WIDE_MARKS}]?\w(?:[^{_STAR}]*\w)?[.!?:\"){_WIDE_MARKS}]*{_STAR}"
     rf"(?![A-Za-z0-9_/{_STAR}])"

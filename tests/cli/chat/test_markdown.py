@@ -61,7 +61,8 @@ def test_emphasis_loses_its_stars(line):
 
 
 @pytest.mark.parametrize(
-    "line", ["**提示：**明天下雨", "他说**“好”**就走了", "*注意：*不要", "**주의:**내일", "**Note:**x"]
+    "line",
+    ["**提示：**明天下雨", "他说**“好”**就走了", "*注意：*不要", "**주의:**내일", "**Note:**x", "GPT**（模型）**是"],
 )
 def test_emphasis_may_end_in_punctuation_before_a_letter(line):
     test_emphasis_loses_its_stars(line)

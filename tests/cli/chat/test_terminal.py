@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import unicodedata
 
 import pytest
@@ -303,3 +304,19 @@ def test_no_save_stores_nothing(chat, home):
         screen.enter(line)
     screen.type(CTRL_D)
     assert screen.status() == 0 and not home.exists()
+
+
+@pytest.mark.parametrize("as_key", [True, False], ids=["keys", "signals"])
+def test_a_hail_of_ctrl_c_leaves_the_chat_at_its_prompt(terminal, parrot, as_key):
+    screen = terminal("chat", "-m", parrot("again ", "once more\n", endless=True), "-c", 100_000)
+    screen.wait_for_prompt()
+    screen.type("go\r")
+    screen.wait_for("once more")
+    for _ in range(200):
+        screen.type(CTRL_C) if as_key else os.kill(screen.process.pid, signal.SIGINT)
+        screen.read(0)
+        time.sleep(0.002)
+    while screen.read(0.5):
+        pass
+    assert "turns" in screen.enter("/stats") and screen.leave() == 0
+    assert "Traceback" not in screen.raw and "xception" not in screen.raw
