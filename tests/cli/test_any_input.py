@@ -14,6 +14,7 @@ from kvchat.cli.chat.editor import PrivateHistory
 from kvchat.cli.chat.settings import PARSERS
 from tests.support import STRATEGIES
 
+pytestmark = pytest.mark.slow
 reusing_fixtures = settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 NUMBERS = ["0", "-1", "3", "17", "1e9", "nan", "inf", "9" * 12, "9" * 30, "9" * 5000, "٣", "0.5", "true", ""]

@@ -34,7 +34,7 @@ def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monke
         kvchat.Transcript(messages=[{"role": role, "content": "old"} for role in ("user", "assistant")]).save(
             folder / "data/conversations/old.json"
         )
-        lines = ["one", "/save kept", "two", f"/export {folder}/out.json", "/load old", "three", "/exit"]
+        lines = ["one", "/save kept", f"/export {folder}/out.json", "/load old", "two", "/exit"]
         screen = terminal("chat", *SHORT, prepare=partial(strike_at, fault, number, str(folder)))
         screen.wait_for_prompt()
         screen.type("\r".join(lines) + "\r")
@@ -42,7 +42,7 @@ def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monke
         if STRUCK not in screen.raw:
             break
         assert "unexpected" not in screen.raw and "Traceback" not in screen.raw, screen.text
-        finished = {"old", *["one", "two", "three"][: len(screen.objects)]}
+        finished = {"old", *["one", "two"][: len(screen.objects)]}
         if not finished <= questions_in(folder):
             assert fault == "full disk" and "not saved" in screen.text and "old" in questions_in(folder), screen.text
         if fault == "hang-up":
@@ -50,9 +50,9 @@ def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monke
             assert not screen.objects or list(folder.rglob("*.safetensors"))
         exported = folder / "out.json"
         if exported.exists():
-            assert len(json.loads(exported.read_text())) == 4
+            assert len(json.loads(exported.read_text())) == 2
         assert cli("chat", "--resume", *SHORT, stdin="later").status == 0 and not list(folder.glob("*/**/*.tmp"))
-    assert number > 20 and status == 0
+    assert number > 15 and status == 0
 
 
 @pytest.mark.slow

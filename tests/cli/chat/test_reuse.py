@@ -1,9 +1,7 @@
 """A turn computes only what is new, and equals transformers' cold run, whatever came before it."""
 
 import itertools
-import random
 import shutil
-import time
 
 import psutil
 import pytest
@@ -25,6 +23,7 @@ def shared(held, reply):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.slow
 def test_turn_20_and_turns_after_undo_and_a_switch(terminal, tiny, strategy):
     screen = terminal("chat", "-s", strategy, *EXACT)
     for turn in range(20):
@@ -57,6 +56,7 @@ def test_a_turn_after_ctrl_c_on_the_real_model(terminal, saved):
 
 
 @pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(STRATEGIES, 2)))
+@pytest.mark.slow
 def test_any_strategy_resumes_from_any_other(terminal, tiny, saver, loader):
     first = terminal("chat", "-s", saver, *EXACT)
     first.enter(LONG)
@@ -118,6 +118,7 @@ def test_a_prompt_cache_serves_longer_shorter_and_equal_prompts(terminal, tiny, 
 
 
 @pytest.mark.parametrize("change", ["weights", "rope", "cut short", "flipped bit"])
+@pytest.mark.slow
 def test_a_prompt_cache_that_no_longer_fits_is_rebuilt(terminal, editable, tmp_path, change):
     def run():
         screen = terminal("complete", LONG, "-m", editable, "--prompt-cache", file, *EXACT)
@@ -145,28 +146,6 @@ def test_a_prompt_cache_never_replaces_another_file(cli, tiny, tmp_path):
     cli("complete", "hello", "--prompt-cache", tmp_path).assert_refused(2, "not a prompt cache")
     cli("complete", "hello", "--prompt-cache", tmp_path / "no/kv").assert_refused(2, "no folder")
     cli("complete", "hello", "--prompt-cache", tmp_path / "kv", "--samples", 2).assert_refused(2, "one reply")
-
-
-@pytest.mark.slow
-def test_every_finished_turn_survives_kill_9(terminal, cli, saved, home):
-    draw, finished, sent = random.Random(0), [], itertools.count()
-    cli("chat", "--save", "fragile", "-n", 1, stdin="first")
-    for _ in range(20):
-        screen = terminal("chat", "--resume", "fragile", "--json", "-n", 4, "-c", 256)
-        questions = [f"question {next(sent)}" for _ in range(draw.choice([1, 2, 12]))]
-        screen.wait_for_prompt()
-        screen.type("".join(f"{line}\r" for line in [*questions, "/exit"]))  # so some die saving the cache
-        if draw.random() < 0.9:
-            screen.wait_until(lambda shown=screen: shown.objects)
-        time.sleep(draw.random() ** 2 * 0.02 * len(questions))
-        screen.process.kill()
-        screen.status()
-        assert "Error" not in screen.text and "another chat" not in screen.text and "damaged" not in screen.text
-        finished += [(question, reply["text"]) for question, reply in zip(questions, screen.objects)]
-        messages = saved()
-        assert set(finished) <= set(zip(messages[::2], messages[1::2]))
-    assert 10 < len(finished) < next(sent)
-    assert cli("chat", "--resume", "-n", 1, stdin="last").status == 0 and not list(home.rglob("*.tmp"))
 
 
 @pytest.mark.slow

@@ -110,6 +110,7 @@ def test_a_damaged_file_is_reported_and_left_alone(chat, cli, folder, content):
     assert len(listed) == 2 and "bad.json" in listed[1] and file.read_text("latin-1") == content
 
 
+@pytest.mark.slow
 def test_two_chats_at_once_never_overwrite_each_other(terminal, cli, saved, folder):
     first = terminal("chat", "--save", "shared", *SHORT)
     first.enter("start")
@@ -200,6 +201,7 @@ def test_a_full_disk_costs_neither_the_reply_nor_the_saved_turns(chat, saved, mo
     assert chat().status == 0  # nobody asked for that one to be saved
 
 
+@pytest.mark.slow
 def test_a_home_that_cannot_be_written_does_not_stop_the_chat(terminal, home, editable):
     shutil.copy(editable / "config.json", home)  # a file where the folder should be
     screen = terminal("chat", *SHORT)
