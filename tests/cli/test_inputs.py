@@ -23,6 +23,7 @@ def prompts(outcome):
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.slow
 def test_every_way_of_saving_gives_the_clean_result(cli, tmp_path, encoding, ending):
     def saved(text):
         (tmp_path / "input").write_bytes(data := text.replace("\n", ending).encode(encoding))

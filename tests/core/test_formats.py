@@ -15,6 +15,8 @@ from tests.backends.native.test_kernels import NATIVE, each_variant, run_on
 FORMATS = st.builds(Format, bits=st.sampled_from([8, 4]), group=st.sampled_from([32, 64, 128, 256]))
 PLAIN = TorchBackend(torch.device("cpu"), torch.get_num_threads())
 
+pytestmark = pytest.mark.slow
+
 
 def sylvester():
     matrix = torch.ones(1, 1)

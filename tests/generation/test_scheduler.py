@@ -261,6 +261,7 @@ class Machine:
 
 @pytest.mark.parametrize(("seed", "draft"), [(0, "none"), (1, "none"), (2, "lookup"), (3, "itself")])
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.slow
 def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, draft):
     machine = Machine(tiny, strategy, draft.replace("itself", str(tiny)), seed)
     machine.run(actions=150)

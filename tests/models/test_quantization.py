@@ -34,6 +34,8 @@ from tests.support import (
 
 FORMATS = ["q8", "q4"]
 
+pytestmark = pytest.mark.slow
+
 
 def mean_kl(expected, actual):
     return float((expected.exp() * (expected - actual)).sum(-1).mean())
@@ -76,7 +78,6 @@ def test_q8_stays_close_to_transformers(tmp_path, changes):
     assert mean_kl(oracle_logprobs(folder, ids)[-10:], actual) < 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["none", "q8", "q4"])
 def test_the_kl_in_the_readme(format):
     """On texts that calibration never sees. Processors differ by up to a fifth."""
