@@ -1,6 +1,5 @@
 """`complete --batch`: JSON Lines or a prompt a line in, JSON Lines out, in the same order."""
 
-import itertools
 import json
 import queue
 import threading
@@ -108,5 +107,9 @@ def _with_final_error(lines: Iterator[Line]) -> Iterator[Line]:
 
 
 def _read_ahead(lines: Iterator[Line], arrived: "queue.Queue[Line | None]") -> None:
-    for line in itertools.chain(lines, [None]):
-        arrived.put(line)
+    try:
+        for line in lines:
+            arrived.put(line)
+    except Exception as error:  # else the reader would wait for ever
+        arrived.put((None, UsageError(str(error))))
+    arrived.put(None)

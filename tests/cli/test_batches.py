@@ -102,6 +102,16 @@ def test_a_line_past_the_limit_ends_the_batch_after_what_came_before(cli, monkey
     assert answer["line"] == 1 and "limit of 50" in error["error"]
 
 
+def test_an_unforeseen_error_in_reading_a_pipe_ends_the_batch(cli, monkeypatch):
+    def failing(path):
+        yield 1, "one"
+        raise MemoryError("no room")
+
+    monkeypatch.setattr("kvchat.cli.batch.read_lines", failing)
+    answer, error = cli(*RUN).objects
+    assert answer["line"] == 1 and error == {"error": "no room"}
+
+
 def test_a_second_batch_is_refused_and_a_second_system_prompt_is_reported(cli):
     cli(*RUN, "--batch", "other").assert_refused(2, "one file")
     assert "--system is given more than once" in cli(*RUN, "--system", "a", "--system", "b", stdin="hi").err
