@@ -252,11 +252,15 @@ class Runner:
     def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
         """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
         if len(sequence) < self._strategy.joint_prefix:
-            row = sequence.tokens + row
-            self._strategy.truncate(sequence, 0)
-            return row
+            return self._start_over(sequence, row)
         self.arrange([sequence], decoding=False)
         return self._adopt(sequence, row, outputs=1)
+
+    def _start_over(self, sequence: Sequence, row: list[int]) -> list[int]:
+        """Prefix tokens attend to one another, so a partly truncated prefix must be computed again."""
+        row = sequence.tokens + row
+        self._strategy.truncate(sequence, 0)
+        return row
 
     def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
         """Appends what the strategy already has of the row, and returns the rest.
@@ -277,9 +281,7 @@ class Runner:
         packed: list[Span] = []
         for sequence, row in zip(sequences, rows):
             if len(sequence) < self._strategy.joint_prefix:
-                # Prefix tokens attend to one another, so a partly truncated prefix must be computed again.
-                row = sequence.tokens + row
-                self._strategy.truncate(sequence, 0)
+                row = self._start_over(sequence, row)
             row = self._adopt(sequence, row, outputs)
             if packed and sum(len(span.tokens) for span in packed) + len(row) > chunk:
                 logits.append(self._run(packed))

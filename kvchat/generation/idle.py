@@ -29,7 +29,8 @@ class IdleSequences:
         return None
 
     def longest_match(self, tokens: list[int]) -> Sequence | None:
-        return _longest_match(self._runner.idle, tokens)
+        """Of equals, the first, which is the least recently used."""
+        return max(self._runner.idle, key=lambda sequence: common_prefix(sequence.tokens, tokens), default=None)
 
     def take(self, tokens: list[int], owner: Owner | None) -> Sequence:
         """One that holds as much of `tokens` as any does, and nothing else."""
@@ -93,8 +94,3 @@ class IdleSequences:
             finally:
                 moved.put(copy, owners.get(sequence))
         return moved
-
-
-def _longest_match(sequences: list[Sequence], tokens: list[int]) -> Sequence | None:
-    """Of equals, the first, which is the least recently used."""
-    return max(sequences, key=lambda sequence: common_prefix(sequence.tokens, tokens), default=None)

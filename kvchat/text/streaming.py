@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from itertools import islice
 
 from .tokenizer import Tokenizer
 
@@ -13,7 +14,8 @@ class StreamDecoder:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._is_first = True
-        for token in [token for token in before if tokenizer.shows(token)][-4:]:  # it may end inside a character
+        last_shown = list(islice(filter(tokenizer.shows, reversed(before)), 4))  # it may end inside a character
+        for token in reversed(last_shown):
             self.push(token)
 
     def push(self, token: int) -> str:

@@ -43,9 +43,10 @@ class Display:
 
 def _opened_reasoning(stream: "Stream", engine: "Engine", assistant_prefix: str) -> str:
     """Some templates open the reasoning block themselves."""
-    prompt = engine.decode(stream.prompt_ids)
     if assistant_prefix.strip():
-        prompt = prompt.rpartition(assistant_prefix.strip())[0]
+        prompt = engine.decode(stream.prompt_ids).rpartition(assistant_prefix.strip())[0]
+    else:
+        prompt = engine.decode(stream.prompt_ids[-64:])
     return next((f"{tag}\n" for tag in REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
 
 
