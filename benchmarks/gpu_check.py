@@ -1,6 +1,6 @@
 """Runs tests/backends/cuda and the GPU benchmark from a checkout that need not be installed, and without a network.
 
-Needs torch, triton, transformers and pytest:  python3 benchmarks/gpu_check.py [tests|speed] [more arguments]
+Needs torch, triton, transformers and pytest:  python3 benchmarks/gpu_check.py [tests|speed|sweep] [more arguments]
 """
 
 import os
@@ -31,7 +31,8 @@ def stand_in_for_an_install(folder: Path) -> dict[str, str]:
 def main(part: str | None = None, *arguments: str) -> int:
     commands = {
         "tests": ["pytest", "--confcutdir", "tests/backends/cuda", "tests/backends/cuda"],
-        "speed": ["benchmarks.gpu"],
+        "speed": ["benchmarks.gpu", "speed"],
+        "sweep": ["benchmarks.gpu", "sweep"],
     }
     if part not in (None, *commands):
         sys.exit(__doc__)
@@ -39,7 +40,7 @@ def main(part: str | None = None, *arguments: str) -> int:
         environment = stand_in_for_an_install(Path(folder))
         statuses = [
             subprocess.run([sys.executable, "-m", *commands[name], *arguments], cwd=ROOT, env=environment).returncode
-            for name in ([part] if part else commands)
+            for name in ([part] if part else ["tests", "speed"])
         ]
     return int(any(statuses))
 

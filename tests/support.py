@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+import kvchat
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 BACKENDS = ["native", "torch"]
@@ -78,6 +80,13 @@ def write_parrot(folder, pieces, endless=False):
     weights["lm_head.weight"][[*ids, ids[0] if endless else SHAPE["eos_token_id"]], range(len(ids) + 1)] = 50
     save_file(weights, folder / "model.safetensors")
     return folder
+
+
+def load_running_ahead(model, **settings):
+    """The torch back end, driven as a GPU is: each step is started before its token is read."""
+    engine = kvchat.load(model, backend="torch", **settings)
+    engine.strategy.model.backend.runs_ahead = True
+    return engine
 
 
 def make_special(folder, *pieces):

@@ -1,10 +1,12 @@
 """Attention in torch, one way for each view. Masks and indices are prepared once for all layers."""
 
+from contextlib import nullcontext
 from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvchat.core.plan import MaskView, PagedView, PartialView, Segment, View
 
@@ -13,19 +15,30 @@ from .torch_cache import Attend, CacheLayer
 _MAX_SCORES = 1 << 24  # held at once by partial attention
 
 
-def prepare_attention(view: View | PartialView, device: torch.device, compile_flex: bool) -> Attend:
+def prepare_attention(
+    view: View | PartialView, device: torch.device, compile_flex: bool, flex_stages: int | None = None
+) -> Attend:
     if isinstance(view, PartialView):
         return one_by_one([each.mask.shape[1] for each in view.parts], [_partial(each, device) for each in view.parts])
     if isinstance(view, MaskView):
         masks = view.mask.to(device).split(view.counts)
         return one_by_one(view.counts, [_over_slab(slab, mask) for slab, mask in zip(view.slabs, masks)])
     if isinstance(view, PagedView):
-        segments = list(view.segments(most_queries=256))
-        return one_by_one([each.mask.shape[1] for each in segments], [_gathered(each, device) for each in segments])
+        return _over_segments(list(view.segments(most_queries=256)), device)
+    if not has_flex(device):
+        return _over_segments(list(view.segments()), device)
     from .flex import over_block_row  # imports torch._dynamo, which takes seconds
 
     counts = [row.mask.seq_lengths[0] for row in view.rows]
-    return one_by_one(counts, [over_block_row(row, device, compile_flex) for row in view.rows])
+    return one_by_one(counts, [over_block_row(row, device, compile_flex, flex_stages) for row in view.rows])
+
+
+def has_flex(device: torch.device) -> bool:
+    return device.type != "mps" or torch.__version__ >= "2.13"  # torch compares this as a version
+
+
+def _over_segments(segments: list[Segment], device: torch.device) -> Attend:
+    return one_by_one([each.mask.shape[1] for each in segments], [_gathered(each, device) for each in segments])
 
 
 def one_by_one(counts: list[int], pieces: list[Attend]) -> Attend:
@@ -34,7 +47,7 @@ def one_by_one(counts: list[int], pieces: list[Attend]) -> Attend:
 
 def _over_slab(slab: int, mask: Tensor) -> Attend:
     slots = slice(slab * mask.shape[1], (slab + 1) * mask.shape[1])
-    return lambda q, kv: masked_attention(q[None], kv.take(slots)[:, None], mask[None])[0]
+    return lambda q, kv: masked_attention(q, kv.take(slots), mask[None])
 
 
 def _on_device(segment: Segment, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -45,22 +58,27 @@ def _on_device(segment: Segment, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _gathered(segment: Segment, device: torch.device) -> Attend:
     slots, mask = _on_device(segment, device)
-    return lambda q, kv: masked_attention(q[None], kv.take(slots)[:, None], mask)[0]
+    return lambda q, kv: masked_attention(q, kv.take(slots), mask)
 
 
 def masked_attention(q: Tensor, kv: Tensor, mask: Tensor) -> Tensor:
-    """q [batch, queries, heads, dim], kv [2, batch, keys, kv heads, dim], mask [batch, queries, keys].
+    """q [queries, heads, dim], kv [2, keys, kv heads, dim], mask [1 or heads, queries, keys].
 
     A group's heads are folded into the queries: given enable_gqa and a mask, SDPA would copy each
     KV head once for every head in its group.
     """
-    keys, values = kv.to(q.dtype).transpose(2, 3)
-    queries = q.shape[1]
-    group = q.shape[2] // keys.shape[1]
-    folded = q.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)  # [batch, kv heads, queries * group, dim]
-    rows = mask if queries == 1 else mask.repeat_interleave(group, dim=1)
-    out = F.scaled_dot_product_attention(folded, keys, values, rows[:, None])
-    return torch.unflatten(out, 2, (queries, group)).transpose(1, 2).flatten(2, 3)
+    keys, values = kv.to(q.dtype).transpose(1, 2)
+    kv_heads = len(keys)
+    group = q.shape[1] // kv_heads
+    folded = torch.unflatten(q, 1, (kv_heads, group)).transpose(0, 1).flatten(1, 2)  # [kv heads, queries * group, dim]
+    if len(mask) > 1:
+        mask = torch.unflatten(mask, 0, (kv_heads, group)).transpose(1, 2).flatten(1, 2)
+    elif len(q) > 1:
+        mask = mask.repeat_interleave(group, dim=1)
+    # cuDNN, which an H100 prefers, makes a new plan for each length of prompt.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if q.is_cuda else nullcontext():
+        out = F.scaled_dot_product_attention(folded[None], keys[None], values[None], mask[None])[0]
+    return torch.unflatten(out, 1, (len(q), group)).transpose(0, 1).flatten(1, 2)
 
 
 def _partial(segment: Segment, device: torch.device) -> Attend:

@@ -1,7 +1,7 @@
 """What a back end provides: packed weights, a cache, and the operations that llama.py is written in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -15,6 +15,8 @@ from kvchat.core.packed import Weight
 from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
+
+from .drawing import Drawing, draw_in_torch
 
 # Each back end has its own types for these, and nobody else looks inside them.
 Activation = TypeVar("Activation")
@@ -129,10 +131,11 @@ AnyCache = TypeVar("AnyCache", bound=Cache)
 class FastPath(NamedTuple):
     """How the self-check exercises a kernel that is used only once it has passed."""
 
-    strategy: str
+    strategy: str | None  # None for the sampler, which needs no model
     beside: tuple[str, ...] = ()  # other fast paths that run with it
     quantize: str = "none"
     kv_dtype: str | None = None  # None: the one in use
+    shape: Mapping[str, int] = MappingProxyType({})  # changes to the tiny model's config
 
 
 class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
@@ -142,9 +145,11 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     precision = "f32"  # of the arithmetic
     kv_dtype = "f16"  # what "auto" means
     chunk = 256  # the most tokens in one pass
+    fixed_memory = 300e6  # masks, logits and the tokenizer
     has_collectives = False  # whether passes exchange anything with other ranks
+    runs_ahead = False  # whether passes run beside the host, so that one is worth starting before its token is read
     ranks_on_host = 1  # which share its memory
-    sample_kernel: SampleKernel | None = None  # without one, torch samples
+    sample_kernel: SampleKernel | None = None  # on the host; without one, draw_tokens() samples
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
     trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # selfcheck.guard() replaces it
 
@@ -164,6 +169,15 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     @abstractmethod
     def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
         """Something that runs `forward` for any plan and returns float32 logits."""
+
+    def draw_tokens(self, drawings: Sequence[Drawing]) -> Tensor:
+        """[rows, the token and its log-probability], on the device. The next call may overwrite it."""
+        return draw_in_torch(drawings)
+
+    def working_memory(self, config: Config) -> float:
+        """Bytes that a model needs besides its weights and its cache."""
+        activations = self.chunk * 4 * (2 * config.intermediate_size + 4 * config.hidden_size)
+        return self.fixed_memory + activations
 
     def page_size(self, kv_dtype: str) -> int:
         """What its paged attention likes."""

@@ -22,6 +22,8 @@ from .torch_cache import Attend
 # One cache entry for each shape, dtype and model in the process. Past the limit, torch stops compiling.
 RECOMPILE_LIMIT = 256
 KERNEL_BLOCK = 128
+FEW_QUERIES = 8  # a draft's check is padded to this many
+DECODE_ROWS = 64  # the most queries times heads of a group that the GPU's decode kernel is given
 
 warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
 
@@ -57,8 +59,8 @@ def table_mask(tensors: list[Tensor], block_size: tuple[int, int]) -> BlockMask:
 def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tuple[int, int]]:
     """The table, bool [1, 1 or heads, queries, keys], and the four block lists; then their block size.
 
-    With fixed shapes there are two: one query, or a block of them. Otherwise the keys end with the
-    last listed block, because eager mode ignores the lists and scores every key that it is given.
+    With fixed shapes there are three: one query, a few, or a block of them. Otherwise the keys end with
+    the last listed block, because eager mode ignores the lists and scores every key that it is given.
     """
     mask = row.mask
     queries, keys = row.mask.seq_lengths
@@ -73,30 +75,45 @@ def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tupl
         seen = torch.unflatten(F.pad(visible.any(2, keepdim=True), (0, -keys % size[1])), 3, (-1, size[1])).any(4)
         lists = [*as_block_lists(seen), None, None]
     if fixed_shapes and queries > 1:
-        visible = F.pad(visible, (0, 0, 0, size[0] - queries))
+        padded = FEW_QUERIES if queries <= FEW_QUERIES else size[0]
+        visible = F.pad(visible, (0, 0, 0, padded - queries))
     tensors = [each for each in (visible, *lists) if each is not None]
     if len(tensors) == 3:  # the CPU's decode kernel needs lists of full blocks, even empty ones
         tensors += [torch.zeros_like(each) for each in tensors[1:]]
     return [each.clone(memory_format=torch.contiguous_format) for each in tensors], size
 
 
-def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool) -> Tensor:
-    """q [batch, queries, heads, dim], kv [2, batch, keys, kv heads, dim]."""
+def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool, stages: int | None) -> Tensor:
+    """q [batch, queries, heads, dim], kv [2, batch, keys, kv heads, dim]. The mask may have more queries."""
     keys, values = kv.to(q.dtype).transpose(2, 3)
-    # The GPU's decode kernel cannot take a group's worth of many queries.
-    options = {"FORCE_USE_FLEX_ATTENTION": True} if q.is_cuda and q.shape[1] > 1 else None
+    queries = q.shape[1]
+    padded_queries = mask.seq_lengths[0]
+    groups = torch.unflatten(q, 2, (keys.shape[1], -1))  # [batch, queries, kv heads, group, dim]
+    group = groups.shape[3]
+
+    # Only the decode kernel splits the keys. It takes one mask for all heads, and groups that are a power of two.
+    padded_group = 1 << (group - 1).bit_length()
+    options: dict[str, object] = {}
+    if not compiled or mask.kv_indices.shape[1] > 1 or padded_queries * padded_group > DECODE_ROWS:
+        padded_group = group
+        options["FORCE_USE_FLEX_ATTENTION"] = True
+        if stages:
+            options["num_stages"] = stages
+
+    if padded_group > group or padded_queries > queries:
+        groups = F.pad(groups, (0, 0, 0, padded_group - group, 0, 0, 0, padded_queries - queries))
+    heads = groups.flatten(2, 3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    attend: Any = _compiled() if compiled else flex_attention
     with dynamo_config.patch(recompile_limit=RECOMPILE_LIMIT):
-        attend: Any = _compiled() if compiled else flex_attention
-        heads = q.transpose(1, 2).clone(memory_format=torch.contiguous_format)
-        out: Tensor = attend(heads, keys, values, block_mask=mask, enable_gqa=True, kernel_options=options)
-    return out.transpose(1, 2)
+        out = attend(
+            heads, keys, values, block_mask=mask, enable_gqa=True, kernel_options=options if q.is_cuda else None
+        )
+    return torch.unflatten(out.transpose(1, 2), 2, (-1, padded_group))[:, :queries, :, :group].flatten(2, 3)
 
 
-def over_block_row(row: BlockRow, device: torch.device, compiled: bool) -> Attend:
+def over_block_row(row: BlockRow, device: torch.device, compiled: bool, stages: int | None) -> Attend:
     tensors, block_size = kernel_inputs(row, fixed_shapes=compiled)
     mask = table_mask([each.to(device) for each in tensors], block_size)
-    queries, capacity = row.mask.seq_lengths
-    padded, keys = mask.seq_lengths
-    slots = slice(row.slab * capacity, row.slab * capacity + keys)
-    padding = (0, 0, 0, 0, 0, padded - queries)
-    return lambda q, kv: flex(F.pad(q, padding)[None], kv.take(slots)[:, None], mask, compiled)[0, :queries]
+    first = row.slab * row.mask.seq_lengths[1]
+    slots = slice(first, first + mask.seq_lengths[1])
+    return lambda q, kv: flex(q[None], kv.take(slots)[:, None], mask, compiled, stages)[0]

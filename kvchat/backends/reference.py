@@ -25,6 +25,14 @@ class Part(NamedTuple):
     weight: Tensor | Quantized
     bias: Tensor | None
 
+    @property
+    def outputs(self) -> int:
+        return len(self.weight.codes if isinstance(self.weight, Quantized) else self.weight)
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.weight, Quantized)
+
 
 Linear = tuple[Part, ...]  # their outputs lie side by side; there are several only if their formats differ
 
@@ -33,8 +41,12 @@ class Inputs(NamedTuple):
     """A plan, on the device."""
 
     indices: Tensor  # [tokens, positions and slots, tokens]
-    outputs: Tensor
+    outputs: Tensor | None  # None: all of them
     attention: dict[int | None, Attend]
+
+    def take_drawn(self, plan: Plan) -> None:
+        if plan.drawn is not None:
+            self.indices[0, : len(plan.drawn)].copy_(plan.drawn)
 
 
 class TorchOps(BackendOps[Tensor, Linear, Tensor]):
@@ -91,7 +103,7 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         return self.inputs.attention[window](heads, self.cache.layers[layer]).flatten(1)
 
     def select_outputs(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.inputs.outputs)
+        return x if self.inputs.outputs is None else x.index_select(0, self.inputs.outputs)
 
     attend_partly = attend  # the view decides
 
@@ -143,9 +155,10 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
         with explain_out_of_memory("the weights", "Use `quantize='q8'`, `quantize='q4'` or a smaller model."):
             weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
+            unbiased = tuple(Part(weight, None) for weight in weights)
             if bias is None:
-                return tuple(Part(weight, None) for weight in weights)
-            outputs = [len(weight.codes if isinstance(weight, Quantized) else weight) for weight in weights]
+                return unbiased
+            outputs = [part.outputs for part in unbiased]
             return tuple(map(Part, weights, bias.to(self.device, self.dtype).split(outputs)))
 
     def _unpack(self, weight: Weight) -> Tensor | Quantized:
@@ -171,7 +184,9 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         indices = torch.tensor([plan.tokens, plan.positions, plan.slots], device=self.device)
         outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=self.device)
         attention = {window: self.attention(view, cache) for window, view in plan.views.items()}
-        return Inputs(indices, outputs, attention)
+        inputs = Inputs(indices, outputs, attention)
+        inputs.take_drawn(plan)
+        return inputs
 
     def ops(self, inputs: Inputs, cache: TorchCache) -> TorchOps:
         return TorchOps(inputs, cache, self.dtype)

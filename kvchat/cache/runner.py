@@ -5,7 +5,8 @@ Tokens count as cached only once their pass has succeeded, and Ctrl-C never land
 
 from collections import abc
 from contextlib import contextmanager
-from typing import Protocol
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 from weakref import ref
 
 import torch
@@ -20,6 +21,13 @@ from kvchat.system.interrupts import uninterrupted
 from .sequence import Sequence, Span, Usage
 
 Rows = abc.Sequence[abc.Sequence[int]] | Tensor  # token ids for each sequence
+
+
+class Drawn(NamedTuple):
+    """Tokens that the device is still drawing."""
+
+    on_device: Tensor
+    read: abc.Callable[[], list[int]]  # waits for them
 
 
 class Hooks(Protocol):
@@ -245,6 +253,25 @@ class Runner:
             self.arrange(sequences, decoding=True)
             return self._feed(sequences, rows, outputs=width).view(len(rows), width, -1)
 
+    @property
+    def can_step_ahead(self) -> bool:
+        strategy = self._strategy
+        backend = strategy.model.backend
+        # Not inherited: a subclass may look at tokens, or expect step() to be called.
+        is_willing = vars(strategy.__class__).get("places_by_position", False)
+        return is_willing and backend.runs_ahead and not backend.has_collectives and strategy.max_batch <= self.chunk
+
+    def step_ahead(self, sequences: abc.Sequence[Sequence], drawn: Drawn | None, known: list[int]) -> Tensor:
+        """One token for each sequence: first the drawn ones, then the known ones. Returns [batch, vocab].
+
+        The pass is queued before the drawn tokens are read, so the device never waits for the host.
+        """
+        with self._lock:
+            tokens = [0] * (len(sequences) - len(known)) + known
+            rows = self._checked(sequences, [[token] for token in tokens])
+            self.arrange(sequences, decoding=True)
+            return self._run([Span(each, len(each), row, outputs=1) for each, row in zip(sequences, rows)], drawn)
+
     def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
         with self._placing():
             self._strategy.arrange(sequences, decoding)
@@ -295,9 +322,12 @@ class Runner:
         logits.append(self._run(packed))
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
-    def _run(self, spans: list[Span]) -> Tensor:
+    def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Tensor:
         with self.appending(spans):
-            logits = self.forward(self._plan(spans))
+            plan = self._plan(spans)
+            logits = self.forward(replace(plan, drawn=drawn.on_device) if drawn else plan)
+            for span, token in zip(spans, drawn.read() if drawn else []):
+                span.tokens[0] = token
         for span in spans:
             span.sequence.computed += len(span.tokens)
         return logits

@@ -3,7 +3,7 @@
 from kvchat.backends.base import AnyBackend
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.models.quantization.model import quantized_bytes
-from kvchat.system.machine import WORKING_MEMORY, format_bytes
+from kvchat.system.machine import format_bytes
 from kvchat_weights import Config
 from kvchat_weights.tensors import parameter_count
 
@@ -28,12 +28,16 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         return count * backend.bytes_per_weight(stored)
 
     free = backend.free_memory()
-    room = free - size(quantize) - WORKING_MEMORY
+    working = backend.working_memory(config)
+    room = free - size(quantize) - working
     if room >= 0:
         return room
-    problem = f"The weights need {format_bytes(size(quantize))}, but {format_bytes(free)} is free on {backend.device}."
+    problem = (
+        f"The weights need {format_bytes(size(quantize))} and {format_bytes(working)} to work in, "
+        f"but {format_bytes(free)} is free on {backend.device}."
+    )
     for smaller in ("q8", "q4"):
-        if size(smaller) + WORKING_MEMORY < free:
+        if size(smaller) + working < free:
             raise ModelError(f"{problem} `quantize='{smaller}'` would need {format_bytes(size(smaller))}.")
     billions = free / size("q4") * count / 1e9
     raise ModelError(f"{problem} Use a model of under {billions:.1f}B with `quantize='q4'`, or split it over ranks.")

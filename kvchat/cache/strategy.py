@@ -25,6 +25,9 @@ from .sequence import Sequence, Span, Usage
 @dataclass(eq=False)
 class Strategy(ABC):
     name = ""  # the registry sets it to the entry point's
+    # True says that no hook reads a span's token ids before committed(). A GPU then starts each step while the
+    # token for it is still being drawn, without a call to step(). A subclass must say it again.
+    places_by_position = False
 
     def attach(self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto") -> Self:
         """A copy of this strategy with an empty cache for `max_batch` sequences of `context` tokens."""

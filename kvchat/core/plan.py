@@ -1,7 +1,7 @@
 """What one forward pass computes, writes and reads.
 
 The cache is a row of numbered slots, each holding one token's keys and values for every layer.
-A strategy decides which slots a pass writes and, through a view, which it reads. All tensors here
+A strategy decides which slots a pass writes and, through a view, which it reads. The views' tensors
 are on the host; a back end moves what it needs.
 """
 
@@ -136,6 +136,7 @@ class Plan:
     slots: list[int]  # where each token's keys and values go
     outputs: list[int]  # the tokens whose logits are wanted
     views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
+    drawn: Tensor | None = None  # the first tokens, if they are still on the device; `tokens` has zeros there
 
 
 def whole_text_plan(windows: tuple[int | None, ...], tokens: list[int], outputs: int) -> Plan:

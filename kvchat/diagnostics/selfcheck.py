@@ -16,6 +16,7 @@ import torch
 
 from kvchat import backends
 from kvchat.backends.base import AnyBackend
+from kvchat.backends.drawing import Drawing, Rule, draw_in_torch
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
@@ -33,16 +34,36 @@ TOLERANCES = {"f32": 2e-4, "f16": 0.05, "bf16": 0.4}  # of the tiny model's logi
 def largest_error(
     backend: AnyBackend, strategy: Strategy, kv_dtype: str = "auto", quantize: str = "none", **shape: object
 ) -> float:
-    """In any logit, over a ragged prefill and three steps. Three rows leave one of a graph's four as padding."""
-    texts = [[(7 * index + row) % POISON for index in range(length)] for row, length in enumerate((9, 258, 20))]
+    """In any logit, over a ragged prefill and each kind of step. Each comes twice, so that its graph is replayed."""
+    texts = [[(7 * index + row) % POISON for index in range(length)] for row, length in enumerate((269, 9, 20))]
+    # The batch leaves one of a graph's four rows as padding. Then the first text goes on alone.
+    steps = [(len(texts), 1)] * 2 + [(1, 3)] * 2 + [(1, 1)] * 2  # (rows, tokens in each)
+    stepped = [sum(width for rows, width in steps if row < rows) for row in range(len(texts))]
     model = reference_model(quantize, **shape)
-    expected = torch.stack([recompute(model, text, outputs=4) for text in texts])
+    expected = [recompute(model, text, outputs=1 + count) for text, count in zip(texts, stepped)]
 
     attached = strategy.attach(tiny_model(backend, quantize, **shape), 512, len(texts), kv_dtype)
     sequences = [attached.open() for _ in texts]
-    passes = [attached.prefill(sequences, [text[:-3] for text in texts])[:, None].cpu()]
-    passes += [attached.step(sequences, [[text[index]] for text in texts]).cpu() for index in (-3, -2, -1)]
-    return float((torch.cat(passes, dim=1) - expected).abs().max())
+    prompts = [text[:-count] for text, count in zip(texts, stepped)]
+    actual = [[logits[None]] for logits in attached.prefill(sequences, prompts).cpu()]
+    for rows, width in steps:
+        tokens = [text[len(sequence) :][:width] for text, sequence in zip(texts, sequences[:rows])]
+        for own, logits in zip(actual, attached.step(sequences[:rows], tokens).cpu()):
+            own.append(logits)
+    return float((torch.cat([torch.cat(own) for own in actual]) - torch.cat(expected)).abs().max())
+
+
+def sampler_error(backend: AnyBackend) -> float:
+    """In any token or log-probability, for three rounds of every kind of rule."""
+    rules = [Rule(0, 0, 1, 0), Rule(0.8, 0, 1, 0.05), Rule(1, 40, 1, 0), Rule(0.7, 0, 0.9, 0), Rule(1.2, 50, 0.8, 0.1)]
+    generator = torch.Generator().manual_seed(0)
+    errors = []
+    for draw in (0.1, 0.5, 0.9):
+        logits = torch.randn(len(rules), 5000, generator=generator) * 4
+        on_host = [Drawing(row, row, rule, draw) for row, rule in zip(logits, rules)]
+        on_device = [Drawing(row, row, rule, draw) for row, rule in zip(logits.to(backend.device), rules)]
+        errors.append(backend.draw_tokens(on_device).cpu() - draw_in_torch(on_host))
+    return float(torch.stack(errors).abs().max())
 
 
 def guard(backend: AnyBackend, config: Config, kv_dtype: str) -> None:
@@ -56,10 +77,11 @@ class SelfCheck:
         self._backend = backend
         self._kv_dtype = kv_dtype
         self._remember = remember
-        self._shape: dict[str, int] = {}
+        self._shape = {"head_dim": 128}  # the usual size, and the one that needs the most shared memory
         if config:
             self._shape = {"head_dim": config.head_dim, "num_attention_heads": 2 * config.heads // config.kv_heads}
         self._problems: dict[str, str] = {}  # empty for a path that passed
+        self._passing_troubles: set[str] = set()  # problems that may be gone next time, so they are not remembered
         self._announced: set[str] = set()
         self._path = cache_folder("self-check") / f"{self._fingerprint()}.json"
         if remember:
@@ -86,16 +108,23 @@ class SelfCheck:
     def problem(self, name: str) -> str:
         if name not in self._problems:
             self._problems[name] = self._try(name)
-            if self._remember:
-                with suppress(OSError):  # then the next run checks again
-                    write_atomically(self._path, json.dumps({"version": 1, "problems": self._problems}).encode())
             try:
                 torch.zeros(1, device=self._backend.device).item()
             except RuntimeError as error:
+                self._problems[name] = "it crashed the device"
+                self._passing_troubles.discard(name)
                 raise ModelError(
                     f"The {name} kernel crashed the device. Run again, and it will be left out."
                 ) from error
+            finally:
+                self._save()
         return self._problems[name]
+
+    def _save(self) -> None:
+        lasting = {name: problem for name, problem in self._problems.items() if name not in self._passing_troubles}
+        if self._remember:
+            with suppress(OSError):  # then the next run checks again
+                write_atomically(self._path, json.dumps({"version": 1, "problems": lasting}).encode())
 
     def forget_earlier(self) -> None:
         for path in cache_entries("self-check"):
@@ -108,8 +137,12 @@ class SelfCheck:
         def error_with(trusted: set[str]) -> float:
             trial = copy.copy(self._backend)
             trial.trusts = trusted.__contains__
+            if path.strategy is None:
+                return sampler_error(trial)
             kv_dtype = path.kv_dtype or self._kv_dtype
-            return largest_error(trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **self._shape)
+            return largest_error(
+                trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **self._shape, **path.shape
+            )
 
         companions = set(filter(self.passes, path.beside))
         try:
@@ -117,9 +150,12 @@ class SelfCheck:
             allowed = 3 * error_with(set()) + 1e-3
             error = error_with({name} | companions)
         except Exception as failure:
-            if isinstance(failure.__cause__, torch.OutOfMemoryError):
-                raise
+            is_too_large = "out of resource" in str(failure)  # Triton's words, which inductor wraps in its own error
+            if not is_too_large:
+                if isinstance(failure.__cause__, torch.OutOfMemoryError):
+                    raise
+                self._passing_troubles.add(name)
             return f"{type(failure).__name__}: {' '.join(str(failure).split())[:120]}"
-        if error <= allowed:
-            return ""
-        return f"a logit is off by {error:.2g}"
+        if any(other in self._passing_troubles for other in path.beside):  # it has not been tried beside that one
+            self._passing_troubles.add(name)
+        return "" if error <= allowed else f"a result is off by {error:.2g}"

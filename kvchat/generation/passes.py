@@ -1,19 +1,22 @@
 """The two things that a round does with the model: one chunk of prefill, and one decode step.
 
-A request's last token is sampled but not yet cached: the next step feeds it.
+A request's last token is sampled but not yet cached: the next step feeds it. On a GPU that step is
+queued before the token is read, so there a request ends each round with its next logits.
 """
 
 import math
 import time
+from collections import abc
 from typing import TYPE_CHECKING, NamedTuple
 
+from kvchat.cache.runner import Drawn
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.system.interrupts import uninterrupted
 
 from .drafting import Draft, Drafter, guesses_worth_checking
 from .request import Request
-from .sampling import draw
+from .sampling import Draw
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,19 +32,39 @@ class Row(NamedTuple):
         return self.request.tokens[len(self.sequence) :]
 
     @property
+    def is_ahead(self) -> bool:
+        return self.request.next_logits is not None and len(self.sequence) == len(self.request.tokens)
+
+    @property
     def is_decoding(self) -> bool:
-        return self.request.reply_length > 0 and len(self.sequence) == len(self.request.tokens) - 1
+        return self.is_ahead or (self.request.reply_length > 0 and len(self.sequence) == len(self.request.tokens) - 1)
+
+
+class NextTokens:
+    """Begin and finish without interruption: a random number that was drawn and lost would change a seeded reply."""
+
+    def __init__(self, strategy: Strategy, requests: list[Request], logits: abc.Sequence["Tensor"]) -> None:
+        samplers = [request.sampler for request in requests]
+        masks = [request.allowed_tokens for request in requests]
+        self._requests = requests
+        self._tokens: list[int] | None = None
+        self.draw = Draw(strategy.model.backend, samplers, logits, masks)
+
+    def finish(self) -> list[int]:
+        """Gives each request its token, once."""
+        with uninterrupted():
+            if self._tokens is None:
+                choices = self.draw.result()
+                self._tokens = [token for token, _ in choices]
+                for request, (token, logprob) in zip(self._requests, choices):
+                    request.accept(token, logprob)
+            return self._tokens
 
 
 def sample(strategy: Strategy, requests: list[Request], logits: "Tensor") -> None:
     """`logits` is [requests, vocab]."""
-    samplers = [request.sampler for request in requests]
-    masks = [request.allowed_tokens for request in requests]
-    # A random number that was drawn and then lost to Ctrl-C would change a seeded reply.
     with uninterrupted():
-        choices = draw(samplers, logits, strategy.model.backend.sample_kernel, masks)
-        for request, (token, logprob) in zip(requests, choices):
-            request.accept(token, logprob)
+        NextTokens(strategy, requests, logits.unbind()).finish()
 
 
 def skip_cached(strategy: Strategy, rows: list[Row]) -> None:
@@ -78,12 +101,44 @@ def decode(strategy: Strategy, rows: list[Row], drafter: Drafter | None) -> None
     started = time.perf_counter()
     if drafter:
         _step_with_guesses(strategy, rows, drafter)
+    elif runner_of(strategy).can_step_ahead:
+        _sample_and_step(strategy, rows)
     else:
         logits = strategy.step([row.sequence for row in rows], [row.pending for row in rows])
         sample(strategy, [row.request for row in rows], logits[:, 0])
     seconds = time.perf_counter() - started
     for row in rows:
         row.request.decode_s += seconds
+
+
+def _sample_and_step(strategy: Strategy, rows: list[Row]) -> None:
+    """Rows that have their logits get a token, and the pass for it is queued before it is read. New rows join that."""
+    joining = [row for row in rows if not row.is_ahead]
+    ahead = [row for row in rows if row.is_ahead]
+    going_on = [row for row in ahead if row.request.reply_length + 1 < row.request.max_tokens]
+    ending = [row for row in ahead if row.request.reply_length + 1 >= row.request.max_tokens]
+    sampled = [row.request for row in going_on + ending]
+    logits = [request.next_logits for request in sampled if request.next_logits is not None]
+    tokens = None
+    try:
+        with uninterrupted():
+            tokens = NextTokens(strategy, sampled, logits) if sampled else None
+        _step_ahead(strategy, going_on, tokens, joining)
+    finally:
+        if tokens:
+            tokens.finish()
+
+
+def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | None, joining: list[Row]) -> None:
+    rows = going_on + joining
+    if not rows:
+        return
+    count = len(going_on)
+    drawn = Drawn(tokens.draw.on_device[:count, 0], lambda: tokens.finish()[:count]) if tokens and count else None
+    known = [row.request.tokens[-1] for row in joining]
+    logits = runner_of(strategy).step_ahead([row.sequence for row in rows], drawn, known)
+    for row, own in zip(rows, logits.unbind()):
+        row.request.next_logits = own
 
 
 def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) -> None:

@@ -52,6 +52,7 @@ class Request:
         self.logprobs: list[float] = []
         self._pieces: list[str] = []  # one for each token
         self._text = ReplyText(self._ending)
+        self.next_logits: Tensor | None = None  # [vocab], if the last token has been through the model already
 
     @property
     def finish_reason(self) -> str | None:
@@ -86,6 +87,7 @@ class Request:
     # Writing.
 
     def accept(self, token: int, logprob: float) -> None:
+        self.next_logits = None
         if not math.isfinite(logprob):
             self.fail_on_nan()
             return

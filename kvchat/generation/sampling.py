@@ -1,35 +1,29 @@
 """Picks the next token, on the device that holds the logits.
 
-The order is transformers': penalties and the mask, temperature, top-k, top-p, min-p. Each reply
-draws from a generator of its own, one number a token, so its draws never depend on its neighbours.
-The native back end has a kernel for all that follows the mask; elsewhere it is torch.
+Penalties and the mask are applied here, and the back end does the rest. Each reply draws from a generator of its
+own, one number a token, so its draws never depend on its neighbours.
 """
 
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvchat.backends.base import SampleKernel
+from kvchat.backends.base import AnyBackend, SampleKernel
+from kvchat.backends.drawing import Drawing, Rule
+from kvchat.backends.transfers import Download, upload
 from kvchat.core.errors import UsageError
 
 from .options import Options
 
 Array = Any  # a torch tensor, or a numpy array for the native kernel
 Mask = NDArray[np.bool_]  # [vocab], true for the tokens that may come next
-
-
-class Rule(NamedTuple):
-    temperature: float  # 0 is greedy
-    top_k: int  # 0 is off
-    top_p: float
-    min_p: float
 
 
 @dataclass
@@ -61,9 +55,9 @@ class Penalties:
             logits = library.where(present, logits - self._in_reply * self.frequency - self.presence, logits)
         return logits
 
-    def count(self, token: int | Tensor) -> None:
+    def count(self, token: int) -> None:
         if self._in_reply is not None:
-            self._in_reply[token] += 1
+            self._in_reply[token : token + 1] += 1  # a slice, so that a GPU is not waited for
 
 
 def _library(array: Array) -> Any:
@@ -89,19 +83,17 @@ class Sampler:
         self._penalties = Penalties(prompt_ids, options.repetition_penalty or 1, frequency_penalty, presence_penalty)
         self._random = random.Random(None if options.seed is None else f"{options.seed}/{sample}")
 
-    def choose(self, logits: Tensor, allowed: Mask | None = None) -> Tensor:
-        """The token and its log-probability before any penalty or mask, [2], still on the device."""
-        scores = self._scores(logits, allowed)
-        token = _draw_token(scores, self._rule, self._draw())
+    def drawing(self, logits: Tensor, allowed: Mask | None = None) -> Drawing:
+        return Drawing(logits, self._scores(logits, allowed), self._rule, self._draw())
+
+    def count(self, token: int) -> None:
+        """Says which token the last drawing gave."""
         self._penalties.count(token)
-        return torch.cat((token, logits.log_softmax(0)[token]))
 
     def choose_with(
         self, kernel: SampleKernel, logits: NDArray[np.float32], allowed: Mask | None = None
     ) -> tuple[int, float]:
-        token, logprob = kernel(logits, self._scores(logits, allowed), *self._rule, self._draw())
-        self._penalties.count(token)
-        return token, logprob
+        return kernel(logits, self._scores(logits, allowed), *self._rule, self._draw())
 
     def _draw(self) -> float:
         """In (0, 1], so that the first running total to reach it belongs to a token with some weight."""
@@ -111,41 +103,41 @@ class Sampler:
         scores = self._penalties.apply(logits)
         if allowed is None:
             return scores
-        if not allowed.any():
+        if isinstance(scores, Tensor):
+            return torch.where(upload(torch.from_numpy(allowed), scores.device), scores, -math.inf)
+        return np.where(allowed, scores, -math.inf)
+
+
+class Draw:
+    """One token for each row. On a GPU it is only queued, until result() is called."""
+
+    def __init__(
+        self,
+        backend: AnyBackend,
+        samplers: Sequence[Sampler],
+        logits: Sequence[Tensor],
+        masks: Sequence[Mask | None] | None = None,
+    ) -> None:
+        self._samplers = samplers
+        self._choices: list[tuple[int, float]] = []
+        self._download: Download | None = None
+        masks = masks or [None] * len(samplers)
+        if any(mask is not None and not mask.any() for mask in masks):  # before any row spends its random number
             raise UsageError("The mask allows no token. Loosen the constraint.")
-        library = _library(logits)
-        return library.where(library.asarray(allowed, device=logits.device), scores, -math.inf)
+        rows = zip(samplers, logits, masks)
+        if kernel := backend.sample_kernel:
+            self._choices = [sampler.choose_with(kernel, row.numpy(), mask) for sampler, row, mask in rows]
+        else:
+            self.on_device = backend.draw_tokens([sampler.drawing(row, mask) for sampler, row, mask in rows])
+            self._download = Download(self.on_device)
 
+    def result(self) -> list[tuple[int, float]]:
+        """Each token and its log-probability before any penalty or mask, which is not finite if a logit is not.
 
-def _draw_token(scores: Tensor, rule: Rule, draw: float) -> Tensor:
-    """[1]. No shape depends on a value, so a GPU is never waited for."""
-    if not rule.temperature:
-        return scores.argmax()[None]
-    tokens = torch.arange(len(scores), device=scores.device)
-    if 0 < rule.top_k < len(scores):
-        tokens = scores.topk(rule.top_k).indices.sort().values
-        scores = scores[tokens]
-    weights = ((scores - scores.max()) / rule.temperature).exp()  # relative to the likeliest
-    if rule.top_p < 1:
-        weights, order = weights.sort(descending=True, stable=True)
-        tokens = tokens[order]
-        likelier = weights.cumsum(0) - weights
-        weights = weights * (likelier < rule.top_p * weights.sum())
-    if rule.min_p:
-        weights = weights * (weights >= rule.min_p)
-    totals = weights.cumsum(0)
-    return tokens[torch.searchsorted(totals[:-1], totals[-1:] * draw)]
-
-
-def draw(
-    samplers: list[Sampler], logits: Tensor, kernel: SampleKernel | None, masks: Sequence[Mask | None] | None = None
-) -> list[tuple[int, float]]:
-    """A token and its log-probability for each row. A GPU's come to the host in one synchronisation.
-
-    Where a row's logits are not finite, neither is its log-probability.
-    """
-    masks = masks or [None] * len(samplers)
-    if kernel:
-        return [sampler.choose_with(kernel, row, mask) for sampler, row, mask in zip(samplers, logits.numpy(), masks)]
-    chosen = [sampler.choose(row, mask) for sampler, row, mask in zip(samplers, logits, masks)]
-    return [(int(token), logprob) for token, logprob in torch.stack(chosen).tolist()]
+        Call it once.
+        """
+        if self._download:
+            self._choices = [(int(token), logprob) for token, logprob in self._download.wait().tolist()]
+        for sampler, (token, _) in zip(self._samplers, self._choices):
+            sampler.count(token)
+        return self._choices

@@ -110,6 +110,7 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         with uninterrupted():
             sequence = self.running.pop(request)
+            request.next_logits = None
             if sequence not in self._runner.sequences:  # a user has closed it
                 return
             if request.error:
@@ -148,7 +149,7 @@ class Scheduler:
         for request, sequence in list(self.running.items()):
             if request.is_done or request.is_abandoned or sequence not in open_sequences:
                 self._unseat(request)
-            elif len(sequence) >= len(request.tokens):
+            elif len(sequence) >= len(request.tokens) and not Row(request, sequence).is_ahead:
                 # Its pass ran, but Ctrl-C or an error came before the sampling.
                 self.strategy.truncate(sequence, len(request.tokens) - 1)
 
@@ -234,7 +235,8 @@ class Scheduler:
         except Exception as error:
             if len(rows) == 1 or isinstance(error, ModelError):  # with a ModelError, no row can run
                 for row in rows:
-                    row.request.error = error
+                    if not row.request.is_done:  # else the pass that failed was one that it did not need
+                        row.request.error = error
                 return
             self.retire()
             rows = [row for row in rows if row.request in self.running]

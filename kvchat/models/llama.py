@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kvchat.backends.base import Activation, Backend, Cache, Matrix, Ops, Vector, cache_shape
 from kvchat.core.plan import Plan
-from kvchat.system.machine import WORKING_MEMORY
 from kvchat_weights import Config
 
 from .lock import ModelLock
@@ -66,7 +65,7 @@ class Llama(Generic[Matrix, Vector]):
 
     def room_for_cache(self) -> float:
         """In bytes."""
-        return max(self.backend.free_memory() - WORKING_MEMORY, 0)
+        return max(self.backend.free_memory() - self.backend.working_memory(self.config), 0)
 
 
 Model = Llama[Any, Any]

@@ -7,7 +7,6 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-WORKING_MEMORY = 300e6  # activations, masks, logits and the tokenizer
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 

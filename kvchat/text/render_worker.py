@@ -6,6 +6,7 @@ ever or filling memory, so it runs here, in a process with limits. This file imp
 
 import faulthandler
 import json
+import signal
 import sys
 from contextlib import suppress
 from datetime import datetime
@@ -68,6 +69,7 @@ def answer(request: dict[str, Any]) -> dict[str, str]:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows it shares the console, and so gets Ctrl-C
     if sys.platform != "win32":
         import resource
 

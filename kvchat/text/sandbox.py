@@ -34,6 +34,8 @@ class Renderer:
             self._running_worker()
 
     def _running_worker(self) -> subprocess.Popen[bytes]:
+        if self._worker and self._worker.poll() is not None:
+            self.stop()
         if self._worker is None:
             self._worker = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("render_worker.py"))],
@@ -59,7 +61,7 @@ class Renderer:
             line = b""
             assert worker.stdin and worker.stdout
             try:
-                with suppress(BrokenPipeError):
+                with suppress(OSError):  # a broken pipe, which on Windows is EINVAL
                     worker.stdin.write(json.dumps(request).encode() + b"\n")
                     worker.stdin.flush()
                     line = worker.stdout.readline()

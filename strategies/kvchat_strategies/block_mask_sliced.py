@@ -40,6 +40,7 @@ class BlockMaskSliced(SlabStrategy):
     """One fixed slab per sequence; attention reads the blocks that a BlockMask lists."""
 
     name = "block-mask-sliced"
+    places_by_position = True
     block_size: int = 128
     window: int | None = None  # a token sees this many last positions, itself included,
     sinks: int = 0  # and this many first ones
@@ -69,16 +70,21 @@ class BlockMaskSliced(SlabStrategy):
         return super().set_up()
 
     def _visibility(self, layer_window: int | None) -> MaskMod:
+        # The masks outlive this call. If they held self, only the garbage collector could free the cache.
+        window = self.window and min(self.window, self.context)  # a larger number may not fit a tensor
+        sinks = min(self.sinks, self.context)
+        prefix = self.prefix
+        mask_mod = self.mask_mod
+
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             seen = key <= query
-            if self.window:
-                is_recent = key > query - min(self.window, self.context)  # a larger number may not fit a tensor
-                seen = seen & (is_recent | (key < min(self.sinks, self.context)))
-            if self.prefix:
-                seen = seen | ((query < self.prefix) & (key < self.prefix))
+            if window:
+                seen = seen & ((key > query - window) | (key < sinks))
+            if prefix:
+                seen = seen | ((query < prefix) & (key < prefix))
             if layer_window:
                 seen = seen & (key > query - layer_window)
-            return seen & self.mask_mod(batch, head, query, key) if self.mask_mod else seen
+            return seen & mask_mod(batch, head, query, key) if mask_mod else seen
 
         return visible
 

@@ -29,6 +29,7 @@ class Paged(Strategy):
     """Pages on demand, shared between forks and between prompts that begin alike."""
 
     name = "paged"
+    places_by_position = True
     page_size: int | None = None  # None: what the back end likes
 
     def __post_init__(self) -> None:

@@ -27,6 +27,7 @@ class StaticMasked(SlabStrategy):
     """One fixed slab per sequence; attention reads all of it behind a mask."""
 
     name = "static-masked"
+    places_by_position = True
     align: str = "left"
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat import Options, UsageError
-from kvchat.generation.sampling import Sampler, draw
+from kvchat.backends.drawing import draw_in_torch
+from kvchat.generation.sampling import Draw, Sampler
 from tests.backends.native.test_kernels import NATIVE, each_variant
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2
@@ -17,6 +19,13 @@ OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_p
 PROMPT = LOGITS.argsort()[[0, 20, -1, -3]].tolist()
 
 each_way = pytest.mark.parametrize("kernel", [NATIVE[0].sample_kernel, None], ids=["native", "torch"])
+
+
+def draw(samplers, logits, kernel, masks=None):
+    """One row after another, so that a sampler may come more than once."""
+    backend = SimpleNamespace(sample_kernel=kernel, draw_tokens=draw_in_torch)
+    rows = zip(samplers, logits, masks or [None] * len(samplers))
+    return [Draw(backend, [sampler], [row], [mask]).result()[0] for sampler, row, mask in rows]
 
 
 def expected_distribution(temperature, top_k, top_p, min_p, repetition_penalty):

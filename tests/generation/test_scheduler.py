@@ -7,7 +7,7 @@ import pytest
 import kvchat
 from kvchat import Options
 from kvchat.cache.strategy import runner_of
-from tests.support import STRATEGIES, assert_logprobs_match
+from tests.support import STRATEGIES, assert_logprobs_match, load_running_ahead
 
 SEEDED = Options(max_tokens=12, ignore_eos=True, seed=3, temperature=1)
 LONG = "the weather in the north, 12 345 END. " * 50  # about three chunks
@@ -165,10 +165,11 @@ def test_a_stream_whose_sequence_the_user_closes_goes_on(engine):
 class Machine:
     """Does random things to one engine, and checks every reply against an engine that does nothing else."""
 
-    def __init__(self, model, strategy, draft, seed):
+    def __init__(self, model, strategy, draft, seed, ahead):
         self.random = random.Random(seed)
         self.solo = kvchat.load(model, kv_dtype="f32", max_batch=1)
-        self.engine = kvchat.load(model, strategy=strategy, kv_dtype="f32", max_batch=3, draft=draft)
+        load = load_running_ahead if ahead else kvchat.load
+        self.engine = load(model, strategy=strategy, kv_dtype="f32", max_batch=3, draft=draft)
         self.scheduler = self.engine._frontend.scheduler
         self.streams, self.own, self.checked = [], {}, 0
         poison(self.engine, self.random.choice(["nan", "raise"]))
@@ -219,17 +220,19 @@ class Machine:
             self.engine.complete(self.prompt() + POISON, self.options())
 
     def interrupt(self):
-        """Ctrl-C after a pass, before its logits are sampled."""
-        step = self.engine.strategy.step
+        """Ctrl-C during a step, or after it and before its logits are used."""
+        runner = runner_of(self.engine.strategy)
+        name = self.random.choice(["forward", "step_ahead" if runner.can_step_ahead else "step"])
+        original = getattr(runner, name)
 
         def interrupted(*arguments):
-            step(*arguments)
+            original(*arguments)
             raise KeyboardInterrupt
 
-        self.engine.strategy.step = interrupted
+        setattr(runner, name, interrupted)
         with suppress(KeyboardInterrupt):
             self.step()
-        self.engine.strategy.step = step
+        setattr(runner, name, original)
 
     def samples(self):
         prompt, options = self.prompt(), self.options()
@@ -259,11 +262,13 @@ class Machine:
         self.step()
 
 
-@pytest.mark.parametrize(("seed", "draft"), [(0, "none"), (1, "none"), (2, "lookup"), (3, "itself")])
+@pytest.mark.parametrize(
+    ("seed", "draft", "ahead"), [(0, "none", 0), (1, "none", 1), (2, "lookup", 0), (3, "itself", 0)]
+)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.slow
-def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, draft):
-    machine = Machine(tiny, strategy, draft.replace("itself", str(tiny)), seed)
+def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, draft, ahead):
+    machine = Machine(tiny, strategy, draft.replace("itself", str(tiny)), seed, ahead)
     machine.run(actions=150)
     cache = machine.engine.strategy
     assert machine.checked > 20

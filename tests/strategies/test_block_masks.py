@@ -25,8 +25,11 @@ def attach(tiny, backend, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_masks_match_transformers_given_the_same_dense_mask(tiny, backend, case):
+@pytest.mark.parametrize("backend", [*BACKENDS, "without flex"])
+def test_masks_match_transformers_given_the_same_dense_mask(tiny, backend, case, monkeypatch):
+    if backend == "without flex":  # as on MPS before torch 2.13
+        monkeypatch.setattr("kvchat.backends.attention.has_flex", lambda device: False)
+        backend = "torch"
     (options, visible), ids = CASES[case], random_ids(300)
     expected = oracle_logprobs(tiny, ids, visible.view(-1, 300, 300))[-15:]
     actual = run_through(attach(tiny, backend, block_size=32, **options), ids, steps=14)
@@ -68,7 +71,8 @@ def test_skipped_blocks_are_not_read(tiny, kernel):
 def test_compiled_flex_matches_transformers_and_stays_compiled(tiny):
     strategy, ids = compiled(tiny), random_ids(300)
     expected = oracle_logprobs(tiny, ids)
-    run_through(strategy, ids[:10], steps=1)
+    for length in (5, 10):  # a few queries, and a block of them
+        run_through(strategy, ids[:length], steps=1)
     graphs = counters["stats"]["unique_graphs"]
     for length in [*range(5, 300, 17), 129, 130, 131]:
         actual = run_through(strategy, ids[:length], steps=2)

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from kvchat_weights.hub import may_get_token
 from tests.conftest import Outcome
 
 pytestmark = pytest.mark.slow
@@ -85,6 +86,27 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert sorted(fetched(hub)) == sorted(hub.files.keys() - {"onnx.bin"})
     hub.requests.clear()
     assert hub.run("acme/model").status == 0 and hub.requests == []
+
+
+def test_without_symlinks_the_weights_are_stored_once(hub, tmp_path):
+    assert hub.run("acme/model", HF_HUB_DISABLE_SYMLINKS="1").status == 0
+    weights = hub.files["model.safetensors"]
+    copies = [path for path in (tmp_path / "hf").rglob("*") if path.is_file() and path.read_bytes() == weights]
+    assert len(copies) == fetched(hub).count("model.safetensors") == 1
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        ("https://mirror.example/other", True),
+        ("https://huggingface.co/acme/model", True),
+        ("http://huggingface.co/acme/model", False),
+        ("http://mirror.example/other", False),
+        ("https://cdn.example/signed", False),
+    ],
+)
+def test_the_token_goes_only_to_the_mirror_and_the_hub(location, expected):
+    assert may_get_token(location, asked="https://mirror.example/acme/model") == expected
 
 
 def test_refusals_come_before_the_weights(hub):

@@ -50,29 +50,30 @@ def download(repo: str, approve: Callable[[Path], object]) -> Path:
     for name in shards:
         if not (folder / name).exists():
             with _explained(repo):
-                _download_blob(repo, name, folder.parent.parent / "blobs")
-            fetch(name)  # only links the blob into the snapshot
+                _download_blob(repo, name, folder)
+            fetch(name)  # at most links the blob into the snapshot
     return folder
 
 
-def _download_blob(repo: str, name: str, blobs: Path) -> None:
+def _download_blob(repo: str, name: str, snapshot: Path) -> None:
     """hf_hub_download starts a file afresh in every process; this carries on where the last one stopped."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.file_download import http_get
+    from huggingface_hub.file_download import are_symlinks_supported, http_get
     from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(repo, name)
     remote = get_hf_file_metadata(url)
     if not re.fullmatch(r"[0-9a-f]{64}", remote.etag or "") or remote.size is None:
         return  # without a checksum, a resumed file could not be trusted
+    blobs = snapshot.parent.parent / "blobs"
     blob = blobs / str(remote.etag)
     partial = blob.with_suffix(".kvchat.incomplete")
     blobs.mkdir(exist_ok=True)
     with WeakFileLock(blob.with_suffix(".kvchat.lock")):
-        if blob.exists():
+        if blob.exists() or (snapshot / name).exists():
             return
         headers = build_hf_headers()
-        if urlparse(remote.location).netloc != urlparse(url).netloc:  # a signed address must not get the token
+        if not may_get_token(remote.location, asked=url):
             headers.pop("authorization", None)
         with partial.open("ab") as file:
             if file.tell() < remote.size:
@@ -83,8 +84,15 @@ def _download_blob(repo: str, name: str, blobs: Path) -> None:
         if not intact:
             partial.unlink()
             raise CheckpointError(f"{name} of {repo} arrived damaged, and was deleted. Run the command again.")
-        partial.rename(blob)
+        # Where it cannot link a blob, the library would copy it.
+        partial.rename(blob if are_symlinks_supported(blobs.parent.parent) else snapshot / name)
     blob.with_suffix(".kvchat.lock").unlink(missing_ok=True)
+
+
+def may_get_token(location: str, asked: str) -> bool:
+    """A mirror may send us on to the hub itself, which needs it. A signed address elsewhere must not see it."""
+    origin = urlparse(location)[:2]
+    return origin in (urlparse(asked)[:2], ("https", "huggingface.co"))
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Chooses, for each pass, the fastest path that has passed its self-check."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -9,45 +11,59 @@ from torch import Tensor
 
 from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
+from kvchat.backends.drawing import Drawing
 from kvchat.backends.memory import explain_out_of_memory
-from kvchat.backends.reference import Inputs, Linear, TorchBackend
+from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend
 from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
+from kvchat.core.formats import Quantized
 from kvchat.core.packed import Packed, Weight
 from kvchat.core.plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
 
-from . import decode
+from . import attention, staging
+from .decode import DecodeGraphs
 from .flash import PAGE_MULTIPLE, find_flash, flash_accepts, flash_attention
-from .graphs import Graphs
 from .ops import CudaOps
-from .paged_attention import paged_attention
+from .sampler import GraphSampler
+from .splits import describe_gpu
 
-_OP_KERNELS = ("norm", "rotate and store", "gate")
+FEW_QUERIES = 6  # a token and its guesses. A step of up to this many for each sequence runs as a graph.
+_OP_KERNELS = ("norm", "rotate and store", "gate", "product")
 _GRAPHS = {PagedView: "paged graph", MaskView: "masked graph", BlockMaskView: "flex graph"}
+_LONG_ROWS = {"intermediate_size": 2100}  # so that a product splits its inputs
 
 
 class CudaBackend(TorchBackend):
     name = "cuda"
     chunk = 2048
+    fixed_memory = 1e9  # workspaces, the graphs' pools and loaded kernels; an estimate
+    runs_ahead = True
 
     def __init__(self, device: torch.device, threads: int, precision: str) -> None:
         super().__init__(device, threads, precision, compile_flex=device.type == "cuda")
         self.kv_dtype = precision
         self.expands_weights = False
+        self.gpu = describe_gpu(device)
+        self._sampler = GraphSampler(device)
         self._has_quantized_weights = False  # until then, their kernel needs no self-check
         self.flash = find_flash()
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.flash = None
         flash = ("flash-attn",) if self.flash else ()
         self.fast_paths = {
-            **{name: FastPath("paged") for name in _OP_KERNELS},
-            "quantised product": FastPath("paged", quantize="q4"),
+            "norm": FastPath("paged"),
+            "rotate and store": FastPath("paged"),
+            "gate": FastPath("paged"),
+            "product": FastPath("paged", shape=_LONG_ROWS),
+            "quantised product": FastPath("paged", quantize="q4", shape=_LONG_ROWS),
             "paged attention": FastPath("paged:page_size=16"),
             **{name: FastPath(f"paged:page_size={PAGE_MULTIPLE}", kv_dtype=precision) for name in flash},
+            "masked attention": FastPath("static-masked"),
             "flex attention": FastPath("block-mask-sliced"),
             "paged graph": FastPath("paged", beside=(*_OP_KERNELS, "paged attention", *flash)),
-            "masked graph": FastPath("static-masked", beside=_OP_KERNELS),
+            "masked graph": FastPath("static-masked", beside=(*_OP_KERNELS, "masked attention")),
             "flex graph": FastPath("block-mask-sliced", beside=(*_OP_KERNELS, "flex attention")),
+            "sampler": FastPath(strategy=None),
         }
 
     def describe(self) -> str:
@@ -59,71 +75,109 @@ class CudaBackend(TorchBackend):
 
     def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
         self._has_quantized_weights |= any(isinstance(part, Packed) for part in parts)
-        return super().pack_matrix(parts, bias, gated)
+        matrix = super().pack_matrix(parts, bias, gated)
+        return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
     def ops(self, inputs: Inputs, cache: TorchCache) -> CudaOps:
         names = (*_OP_KERNELS, "quantised product") if self._has_quantized_weights else _OP_KERNELS
-        return CudaOps(inputs, cache, self.dtype, set(filter(self.trusts, names)))
+        return CudaOps(inputs, cache, self.dtype, self.gpu, set(filter(self.trusts, names)))
+
+    # Attention.
 
     def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
-        if isinstance(view, PagedView) and (kernel := self._paged_kernel(view.page_size, cache)):
-            table = view.table.to(self.device).contiguous()
-            lengths = view.lengths.to(self.device)
-            return kernel(PagedView(view.page_size, table, lengths, view.counts, view.window))
         if isinstance(view, MaskView | BlockMaskView) and cache.shape.dtype == "q8":
             raise UsageError(
                 "On CUDA only the paged kernel reads a q8 cache. Use `strategy='paged'`, or drop `kv_dtype`."
             )
+        if isinstance(view, PagedView) and (kernel := self._paged_kernel(view, cache)):
+            table = view.table.to(self.device).contiguous()
+            return kernel(replace(view, table=table, lengths=view.lengths.to(self.device)))
+        if isinstance(view, MaskView) and max(view.counts) <= FEW_QUERIES and self.trusts("masked attention"):
+            return self._masked(self._int32(view.slabs), view.counts, view.mask.to(self.device).contiguous())
         compiled = isinstance(view, BlockMaskView) and self.compile_flex and self.trusts("flex attention")
-        return prepare_attention(view, self.device, compiled)
+        return prepare_attention(view, self.device, compiled, self.gpu.tuning.flex_stages)
 
-    def _paged_kernel(self, page_size: int, cache: TorchCache) -> Callable[[PagedView], Attend] | None:
-        """For a view whose tensors are on the device. None if only the reference is left."""
-        if (flash := self.flash) and flash_accepts(cache, self.dtype, page_size) and self.trusts("flash-attn"):
-            return lambda v: (
-                lambda q, kv: flash_attention(flash, q, kv, v.table, v.lengths, page_size, v.counts, v.window)
-            )
+    def _paged_kernel(self, view: PagedView, cache: TorchCache) -> Callable[[PagedView], Attend] | None:
+        """For the view once its tensors are on the device. None if only the reference is left."""
+        if self.flash and flash_accepts(cache, self.dtype, view.page_size) and self.trusts("flash-attn"):
+            flash = self.flash
+            return lambda on_device: partial(flash_attention, flash, on_device)
+        is_suited = self.gpu.tuning.attention_prefills or max(view.counts) <= FEW_QUERIES
+        return self._paged if is_suited and self.trusts("paged attention") else None
 
-        def with_triton(v: PagedView) -> Attend:
-            starts = torch.tensor([0, *accumulate(v.counts)], dtype=torch.int32, device=self.device)
-            return lambda q, kv: paged_attention(q, kv, v.table, v.lengths, starts, page_size, max(v.counts), v.window)
+    def _paged(self, view: PagedView) -> Attend:
+        starts = self._int32([0, *accumulate(view.counts)])
+        pages = attention.Pages(view.page_size, view.table, view.lengths, starts, max(view.counts), view.window)
+        return partial(attention.attend, self.gpu, pages)
 
-        return with_triton if self.trusts("paged attention") else None
+    def _masked(self, slabs: Tensor, counts: list[int], mask: Tensor) -> Attend:
+        capacity = mask.shape[1]
+        lengths = self._int32([capacity] * len(counts))
+        starts = self._int32([0, *accumulate(counts)])
+        pages = attention.Pages(capacity, slabs[:, None], lengths, starts, max(counts), mask=mask)
+        return partial(attention.attend, self.gpu, pages)
 
-    def _stage(self, view: View | PartialView, rows: int, cache: TorchCache) -> decode.Staged | None:
-        """None unless this is a decode step that a graph can run."""
-        if self.has_collectives or isinstance(view, PartialView):  # no self-check covers NCCL inside a graph
+    def _int32(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    # Graphs.
+
+    def _stage(self, view: View | PartialView, cache: TorchCache) -> staging.Staged | None:
+        """None unless this is a step that a graph can run."""
+        if isinstance(view, PartialView) or (cache.shape.dtype == "q8" and not isinstance(view, PagedView)):
             return None
-        counts = [row.mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
-        refused = cache.shape.dtype == "q8" and not isinstance(view, PagedView)
-        if refused or max(counts) > 1 or not self.trusts(_GRAPHS[type(view)]):
+        counts = set(_query_counts(view))
+        if len(counts) > 1 or max(counts) > FEW_QUERIES or not self.trusts(_GRAPHS[type(view)]):
             return None
         if isinstance(view, PagedView):
-            kernel = self._paged_kernel(view.page_size, cache)
-            return decode.stage_paged(view, rows, kernel) if kernel else None
-        slabs = view.slabs if isinstance(view, MaskView) else [row.slab for row in view.rows]
-        if len(set(slabs)) < len(slabs):  # two queries either side of a block row
-            return None
+            kernel = self._paged_kernel(view, cache)
+            return staging.stage_paged(view, kernel) if kernel else None
         if isinstance(view, MaskView):
-            return decode.stage_masked(view, rows, cache.slots, self.dtype)
-        return (
-            decode.stage_block_rows(view, rows, cache.slots, self.compile_flex)
-            if self.trusts("flex attention")
-            else None
-        )
+            return staging.stage_masked(view, self._masked) if self.trusts("masked attention") else None
+        crosses_a_block_row = len({row.slab for row in view.rows}) < len(view.rows)
+        if crosses_a_block_row or not self.trusts("flex attention"):
+            return None
+        return staging.stage_block_rows(view, cache.slots, self.compile_flex, self.gpu.tuning.flex_stages)
 
     def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
         eagerly = super().capture(forward, cache)
-        graphs = Graphs(lambda inputs: forward(self.ops(inputs, cache)).float(), cache.nowhere, self.device)
+        graphs = DecodeGraphs(forward, partial(self.ops, cache=cache), cache.nowhere, self.device)
 
         def run(plan: Plan) -> Tensor:
-            # Triton and graphs use the current device, which is a setting of the thread.
-            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-                rows = decode.bucket(len(plan.tokens))
-                staged = {w: each for w, view in plan.views.items() if (each := self._stage(view, rows, cache))}
-                if len(staged) < len(plan.views) or len(plan.outputs) < len(plan.tokens):
+            with self._selected():
+                if len(plan.outputs) < len(plan.tokens):
                     return eagerly(plan)
-                with explain_out_of_memory(f"a decode graph for {rows} sequences", "Lower `context` or `max_batch`."):
-                    return graphs.step(plan, rows, staged)
+                staged = {window: each for window, view in plan.views.items() if (each := self._stage(view, cache))}
+                queries = {_query_counts(view)[0] for view in plan.views.values() if not isinstance(view, PartialView)}
+                if len(staged) < len(plan.views) or len(queries) > 1:
+                    return eagerly(plan)
+                what = f"a decode graph for {len(plan.tokens)} tokens"
+                with explain_out_of_memory(what, "Lower `context` or `max_batch`."):
+                    return graphs.run(plan, queries.pop(), staged)
 
         return run
+
+    def draw_tokens(self, drawings: Sequence[Drawing]) -> Tensor:
+        if not self.trusts("sampler"):
+            return super().draw_tokens(drawings)
+        with self._selected(), explain_out_of_memory("the sampler", "Lower `context` or `max_batch`."):
+            return self._sampler(drawings)
+
+    def _selected(self) -> AbstractContextManager[object]:
+        """Triton and graphs use the current device, which is a setting of the thread."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+
+def _query_counts(view: View) -> list[int]:
+    return [row.mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
+
+
+def _are_balanced_alike(parts: list[Weight]) -> bool:
+    balances = [part.balance for part in parts if isinstance(part, Packed) and part.balance is not None]
+    return len(balances) == len(parts) and all(balance.equal(balances[0]) for balance in balances)
+
+
+def _with_one_balance(matrix: Linear) -> Linear:
+    """Parts that hold the very same tensor also share the preparation of their input."""
+    weights = [part.weight for part in matrix if isinstance(part.weight, Quantized)]
+    return tuple(Part(replace(own, balance=weights[0].balance), part.bias) for own, part in zip(weights, matrix))

@@ -3,6 +3,8 @@
 Inputs are contiguous, arithmetic is float32, and every offset that can be large is 64-bit.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +13,14 @@ from torch import Tensor
 from kvchat.backends.torch_cache import CacheLayer
 
 TILE = 2048  # elements for one program; narrow rows share one
+
+
+class Normed(NamedTuple):
+    """An RMS norm that is still to be computed, if possible by the product that reads it."""
+
+    x: Tensor
+    weight: Tensor
+    eps: float
 
 
 def _tile(width: int) -> tuple[int, int]:
@@ -34,9 +44,11 @@ def add_norm_kernel(
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=inside)
 
 
-def add_norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+def add_norm(normed: Normed, delta: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Adds `delta` to the float32 `x` in place, and returns the norm of the sum."""
-    out, (rows, block) = torch.empty_like(x, dtype=dtype), _tile(x.shape[1])
+    x, weight, eps = normed
+    out = torch.empty_like(x, dtype=dtype)
+    rows, block = _tile(x.shape[1])
     add_norm_kernel[(triton.cdiv(len(x), rows),)](
         x, delta, weight, out, len(x), eps, x.shape[1], rows, block, num_warps=8
     )
@@ -96,10 +108,12 @@ def rotate_store(
     eps: float,
     slots: Tensor,
     cache: CacheLayer,
+    dtype: torch.dtype,
 ) -> Tensor:
     _, pool_slots, kv_heads, dim = cache.data.shape
-    heads, (rows, block) = qkv.shape[1] // dim - 2 * kv_heads, _tile(dim // 2)
-    q = qkv.new_empty(len(qkv), heads * dim)
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    rows, block = _tile(dim // 2)
+    q = qkv.new_empty(len(qkv), heads * dim, dtype=dtype)
     rotate_store_kernel[(triton.cdiv(qkv.numel() // dim, rows),)](
         qkv, angles, *(norms or (None, None)), slots, q, cache.data, cache.scales, len(qkv), pool_slots, eps,
         heads, kv_heads, dim // 2, rows, block, num_warps=8,
@@ -121,6 +135,7 @@ def gate_kernel(
 
 def gate(gate_up: Tensor) -> Tensor:
     width = gate_up.shape[1] // 2
-    out, (rows, block) = gate_up.new_empty(len(gate_up), width), _tile(min(width, TILE))
+    out = gate_up.new_empty(len(gate_up), width)
+    rows, block = _tile(min(width, TILE))
     gate_kernel[(triton.cdiv(len(out), rows), triton.cdiv(width, block))](gate_up, out, len(out), width, rows, block)
     return out

@@ -1,22 +1,33 @@
 """Paged attention through flash-attn 2, where it is installed and its contract is met."""
 
+import logging
 from collections.abc import Callable
 from importlib import import_module
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from kvchat.backends.torch_cache import CacheLayer, TorchCache
+from kvchat.core.plan import PagedView
+
+log = logging.getLogger(__name__)
 
 PAGE_MULTIPLE = 256
+TOO_NEW = "2.8.4"  # it reads the lengths on the host, which no graph allows
 
 
 def find_flash() -> Callable[..., Tensor] | None:
     """flash-attn 4 has the same package name, but not this function."""
     try:
-        return getattr(import_module("flash_attn"), "flash_attn_with_kvcache", None)
+        package = import_module("flash_attn")
     except (ImportError, OSError):  # also a build for another torch
         return None
+    kernel: Callable[..., Tensor] | None = getattr(package, "flash_attn_with_kvcache", None)
+    if kernel and TorchVersion(package.__version__) >= TOO_NEW:
+        log.warning("Not using flash-attn %s. Install `flash-attn<%s` to use it.", package.__version__, TOO_NEW)
+        return None
+    return kernel
 
 
 def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool:
@@ -26,17 +37,10 @@ def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool
     return alike and page_size % PAGE_MULTIPLE == 0 and dim % 8 == 0 and dim <= 256
 
 
-def flash_attention(
-    kernel: Callable[..., Tensor],
-    q: Tensor,
-    cache: CacheLayer,
-    table: Tensor,
-    lengths: Tensor,
-    page_size: int,
-    counts: list[int],
-    window: int | None,
-) -> Tensor:
-    """The new keys are already stored, so `lengths` are totals, and causality aligns to the end."""
+def flash_attention(kernel: Callable[..., Tensor], view: PagedView, q: Tensor, cache: CacheLayer) -> Tensor:
+    """The new keys are already stored, so the lengths are totals, and causality aligns to the end."""
+    page_size = view.page_size
+    counts = view.counts
     pages = cache.data.shape[1] // page_size
     keys, values = torch.unflatten(cache.data[:, : pages * page_size], 1, (pages, page_size))
 
@@ -45,10 +49,10 @@ def flash_attention(
             queries,
             keys,
             values,
-            cache_seqlens=lengths[rows],  # never an int: 2.8.3 would expand that to the number of pages
-            block_table=table[rows],
+            cache_seqlens=view.lengths[rows],  # never an int: 2.8.3 would expand that to the number of pages
+            block_table=view.table[rows],
             causal=True,
-            window_size=(window - 1, 0) if window else (-1, -1),
+            window_size=(view.window - 1, 0) if view.window else (-1, -1),
         ).flatten(0, 1)
 
     if len(set(counts)) == 1:

@@ -1,72 +1,120 @@
-"""CUDA graphs for decode: one for each bucket of shapes, over buffers that are updated in place."""
+"""CUDA graphs: a function is recorded once for each shape of its inputs, which are then updated in place."""
 
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvchat.backends.reference import Inputs
-from kvchat.core.plan import Plan
-
-from .decode import Staged
-
-
-class Graph:
-    def __init__(
-        self,
-        indices: Tensor,
-        staged: dict[int | None, Staged],
-        run: Callable[[Inputs], Tensor],
-        device: torch.device,
-        pool: Any,
-    ) -> None:
-        own = {window: [each.to(device, copy=True) for each in view.tensors] for window, view in staged.items()}
-        attention = {window: view.bind(own[window]) for window, view in staged.items()}
-        inputs = Inputs(indices.to(device, copy=True), torch.arange(indices.shape[1], device=device), attention)
-        self.buffers = [inputs.indices, *(each for tensors in own.values() for each in tensors)]
-        self.function = lambda: run(inputs)  # also keeps alive every tensor that the graph reads
-        self._replay = _capture(self.function, pool) if device.type == "cuda" else None
-
-    def __call__(self, tensors: list[Tensor]) -> Tensor:
-        for buffer, tensor in zip(self.buffers, tensors, strict=True):
-            # From pinned memory the host does not wait for the copy.
-            buffer.copy_(tensor.pin_memory() if buffer.is_cuda else tensor, non_blocking=True)
-        return (self._replay or self.function)()
+Step = Callable[[], object]
+Outside = Callable[[Step], None]  # runs a step that no graph may hold, in its place between two
+Function = Callable[[Outside], Tensor]
 
 
-def _capture(function: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
-    # Compiling and autotuning cannot be captured, so run first. A step may be repeated: it stores the same keys.
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        function()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-        logits = function()
+class Buffers:
+    """Copies of host tensors on the device, which one transfer updates."""
 
-    def replay() -> Tensor:
-        graph.replay()
-        return logits
+    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
+        sizes = [each.nbytes + -each.nbytes % 128 for each in tensors]  # kernels are compiled for aligned pointers
+        self._starts = [0, *accumulate(sizes)]
+        self._bytes = torch.empty(self._starts[-1], dtype=torch.uint8, device=device)
+        self.tensors = self._views(self._bytes, tensors)
 
-    return replay
+    def _views(self, block: Tensor, like: list[Tensor]) -> list[Tensor]:
+        pieces = [block[start : start + each.nbytes] for start, each in zip(self._starts, like)]
+        return [piece.view(each.dtype).view(each.shape) for piece, each in zip(pieces, like)]
+
+    def upload(self, tensors: list[Tensor]) -> None:
+        # From pinned memory the host does not wait, and torch does not reuse the block until it has been read.
+        staging = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=self._bytes.is_cuda)
+        for place, tensor in zip(self._views(staging, tensors), tensors, strict=True):
+            place.copy_(tensor)
+        self._bytes.copy_(staging, non_blocking=True)
 
 
 class Graphs:
-    def __init__(self, run: Callable[[Inputs], Tensor], scratch_slot: int, device: torch.device) -> None:
-        self._run = run
-        self._scratch_slot = scratch_slot
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self.captured: dict[Hashable, Graph] = {}
+    """They share one pool of memory, so running any of them overwrites the results of all."""
 
-    def step(self, plan: Plan, rows: int, staged: dict[int | None, Staged]) -> Tensor:
-        padding = [0] * (rows - len(plan.tokens))
-        slots = plan.slots + [self._scratch_slot] * len(padding)
-        indices = torch.tensor([plan.tokens + padding, plan.positions + padding, slots])
-        tensors = [indices, *(each for view in staged.values() for each in view.tensors)]
-        key = (*(each.shape for each in tensors), *(view.constants for view in staged.values()))
-        if key not in self.captured:
-            self.captured[key] = Graph(indices, staged, self._run, self._device, self._pool)
-        return self.captured[key](tensors)[: len(plan.tokens)].clone()  # the next replay overwrites its output
+    def __init__(self, device: torch.device) -> None:
+        self._is_real = can_capture(device)
+        self._stream: Any = None
+        self._pool: Any = None
+        self._recorded: dict[Hashable, tuple[list[Step], Tensor]] = {}
+
+    def run(self, key: Hashable, function: Function) -> Tensor:
+        """Under one key, `function` must always do the same to the same tensors, and keep them alive."""
+        if not self._is_real:
+            return function(_at_once)
+        if key in self._recorded:
+            steps, result = self._recorded[key]
+            for step in steps:
+                step()
+            return result
+        with self._on_own_stream():
+            result = function(_at_once)  # also compiles, which no capture allows
+            try:
+                self._recorded[key] = self._record(function)
+            except BaseException:
+                # The broken graph takes cuBLAS's workspace with it, and a pool cannot outlive its last graph.
+                self._recorded.clear()
+                self._pool = None
+                raise
+        return result
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """Always the same, since a pool is reused only on one stream and each stream costs a cuBLAS workspace.
+
+        No other Graphs has it: destroying a graph frees the workspace of its stream.
+        """
+        self._stream = self._stream or torch.cuda.Stream()
+        usual = torch.cuda.current_stream()
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            usual.wait_stream(self._stream)
+
+    def _record(self, function: Function) -> tuple[list[Step], Tensor]:
+        steps: list[Step] = []
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        with _collector_paused(), ExitStack() as capturing:
+
+            def begin() -> None:
+                graph = torch.cuda.CUDAGraph()
+                steps.append(graph.replay)
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                capturing.callback(graph.capture_end)
+
+            def outside(step: Step) -> None:
+                capturing.close()
+                steps.append(step)
+                begin()
+
+            begin()
+            result = function(outside)
+        return steps, result
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _at_once(step: Step) -> None:
+    step()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """It might destroy some unreachable graph, and that breaks a running capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,60 +1,82 @@
 """The reference operations, with a Triton kernel in place of each that has passed its self-check."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvchat.backends.reference import Inputs, Linear, Part, TorchOps
+from kvchat.backends.reference import Inputs, Linear, TorchOps
 from kvchat.backends.torch_cache import TorchCache
-from kvchat.core.formats import Quantized
 
-from . import elementwise, quantized
+from . import elementwise, product
+from .elementwise import Normed
+from .splits import Gpu
 
 
 class CudaOps(TorchOps):
-    def __init__(self, inputs: Inputs, cache: TorchCache, dtype: torch.dtype, kernels: Collection[str]) -> None:
+    def __init__(
+        self, inputs: Inputs, cache: TorchCache, dtype: torch.dtype, gpu: Gpu, kernels: Collection[str]
+    ) -> None:
         super().__init__(inputs, cache, dtype)
+        self.gpu = gpu
         self.kernels = kernels
-        # A residual and the product still to be added to it: the next norm does that in passing.
+        self.caller: Callable[[Callable[[Tensor], Tensor], Tensor, int], Tensor] | None = None  # a graph has its own
+        # A residual, and cuBLAS's product that is still to be added to it: the next norm does that in passing.
         self._owed: tuple[Tensor, Tensor] | None = None
 
     def _settle(self) -> None:
         if self._owed:
-            residual, product = self._owed
-            residual += product
+            residual, result = self._owed
+            residual += result
             self._owed = None
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if "norm" not in self.kernels or (self._owed and self._owed[0] is not x):
-            self._settle()
-            return super().norm(x, weight, eps)
-        owed = self._owed
-        self._owed = None
-        return elementwise.add_norm(x, owed[1] if owed else None, weight, eps, self.dtype)
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Any:
+        return Normed(x, weight, eps)  # only products read a norm
 
-    def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
-        self._settle()
-        product = super().linear(x, matrix)
+    def linear(self, x: Tensor | Normed, matrix: Linear, residual: Tensor | None = None) -> Tensor:
+        if self._is_fused(x, matrix):
+            self._settle()
+            return product.product(self.gpu, x, matrix, self.dtype, residual)
+        result = super().linear(self._rows(x), matrix)
         if residual is None:
-            return product
-        self._owed = residual, product
+            return result
+        self._owed = residual, result
         return residual
 
-    def multiply(self, x: Tensor, part: Part) -> Tensor:
-        if isinstance(part.weight, Quantized) and "quantised product" in self.kernels:
-            return quantized.product(x, part.weight, part.bias)
-        return super().multiply(x, part)
+    def gated_linear(self, x: Any, matrix: Linear) -> Tensor:
+        if self._is_fused(x, matrix) and len(matrix) == 1:
+            self._settle()
+            return product.product(self.gpu, x, matrix, self.dtype, gated=True)
+        if "gate" in self.kernels:
+            return elementwise.gate(self.linear(x, matrix))
+        return super().gated_linear(x, matrix)
 
-    def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return elementwise.gate(self.linear(x, matrix)) if "gate" in self.kernels else super().gated_linear(x, matrix)
+    def _is_fused(self, x: Tensor | Normed, matrix: Linear) -> bool:
+        rows = len(x.x if isinstance(x, Normed) else x)
+        for part in matrix:
+            kernel = "quantised product" if part.is_quantized else "product"
+            if kernel not in self.kernels or not self.gpu.tuning.tile(rows, part.is_quantized):
+                return False
+        return True
+
+    def _rows(self, x: Tensor | Normed) -> Tensor:
+        """As cuBLAS reads them."""
+        if isinstance(x, Normed) and "norm" in self.kernels and self._owed and self._owed[0] is x.x:
+            _, owed = self._owed
+            self._owed = None
+            return elementwise.add_norm(x, owed, self.dtype)
+        self._settle()
+        if not isinstance(x, Normed):
+            return x.to(self.dtype)
+        return elementwise.add_norm(x, None, self.dtype) if "norm" in self.kernels else super().norm(*x)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
         if "rotate and store" not in self.kernels:
             return super().rotate_and_store(qkv, angles, layer, norms, eps)
-        return elementwise.rotate_store(qkv, angles, norms, eps, self.slots, self.cache.layers[layer])
+        return elementwise.rotate_store(qkv, angles, norms, eps, self.slots, self.cache.layers[layer], self.dtype)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         self._settle()
@@ -62,4 +84,4 @@ class CudaOps(TorchOps):
 
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         self._settle()
-        return function(x)
+        return self.caller(function, x, width) if self.caller else function(x)

@@ -1,83 +1,81 @@
-"""A Triton product with q8 or q4 weights (see formats.py), which are expanded only in registers."""
+"""The two sides of a product with q8 or q4 weights (see formats.py), both as float16.
 
+It is float16 even in a bfloat16 model: codes become float16 numbers by bit operations alone, and the scales are that.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvchat.core.formats import RUN, Quantized, hadamard
+from kvchat.core.formats import RUN, Quantized
+
+from .elementwise import Normed
 
 
-@triton.jit(do_not_specialize=["rows"])
-def rotate_kernel(
-    x: tl.tensor, balance: tl.tensor, rotation: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, INPUTS: tl.constexpr, RUNS: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit
+def load_levels(
+    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, outputs: tl.tensor, runs: tl.tensor,
+    dtype: tl.constexpr, RUNS: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[outputs, runs * 32]"""
+    GROUPS: tl.constexpr = (RUNS + RUNS_PER_GROUP - 1) // RUNS_PER_GROUP
+    present = runs[None, :] < RUNS
+    run_at = (outputs[:, None] * RUNS + runs[None, :])[:, :, None]
+    group_at = outputs[:, None] * GROUPS + (runs if RUNS_PER_GROUP == 1 else runs // RUNS_PER_GROUP)[None, :]
+    if zeros is None:
+        stored = tl.load(codes + run_at * 32 + tl.arange(0, 32)[None, None, :], mask=present[:, :, None])
+        steps = _as_float16(stored, 0x6400) - (1024 + 128)  # 0x6400 is 1024, and its last bit is worth 1
+    else:
+        stored = tl.load(codes + run_at * 16 + tl.arange(0, 16)[None, None, :], mask=present[:, :, None])
+        halves = tl.permute(tl.join(stored << 4, stored & 0xF0), (0, 1, 3, 2))
+        sixteenths = tl.reshape(halves, (outputs.shape[0], runs.shape[0], 32))
+        zero = tl.load(zeros + group_at, mask=present)[:, :, None]
+        steps = _as_float16(sixteenths, 0x5400) - _as_float16(zero, 0x5400)  # 64, whose last bit is worth 1/16
+    levels = steps.to(dtype) * tl.load(scales + group_at, mask=present, other=0.0)[:, :, None].to(dtype)
+    return tl.reshape(levels, (outputs.shape[0], runs.shape[0] * 32))
+
+
+@triton.jit
+def _as_float16(byte: tl.tensor, BASE: tl.constexpr) -> tl.tensor:
+    """The float16 number BASE, with this byte as its last bits."""
+    return (byte.to(tl.uint16) | BASE).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def prepare_kernel(
+    x: tl.tensor, norm: tl.tensor, balance: tl.tensor, out: tl.tensor, row_scales: tl.tensor, eps: tl.tensor,
+    INPUTS: tl.constexpr, RUNS: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = rotate(x * balance), for BLOCK runs of any rows."""
-    runs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    lanes = tl.arange(0, 32)
-    row = runs // RUNS
-    k = runs % RUNS * 32 + lanes[None, :]
-    values = tl.load(x + row * INPUTS + k, mask=(row < rows) & (k < INPUTS), other=0.0).to(tl.float32)
-    matrix = tl.load(rotation + lanes[:, None] * 32 + lanes[None, :])
-    rotated = tl.dot(values * tl.load(balance + k), matrix, input_precision="ieee")
-    tl.store(out + runs * 32 + lanes[None, :], rotated.to(out.dtype.element_ty), mask=row < rows)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def product_kernel(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, RUNS: tl.constexpr, GROUPS: tl.constexpr,
-    RUNS_PER_GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr,
-) -> None:  # fmt: skip
-    n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    m = tl.program_id(1).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, RUNS, BLOCK_R):
-        runs = (first + tl.arange(0, BLOCK_R))[None, :, None]
-        run_at = n[:, None, None] * RUNS + runs  # [outputs, runs, 1]
-        group_at = n[:, None, None] * GROUPS + runs // RUNS_PER_GROUP
-        inside = (n < OUTPUTS)[:, None, None] & (runs < RUNS)
-        if zeros is None:
-            stored = tl.load(codes + run_at * 32 + tl.arange(0, 32)[None, None, :], mask=inside, other=0)
-            steps = stored.to(tl.float32) - 128
-        else:
-            pairs = tl.load(codes + run_at * 16 + tl.arange(0, 16)[None, None, :], mask=inside, other=0)
-            halves = tl.reshape(tl.permute(tl.join(pairs & 15, pairs >> 4), (0, 1, 3, 2)), (BLOCK_N, BLOCK_R, 32))
-            steps = halves.to(tl.float32) - tl.load(zeros + group_at, mask=inside, other=0).to(tl.float32) / 16
-        weights = steps * tl.load(scales + group_at, mask=inside, other=0.0).to(tl.float32)
-        k = first * 32 + tl.arange(0, BLOCK_R * 32)
-        left = tl.load(
-            x + m[:, None] * INPUTS + k[None, :], mask=(m < rows)[:, None] & (k < INPUTS)[None, :], other=0.0
-        )
-        right = tl.trans(tl.reshape(weights, (BLOCK_N, BLOCK_R * 32)).to(left.dtype))
-        total = tl.dot(left, right, total, input_precision="ieee")
-    if bias is not None:
-        total += tl.load(bias + n, mask=n < OUTPUTS, other=0.0).to(tl.float32)[None, :]
-    to = out + m[:, None] * OUTPUTS + n[None, :]
-    tl.store(to, total.to(out.dtype.element_ty), mask=(m < rows)[:, None] & (n < OUTPUTS)[None, :])
-
-
-def _rotated(x: Tensor, balance: Tensor) -> Tensor:
-    out = x.new_empty(len(x), len(balance))
-    runs = len(balance) // RUN
-    block = 32
-    rotate_kernel[(triton.cdiv(len(x) * runs, block),)](
-        x, balance, hadamard(x.device), out, len(x), x.shape[1], runs, block
+    """out * row_scale = rotate(norm(x) * balance), for one row. The scale keeps it within the range of float16."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK_R)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    values = tl.load(x + row * INPUTS + columns, mask=columns < INPUTS, other=0.0).to(tl.float32)
+    row_scale = 1.0
+    if norm is not None:
+        row_scale = tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
+        values *= tl.load(norm + columns, mask=columns < INPUTS, other=0.0)
+    if balance is not None:
+        values *= tl.load(balance + columns, mask=columns < INPUTS, other=0.0) * 32**-0.5
+        for _ in tl.static_range(5):  # the fast Hadamard transform
+            even, odd = tl.split(tl.reshape(values, (BLOCK_R, 16, 2)))
+            values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCK_R, 32))
+    unit = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 1024
+    tl.store(
+        out + row * (RUNS * 32) + columns, (values * (1 / unit)).to(out.dtype.element_ty), mask=columns < RUNS * 32
     )
-    return out
+    tl.store(row_scales + row, row_scale * unit)
 
 
-def product(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    x = x.contiguous()
-    if weight.balance is not None:
-        x = _rotated(x, weight.balance)
-    outputs, groups = weight.scales.shape
+def prepare(source: Tensor | Normed, weight: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The rows that this matrix's levels multiply, and a factor for each."""
+    x, norm, eps = source if isinstance(source, Normed) else (source.contiguous(), None, 0.0)
     runs = triton.cdiv(weight.inputs, RUN)
-    out = x.new_empty(len(x), outputs)
-    # Few rows are bound by memory and want many programs; many rows want large tiles.
-    block_m, block_n, block_r = (16, 32, 8) if len(x) <= 16 else (64, 64, 2)
-    product_kernel[(triton.cdiv(outputs, block_n), triton.cdiv(len(x), block_m))](
-        x, weight.codes, weight.scales, weight.zeros, bias, out,
-        len(x), outputs, x.shape[1], runs, groups, weight.format.group // RUN, block_m, block_n, block_r,
-    )  # fmt: skip
-    return out
+    block = triton.next_power_of_2(runs)
+    out = x.new_empty(len(x), runs * RUN, dtype=torch.float32 if dtype == torch.float32 else torch.float16)
+    row_scales = x.new_empty(len(x), dtype=torch.float32)
+    warps = min(max(block // 16, 1), 16)
+    prepare_kernel[(len(x),)](
+        x, norm, weight.balance, out, row_scales, eps, weight.inputs, runs, block, num_warps=warps
+    )
+    return out, row_scales

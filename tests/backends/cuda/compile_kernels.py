@@ -1,4 +1,4 @@
-"""Compiles each launch that a real model makes. Run without TRITON_INTERPRET: `compile_kernels.py ARCH`."""
+"""Compiles each launch that a real model makes. Run without TRITON_INTERPRET: `compile_kernels.py ARCH MODEL...`."""
 
 import json
 import sys
@@ -9,7 +9,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kvchat.backends.base import DTYPES, CacheShape
-from kvchat.backends.cuda import elementwise, paged_attention, quantized
+from kvchat.backends.cuda import attention, elementwise, product, sampler
+from kvchat.backends.cuda.splits import Gpu
+from kvchat.backends.cuda.tuning import tuning_for
+from kvchat.backends.reference import Part
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.formats import Q4, Q8
 from kvchat.models.quantization.encode import quantize
@@ -18,6 +21,9 @@ from kvchat.models.quantization.encode import quantize
 MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560, 15, 5, 64)}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int8: "i8", torch.uint8: "u8"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64"}
+ARCHITECTURE = int(sys.argv[1])
+META = torch.device("meta")
+GPU = Gpu(META, tuning_for(divmod(ARCHITECTURE, 10)), multiprocessors=132)
 compiled = {}
 
 
@@ -32,36 +38,55 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
             signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
     key = repr((kernel.__name__, signature, constants))
     if key not in compiled:
-        target = GPUTarget("cuda", int(sys.argv[1]), 32)
+        target = GPUTarget("cuda", ARCHITECTURE, 32)
         binary = triton.compile(ASTSource(kernel, signature, constants, hints), target, options)
         compiled[key] = {"kernel": kernel.__name__, "shared": binary.metadata.shared, "cubin": len(binary.asm["cubin"])}
 
 
-def launch_all(precision, hidden, inner, heads, kv_heads, dim):
-    def empty(*shape, dtype=DTYPES[precision]):
-        return torch.empty(shape, dtype=dtype, device="meta")
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
 
-    norm, angles = empty(dim, dtype=torch.float32), empty(1, dim, dtype=torch.float32)
-    for delta in (None, empty(1, hidden)):
-        elementwise.add_norm(empty(1, hidden, dtype=torch.float32), delta, norm, 1e-5, DTYPES[precision])
-    elementwise.gate(empty(1, 2 * inner))
-    for kv_dtype in (precision, "q8", "f32"):
-        cache = TorchCache(CacheShape(1, kv_heads, dim, kv_dtype), 8192, torch.device("meta")).layers[0]
-        qkv, slots = empty(1, (heads + 2 * kv_heads) * dim), empty(1, dtype=torch.int64)
-        elementwise.rotate_store(qkv, angles, (norm, norm) if kv_dtype == "q8" else None, 1e-5, slots, cache)
-        for tokens in (1, 2048):
-            table = empty(1, 512, dtype=torch.int32)
-            paged_attention.paged_attention(empty(tokens, heads, dim), cache, table, table, table, 16, tokens, None)
-    for format in (Q8, Q4):
-        weight = quantize(torch.zeros(1, inner), format, balance=torch.ones(inner))
-        weight = weight.map_planes(lambda row: empty(hidden, row.shape[1], dtype=row.dtype))
-        for tokens in (1, 2048):
-            quantized.product(empty(tokens, inner), weight, None)
+
+def launch_attention(precision, heads, kv_heads, dim, kv_dtype):
+    dtype, norm, table = DTYPES[precision], empty(dim), empty(1, 512, dtype=torch.int32)
+    cache = TorchCache(CacheShape(1, kv_heads, dim, kv_dtype), 8192, META).layers[0]
+    qkv, slots = empty(1, (heads + 2 * kv_heads) * dim), empty(1, dtype=torch.int64)
+    elementwise.rotate_store(qkv, empty(1, dim), (norm, norm) if kv_dtype == "q8" else None, 1e-5, slots, cache, dtype)
+    for tokens in (1, 2048) if GPU.tuning.attention_prefills else (1,):
+        pages = attention.Pages(16, table, table, table, tokens)
+        attention.attend(GPU, pages, empty(tokens, heads, dim, dtype=dtype), cache)
+    if kv_dtype == precision:
+        pages = attention.Pages(8192, table[:, :1], table, table, 1, mask=empty(1, 8192, dtype=torch.bool))
+        attention.attend(GPU, pages, empty(1, heads, dim, dtype=dtype), cache)
+
+
+def launch_products(precision, hidden, inner, format):
+    dtype = DTYPES[precision]
+
+    def matrix(outputs, inputs):
+        if format is None:
+            return (Part(empty(outputs, inputs, dtype=dtype), None),)
+        weight = quantize(torch.zeros(1, inputs), format, balance=torch.ones(inputs))
+        return (Part(weight.map_planes(lambda row: empty(outputs, row.shape[1], dtype=row.dtype)), None),)
+
+    for tokens in (1, 8, 2048):
+        if GPU.tuning.tile(tokens, format is not None):
+            normed = elementwise.Normed(empty(tokens, hidden), empty(hidden), 1e-5)
+            gated = product.product(GPU, normed, matrix(2 * inner, hidden), dtype, gated=True)
+            product.product(GPU, gated, matrix(hidden, inner), dtype, residual=normed.x)
+    elementwise.add_norm(normed, empty(1, hidden, dtype=dtype), dtype)
+    elementwise.gate(empty(1, 2 * inner, dtype=dtype))
 
 
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
-    for shape in MODELS.values():
-        launch_all("bf16", *shape)
-    launch_all("f16", *MODELS["SmolLM2-360M"])
+    precision = "bf16" if ARCHITECTURE >= 80 else "f16"
+    for name in sys.argv[2:]:
+        hidden, inner, *heads = MODELS[name]
+        for kv_dtype in (precision, "q8", "f32") if ARCHITECTURE in (75, 86) else (precision,):  # the tight ones
+            launch_attention(precision, *heads, kv_dtype)
+        for format in (None, Q8, Q4):
+            launch_products(precision, hidden, inner, format)
+    for sorts in (False, True):
+        sampler.sample(empty(1, 128256), empty(1, 128256), empty(1, 5), sorts)
     print(json.dumps(list(compiled.values())))

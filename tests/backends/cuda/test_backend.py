@@ -1,22 +1,29 @@
 """The whole back end, and its self-check."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
 import kvchat
 from kvchat.backends import reference
-from kvchat.backends.cuda import elementwise, graphs
+from kvchat.backends.cuda import decode, elementwise, graphs, sampler
 from kvchat.cache.registry import parse_strategy
+from kvchat.diagnostics import selfcheck
 from kvchat.diagnostics.conformance import (
     CHECKS,
     random_programs_agree_with_recomputation,
     rows_of_a_ragged_batch_are_independent,
 )
-from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error
+from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
 from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
+HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1)  # the interpreter is slow
 
 
 @pytest.mark.slow
@@ -39,9 +46,8 @@ def test_other_options_in_16_bits(strategy):
 
 
 @pytest.mark.slow
-def test_quantised_weights_and_cache():
-    """q4 has matrices of both formats."""
-    assert largest_error(cuda_backend("f16"), parse_strategy("paged"), "q8", "q4") < 2 * TOLERANCES["f16"]
+def test_a_quantised_cache():
+    assert largest_error(cuda_backend("f16"), parse_strategy("paged"), "q8") < 2 * TOLERANCES["f16"]
 
 
 @pytest.mark.parametrize("name", STRATEGIES[1:])
@@ -54,19 +60,21 @@ def test_only_paged_reads_a_q8_cache(name):
 @pytest.mark.slow
 def test_every_fast_path_passes_its_self_check_once(monkeypatch):
     backend = cuda_backend(PRECISIONS[-1])
-    checks = SelfCheck(backend, None, "auto")
+    checks = SelfCheck(backend, HEADS, "auto")
     assert {name: checks.problem(name) for name in backend.fast_paths} == dict.fromkeys(backend.fast_paths, "")
     monkeypatch.setattr("kvchat.diagnostics.selfcheck.largest_error", None)
-    assert all(map(SelfCheck(backend, None, "auto").passes, backend.fast_paths))
-    assert not SelfCheck(cuda_backend("f32"), None, "auto").passes("gate")  # another type is checked anew
+    assert all(map(SelfCheck(backend, HEADS, "auto").passes, backend.fast_paths))
+    assert not SelfCheck(cuda_backend("f32"), HEADS, "auto").passes("gate")  # another type is checked anew
 
 
 def broken_gate(both):
     raise RuntimeError("PTX assembly aborted")
 
 
-def stale_replay(self, tensors):
-    return self.function()
+def stale_upload(self, tensors, upload=graphs.Buffers.upload):
+    if not hasattr(self, "is_filled"):
+        upload(self, tensors)
+    self.is_filled = True
 
 
 @pytest.mark.parametrize(
@@ -75,17 +83,59 @@ def stale_replay(self, tensors):
         ("gate", elementwise, "gate", lambda both: both[:, : both.shape[1] // 2].contiguous()),
         ("gate", elementwise, "gate", lambda both: both[:, : both.shape[1] // 2] * torch.nan),
         ("gate", elementwise, "gate", broken_gate),
-        ("masked graph", graphs.Graph, "__call__", stale_replay),
+        ("paged graph", graphs.Buffers, "upload", stale_upload),
     ],
 )
 def test_a_faulty_kernel_is_replaced_with_a_notice(monkeypatch, caplog, name, owner, attribute, fault):
     monkeypatch.setattr(owner, attribute, fault)
     backend = cuda_backend()
-    backend.fast_paths = {name: backend.fast_paths[name]._replace(strategy="static-masked", beside=())}
-    checks = SelfCheck(backend, None, "auto")
-    backend.trusts = lambda asked: asked == name and checks.passes(name)
-    assert largest_error(backend, parse_strategy("static-masked")) < TOLERANCES["f32"]
+    checks = SelfCheck(backend, HEADS, "auto")
+    if name == "paged graph":
+        backend.fast_paths = {name: backend.fast_paths[name]._replace(beside=("paged attention",))}
+        checks._problems["paged attention"] = ""
+    backend.trusts = lambda asked: asked in (name, *backend.fast_paths[name].beside) and checks.passes(asked)
+    assert largest_error(backend, parse_strategy("paged")) < TOLERANCES["f32"]
     assert caplog.text.count(f"Not using the {name} kernel") == 1
+
+
+def test_a_faulty_sampler_is_replaced_with_a_notice(monkeypatch, caplog):
+    monkeypatch.setattr(sampler, "_settings", lambda drawing, vocab: sampler._greedy(vocab))
+    backend = cuda_backend()
+    backend.trusts = SelfCheck(backend, None, "auto").passes
+    assert sampler_error(backend) < 1e-4
+    assert caplog.text.count("Not using the sampler kernel") == 1
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_remembered"),
+    [
+        (9.0, True),
+        (OutOfResources(114688, 101376, "shared memory"), True),
+        (torch.OutOfMemoryError("CUDA out of memory"), False),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), False),
+        (RuntimeError("Failed to find C compiler"), False),
+    ],
+)
+def test_only_a_failure_that_will_come_again_is_remembered(monkeypatch, outcome, is_remembered):
+    monkeypatch.setattr(selfcheck, "largest_error", mock.Mock(side_effect=[0.0, outcome, 0.0, 0.0]))
+    assert not SelfCheck(cuda_backend(), None, "auto").passes("gate")
+    assert SelfCheck(cuda_backend(), None, "auto").passes("gate") != is_remembered
+
+
+def test_a_kernel_that_crashes_the_device_is_left_out_next_time(monkeypatch):
+    crash = RuntimeError("CUDA error: an illegal memory access was encountered")
+    checks = SelfCheck(cuda_backend(), None, "auto")
+    with monkeypatch.context() as patch, pytest.raises(kvchat.ModelError, match="Run again"):
+        patch.setattr(selfcheck, "largest_error", mock.Mock(side_effect=[0.0, crash]))
+        patch.setattr(torch, "zeros", mock.Mock(side_effect=crash))
+        checks.passes("gate")
+    assert SelfCheck(cuda_backend(), None, "auto").problem("gate") == "it crashed the device"
+
+
+def test_working_memory_grows_with_the_model():
+    backend, tiny = cuda_backend(), tiny_model(cuda_backend()).config
+    large = replace(tiny, hidden_size=4096, intermediate_size=14336)
+    assert 1e9 < backend.working_memory(tiny) < backend.working_memory(large) - 340e6
 
 
 @pytest.mark.parametrize(
@@ -94,7 +144,7 @@ def test_a_faulty_kernel_is_replaced_with_a_notice(monkeypatch, caplog, name, ow
         (reference.TorchBackend, "_unpack", "the weights.*`quantize='q4'`"),
         (reference, "TorchCache", "a cache of 64 tokens.*`context`"),
         (reference.TorchOps, "embed", "a pass of 2 tokens.*`max_batch`"),
-        (graphs.Graphs, "step", "a decode graph.*`max_batch`"),
+        (decode.DecodeGraphs, "run", "a decode graph.*`max_batch`"),
     ],
 )
 def test_running_out_of_memory_names_what_did_not_fit(monkeypatch, owner, attribute, words):

@@ -7,14 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import kvchat
 from kvchat import Options
 from kvchat.backends import flex
-from kvchat.backends.cuda import elementwise, graphs, paged_attention, quantized
+from kvchat.backends.cuda import attention, elementwise, graphs, product, quantized, sampler
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.tiny import tiny_model
-from kvchat.generation.sampling import Sampler
-from tests.backends.cuda.support import ON_GPU, cuda_backend
+from tests.backends.cuda.support import ON_GPU
+from tests.support import write_checkpoint
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 META = torch.device("meta")
@@ -50,7 +51,12 @@ class Trace(TorchDispatchMode):
 
 
 @pytest.fixture
-def traces(monkeypatch):
+def uploads():
+    return []
+
+
+@pytest.fixture
+def traces(monkeypatch, uploads):
     """A trace of each captured step. On the meta device nothing can be read back, so a synchronisation raises."""
     traces = []
 
@@ -58,7 +64,7 @@ def traces(monkeypatch):
         if traces:
             traces[-1].note(name, (grid, arguments))
 
-    for module in (elementwise, paged_attention, quantized):
+    for module in (attention, elementwise, product, quantized, sampler):
         for name in [name for name in vars(module) if name.endswith("_kernel")]:
             kernel = mock.MagicMock()
             kernel.__getitem__ = lambda _, grid, name=name: lambda *args, **kw: launch(name, grid, *args, **kw)
@@ -69,55 +75,62 @@ def traces(monkeypatch):
         launch("flex", (), q, keys, values, table, [each for each in block_mask.as_tuple() if not callable(each)])
         return torch.empty_like(q)
 
-    def replay(graph, tensors):
-        assert [each.shape for each in tensors] == [each.shape for each in graph.buffers]
+    def replay(self, key, function):
         traces.append(Trace())
-        traces[-1].given = tensors
         with traces[-1]:
-            return graph.function()
+            return function(None)
+
+    def upload(self, tensors, upload=graphs.Buffers.upload):
+        assert [each.shape for each in tensors] == [each.shape for each in self.tensors]
+        uploads.append(tensors)
+        upload(self, tensors)
 
     monkeypatch.setattr(flex, "flex_attention", flex_attention)
-    monkeypatch.setattr(graphs.Graph, "__call__", replay)
+    monkeypatch.setattr(graphs.Graphs, "run", replay)
+    monkeypatch.setattr(graphs.Buffers, "upload", upload)
     return traces
 
 
-@pytest.mark.parametrize("quantize", ["none", "q4"])
+@pytest.mark.parametrize(("quantize", "queries"), [("none", 1), ("q4", 1), ("none", 6)])
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_the_captured_function_stays_on_the_device_and_never_changes(traces, name, quantize):
+def test_the_captured_function_stays_on_the_device_and_never_changes(traces, uploads, name, quantize, queries):
     backend = CudaBackend(META, 1, "bf16")
     backend.flash = None
     strategy = parse_strategy(name).attach(tiny_model(backend, quantize), 256, 4)
     batch = [strategy.open() for _ in range(4)]
-    strategy.prefill(batch, [[1] * 126, [2] * 15, [3] * 3, [4] * 9])
+    strategy.prefill(batch, [[1] * (128 - 2 * queries), [2] * 15, [3] * 3, [4] * 9])
     for rows in ([0, 1, 2], [2, 0, 1], [3, 1, 0, 2], [0, 3, 1]):  # across a page and a block row
-        strategy.step([batch[row] for row in rows], [[row + 5] for row in rows])
+        strategy.step([batch[row] for row in rows], [[row + 5] * queries for row in rows])
 
     assert len(traces) == 4 and any("kernel" in call for call, _ in traces[0].calls)
     for trace in traces:
         assert trace.devices == {META}
         assert not any("lift_fresh" in call or "_local_scalar" in call for call, _ in trace.calls)
         assert trace.calls == traces[0].calls  # so replaying the first step's launches is the same as running
-    assert traces[0].given[0][2, 3] == strategy.cache.slots  # the padding row writes to the scratch slot
+    assert uploads[0][0][2, -1] == strategy.cache.slots  # the padding row writes to the scratch slot
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2}])
-def test_sampling_stays_on_the_device(settings):
-    sampler, logits = Sampler(Options(**settings).with_defaults({}), [1, 2]), torch.empty(50, device=META)
-    sampler.choose(logits)  # the first call sends the prompt's tokens
-    with Trace() as trace:
-        assert sampler.choose(logits).shape == (2,)
-    assert trace.devices == {META}
+@pytest.mark.parametrize(("quantize", "expected"), [("none", 6), ("q8", 10), ("q4", 11)])
+def test_kernels_in_a_layer(traces, quantize, expected):
+    """Four products, rotate-and-store, and attention. Quantised, each input is prepared; at q4, Q and KV differ."""
+    for layers in (2, 3):
+        model = tiny_model(CudaBackend(META, 1, "bf16"), quantize, num_hidden_layers=layers, layer_types=None)
+        strategy = parse_strategy("paged:page_size=16").attach(model, 256)
+        strategy.step([strategy.open()], [[1]])
+    free = ("empty", "detach", "view", "split", "select", "unbind", "slice")
+    two, three = (sum(not any(word in call for word in free) for call, _ in trace.calls) for trace in traces)
+    assert three - two == expected
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_a_step_on_a_gpu_does_not_synchronise(name):
-    strategy = parse_strategy(name).attach(tiny_model(cuda_backend("f16")), 256)
-    sequence, sampler = strategy.open(), Sampler(Options().with_defaults({}), [])
-    strategy.step([sequence], [[1]])
-    torch.cuda.set_sync_debug_mode("error")
+def test_on_a_gpu_a_token_waits_only_for_its_own_event(tmp_path, name):
+    engine = kvchat.load(write_checkpoint(tmp_path, head_dim=64), strategy=name)
+    stream = engine.stream("hello", Options(max_tokens=80, ignore_eos=True, top_p=0.9, repetition_penalty=1.2))
+    for _ in range(5):
+        next(stream)
+    torch.cuda.set_sync_debug_mode("error")  # it does not count an event
     try:
-        choices = [sampler.choose(strategy.step([sequence], [[2]])[0, 0]) for _ in range(20)]
+        assert len(stream.finish().token_ids) == 80
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.stack(choices).isfinite().all()

@@ -1,5 +1,8 @@
 """The flash-attn call: against a double that enforces the contract of 2.8.3, and the real one where it imports."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -50,6 +53,14 @@ def test_the_call_keeps_the_contract_and_computes_attention(backend):
     assert largest_error(backend, parse_strategy("paged")) < TOLERANCES["f16"]
     assert {pages for _, pages in backend.flash.calls} == {6}
     assert {batch for batch, _ in backend.flash.calls} == {1, 3 if ON_GPU else 4}
+
+
+@pytest.mark.parametrize(
+    ("version", "is_used"), [("2.7.4.post1", True), ("2.8.3.post2", True), ("2.8.4", False), ("2.10", False)]
+)
+def test_a_version_that_cannot_be_captured_is_left_out_with_a_notice(monkeypatch, caplog, version, is_used):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(__version__=version, flash_attn_with_kvcache=print))
+    assert bool(find_flash()) == is_used != ("flash-attn<2.8.4" in caplog.text)
 
 
 @pytest.mark.parametrize(("spec", "kv_dtype", "page"), [("paged:page_size=16", "auto", 16), ("paged", "f32", 16)])

@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from kvchat.backends.base import DTYPES, CacheShape
-from kvchat.backends.cuda import elementwise, quantized
-from kvchat.backends.cuda.paged_attention import paged_attention
-from kvchat.backends.reference import Inputs, TorchOps
+from kvchat.backends.cuda import elementwise, tuning
+from kvchat.backends.cuda.attention import Pages, attend
+from kvchat.backends.cuda.elementwise import Normed
+from kvchat.backends.cuda.product import product
+from kvchat.backends.cuda.splits import Gpu
+from kvchat.backends.reference import Inputs, Part, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.formats import Q4, Q8, Format, pad_to
 from kvchat.models.quantization.encode import quantize
@@ -23,6 +26,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def gpu():
+    """Has room for many splits. A launch must leave every counter at zero for the next."""
+    gpu = Gpu(DEVICE, tuning.tuning_for(torch.cuda.get_device_capability()) if ON_GPU else tuning.INTERPRETER, 16)
+    yield gpu
+    assert not gpu.arrivals.any()
+
+
 def int32(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
@@ -32,7 +43,7 @@ def int32(values):
 def test_norm(precision, width, with_residual):
     x, delta, weight = randn(3, width), randn(3, width, dtype=DTYPES[precision]), randn(width)
     total = x + delta if with_residual else x.clone()
-    out = elementwise.add_norm(x, delta if with_residual else None, weight, 1e-5, DTYPES[precision])
+    out = elementwise.add_norm(Normed(x, weight, 1e-5), delta if with_residual else None, DTYPES[precision])
     assert_close(out, F.rms_norm(total, (width,), weight, 1e-5), precision)
     assert_close(x, total, "f32")
 
@@ -51,19 +62,56 @@ def test_rotate_and_store(precision, heads, kv_heads, dim, normed, rotated, q8):
     ours, theirs = (TorchCache(CacheShape(2, kv_heads, dim, "q8" if q8 else precision), 10, DEVICE) for _ in range(2))
     reference = TorchOps(Inputs(slots.expand(3, 3), slots, {}), theirs, DTYPES[precision])
     expected = reference.rotate_and_store(qkv, angles, 1, norms, 1e-6)
-    assert_close(elementwise.rotate_store(qkv, angles, norms, 1e-6, slots, ours.layers[1]), expected, precision)
+    q = elementwise.rotate_store(qkv, angles, norms, 1e-6, slots, ours.layers[1], DTYPES[precision])
+    assert_close(q, expected, precision)
     assert_close(ours.read(0, 11), theirs.read(0, 11), precision)
 
 
-@pytest.mark.parametrize(
-    ("format", "balanced"), [(Q8, True), (Q4, True), (Format(8, 32), False), (Format(4, 64), False)]
-)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 67, 300), (70, 75, 96)])
-def test_quantised_product(precision, format, balanced, rows, outputs, inputs):
+def random_part(outputs, inputs, format, balanced, dtype):
+    """And the weights that it stands for."""
+    weight, bias = torch.randn(outputs, inputs) / inputs**0.5, randn(outputs, dtype=dtype)
+    if format is None:
+        return Part(weight.to(DEVICE, dtype), bias), weight.to(DEVICE, dtype).float()
     balance = pad_to(2 ** torch.rand(inputs), 32, value=1) if balanced else None
-    weight = quantize(torch.randn(outputs, inputs) / inputs**0.5, format, balance).to(DEVICE)
-    x, bias = randn(rows, inputs, dtype=DTYPES[precision]), randn(outputs, dtype=DTYPES[precision])
-    assert_close(quantized.product(x, weight, bias), F.linear(x.float(), weight.values(), bias.float()), precision)
+    weight = quantize(weight, format, balance).to(DEVICE)
+    return Part(weight, bias), weight.values()
+
+
+FORMATS = [(None, False), (Q8, True), (Q4, True), (Format(4, 64), False)]
+
+
+@pytest.mark.parametrize(("format", "balanced"), FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 2, 1), (1, 260, 1100), (3, 66, 300), (16, 70, 600), (20, 76, 96)],  # the long rows are split
+)
+@pytest.mark.parametrize("fused", ["residual", "norm and gate"])
+def test_product(gpu, precision, format, balanced, rows, outputs, inputs, fused):
+    if not gpu.tuning.tile(rows, format is not None):
+        pytest.skip("cuBLAS has this one")
+    dtype = DTYPES[precision]
+    part, weights = random_part(outputs, inputs, format, balanced, dtype)
+    if fused == "residual":
+        x, residual = randn(rows, inputs, dtype=dtype), randn(rows, outputs)
+        expected = residual + F.linear(x.float(), weights, part.bias.float())
+        actual = product(gpu, x, (part,), dtype, residual)
+    else:
+        normed = Normed(randn(rows, inputs) * 1e5, 1 + randn(inputs) / 4, 1e-5)  # beyond the range of float16
+        expected = F.linear(F.rms_norm(normed.x, (inputs,), normed.weight, 1e-5), weights, part.bias.float())
+        expected = F.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
+        actual = product(gpu, normed, (part,), dtype, gated=True)
+    assert_close(actual, expected, precision)
+
+
+@pytest.mark.parametrize("tuned", [tuning.DATA_CENTRE, tuning.BEFORE_AMPERE])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_parts_of_different_formats_lie_side_by_side_under_real_tunings(precision, tuned, rows):
+    dtype = DTYPES[precision]
+    formats = [each for each in FORMATS[:3] if tuned.tile(rows, each[0] is not None)]
+    parts, weights = zip(*(random_part(9, 4200, *format, dtype) for format in formats))
+    x = randn(rows, 4200, dtype=dtype)
+    expected = F.linear(x.float(), torch.cat(weights), torch.cat([part.bias for part in parts]).float())
+    assert_close(product(Gpu(DEVICE, tuned, 4), x, parts, dtype), expected, precision)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +127,7 @@ def test_quantised_product(precision, format, balanced, rows, outputs, inputs):
         (3, 64, 16, [290, 40], [5, 1], None, True),
     ],
 )
-def test_paged_attention(precision, group, dim, page, lengths, counts, window, q8):
+def test_paged_attention(gpu, precision, group, dim, page, lengths, counts, window, q8):
     width = -(-max(lengths) // page)
     table = torch.randperm(len(lengths) * width).view(len(lengths), width).to(DEVICE)
     cache = TorchCache(CacheShape(1, 2, dim, "q8" if q8 else precision), table.numel() * page, DEVICE).layers[0]
@@ -90,11 +138,27 @@ def test_paged_attention(precision, group, dim, page, lengths, counts, window, q
         cache.put(slots, randn(2, length, 2, dim))
         expected.append(dense_attention(own, *cache.take(slots), window))
     starts = int32([0, *accumulate(counts)])
-    actual = paged_attention(q, cache, table.int(), int32(lengths), starts, page, max(counts), window)
+    actual = attend(gpu, Pages(page, table.int(), int32(lengths), starts, max(counts), window), q, cache)
     assert_close(actual, torch.cat(expected), precision)
 
 
-def test_offsets_past_2_to_the_31_do_not_overflow(precision):
+@pytest.mark.parametrize(("capacity", "counts"), [(7, [1]), (600, [1, 1]), (520, [6, 2])])
+def test_attention_through_a_mask(gpu, precision, capacity, counts):
+    cache = TorchCache(CacheShape(1, 2, 24, precision), 3 * capacity, DEVICE).layers[0]
+    cache.put(slice(3 * capacity), randn(2, 3 * capacity, 2, 24))
+    slabs, q = [2, 0][: len(counts)], randn(sum(counts), 6, 24, dtype=DTYPES[precision])
+    mask = randn(sum(counts), capacity) > 0
+    mask[0, :-3] = False  # so that some splits see nothing
+    mask[:, -1] = True
+    expected = []
+    for query, visible, slab in zip(q, mask, torch.tensor(slabs).repeat_interleave(torch.tensor(counts)).tolist()):
+        expected.append(dense_attention(query[None], *cache.take(slab * capacity + visible.nonzero()[:, 0]), None))
+    lengths, starts = int32([capacity] * len(slabs)), int32([0, *accumulate(counts)])
+    pages = Pages(capacity, int32(slabs)[:, None], lengths, starts, max(counts), mask=mask)
+    assert_close(attend(gpu, pages, q, cache), torch.cat(expected), precision)
+
+
+def test_offsets_past_2_to_the_31_do_not_overflow(gpu, precision):
     """On a CPU the pool is untouched memory, so it costs nothing."""
     slots = 2**31 // 128 + 32
     if ON_GPU and torch.cuda.mem_get_info()[0] < 20e9:
@@ -103,9 +167,9 @@ def test_offsets_past_2_to_the_31_do_not_overflow(precision):
         pytest.skip("more address space than a small machine grants; the arithmetic is the same")
     cache = TorchCache(CacheShape(1, 1, 128, precision), slots, DEVICE).layers[0]
     qkv, written = randn(20, 3 * 128, dtype=DTYPES[precision]), torch.arange(slots - 32, slots - 12, device=DEVICE)
-    q = elementwise.rotate_store(qkv, None, None, 0.0, written, cache).view(20, 1, 128)
+    q = elementwise.rotate_store(qkv, None, None, 0.0, written, cache, qkv.dtype).view(20, 1, 128)
     keys, values = qkv[:, None, 128:256], qkv[:, None, 256:]
     assert cache.take(written).equal(torch.stack((keys, values)))
     table = int32([[slots // 16 - 2, slots // 16 - 1]])
-    actual = paged_attention(q, cache, table, int32([20]), int32([0, 20]), 16, 20, None)
+    actual = attend(gpu, Pages(16, table, int32([20]), int32([0, 20]), 20), q, cache)
     assert_close(actual, dense_attention(q, keys, values, None), precision)

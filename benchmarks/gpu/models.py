@@ -1,0 +1,135 @@
+"""Models of published shapes with random weights, made on the device: no download, and no wait for a quantisation."""
+
+import functools
+import json
+import os
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import tokenizers
+import torch
+from torch import Tensor
+
+from kvchat.api.engine import Engine
+from kvchat.api.frontend import Frontend
+from kvchat.backends.cuda.backend import CudaBackend
+from kvchat.backends.reference import Linear
+from kvchat.cache.registry import parse_strategy
+from kvchat.cache.sizing import choose_context
+from kvchat.core.formats import RUN
+from kvchat.core.packed import PANEL, Weight, pack
+from kvchat.diagnostics.selfcheck import guard
+from kvchat.generation.scheduler import Scheduler
+from kvchat.models.assemble import Slice, assemble
+from kvchat.models.llama import Model
+from kvchat.models.quantization.encode import quantize
+from kvchat.models.quantization.model import format_of
+from kvchat.text.prompts import Prompter
+from kvchat_weights import Checkpoint, Config
+from kvchat_weights.config import parse_config
+from kvchat_weights.tensors import Tensors, expected_shapes
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "tie_word_embeddings",
+    "max_position_embeddings",
+)
+SHAPES = {
+    "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256, True, 131072),
+    "Llama-3.1-8B": (4096, 14336, 32, 32, 8, 128256, False, 131072),
+    "tiny": (32, 64, 1, 2, 1, 300, False, 128),  # small enough for Triton's interpreter
+}
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}  # what both Llamas publish
+
+
+def settings_of(shape: str) -> dict[str, object]:
+    return dict(zip(FIELDS, SHAPES[shape]))
+
+
+def config_of(shape: str) -> Config:
+    return parse_config(settings_of(shape) | {"model_type": "llama"}, shape)
+
+
+def new_backend() -> CudaBackend:
+    has_bf16 = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
+    return CudaBackend(DEVICE, 2, "bf16" if has_bf16 else "f16")
+
+
+class RandomTensors(Tensors):
+    """Stands in for a checkpoint's files. As a subclass, it is held to their methods by the type checker."""
+
+    def __init__(self, config: Config) -> None:
+        self.shapes = expected_shapes(config)
+        self._tied = config.tied
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
+        """Always the same for one name."""
+        if "norm" in name:
+            return torch.ones(self.shapes[name], dtype=torch.bfloat16, device=DEVICE)
+        generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(name.encode()))
+        return torch.randn(self.shapes[name], generator=generator, dtype=torch.bfloat16, device=DEVICE) * 0.02
+
+    def head_is_embedding(self, rows: slice = slice(None)) -> bool:
+        return self._tied
+
+
+@functools.cache
+def checkpoint_of(shape: str) -> Checkpoint:
+    """Its folder has all but the weights. Each letter of a prompt is one token."""
+    config = config_of(shape)
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"Ġword{number}" for number in range(config.vocab_size - len(pieces))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+
+    folder = Path(os.environ["KVCHAT_HOME"], shape)
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(settings_of(shape) | {"model_type": "llama"}))
+    (folder / "generation_config.json").write_text(json.dumps(SAMPLING))
+    return Checkpoint(shape, folder, config, RandomTensors(config), SAMPLING, frozenset())
+
+
+def _random_quantized(part: Slice, quantization: str) -> Weight:
+    """One real panel, repeated. The time of a product does not depend on its codes."""
+    inputs = len(part.columns)
+    balance = torch.ones(inputs + -inputs % RUN)
+    panel = pack(quantize(torch.randn(PANEL, inputs) * 0.02, format_of(part.weight, quantization), balance))
+    panels = -(-len(part.rows) // PANEL)
+    planes = {name: plane.to(DEVICE).repeat(panels, 1) for name, plane in panel.planes.items()}
+    return replace(panel, outputs=len(part.rows), planes=planes)
+
+
+def load_model(shape: str, quantization: str, backend: CudaBackend, checked: bool = ON_GPU) -> Model:
+    """`checked` turns the self-check on, over which the interpreter would take minutes."""
+    checkpoint = checkpoint_of(shape)
+    if checked:
+        guard(backend, checkpoint.config, "auto")
+
+    def weight(part: Slice) -> Weight:
+        return checkpoint.tensors.read(part.weight) if quantization == "none" else _random_quantized(part, quantization)
+
+    def matrix(parts: list[Slice], gated: bool) -> Linear:
+        return backend.pack_matrix([weight(part) for part in parts], None, gated)
+
+    return assemble(checkpoint, backend, matrix, quantize=quantization)
+
+
+def engine_of(shape: str, model: Model, strategy: str, batch: int) -> Engine:
+    """As kvchat.load() makes it, with the default context."""
+    context = choose_context(model.config, None)
+    prompter = Prompter(checkpoint_of(shape), context, None, None)
+    scheduler = Scheduler(parse_strategy(strategy).attach(model, context, batch))
+    return Engine(Frontend(prompter, scheduler, shape, load_s=0))

@@ -1,0 +1,55 @@
+"""Drawing a token, in plain torch. The native and the CUDA sampler are checked against it.
+
+The order is transformers': temperature, top-k, top-p, min-p.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rule(NamedTuple):
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+
+
+class Drawing(NamedTuple):
+    """All that decides one token."""
+
+    logits: Tensor  # [vocab]
+    scores: Tensor  # the logits after penalties and the mask
+    rule: Rule
+    draw: float  # a random number in (0, 1]
+
+
+def draw_in_torch(drawings: Sequence[Drawing]) -> Tensor:
+    """[rows, the token and its log-probability]"""
+    rows = []
+    for logits, scores, rule, draw in drawings:
+        token = _draw_token(scores, rule, draw)
+        rows.append(torch.cat((token, logits.log_softmax(0)[token])))
+    return torch.stack(rows)
+
+
+def _draw_token(scores: Tensor, rule: Rule, draw: float) -> Tensor:
+    """[1]. No shape depends on a value, so a GPU is never waited for."""
+    if not rule.temperature:
+        return scores.argmax()[None]
+    tokens = torch.arange(len(scores), device=scores.device)
+    if 0 < rule.top_k < len(scores):
+        tokens = scores.topk(rule.top_k).indices.sort().values
+        scores = scores[tokens]
+    weights = ((scores - scores.max()) / rule.temperature).exp()  # relative to the likeliest
+    if rule.top_p < 1:
+        weights, order = weights.sort(descending=True, stable=True)
+        tokens = tokens[order]
+        likelier = weights.cumsum(0) - weights
+        weights = weights * (likelier < rule.top_p * weights.sum())
+    if rule.min_p:
+        weights = weights * (weights >= rule.min_p)
+    totals = weights.cumsum(0)
+    return tokens[torch.searchsorted(totals[:-1], totals[-1:] * draw)]

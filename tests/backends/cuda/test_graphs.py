@@ -1,0 +1,102 @@
+"""Recording and replaying, on a GPU or with a double of its graphs."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from kvchat.backends.cuda.graphs import Graphs
+from kvchat.cache.registry import parse_strategy
+from kvchat.core.plan import PagedView, Plan
+from kvchat.diagnostics.selfcheck import TOLERANCES, largest_error, sampler_error
+from kvchat.diagnostics.tiny import tiny_model
+from tests.backends.cuda.graph_double import CudaDouble
+from tests.backends.cuda.support import DEVICE, ON_GPU, assert_close, cuda_backend
+
+
+@pytest.fixture
+def double(monkeypatch):
+    return None if ON_GPU else CudaDouble(monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["paged", "static-masked"])  # eager FlexAttention cannot be recorded
+def test_replays_of_batches_drafts_and_single_steps_are_right(double, name):
+    assert largest_error(cuda_backend(), parse_strategy(name)) < TOLERANCES["f32"]
+    assert ON_GPU or (len(double.graphs), double.replays, len(double.pool_streams)) == (3, 3, 1)
+
+
+def test_the_sampler_is_replayed(double):
+    assert sampler_error(cuda_backend()) < 1e-4
+    assert ON_GPU or (len(double.graphs), double.replays) == (1, 2)
+
+
+def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padding(double):
+    def run(backend):
+        model, exchanged = tiny_model(backend, num_hidden_layers=1, layer_types=["full_attention"]), []
+
+        def exchange(x):
+            exchanged.append(len(x))
+            return x * len(exchanged)
+
+        def forward(ops):
+            project_out = ops.project_out
+            ops.project_out = lambda *args, **kwargs: ops.call(exchange, project_out(*args, **kwargs), 44)
+            return model.forward(ops)
+
+        step = backend.capture(forward, model.with_cache(64, "auto")[0])
+        logits = []
+        for position, rows in enumerate((4, 3, 4)):
+            table = torch.arange(rows, dtype=torch.int32)[:, None]
+            view = PagedView(16, table, torch.full((rows,), position + 1, dtype=torch.int32), [1] * rows)
+            slots = [16 * row + position for row in range(rows)]
+            logits.append(step(Plan([position + 5] * rows, [position] * rows, slots, list(range(rows)), {None: view})))
+        return torch.cat(logits), exchanged
+
+    without_graphs = cuda_backend()
+    without_graphs.trusts = lambda name: False
+    (expected, _), (actual, exchanged) = run(without_graphs), run(cuda_backend())
+    assert exchanged == [4, 4, 3, 3, 4, 4]
+    assert_close(actual, expected, "f32")
+    assert ON_GPU or len(double.graphs) == 3
+
+
+def test_after_a_capture_fails_all_is_recorded_anew(double):
+    graphs, x, calls = Graphs(DEVICE), torch.ones(1, device=DEVICE), []
+
+    def twice(outside):
+        calls.append("twice")
+        return x * 2
+
+    def fails_in_capture(outside):
+        result = x * 3
+        if not gc.isenabled():
+            raise torch.OutOfMemoryError
+        return result
+
+    graphs.run("twice", twice)
+    with pytest.raises(torch.OutOfMemoryError):
+        graphs.run("fails", fails_in_capture)
+    assert gc.isenabled()
+    for value in (2, 3):
+        x.fill_(value)
+        assert graphs.run("twice", twice).item() == 2 * value
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("name", ["paged", "static-masked", "block-mask-sliced:window=9"])
+def test_graphs_go_with_their_strategy_and_do_not_wait_for_the_collector(name, monkeypatch):
+    made, initialize = [], Graphs.__init__
+    backend = cuda_backend()
+    monkeypatch.setattr(
+        Graphs, "__init__", lambda self, *args: made.append(weakref.ref(self)) or initialize(self, *args)
+    )
+    strategy = parse_strategy(name).attach(tiny_model(backend), 128)
+    strategy.step([strategy.open()], [[1]])
+    gc.disable()
+    try:
+        del strategy
+        assert [each() for each in made] == [None]
+    finally:
+        gc.enable()
