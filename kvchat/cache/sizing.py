@@ -39,7 +39,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
     for smaller in ("q8", "q4"):
         if size(smaller) + working < free:
             raise ModelError(f"{problem} `quantize='{smaller}'` would need {format_bytes(size(smaller))}.")
-    billions = free / size("q4") * count / 1e9
+    billions = max(free - working, 0) / size("q4") * count / 1e9
     raise ModelError(f"{problem} Use a model of under {billions:.1f}B with `quantize='q4'`, or split it over ranks.")
 
 

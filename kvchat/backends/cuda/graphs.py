@@ -58,9 +58,10 @@ class Graphs:
             try:
                 self._recorded[key] = self._record(function)
             except BaseException:
-                # The broken graph takes cuBLAS's workspace with it, and a pool cannot outlive its last graph.
+                # Whenever the broken graph is destroyed, it takes its stream's cuBLAS workspace with it.
                 self._recorded.clear()
                 self._pool = None
+                self._stream = None
                 raise
         return result
 
@@ -70,14 +71,14 @@ class Graphs:
 
         No other Graphs has it: destroying a graph frees the workspace of its stream.
         """
-        self._stream = self._stream or torch.cuda.Stream()
+        own = self._stream = self._stream or torch.cuda.Stream()
         usual = torch.cuda.current_stream()
-        self._stream.wait_stream(usual)
+        own.wait_stream(usual)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(own):
                 yield
         finally:
-            usual.wait_stream(self._stream)
+            usual.wait_stream(own)
 
     def _record(self, function: Function) -> tuple[list[Step], Tensor]:
         steps: list[Step] = []

@@ -1,8 +1,32 @@
 """On a GPU these tests run for real; elsewhere, in Triton's interpreter. They need only pytest and torch."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """Much of its time goes on overflow checks that it never reads, and on patching what a launch has patched."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    call = interpreter.InterpretedFunction.__call__
+    patched = set()
+
+    def call_inside_a_kernel(function, *arguments, **options):
+        if function in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(function)
+        return call(function, *arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_inside_a_kernel)
 
 
 @pytest.fixture(autouse=True)
