@@ -8,12 +8,15 @@ IK := build/ik_llama.cpp
 IK_VERSION := 0.1.5
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard $(CSRC)/*)
 
-.PHONY: chat test quick lint install bench neon-check gpu-check
+.PHONY: chat test test-all quick lint install bench neon-check gpu-check
 
 chat: install
 	@$(BIN)/kvchat chat $(ARGS)
 
 test: lint
+	$(BIN)/pytest -n 2 -m "not exhaustive" $(ARGS)
+
+test-all: lint
 	$(BIN)/pytest -n 2 $(ARGS)
 
 quick: .venv/.test

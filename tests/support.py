@@ -3,6 +3,7 @@
 import functools
 import json
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -34,6 +35,10 @@ SHAPE = {
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @functools.cache

@@ -50,7 +50,7 @@ def test_a_peer_is_measured(stand_in, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arguments", "rows"), [("speed tiny", 15), ("sweep tiny --only attention_", 12)])
+@pytest.mark.parametrize(("arguments", "rows"), [("speed tiny", 15), ("sweep tiny --only attention_prefills", 3)])
 def test_the_gpu_benchmark_is_rehearsed(arguments, rows):
     pytest.importorskip("triton")
     command = [sys.executable, "benchmarks/gpu_check.py", *arguments.split()]

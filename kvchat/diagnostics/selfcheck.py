@@ -82,6 +82,7 @@ class SelfCheck:
             self._shape = {"head_dim": config.head_dim, "num_attention_heads": 2 * config.heads // config.kv_heads}
         self._problems: dict[str, str] = {}  # empty for a path that passed
         self._passing_troubles: set[str] = set()  # problems that may be gone next time, so they are not remembered
+        self._rounding_errors: dict[str, float] = {}
         self._announced: set[str] = set()
         self._path = cache_folder("self-check") / f"{self._fingerprint()}.json"
         if remember:
@@ -147,7 +148,10 @@ class SelfCheck:
         companions = set(filter(self.passes, path.beside))
         try:
             # Rounding alone sets the scale: the reference operations on the same device, in the same types.
-            allowed = 3 * error_with(set()) + 1e-3
+            setting = repr(path._replace(beside=()))
+            if setting not in self._rounding_errors:
+                self._rounding_errors[setting] = error_with(set())
+            allowed = 3 * self._rounding_errors[setting] + 1e-3
             error = error_with({name} | companions)
         except Exception as failure:
             is_too_large = "out of resource" in str(failure)  # Triton's words, which inductor wraps in its own error

@@ -15,6 +15,7 @@ import kvchat
 from kvchat.system import storage
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from tests.faults import STRUCK, fill_the_disk, strike_at
+from tests.support import exhaustive
 
 SHORT = ["-n", 3, "--ignore-eos", "--seed", 1, "--json"]
 KVCHAT = [sys.executable, "-m", "kvchat"]
@@ -25,10 +26,15 @@ def questions_in(home):
     return {message["content"] for path in paths for message in kvchat.Transcript.load(path).messages[::2]}
 
 
+CHAT_FAULTS = ["kill -9", "hang-up", "full disk"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["kill -9", "hang-up", "full disk"])
-def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monkeypatch, fault):
-    for number in itertools.count():
+@pytest.mark.parametrize("fault", CHAT_FAULTS)
+@pytest.mark.parametrize("third", [0, exhaustive(1), exhaustive(2)])
+def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monkeypatch, fault, third):
+    """In the first third, every operation meets one of the three faults."""
+    for number in itertools.count((third + CHAT_FAULTS.index(fault)) % 3, 3):
         (folder := tmp_path / f"run {number}").mkdir()
         monkeypatch.setenv("KVCHAT_HOME", str(folder))
         kvchat.Transcript(messages=[{"role": role, "content": "old"} for role in ("user", "assistant")]).save(

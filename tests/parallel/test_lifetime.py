@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.parallel.conftest import free_port
-from tests.support import assert_logprobs_match, write_checkpoint
+from tests.support import assert_logprobs_match, exhaustive, write_checkpoint
 from tests.terminal import CTRL_C
 
 pytestmark = pytest.mark.slow
@@ -25,13 +25,13 @@ def torchrun(count, *options, port=None):
 @pytest.mark.parametrize(
     ("mode", "backend", "strategy"),
     [
-        ("tensor", "native", "paged"),
+        exhaustive("tensor", "native", "paged"),
         ("tensor", "native", "block-mask-sliced"),
-        ("tensor", "torch", "static-masked:align=right"),
+        exhaustive("tensor", "torch", "static-masked:align=right"),
         ("tensor", "cuda", "paged"),
         ("sequence", "native", "static-masked:align=right"),
         ("sequence", "torch", "paged"),
-        ("sequence", "cuda", "static-masked"),
+        exhaustive("sequence", "cuda", "static-masked"),
     ],
 )
 def test_conformance_with_more_ranks_than_kv_heads(mode, backend, strategy, monkeypatch):
@@ -44,7 +44,7 @@ def test_conformance_with_more_ranks_than_kv_heads(mode, backend, strategy, monk
     assert run.returncode == 0 and run.stdout.startswith("passed"), run.stderr[-3000:]
 
 
-@pytest.mark.parametrize(("mode", "backend"), [("tensor", "native"), ("sequence", "torch")])
+@pytest.mark.parametrize(("mode", "backend"), [("tensor", "native"), exhaustive("sequence", "torch")])
 def test_two_launches_join_as_two_nodes(uneven, mode, backend):
     port, arguments = free_port(), ["kvchat", "complete", "-m", uneven, "-c", "32", "--backend", backend, *SHORT]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

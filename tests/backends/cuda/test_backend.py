@@ -21,13 +21,16 @@ from kvchat.diagnostics.conformance import (
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
 from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
+from tests.support import exhaustive
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1)  # the interpreter is slow
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(
+    "check", [exhaustive(each) if each is random_programs_agree_with_recomputation else each for each in CHECKS]
+)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_conformance(strategy, check):
     if not ON_GPU and strategy != "paged" and check is random_programs_agree_with_recomputation:
