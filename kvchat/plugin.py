@@ -3,14 +3,16 @@
 from kvchat.cache.drawing import bar
 from kvchat.cache.sequence import Sequence, Span, Usage
 from kvchat.cache.strategy import SlabStrategy, Strategy
+from kvchat.core.block_mask import MaskMod, NumpyBlockMask, as_block_lists, evaluate, on_tensors
 from kvchat.core.errors import UsageError, require_at_least, require_choice
-from kvchat.core.plan import BlockMaskView, BlockRow, MaskMod, MaskView, PagedView, View, as_block_lists, evaluate
+from kvchat.core.plan import BlockMaskView, BlockRow, MaskView, PagedView, View
 
 __all__ = [
     "BlockMaskView",
     "BlockRow",
     "MaskMod",
     "MaskView",
+    "NumpyBlockMask",
     "PagedView",
     "Sequence",
     "SlabStrategy",
@@ -22,6 +24,7 @@ __all__ = [
     "as_block_lists",
     "bar",
     "evaluate",
+    "on_tensors",
     "require_at_least",
     "require_choice",
 ]

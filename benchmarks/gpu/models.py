@@ -7,6 +7,7 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 import torch
 from torch import Tensor
@@ -17,9 +18,9 @@ from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.backends.reference import Linear
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sizing import choose_context
-from kvchat.core.formats import RUN
-from kvchat.core.packed import PANEL, Weight, pack
-from kvchat.diagnostics.selfcheck import guard
+from kvchat.core.formats import PANEL, RUN, Weight
+from kvchat.core.quantized import pack
+from kvchat.diagnostics.guard import guard
 from kvchat.generation.scheduler import Scheduler
 from kvchat.models.assemble import Slice, assemble
 from kvchat.models.llama import Model
@@ -27,6 +28,7 @@ from kvchat.models.quantization.encode import quantize
 from kvchat.models.quantization.model import format_of
 from kvchat.text.prompts import Prompter
 from kvchat_weights import Checkpoint, Config
+from kvchat_weights.arrays import Numpy, as_tensor
 from kvchat_weights.config import parse_config
 from kvchat_weights.tensors import Tensors, expected_shapes
 
@@ -75,10 +77,12 @@ class RandomTensors(Tensors):
 
     def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
         """Always the same for one name."""
-        if "norm" in name:
-            return torch.ones(self.shapes[name], dtype=torch.bfloat16, device=DEVICE)
         generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(name.encode()))
         return torch.randn(self.shapes[name], generator=generator, dtype=torch.bfloat16, device=DEVICE) * 0.02
+
+    def floats(self, name: str, rows: slice = slice(None)) -> Numpy:
+        """Only norms are read so."""
+        return np.ones(self.shapes[name], dtype=np.float32)
 
     def head_is_embedding(self, rows: slice = slice(None)) -> bool:
         return self._tied
@@ -108,7 +112,7 @@ def _random_quantized(part: Slice, quantization: str) -> Weight:
     balance = torch.ones(inputs + -inputs % RUN)
     panel = pack(quantize(torch.randn(PANEL, inputs) * 0.02, format_of(part.weight, quantization), balance))
     panels = -(-len(part.rows) // PANEL)
-    planes = {name: plane.to(DEVICE).repeat(panels, 1) for name, plane in panel.planes.items()}
+    planes = {name: as_tensor(plane).to(DEVICE).repeat(panels, 1) for name, plane in panel.planes.items()}
     return replace(panel, outputs=len(part.rows), planes=planes)
 
 

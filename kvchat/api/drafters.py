@@ -7,7 +7,7 @@ from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sizing import room_beside_weights
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import UsageError
-from kvchat.diagnostics.selfcheck import guard
+from kvchat.diagnostics.guard import guard
 from kvchat.generation.drafting import Drafter, Lookup, ModelDrafter
 from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama

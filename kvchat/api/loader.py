@@ -50,7 +50,7 @@ def load_engine(settings: Settings) -> "Engine":
 
     from kvchat.backends.base import cache_shape
     from kvchat.cache import sizing
-    from kvchat.diagnostics.selfcheck import guard
+    from kvchat.diagnostics.guard import guard
     from kvchat.generation.scheduler import Scheduler
     from kvchat.models.load_weights import load_llama
     from kvchat.models.shard import cache_parts
@@ -112,7 +112,7 @@ def join_ranks() -> Iterator[None]:
 def follow(settings: Settings) -> NoReturn:
     """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
     from kvchat.cache.sizing import room_beside_weights
-    from kvchat.diagnostics.selfcheck import guard
+    from kvchat.diagnostics.guard import guard
     from kvchat.parallel.group import joined
     from kvchat.parallel.roles import Rank, agreement, require_agreement
     from kvchat_weights import open_checkpoint

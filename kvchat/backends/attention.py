@@ -29,7 +29,7 @@ def prepare_attention(
         return _over_segments(list(view.segments()), device)
     from .flex import over_block_row  # imports torch._dynamo, which takes seconds
 
-    counts = [row.mask.seq_lengths[0] for row in view.rows]
+    counts = [row.numpy_mask.seq_lengths[0] for row in view.rows]
     return one_by_one(counts, [over_block_row(row, device, compile_flex, flex_stages) for row in view.rows])
 
 

@@ -3,28 +3,36 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from kvchat.core.packed import Weight
+from kvchat.core.formats import Weight
 from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
+from kvchat_weights.arrays import BF16, Array, as_numpy, as_tensor, convert
 
-from .drawing import Drawing, draw_in_torch
+from .sampling_rule import Drawing
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 # Each back end has its own types for these, and nobody else looks inside them.
 Activation = TypeVar("Activation")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-KV_STORAGE = DTYPES | {"q8": torch.int8}
+KV_STORAGE: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "bf16": BF16,
+    "q8": np.dtype(np.int8),
+}
 
 # (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in sampling.py
 SampleKernel = Callable[[NDArray[np.float32], NDArray[np.float32], float, int, float, float, float], tuple[int, float]]
@@ -77,7 +85,7 @@ class BackendOps(Ops[Activation, Matrix, Vector]):
         """For a PartialView: each head's result, followed by the log-sum-exp of its scores."""
 
     @abstractmethod
-    def call(self, function: Callable[[Tensor], Tensor], x: Activation, width: int) -> Activation:
+    def call(self, function: "Callable[[Tensor], Tensor]", x: Activation, width: int) -> Activation:
         """Runs Python between two operations. Its result has as many rows, and this width."""
 
 
@@ -108,12 +116,21 @@ class Cache(ABC):
         self.slots = slots
 
     @abstractmethod
-    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+    def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Array:
+        """read(), in the back end's own library."""
+
+    def read(self, start: int, stop: int, layers: slice = slice(None)) -> "Tensor":
         """A copy, as [slots, layers, keys and values, heads, head_dim]. A q8 cache gives float32."""
+        return as_tensor(self.fetch(start, stop, layers))
 
     @abstractmethod
-    def write(self, start: int, content: Tensor) -> None:
+    def write(self, start: int, content: Array) -> None:
         """The inverse of read()."""
+
+    def is_finite(self, start: int, stop: int) -> bool:
+        """A NaN in any layer reaches the last, so only that one is read."""
+        content = as_numpy(self.fetch(start, stop, layers=slice(-1, None)))
+        return bool(np.isfinite(convert(content, np.float32)).all())
 
     @abstractmethod
     def clear(self, start: int, stop: int) -> None: ...
@@ -122,7 +139,7 @@ class Cache(ABC):
         """The two ranges may overlap."""
         offsets = range(0, count, piece := 256)
         for offset in reversed(offsets) if target > source else offsets:
-            self.write(target + offset, self.read(source + offset, source + min(offset + piece, count)))
+            self.write(target + offset, self.fetch(source + offset, source + min(offset + piece, count)))
 
 
 AnyCache = TypeVar("AnyCache", bound=Cache)
@@ -141,7 +158,6 @@ class FastPath(NamedTuple):
 class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     name: str
     threads: int
-    device = torch.device("cpu")
     precision = "f32"  # of the arithmetic
     kv_dtype = "f16"  # what "auto" means
     chunk = 256  # the most tokens in one pass
@@ -151,27 +167,35 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     ranks_on_host = 1  # which share its memory
     sample_kernel: SampleKernel | None = None  # on the host; without one, draw_tokens() samples
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
-    trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # selfcheck.guard() replaces it
+    trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # guard() replaces it
+
+    @cached_property
+    def device(self) -> "torch.device":
+        import torch
+
+        return torch.device("cpu")
 
     @abstractmethod
     def describe(self) -> str: ...
 
     @abstractmethod
-    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Matrix:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Matrix:
         """Stacks weights, each in its own format. If gated, they are the gate and the up projection."""
 
     @abstractmethod
-    def pack_vector(self, values: Tensor) -> Vector: ...
+    def pack_vector(self, values: Array) -> Vector: ...
 
     @abstractmethod
     def allocate(self, shape: CacheShape, slots: int) -> AnyCache: ...
 
     @abstractmethod
-    def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Tensor]:
-        """Something that runs `forward` for any plan and returns float32 logits."""
+    def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Array]:
+        """Something that runs `forward` for any plan and returns float32 logits, in the back end's library."""
 
-    def draw_tokens(self, drawings: Sequence[Drawing]) -> Tensor:
+    def draw_tokens(self, drawings: Sequence[Drawing]) -> "Tensor":
         """[rows, the token and its log-probability], on the device. The next call may overwrite it."""
+        from .drawing import draw_in_torch
+
         return draw_in_torch(drawings)
 
     def working_memory(self, config: Config) -> float:

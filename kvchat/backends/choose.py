@@ -1,14 +1,14 @@
-"""Picks a back end, and says so when it is not the fastest."""
+"""Picks a back end, and says so when it is not the fastest. The native one is picked without importing torch."""
 
+import ctypes
 import logging
+import os
+import sys
 from pathlib import Path
-
-import torch
 
 from kvchat.core.errors import ModelError, UsageError
 
 from .base import AnyBackend
-from .reference import TorchBackend
 
 log = logging.getLogger(__name__)
 
@@ -21,30 +21,50 @@ def native_problem() -> str | None:
     return None
 
 
-def cuda_problem() -> str | None:
-    if not torch.cuda.is_available():
-        return "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+def may_have_gpu() -> bool:
+    """False only if torch would find none. Its CUDA and ROCm builds need these drivers."""
+    if "torch" in sys.modules:  # then asking it is quick
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if any(Path(device).exists() for device in ("/dev/nvidia0", "/dev/kfd")):
+        return True
     try:
-        from .cuda import backend  # noqa: F401
-    except ImportError as error:
-        return f"Triton cannot be imported ({error})"
-    return None
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | None = None) -> AnyBackend:
     """`gpu` is the one to use if the name does not say."""
+    if name == "native":
+        device_name = device_name or "cpu"
+    is_on_cpu = device_name == "cpu" if device_name else not may_have_gpu()
+    if name in ("auto", "native") and is_on_cpu and not native_problem():
+        return _native(threads)
+    return _choose_with_torch(name, device_name, threads, gpu)
+
+
+def _native(threads: int) -> AnyBackend:
+    from .native.backend import NativeBackend
+
+    return NativeBackend(threads)
+
+
+def _choose_with_torch(name: str, device_name: str | None, threads: int, gpu: int | None) -> AnyBackend:
+    from .devices import choose_device, cuda_problem, precision_of
+    from .reference import TorchBackend
+
     if name == "cuda" and (problem := cuda_problem()):
         raise ModelError(f"Cannot use `backend='cuda'`: {problem}. See `kvchat doctor`, or drop `backend`.")
-    wanted = device_name or ("cuda" if name != "native" and torch.cuda.is_available() else "cpu")
-    if wanted == "cuda" and gpu is not None and gpu >= (count := torch.cuda.device_count()) > 0:
-        raise UsageError(f"There are more ranks on this node than its {count} GPUs. Lower --nproc-per-node.")
-    device = _device(f"cuda:{gpu}" if wanted == "cuda" and gpu is not None else wanted)
+    device = choose_device(device_name, gpu)
     fastest = {"cuda": "cuda", "cpu": "native"}.get(device.type)
     if name not in ("auto", "torch", fastest):
         raise UsageError(f"The {name} back end does not run on {device}. Drop `device` or `backend`.")
     if name == "auto" and not device_name and device.type == "cpu" and Path("/dev/nvidia0").exists():
         log.warning("Running on the CPU although there is an NVIDIA GPU: %s.", cuda_problem())
-    precision = _precision(device)
+    precision = precision_of(device)
     if name == "torch" or fastest is None:
         return TorchBackend(device, threads, precision)
     if problem := cuda_problem() if fastest == "cuda" else native_problem():
@@ -56,26 +76,4 @@ def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | 
         from .cuda.backend import CudaBackend
 
         return CudaBackend(device, threads, precision)
-    from .native.backend import NativeBackend
-
-    return NativeBackend(threads)
-
-
-def _precision(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "f32"
-    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "f16"
-
-
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise UsageError(f"Unknown device {name!r}. Name one as torch does: cpu, cuda, cuda:1, mps.") from None
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0][:120]
-        raise ModelError(f"The device {name} is not usable ({reason}). Try `device='cpu'`.") from error
-    return probe.device  # with its index
+    return _native(threads)

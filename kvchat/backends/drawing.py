@@ -4,26 +4,11 @@ The order is transformers': temperature, top-k, top-p, min-p.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-
-class Rule(NamedTuple):
-    temperature: float  # 0 is greedy
-    top_k: int  # 0 is off
-    top_p: float
-    min_p: float
-
-
-class Drawing(NamedTuple):
-    """All that decides one token."""
-
-    logits: Tensor  # [vocab]
-    scores: Tensor  # the logits after penalties and the mask
-    rule: Rule
-    draw: float  # a random number in (0, 1]
+from .sampling_rule import Drawing, Rule
 
 
 def draw_in_torch(drawings: Sequence[Drawing]) -> Tensor:

@@ -15,7 +15,9 @@ from torch import Tensor
 from torch._dynamo import config as dynamo_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from kvchat.core.plan import BlockRow, as_block_lists
+from kvchat.core.block_mask import as_block_lists
+from kvchat.core.plan import BlockRow
+from kvchat_weights.arrays import as_tensor
 
 from .torch_cache import Attend
 
@@ -35,8 +37,7 @@ def _compiled() -> Callable[..., Any]:
 
 def table_mask(tensors: list[Tensor], block_size: tuple[int, int]) -> BlockMask:
     """From kernel_inputs(), which may be stacked along the batch."""
-    visible, counts, indices, *full = tensors
-    full_counts, full_indices = full or (None, None)
+    visible, counts, indices, full_counts, full_indices = tensors
 
     def shared(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return visible[batch, 0, query, key]
@@ -62,25 +63,23 @@ def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tupl
     With fixed shapes there are three: one query, a few, or a block of them. Otherwise the keys end with
     the last listed block, because eager mode ignores the lists and scores every key that it is given.
     """
-    mask = row.mask
-    queries, keys = row.mask.seq_lengths
-    size = row.mask.BLOCK_SIZE
+    mask = row.numpy_mask
+    queries, keys = mask.seq_lengths
+    size = mask.BLOCK_SIZE
     if not fixed_shapes:
         full, partial = row.blocks()
         keys = int(row.columns(full | partial).max(initial=0)) + 1
     visible = row.visible(torch.arange(keys))[None]
-    lists = [mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices]
+    lists = [as_tensor(each) for each in mask.lists]
     if fixed_shapes and (size[0] % KERNEL_BLOCK or size[1] % KERNEL_BLOCK):  # the GPU's tiles must divide a block
         size = (size[0] + -size[0] % KERNEL_BLOCK, KERNEL_BLOCK)
         seen = torch.unflatten(F.pad(visible.any(2, keepdim=True), (0, -keys % size[1])), 3, (-1, size[1])).any(4)
-        lists = [*as_block_lists(seen), None, None]
+        lists = list(as_block_lists(seen))
+        lists += [torch.zeros_like(each) for each in lists]  # the CPU's decode kernel needs lists of full blocks
     if fixed_shapes and queries > 1:
         padded = FEW_QUERIES if queries <= FEW_QUERIES else size[0]
         visible = F.pad(visible, (0, 0, 0, padded - queries))
-    tensors = [each for each in (visible, *lists) if each is not None]
-    if len(tensors) == 3:  # the CPU's decode kernel needs lists of full blocks, even empty ones
-        tensors += [torch.zeros_like(each) for each in tensors[1:]]
-    return [each.clone(memory_format=torch.contiguous_format) for each in tensors], size
+    return [each.clone(memory_format=torch.contiguous_format) for each in (visible, *lists)], size
 
 
 def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool, stages: int | None) -> Tensor:
@@ -114,6 +113,6 @@ def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool, stages: int | N
 def over_block_row(row: BlockRow, device: torch.device, compiled: bool, stages: int | None) -> Attend:
     tensors, block_size = kernel_inputs(row, fixed_shapes=compiled)
     mask = table_mask([each.to(device) for each in tensors], block_size)
-    first = row.slab * row.mask.seq_lengths[1]
+    first = row.slab * row.numpy_mask.seq_lengths[1]
     slots = slice(first, first + mask.seq_lengths[1])
     return lambda q, kv: flex(q[None], kv.take(slots)[:, None], mask, compiled, stages)[0]

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from kvchat.core.errors import ModelError
 from kvchat.system.machine import format_bytes
@@ -14,7 +14,7 @@ from kvchat.system.machine import format_bytes
 HUGE_PAGE = 2 << 20
 
 
-def lazy_zeros(size: int, huge_pages: bool = False) -> Tensor:
+def lazy_zeros(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
     """`size` bytes, committed when first written. Huge pages are faster to stream, but come 2 MB at a time."""
     try:
         if sys.platform == "win32":
@@ -26,8 +26,8 @@ def lazy_zeros(size: int, huge_pages: bool = False) -> Tensor:
     if sys.platform == "linux":
         with suppress(OSError):  # only advice, and some kernels are built without huge pages
             block.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    memory = torch.frombuffer(block, dtype=torch.uint8)
-    start = -memory.data_ptr() % HUGE_PAGE
+    memory = np.frombuffer(block, dtype=np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE
     return memory[start : start + size]
 
 
@@ -35,9 +35,9 @@ class Arena:
     """Lays many matrices end to end in huge pages, which they would waste one by one."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._rest: NDArray[np.uint8] = np.empty(0, dtype=np.uint8)
 
-    def take(self, size: int) -> Tensor:
+    def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._rest):
             self._rest = lazy_zeros(max(size, 256 << 20), huge_pages=True)
         taken = self._rest[:size]
@@ -47,6 +47,8 @@ class Arena:
 
 @contextmanager
 def explain_out_of_memory(what: str, remedy: str) -> Iterator[None]:
+    import torch
+
     try:
         yield
     except torch.OutOfMemoryError as error:

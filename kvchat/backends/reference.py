@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.core.formats import Quantized, stack
-from kvchat.core.packed import Packed, Weight, unpack
+from kvchat.core.formats import Packed, Weight
 from kvchat.core.plan import PartialView, Plan, View
+from kvchat.core.quantized import Quantized, stack, unpack
+from kvchat_weights.arrays import Array, as_tensor
 
 from .attention import prepare_attention
-from .base import DTYPES, Backend, BackendOps, CacheShape, Forward
+from .base import Backend, BackendOps, CacheShape, Forward
 from .memory import explain_out_of_memory
 from .threads import set_torch_threads
-from .torch_cache import Attend, TorchCache
+from .torch_cache import DTYPES, Attend, TorchCache
 
 log = logging.getLogger(__name__)
 
@@ -152,22 +153,22 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def describe(self) -> str:
         return f"plain torch on {self.device}, in {self.precision}"
 
-    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Linear:
         with explain_out_of_memory("the weights", "Use `quantize='q8'`, `quantize='q4'` or a smaller model."):
             weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
             unbiased = tuple(Part(weight, None) for weight in weights)
             if bias is None:
                 return unbiased
             outputs = [part.outputs for part in unbiased]
-            return tuple(map(Part, weights, bias.to(self.device, self.dtype).split(outputs)))
+            return tuple(map(Part, weights, as_tensor(bias).to(self.device, self.dtype).split(outputs)))
 
     def _unpack(self, weight: Weight) -> Tensor | Quantized:
         if not isinstance(weight, Packed):
-            return weight.to(self.device).to(self.dtype, copy=True)  # never the checkpoint's mapped file
+            return as_tensor(weight).to(self.device).to(self.dtype, copy=True)  # never the checkpoint's mapped file
         return unpack(weight).values(self.dtype) if self.expands_weights else unpack(weight)
 
-    def pack_vector(self, values: Tensor) -> Tensor:
-        return values.to(self.device)
+    def pack_vector(self, values: Array) -> Tensor:
+        return as_tensor(values).to(self.device)
 
     def allocate(self, shape: CacheShape, slots: int) -> TorchCache:
         with explain_out_of_memory(f"a cache of {slots} tokens", "Lower `context` or `max_batch`."):

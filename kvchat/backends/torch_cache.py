@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from kvchat.core.formats import quantize_heads
+from kvchat_weights.arrays import Array, as_tensor
 
-from .base import KV_STORAGE, Cache, CacheShape
+from .base import Cache, CacheShape
 from .memory import lazy_zeros
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 class CacheLayer(NamedTuple):
@@ -36,24 +39,24 @@ class TorchCache(Cache):
         def zeros(width: int, dtype: torch.dtype) -> Tensor:
             size = (2 * shape.layers, slots + 1, shape.heads, width)
             if device.type == "cpu":
-                return lazy_zeros(math.prod(size) * dtype.itemsize).view(dtype).view(size)
+                return as_tensor(lazy_zeros(math.prod(size) * dtype.itemsize)).view(dtype).view(size)
             return torch.zeros(size, dtype=dtype, device=device)
 
         scales = zeros(1, torch.float32) if shape.dtype == "q8" else None
-        self._all = CacheLayer(zeros(shape.head_dim, KV_STORAGE[shape.dtype]), scales)
+        self._all = CacheLayer(zeros(shape.head_dim, DTYPES.get(shape.dtype, torch.int8)), scales)
         self.layers = [self._planes(2 * layer, 2 * layer + 2) for layer in range(shape.layers)]
 
     def _planes(self, first: int, stop: int) -> CacheLayer:
         data, scales = self._all
         return CacheLayer(data[first:stop], None if scales is None else scales[first:stop])
 
-    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+    def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
         first, last, _ = layers.indices(self.shape.layers)
         content = self._planes(2 * first, 2 * last).take(slice(start, stop)).transpose(0, 1)
         return torch.unflatten(content.clone(memory_format=torch.contiguous_format), 1, (-1, 2))
 
-    def write(self, start: int, content: Tensor) -> None:
-        planes = content.flatten(1, 2).transpose(0, 1).to(self._all.data.device)
+    def write(self, start: int, content: Array) -> None:
+        planes = as_tensor(content).flatten(1, 2).transpose(0, 1).to(self._all.data.device)
         self._all.put(slice(start, start + len(content)), planes)
 
     def clear(self, start: int, stop: int) -> None:

@@ -6,27 +6,25 @@ Tokens count as cached only once their pass has succeeded, and Ctrl-C never land
 from collections import abc
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 from weakref import ref
-
-import torch
-from torch import Tensor
 
 from kvchat.backends.base import Cache
 from kvchat.core.errors import CacheFullError, UsageError
 from kvchat.core.plan import Plan, View
 from kvchat.models.llama import Model
 from kvchat.system.interrupts import uninterrupted
+from kvchat_weights.arrays import Array, library_of
 
 from .sequence import Sequence, Span, Usage
 
-Rows = abc.Sequence[abc.Sequence[int]] | Tensor  # token ids for each sequence
+Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each sequence
 
 
 class Drawn(NamedTuple):
     """Tokens that the device is still drawing."""
 
-    on_device: Tensor
+    on_device: Array
     read: abc.Callable[[], list[int]]  # waits for them
 
 
@@ -218,7 +216,7 @@ class Runner:
             raise UsageError("That sequence is closed or belongs to another strategy. Use one from open().")
 
     def _checked(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> list[list[int]]:
-        if isinstance(tokens, Tensor):
+        if hasattr(tokens, "tolist"):
             tokens = tokens.tolist()
         rows = [list(map(int, row)) for row in tokens]
         if not sequences or len(rows) != len(sequences) or len(set(sequences)) != len(sequences) or not all(rows):
@@ -238,20 +236,20 @@ class Runner:
         """The most tokens in one pass. A joint prefix cannot be cut."""
         return max(self._strategy.max_pass_tokens, self._strategy.joint_prefix)
 
-    def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Tensor:
+    def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
         with self._lock:
             rows = self._checked(sequences, tokens)
             self.arrange(sequences, decoding=False)
             return self._feed(sequences, rows, outputs=1)
 
-    def step(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Tensor:
+    def step(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
         with self._lock:
             rows = self._checked(sequences, tokens)
             width = len(rows[0])
             if any(len(row) != width for row in rows):
                 raise UsageError("step() takes as many tokens for every sequence. Use prefill() for a ragged batch.")
             self.arrange(sequences, decoding=True)
-            return self._feed(sequences, rows, outputs=width).view(len(rows), width, -1)
+            return self._feed(sequences, rows, outputs=width).reshape(len(rows), width, -1)
 
     @property
     def can_step_ahead(self) -> bool:
@@ -261,7 +259,7 @@ class Runner:
         is_willing = vars(strategy.__class__).get("places_by_position", False)
         return is_willing and backend.runs_ahead and not backend.has_collectives and strategy.max_batch <= self.chunk
 
-    def step_ahead(self, sequences: abc.Sequence[Sequence], drawn: Drawn | None, known: list[int]) -> Tensor:
+    def step_ahead(self, sequences: abc.Sequence[Sequence], drawn: Drawn | None, known: list[int]) -> Array:
         """One token for each sequence: first the drawn ones, then the known ones. Returns [batch, vocab].
 
         The pass is queued before the drawn tokens are read, so the device never waits for the host.
@@ -301,10 +299,10 @@ class Runner:
             sequence.tokens.extend(row[:count])
         return row[count:]
 
-    def _feed(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Tensor:
+    def _feed(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Array:
         """Packs short rows into one pass and cuts long ones into several, so that memory stays bounded."""
         chunk = self.chunk
-        logits: list[Tensor] = []
+        logits: list[Array] = []
         packed: list[Span] = []
         for sequence, row in zip(sequences, rows):
             if len(sequence) < self._strategy.joint_prefix:
@@ -320,9 +318,9 @@ class Runner:
                 row = row[chunk:]
             packed.append(Span(sequence, len(sequence), row, min(outputs, len(row))))
         logits.append(self._run(packed))
-        return torch.cat(logits) if len(logits) > 1 else logits[0]
+        return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
 
-    def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Tensor:
+    def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Array:
         with self.appending(spans):
             plan = self._plan(spans)
             logits = self.forward(replace(plan, drawn=drawn.on_device) if drawn else plan)

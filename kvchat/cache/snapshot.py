@@ -10,16 +10,15 @@ import uuid
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from kvchat.backends.base import KV_STORAGE
-from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import QUANTIZATION_VERSION, quantize_heads
 from kvchat.models.identity import identify
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat.system.tensor_header import KV_CACHE_FORMAT
 from kvchat_weights import Checkpoint, Config
+from kvchat_weights.arrays import Numpy, as_numpy
 
 from .sequence import Sequence, Span
 from .strategy import Strategy, runner_of
@@ -53,10 +52,10 @@ _CONFIG_FIELDS = (
 @dataclass(frozen=True)
 class Snapshot:
     tokens: list[int]
-    kv: Tensor
-    scales: Tensor | None = None
+    kv: Numpy
+    scales: Numpy | None = None
 
-    def content(self, start: int, stop: int) -> Tensor:
+    def content(self, start: int, stop: int) -> Numpy:
         if self.scales is None:
             return self.kv[start:stop]
         return self.kv[start:stop] * self.scales[start:stop]
@@ -79,12 +78,12 @@ def are_interchangeable(first: Strategy, second: Strategy) -> bool:
 def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> Snapshot:
     tokens = sequence.tokens[:length]
     shape = strategy.cache.shape
-    kv = torch.empty(len(tokens), shape.layers, 2, shape.heads, shape.head_dim, dtype=KV_STORAGE[shape.dtype])
-    scales = torch.empty(*kv.shape[:4], 1) if shape.dtype == "q8" else None
+    kv = np.empty((len(tokens), shape.layers, 2, shape.heads, shape.head_dim), KV_STORAGE[shape.dtype])
+    scales = np.empty((*kv.shape[:4], 1), np.float32) if shape.dtype == "q8" else None
     for start in range(0, len(tokens), _PIECE):
         stop = min(start + _PIECE, len(tokens))
         runs = _joined(strategy.extents(sequence, start, stop))
-        content = torch.cat([strategy.cache.read(run.start, run.stop) for run in runs])
+        content = np.concatenate([as_numpy(strategy.cache.fetch(run.start, run.stop)) for run in runs])
         if scales is not None:
             content, scales[start:stop] = quantize_heads(content)
         kv[start:stop] = content
@@ -99,8 +98,7 @@ def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
     for start in range(0, len(tokens), _PIECE):
         span = Span(sequence, start, tokens[start : start + _PIECE])
         position = start
-        # No pass runs meanwhile, so torch may have the cores.
-        with torch_threads(strategy.model.backend.threads), runner.appending([span]):
+        with runner.appending([span]):
             for run in _joined(strategy.extents(sequence, span.start, span.stop)):
                 strategy.cache.write(run.start, snapshot.content(position, position + len(run)))
                 position += len(run)
@@ -144,7 +142,7 @@ def _conditions(checkpoint: Checkpoint, strategy: Strategy) -> dict[str, str]:
 
 
 def write(path: Path, snapshot: Snapshot, checkpoint: Checkpoint, strategy: Strategy) -> None:
-    tensors = {"tokens": torch.tensor(snapshot.tokens), "kv": snapshot.kv}
+    tensors = {"tokens": np.array(snapshot.tokens, dtype=np.int64), "kv": snapshot.kv}
     if snapshot.scales is not None:
         tensors["scales"] = snapshot.scales
     write_tensors(path, tensors, {"format": KV_CACHE_FORMAT} | _conditions(checkpoint, strategy))

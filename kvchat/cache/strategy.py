@@ -10,16 +10,19 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass, fields
-from typing import Self
-
-from torch import Tensor
+from types import MethodType
+from typing import TYPE_CHECKING, Self, cast
 
 from kvchat.backends.base import Cache, cache_shape
 from kvchat.core.plan import View
 from kvchat.models.llama import Model
+from kvchat_weights.arrays import Array, as_tensor
 
 from .runner import Rows, Runner
 from .sequence import Sequence, Span, Usage
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(eq=False)
@@ -62,13 +65,13 @@ class Strategy(ABC):
     def open(self) -> Sequence:
         return self._runner.open()
 
-    def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Tensor:
+    def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> "Tensor":
         """Appends any number of tokens to each sequence. Returns [batch, vocab], for each last token."""
-        return self._runner.prefill(sequences, tokens)
+        return as_tensor(self._runner.prefill(sequences, tokens))
 
-    def step(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Tensor:
+    def step(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> "Tensor":
         """Appends k tokens to each sequence. Returns [batch, k, vocab]."""
-        return self._runner.step(sequences, tokens)
+        return as_tensor(self._runner.step(sequences, tokens))
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         self._runner.truncate(sequence, length)
@@ -152,6 +155,16 @@ class Strategy(ABC):
 
 def runner_of(strategy: Strategy) -> Runner:
     return strategy._runner  # noqa: SLF001 (kvchat's own way in, which is no part of the plugin interface)
+
+
+_PLAIN_CALLS = (Strategy.prefill, Strategy.step)
+
+
+def feed(call: abc.Callable[..., "Tensor"], sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
+    """Calls a strategy's prefill or step. Unless a plugin overrides it, the logits are not made into a tensor."""
+    if isinstance(call, MethodType) and call.__func__ in _PLAIN_CALLS:
+        call = getattr(runner_of(cast(Strategy, call.__self__)), call.__name__)
+    return call(sequences, tokens)
 
 
 @dataclass(eq=False)

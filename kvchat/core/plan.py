@@ -1,24 +1,58 @@
 """What one forward pass computes, writes and reads.
 
 The cache is a row of numbered slots, each holding one token's keys and values for every layer.
-A strategy decides which slots a pass writes and, through a view, which it reads. The views' tensors
-are on the host; a back end moves what it needs.
+A strategy decides which slots a pass writes and, through a view, which it reads. The views' arrays
+are on the host; a back end moves what it needs. They may be given in numpy or in torch, and read back
+as tensors. Only such reading imports torch: segments() does not.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+from kvchat_weights.arrays import Array, Numpy, as_numpy, as_tensor, in_library_of
+
+from .block_mask import NumpyBlockMask, evaluate
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.nn.attention.flex_attention import BlockMask
 
-MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (batch, head, query, key) -> visible
+Class = TypeVar("Class")
+
 _NO_MASK = np.empty((1, 1, 0), dtype=np.bool_)
+
+
+def _torch_property(name: str) -> property:
+    def read(view: object) -> Any:
+        value = vars(view)[name]
+        if isinstance(value, NumpyBlockMask):
+            return value.to_torch()
+        return as_tensor(value) if isinstance(value, np.ndarray) else value
+
+    def store(view: object, value: Any) -> None:
+        vars(view)[name] = value
+
+    return property(read, store)
+
+
+def _read_in_torch(*fields: str) -> Callable[[type[Class]], type[Class]]:
+    """These fields of a dataclass keep what they are given, and convert it for whoever reads them."""
+
+    def decorate(cls: type[Class]) -> type[Class]:
+        for name in fields:
+            setattr(cls, name, _torch_property(name))
+        return cls
+
+    return decorate
+
+
+def _in_numpy(view: object, field: str) -> Numpy:
+    return as_numpy(vars(view)[field])
 
 
 class Segment(NamedTuple):
@@ -28,32 +62,37 @@ class Segment(NamedTuple):
     mask: NDArray[np.bool_]  # [1 or heads, queries, masked slots]
 
 
+@_read_in_torch("mask")
 @dataclass(frozen=True)
 class MaskView:
     """Each sequence reads its whole slab, and a mask hides most of it."""
 
     slabs: list[int]  # for each sequence; slab i is the slots from i * capacity
     counts: list[int]  # queries in each sequence
-    mask: Tensor  # bool [tokens, capacity]
+    mask: Array  # bool [tokens, capacity]
 
     def segments(self) -> Iterator[Segment]:
-        capacity = self.mask.shape[1]
-        for slab, rows in zip(self.slabs, self.mask.split(self.counts)):
-            yield Segment(np.arange(slab * capacity, (slab + 1) * capacity), rows.numpy()[None])
+        mask = _in_numpy(self, "mask")
+        capacity = mask.shape[1]
+        start = 0
+        for slab, count in zip(self.slabs, self.counts):
+            yield Segment(np.arange(slab * capacity, (slab + 1) * capacity), mask[None, start : start + count])
+            start += count
 
 
+@_read_in_torch("table", "lengths")
 @dataclass(frozen=True)
 class PagedView:
     """Each sequence reads its pages, causally, up to its length."""
 
     page_size: int
-    table: Tensor  # int32 [sequences, most pages]; page i is the slots from i * page_size
-    lengths: Tensor  # int32 [sequences], the new tokens included
+    table: Array  # int32 [sequences, most pages]; page i is the slots from i * page_size
+    lengths: Array  # int32 [sequences], the new tokens included
     counts: list[int]  # queries in each sequence: its last positions
     window: int | None = None
 
     def segments(self, most_queries: int = 32) -> Iterator[Segment]:
-        for pages, length, count in zip(self.table.numpy(), self.lengths.tolist(), self.counts):
+        for pages, length, count in zip(_in_numpy(self, "table"), _in_numpy(self, "lengths").tolist(), self.counts):
             slots = (pages[:, None].astype(np.int64) * self.page_size + np.arange(self.page_size)).ravel()
             window = self.window or length
             if count == 1:  # as below, but this runs for every token
@@ -70,35 +109,45 @@ class PagedView:
                 yield Segment(np.concatenate((slots[shared : start + 1], slots[edges])), mask[None])
 
 
+@_read_in_torch("mask")
 @dataclass(frozen=True)
 class BlockRow:
     """Consecutive queries of one sequence that share one row of a BlockMask."""
 
     slab: int
-    mask: "BlockMask"  # that row alone: seq_lengths is (queries, capacity), and mask_mod counts from the first query
+    # That row alone: seq_lengths is (queries, capacity), and mask_mod counts from the first query.
+    mask: "BlockMask | NumpyBlockMask"
+
+    @cached_property
+    def numpy_mask(self) -> NumpyBlockMask:
+        given = vars(self)["mask"]
+        return given if isinstance(given, NumpyBlockMask) else NumpyBlockMask.from_torch(given)
 
     def blocks(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which blocks are full for every head, and which others some head reads."""
+        mask = self.numpy_mask
 
-        def listed(counts: Tensor | None, indices: Tensor | None) -> NDArray[np.bool_]:
-            chosen = np.zeros(self.mask.kv_indices.shape[1::2], dtype=np.bool_)  # [heads, blocks]
-            if counts is not None and indices is not None:
-                for head, (count, order) in enumerate(zip(counts.numpy()[0, :, 0], indices.numpy()[0, :, 0])):
-                    chosen[head, order[:count]] = True
+        def listed(counts: Numpy, indices: Numpy) -> NDArray[np.bool_]:
+            chosen = np.zeros(mask.kv_indices.shape[1::2], dtype=np.bool_)  # [heads, blocks]
+            for head, (count, order) in enumerate(zip(counts[0, :, 0], indices[0, :, 0])):
+                chosen[head, order[:count]] = True
             return chosen
 
-        full = listed(self.mask.full_kv_num_blocks, self.mask.full_kv_indices)
-        partial = listed(self.mask.kv_num_blocks, self.mask.kv_indices)
+        full = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+        partial = listed(mask.kv_num_blocks, mask.kv_indices)
         return np.all(full, axis=0), np.any(full | partial, axis=0) & ~np.all(full, axis=0)
 
     def columns(self, blocks: NDArray[np.bool_]) -> NDArray[np.int64]:
-        size = self.mask.BLOCK_SIZE[1]
+        size = self.numpy_mask.BLOCK_SIZE[1]
         columns = (np.flatnonzero(blocks)[:, None] * size + np.arange(size)).ravel()
-        return columns[columns < self.mask.seq_lengths[1]]
+        return columns[columns < self.numpy_mask.seq_lengths[1]]
 
-    def visible(self, columns: Tensor) -> Tensor:
-        heads = self.mask.kv_indices.shape[1]
-        return evaluate(self.mask.mask_mod, heads, torch.arange(self.mask.seq_lengths[0]), columns)
+    def visible(self, columns: Array) -> Array:
+        """bool [1 or heads, queries, columns], in the columns' library."""
+        mask = self.numpy_mask
+        queries = np.arange(mask.seq_lengths[0])
+        visible = evaluate(mask.mask_mod, mask.kv_indices.shape[1], queries, as_numpy(columns))
+        return in_library_of(columns, visible.copy())
 
 
 @dataclass(frozen=True)
@@ -110,8 +159,8 @@ class BlockMaskView:
     def segments(self) -> Iterator[Segment]:
         for row in self.rows:
             full, partial = map(row.columns, row.blocks())
-            slots = np.concatenate((full, partial)) + row.slab * row.mask.seq_lengths[1]
-            yield Segment(slots, row.visible(torch.from_numpy(partial)).contiguous().numpy())
+            slots = np.concatenate((full, partial)) + row.slab * row.numpy_mask.seq_lengths[1]
+            yield Segment(slots, row.visible(partial))
 
 
 View = MaskView | PagedView | BlockMaskView
@@ -136,7 +185,7 @@ class Plan:
     slots: list[int]  # where each token's keys and values go
     outputs: list[int]  # the tokens whose logits are wanted
     views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
-    drawn: Tensor | None = None  # the first tokens, if they are still on the device; `tokens` has zeros there
+    drawn: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
 
 
 def whole_text_plan(windows: tuple[int | None, ...], tokens: list[int], outputs: int) -> Plan:
@@ -144,19 +193,6 @@ def whole_text_plan(windows: tuple[int | None, ...], tokens: list[int], outputs:
     positions = list(range(len(tokens)))
     views: dict[int | None, View] = {}
     for window in windows:
-        causal = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril_()
-        views[window] = MaskView([0], [len(tokens)], causal.triu_(1 - window) if window else causal)
+        causal = np.tri(len(tokens), dtype=np.bool_)
+        views[window] = MaskView([0], [len(tokens)], np.triu(causal, 1 - window) if window else causal)
     return Plan(tokens, positions, positions, positions[-outputs:], views)
-
-
-def evaluate(mask_mod: MaskMod, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
-    """bool [1 or heads, queries, keys]; 1 if the mask ignores the head."""
-    batch = torch.zeros(1, 1, 1, dtype=torch.int64)
-    head = torch.arange(heads)[:, None, None]
-    visible = mask_mod(batch, head, queries[None, :, None], keys[None, None, :])
-    return visible.expand(len(visible) if visible.ndim else 1, len(queries), len(keys))
-
-
-def as_block_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """bool [..., blocks] as a BlockMask stores it: how many are set, and all block numbers, those first."""
-    return blocks.sum(-1, dtype=torch.int32), (~blocks).argsort(dim=-1, stable=True).int()

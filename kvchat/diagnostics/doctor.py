@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from kvchat.backends.base import AnyBackend
-from kvchat.backends.choose import choose_backend, cuda_problem, native_problem
+from kvchat.backends.choose import choose_backend, native_problem
+from kvchat.backends.devices import cuda_problem
 from kvchat.cache.registry import parse_strategy, registered
 from kvchat.core.errors import KvchatError
 from kvchat.system.machine import available_memory, format_bytes, usable_cores

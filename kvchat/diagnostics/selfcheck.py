@@ -16,7 +16,8 @@ import torch
 
 from kvchat import backends
 from kvchat.backends.base import AnyBackend
-from kvchat.backends.drawing import Drawing, Rule, draw_in_torch
+from kvchat.backends.drawing import draw_in_torch
+from kvchat.backends.sampling_rule import Drawing, Rule
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
@@ -64,12 +65,6 @@ def sampler_error(backend: AnyBackend) -> float:
         on_device = [Drawing(row, row, rule, draw) for row, rule in zip(logits.to(backend.device), rules)]
         errors.append(backend.draw_tokens(on_device).cpu() - draw_in_torch(on_host))
     return float(torch.stack(errors).abs().max())
-
-
-def guard(backend: AnyBackend, config: Config, kv_dtype: str) -> None:
-    """From now on, the back end checks each fast path when it first needs it."""
-    if backend.fast_paths:
-        backend.trusts = SelfCheck(backend, config, kv_dtype).passes
 
 
 class SelfCheck:

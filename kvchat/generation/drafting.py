@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from kvchat.cache.sequence import Sequence, common_prefix
-from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.cache.strategy import Strategy, feed, runner_of
+from kvchat_weights.arrays import Array, library_of
 
 MAX_DRAFTED = 5  # with the token before them, one register tile of the native kernels
 WORTH_CHECKING = 0.3  # the chance of acceptance at which one more row costs what it saves
@@ -115,8 +116,8 @@ class ModelDrafter(Drafter):
     def guess(self, drafts: list[Draft]) -> None:
         rows = self._catch_up([draft for draft in drafts if self._has_room(draft)])
         while rows:
-            logits = self._strategy.prefill([row.sequence for row in rows], [row.pending for row in rows])
-            chances, tokens = logits[:, : self._target_vocab].softmax(1).max(1)
+            logits = feed(self._strategy.prefill, [row.sequence for row in rows], [row.pending for row in rows])
+            chances, tokens = _likeliest(logits[:, : self._target_vocab])
             for row, chance, token in zip(rows, chances.tolist(), tokens.tolist()):
                 row.draft.guesses.append(token)
                 row.pending = [token]
@@ -142,6 +143,13 @@ class ModelDrafter(Drafter):
             if len(pending) <= max(budget, MAX_DRAFTED + 1):
                 rows.append(_Guessing(draft, sequence, pending))
             elif budget > 0:
-                strategy.prefill([sequence], [pending[:budget]])
+                feed(strategy.prefill, [sequence], [pending[:budget]])
             budget -= len(pending)
         return rows
+
+
+def _likeliest(logits: Array) -> tuple[Array, Array]:
+    """Each row's largest probability, and its token."""
+    library = library_of(logits)
+    weights = library.exp(logits - library.amax(logits, axis=1, keepdims=True))
+    return 1 / weights.sum(1), logits.argmax(1)

@@ -7,19 +7,17 @@ queued before the token is read, so there a request ends each round with its nex
 import math
 import time
 from collections import abc
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kvchat.cache.runner import Drawn
 from kvchat.cache.sequence import Sequence
-from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.cache.strategy import Strategy, feed, runner_of
 from kvchat.system.interrupts import uninterrupted
+from kvchat_weights.arrays import Array, library_of
 
 from .drafting import Draft, Drafter, guesses_worth_checking
 from .request import Request
 from .sampling import Draw
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Row(NamedTuple):
@@ -43,7 +41,7 @@ class Row(NamedTuple):
 class NextTokens:
     """Begin and finish without interruption: a random number that was drawn and lost would change a seeded reply."""
 
-    def __init__(self, strategy: Strategy, requests: list[Request], logits: abc.Sequence["Tensor"]) -> None:
+    def __init__(self, strategy: Strategy, requests: list[Request], logits: abc.Sequence[Array]) -> None:
         samplers = [request.sampler for request in requests]
         masks = [request.allowed_tokens for request in requests]
         self._requests = requests
@@ -61,10 +59,10 @@ class NextTokens:
             return self._tokens
 
 
-def sample(strategy: Strategy, requests: list[Request], logits: "Tensor") -> None:
+def sample(strategy: Strategy, requests: list[Request], logits: Array) -> None:
     """`logits` is [requests, vocab]."""
     with uninterrupted():
-        NextTokens(strategy, requests, logits.unbind()).finish()
+        NextTokens(strategy, requests, list(logits)).finish()
 
 
 def skip_cached(strategy: Strategy, rows: list[Row]) -> None:
@@ -79,8 +77,8 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
     started = time.perf_counter()
     chunk = runner_of(strategy).chunk
     computed_before = [row.sequence.computed for row in rows]
-    logits = strategy.prefill([row.sequence for row in rows], [row.pending[:chunk] for row in rows])
-    for row, before, own_logits in zip(rows, computed_before, logits.split(1)):
+    logits = feed(strategy.prefill, [row.sequence for row in rows], [row.pending[:chunk] for row in rows])
+    for row, before, own_logits in zip(rows, computed_before, logits[:, None]):
         request = row.request
         if not request.reply_length:
             request.prefilled_tokens = len(row.sequence)
@@ -89,7 +87,7 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
             request.fail_on_nan()
         elif not row.pending:
             if request.shared_prompt and not request.reply_length:
-                request.shared_prompt.logits = own_logits.clone()
+                request.shared_prompt.logits = library_of(logits).asarray(own_logits, copy=True)
             sample(strategy, [request], own_logits)
     seconds = time.perf_counter() - started
     for row in rows:
@@ -104,7 +102,7 @@ def decode(strategy: Strategy, rows: list[Row], drafter: Drafter | None) -> None
     elif runner_of(strategy).can_step_ahead:
         _sample_and_step(strategy, rows)
     else:
-        logits = strategy.step([row.sequence for row in rows], [row.pending for row in rows])
+        logits = feed(strategy.step, [row.sequence for row in rows], [row.pending for row in rows])
         sample(strategy, [row.request for row in rows], logits[:, 0])
     seconds = time.perf_counter() - started
     for row in rows:
@@ -137,7 +135,7 @@ def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | No
     drawn = Drawn(tokens.draw.on_device[:count, 0], lambda: tokens.finish()[:count]) if tokens and count else None
     known = [row.request.tokens[-1] for row in joining]
     logits = runner_of(strategy).step_ahead([row.sequence for row in rows], drawn, known)
-    for row, own in zip(rows, logits.unbind()):
+    for row, own in zip(rows, logits):
         row.request.next_logits = own
 
 
@@ -149,7 +147,7 @@ def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) ->
     # A row with too few guesses is filled up with its last token, which is one more guess.
     guesses = [(draft.guesses + draft.tokens[-1:] * width)[:width] for draft in drafts]
     tokens = [row.pending + own for row, own in zip(rows, guesses)]
-    logits = strategy.step([row.sequence for row in rows], tokens)  # [rows, 1 + width, vocab]
+    logits = feed(strategy.step, [row.sequence for row in rows], tokens)  # [rows, 1 + width, vocab]
 
     for (request, sequence), draft, own_guesses, own_logits in zip(rows, drafts, guesses, logits):
         known = len(request.tokens)

@@ -1,18 +1,15 @@
 """One reply, from its prompt's ids to its last piece of text."""
 
 import math
-from typing import TYPE_CHECKING
 
 from kvchat.core.errors import ModelError
+from kvchat_weights.arrays import Array
 
 from .bans import Bans
 from .drafting import Acceptance
 from .ending import Ending, ReplyText
 from .options import Options
 from .sampling import Mask, Sampler
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Owner:
@@ -22,7 +19,7 @@ class Owner:
 class SharedPrompt:
     """Joins the samples of one prompt, so that they need one prefill between them."""
 
-    logits: "Tensor | None" = None  # [1, vocab], after the prompt's last token
+    logits: Array | None = None  # [1, vocab], after the prompt's last token
 
 
 class Request:
@@ -52,7 +49,7 @@ class Request:
         self.logprobs: list[float] = []
         self._pieces: list[str] = []  # one for each token
         self._text = ReplyText(self._ending)
-        self.next_logits: Tensor | None = None  # [vocab], if the last token has been through the model already
+        self.next_logits: Array | None = None  # [vocab], if the last token has been through the model already
 
     @property
     def finish_reason(self) -> str | None:

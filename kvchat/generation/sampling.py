@@ -8,21 +8,18 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from kvchat.backends.base import AnyBackend, SampleKernel
-from kvchat.backends.drawing import Drawing, Rule
+from kvchat.backends.sampling_rule import Drawing, Rule
 from kvchat.backends.transfers import Download, upload
 from kvchat.core.errors import UsageError
+from kvchat_weights.arrays import Array, as_numpy, as_tensor, library_of
 
 from .options import Options
 
-Array = Any  # a torch tensor, or a numpy array for the native kernel
 Mask = NDArray[np.bool_]  # [vocab], true for the tokens that may come next
 
 
@@ -42,7 +39,7 @@ class Penalties:
     def apply(self, logits: Array) -> Array:
         if self.repetition == 1 and not self.frequency and not self.presence:
             return logits
-        library = _library(logits)
+        library = library_of(logits)
         if self._in_reply is None:
             self._in_reply = library.zeros_like(logits)
             self._in_prompt = library.zeros_like(logits, dtype=bool)
@@ -58,10 +55,6 @@ class Penalties:
     def count(self, token: int) -> None:
         if self._in_reply is not None:
             self._in_reply[token : token + 1] += 1  # a slice, so that a GPU is not waited for
-
-
-def _library(array: Array) -> Any:
-    return torch if isinstance(array, Tensor) else np
 
 
 class Sampler:
@@ -83,7 +76,8 @@ class Sampler:
         self._penalties = Penalties(prompt_ids, options.repetition_penalty or 1, frequency_penalty, presence_penalty)
         self._random = random.Random(None if options.seed is None else f"{options.seed}/{sample}")
 
-    def drawing(self, logits: Tensor, allowed: Mask | None = None) -> Drawing:
+    def drawing(self, logits: Array, allowed: Mask | None = None) -> Drawing:
+        logits = as_tensor(logits)
         return Drawing(logits, self._scores(logits, allowed), self._rule, self._draw())
 
     def count(self, token: int) -> None:
@@ -103,9 +97,9 @@ class Sampler:
         scores = self._penalties.apply(logits)
         if allowed is None:
             return scores
-        if isinstance(scores, Tensor):
-            return torch.where(upload(torch.from_numpy(allowed), scores.device), scores, -math.inf)
-        return np.where(allowed, scores, -math.inf)
+        if isinstance(scores, np.ndarray):
+            return np.where(allowed, scores, -math.inf)
+        return scores.where(upload(as_tensor(allowed), scores.device), -math.inf)
 
 
 class Draw:
@@ -115,7 +109,7 @@ class Draw:
         self,
         backend: AnyBackend,
         samplers: Sequence[Sampler],
-        logits: Sequence[Tensor],
+        logits: Sequence[Array],
         masks: Sequence[Mask | None] | None = None,
     ) -> None:
         self._samplers = samplers
@@ -126,7 +120,7 @@ class Draw:
             raise UsageError("The mask allows no token. Loosen the constraint.")
         rows = zip(samplers, logits, masks)
         if kernel := backend.sample_kernel:
-            self._choices = [sampler.choose_with(kernel, row.numpy(), mask) for sampler, row, mask in rows]
+            self._choices = [sampler.choose_with(kernel, as_numpy(row), mask) for sampler, row, mask in rows]
         else:
             self.on_device = backend.draw_tokens([sampler.drawing(row, mask) for sampler, row, mask in rows])
             self._download = Download(self.on_device)

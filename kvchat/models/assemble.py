@@ -48,7 +48,7 @@ def assemble(
     keys = scaled(own.kv_heads, config.head_dim)
 
     def vector(name: str) -> Vector:
-        return backend.pack_vector(checkpoint.tensors.read(f"{name}.weight").float().clone())
+        return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight"))
 
     def from_hidden(outputs: dict[str, range], gated: bool = False) -> Matrix:
         return make_matrix([Slice(name, rows, hidden) for name, rows in outputs.items()], gated)
@@ -75,5 +75,5 @@ def assemble(
     tied = checkpoint.tensors.head_is_embedding(slice(None) if quantized else as_slice(own.vocab))
     head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): own.vocab})
     layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
-    frequencies = backend.pack_vector(config.rope.frequencies(config.head_dim))
+    frequencies = backend.pack_vector(config.rope.frequencies_in_numpy(config.head_dim))
     return Llama(config, backend, embedding, frequencies, layers, vector("model.norm"), head, quantize)

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from torch import Tensor
-
 from kvchat.backends.base import Activation, Backend, Cache, Matrix, Ops, Vector, cache_shape
 from kvchat.core.plan import Plan
 from kvchat_weights import Config
+from kvchat_weights.arrays import Array
 
 from .lock import ModelLock
 
@@ -58,7 +57,7 @@ class Llama(Generic[Matrix, Vector]):
         """A plan needs one view for each."""
         return tuple(dict.fromkeys(self.config.windows))
 
-    def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Tensor]]:
+    def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Array]]:
         """A new, zeroed cache for that many sequences, and the function from a plan to its logits."""
         cache = self.backend.allocate(cache_shape(self.config, self.backend, kv_dtype), slots)
         return cache, self.backend.capture(self.forward, cache)

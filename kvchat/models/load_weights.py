@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-import torch
+import numpy as np
 
 from kvchat.backends.base import AnyCache, Backend, Matrix, Vector
-from kvchat.core.packed import Weight, select
+from kvchat.core.formats import Packed, Weight
 from kvchat_weights import Checkpoint
 
 from .assemble import Slice, assemble
@@ -32,17 +32,25 @@ def load_llama(
 
     def weight(part: Slice) -> Weight:
         if quantized:
-            return select(quantized.take(part.weight), part.rows, part.columns)
-        return tensors.read(part.weight, as_slice(part.rows), as_slice(part.columns))
+            return _own_part(quantized.take(part.weight), part)
+        return tensors.mapped(part.weight, as_slice(part.rows), as_slice(part.columns))
 
     def has_bias(part: Slice) -> bool:
         return part.bias in tensors and (is_first_rank or not part.is_summed)  # it must count once in a sum
 
     def matrix(parts: list[Slice], gated: bool) -> Matrix:
         weights = [weight(part) for part in parts]
-        biases = [tensors.read(part.bias, as_slice(part.rows)).float() for part in parts if has_bias(part)]
+        biases = [tensors.floats(part.bias, as_slice(part.rows)) for part in parts if has_bias(part)]
         if read is not None:
             read["layers" if parts[0].is_in_a_layer else "embeddings"] += sum(each.nbytes for each in weights)
-        return backend.pack_matrix(weights, torch.cat(biases) if biases else None, gated)
+        return backend.pack_matrix(weights, np.concatenate(biases) if biases else None, gated)
 
     return assemble(checkpoint, backend, matrix, shard, quantize)
+
+
+def _own_part(matrix: Packed, part: Slice) -> Packed:
+    if len(part.rows) == matrix.outputs and len(part.columns) == matrix.inputs:
+        return matrix
+    from kvchat.core.quantized import select  # imports torch
+
+    return select(matrix, part.rows, part.columns)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import DTYPES, Activation, BackendOps, Cache, CacheShape, Matrix, Ops, Vector
+from kvchat.backends.base import Activation, BackendOps, Cache, CacheShape, Matrix, Ops, Vector
+from kvchat.backends.torch_cache import DTYPES
 from kvchat.core.plan import Plan
+from kvchat_weights.arrays import Array, as_tensor
 
 from .group import Group
 
@@ -44,14 +46,14 @@ class CacheShard(Cache):
         dtype = DTYPES.get(self.shape.dtype, torch.float32)
         return torch.zeros(slots, len(range(shape.layers)[layers]), 2, shape.heads, shape.head_dim, dtype=dtype)
 
-    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+    def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
         content = self.blank(stop - start, layers)
         for within, local in self.pieces(start, stop) if self.has_own_heads else ():
             content[within, :, :, self.kv_heads] = self.local.read(local.start, local.stop, layers)
         return self.group.total(content)
 
-    def write(self, start: int, content: Tensor) -> None:
-        content = self.group.broadcast(self.blank(len(content)).copy_(content))
+    def write(self, start: int, content: Array) -> None:
+        content = self.group.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
         for within, local in self.pieces(start, start + len(content)):
             self.local.write(local.start, content[within, :, :, self.kv_heads])
 

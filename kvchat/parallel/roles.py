@@ -22,6 +22,7 @@ from kvchat.models.load_weights import load_llama
 from kvchat.models.shard import Shard, cache_parts
 from kvchat.system.machine import format_bytes
 from kvchat_weights import Checkpoint
+from kvchat_weights.arrays import Array
 
 from . import wire
 from .cache_shard import CacheShard
@@ -115,11 +116,11 @@ class SplitCache(Cache):
         logits: Tensor = self._rank.order("run", self._number, wire.encode(plan))
         return logits
 
-    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+    def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
         content: Tensor = self._rank.order("read", self._number, start, stop, *layers.indices(self.shape.layers)[:2])
         return content
 
-    def write(self, start: int, content: Tensor) -> None:
+    def write(self, start: int, content: Array) -> None:
         self._rank.order("write", self._number, start, len(content), unsent=(content,))
 
     def clear(self, start: int, stop: int) -> None:
@@ -162,7 +163,7 @@ def lead(mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, 
 
 def agreement(checkpoint: Checkpoint, backend: AnyBackend, quantize: str, mode: str) -> dict[str, str]:
     """What must be the same on every rank. One small tensor tells a fine-tuned model from its base."""
-    norm = checkpoint.tensors.read("model.norm.weight").float().numpy().tobytes()
+    norm = checkpoint.tensors.floats("model.norm.weight").tobytes()
     return {
         "--model": hashlib.sha256(repr(checkpoint.config).encode() + norm).hexdigest(),
         "--parallel": mode,

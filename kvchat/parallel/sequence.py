@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvchat.backends.attention import merge_partial
-from kvchat.backends.base import DTYPES, Activation, CacheShape, Matrix, Vector
+from kvchat.backends.base import Activation, CacheShape, Matrix, Vector
+from kvchat.backends.torch_cache import DTYPES
 from kvchat.core.plan import PartialView, Plan, Segment
 from kvchat.models.llama import Model
 from kvchat.models.shard import part
+from kvchat_weights.arrays import as_tensor
 
 from .cache_shard import CacheShard, Piece, Wrapped
 from .group import Group
@@ -64,7 +66,8 @@ class SequenceCacheShard(CacheShard):
         owned, local = self._locate(np.array(plan.slots))
         slots = np.where(owned, local, self.local.nowhere).tolist()
         views = {window: PartialView([*map(self._own_keys, view.segments())]) for window, view in plan.views.items()}
-        return self._forward(Plan(plan.tokens, plan.positions, slots, [] if self.group.rank else plan.outputs, views))
+        outputs = [] if self.group.rank else plan.outputs
+        return as_tensor(self._forward(Plan(plan.tokens, plan.positions, slots, outputs, views)))
 
     def _own_keys(self, segment: Segment) -> Segment:
         owned, local = self._locate(segment.slots)

@@ -16,6 +16,7 @@ from kvchat.backends.base import Activation, CacheShape, Matrix, Vector
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Model
 from kvchat.models.shard import Columns, Shard, as_slice, part
+from kvchat_weights.arrays import as_tensor
 
 from .cache_shard import CacheShard, Piece, Wrapped
 from .group import Group
@@ -73,7 +74,7 @@ class TensorCacheShard(CacheShard):
         vocab = self._vocabs[self.group.rank]
         self._foreign = torch.tensor([[token not in vocab] for token in plan.tokens])
         rows = [token - vocab.start if token in vocab else 0 for token in plan.tokens]
-        own = self._forward(replace(plan, tokens=rows))
+        own = as_tensor(self._forward(replace(plan, tokens=rows)))
         parts = self.group.gather(F.pad(own, (0, len(self._vocabs[0]) - len(vocab))))
         return torch.cat([logits[:, : len(each)] for logits, each in zip(parts, self._vocabs)] or [own], dim=1)
 

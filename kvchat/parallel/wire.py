@@ -55,15 +55,14 @@ def _decode_mask(shape: list[int], flips: list[int]) -> Tensor:
 
 def _encode_row(row: BlockRow) -> list[Any]:
     """mask_mod is code, so its results go instead."""
-    mask = row.mask
-    lists = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
+    mask = row.numpy_mask
     visible = _encode_mask(row.visible(torch.arange(mask.seq_lengths[1])))
-    return [row.slab, mask.BLOCK_SIZE, visible, *(None if each is None else each.tolist() for each in lists)]
+    return [row.slab, mask.BLOCK_SIZE, visible, *(each.tolist() for each in mask.lists)]
 
 
 def _decode_row(heads: slice, slab: int, block_size: list[int], visible: list[Any], *lists: Any) -> BlockRow:
     from kvchat.backends.flex import table_mask  # imports torch._dynamo, which takes seconds
 
-    tensors = [_decode_mask(*visible)[None], *(_int32(each) for each in lists if each is not None)]
+    tensors = [_decode_mask(*visible)[None], *map(_int32, lists)]
     own = [each if each.shape[1] == 1 else each[:, heads] for each in tensors]
     return BlockRow(slab, table_mask(own, (block_size[0], block_size[1])))

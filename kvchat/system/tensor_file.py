@@ -3,57 +3,57 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save, save_file
-from torch import Tensor
+from safetensors import SafetensorError
 
-from kvchat_weights.files import utf8_name
+from kvchat_weights.arrays import BF16, Numpy
+from kvchat_weights.mapping import DTYPES, list_tensors
 
 from .storage import replacing
 
 CACHE_LINE = 64
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def _checksum(tensors: dict[str, Tensor], labels: dict[str, str]) -> str:
+def _bytes_of(tensor: Numpy) -> Numpy:
+    return tensor.ravel().view(np.uint8)
+
+
+def _checksum(tensors: dict[str, Numpy], labels: dict[str, str]) -> str:
     """Hashes the sum of each 4 kB: this is against damage, not malice, and must keep up with memory."""
     digest = hashlib.sha256(repr(sorted(labels.items())).encode())
     for name, tensor in sorted(tensors.items()):
-        data = tensor.flatten().view(torch.uint8).numpy()
+        data = _bytes_of(tensor)
         whole = len(data) - len(data) % 4096
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        dtype = "bfloat16" if tensor.dtype == BF16 else tensor.dtype.name
+        digest.update(f"{name} torch.{dtype} {list(tensor.shape)}".encode())  # stored checksums have this spelling
         digest.update(data[:whole].view(np.uint64).reshape(-1, 512).sum(1).tobytes() + data[whole:].tobytes())
     return digest.hexdigest()
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], labels: dict[str, str]) -> None:
-    with replacing(path) as temporary:
-        try:
-            save_file(tensors, temporary, labels | {"checksum": _checksum(tensors, labels)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-
-
-def write_mappable(path: Path, tensors: dict[str, Tensor], labels: dict[str, str]) -> None:
-    """The data starts on a cache line, for which the header is padded with spaces, as the format allows."""
-    content = memoryview(save(tensors, labels | {"checksum": _checksum(tensors, labels)}))
-    data_start = 8 + int.from_bytes(content[:8], "little")
-    fields = json.loads(bytes(content[8:data_start]))
-    header = json.dumps(fields, sort_keys=True).encode()  # the library orders labels anew in each process
+def write_tensors(path: Path, tensors: dict[str, Numpy], labels: dict[str, str]) -> None:
+    """The library cannot write bfloat16 from numpy. The data starts on a cache line, as the format allows."""
+    widest_first = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so that all are aligned
+    fields: dict[str, Any] = {"__metadata__": labels | {"checksum": _checksum(tensors, labels)}}
+    offset = 0
+    for name, tensor in widest_first:
+        offsets = [offset, offset + tensor.nbytes]
+        fields[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        offset += tensor.nbytes
+    header = json.dumps(fields, sort_keys=True).encode()
     header += b" " * (-(8 + len(header)) % CACHE_LINE)
     with replacing(path) as temporary, temporary.open("wb") as file:
-        file.writelines((len(header).to_bytes(8, "little"), header, content[data_start:]))
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines(_bytes_of(tensor).data for _, tensor in widest_first)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]] | None:
+def read_tensors(path: Path) -> tuple[dict[str, Numpy], dict[str, str]] | None:
     """None if the file is missing or damaged."""
     try:
-        with utf8_name(path) as name, safe_open(name, "pt") as file:
-            labels = dict(file.metadata() or {})
-            names = file.keys()
-            tensors = {each: file.get_tensor(each) for each in names}
-    except (OSError, SafetensorError):
+        stored, labels = list_tensors(path)
+        tensors = {name: each.map() for name, each in stored.items()}
+    except (OSError, SafetensorError, ValueError, KeyError):
         return None
     return (tensors, labels) if labels.pop("checksum", None) == _checksum(tensors, labels) else None

@@ -8,24 +8,26 @@ A BlockMask can be indexed only by blocks of queries, but decoding has one query
 
 A chunk that crosses into the next block row is split there. Full blocks skip mask_mod, so one
 row's lists are wrong for another row's queries. The same holds for any mask, shared or per head.
+
+The mask is held in numpy, with torch's field names, so that the CPU path need not import torch.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
 
 from kvchat.plugin import (
     BlockMaskView,
     BlockRow,
     MaskMod,
+    NumpyBlockMask,
     SlabStrategy,
     Span,
     UsageError,
     as_block_lists,
     evaluate,
+    on_tensors,
     require_at_least,
 )
 
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 __all__ = ["BlockMaskSliced", "slice_block_mask"]
+
+AnyBlockMask = TypeVar("AnyBlockMask", "BlockMask", NumpyBlockMask)
 
 
 @dataclass(eq=False)
@@ -66,17 +70,22 @@ class BlockMaskSliced(SlabStrategy):
             raise UsageError(f"prefix={self.prefix} leaves no room in a context of {self.context}. Lower it.")
         if not self.context / 4096 <= self.block_size <= max(self.context, 128):
             raise UsageError(f"block_size={self.block_size} must cut the context into 1 to 4096 blocks. Change it.")
-        self.masks = {window: self._build(self._visibility(window)) for window in self.model.windows}
+        self._masks = {window: self._build(self._visibility(window)) for window in self.model.windows}
         return super().set_up()
+
+    @property
+    def masks(self) -> dict[int | None, "BlockMask"]:
+        """For each of the model's sliding windows, as flex_attention takes it."""
+        return {window: mask.to_torch() for window, mask in self._masks.items()}
 
     def _visibility(self, layer_window: int | None) -> MaskMod:
         # The masks outlive this call. If they held self, only the garbage collector could free the cache.
         window = self.window and min(self.window, self.context)  # a larger number may not fit a tensor
         sinks = min(self.sinks, self.context)
         prefix = self.prefix
-        mask_mod = self.mask_mod
+        mask_mod = self.mask_mod and on_tensors(self.mask_mod)
 
-        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        def visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
             seen = key <= query
             if window:
                 seen = seen & ((key > query - window) | (key < sinks))
@@ -88,30 +97,29 @@ class BlockMaskSliced(SlabStrategy):
 
         return visible
 
-    def _build(self, mask_mod: MaskMod) -> "BlockMask":
+    def _build(self, mask_mod: MaskMod) -> NumpyBlockMask:
         """One block row at a time: create_block_mask would hold capacity x capacity booleans."""
-        from torch.nn.attention.flex_attention import BlockMask
-
         size = self.block_size
-        positions = torch.arange(self.context, dtype=torch.int32)
-        query_blocks = positions.split(size)
-        some: list[Tensor] = []
-        every: list[Tensor] = []
-        for queries in query_blocks:
-            keys = positions[: max(int(queries[-1]) + 1, self.prefix)]
-            visible = evaluate(mask_mod, self.model.config.heads, queries, keys).view(torch.uint8)
-            for found, reduce in ((some, torch.amax), (every, torch.amin)):
-                columns = F.pad(reduce(visible, 1), (0, len(query_blocks) * size - len(keys)))
-                found.append(reduce(columns.unflatten(1, (-1, size)), 2).bool())  # [heads, blocks]
-        listed = torch.stack(some, 1)[None]  # [1, heads, rows, blocks]
-        full = torch.stack(every, 1)[None]
-        return BlockMask.from_kv_blocks(
+        blocks = -(-self.context // size)
+        positions = np.arange(self.context, dtype=np.int32)
+        some: list[Any] = []
+        every: list[Any] = []
+        for start in range(0, self.context, size):
+            queries = positions[start : start + size]
+            keys = positions[: max(start + size, self.prefix)]
+            visible = evaluate(mask_mod, self.model.config.heads, queries, keys)
+            for found, reduce in ((some, np.any), (every, np.all)):
+                columns = np.zeros((len(visible), blocks * size), dtype=np.bool_)
+                columns[:, : len(keys)] = reduce(visible, axis=1)
+                found.append(reduce(columns.reshape(-1, blocks, size), axis=2))  # [heads, blocks]
+        listed = np.stack(some, 1)[None]  # [1, heads, rows, blocks]
+        full = np.stack(every, 1)[None]
+        return NumpyBlockMask(
             *as_block_lists(listed & ~full),
             *as_block_lists(full),
-            BLOCK_SIZE=size,
+            BLOCK_SIZE=(size, size),
             mask_mod=mask_mod,
             seq_lengths=(self.context, self.context),
-            compute_q_blocks=False,  # only the backward pass needs them
         )
 
     def select(self, spans: list[Span], window: int | None) -> BlockMaskView:
@@ -120,7 +128,7 @@ class BlockMaskSliced(SlabStrategy):
             start = span.start
             while start < span.stop:
                 stop = min(span.stop, (start // self.block_size + 1) * self.block_size)
-                rows.append(BlockRow(span.sequence.seat, slice_block_mask(self.masks[window], start, stop)))
+                rows.append(BlockRow(span.sequence.seat, slice_block_mask(self._masks[window], start, stop)))
                 start = stop
         return BlockMaskView(rows)
 
@@ -136,9 +144,10 @@ class BlockMaskSliced(SlabStrategy):
         return lines
 
 
-def slice_block_mask(mask: "BlockMask", start: int, stop: int) -> "BlockMask":
+def slice_block_mask(mask: AnyBlockMask, start: int, stop: int) -> AnyBlockMask:
     """The mask for the queries from `start` to `stop`, which lie in one block row."""
-    shift = torch.tensor(start)  # a compiled kernel would be specialised on an int
+    # torch.compile would specialise its kernel on an int.
+    shift = start if isinstance(mask, NumpyBlockMask) else mask.kv_indices.new_tensor(start)
     row = mask[:, :, start // mask.BLOCK_SIZE[0]]
     row.mask_mod = lambda batch, head, query, key: mask.mask_mod(batch, head, query + shift, key)
     row.seq_lengths = (stop - start, mask.seq_lengths[1])

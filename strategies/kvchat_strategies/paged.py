@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from kvchat.plugin import PagedView, Sequence, Span, Strategy, UsageError, require_at_least
 
@@ -85,8 +84,8 @@ class Paged(Strategy):
         padded = np.zeros((len(spans), max(map(len, tables))), dtype=np.int32)
         for row, table in zip(padded, tables):
             row[: len(table)] = table
-        lengths = torch.from_numpy(np.array([span.stop for span in spans], dtype=np.int32))
-        return PagedView(self.size, torch.from_numpy(padded), lengths, [len(span.tokens) for span in spans], window)
+        lengths = np.array([span.stop for span in spans], dtype=np.int32)
+        return PagedView(self.size, padded, lengths, [len(span.tokens) for span in spans], window)
 
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
         table = self.tables[sequence.seat]
@@ -143,7 +142,7 @@ class Paged(Strategy):
         if page is None:
             return False
         # A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt.
-        if not self.cache.read(page * self.size, (page + 1) * self.size, layers=slice(-1, None)).isfinite().all():
+        if not self.cache.is_finite(page * self.size, (page + 1) * self.size):
             self.pool.unpublish(page)
             return False
         self.pool.hold(page)

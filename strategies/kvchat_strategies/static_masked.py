@@ -15,7 +15,7 @@ Keys were rotated by position before they were stored, so moving them changes no
 from collections import abc
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
 from kvchat.plugin import MaskView, Sequence, SlabStrategy, Span, bar, require_choice
 
@@ -34,7 +34,7 @@ class StaticMasked(SlabStrategy):
         require_choice("align", self.align, ("left", "right"))
 
     def set_up(self) -> int:
-        self.columns = torch.arange(self.context)
+        self.columns = np.arange(self.context, dtype=np.int32)
         self.padding: dict[int, int] = {}  # seat -> the column of position 0
         return super().set_up()
 
@@ -71,9 +71,9 @@ class StaticMasked(SlabStrategy):
         for span in spans:
             padding = self.padding[span.sequence.seat]
             own = self.columns[padding + span.start : padding + span.stop, None]  # [queries, 1]
-            oldest = (own + 1 - window).clamp(min=padding) if window else padding
+            oldest = (own + 1 - window).clip(min=padding) if window else padding
             rows.append((self.columns >= oldest) & (self.columns <= own))  # [queries, capacity]
-        return MaskView([span.sequence.seat for span in spans], [len(row) for row in rows], torch.cat(rows))
+        return MaskView([span.sequence.seat for span in spans], [len(row) for row in rows], np.concatenate(rows))
 
     def draw(self, width: int) -> list[str]:
         lines = [f"{self.context} slots a slab, all read.  █ token, unmasked  ▒ some  · masked"]

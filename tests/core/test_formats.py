@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat.backends.reference import TorchBackend
-from kvchat.core.formats import Format, pad_to
-from kvchat.core.packed import pack, select, unpack
+from kvchat.core.formats import Format
+from kvchat.core.quantized import pack, select, unpack
 from kvchat.models.quantization.encode import choose_balance, quantize
+from kvchat_weights.arrays import pad_to
 from tests.backends.native.test_kernels import NATIVE, each_variant, run_on
 
 FORMATS = st.builds(Format, bits=st.sampled_from([8, 4]), group=st.sampled_from([32, 64, 128, 256]))

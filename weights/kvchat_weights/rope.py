@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from .arrays import Numpy, as_tensor
 from .fields import Fields
 from .files import CheckpointError
 
@@ -27,14 +30,17 @@ class Rope:
         return int(self.trained * self.factor) if self.kind in ("linear", "yarn") else 0
 
     def frequencies(self, head_dim: int) -> "Tensor":
-        """In float32, as transformers computes them: rounding here shows at distant positions."""
-        import torch
+        return as_tensor(self.frequencies_in_numpy(head_dim))
 
-        pairs = torch.arange(head_dim // 2, dtype=torch.float32)
-        plain: Tensor = 1.0 / self.theta ** (2 * pairs / head_dim)
+    def frequencies_in_numpy(self, head_dim: int) -> Numpy:
+        """In float32, as transformers computes them: rounding here shows at distant positions."""
+        pairs = np.arange(head_dim // 2, dtype=np.float32)
+        # numpy's float32 power depends on the processor. Rounded from float64, it is the same everywhere.
+        periods = np.power(np.float32(self.theta), 2 * pairs / head_dim, dtype=np.float64)
+        plain: Numpy = 1 / periods.astype(np.float32)
         few, many = self.turns
         if self.kind == "llama3":
-            kept = ((self.trained / (2 * math.pi / plain) - few) / (many - few)).clamp(0, 1)
+            kept = ((self.trained / (2 * math.pi / plain) - few) / (many - few)).clip(0, 1)
         elif self.kind == "yarn":
             first, last = (head_dim / 2 * math.log(self.trained / (n * 2 * math.pi), self.theta) for n in (many, few))
             if self.truncate:
@@ -42,10 +48,11 @@ class Rope:
                 last = math.ceil(last)
             first = max(first, 0)
             last = min(last, head_dim - 1)
-            kept = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+            kept = 1 - ((pairs - first) / (last - first or 0.001)).clip(0, 1)
         else:
             return plain / self.factor
-        return plain / self.factor * (1 - kept) + plain * kept
+        blended: Numpy = plain / self.factor * (1 - kept) + plain * kept
+        return blended
 
 
 def parse_rope(config: Fields) -> Rope:

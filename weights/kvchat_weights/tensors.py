@@ -2,15 +2,16 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
+from safetensors import SafetensorError
 
+from .arrays import Numpy, as_tensor, convert
 from .config import Config
-from .files import CheckpointError, damaged, require_content, shard_names, utf8_name, weight_map
+from .files import CheckpointError, damaged, require_content, shard_names, weight_map
+from .mapping import Stored, list_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,28 +51,22 @@ def parameter_count(config: Config) -> int:
     return sum(math.prod(shape) for name, shape in expected_shapes(config).items() if name != HEAD or not config.tied)
 
 
-@contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
-    try:
-        with utf8_name(path) as name, safe_open(name, framework) as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise damaged(path, error) from error
-
-
 class Tensors:
     def __init__(self, folder: Path, config: Config) -> None:
-        self._stored: dict[str, tuple[Path, str]] = {}  # name -> file, name in that file
+        self._stored: dict[str, Stored] = {}
         self.item_bytes = 0
         shapes = expected_shapes(config)
         index = weight_map(folder)
         for shard in shard_names(folder):
             path = require_content(folder / shard)
-            with _opened(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    # Old checkpoints store the frequencies, sines and cosines that the config implies.
-                    if index.get(name, shard) == shard and ".rotary_emb." not in name:
-                        self._admit(path, name, file.get_slice(name), shapes.get(name))
+            try:
+                listed, _ = list_tensors(path)
+            except (SafetensorError, OSError) as error:
+                raise damaged(path, error) from error
+            for name, stored in listed.items():
+                # Old checkpoints store the frequencies, sines and cosines that the config implies.
+                if index.get(name, shard) == shard and ".rotary_emb." not in name:
+                    self._admit(name, stored, shapes.get(name))
         if config.tied:
             for name, twin in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
                 if twin in self._stored:
@@ -82,12 +77,11 @@ class Tensors:
                 "Check that config.json belongs to these weights."
             )
         self._may_be_tied = config.tied
-        self.files = sorted({path.resolve() for path, _ in self._stored.values()})
+        self.files = sorted({path.resolve() for path in {stored.path for stored in self._stored.values()}})
         self.stamp = self.current_stamp()  # of the files that were opened
 
-    def _admit(self, path: Path, name: str, header: Any, expected: tuple[int, ...] | None) -> None:
-        shape = tuple(header.get_shape())
-        dtype = header.get_dtype()
+    def _admit(self, name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
+        path, dtype, shape, _ = stored
         if expected is None:
             raise CheckpointError(
                 f"{path} holds the tensor {name}, which its config does not explain. Use a checkpoint without it."
@@ -99,25 +93,40 @@ class Tensors:
                 f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}. "
                 "Check that config.json belongs to these weights."
             )
-        self._stored[name] = path, name
+        self._stored[name] = stored
         if len(shape) == 2:
             self.item_bytes = max(self.item_bytes, _ITEM_BYTES[dtype])
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def mapped(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Numpy:
+        stored = self._stored[name]
+        try:
+            array = stored.map()
+        except (OSError, ValueError) as error:  # the file has changed since it was checked
+            raise damaged(stored.path, error) from error
+        return array[rows] if array.ndim == 1 else array[rows, columns]
+
+    def floats(self, name: str, rows: slice = _ALL) -> Numpy:
+        """A copy, in float32."""
+        return convert(self.mapped(name, rows), np.float32).copy()
+
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> "Tensor":
-        """Maps the file anew each time, so that its pages leave this process with the tensor."""
-        path, stored_name = self._stored[name]
-        with _opened(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
-        return tensor[rows] if tensor.ndim == 1 else tensor[rows, columns]
+        return as_tensor(self.mapped(name, rows, columns))
 
     def head_is_embedding(self, rows: slice = _ALL) -> bool:
         """A stored head that differs overrules tie_word_embeddings, as in transformers."""
         if self._stored[HEAD] == self._stored[EMBEDDING]:
             return True
-        return self._may_be_tied and self.read(HEAD, rows).float().equal(self.read(EMBEDDING, rows).float())
+        if not self._may_be_tied:
+            return False
+        head = self.mapped(HEAD, rows)
+        embedding = self.mapped(EMBEDDING, rows)
+        pieces = (slice(start, start + 1024) for start in range(0, len(head), 1024))
+        return all(
+            np.array_equal(convert(head[piece], np.float32), convert(embedding[piece], np.float32)) for piece in pieces
+        )
 
     def current_stamp(self) -> str:
         """Changes whenever a file of weights does, without reading it; but also with its mode or owner."""

@@ -6,19 +6,21 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
-from kvchat.backends.drawing import Drawing
 from kvchat.backends.memory import explain_out_of_memory
 from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend
+from kvchat.backends.sampling_rule import Drawing
 from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
-from kvchat.core.formats import Quantized
-from kvchat.core.packed import Packed, Weight
+from kvchat.core.formats import Packed, Weight
 from kvchat.core.plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
+from kvchat.core.quantized import Quantized
+from kvchat_weights.arrays import Array
 
 from . import attention, staging
 from .decode import DecodeGraphs
@@ -73,7 +75,7 @@ class CudaBackend(TorchBackend):
     def page_size(self, kv_dtype: str) -> int:
         return PAGE_MULTIPLE if kv_dtype == self.precision and self.flash and self.trusts("flash-attn") else 16
 
-    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Linear:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Linear:
         self._has_quantized_weights |= any(isinstance(part, Packed) for part in parts)
         matrix = super().pack_matrix(parts, bias, gated)
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
@@ -169,12 +171,12 @@ class CudaBackend(TorchBackend):
 
 
 def _query_counts(view: View) -> list[int]:
-    return [row.mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
+    return [row.numpy_mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
 
 
 def _are_balanced_alike(parts: list[Weight]) -> bool:
     balances = [part.balance for part in parts if isinstance(part, Packed) and part.balance is not None]
-    return len(balances) == len(parts) and all(balance.equal(balances[0]) for balance in balances)
+    return len(balances) == len(parts) and all(np.array_equal(balance, balances[0]) for balance in balances)
 
 
 def _with_one_balance(matrix: Linear) -> Linear:

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kvchat.backends.reference import Linear, Part
-from kvchat.core.formats import RUN, Quantized
+from kvchat.core.formats import RUN
+from kvchat.core.quantized import Quantized
 
 from .elementwise import Normed, add_norm
 from .quantized import load_levels, prepare

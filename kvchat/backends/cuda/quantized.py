@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvchat.core.formats import RUN, Quantized
+from kvchat.core.formats import RUN
+from kvchat.core.quantized import Quantized
 
 from .elementwise import Normed
 

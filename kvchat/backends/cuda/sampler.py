@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvchat.backends.drawing import Drawing
+from kvchat.backends.sampling_rule import Drawing
 
 from .graphs import Buffers, Graphs
 from .staging import bucket

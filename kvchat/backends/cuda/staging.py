@@ -55,7 +55,7 @@ def stage_block_rows(view: BlockMaskView, slots: int, compiled: bool, stages: in
     """Attends over the first few slabs in place, since gathering those of a batch would copy them."""
     from kvchat.backends.flex import flex, kernel_inputs, table_mask
 
-    queries, capacity = view.rows[0].mask.seq_lengths
+    queries, capacity = view.rows[0].numpy_mask.seq_lengths
     slabs = [row.slab for row in view.rows]
     covered = min(bucket(max(slabs) + 1), slots // capacity)
     slab_of_row = torch.tensor(slabs + slabs[:1] * (bucket(len(slabs)) - len(slabs)))

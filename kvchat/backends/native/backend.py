@@ -3,23 +3,26 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from kvchat.backends.base import Backend, BackendOps, CacheShape, Forward
 from kvchat.backends.memory import Arena
-from kvchat.backends.threads import set_torch_threads
-from kvchat.core.packed import Weight
+from kvchat.backends.threads import OneTorchThread
+from kvchat.core.formats import Weight
 from kvchat.core.plan import Plan
+from kvchat_weights.arrays import Array, as_numpy, as_tensor
 
 from . import _core
 from ._core import Activation, Vector
 from .cache import NativeCache
 from .packing import Parts, pack_parts
 from .variants import VARIABLE, choose_variant
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Recorder(BackendOps[Activation, Parts, Vector]):
@@ -59,12 +62,12 @@ class Recorder(BackendOps[Activation, Parts, Vector]):
     def select_outputs(self, x: Activation) -> Activation:
         return self.program.select_outputs(x)
 
-    def call(self, function: Callable[[Tensor], Tensor], x: Activation, width: int) -> Activation:
+    def call(self, function: "Callable[[Tensor], Tensor]", x: Activation, width: int) -> Activation:
         self.functions.append(function)
         return self.program.call(len(self.functions) - 1, x, width)
 
     def on_call(self, number: int, x: NDArray[np.float32], out: NDArray[np.float32]) -> None:
-        out[:] = self.functions[number](torch.from_numpy(x)).numpy()
+        out[:] = self.functions[number](as_tensor(x)).numpy()
 
 
 class NativeBackend(Backend[Parts, Vector, NativeCache]):
@@ -76,28 +79,28 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         self.sample_kernel = partial(_core.sample, self.variant)
         self._pool = _core.Pool(threads)
         self._arena = Arena()
-        set_torch_threads(threads)  # for loading
 
     def describe(self) -> str:
         forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
         return f"{self.variant} kernels, {self.threads} threads{forced}"
 
-    def pack_matrix(self, parts: list[Weight], bias: Tensor | None, gated: bool) -> Parts:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Parts:
         return pack_parts(parts, bias, self._arena, self._pool)
 
-    def pack_vector(self, values: Tensor) -> Vector:
-        return Vector(values.numpy())
+    def pack_vector(self, values: Array) -> Vector:
+        return Vector(as_numpy(values))
 
     def allocate(self, shape: CacheShape, slots: int) -> NativeCache:
         return NativeCache(shape, slots)
 
-    def capture(self, forward: Forward[Parts, Vector], cache: NativeCache) -> Callable[[Plan], Tensor]:
-        # torch's threads spin after every operation, and would take the cores from the kernels' pool.
-        set_torch_threads(1)
+    def capture(self, forward: Forward[Parts, Vector], cache: NativeCache) -> Callable[[Plan], Array]:
+        one_torch_thread = OneTorchThread()
+        one_torch_thread.set_if_imported()
         recorder = Recorder(_core.Program(self._pool, self.variant), cache)
         result = forward(recorder)
 
-        def replay(plan: Plan) -> Tensor:
+        def replay(plan: Plan) -> Array:
+            one_torch_thread.set_if_imported()
             tokens, positions, slots = np.array([plan.tokens, plan.positions, plan.slots], dtype=np.int64)
             inputs = _core.Pass(tokens, positions, slots, np.array(plan.outputs, dtype=np.int64), len(recorder.views))
             for window, number in recorder.views.items():
@@ -105,6 +108,6 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
                     inputs.add_segment(number, *segment)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
             recorder.program.run(inputs, result, logits, recorder.on_call)
-            return torch.from_numpy(logits)
+            return logits
 
         return replay

@@ -1,15 +1,13 @@
 """The kernels' tiled cache (HeadCache in kernels.h), seen from Python as plain slots."""
 
 from collections.abc import Iterator
-from functools import reduce
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
 
 from kvchat.backends.base import KV_STORAGE, Cache, CacheShape
 from kvchat.backends.memory import lazy_zeros
 from kvchat.core.formats import quantize_heads
+from kvchat_weights.arrays import Array, Numpy, as_numpy, convert, pad_to
 
 from . import _core
 from ._core import PANEL
@@ -25,17 +23,16 @@ class NativeCache(Cache):
         used = shape.layers * shape.heads * (codes + (2 * PANEL * 4 if shape.dtype == "q8" else 0))
         # Off a power of two, so that one head's tiles do not compete for the same cache sets.
         stride = used + 320
-        self._tiles = lazy_zeros(tiles * stride, huge_pages=True).view(tiles, stride)
-        self.handle = _core.Cache(
-            self._tiles.numpy(), _core.Format[shape.dtype], shape.layers, shape.heads, shape.head_dim
-        )
-        heads = self._tiles[:, :used].view(tiles, shape.layers, shape.heads, -1)
-        halves = torch.unflatten(heads[..., :codes].view(dtype), 3, (2, panels, PANEL, PANEL))
+        self._tiles = lazy_zeros(tiles * stride, huge_pages=True).reshape(tiles, stride)
+        self.handle = _core.Cache(self._tiles, _core.Format[shape.dtype], shape.layers, shape.heads, shape.head_dim)
+        each_head = (tiles, shape.layers, shape.heads)
+        heads = self._tiles[:, :used].reshape(*each_head, -1)
+        halves = heads[..., :codes].view(dtype).reshape(*each_head, 2, panels, PANEL, PANEL)
         # Keys, values and, for q8, their scales; each as [tile, slot, layer, head, panel, lane].
-        self._planes = [halves[:, :, :, 0].movedim(5, 1), halves[:, :, :, 1].movedim(4, 1)]
+        self._planes = [np.moveaxis(halves[:, :, :, 0], 5, 1), np.moveaxis(halves[:, :, :, 1], 4, 1)]
         if shape.dtype == "q8":
-            scales = torch.unflatten(heads[..., codes:].view(torch.float32), 3, (2, PANEL, 1, 1))
-            self._planes += scales.movedim(4, 1).unbind(4)
+            scales = heads[..., codes:].view(np.float32).reshape(*each_head, 2, PANEL, 1, 1)
+            self._planes += [np.moveaxis(scales[:, :, :, half], 3, 1) for half in range(2)]
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
         """For each tile in a range of slots: its number, its part of the range, and where that part is in it."""
@@ -46,19 +43,25 @@ class NativeCache(Cache):
             last = min(stop, (tile + 1) * PANEL)
             yield tile, slice(first - start, last - start), slice(first - tile * PANEL, last - tile * PANEL)
 
-    def read(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
+    def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Numpy:
         slots = [plane[0, 0, layers] for plane in self._planes[::2]]
-        pairs = [slot.new_empty(stop - start, len(slot), 2, *slot.shape[1:]) for slot in slots]
+        pairs = [np.empty((stop - start, len(slot), 2, *slot.shape[1:]), slot.dtype) for slot in slots]
         for tile, part, lanes in self._pieces(start, stop):
             for index, plane in enumerate(self._planes):
                 pairs[index // 2][part, :, index % 2] = plane[tile, lanes, layers]
-        return reduce(torch.mul, pairs).flatten(4)[..., : self.shape.head_dim]
+        with np.errstate(invalid="ignore"):  # a spoilt slot stays NaN
+            content = pairs[0] * pairs[1] if self.shape.dtype == "q8" else pairs[0]
+        return content.reshape(*content.shape[:4], content.shape[4] * PANEL)[..., : self.shape.head_dim]
 
-    def write(self, start: int, content: Tensor) -> None:
-        if padding := -self.shape.head_dim % PANEL:
-            content = F.pad(content, (0, padding))
-        stored = quantize_heads(content) if self.shape.dtype == "q8" else [content]
-        pairs = [torch.unflatten(each, 4, plane.shape[4:]) for each, plane in zip(stored, self._planes[::2])]
+    def write(self, start: int, content: Array) -> None:
+        content = as_numpy(content)
+        if self.shape.head_dim % PANEL:
+            content = pad_to(convert(content, np.float32), PANEL)
+        if self.shape.dtype == "q8":
+            stored = list(quantize_heads(convert(content, np.float32)))
+        else:
+            stored = [convert(content, KV_STORAGE[self.shape.dtype])]
+        pairs = [each.reshape(each.shape[:4] + plane.shape[4:]) for each, plane in zip(stored, self._planes[::2])]
         for tile, part, lanes in self._pieces(start, start + len(content)):
             for index, plane in enumerate(self._planes):
                 plane[tile, lanes] = pairs[index // 2][part, :, index % 2]
@@ -66,14 +69,16 @@ class NativeCache(Cache):
     def clear(self, start: int, stop: int) -> None:
         for tile, _, lanes in self._pieces(start, stop):
             if lanes == slice(0, PANEL):
-                self._tiles[tile].zero_()
+                self._tiles[tile] = 0
             else:
                 for plane in self._planes:
-                    plane[tile, lanes].zero_()
+                    plane[tile, lanes] = np.zeros((), plane.dtype)
 
     def copy(self, source: int, target: int, count: int) -> None:
         if source % PANEL or target % PANEL or abs(target - source) < count:
             return super().copy(source, target, count)
         tiles, rest = divmod(count, PANEL)
-        self._tiles.narrow(0, target // PANEL, tiles).copy_(self._tiles.narrow(0, source // PANEL, tiles))
+        if min(source, target) < 0 or max(source, target) + count > self.slots:
+            raise IndexError(f"{count} slots from {source} or {target} are outside the cache")
+        self._tiles[target // PANEL :][:tiles] = self._tiles[source // PANEL :][:tiles]
         return super().copy(source + count - rest, target + count - rest, rest)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from kvchat.backends.threads import torch_threads
-from kvchat.core.formats import Q8_OFFSET, RUN, Format, Quantized, pad_to, rotate, run_halves, stack
+from kvchat.core.formats import Q8_OFFSET, RUN, Format
+from kvchat.core.quantized import Quantized, rotate, run_halves, stack
+from kvchat_weights.arrays import pad_to
 
 _PIECE = 1 << 18  # weights at a time, so that the search runs in the processor's cache
 _MAX_NORM = 179  # rounding 16 codes can add 2, which makes the 181 of formats.py

@@ -3,20 +3,18 @@
 import logging
 import math
 from contextlib import nullcontext
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from kvchat.backends.threads import torch_threads
-from kvchat.core.formats import Q4, Q8, Q8_FINE, Format
-from kvchat.core.packed import Packed, pack
+from kvchat.core.formats import Q4, Q8, Q8_FINE, Format, Packed
 from kvchat.system.machine import return_freed_memory
 from kvchat_weights import Checkpoint, Config
 from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
 
-from .calibrate import calibrate, calibration_tokens
-from .encode import choose_balance, quantize
 from .store import WeightStore
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 progress_log = logging.getLogger("kvchat.progress")  # its records carry `progress`: a fraction, or None at the end
@@ -75,6 +73,10 @@ class QuantizedWeights:
         return self._store.read(name, format_of(name, self._quantization)) if self._store else None
 
     def _make_missing(self) -> None:
+        import torch
+
+        from .calibrate import calibrate, calibration_tokens
+
         tensors = self._checkpoint.tensors
         tied = tensors.head_is_embedding()
         sizes = _matrix_sizes(self._checkpoint.config, tied)
@@ -87,7 +89,7 @@ class QuantizedWeights:
         total = sum(sizes.values())
         done = 0
 
-        def observe(names: list[str], input_power: Tensor) -> None:
+        def observe(names: list[str], input_power: "Tensor") -> None:
             nonlocal done
             if names == [HEAD] and tied:
                 names = [EMBEDDING]
@@ -102,8 +104,12 @@ class QuantizedWeights:
         finally:
             progress_log.info("finished quantising", extra={"progress": None})
 
-    def _make(self, names: list[str], missing: set[str], input_power: Tensor) -> None:
+    def _make(self, names: list[str], missing: set[str], input_power: "Tensor") -> None:
         """These read one input. They share a balance, so that it is rounded once for each format."""
+        from kvchat.core.quantized import pack
+
+        from .encode import choose_balance, quantize
+
         if missing.isdisjoint(names):
             return
         weights = {name: self._checkpoint.tensors.read(name) for name in names}

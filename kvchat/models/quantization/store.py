@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from kvchat.core.formats import QUANTIZATION_VERSION, Format
-from kvchat.core.packed import Packed
+from kvchat.core.formats import QUANTIZATION_VERSION, Format, Packed
 from kvchat.models.identity import identify
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import CACHE_ENTRIES, cache_folder, remove_drafts, size_of
-from kvchat.system.tensor_file import read_tensors, write_mappable
+from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ class WeightStore:
             return False
         path = self._path(name, matrix.format)
         try:
-            write_mappable(path, tensors, labels)
+            write_tensors(path, tensors, labels)
             if self.read(name, matrix.format) is None:
                 path.unlink()
                 raise OSError(f"{path} cannot be read back")

@@ -8,12 +8,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvchat.backends.base import DTYPES, CacheShape
+from kvchat.backends.base import CacheShape
 from kvchat.backends.cuda import attention, elementwise, product, sampler
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.cuda.tuning import tuning_for
 from kvchat.backends.reference import Part
-from kvchat.backends.torch_cache import TorchCache
+from kvchat.backends.torch_cache import DTYPES, TorchCache
 from kvchat.core.formats import Q4, Q8
 from kvchat.models.quantization.encode import quantize
 

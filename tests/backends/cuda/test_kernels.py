@@ -6,16 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvchat.backends.base import DTYPES, CacheShape
+from kvchat.backends.base import CacheShape
 from kvchat.backends.cuda import elementwise, tuning
 from kvchat.backends.cuda.attention import Pages, attend
 from kvchat.backends.cuda.elementwise import Normed
 from kvchat.backends.cuda.product import product
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.reference import Inputs, Part, TorchOps
-from kvchat.backends.torch_cache import TorchCache
-from kvchat.core.formats import Q4, Q8, Format, pad_to
+from kvchat.backends.torch_cache import DTYPES, TorchCache
+from kvchat.core.formats import Q4, Q8, Format
 from kvchat.models.quantization.encode import quantize
+from kvchat_weights.arrays import pad_to
 from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, dense_attention, randn
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kvchat.backends.cuda import sampler
-from kvchat.backends.drawing import Drawing, Rule, draw_in_torch
+from kvchat.backends.drawing import draw_in_torch
+from kvchat.backends.sampling_rule import Drawing, Rule
 from tests.backends.cuda.support import DEVICE, ON_GPU
 
 RULES = [Rule(0, 3, 0.5, 0), Rule(1, 0, 1, 0), Rule(0.5, 0, 1, 0.1), Rule(1, 5, 1, 0), Rule(1.7, 12, 0.8, 0.1)]

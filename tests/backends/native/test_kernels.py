@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat.backends.base import DTYPES, CacheShape
+from kvchat.backends.base import CacheShape
 from kvchat.backends.native import _core, variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.backends.reference import TorchBackend
+from kvchat.backends.torch_cache import DTYPES
 from kvchat.cache.registry import parse_strategy
 from kvchat.core.plan import MaskView, Plan
 from kvchat.diagnostics.recompute import recompute
@@ -33,7 +34,7 @@ def run_on(backend, x, body):
     run = backend.capture(
         lambda ops: body(ops, ops.embed(table)), backend.allocate(CacheShape(1, 1, 2, "f32"), len(rows))
     )
-    return run(Plan(rows, rows, rows, rows, {}))
+    return torch.from_numpy(run(Plan(rows, rows, rows, rows, {})))
 
 
 @each_variant
