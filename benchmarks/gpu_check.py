@@ -30,7 +30,7 @@ def stand_in_for_an_install(folder: Path) -> dict[str, str]:
 
 def main(part: str | None = None, *arguments: str) -> int:
     commands = {
-        "tests": ["pytest", "--confcutdir", "tests/backends/cuda", "tests/backends/cuda"],
+        "tests": ["pytest", "--confcutdir", "tests/backends/cuda", "-o", "testpaths=tests/backends/cuda"],
         "speed": ["benchmarks.gpu", "speed"],
         "sweep": ["benchmarks.gpu", "sweep"],
     }

@@ -13,6 +13,7 @@ from .supervisor import Failure, Row, measured
 from .timing import bandwidth
 
 TABLES = {"speed": (speed.COLUMNS, speed.rows), "sweep": (sweep.COLUMNS, sweep.rows)}
+DEFAULT_SHAPES = {"speed": ["Llama-3.2-1B", "Llama-3.1-8B"], "sweep": ["Llama-3.1-8B"]}
 
 
 def machine() -> list[str]:
@@ -26,7 +27,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="the rows whose labels contain this, such as 'paged q4'")
     parser.add_argument("--seconds", type=float, default=570, help="the time for all rows")
     arguments = parser.parse_args()
-    shapes = arguments.shapes or list(SHAPES)[:2]
+    shapes = arguments.shapes or DEFAULT_SHAPES[arguments.table]
     if unknown := set(shapes) - SHAPES.keys():
         parser.error(f"There is no shape {unknown.pop()}. Choose from {', '.join(SHAPES)}.")
     if not ON_GPU and shapes != ["tiny"]:

@@ -91,8 +91,9 @@ def command_line(shape: str) -> list[str]:
     for _ in range(2):
         started = time.perf_counter()
         printed = subprocess.run([*KVCHAT, "complete", new_prompt(), *flags], stdout=subprocess.PIPE, check=True).stdout
-    note = f"{time.perf_counter() - started:.1f} s from start to exit"
-    timings = json.loads(printed)["timings"]
+    reply = json.loads(printed)
+    note = f"{time.perf_counter() - started:.1f} s from start to exit, on the {reply['backend']} back end"
+    timings = reply["timings"]
     return _cells(shape, "none", 1, PROMPT / timings["prefill_s"], STEPS / timings["decode_s"], note)
 
 
@@ -113,8 +114,8 @@ def rows(shapes: list[str]) -> list[Row]:
         *engine("paged", "q4", 1),
         *replay("q4"),
         *engine("static-masked", "none", 1),
-        *engine("block-mask-sliced", "none", 1),
         *(Row((shape, "transformers", "none", "1"), partial(peer, shape)) for shape in shapes),
+        *engine("block-mask-sliced", "none", 1),
         *(Row((shape, "logit error", "none", "1"), partial(accuracy, shape)) for shape in shapes),
         *engine("paged", "q8", 1),
         *(row for quantization in ("none", "q8", "q4") for row in engine("paged", quantization, 8)),

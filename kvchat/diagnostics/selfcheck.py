@@ -6,6 +6,7 @@ head shape. One that fails is replaced by the reference, with a notice.
 
 import copy
 import hashlib
+import itertools
 import json
 import logging
 from contextlib import suppress
@@ -56,15 +57,16 @@ def largest_error(
 
 def sampler_error(backend: AnyBackend) -> float:
     """In any token or log-probability, for three rounds of every kind of rule."""
-    rules = [Rule(0, 0, 1, 0), Rule(0.8, 0, 1, 0.05), Rule(1, 40, 1, 0), Rule(0.7, 0, 0.9, 0), Rule(1.2, 50, 0.8, 0.1)]
+    unsorted = [Rule(0, 0, 1, 0), Rule(0.8, 0, 1, 0.05)]  # a batch of only these gets other kernels
+    mixed = [*unsorted, Rule(1, 40, 1, 0), Rule(0.7, 0, 0.9, 0), Rule(1.2, 50, 0.8, 0.1)]
     generator = torch.Generator().manual_seed(0)
     errors = []
-    for draw in (0.1, 0.5, 0.9):
+    for rules, draw in itertools.product((unsorted, mixed), (0.1, 0.5, 0.9)):
         logits = torch.randn(len(rules), 5000, generator=generator) * 4
         on_host = [Drawing(row, row, rule, draw) for row, rule in zip(logits, rules)]
         on_device = [Drawing(row, row, rule, draw) for row, rule in zip(logits.to(backend.device), rules)]
         errors.append(backend.draw_tokens(on_device).cpu() - draw_in_torch(on_host))
-    return float(torch.stack(errors).abs().max())
+    return float(torch.cat(errors).abs().max())
 
 
 class SelfCheck:

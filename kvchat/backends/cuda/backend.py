@@ -33,6 +33,7 @@ FEW_QUERIES = 6  # a token and its guesses. A step of up to this many for each s
 _OP_KERNELS = ("norm", "rotate and store", "gate", "product")
 _GRAPHS = {PagedView: "paged graph", MaskView: "masked graph", BlockMaskView: "flex graph"}
 _LONG_ROWS = {"intermediate_size": 2100}  # so that a product splits its inputs
+_LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # one with a fused norm too
 
 
 class CudaBackend(TorchBackend):
@@ -56,7 +57,7 @@ class CudaBackend(TorchBackend):
             "norm": FastPath("paged"),
             "rotate and store": FastPath("paged"),
             "gate": FastPath("paged"),
-            "product": FastPath("paged", shape=_LONG_ROWS),
+            "product": FastPath("paged", shape=_LONG_NORMED_ROWS),
             "quantised product": FastPath("paged", quantize="q4", shape=_LONG_ROWS),
             "paged attention": FastPath("paged:page_size=16"),
             **{name: FastPath(f"paged:page_size={PAGE_MULTIPLE}", kv_dtype=precision) for name in flash},

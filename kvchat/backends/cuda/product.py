@@ -40,6 +40,9 @@ def product_kernel(
     for step in range(STEPS):
         block = tl.program_id(2) * STEPS + step
         k = block * BLOCK_K + tl.arange(0, BLOCK_K)
+        if BLOCK_M == 1 and norm is not None:
+            # A thread loads four float32 inputs. With eight weights, each tile would pass through shared memory.
+            k = tl.max_contiguous(k, 4)
         present = k[None, :] < INPUTS
         left = tl.load(x + m[:, None] * INPUTS + k[None, :], mask=(m < rows)[:, None] & present, other=0.0)
         if scales is None:

@@ -29,7 +29,7 @@ def test_replays_of_batches_drafts_and_single_steps_are_right(double, name):
 
 def test_the_sampler_is_replayed(double):
     assert sampler_error(cuda_backend()) < 1e-4
-    assert ON_GPU or (len(double.graphs), double.replays) == (1, 2)
+    assert ON_GPU or (len(double.graphs), double.replays) == (2, 4)
 
 
 def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padding(double):
