@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+import huggingface_hub.constants
 import hypothesis
 import pytest
 
@@ -45,6 +47,30 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def editable(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def hub_cache(tiny, tmp_path, monkeypatch):
+    """An empty Hugging Face cache. Calling it puts a checkpoint there, as a download would."""
+    root = tmp_path / "hub"
+    monkeypatch.setenv("HF_HUB_CACHE", str(root))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def add(repo, source=tiny):
+        folder = root / f"models--{repo.replace('/', '--')}"
+        snapshot = folder / "snapshots" / ("a" * 40)
+        for each in (snapshot, folder / "blobs", folder / "refs"):
+            each.mkdir(parents=True)
+        (folder / "refs/main").write_text(snapshot.name)
+        for path in source.iterdir():
+            blob = hashlib.sha256(path.read_bytes()).hexdigest()
+            shutil.copy(path, folder / "blobs" / blob)
+            (snapshot / path.name).symlink_to(f"../../blobs/{blob}")
+        return snapshot
+
+    return add
 
 
 @pytest.fixture

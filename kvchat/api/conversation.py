@@ -80,10 +80,13 @@ class Conversation:
     def stream(self, text: str, options: Options | None = None) -> Stream:
         """The turn joins `messages` when the stream ends, unless it failed or was closed before any text."""
         self._close_current()
+        return self._ask(self.messages, text, options)
+
+    def _ask(self, earlier: Messages, text: str, options: Options | None) -> Stream:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The message is empty. Give it some text.")
         self._retries = 0
-        return self._answer([*self.messages, {"role": "user", "content": text}], options)
+        return self._answer([*earlier, {"role": "user", "content": text}], options)
 
     def retry(self, options: Options | None = None) -> Completion:
         return self.stream_retry(options).finish()
@@ -96,6 +99,11 @@ class Conversation:
         # A seed must not give the same reply again, even in a later run.
         sample = zlib.crc32(ascii(reply).encode()) + self._retries
         return self._answer(earlier, options, sample=sample, keeps_part=False)
+
+    def stream_edit(self, text: str, options: Options | None = None) -> Stream:
+        """Sends `text` in place of the last message. The earlier turn stands until this one joins `messages`."""
+        self._close_current()
+        return self._ask(self._transcript.require_turn("edit")[:-2], text, options)
 
     def continue_reply(self, options: Options | None = None) -> Completion:
         return self.stream_continuation(options).finish()

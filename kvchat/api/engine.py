@@ -9,7 +9,7 @@ from kvchat.cache.sequence import common_prefix
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
-from kvchat.generation.options import Options
+from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
 from kvchat.text.messages import Prompt, unpack
 from kvchat.text.streaming import decode
@@ -83,6 +83,8 @@ class Engine:
         """A bad prompt raises at once. All samples but the first are made when they are asked for."""
         frontend = self._frontend
         content, continues = unpack(prompt)
+        if isinstance(prompt, Mapping) and prompt.get("options") is not None:
+            options = overridden(self.with_defaults(options), prompt["options"])
         ids = frontend.prompter.encode(content, system, raw, continues=continues)
         raw = frontend.prompter.is_raw(content, raw)
         text_before = ids if raw or continues else None

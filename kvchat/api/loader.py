@@ -39,7 +39,10 @@ def load(
     chat_template: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
 ) -> "Engine":
-    """Loads a checkpoint from a folder or a hub id. The arguments mean what the command line's flags do."""
+    """Loads a checkpoint from a folder, a hub id, or a part of a downloaded model's id.
+
+    The arguments mean what the command line's flags do.
+    """
     return load_engine(Settings(**locals()))
 
 

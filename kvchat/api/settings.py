@@ -1,7 +1,8 @@
-"""What load() can be told, checked as far as it can be without torch."""
+"""What load() can be told, checked as far as it can be without a model."""
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,7 +58,11 @@ class Settings:
 
 def model_name(model: str | os.PathLike[str]) -> str:
     """A spelling that means the same from any directory."""
+    from kvchat_weights import CheckpointError, downloads
+
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
-    if folder.is_dir():
+    if os.path.isdir(folder):  # noqa: PTH112 (Path's own raises for a name that is too long)
         return str(folder.resolve())
+    with suppress(CheckpointError, OSError):  # loading says what is wrong
+        return downloads.full_id(os.fspath(model))
     return os.fspath(model)

@@ -12,6 +12,8 @@ from .base import AnyBackend
 
 log = logging.getLogger(__name__)
 
+_GPU_FILES = ("/dev/nvidia0", "/dev/kfd")
+
 
 def native_problem() -> str | None:
     try:
@@ -27,7 +29,7 @@ def may_have_gpu() -> bool:
         return True
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    if any(Path(device).exists() for device in ("/dev/nvidia0", "/dev/kfd")):
+    if any(Path(device).exists() for device in _GPU_FILES):
         return True
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -17,6 +17,7 @@ from .complete import complete
 from .conversations import conversations
 from .doctor import doctor
 from .flags import Command, with_flag_groups
+from .models import models
 from .output import explained, notice, set_up_output, write_line
 from .ranks import among_ranks
 from .strategies import strategies
@@ -48,7 +49,7 @@ def kvchat(
     """
 
 
-for command in (chat, complete, compare, conversations, strategies, doctor, cache):
+for command in (chat, complete, compare, models, conversations, strategies, doctor, cache):
     app.command(cls=ChatCommand if command is chat else Command)(with_flag_groups(command))
 
 

@@ -11,20 +11,22 @@ from typing import Any
 from kvchat import UsageError
 from kvchat.core.strict_json import parse_json
 
-from .inputs import name_of, read_lines
+from .inputs import joined, name_of, read_lines
 from .output import excerpt, notice
 
 Prompt = str | dict[str, Any]
 Line = tuple[int | None, str | UsageError]  # an error without a number ends the input
 
-_FIELDS = ("prompt", "messages", "continue_final_message")
+_FIELDS = ("prompt", "messages", "continue_final_message", "options")
 _MAX_HEADING_LINES = 10  # of comment or title, before the first object
 
 
 class BatchFile(Iterator[Prompt | UsageError]):
     """The prompts of a file. `labels` holds the line and id of each that was taken and not yet answered."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, instruction: str = "", input_first: bool = False) -> None:
+        self._instruction = instruction
+        self._input_first = input_first
         lines = read_lines(path)
         first = next(lines, None)
         if first is None:
@@ -62,7 +64,7 @@ class BatchFile(Iterator[Prompt | UsageError]):
             return self._parse(text)
         if _is_batch_object(text):
             return UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
-        return text
+        return joined(self._instruction, text, self._input_first)
 
     def _look_for_json(self) -> None:
         """Among the lines that came while the model loaded."""
@@ -86,14 +88,34 @@ class BatchFile(Iterator[Prompt | UsageError]):
         for key in sorted(row.keys() - {"id", *_FIELDS} - self._unused):
             self._unused.add(key)
             notice(f"The field {excerpt(key, 40)!r} is not used: a batch line has only id, {', '.join(_FIELDS)}.")
-        return {key: row[key] for key in _FIELDS if key in row}
+        prompt = {key: row[key] for key in _FIELDS if key in row}
+        if isinstance(prompt.get("prompt"), str):
+            prompt["prompt"] = self._instructed(prompt["prompt"])
+        elif self._instruction and isinstance(prompt.get("messages"), list):
+            questions = [each for each in prompt["messages"] if isinstance(each, dict) and each.get("role") == "user"]
+            if not questions:
+                return UsageError("The instruction goes with the user's last message, and there is none. Add one.")
+            questions[-1]["content"] = self._instructed(questions[-1].get("content"))
+        return prompt
+
+    def _instructed(self, content: Any) -> Any:
+        """What is empty or of a wrong type stays so, for the engine to refuse."""
+        if not self._instruction:
+            return content
+        if isinstance(content, str) and content.strip():
+            return joined(self._instruction, content, self._input_first)
+        if isinstance(content, list) and content:
+            if self._input_first:
+                return [*content, {"type": "text", "text": f"\n\n{self._instruction}"}]
+            return [{"type": "text", "text": f"{self._instruction}\n\n"}, *content]
+        return content
 
 
 def _is_batch_object(text: str) -> bool:
     if not text.lstrip().startswith("{"):
         return False
     try:
-        return not parse_json(text).keys().isdisjoint(_FIELDS)
+        return not parse_json(text).keys().isdisjoint(("prompt", "messages", "continue_final_message"))
     except ValueError:
         return False
 

@@ -12,6 +12,7 @@ from kvchat.core.errors import require_at_least
 from .flags import (
     DraftFlag,
     FileFlag,
+    InputFirstFlag,
     JsonFlag,
     ModelFlags,
     PromptArgument,
@@ -21,7 +22,7 @@ from .flags import (
     SystemFlag,
     option,
 )
-from .inputs import as_text, read_prompt
+from .inputs import as_text, name_of, read_prompt
 from .output import explained, notice, report_limit, write, write_completion, write_json, write_line
 from .progress import with_prefill_progress
 from .saved_caches import PromptCache
@@ -37,6 +38,7 @@ def complete(
     reply: ReplyFlags,
     prompt: PromptArgument = None,
     file: FileFlag = None,
+    input_first: InputFirstFlag = False,
     raw: RawFlag = False,
     system: SystemFlag = None,
     batch: Annotated[
@@ -57,7 +59,8 @@ def complete(
       git diff | kvchat complete "Describe this change."
       kvchat complete --raw -n 20 "Once upon a time"
       kvchat complete --batch prompts.jsonl > replies.jsonl
-      (cat manual.txt; echo "How do I reset it?") | kvchat complete --prompt-cache manual.kv
+      kvchat complete "Translate this into French." --batch sentences.txt
+      kvchat complete "How do I reset it?" -f manual.txt --input-first --prompt-cache manual.kv
     """
     options = reply.options()
     system = system and as_text(system, "--system")
@@ -70,12 +73,15 @@ def complete(
     if batch:
         from .batch import BatchFile
 
-        if prompt is not None or file:
-            raise UsageError("--batch brings its own prompts. Drop the PROMPT argument and --file.")
-        prompts = BatchFile(batch)
+        if batch in (file or []):
+            raise UsageError(f"{name_of(batch)} is both --file and --batch. Drop one of them.")
+        instruction = read_prompt(prompt, file, piped=False)
+        if not instruction.strip() and (prompt is not None or input_first):
+            raise UsageError("The instruction for the batch is empty. Give it as the argument or with --file.")
+        prompts = BatchFile(batch, instruction, input_first)
         return _run_batch(load(), prompts, options, system, raw, samples)
 
-    text = read_prompt(prompt, file)
+    text = read_prompt(prompt, file, input_first)
     if not (text if raw else text.strip()):
         raise UsageError("The prompt is empty. Give it as an argument, with --file, or on stdin.")
     cache = PromptCache(prompt_cache) if prompt_cache else None

@@ -1,12 +1,14 @@
 """`kvchat conversations`"""
 
+import unicodedata
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
-from kvchat import UsageError
+from kvchat import Transcript, UsageError
 
 from . import saved_chats
 from .flags import conversation_names, option
+from .inputs import as_text
 from .output import excerpt, notice, width, write_line
 
 
@@ -15,21 +17,70 @@ def conversations(
         list[str] | None,
         option("--delete", "NAME", "Delete it, and its KV cache. Repeatable.", autocompletion=conversation_names),
     ] = None,
+    show: Annotated[
+        str | None, option("--show", "NAME", "Print it as Markdown.", autocompletion=conversation_names)
+    ] = None,
+    search: Annotated[str | None, option("--search", "TEXT", "Name those that have this text, in any case.")] = None,
 ) -> None:
-    """List or delete saved conversations.
+    """List, show, search or delete saved conversations.
 
     \b
       kvchat conversations
+      kvchat conversations --search lisbon
+      kvchat conversations --show trip
       kvchat conversations --delete trip
     """
-    if not delete:
-        for line in (lines := listing()):
+    if sum(each is not None for each in (delete, show, search)) > 1:
+        raise UsageError("--show, --search and --delete do not go together. Give one of them.")
+    if show is not None:
+        write_line(as_markdown(saved_chats.read(show)))
+    elif search is not None:
+        _search(as_text(search, "--search"))
+    elif delete:
+        _delete(delete)
+    else:
+        lines = listing()
+        for line in lines:
             write_line(line)
         notice(f"{len(lines)} in {saved_chats.folder()}")
-        return
-    for name in delete:  # all or none
+
+
+def all_messages(transcript: Transcript) -> list[dict[str, Any]]:
+    system = [] if transcript.system is None else [{"role": "system", "content": transcript.system}]
+    return system + transcript.messages
+
+
+def as_markdown(transcript: Transcript) -> str:
+    return "\n\n".join(f"## {each['role'].title()}\n\n{each['content']}" for each in all_messages(transcript))
+
+
+def _folded(text: str) -> str:
+    """An accent may be a character of its own, and a phrase may run over a line break."""
+    return unicodedata.normalize("NFC", " ".join(text.casefold().split()))
+
+
+def _search(text: str) -> None:
+    wanted = _folded(text)
+    if not wanted:
+        raise UsageError("--search is empty. Give it some text.")
+    found = 0
+    for name in saved_chats.names():
+        try:
+            messages = all_messages(saved_chats.read(name))
+        except UsageError as error:
+            notice(f"Not searched: {error}")
+            continue
+        if any(wanted in _folded(message["content"]) for message in messages):
+            write_line(name)
+            found += 1
+    if not found:
+        notice(f"No saved conversation has {excerpt(text, 60)!r}.")
+
+
+def _delete(names: list[str]) -> None:
+    for name in names:  # all or none
         saved_chats.require_saved(name)
-    for claim in [saved_chats.Claim(name) for name in dict.fromkeys(delete)]:
+    for claim in [saved_chats.Claim(name) for name in dict.fromkeys(names)]:
         claim.delete()
         claim.release()
         notice(f"Deleted {claim.name}.")

@@ -32,7 +32,7 @@ class Command(TyperCommand):
             names = [flag.opts[-1] for flag in given]
             if names.count("--batch") > 1:
                 raise UsageError("--batch takes one file. Join them first: cat a b | kvchat complete --batch -")
-            for name in ("--system", "--chat-template", "--prompt-cache", "--save", "--resume"):
+            for name in ("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search"):
                 if names.count(name) > 1:
                     notice(f"{name} is given more than once; the last counts.")
         return super().parse_args(ctx, args)
@@ -50,6 +50,12 @@ def strategy_names() -> list[str]:
     from kvchat.cache.registry import registered
 
     return list(registered())
+
+
+def model_names() -> list[str]:
+    from kvchat_weights.downloads import downloaded
+
+    return downloaded()
 
 
 def conversation_names() -> list[str]:
@@ -75,6 +81,7 @@ SystemFlag = Annotated[str | None, option("--system", "TEXT", "The system prompt
 JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line.")]
 PromptArgument = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it.")]
 FileFlag = Annotated[list[Path] | None, option("-f --file", "FILE", "Put this file after the argument. Repeatable.")]
+InputFirstFlag = Annotated[bool, option("--input-first", None, "Put the file or piped text before the argument.")]
 RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
 
 
@@ -89,7 +96,16 @@ class MachineFlags:
 
 @dataclass(frozen=True)
 class ModelFlags(MachineFlags):
-    model: Annotated[str, option("-m --model", "ID|FOLDER", "The checkpoint.", envvar="KVCHAT_MODEL")] = DEFAULT_MODEL
+    model: Annotated[
+        str,
+        option(
+            "-m --model",
+            "ID|FOLDER|NAME",
+            "A hub id, a folder, or a part of a name in `kvchat models`.",
+            envvar="KVCHAT_MODEL",
+            autocompletion=model_names,
+        ),
+    ] = DEFAULT_MODEL
     quantize: Annotated[
         str, choice("-q --quantize", QUANTIZATIONS, "none keeps the weights exact.", envvar="KVCHAT_QUANTIZE")
     ] = "none"

@@ -137,13 +137,20 @@ def _read_file(path: Path) -> str:
     return text
 
 
-def read_prompt(argument: str | None, files: list[Path] | None) -> str:
-    """The argument, then a blank line, then the files or whatever is piped in."""
-    parts = [] if argument is None else [as_text(argument, "The prompt")]
+def read_prompt(argument: str | None, files: list[Path] | None, input_first: bool = False, piped: bool = True) -> str:
+    """The argument, and the files or whatever is piped in."""
+    instruction = as_text(argument or "", "The prompt")
+    material = ""
     if files and len(files) > 1:
-        parts += [quoted(label_of(path), _read_file(path)) for path in files]
+        material = "\n\n".join(quoted(label_of(path), _read_file(path)) for path in files)
     elif files:
-        parts.append(_read_file(files[0]))
-    elif not sys.stdin.isatty():
-        parts.append(read_text(None))
+        material = _read_file(files[0])
+    elif piped and not sys.stdin.isatty():
+        material = read_text(None)
+    return joined(instruction, material, input_first)
+
+
+def joined(instruction: str, material: str, input_first: bool) -> str:
+    """With a blank line between."""
+    parts = (material, instruction) if input_first else (instruction, material)
     return "\n\n".join(filter(None, parts))

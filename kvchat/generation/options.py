@@ -2,10 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from kvchat.core.errors import ModelError, UsageError, require_at_least, require_characters, without_backticks
+from kvchat.core.errors import (
+    ModelError,
+    UsageError,
+    require_at_least,
+    require_characters,
+    suggestion,
+    without_backticks,
+)
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
     "temperature": 0.6,
@@ -60,6 +67,23 @@ class Options:
         except UsageError as error:
             problem = f"In generation_config.json, {without_backticks(error)}"
             raise ModelError(f"{problem} Correct it, or set that option yourself.") from error
+
+
+def overridden(options: Options, given: object) -> Options:
+    """With a prompt's own options, which are JSON. Null gives the checkpoint's or kvchat's default."""
+    if not isinstance(given, Mapping):
+        raise UsageError(f'"options" must be an object, such as {{"temperature": 0}}; got {given!r:.40}.')
+    names = [option.name for option in fields(Options)]
+    for name, value in given.items():
+        if name not in names:
+            hint = suggestion(str(name), names, f"Choose from: {', '.join(names)}.")
+            raise UsageError(f"There is no option {name!r:.40}. {hint}")
+        if isinstance(value, bool) and name != "ignore_eos":  # Python would take it for a number
+            raise UsageError(f"The option {name} does not take true or false. Correct it.")
+    try:
+        return replace(options, **given)
+    except UsageError as error:
+        raise UsageError(f"In the options, {without_backticks(error)}") from error
 
 
 def stop_strings(given: object) -> tuple[str, ...]:

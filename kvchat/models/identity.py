@@ -34,9 +34,18 @@ def identify(tensors: Tensors) -> Identity:
     return _known[tensors]
 
 
-def _look_up(tensors: Tensors) -> Identity:
+def last_name(tensors: Tensors) -> str:
+    """What these files were last called; empty if they never were. It reads no weights."""
+    return _read(_record_of(tensors)).name
+
+
+def _record_of(tensors: Tensors) -> Path:
     place = hashlib.sha256(b"\0".join(map(os.fsencode, tensors.files))).hexdigest()[:32]
-    path = cache_folder("fingerprints") / f"{place}.json"
+    return cache_folder("fingerprints") / f"{place}.json"
+
+
+def _look_up(tensors: Tensors) -> Identity:
+    path = _record_of(tensors)
     earlier = _read(path)
     if earlier.stamp == tensors.stamp:
         return earlier

@@ -6,12 +6,12 @@ from typing import Any
 from kvchat.core.errors import UsageError
 
 Message = Mapping[str, Any]
-# A mapping is a line of a batch: `prompt` or `messages`, and perhaps `continue_final_message`.
+# A mapping is a line of a batch: `prompt` or `messages`, and perhaps `continue_final_message` and `options`.
 Prompt = str | Sequence[Message] | Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
 OPTIONAL_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
-_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message")
+_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "options")
 
 
 def unpack(prompt: Prompt) -> tuple[str | Sequence[Message], bool]:

@@ -69,7 +69,7 @@ def hub(tiny, tmp_path):
         output = (process := start(repo, **more)).communicate(timeout=60)
         return Outcome(process.returncode, *output)
 
-    server.start, server.run = start, run
+    server.start, server.run, server.environment = start, run, environment
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.released.set()
@@ -86,6 +86,21 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert sorted(fetched(hub)) == sorted(hub.files.keys() - {"onnx.bin"})
     hub.requests.clear()
     assert hub.run("acme/model").status == 0 and hub.requests == []
+
+
+def test_a_model_is_pulled_and_then_runs_by_a_short_name_without_the_hub(hub):
+    def kvchat(*arguments):
+        command = [sys.executable, "-m", "kvchat", *arguments]
+        done = subprocess.run(command, env=hub.environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    (pulled,) = kvchat("models", "--pull", "acme/model", "--json").objects
+    assert (pulled["id"], pulled["runs"]) == ("acme/model", True)
+    hub.requests.clear()
+    assert len(kvchat("complete", "hi", "-m", "MOD", "-n", "2", "--json").objects[0]["token_ids"]) == 2
+    assert kvchat("models", "--pull", "acme/model").status == 0 and hub.requests == []
+    missing = kvchat("models", "--pull", "acme/misspelt")
+    assert missing.status == 1 and "Check the spelling" in missing.err
 
 
 def test_without_symlinks_the_weights_are_stored_once(hub, tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import hub
+from . import downloads, hub
 from .config import Config, parse_config
 from .fields import Fields
 from .files import CheckpointError, read_json, require_files
@@ -26,23 +26,27 @@ class Checkpoint:
         return Path(self.name).resolve().name
 
 
+def read_config(folder: Path, name: str) -> Config:
+    return parse_config(read_json(folder / "config.json"), name)
+
+
 def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda config: None) -> Checkpoint:
-    """`approve` may raise to spare a download of weights that the caller could not use."""
+    """`model` is a folder, a hub id, or a part of a downloaded model's id.
 
-    def read_config(folder: Path) -> Config:
-        return parse_config(read_json(folder / "config.json"), model)
-
+    `approve` may raise to spare a download of weights that the caller could not use.
+    """
     folder = Path(model).expanduser()
     try:
         if folder.is_file():
             kind = "a GGUF file" if folder.suffix == ".gguf" else "a file"
             raise CheckpointError(f"{model} is {kind}. Name a folder with config.json and safetensors, or a hub id.")
         if not folder.is_dir():
-            folder = hub.cached(model) or hub.download(model, lambda partial: approve(read_config(partial)))
+            model = downloads.full_id(model)
+            folder = hub.cached(model) or hub.download(model, lambda partial: approve(read_config(partial, model)))
         require_files(model, [path.name for path in folder.iterdir()])
     except OSError as error:
         raise CheckpointError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
-    config = read_config(folder)
+    config = read_config(folder, model)
     raw_config = read_json(folder / "config.json")
     # Older checkpoints keep these settings in config.json.
     generation = read_json(folder / "generation_config.json") or raw_config

@@ -11,17 +11,31 @@ from urllib.parse import urlparse
 from .files import METADATA, TOKENIZERS, CheckpointError, require_files, shard_names
 
 
-def cached(repo: str) -> Path | None:
-    """Weights are fetched last, so a snapshot that has them all is complete."""
+def cache_root() -> Path:
     from huggingface_hub import constants
 
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo):
-        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check `model`.")
-    # The cache's layout is documented, and reading it spares the import of an HTTP client.
-    root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    if not (root / "refs/main").is_file():
+    return Path(constants.HF_HUB_CACHE)
+
+
+def folder_of(repo: str) -> Path:
+    """The cache's layout is documented, and reading it spares the import of an HTTP client."""
+    return cache_root() / f"models--{repo.replace('/', '--')}"
+
+
+def main_snapshot(repo: str) -> Path | None:
+    reference = folder_of(repo) / "refs/main"
+    if not reference.is_file():
         return None
-    folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+    return folder_of(repo) / "snapshots" / reference.read_text(errors="replace").strip()
+
+
+def cached(repo: str) -> Path | None:
+    """Weights are fetched last, so a snapshot that has them all is complete."""
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
+        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check `model`.")
+    folder = main_snapshot(repo)
+    if folder is None:
+        return None
     has_tokenizer = any((folder / name).exists() for name in TOKENIZERS)
     complete = has_tokenizer and all((folder / name).exists() for name in ("config.json", *shard_names(folder)))
     return folder if complete else None

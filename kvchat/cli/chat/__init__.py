@@ -63,10 +63,9 @@ def chat(
     from kvchat.cli.saved_chats import latest_name
 
     from .display import choose_display
-    from .loading import Loading
     from .loop import run_chat
     from .record import Record
-    from .remembered import recall, settings_of
+    from .remembered import recall
     from .session import Session
 
     options = reply.options()
@@ -77,10 +76,9 @@ def chat(
         if resume is not None:
             record.open(latest_name() if resume == LATEST else resume)
             model, strategy = recall(record.transcript, model, strategy, partial(_is_given, invocation))
-        loading = Loading(model.model, model.loader(strategy, sequences=1, draft=draft))
+        session = Session(model, strategy, draft, record, options, choose_display(as_json, plain))
         if save is not None:
             record.rename(save)
-        session = Session(loading, record, options, settings_of(model, strategy), choose_display(as_json, plain))
         if system is not None:
             if record.transcript.messages and system != record.transcript.system:
                 notice("--system replaces the saved system prompt.")

@@ -2,17 +2,19 @@
 
 import gc
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvchat import UsageError
+from kvchat.api.settings import model_name
 from kvchat.cli import saved_chats
 from kvchat.cli.conversations import listing
-from kvchat.cli.flags import strategy_names
+from kvchat.cli.flags import model_names, strategy_names
 from kvchat.cli.output import aside, excerpt, notice, width
 from kvchat.core.errors import suggestion
 
-from . import files, reports, settings
+from . import clipboard, files, reports, settings
 from .session import Session
 
 KEYS = """\
@@ -124,6 +126,13 @@ def _retry(session: Session) -> None:
         aside("At temperature 0 a message always gets the same reply. Try /set temperature 0.7.")
 
 
+@command("/edit")
+def _edit(session: Session) -> None:
+    """Change the last message in $EDITOR, and answer it anew."""
+    if not session.edit():
+        aside("The message is unchanged or empty, so its reply stands. /retry answers it again.")
+
+
 @command("/undo")
 def _undo(session: Session) -> None:
     """Take back the last message and its reply."""
@@ -143,12 +152,35 @@ def _continue(session: Session) -> None:
 
 @command("/file PATH")
 def _file(session: Session, text: str) -> None:
-    """Attach a text file to the next message."""
-    label, quoted = files.attachment(text)
-    attachments = session.attachments | {label: quoted}
+    """Attach a text file, or all that match a pattern, to the next message."""
+    found = files.attachments(text)
+    attachments = session.attachments | found
+    label = next(iter(found)) if len(found) == 1 else f"{text} ({len(found)} files)"
     tokens = files.require_room(session.engine, label, list(attachments.values()))
     session.attachments = attachments
+    if len(found) > 1:
+        aside("\n".join(found))
     aside(f"{label} goes with your next message, which makes {tokens:,} tokens so far.")
+
+
+@command("/history [N]")
+def _history(session: Session, text: str) -> None:
+    """Show the conversation, or its last N turns."""
+    if text and not re.fullmatch("0*[1-9][0-9]{0,17}", text):
+        raise UsageError(f"/history takes a number of turns, at least 1; got {text[:40]!r}.")
+    reports.history(session.transcript, int(text) if text else None)
+
+
+@command("/copy")
+def _copy(session: Session) -> None:
+    """Copy the last reply to the clipboard."""
+    reply = session.transcript.require_turn("copy")[-1]["content"]
+    if not reply:
+        raise UsageError("The last reply is empty, so there is nothing to copy. Try /retry first.")
+    if clipboard.copy(reply):
+        aside("Copied the last reply.")
+    else:
+        aside("Asked the terminal to copy the last reply. If it does not allow that (OSC 52), use /export.")
 
 
 @command("/save [NAME]")
@@ -182,6 +214,19 @@ def _export(session: Session, text: str) -> None:
 def _stats(session: Session) -> None:
     """Show the model, the context and the last reply's speed."""
     reports.statistics(session)
+
+
+@command("/model [NAME]", model_names)
+def _model(session: Session, text: str) -> None:
+    """Go on with another model, or list the downloaded ones."""
+    if not text:
+        return reports.models(session.loading.model)
+    model = files.unquoted(text)
+    if model_name(model) == session.loading.model:
+        return aside(f"Already using {session.loading.model}.")
+    session.switch_model(model)
+    later = " It reads the conversation with your next message." if session.transcript.messages else ""
+    return aside(f"Now {session.loading.model}.{later}")
 
 
 @command("/strategy [NAME]", strategy_names)

@@ -57,6 +57,11 @@ class PrivateHistory(FileHistory):
             run_in_terminal(partial(notice, f"Cannot save the input history in {self._path}: {error.strerror}."))
 
 
+def _fits(choice: str, typed: str) -> bool:
+    """A hub id is found by any part, as -m finds it."""
+    return typed.casefold() in choice.casefold() if "/" in choice else choice.startswith(typed)
+
+
 class CommandCompleter(Completer):
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         name, space, argument = document.text_before_cursor.partition(" ")
@@ -68,7 +73,7 @@ class CommandCompleter(Completer):
         elif (command := COMMANDS.get(name)) and command.takes_path:
             yield from PathCompleter(expanduser=True).get_completions(Document(argument), complete_event)
         elif command:
-            yield from (Completion(word, -len(argument)) for word in command.choices() if word.startswith(argument))
+            yield from (Completion(word, -len(argument)) for word in command.choices() if _fits(word, argument))
 
 
 class Editor:

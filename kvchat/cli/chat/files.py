@@ -1,5 +1,6 @@
 """Files that come into a chat with /file, and go out with /export."""
 
+import glob
 import itertools
 import json
 import os
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat import CacheFullError, Transcript, UsageError
-from kvchat.cli.inputs import label_of, read_text
-from kvchat.cli.output import inert
+from kvchat.cli.conversations import all_messages, as_markdown
+from kvchat.cli.inputs import MAX_CHARACTERS, label_of, read_text
+from kvchat.cli.output import inert, notice
 from kvchat.core.attachments import quoted
 from kvchat.system.storage import write_new
 
 if TYPE_CHECKING:
     from kvchat import Engine
+
+MAX_MATCHES = 1000
 
 
 def unquoted(text: str) -> str:
@@ -30,9 +34,42 @@ def expanded(path: str) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
-def attachment(typed: str) -> tuple[str, str]:
-    """Its label, which is the path as it was typed, and how it stands in the message."""
+def attachments(typed: str) -> dict[str, str]:
+    """For each file: its label, which is the path as it was typed, and how it stands in the message."""
     path = unquoted(typed)
+    if glob.escape(path) == path or os.path.lexists(expanded(path)):  # a name may have brackets
+        return dict([_attachment(path)])
+    found: dict[str, str] = {}
+    characters = 0
+    for match in _matches(path):
+        try:
+            label, text = _attachment(match)
+        except UsageError as error:
+            notice(f"Left out: {error}")
+            continue
+        found[label] = text
+        characters += len(text)
+        if characters > MAX_CHARACTERS:
+            raise UsageError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Narrow it.")
+    if not found:
+        raise UsageError(f"No text file matches {path}. Check the pattern.")
+    return found
+
+
+def _matches(pattern: str) -> list[str]:
+    """Sorted, and spelled as the pattern is. As in a shell, a star passes over hidden files."""
+    home, slash, rest = pattern.partition("/")
+    if not (home.startswith("~") and slash):
+        home, slash, rest = "", "", pattern
+    found = glob.iglob(rest, root_dir=expanded(home), recursive=True)  # noqa: PTH207 (Path's finds hidden files)
+    paths = (home + slash + path for path in found)
+    files = list(itertools.islice((path for path in paths if expanded(path).is_file()), MAX_MATCHES + 1))
+    if len(files) > MAX_MATCHES:
+        raise UsageError(f"{pattern} matches over {MAX_MATCHES:,} files, which is the limit. Narrow it.")
+    return sorted(files)
+
+
+def _attachment(path: str) -> tuple[str, str]:
     label = label_of(Path(path))
     text = read_text(expanded(path))
     if not text.strip():
@@ -60,14 +97,10 @@ def unused_path(stem: str) -> Path:
 
 
 def export(transcript: Transcript, path: Path) -> None:
-    messages = [{"role": "system", "content": transcript.system}] if transcript.system is not None else []
-    messages += transcript.messages
     if path.suffix.lower() == ".json":
-        text = json.dumps(messages, ensure_ascii=False, indent=2)
+        text = json.dumps(all_messages(transcript), ensure_ascii=False, indent=2)
     else:
-        text = inert(
-            "\n\n".join(f"## {each['role'].title()}\n\n{each['content']}" for each in messages), terminal=False
-        )
+        text = inert(as_markdown(transcript), terminal=False)
     try:
         write_new(path, f"{text}\n".encode(errors="backslashreplace"))
     except FileExistsError:

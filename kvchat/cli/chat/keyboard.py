@@ -12,6 +12,7 @@ from kvchat.cli.output import is_dumb
 from kvchat.system.interrupts import interrupts
 
 _MARK_PASTES = b"\x1b[?2004h"
+_LEAVE_PASTES_UNMARKED = b"\x1b[?2004l"
 _PASTE_GAP_S = 0.03
 resumed = threading.Event()  # set after Ctrl-Z and `fg`, for whoever draws
 
@@ -38,6 +39,35 @@ def keys_held_back() -> Iterator[None]:
 
 
 @contextmanager
+def terminal_lent() -> Iterator[None]:
+    """Undoes keys_held_back() and the marking of pastes, for another program."""
+    if sys.platform == "win32" or is_dumb() or not sys.stdin.isatty():
+        yield
+        return
+    import termios
+
+    held = termios.tcgetattr(0)
+    plain = termios.tcgetattr(0)
+    plain[0] |= termios.ICRNL
+    plain[3] |= termios.ECHO | termios.ICANON
+    plain[3] &= ~termios.NOFLSH
+    termios.tcsetattr(0, termios.TCSANOW, plain)
+    _to_terminal(_LEAVE_PASTES_UNMARKED)
+    own_handler = signal.signal(signal.SIGCONT, signal.SIG_DFL)  # after Ctrl-Z, the program sets its own mode
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCONT, own_handler)
+        with suppress(termios.error, OSError):  # the terminal may have gone
+            termios.tcsetattr(0, termios.TCSANOW, held)
+            _to_terminal(_MARK_PASTES)
+
+
+def _to_terminal(escape: bytes) -> None:
+    os.write(1 if os.isatty(1) else 2, escape)
+
+
+@contextmanager
 def kept_through_suspension() -> Iterator[None]:
     """After Ctrl-Z, the shell hands the terminal back in its own mode."""
     if sys.platform == "win32" or is_dumb():
@@ -48,7 +78,7 @@ def kept_through_suspension() -> Iterator[None]:
     def resume(number: int, frame: object) -> None:
         with suppress(termios.error, OSError):  # a closing terminal sends this signal too
             termios.tcsetattr(0, termios.TCSANOW, mode)
-            os.write(1 if os.isatty(1) else 2, _MARK_PASTES)
+            _to_terminal(_MARK_PASTES)
         resumed.set()
 
     mode = termios.tcgetattr(0)

@@ -62,3 +62,10 @@ class Loading:
             with activity(lambda: loading_status.text or "loading the model"):
                 self._engine.exception()
         return self._engine.result()
+
+    def replace(self, model: str, engine: "Engine") -> None:
+        """Lets go of the earlier engine, which must have loaded."""
+        loaded: Future[Engine] = Future()
+        loaded.set_result(engine)
+        self.model = model_name(model)
+        self._engine = loaded

@@ -1,11 +1,11 @@
-"""What /stats, /cache and /compare show."""
+"""What /history, /model, /stats, /cache and /compare show."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvchat import UsageError
+from kvchat import Transcript, UsageError
 from kvchat.cli.compare import run_with_progress, working_strategies
-from kvchat.cli.output import notice, width
+from kvchat.cli.output import aside, notice, width
 from kvchat.system.machine import format_bytes
 
 from .display import decode_rate
@@ -13,6 +13,30 @@ from .session import Session
 
 if TYPE_CHECKING:
     from kvchat.plugin import Strategy
+
+
+def history(transcript: Transcript, turns: int | None) -> None:
+    first = max(transcript.turns - turns, 0) if turns else 0
+    if transcript.system is not None and turns is None:
+        aside("System prompt")
+        notice(f"{transcript.system}\n")
+    if not transcript.turns:
+        notice("There is no turn yet.")
+    hidden_turns = transcript.hidden // 2
+    for turn in range(first, transcript.turns):
+        question, reply = (message["content"] for message in transcript.messages[2 * turn : 2 * turn + 2])
+        aside(f"Turn {turn + 1}{', which the model no longer sees' if turn < hidden_turns else ''}")
+        notice("> " + question.replace("\n", "\n  "))
+        notice(reply if turn == transcript.turns - 1 else f"{reply}\n")
+
+
+def models(current: str) -> None:
+    from kvchat.api.catalogue import describe_all
+
+    others = [model for model in describe_all() if model.runs and model.id != current]
+    notice(f"Using {current}." + (" Also downloaded:" if others else ""))
+    for model in others:
+        notice(f"{format_bytes(model.size_bytes):>9}  {model.id}")
 
 
 def _usage(strategy: "Strategy") -> str:

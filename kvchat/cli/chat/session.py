@@ -1,19 +1,23 @@
 """A running chat: a conversation, with its display and its files."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kvchat import Options, Transcript, UsageError
+from kvchat import KvchatError, Options, Transcript, UsageError
+from kvchat.api.settings import model_name
 from kvchat.cli import saved_caches, saved_chats
+from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, explained, notice
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
 
+from . import external_editor
 from .display import Display
 from .loading import Loading
 from .record import Record
-from .remembered import as_flags
+from .remembered import as_flags, settings_of
 
 if TYPE_CHECKING:
     from kvchat import Completion, Conversation, Engine, Stream
@@ -23,19 +27,24 @@ class Session:
     """Only what uses `engine` waits for the model."""
 
     def __init__(
-        self, loading: Loading, record: Record, options: Options, model_settings: dict[str, Any], display: Display
+        self, flags: ModelFlags, strategy: str, draft: str, record: Record, options: Options, display: Display
     ) -> None:
         saved_caches.budget()  # refuses a bad one now, not at exit
-        self.loading = loading
+        self._model_flags = flags
+        self._draft = draft
+        self.loading = Loading(flags.model, self._loader(flags.model, strategy))
         self.record = record
         self.display = display
-        self.model_settings = model_settings
+        self.model_settings = settings_of(flags, strategy)
         self.has_lost_turns = False  # of a conversation that the user named
         self._flags = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
         self._overrides = dict(self._flags)  # they hold for this run, or until /set changes one
         self._conversation: Conversation | None = None
         self._adopt_transcript()
-        loading.prepare = self._open_conversation
+        self.loading.prepare = self._open_conversation
+
+    def _loader(self, model: str, strategy: str) -> Callable[[], "Engine"]:
+        return replace(self._model_flags, model=model).loader(strategy, sequences=1, draft=self._draft)
 
     def _open_conversation(self, engine: "Engine") -> "Conversation":
         """First on the loading thread, while a command may be opening another transcript."""
@@ -55,6 +64,7 @@ class Session:
         self._cache_is_new = False
         self.last: Completion | None = None
         self.attachments: dict[str, str] = {}  # label -> how it is quoted in the next message
+        self._unsent_edits: dict[str, str] = {}  # the message -> an edit of it that got no reply
 
     @property
     def transcript(self) -> Transcript:
@@ -110,6 +120,21 @@ class Session:
             aside("The earlier reply stands.")
             raise
 
+    def edit(self) -> bool:
+        """Returns whether there was a changed message to answer."""
+        question: str = self.transcript.require_turn("edit")[-2]["content"]
+        edited = external_editor.edit(self._unsent_edits.get(question, question))
+        self._unsent_edits = {}
+        if not edited.strip() or edited.strip() == question.strip():
+            return False
+        try:
+            self._show(self.conversation.stream_edit(edited, self.options))
+        finally:
+            if self.transcript.messages[-2]["content"] != edited:
+                self._unsent_edits = {question: edited}
+                aside("The earlier turn stands. /edit brings your changes back.")
+        return True
+
     def continue_reply(self) -> None:
         reply = self.transcript.require_turn("continue")[-1]
         text_so_far = reply["content"].rstrip("\ufffd")
@@ -159,6 +184,27 @@ class Session:
         self.record.changed()
         gc.collect()  # the old cache may be in a cycle, and is large
         return held, self.cached_tokens
+
+    def switch_model(self, model: str) -> None:
+        """The old model stays until the new one has loaded, so both must fit in memory."""
+        if self._model_flags.parallel:
+            raise UsageError("A split model cannot be changed. Exit, and resume with another --model.")
+        self.loading.wait()
+        aside(f"Loading {model_name(model)}.")
+        try:
+            engine = self._loader(model, self.model_settings["strategy"])()
+            conversation = engine.converse(transcript=self.transcript)
+        except KvchatError as error:
+            raise UsageError(f"{error}\nStill using {self.loading.model}.") from error
+        with uninterrupted():
+            self.loading.replace(model, engine)
+            self._conversation = conversation
+            self.last = None
+            self.record.saved_cache = None
+            self.transcript.model = self.loading.model
+            self.transcript.reply_ids = []  # they are the old tokenizer's
+            self.record.changed()
+        gc.collect()  # the old model may be in a cycle
 
     def clear(self) -> str | None:
         """Returns the name of the old conversation, if all of it is saved."""

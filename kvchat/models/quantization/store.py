@@ -8,13 +8,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvchat.core.formats import QUANTIZATION_VERSION, Format, Packed
-from kvchat.models.identity import identify
+from kvchat.models.identity import identify, last_name
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import CACHE_ENTRIES, cache_folder, remove_drafts, size_of
+from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove_drafts, size_of
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import Checkpoint
 
 log = logging.getLogger(__name__)
+
+
+def stored_folders(checkpoint: Checkpoint) -> list[Path]:
+    name = last_name(checkpoint.tensors)[:16]
+    return [folder for folder in cache_entries("weights") if name and f"-{name}-v" in folder.name]
 
 
 class WeightStore:

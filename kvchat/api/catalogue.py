@@ -1,0 +1,102 @@
+"""What kvchat knows of each downloaded model, without loading it."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvchat.core.errors import KvchatError, ModelError, UsageError, without_backticks
+from kvchat.models.quantization.store import stored_folders
+from kvchat_weights import CheckpointError, downloads, hub, open_checkpoint
+from kvchat_weights.checkpoint import read_config
+from kvchat_weights.files import read_json, require_files
+
+
+@dataclass(frozen=True)
+class Downloaded:
+    id: str
+    family: str | None  # its config's model_type
+    size_bytes: int
+    runs: bool
+    problem: str | None  # why it does not run
+    path: str
+
+
+def describe(repo: str) -> Downloaded:
+    problem = _problem(repo)
+    size = downloads.size_on_disk(repo)
+    return Downloaded(repo, _family(repo), size, problem is None, problem, str(hub.folder_of(repo)))
+
+
+def describe_all() -> list[Downloaded]:
+    return list(map(describe, downloads.downloaded()))
+
+
+def _family(repo: str) -> str | None:
+    with suppress(CheckpointError, OSError):
+        snapshot = hub.main_snapshot(repo)
+        family = snapshot and read_json(snapshot / "config.json").get("model_type")
+        return " ".join(family.split())[:40] if isinstance(family, str) else None
+    return None
+
+
+def _problem(repo: str) -> str | None:
+    """Never asks the hub."""
+    try:
+        snapshot = hub.main_snapshot(repo)
+        if snapshot and hub.cached(repo):
+            open_checkpoint(str(snapshot))
+            return None
+        if snapshot:
+            _explain_incomplete(snapshot)
+    except CheckpointError as error:
+        return without_backticks(error).replace(str(hub.main_snapshot(repo)), repo)
+    except OSError as error:
+        return f"Cannot read it: {error.strerror}. Check its permissions."
+    return "It is only partly downloaded. --pull fetches the rest."
+
+
+def _explain_incomplete(snapshot: Path) -> None:
+    """Raises if more files would not help."""
+    if (snapshot / "config.json").exists():
+        read_config(snapshot, str(snapshot))
+    names = [path.name for path in snapshot.iterdir()]
+    if any(name.endswith((".gguf", ".bin", ".pth", ".pt")) or name == "adapter_config.json" for name in names):
+        require_files(str(snapshot), names)
+
+
+def pull(name: str) -> Downloaded:
+    """Fetches what kvchat needs of it. A model that kvchat cannot run is refused before its weights."""
+    try:
+        repo = downloads.full_id(name)
+        if not hub.cached(repo):
+            hub.download(repo, approve=lambda folder: read_config(folder, repo))
+    except CheckpointError as error:
+        raise ModelError(str(error).replace("`model`", "--pull")) from error
+    return describe(repo)
+
+
+def require_downloaded(repo: str) -> None:
+    """A part of a name is too little to delete by."""
+    if repo in downloads.downloaded():
+        return
+    similar = downloads.matching(repo)
+    remedy = f"Give its whole id: {downloads.listed(similar)}." if similar else "`kvchat models` lists them."
+    raise UsageError(f"No downloaded model has the id {repo!r:.100}. {remedy}")
+
+
+def quantized_folders(repo: str) -> list[Path]:
+    with suppress(CheckpointError, OSError):
+        if hub.cached(repo):
+            return stored_folders(open_checkpoint(str(hub.main_snapshot(repo))))
+    return []
+
+
+def delete(repo: str) -> None:
+    """With its quantised weights."""
+    try:
+        for folder in quantized_folders(repo):
+            shutil.rmtree(folder)
+        downloads.delete(repo)
+    except OSError as error:
+        raise KvchatError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error

@@ -1,0 +1,46 @@
+"""The user's own editor, for /edit."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kvchat import UsageError
+from kvchat.cli.inputs import read_text
+from kvchat.system.interrupts import interrupts
+
+from .keyboard import terminal_lent
+
+_DEFAULT = "notepad" if sys.platform == "win32" else "vi"
+
+
+def edit(text: str) -> str:
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or _DEFAULT
+    try:
+        with tempfile.TemporaryDirectory(prefix="kvchat-") as folder:
+            path = Path(folder, "message.md")
+            path.write_bytes(f"{text}\n".encode(errors="backslashreplace"))
+            status = _run([*shlex.split(editor), str(path)])
+            if status:
+                raise UsageError(f"{editor} ended with status {status}, so the message stays as it was.")
+            return read_text(path)
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot run the editor {editor}: {reason}. Set $VISUAL or $EDITOR to another.") from error
+
+
+def _run(command: list[str]) -> int:
+    stdin = None if sys.stdin.isatty() else subprocess.DEVNULL  # piped lines are the chat's
+    with terminal_lent(), subprocess.Popen(command, stdin=stdin, stdout=sys.stderr) as process:
+
+        def end_with_the_chat() -> None:
+            """Ctrl-C is the editor's own affair."""
+            if interrupts.ending:
+                process.terminate()
+
+        with interrupts.diverted_to(end_with_the_chat):
+            return process.wait()

@@ -1,0 +1,91 @@
+"""`kvchat models`"""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from kvchat import UsageError
+from kvchat.system.machine import format_bytes
+from kvchat.system.storage import size_of
+
+from .flags import JsonFlag, model_names, option
+from .output import notice, write_json, write_line
+
+if TYPE_CHECKING:
+    from kvchat.api.catalogue import Downloaded
+
+
+def models(
+    pull: Annotated[list[str] | None, option("--pull", "ID", "Download it. Repeatable.")] = None,
+    delete: Annotated[
+        list[str] | None,
+        option("--delete", "ID", "Delete it, and its quantised weights. Repeatable.", autocompletion=model_names),
+    ] = None,
+    yes: Annotated[bool, option("-y --yes", None, "Do not ask before deleting, even on a terminal.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """List, download or delete models.
+
+    They are kept in the Hugging Face cache, which other programs share. -m takes any part of a name that fits only one.
+
+    \b
+      kvchat models
+      kvchat models --pull HuggingFaceTB/SmolLM2-1.7B-Instruct
+      kvchat chat -m 1.7b
+    """
+    from kvchat.api import catalogue
+    from kvchat_weights.hub import cache_root
+
+    if pull and delete:
+        raise UsageError("--pull and --delete do not go together. Run them one after the other.")
+    if yes and not delete:
+        raise UsageError("--yes only answers the question of --delete. Drop it.")
+    if delete:
+        _delete(list(dict.fromkeys(delete)), asks=sys.stdin.isatty() and not yes, as_json=as_json)
+    elif pull:
+        for name in pull:
+            _show([catalogue.pull(name)], as_json)
+    else:
+        found = catalogue.describe_all()
+        _show(found, as_json)
+        notice(f"{len(found)} in {cache_root()}: {format_bytes(sum(model.size_bytes for model in found))}")
+
+
+def _show(found: list["Downloaded"], as_json: bool) -> None:
+    id_width = max((len(model.id) for model in found), default=0)
+    family_width = max((len(model.family or "?") for model in found), default=0)
+    for model in found:
+        if as_json:
+            write_json(asdict(model))
+            continue
+        verdict = "runs" if model.runs else f"does not run: {model.problem}"
+        size = format_bytes(model.size_bytes)
+        write_line(f"{model.id:<{id_width}}  {model.family or '?':<{family_width}}  {size:>8}  {verdict}")
+
+
+def _delete(repos: list[str], asks: bool, as_json: bool) -> None:
+    from kvchat.api import catalogue
+
+    for repo in repos:  # all or none
+        catalogue.require_downloaded(repo)
+    doomed = list(map(catalogue.describe, repos))
+    for model in doomed:
+        is_link = Path(model.path).is_symlink()
+        where = f"only its link at {model.path}" if is_link else f"in {model.path}"
+        notice(f"This deletes {model.id}: {format_bytes(model.size_bytes)}, {where}")
+        for folder in catalogue.quantized_folders(model.id):
+            notice(f"and its quantised weights: {format_bytes(size_of(folder))}, in {folder}")
+    if asks and not _is_confirmed():
+        notice("Nothing was deleted.")
+        return
+    for model in doomed:
+        catalogue.delete(model.id)
+        notice(f"Deleted {model.id}.")
+        if as_json:
+            write_json(asdict(model))
+
+
+def _is_confirmed() -> bool:
+    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")

@@ -1,0 +1,133 @@
+"""The CPU path never imports torch, and those who want tensors still get them."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+import kvchat
+from kvchat.backends import choose
+from kvchat.plugin import Span
+from kvchat_strategies.block_mask_sliced import BlockMaskSliced
+from kvchat_strategies.paged import Paged
+from kvchat_weights.arrays import BF16, as_numpy, as_tensor, convert
+from tests.support import STRATEGIES, oracle_logprobs, random_ids
+
+WATCHED = """
+import sys
+from kvchat.cli import run
+status = run(sys.argv[1:])
+sys.exit(status or " ".join({"torch", "httpx", "httpx2", "requests"} & sys.modules.keys()) or 0)
+"""
+
+
+def run_watched(*arguments, stdin=""):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", WATCHED, *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "kv_dtype"), list(zip(STRATEGIES, ["bf16", "q8", "f16"])))
+def test_chat_and_complete_import_neither_torch_nor_an_http_client(cli, hub_cache, tmp_path, strategy, kv_dtype):
+    hub_cache("acme/tiny")
+    flags = ["-m", "acme/tiny", "-s", strategy, "--kv-dtype", kv_dtype, "-n", 4, "--seed", 1, "--json"]
+    (quantized,) = cli("complete", "hi", *flags, "-q", "q4").objects  # a first quantisation may use torch
+    assert run_watched("complete", "hi", *flags, "-q", "q4")[0]["token_ids"] == quantized["token_ids"]
+
+    batch = ["--batch", "-", "--samples", 2, "--repetition-penalty", 1.2, "--draft", "tiny"]
+    assert len(run_watched("complete", "the weather is fine " * 9, *flags, *batch, stdin="a\nb")) == 4
+    others = "\n".join(f"/strategy {each}" for each in (*STRATEGIES, strategy))
+    typed = f"hi\n/retry\n/stats\n/cache\n{others}\nho\n/undo\n/model\n/history"
+    run_watched("chat", *flags, "--draft", "lookup", stdin=typed)
+    assert run_watched("chat", "--resume", *flags, stdin="again")[0]["cached_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("driver", "visible", "expected"), [(True, None, True), (True, "0", True), (True, "", False), (False, None, False)]
+)
+def test_torch_is_asked_wherever_a_gpu_could_be(monkeypatch, driver, visible, expected):
+    def load(name):
+        if not driver:
+            raise OSError(name)
+
+    asked = []
+    monkeypatch.delitem(sys.modules, "torch")
+    monkeypatch.setattr(choose.ctypes, "CDLL", load)
+    monkeypatch.setattr(choose, "_GPU_FILES", ())
+    monkeypatch.setattr(choose, "_choose_with_torch", lambda *arguments: asked.append(arguments))
+    monkeypatch.setattr(os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    choose.choose_backend("auto", None, 1)
+    assert bool(asked) == expected
+
+
+def test_a_plugin_s_own_prefill_and_step_are_called_and_obeyed(tiny):
+    @dataclass(eq=False)
+    class Forcing(Paged):
+        def prefill(self, sequences, tokens):
+            return super().prefill(sequences, tokens).index_fill(-1, torch.tensor(7), 99)
+
+        def step(self, sequences, tokens):
+            return super().step(sequences, tokens).index_fill(-1, torch.tensor(8), 99)
+
+    for draft in ("none", "lookup"):
+        engine = kvchat.load(tiny, strategy=Forcing(), backend="native", draft=draft)
+        results = engine.complete_many(["hi"], kvchat.Options(max_tokens=4, repetition_penalty=1.1), samples=2)
+        assert [each.token_ids for each in results] == [[7, 8, 8, 8]] * 2
+
+
+def test_a_mask_mod_that_needs_torch_gets_tensors(tiny):
+    hidden = torch.tensor([3, 5])
+
+    def mask_mod(batch, head, query, key):
+        return torch.logical_or(~torch.isin(key, hidden), query.eq(key))
+
+    ids = random_ids(20)
+    strategy = kvchat.load(tiny, strategy=BlockMaskSliced(8, mask_mod=mask_mod), kv_dtype="f32").strategy
+    position = torch.arange(20)
+    visible = (position <= position[:, None]) & mask_mod(0, 0, position[:, None], position)
+    actual = strategy.step([strategy.open()], [ids])[0].log_softmax(-1)
+    torch.testing.assert_close(actual, oracle_logprobs(tiny, ids, visible[None]), atol=0.002, rtol=0)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_outside_callers_get_tensors(tiny, name):
+    strategy = kvchat.load(tiny, strategy=name, backend="native", kv_dtype="bf16", context=256).strategy
+    sequence = strategy.open()
+    assert torch.is_tensor(strategy.prefill([sequence], torch.tensor([random_ids(130)])))
+    content = strategy.cache.read(0, 4)
+    strategy.cache.write(200, content)
+    assert content.dtype == torch.bfloat16 and content.any() and strategy.cache.read(200, 204).equal(content)
+
+    view = strategy.select([Span(sequence, 129, sequence.tokens[-1:])], None)
+    if name == "paged":
+        assert view.table.dtype == replace(view, window=3).lengths.dtype == torch.int32
+    elif name == "static-masked":
+        assert view.mask.equal(torch.arange(256)[None] < 130)
+    else:
+        (row,) = view.rows
+        q, k, v = torch.randn(3, 1, 1, 256, 16)
+        expected = torch.nn.functional.scaled_dot_product_attention(q[:, :, :1], k[:, :, :130], v[:, :, :130])
+        assert isinstance(row.mask, BlockMask) and row.visible(torch.tensor([129, 130])).tolist() == [[[True, False]]]
+        torch.testing.assert_close(flex_attention(q[:, :, :1], k, v, block_mask=row.mask), expected)
+
+
+@given(
+    st.lists(st.integers(0, 2**32 - 1) | st.integers(0, 2**16 - 1).map(lambda high: high << 16 | 0x8000), min_size=1)
+)
+def test_bfloat16_is_rounded_and_widened_as_torch_does_it(bits):
+    floats = np.array(bits, dtype=np.uint32).view(np.float32)
+    expected = as_tensor(floats).bfloat16()
+    exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
+    torch.testing.assert_close(as_tensor(convert(floats, BF16)), expected, **exactly)
+    torch.testing.assert_close(as_tensor(convert(as_numpy(expected), np.float32)), expected.float(), **exactly)
