@@ -4,6 +4,8 @@ QEMU ?= qemu-aarch64
 CSRC := kvchat/backends/native/csrc
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# pip compiles no bytecode for an editable install.
+COMPILE := $(BIN)/python -m compileall -q kvchat strategies weights
 IK := build/ik_llama.cpp
 IK_VERSION := 0.1.5
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard $(CSRC)/*)
@@ -50,15 +52,18 @@ $(BIN)/python:
 .venv/.kvchat: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Installing kvchat into .venv and compiling its kernels; this takes a few minutes."
 	$(INSTALL) --editable .
+	$(COMPILE)
 	@touch $@
 
 .venv/.test: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable ".[test]"
+	$(COMPILE)
 	@touch $@ .venv/.kvchat
 
 .venv/.bench: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Compiling llama.cpp for this processor; this takes about six minutes."
 	$(INSTALL) --editable ".[bench]"
+	$(COMPILE)
 	@touch $@ .venv/.kvchat
 
 # Its wheel is built for any AVX2 processor, and pip cannot build its sdist whole. The library alone does build.

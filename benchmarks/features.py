@@ -6,14 +6,17 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
 import kvchat
 from kvchat.diagnostics.compare import Contender
 from kvchat.diagnostics.workloads import synthetic
+from kvchat.system.machine import usable_cores
 
-from .running import KVCHAT, PASSAGE, header, paired, ratio, row, run, smol
+from .peers import gguf_file
+from .running import KVCHAT, PASSAGE, header, ratio, row, run, smol
 from .scheduling import batch_lookup, stall, streams
 
 
@@ -83,25 +86,44 @@ def sampling_share(quantize: str) -> None:
     )
 
 
-def until_output(*command: str) -> float:
-    started = time.perf_counter()
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as process:
-        assert process.stdout
-        process.stdout.read(1)
-        return time.perf_counter() - started
+def seconds(*command: object) -> float:
+    return run(list(command)).seconds
+
+
+def llama_cpp_starts() -> dict[str, tuple[object, ...]]:
+    """Its files have no tokenizer, so it is spared the loading of one."""
+    if not find_spec("llama_cpp"):
+        return {}
+    program = (
+        "import sys, llama_cpp\n"
+        "model = llama_cpp.Llama(sys.argv[1], n_ctx=8192, n_threads=int(sys.argv[2]), verbose=False)\n"
+        "print(next(model.generate([19556])))"
+    )
+    commands: dict[str, tuple[object, ...]] = {}
+    for format in ("f16", "Q4_0"):
+        path = gguf_file(smol("360M"), format)
+        commands[f"One token from llama-cpp-python, {format}"] = (sys.executable, "-c", program, path, usable_cores())
+    return commands
 
 
 def start_up() -> None:
-    row("`kvchat --help`", f"{statistics.median(until_output(*KVCHAT, '--help') for _ in range(5)):.2f} s")
-    for quantize in ("none", "q8", "q4"):
-        command = (*KVCHAT, "complete", "Hello", "-n", "1", "-q", quantize)
-        until_output(*command)  # fills the caches
-        ours, torch, _ = paired(
-            partial(until_output, *command), lambda: until_output(sys.executable, "-c", "import torch"), 5
-        )
-        row(f"Process start to first token, `-q {quantize}`", f"{ours:.2f} s: `import torch` + {ours - torch:.2f} s")
+    """From process start to exit. Each round runs every command once."""
+    one_token = (*KVCHAT, "complete", "Hello", "-n", 1)
+    commands: dict[str, tuple[object, ...]] = {
+        '`python -c "import torch"`': (sys.executable, "-c", "import torch"),
+        "`kvchat --help`": (*KVCHAT, "--help"),
+    }
+    for quantize in ("none", "q4"):
+        commands[f"One token, `--raw -q {quantize}`"] = (*one_token, "--raw", "-q", quantize)
+        commands[f"One token with the chat template, `-q {quantize}`"] = (*one_token, "-q", quantize)
+    commands |= llama_cpp_starts()
+    for command in commands.values():
+        seconds(*command)  # fills the caches
+    rounds = [[seconds(*command) for command in commands.values()] for _ in range(15)]
+    for index, what in enumerate(commands):
+        taken = statistics.median(each[index] for each in rounds)
+        share = statistics.median(each[index] / each[0] for each in rounds)
+        row(what, f"{taken:.2f} s, {share:.2f} of `import torch`" if index else f"{taken:.2f} s")
 
 
 def memory() -> None:

@@ -1,12 +1,13 @@
 """What kvchat knows of each downloaded model, without loading it."""
 
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvchat.core.errors import KvchatError, ModelError, UsageError, without_backticks
+from kvchat.models.panel_store import stored_panels
 from kvchat.models.quantization.store import stored_folders
+from kvchat.system.storage import remove
 from kvchat_weights import CheckpointError, downloads, hub, open_checkpoint
 from kvchat_weights.checkpoint import read_config
 from kvchat_weights.files import read_json, require_files
@@ -85,18 +86,20 @@ def require_downloaded(repo: str) -> None:
     raise UsageError(f"No downloaded model has the id {repo!r:.100}. {remedy}")
 
 
-def quantized_folders(repo: str) -> list[Path]:
+def derived_files(repo: str) -> list[Path]:
+    """Its quantised and its packed weights."""
     with suppress(CheckpointError, OSError):
         if hub.cached(repo):
-            return stored_folders(open_checkpoint(str(hub.main_snapshot(repo))))
+            checkpoint = open_checkpoint(str(hub.main_snapshot(repo)))
+            return stored_folders(checkpoint) + stored_panels(checkpoint)
     return []
 
 
 def delete(repo: str) -> None:
-    """With its quantised weights."""
+    """With what kvchat has derived from it."""
     try:
-        for folder in quantized_folders(repo):
-            shutil.rmtree(folder)
+        for path in derived_files(repo):
+            remove(path)
         downloads.delete(repo)
     except OSError as error:
         raise KvchatError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error

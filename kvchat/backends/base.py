@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.core.formats import Weight
+from kvchat.core.formats import Panels, Weight
 from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
@@ -166,6 +166,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     runs_ahead = False  # whether passes run beside the host, so that one is worth starting before its token is read
     ranks_on_host = 1  # which share its memory
     sample_kernel: SampleKernel | None = None  # on the host; without one, draw_tokens() samples
+    lay_out: Callable[[Weight], Panels] | None = None  # if pack_matrix() takes Panels, this makes them
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
     trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # guard() replaces it
 

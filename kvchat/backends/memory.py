@@ -3,15 +3,13 @@
 import mmap
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvchat.core.errors import ModelError
-from kvchat.system.machine import format_bytes
-
-HUGE_PAGE = 2 << 20
+from kvchat.system.machine import HUGE_PAGE, advise_pages, format_bytes
 
 
 def lazy_zeros(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
@@ -23,9 +21,7 @@ def lazy_zeros(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
             block = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise ModelError(f"Cannot reserve {format_bytes(size)} of memory. Lower `context` or `max_batch`.") from error
-    if sys.platform == "linux":
-        with suppress(OSError):  # only advice, and some kernels are built without huge pages
-            block.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    advise_pages(block, huge_pages)
     memory = np.frombuffer(block, dtype=np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE
     return memory[start : start + size]
@@ -42,6 +38,11 @@ class Arena:
             self._rest = lazy_zeros(max(size, 256 << 20), huge_pages=True)
         taken = self._rest[:size]
         self._rest = self._rest[size + -size % 64 :]
+        return taken
+
+    def copy(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        taken = self.take(data.size).reshape(data.shape)
+        taken[:] = data
         return taken
 
 

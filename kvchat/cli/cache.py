@@ -1,12 +1,11 @@
 """`kvchat cache`"""
 
-import shutil
 from pathlib import Path
 from typing import Annotated
 
 from kvchat import KvchatError
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, size_of
+from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove, remove_drafts, size_of
 
 from . import saved_chats
 from .flags import option
@@ -32,11 +31,9 @@ def cache(clear: Annotated[bool, option("--clear", None, "Delete it.")] = False)
 
 def _delete(paths: list[Path]) -> None:
     saved_chats.remove_leftovers()
+    remove_drafts(cache_folder("packed"))
     try:
         for path in paths:
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+            remove(path)
     except OSError as error:
         raise KvchatError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error

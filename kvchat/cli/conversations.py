@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 from kvchat import Transcript, UsageError
+from kvchat.system.storage import modified
 
 from . import saved_chats
 from .flags import conversation_names, option
@@ -91,7 +92,7 @@ def listing() -> list[str]:
     names = saved_chats.names()
     longest = max(map(len, names), default=0)
     for name in names:
-        when = datetime.fromtimestamp(saved_chats.modified(saved_chats.folder() / f"{name}.json"))
+        when = datetime.fromtimestamp(modified(saved_chats.folder() / f"{name}.json"))
         start = f"{name:<{longest}}  {when:%Y-%m-%d %H:%M}  "
         try:
             saved = saved_chats.read(name)

@@ -20,7 +20,7 @@ def models(
     pull: Annotated[list[str] | None, option("--pull", "ID", "Download it. Repeatable.")] = None,
     delete: Annotated[
         list[str] | None,
-        option("--delete", "ID", "Delete it, and its quantised weights. Repeatable.", autocompletion=model_names),
+        option("--delete", "ID", "Delete it, and what was made from it. Repeatable.", autocompletion=model_names),
     ] = None,
     yes: Annotated[bool, option("-y --yes", None, "Do not ask before deleting, even on a terminal.")] = False,
     as_json: JsonFlag = False,
@@ -74,8 +74,8 @@ def _delete(repos: list[str], asks: bool, as_json: bool) -> None:
         is_link = Path(model.path).is_symlink()
         where = f"only its link at {model.path}" if is_link else f"in {model.path}"
         notice(f"This deletes {model.id}: {format_bytes(model.size_bytes)}, {where}")
-        for folder in catalogue.quantized_folders(model.id):
-            notice(f"and its quantised weights: {format_bytes(size_of(folder))}, in {folder}")
+        for path in catalogue.derived_files(model.id):
+            notice(f"and weights that kvchat made from it: {format_bytes(size_of(path))}, in {path}")
     if asks and not _is_confirmed():
         notice("Nothing was deleted.")
         return

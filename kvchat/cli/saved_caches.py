@@ -1,17 +1,17 @@
 """KV caches on disk: those beside conversations, which share a budget, and --prompt-cache files."""
 
-import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
 from kvchat import KvchatError, ModelError, UsageError
+from kvchat.core import budgets
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import remove_drafts_of, size_of
+from kvchat.system.storage import delete_oldest, modified, remove_drafts_of, size_of
 
 from . import saved_chats
 from .output import notice
@@ -25,17 +25,13 @@ DEFAULT_BUDGET_MB = 4000
 
 def budget() -> float:
     """In bytes."""
-    text = os.environ.get(BUDGET_VARIABLE) or str(DEFAULT_BUDGET_MB)
-    with suppress(ValueError):
-        if 0 <= (megabytes := float(text)) < math.inf:
-            return megabytes * 1e6
-    raise UsageError(f"{BUDGET_VARIABLE} must be a number of megabytes, 0 or more; got {text!r}.")
+    return budgets.budget(BUDGET_VARIABLE, DEFAULT_BUDGET_MB)
 
 
 def beside_conversations() -> list[Path]:
     """The oldest first."""
     paths = saved_chats.folder().glob("*.safetensors")
-    return sorted(filter(saved_chats.is_own_cache, paths), key=saved_chats.modified)
+    return sorted(filter(saved_chats.is_own_cache, paths), key=modified)
 
 
 def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation", tokens: int) -> None:
@@ -48,24 +44,14 @@ def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation
         if needed > allowed:
             size = format_bytes(needed)
             notice(f"Not saving the KV cache: {size} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")
-            _delete_oldest(beside_conversations(), down_to=allowed)
+            delete_oldest(beside_conversations(), down_to=allowed)
             return
-        _delete_oldest([each for each in beside_conversations() if each != path], down_to=allowed - needed)
+        delete_oldest([each for each in beside_conversations() if each != path], down_to=allowed - needed)
         if saved_chats.is_own_cache(path) and not engine.can_save_cache(path):  # its header is damaged
             path.unlink()
         conversation.save_cache(path)
     except (OSError, KvchatError) as error:
         notice(f"Cannot save the KV cache ({_reason(error)}). Resuming will compute it.")
-
-
-def _delete_oldest(paths: list[Path], down_to: float) -> None:
-    sizes = {path: size_of(path) for path in paths}
-    total = sum(sizes.values())
-    for path, size in sizes.items():
-        if total <= down_to:
-            return
-        path.unlink(missing_ok=True)
-        total -= size
 
 
 def _reason(error: Exception) -> str:

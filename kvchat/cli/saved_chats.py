@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvchat import KvchatError, Transcript, UsageError
 from kvchat.core.errors import suggestion
-from kvchat.system.storage import data_folder, remove_drafts
+from kvchat.system.storage import data_folder, modified, remove_drafts
 from kvchat.system.tensor_header import is_kv_cache, read_header
 
 _NAME = re.compile(r"\w([\w .-]*[\w-])?")
@@ -43,12 +43,6 @@ def remove_leftovers() -> None:
     for path in folder().glob(".tmp??????"):  # safetensors' own temporary files, which earlier versions left here
         if is_own_cache(path):
             path.unlink(missing_ok=True)
-
-
-def modified(path: Path) -> float:
-    with suppress(OSError):  # another process may have deleted it
-        return path.stat().st_mtime
-    return 0
 
 
 def names() -> list[str]:

@@ -20,7 +20,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kvchat_weights.arrays import Array, library_of
+from kvchat_weights.arrays import Array, Numpy, library_of
 
 QUANTIZATION_VERSION = 2  # raise it whenever a checkpoint would get other codes; what was derived is then made again
 RUN = 32
@@ -63,7 +63,21 @@ class Packed:
         return sum(plane.nbytes for plane in self.planes.values())
 
 
-Weight: TypeAlias = Array | Packed  # an array is exact, and [outputs, inputs]
+@dataclass(frozen=True)
+class Panels:
+    """A matrix that the native kernels read where it lies."""
+
+    format: Format | None  # None: exact
+    outputs: int
+    inputs: int
+    planes: dict[str, Numpy]  # exact `values`, [panels, inputs * PANEL]; or those of Packed, and its `balance`
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes.values())
+
+
+Weight: TypeAlias = Array | Packed | Panels  # an array is exact, and [outputs, inputs]
 
 
 def quantize_heads(heads: Array) -> tuple[Array, Array]:

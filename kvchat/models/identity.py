@@ -7,12 +7,14 @@ stamp has the files read once, to see whether their content is the same.
 import hashlib
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from kvchat.system.storage import cache_folder, write_atomically
+from kvchat_weights import Checkpoint
 from kvchat_weights.tensors import Tensors
 
 VERSION = 1
@@ -39,9 +41,17 @@ def last_name(tensors: Tensors) -> str:
     return _read(_record_of(tensors)).name
 
 
+def label_of(checkpoint: Checkpoint) -> str:
+    """For people who look at the names of files."""
+    return re.sub(r"[^\w.-]", "", checkpoint.short_name)
+
+
+def place_of(tensors: Tensors) -> str:
+    return hashlib.sha256(b"\0".join(map(os.fsencode, tensors.files))).hexdigest()[:32]
+
+
 def _record_of(tensors: Tensors) -> Path:
-    place = hashlib.sha256(b"\0".join(map(os.fsencode, tensors.files))).hexdigest()[:32]
-    return cache_folder("fingerprints") / f"{place}.json"
+    return cache_folder("fingerprints") / f"{place_of(tensors)}.json"
 
 
 def _look_up(tensors: Tensors) -> Identity:

@@ -10,6 +10,7 @@ from kvchat_weights import Checkpoint
 
 from .assemble import Slice, assemble
 from .llama import Llama
+from .panel_store import PanelStore
 from .quantization.model import QuantizedWeights
 from .shard import Shard, as_slice
 
@@ -21,19 +22,30 @@ def load_llama(
     shard: Shard | None = None,
     read: Counter[str] | None = None,
     calibration: list[int] | None = None,
+    maps_panels: bool = False,
 ) -> Llama[Matrix, Vector]:
-    """`read` counts the matrices' bytes. `calibration` is for a checkpoint without a tokenizer."""
+    """`read` counts the matrices' bytes. `calibration` is for a checkpoint without a tokenizer.
+
+    `maps_panels` is for a whole model. It starts sooner, but without huge pages it decodes a little slower.
+    """
     tensors = checkpoint.tensors
     is_first_rank = shard is None or shard.rank == 0
     quantized = None
     if quantize != "none":
         threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
         quantized = QuantizedWeights(checkpoint, quantize, threads, calibration)
+    lay_out = backend.lay_out
+    panels = PanelStore(checkpoint, quantize) if maps_panels and lay_out else None
 
-    def weight(part: Slice) -> Weight:
+    def read_weight(part: Slice) -> Weight:
         if quantized:
             return _own_part(quantized.take(part.weight), part)
         return tensors.mapped(part.weight, as_slice(part.rows), as_slice(part.columns))
+
+    def weight(part: Slice) -> Weight:
+        if panels and lay_out:
+            return panels.take(part, make=lambda: lay_out(read_weight(part)))
+        return read_weight(part)
 
     def has_bias(part: Slice) -> bool:
         return part.bias in tensors and (is_first_rank or not part.is_summed)  # it must count once in a sum
@@ -45,7 +57,10 @@ def load_llama(
             read["layers" if parts[0].is_in_a_layer else "embeddings"] += sum(each.nbytes for each in weights)
         return backend.pack_matrix(weights, np.concatenate(biases) if biases else None, gated)
 
-    return assemble(checkpoint, backend, matrix, shard, quantize)
+    model = assemble(checkpoint, backend, matrix, shard, quantize)
+    if panels:
+        panels.keep()
+    return model
 
 
 def _own_part(matrix: Packed, part: Slice) -> Packed:

@@ -2,11 +2,15 @@
 
 import ctypes
 import math
+import mmap
 import os
 import platform
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+HUGE_PAGE = 2 << 20
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -47,6 +51,12 @@ def available_memory() -> int:
             stat = dict(zip(words[::2], words[1::2]))
             available = min(available, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
     return max(available, 0)
+
+
+def advise_pages(block: mmap.mmap, huge: bool) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # only advice, and some kernels are built without huge pages
+            block.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
 
 
 def return_freed_memory() -> None:

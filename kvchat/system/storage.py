@@ -12,6 +12,7 @@ from pathlib import Path
 # The folders of the cache, and the names of what kvchat puts there. Nothing else in them is ever deleted.
 CACHE_ENTRIES = {
     "weights": re.compile(r".*-(?P<identity>[0-9a-f]{16})-v(?P<version>\d+)"),
+    "packed": re.compile(r".*-[0-9a-f]{32}\.safetensors"),
     "self-check": re.compile(r"[0-9a-f]{32}\.json"),
     "fingerprints": re.compile(r"[0-9a-f]{32}\.json"),
 }
@@ -107,9 +108,33 @@ def remove_drafts(folder: Path, prefix: str = ".*~") -> None:
                 shutil.rmtree(leftover)
 
 
+def remove(path: Path) -> None:
+    """A file or a folder."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def size_of(path: Path) -> int:
     total = 0
     for file in (path, *path.rglob("*")):
         with suppress(OSError):  # another process may be clearing it
             total += file.stat().st_size if file.is_file() else 0
     return total
+
+
+def modified(path: Path) -> float:
+    with suppress(OSError):  # another process may have deleted it
+        return path.stat().st_mtime
+    return 0
+
+
+def delete_oldest(paths: list[Path], down_to: float) -> None:
+    sizes = {path: size_of(path) for path in sorted(paths, key=modified)}
+    total = sum(sizes.values())
+    for path, size in sizes.items():
+        if total <= down_to:
+            return
+        path.unlink(missing_ok=True)
+        total -= size

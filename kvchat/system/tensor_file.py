@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ import numpy as np
 from safetensors import SafetensorError
 
 from kvchat_weights.arrays import BF16, Numpy
-from kvchat_weights.mapping import DTYPES, list_tensors
+from kvchat_weights.mapping import DTYPES, list_tensors, map_file
 
+from .machine import HUGE_PAGE, advise_pages
 from .storage import replacing
 
 CACHE_LINE = 64
@@ -35,25 +38,43 @@ def _checksum(tensors: dict[str, Numpy], labels: dict[str, str]) -> str:
 
 def write_tensors(path: Path, tensors: dict[str, Numpy], labels: dict[str, str]) -> None:
     """The library cannot write bfloat16 from numpy. The data starts on a cache line, as the format allows."""
-    widest_first = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so that all are aligned
+    # The format allows no gaps, so those that keep the alignment go first.
+    in_order = sorted(tensors.items(), key=lambda item: (-math.gcd(item[1].nbytes, CACHE_LINE), item[0]))
     fields: dict[str, Any] = {"__metadata__": labels | {"checksum": _checksum(tensors, labels)}}
     offset = 0
-    for name, tensor in widest_first:
+    for name, tensor in in_order:
         offsets = [offset, offset + tensor.nbytes]
         fields[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         offset += tensor.nbytes
     header = json.dumps(fields, sort_keys=True).encode()
     header += b" " * (-(8 + len(header)) % CACHE_LINE)
+    pieces = [memoryview(len(header).to_bytes(8, "little") + header)]
+    pieces += [_bytes_of(tensor).data for _, tensor in in_order]
     with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.writelines(_bytes_of(tensor).data for _, tensor in widest_first)
+        file.writelines(_in_huge_pages(pieces))
+
+
+def _in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
+    """Linux caches a file in pages as large as its writes, and kernels stream huge ones faster."""
+    page = bytearray()
+    for piece in pieces:
+        while piece:
+            room = HUGE_PAGE - len(page)
+            page += piece[:room]
+            piece = piece[room:]
+            if len(page) == HUGE_PAGE:
+                yield page
+                page = bytearray()
+    yield page
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Numpy], dict[str, str]] | None:
     """None if the file is missing or damaged."""
     try:
         stored, labels = list_tensors(path)
-        tensors = {name: each.map() for name, each in stored.items()}
+        block = map_file(path)
+        advise_pages(block, huge=True)
+        tensors = {name: each.within(block) for name, each in stored.items()}
     except (OSError, SafetensorError, ValueError, KeyError):
         return None
     return (tensors, labels) if labels.pop("checksum", None) == _checksum(tensors, labels) else None

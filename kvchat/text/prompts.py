@@ -9,17 +9,25 @@ from kvchat_weights import Checkpoint
 
 from .load_tokenizer import load_tokenizer
 from .messages import Message, check_messages
+from .sandbox import renderer
 from .template import ChatTemplate, find_template
 
 
 class Prompter:
     def __init__(
-        self, checkpoint: Checkpoint, context: int, template: str | None, variables: Mapping[str, Any] | None
+        self,
+        checkpoint: Checkpoint,
+        context: int,
+        template: str | None,
+        variables: Mapping[str, Any] | None,
+        expects_raw: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
         self.context = context
-        self.tokenizer = load_tokenizer(checkpoint.folder)
         source = template or find_template(checkpoint.folder)
+        if source and not expects_raw:
+            renderer.start()  # beside the tokenizer, which loads on one core
+        self.tokenizer = load_tokenizer(checkpoint.folder)
         self.template = ChatTemplate(source, self.tokenizer, variables) if source else None
         if variables:
             self.require_template()

@@ -58,7 +58,6 @@ class ChatTemplate:
         markers = {text for text in written if not re.fullmatch(r"</?\w+>", text)}
         self._reply_controls = any_of((special | markers) - REPLY_TAGS)
         self._told: set[str] = set()
-        renderer.start()
 
     def _mentions(self, name: object) -> bool:
         return bool(re.search(rf"\b{re.escape(str(name))}\b", self.source))

@@ -28,17 +28,26 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int  # in the file
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
     def map(self) -> Numpy:
-        """Its pages leave this process with the array. Writing to it changes no file."""
+        """Its pages leave this process with the array."""
+        start = self.offset - self.offset % mmap.ALLOCATIONGRANULARITY
+        return self.within(map_file(self.path, start, self.offset + self.nbytes), start)
+
+    def within(self, block: mmap.mmap, start: int = 0) -> Numpy:
+        """`block` is the file from `start` on."""
         dtype = DTYPES[self.dtype]
-        size = math.prod(self.shape) * dtype.itemsize
-        if not size:
-            return np.empty(self.shape, dtype)
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            block = mmap.mmap(file.fileno(), lead + size, offset=self.offset - lead, access=mmap.ACCESS_COPY)
-        array = np.frombuffer(block, dtype, offset=lead).reshape(self.shape)
+        array = np.frombuffer(block, dtype, math.prod(self.shape), self.offset - start).reshape(self.shape)
         return array.copy() if self.offset % dtype.itemsize else array  # early files were not aligned
+
+
+def map_file(path: Path, start: int = 0, stop: int = 0) -> mmap.mmap:
+    """By default, all of it. Writing to the result changes no file."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), stop - start, offset=start, access=mmap.ACCESS_COPY)
 
 
 def list_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:

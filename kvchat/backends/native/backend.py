@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from kvchat.backends.base import Backend, BackendOps, CacheShape, Forward
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
-from kvchat.core.formats import Weight
+from kvchat.core.formats import Panels, Weight
 from kvchat.core.plan import Plan
 from kvchat_weights.arrays import Array, as_numpy, as_tensor
 
 from . import _core
 from ._core import Activation, Vector
 from .cache import NativeCache
-from .packing import Parts, pack_parts
+from .packing import Parts, lay_out, pack_parts
 from .variants import VARIABLE, choose_variant
 
 if TYPE_CHECKING:
@@ -78,14 +78,14 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         self.variant = variant or choose_variant()
         self.sample_kernel = partial(_core.sample, self.variant)
         self._pool = _core.Pool(threads)
-        self._arena = Arena()
+        self.lay_out: Callable[[Weight], Panels] = partial(lay_out, Arena(), self._pool)
 
     def describe(self) -> str:
         forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
         return f"{self.variant} kernels, {self.threads} threads{forced}"
 
     def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Parts:
-        return pack_parts(parts, bias, self._arena, self._pool)
+        return pack_parts([self.lay_out(part) for part in parts], bias)
 
     def pack_vector(self, values: Array) -> Vector:
         return Vector(as_numpy(values))

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvchat.backends.memory import Arena
-from kvchat.core.formats import Packed, Weight
+from kvchat.core.formats import Packed, Panels, Weight
 from kvchat_weights.arrays import BF16, Array, Numpy, as_numpy, pad_to
 
 from . import _core
@@ -15,36 +15,43 @@ Parts = tuple[_core.Matrix, ...]  # matrices that read the same input, each in i
 _FORMATS = {np.dtype(np.float32): Format.f32, np.dtype(np.float16): Format.f16, BF16: Format.bf16}
 
 
-def pack_parts(weights: list[Weight], bias: Array | None, arena: Arena, pool: _core.Pool) -> Parts:
-    parts = []
-    start = 0
-    for weight in weights:
-        stop = start + (weight.outputs if isinstance(weight, Packed) else len(weight))
-        own_bias = None if bias is None else pad_to(as_numpy(bias)[start:stop], PANEL)
-        if isinstance(weight, Packed):
-            parts.append(_quantized_matrix(weight, own_bias, arena))
-        else:
-            parts.append(_exact_matrix(as_numpy(weight), own_bias, arena, pool))
-        start = stop
-    return tuple(parts)
+def lay_out(arena: Arena, pool: _core.Pool, weight: Weight) -> Panels:
+    """Copies it into huge pages, unless it is laid out already."""
+    if isinstance(weight, Panels):
+        return weight
+    if isinstance(weight, Packed):
+        planes = {name: arena.copy(plane) for name, plane in weight.planes.items()}
+        if weight.balance is not None:
+            planes["balance"] = weight.balance.copy()
+        return Panels(weight.format, weight.outputs, weight.inputs, planes)
+    return _interleave(arena, pool, as_numpy(weight))
 
 
-def _exact_matrix(weight: Numpy, bias: NDArray[np.float32] | None, arena: Arena, pool: _core.Pool) -> _core.Matrix:
+def _interleave(arena: Arena, pool: _core.Pool, weight: Numpy) -> Panels:
     outputs, inputs = weight.shape
     rows = np.ascontiguousarray(weight).view(np.uint8)
     panels = -(-outputs // PANEL)
     data = arena.take(panels * PANEL * rows.shape[1]).reshape(panels, -1)
     _core.interleave(pool, rows, weight.itemsize, data)
-    return _core.Matrix(_FORMATS[weight.dtype], outputs, inputs, data, bias)
+    return Panels(None, outputs, inputs, {"values": data.view(weight.dtype)})
 
 
-def _quantized_matrix(weight: Packed, bias: NDArray[np.float32] | None, arena: Arena) -> _core.Matrix:
-    def in_huge_pages(plane: Numpy) -> NDArray[np.uint8]:
-        copy = arena.take(plane.size).reshape(plane.shape)
-        copy[:] = plane
-        return copy
+def pack_parts(weights: list[Panels], bias: Array | None) -> Parts:
+    parts = []
+    start = 0
+    for weight in weights:
+        stop = start + weight.outputs
+        own_bias = None if bias is None else pad_to(as_numpy(bias)[start:stop], PANEL)
+        parts.append(_matrix(weight, own_bias))
+        start = stop
+    return tuple(parts)
 
-    planes = {name: in_huge_pages(plane) for name, plane in weight.planes.items()}
+
+def _matrix(weight: Panels, bias: NDArray[np.float32] | None) -> _core.Matrix:
+    planes = weight.planes
+    if weight.format is None:
+        values = planes["values"]
+        return _core.Matrix(_FORMATS[values.dtype], weight.outputs, weight.inputs, values.view(np.uint8), bias)
     return _core.Matrix(
         Format[weight.format.name],
         weight.outputs,
@@ -54,5 +61,5 @@ def _quantized_matrix(weight: Packed, bias: NDArray[np.float32] | None, arena: A
         group=weight.format.group,
         scales=planes["scales"],
         zeros=planes.get("zeros"),
-        balance=None if weight.balance is None else weight.balance.copy(),
+        balance=planes.get("balance"),
     )

@@ -1,14 +1,13 @@
 """Quantised weights on disk, a file for each matrix. Any back end can use them, and losing them only costs time."""
 
 import logging
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvchat.core.formats import QUANTIZATION_VERSION, Format, Packed
-from kvchat.models.identity import identify, last_name
+from kvchat.models.identity import identify, label_of, last_name
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove_drafts, size_of
 from kvchat.system.tensor_file import read_tensors, write_tensors
@@ -27,8 +26,7 @@ class WeightStore:
         identity = identify(checkpoint.tensors)
         self._identity = identity.name
         self._replaced = identity.replaced[:16]
-        model = re.sub(r"[^\w.-]", "", checkpoint.short_name)
-        self.folder = cache_folder("weights") / f"{model}-{self._identity[:16]}-v{QUANTIZATION_VERSION}"
+        self.folder = cache_folder("weights") / f"{label_of(checkpoint)}-{self._identity[:16]}-v{QUANTIZATION_VERSION}"
         self._writable = True
 
     def _path(self, name: str, format: Format) -> Path:
