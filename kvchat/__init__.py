@@ -45,7 +45,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Most of these import torch, which `kvchat --help` must not wait for."""
+        """These import most of kvchat, and numpy, which `kvchat --help` must not wait for."""
         if name not in _HOMES:
             raise AttributeError(f"module 'kvchat' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

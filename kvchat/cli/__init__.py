@@ -13,7 +13,7 @@ INTERRUPTED = 130
 
 
 def main() -> NoReturn:
-    # Importing torch makes a million objects that never die; scanning them often costs 0.3 s.
+    # Imports make objects that never die, torch's a million; scanning them often costs up to 0.3 s.
     gc.set_threshold(200_000)
     sys.unraisablehook = _report_unraisable
     try:

@@ -14,7 +14,7 @@ from benchmarks.running import PASSAGE
 from kvchat.backends.base import CacheShape
 from kvchat.backends.choose import choose_backend
 from kvchat.core.formats import Q4
-from kvchat.models.quantization import model as quantized_model
+from kvchat.models.quantization import encode
 from kvchat.models.quantization.calibrate import calibrate
 from kvchat.models.quantization.encode import quantize
 from kvchat.models.quantization.store import WeightStore
@@ -107,7 +107,7 @@ def test_calibration_measures_what_transformers_layers_read(tmp_path):
 def load_q4(editable, monkeypatch):
     """Returns the logits, and how many matrices had to be quantised."""
     made = []
-    monkeypatch.setattr(quantized_model, "quantize", lambda *arguments: made.append(1) or quantize(*arguments))
+    monkeypatch.setattr(encode, "quantize", lambda *arguments: made.append(1) or quantize(*arguments))
 
     def load():
         made.clear()
@@ -150,7 +150,7 @@ def test_quantising_is_repeatable_whatever_the_threads_and_back_end(tiny, home):
 def test_stored_codes_are_mapped_on_cache_lines(load_q4, editable):
     load_q4()
     matrix = WeightStore(open_checkpoint(str(editable))).read("model.layers.0.mlp.up_proj.weight", Q4)
-    assert matrix.planes["codes"].data_ptr() % 64 == 0 and matrix.planes["codes"].shape == (5, 16 * 64 // 2)
+    assert matrix.planes["codes"].ctypes.data % 64 == 0 and matrix.planes["codes"].shape == (5, 16 * 64 // 2)
 
 
 def test_an_interrupted_quantisation_keeps_what_it_has_made(load_q4, home, monkeypatch):
@@ -194,7 +194,9 @@ def test_weights_of_the_first_format_are_rebuilt_and_their_space_is_freed(load_q
     identity = open_checkpoint(str(editable)).tensors.stamp[:16]
     names = [f"model-{identity}-v1", f"other-{'0' * 16}-v1", f"newer-{'0' * 16}-v99", "notes-v1"]
     for name in names:
-        write_tensors(home / "cache/weights" / name / "lm_head.weight.q8.safetensors", {"codes": torch.ones(9)}, {})
+        write_tensors(
+            home / "cache/weights" / name / "lm_head.weight.q8.safetensors", {"codes": torch.ones(9).numpy()}, {}
+        )
     assert load_q4()[1] == 16 and "Deleted" in caplog.text
     assert {path.name for path in (home / "cache/weights").iterdir()} == {*names[2:], f"model-{identity}-v2"}
 
