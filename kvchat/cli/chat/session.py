@@ -9,7 +9,7 @@ from kvchat import KvchatError, Options, Transcript, UsageError
 from kvchat.api.settings import model_name
 from kvchat.cli import saved_caches, saved_chats
 from kvchat.cli.flags import ModelFlags
-from kvchat.cli.output import aside, explained, notice
+from kvchat.cli.output import aside, excerpt, explained, notice, width
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
 
@@ -127,6 +127,7 @@ class Session:
         self._unsent_edits = {}
         if not edited.strip() or edited.strip() == question.strip():
             return False
+        aside(f"> {excerpt(edited, width() - 3)}")
         try:
             self._show(self.conversation.stream_edit(edited, self.options))
         finally:
@@ -195,7 +196,8 @@ class Session:
             engine = self._loader(model, self.model_settings["strategy"])()
             conversation = engine.converse(transcript=self.transcript)
         except KvchatError as error:
-            raise UsageError(f"{error}\nStill using {self.loading.model}.") from error
+            problem = str(error).replace("`model`", "the name")
+            raise UsageError(f"{problem}\nStill using {self.loading.model}.") from error
         with uninterrupted():
             self.loading.replace(model, engine)
             self._conversation = conversation
