@@ -11,15 +11,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import kvchat
 from kvchat.backends import choose
 from kvchat.plugin import Span
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from kvchat_strategies.paged import Paged
+from kvchat_strategies.static_masked import StaticMasked
 from kvchat_weights.arrays import BF16, as_numpy, as_tensor, convert
-from tests.support import STRATEGIES, oracle_logprobs, random_ids
+from tests.support import BACKENDS, STRATEGIES, oracle_logprobs, random_ids
 
 WATCHED = """
 import sys
@@ -98,6 +99,48 @@ def test_a_mask_mod_that_needs_torch_gets_tensors(tiny):
     visible = (position <= position[:, None]) & mask_mod(0, 0, position[:, None], position)
     actual = strategy.step([strategy.open()], [ids])[0].log_softmax(-1)
     torch.testing.assert_close(actual, oracle_logprobs(tiny, ids, visible[None]), atol=0.002, rtol=0)
+
+
+def without_key_2(batch, head, query, key):
+    return (key <= query) & ((key != 2) | (query == 2))
+
+
+class ChangesRows(BlockMaskSliced):
+    def select(self, spans, window):
+        view = super().select(spans, window)
+        view.rows[0].mask.mask_mod = without_key_2
+        return view
+
+
+class ChangesMasks(BlockMaskSliced):
+    def set_up(self):
+        slots = super().set_up()
+        self.masks[None] = create_block_mask(without_key_2, None, None, self.context, self.context, "cpu")
+        self.masks = dict(self.masks)
+        return slots
+
+
+class ChangesView(StaticMasked):
+    def select(self, spans, window):
+        view = super().select(spans, window)
+        view.mask[3:] &= self.columns.ne(2)
+        return view
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("subclass", [ChangesRows, ChangesMasks, ChangesView])
+def test_what_a_subclass_changes_in_torch_takes_effect(tiny, subclass, backend):
+    ids, position = random_ids(9), torch.arange(9)
+    strategy = kvchat.load(tiny, strategy=subclass(), backend=backend, kv_dtype="f32").strategy
+    actual = strategy.step([strategy.open()], [ids])[0].log_softmax(-1)
+    expected = oracle_logprobs(tiny, ids, without_key_2(0, 0, position[:, None], position)[None])
+    torch.testing.assert_close(actual, expected, atol=0.002, rtol=0)
+
+
+def test_a_mask_mod_may_return_a_plain_bool(tiny):
+    options = kvchat.Options(max_tokens=3, temperature=0)
+    masked = kvchat.load(tiny, strategy=BlockMaskSliced(mask_mod=lambda *indices: True)).complete("hi", options)
+    assert masked.token_ids == kvchat.load(tiny).complete("hi", options).token_ids
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

@@ -73,7 +73,7 @@ def pull(name: str) -> Downloaded:
         if not hub.cached(repo):
             hub.download(repo, approve=lambda folder: read_config(folder, repo))
     except CheckpointError as error:
-        raise ModelError(str(error).replace("`model`", "--pull")) from error
+        raise ModelError(str(error)) from error
     return describe(repo)
 
 
@@ -87,12 +87,13 @@ def require_downloaded(repo: str) -> None:
 
 
 def derived_files(repo: str) -> list[Path]:
-    """Its quantised and its packed weights."""
-    with suppress(CheckpointError, OSError):
-        if hub.cached(repo):
-            checkpoint = open_checkpoint(str(hub.main_snapshot(repo)))
-            return stored_folders(checkpoint) + stored_panels(checkpoint)
-    return []
+    """The quantised and the packed weights of all its revisions."""
+    found: set[Path] = set()
+    for snapshot in (hub.folder_of(repo) / "snapshots").glob("*"):
+        with suppress(CheckpointError):
+            checkpoint = open_checkpoint(str(snapshot))
+            found.update(stored_folders(checkpoint), stored_panels(checkpoint))
+    return sorted(found)
 
 
 def delete(repo: str) -> None:

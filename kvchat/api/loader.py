@@ -86,7 +86,9 @@ def load_engine(settings: Settings) -> "Engine":
         config = checkpoint.config
         shard = _shard(config, settings)
         context = sizing.choose_context(config, settings.context)
-        prompter = Prompter(checkpoint, context, settings.chat_template, settings.template_variables, settings.is_raw)
+        prompter = Prompter(
+            checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw
+        )
         draft_model = load_draft_model(settings, prompter.tokenizer, backend)
         max_batch = fit(config, checkpoint.tensors.item_bytes)
         guard(backend, shard.config, settings.kv_dtype)
@@ -97,7 +99,7 @@ def load_engine(settings: Settings) -> "Engine":
             strategy = chosen.attach(split, context, seats(config, split.room_for_cache()), settings.kv_dtype)
             log.warning("%s", split.describe())
         else:
-            model = load_llama(checkpoint, backend, settings.quantize, maps_panels=settings.is_brief)
+            model = load_llama(checkpoint, backend, settings.quantize, maps_panels=settings.maps_panels)
             strategy = chosen.attach(model, context, max_batch, settings.kv_dtype)
     scheduler = Scheduler(strategy, make_drafter(settings, draft_model, strategy))
     return Engine(Frontend(prompter, scheduler, model_name(settings.model), time.perf_counter() - started))

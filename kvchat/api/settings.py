@@ -36,9 +36,9 @@ class Settings:
     chat_template: str | None = None
     template_variables: Mapping[str, Any] | None = None
     parallel: str | None = None
-    # What the command line knows of a run, which changes only how it starts.
-    is_brief: bool = False  # one prompt, as in a shell loop
-    is_raw: bool = False
+    # The command line sets these for a quicker start. They change no result.
+    maps_panels: bool = False  # see load_llama()
+    expects_raw: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in (("backend", BACKENDS), ("quantize", QUANTIZATIONS), ("kv_dtype", KV_DTYPES)):

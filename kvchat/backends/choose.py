@@ -42,7 +42,7 @@ def choose_backend(name: str, device_name: str | None, threads: int, gpu: int | 
     """`gpu` is the one to use if the name does not say."""
     if name == "native":
         device_name = device_name or "cpu"
-    is_on_cpu = device_name == "cpu" if device_name else not may_have_gpu()
+    is_on_cpu = device_name in ("cpu", "cpu:0") if device_name else not may_have_gpu()
     if name in ("auto", "native") and is_on_cpu and not native_problem():
         return _native(threads)
     return _choose_with_torch(name, device_name, threads, gpu)

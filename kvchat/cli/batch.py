@@ -17,7 +17,8 @@ from .output import excerpt, notice
 Prompt = str | dict[str, Any]
 Line = tuple[int | None, str | UsageError]  # an error without a number ends the input
 
-_FIELDS = ("prompt", "messages", "continue_final_message", "options")
+_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message")
+_FIELDS = (*_PROMPT_FIELDS, "options")
 _MAX_HEADING_LINES = 10  # of comment or title, before the first object
 
 
@@ -115,7 +116,7 @@ def _is_batch_object(text: str) -> bool:
     if not text.lstrip().startswith("{"):
         return False
     try:
-        return not parse_json(text).keys().isdisjoint(("prompt", "messages", "continue_final_message"))
+        return not parse_json(text).keys().isdisjoint(_PROMPT_FIELDS)
     except ValueError:
         return False
 

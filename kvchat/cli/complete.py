@@ -66,7 +66,7 @@ def complete(
     system = system and as_text(system, "--system")
     require_at_least("samples", samples, 1)
     sequences = 1 if samples == 1 and not batch else None
-    load = model.loader(strategy, sequences, draft=draft, is_brief=not batch, is_raw=raw)
+    load = model.loader(strategy, sequences, draft=draft, maps_panels=not batch, expects_raw=raw)
     if prompt_cache and (batch or samples > 1):
         raise UsageError("--prompt-cache serves one reply at a time. Drop it, or --batch and --samples.")
     if raw:

@@ -2,15 +2,16 @@
 
 import unicodedata
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
-from kvchat import Transcript, UsageError
+from kvchat import UsageError
 from kvchat.system.storage import modified
 
 from . import saved_chats
 from .flags import conversation_names, option
 from .inputs import as_text
 from .output import excerpt, notice, width, write_line
+from .transcripts import all_messages, as_markdown
 
 
 def conversations(
@@ -44,15 +45,6 @@ def conversations(
         for line in lines:
             write_line(line)
         notice(f"{len(lines)} in {saved_chats.folder()}")
-
-
-def all_messages(transcript: Transcript) -> list[dict[str, Any]]:
-    system = [] if transcript.system is None else [{"role": "system", "content": transcript.system}]
-    return system + transcript.messages
-
-
-def as_markdown(transcript: Transcript) -> str:
-    return "\n\n".join(f"## {each['role'].title()}\n\n{each['content']}" for each in all_messages(transcript))
 
 
 def _folded(text: str) -> str:

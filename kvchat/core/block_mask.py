@@ -72,7 +72,7 @@ def on_tensors(mask_mod: MaskMod) -> MaskMod:
 
     def visible(batch: Array, head: Array, query: Array, key: Array) -> Array:
         if isinstance(query, np.ndarray):
-            return as_numpy(mask_mod(as_tensor(batch), as_tensor(head), as_tensor(query), as_tensor(key)))
+            return np.asarray(mask_mod(as_tensor(batch), as_tensor(head), as_tensor(query), as_tensor(key)))
         return mask_mod(batch, head, query, key)
 
     return visible

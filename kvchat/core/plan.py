@@ -8,7 +8,6 @@ as tensors. Only such reading imports torch: segments() does not.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,10 +28,13 @@ _NO_MASK = np.empty((1, 1, 0), dtype=np.bool_)
 
 def _torch_property(name: str) -> property:
     def read(view: object) -> Any:
+        """It keeps what it hands out, since the reader may change that."""
         value = vars(view)[name]
         if isinstance(value, NumpyBlockMask):
-            return value.to_torch()
-        return as_tensor(value) if isinstance(value, np.ndarray) else value
+            store(view, value.to_torch())
+        elif isinstance(value, np.ndarray):
+            store(view, as_tensor(value))
+        return vars(view)[name]
 
     def store(view: object, value: Any) -> None:
         vars(view)[name] = value
@@ -118,7 +120,7 @@ class BlockRow:
     # That row alone: seq_lengths is (queries, capacity), and mask_mod counts from the first query.
     mask: "BlockMask | NumpyBlockMask"
 
-    @cached_property
+    @property
     def numpy_mask(self) -> NumpyBlockMask:
         given = vars(self)["mask"]
         return given if isinstance(given, NumpyBlockMask) else NumpyBlockMask.from_torch(given)

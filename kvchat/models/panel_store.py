@@ -49,6 +49,8 @@ class PanelStore:
             "quantisation": f"{quantize} version {QUANTIZATION_VERSION}",
         }
         self._budget = budget(BUDGET_VARIABLE, DEFAULT_BUDGET_MB)
+        with suppress(OSError):
+            delete_oldest(cache_entries("packed"), down_to=self._budget)  # it may have been lowered
         self._planes = self._read() if self._budget else {}  # by matrix
         self._has_new = False
 

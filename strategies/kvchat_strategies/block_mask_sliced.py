@@ -13,6 +13,7 @@ The mask is held in numpy, with torch's field names, so that the CPU path need n
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -71,11 +72,12 @@ class BlockMaskSliced(SlabStrategy):
         if not self.context / 4096 <= self.block_size <= max(self.context, 128):
             raise UsageError(f"block_size={self.block_size} must cut the context into 1 to 4096 blocks. Change it.")
         self._masks = {window: self._build(self._visibility(window)) for window in self.model.windows}
+        vars(self).pop("masks", None)  # those of the strategy that this one is a copy of
         return super().set_up()
 
-    @property
+    @cached_property
     def masks(self) -> dict[int | None, "BlockMask"]:
-        """For each of the model's sliding windows, as flex_attention takes it."""
+        """For each of the model's sliding windows, as flex_attention takes it. Once read or set, these are used."""
         return {window: mask.to_torch() for window, mask in self._masks.items()}
 
     def _visibility(self, layer_window: int | None) -> MaskMod:
@@ -123,12 +125,13 @@ class BlockMaskSliced(SlabStrategy):
         )
 
     def select(self, spans: list[Span], window: int | None) -> BlockMaskView:
+        mask = vars(self).get("masks", self._masks)[window]
         rows = []
         for span in spans:
             start = span.start
             while start < span.stop:
                 stop = min(span.stop, (start // self.block_size + 1) * self.block_size)
-                rows.append(BlockRow(span.sequence.seat, slice_block_mask(self._masks[window], start, stop)))
+                rows.append(BlockRow(span.sequence.seat, slice_block_mask(mask, start, stop)))
                 start = stop
         return BlockMaskView(rows)
 

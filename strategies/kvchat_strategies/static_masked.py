@@ -14,10 +14,15 @@ Keys were rotated by position before they were stored, so moving them changes no
 
 from collections import abc
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvchat.plugin import MaskView, Sequence, SlabStrategy, Span, bar, require_choice
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 __all__ = ["StaticMasked"]
 
@@ -34,9 +39,17 @@ class StaticMasked(SlabStrategy):
         require_choice("align", self.align, ("left", "right"))
 
     def set_up(self) -> int:
-        self.columns = np.arange(self.context, dtype=np.int32)
+        self._columns = np.arange(self.context, dtype=np.int32)
+        vars(self).pop("columns", None)  # those of the strategy that this one is a copy of
         self.padding: dict[int, int] = {}  # seat -> the column of position 0
         return super().set_up()
+
+    @cached_property
+    def columns(self) -> "Tensor":
+        """For subclasses, whose views read back in torch."""
+        import torch
+
+        return torch.arange(self.context)
 
     def open(self) -> Sequence:
         sequence = super().open()
@@ -70,9 +83,9 @@ class StaticMasked(SlabStrategy):
         rows = []
         for span in spans:
             padding = self.padding[span.sequence.seat]
-            own = self.columns[padding + span.start : padding + span.stop, None]  # [queries, 1]
+            own = self._columns[padding + span.start : padding + span.stop, None]  # [queries, 1]
             oldest = (own + 1 - window).clip(min=padding) if window else padding
-            rows.append((self.columns >= oldest) & (self.columns <= own))  # [queries, capacity]
+            rows.append((self._columns >= oldest) & (self._columns <= own))  # [queries, capacity]
         return MaskView([span.sequence.seat for span in spans], [len(row) for row in rows], np.concatenate(rows))
 
     def draw(self, width: int) -> list[str]:

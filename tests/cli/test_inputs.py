@@ -154,6 +154,7 @@ def test_a_stream_that_is_closed_or_full(parrot, redirection, status):
 @pytest.mark.parametrize("moment", ["typer.core", "torch._C", "reply"])
 def test_a_hail_of_ctrl_c_ends_a_command_cleanly(parrot, moment):
     command = [sys.executable, "-X", "importtime", "-m", "kvchat", "complete", "hi", "-c", "100000"]
+    command += ["--backend", "torch"] if moment == "torch._C" else []
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([*command, "-m", parrot("reply", "\n", endless=True)], text=True, **streams) as process:
         next(line for line in process.stdout if line.strip().endswith(moment))

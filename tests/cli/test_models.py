@@ -19,7 +19,7 @@ def test_each_model_is_listed_with_its_family_size_and_whether_it_runs(cli, hub_
     hub_cache("acme/good")
     (hub_cache("acme/half") / "model.safetensors").unlink()
     (hub_cache("acme/cut") / "model.safetensors").write_bytes(b"\0" * 9)
-    shutil.rmtree(hub_cache("acme/refless").parent.parent / "refs")
+    (hub_cache("acme/refless").parent.parent / "refs/main").write_bytes(bytes(40))
     edit_json(editable / "config.json", model_type="bert\x1b[2J")
     hub_cache("bert-base", editable)
 
@@ -69,6 +69,7 @@ def test_deleting_touches_only_that_model(cli, hub_cache, home, tmp_path):
     folders = {name: hub_cache(name).parent.parent for name in ("a/model", "b/model", "b/model-2")}
     for name in ("a/model", "b/model"):
         cli("complete", "hi", "-n", 1, "-q", "q8", "-m", name)
+    (folders["b/model"] / "refs/main").write_text("b" * 40)  # what was quantised is now an earlier revision
     kept = files_under(folders["a/model"]) | files_under(folders["b/model-2"])
 
     cli("models", "--delete", "model-2").assert_refused(2, "whole id: b/model-2")

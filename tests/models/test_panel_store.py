@@ -79,6 +79,7 @@ def test_without_room_it_still_runs(answer, cli, packed, tiny, home, monkeypatch
     (home / "cache/packed").touch()
     assert answer() == expected
     (home / "cache/packed").unlink()
+    assert answer() == expected and packed()
     monkeypatch.setenv(panel_store.BUDGET_VARIABLE, "0")
     assert answer() == expected and packed() == []
     monkeypatch.setenv(panel_store.BUDGET_VARIABLE, "lots")

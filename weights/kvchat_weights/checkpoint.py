@@ -1,5 +1,6 @@
 """Finds a checkpoint and checks all of it, before any weight is loaded."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +36,7 @@ def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda con
 
     `approve` may raise to spare a download of weights that the caller could not use.
     """
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         if folder.is_file():
             kind = "a GGUF file" if folder.suffix == ".gguf" else "a file"

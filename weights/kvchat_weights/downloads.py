@@ -15,7 +15,7 @@ _MAX_NAMED = 5  # models in one message
 def downloaded() -> list[str]:
     """Their hub ids. Some may be incomplete, or belong to other programs."""
     folders = (path for path in hub.cache_root().glob("models--*") if path.is_dir())
-    return sorted((path.name.removeprefix("models--").replace("--", "/") for path in folders), key=str.casefold)
+    return sorted((path.name.removeprefix("models--").replace("--", "/", 1) for path in folders), key=str.casefold)
 
 
 def matching(part: str) -> list[str]:
@@ -37,7 +37,7 @@ def full_id(name: str) -> str:
         raise CheckpointError(f"{name!r} fits {len(found)} downloaded models: {listed(found)}. Give more of the name.")
     raise CheckpointError(
         f"There is no folder {name!r}, and no downloaded model has that in its name. "
-        "A hub id looks like owner/name. Check `model`, or see `kvchat models`."
+        "A hub id looks like owner/name. Check the name, or see `kvchat models`."
     )
 
 

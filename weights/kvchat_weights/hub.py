@@ -26,13 +26,14 @@ def main_snapshot(repo: str) -> Path | None:
     reference = folder_of(repo) / "refs/main"
     if not reference.is_file():
         return None
-    return folder_of(repo) / "snapshots" / reference.read_text(errors="replace").strip()
+    snapshot = folder_of(repo) / "snapshots" / reference.read_text(errors="replace").strip()
+    return snapshot if snapshot.is_dir() else None
 
 
 def cached(repo: str) -> Path | None:
     """Weights are fetched last, so a snapshot that has them all is complete."""
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
-        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check `model`.")
+        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check the name.")
     folder = main_snapshot(repo)
     if folder is None:
         return None

@@ -221,7 +221,7 @@ def _model(session: Session, text: str) -> None:
     """Go on with another model, or list the downloaded ones."""
     if not text:
         return reports.models(session.loading.model)
-    model = files.unquoted(text)
+    model = files.unquoted(text) or text
     if model_name(model) == session.loading.model:
         return aside(f"Already using {session.loading.model}.")
     session.switch_model(model)

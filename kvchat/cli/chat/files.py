@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat import CacheFullError, Transcript, UsageError
-from kvchat.cli.conversations import all_messages, as_markdown
 from kvchat.cli.inputs import MAX_CHARACTERS, label_of, read_text
 from kvchat.cli.output import inert, notice
+from kvchat.cli.transcripts import all_messages, as_markdown
 from kvchat.core.attachments import quoted
 from kvchat.system.storage import write_new
 
@@ -66,7 +66,9 @@ def _matches(pattern: str) -> list[str]:
     files = list(itertools.islice((path for path in paths if expanded(path).is_file()), MAX_MATCHES + 1))
     if len(files) > MAX_MATCHES:
         raise UsageError(f"{pattern} matches over {MAX_MATCHES:,} files, which is the limit. Narrow it.")
-    return sorted(files)
+    # Links may lead to one file by several paths. The shortest is the last to be stored.
+    by_target = {expanded(path).resolve(): path for path in sorted(files, key=lambda path: (-len(path), path))}
+    return sorted(by_target.values())
 
 
 def _attachment(path: str) -> tuple[str, str]:

@@ -195,8 +195,8 @@ class Session:
         try:
             engine = self._loader(model, self.model_settings["strategy"])()
             conversation = engine.converse(transcript=self.transcript)
-        except KvchatError as error:
-            problem = str(error).replace("`model`", "the name")
+        except Exception as error:  # whatever it is, the chat can go on
+            problem = error if isinstance(error, KvchatError) else f"Cannot load {model}: {error!r:.200}"
             raise UsageError(f"{problem}\nStill using {self.loading.model}.") from error
         with uninterrupted():
             self.loading.replace(model, engine)

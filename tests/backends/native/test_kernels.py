@@ -34,7 +34,7 @@ def run_on(backend, x, body):
     run = backend.capture(
         lambda ops: body(ops, ops.embed(table)), backend.allocate(CacheShape(1, 1, 2, "f32"), len(rows))
     )
-    return torch.from_numpy(run(Plan(rows, rows, rows, rows, {})))
+    return torch.as_tensor(run(Plan(rows, rows, rows, rows, {})))
 
 
 @each_variant

@@ -61,8 +61,13 @@ def test_a_switch_frees_the_old_model_and_is_remembered_at_once(cli, parrot, mon
 def test_the_old_model_stays_if_the_new_one_fails(cli, hub_cache, editable, tmp_path):
     edit_json(editable / "tokenizer_config.json", remove=["chat_template"])
     (hub_cache("acme/cut") / "model.safetensors").write_bytes(b"\0" * 9)
-    outcome = cli("chat", *GREEDY, "--json", stdin=f"hi\n/model nothing\n/model cut\n/model {editable}\nagain")
-    assert outcome.status == 2 and outcome.err.count("Still using") == 3
+    outcome = cli(
+        "chat",
+        *GREEDY,
+        "--json",
+        stdin=f"hi\n/model nothing\n/model cut\n/model ~no-such-user\n/model {editable}\nagain",
+    )
+    assert outcome.status == 2 and outcome.err.count("Still using") == 4
     plain = cli("chat", *GREEDY, "--json", stdin="hi\nagain").objects[1]
     assert all(outcome.objects[1][field] == plain[field] for field in ("token_ids", "cached_tokens"))
 
@@ -116,6 +121,7 @@ def test_a_pattern_attaches_its_text_files_in_order(cli, tmp_path, monkeypatch, 
         (path := tmp_path / "notes" / name).parent.mkdir(exist_ok=True, parents=True)
         path.write_text(text)
     (tmp_path / "notes/folder.txt").mkdir()
+    (tmp_path / "notes/deep/up").symlink_to("..")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path / "notes")
 

@@ -26,11 +26,11 @@ def chat(terminal, parrot):
 
 
 def test_the_prompt_takes_typing_while_the_model_cannot_yet_load(chat, tmp_path, saved):
-    # Importing torch blocks until the test opens a named pipe.
+    # Importing numpy blocks until the test opens a named pipe.
     os.mkfifo(gate := tmp_path / "gate")
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        f"sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'torch' and open({str(gate)!r}).read())"
+        f"sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'numpy' and open({str(gate)!r}).read())"
     )
     screen = chat(launcher=KVCHAT, environment={"PYTHONPATH": str(tmp_path)})
     assert "/strategy" in screen.enter("/help") and "temperature 0.2" in screen.enter("/set temp 0.2")
