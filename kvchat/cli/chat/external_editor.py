@@ -35,12 +35,14 @@ def edit(text: str) -> str:
 
 def _run(command: list[str]) -> int:
     stdin = None if sys.stdin.isatty() else subprocess.DEVNULL  # piped lines are the chat's
-    with terminal_lent(), subprocess.Popen(command, stdin=stdin, stdout=sys.stderr) as process:
+    process = None
 
-        def end_with_the_chat() -> None:
-            """Ctrl-C is the editor's own affair."""
-            if interrupts.ending:
-                process.terminate()
+    def end_with_the_chat() -> None:
+        """Ctrl-C is the editor's own affair."""
+        if process and interrupts.ending:
+            process.terminate()
 
-        with interrupts.diverted_to(end_with_the_chat):
-            return process.wait()
+    with interrupts.diverted_to(end_with_the_chat), terminal_lent():
+        process = subprocess.Popen(command, stdin=stdin, stdout=sys.stderr)
+        end_with_the_chat()  # the signal may have come while it started
+        return process.wait()
