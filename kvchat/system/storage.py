@@ -75,7 +75,7 @@ def _write_through(path: Path, content: bytes) -> None:
 
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
-    """In a hidden folder of its own, which also takes a library's temporary files. Its lock shows that it is in use."""
+    """In a hidden folder of its own. Its lock shows that it is in use."""
     from filelock import FileLock
 
     remove_drafts_of(path)

@@ -30,7 +30,7 @@ def full_id(name: str) -> str:
     whole_names = [repo for repo in found if repo.rpartition("/")[2].casefold() == name.casefold()]
     found = whole_names or found
     if len(found) > 1:
-        found = [repo for repo in found if _is_complete(repo)] or found
+        found = [repo for repo in found if is_complete(repo)] or found
     if len(found) == 1:
         return found[0]
     if found:
@@ -45,7 +45,7 @@ def listed(repos: list[str]) -> str:
     return ", ".join(repos[:_MAX_NAMED]) + (", ..." if len(repos) > _MAX_NAMED else "")
 
 
-def _is_complete(repo: str) -> bool:
+def is_complete(repo: str) -> bool:
     with suppress(CheckpointError, OSError):
         return hub.cached(repo) is not None
     return False

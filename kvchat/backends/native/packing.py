@@ -3,16 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from kvchat.backends.base import KV_STORAGE
 from kvchat.backends.memory import Arena
 from kvchat.core.formats import Packed, Panels, Weight
-from kvchat_weights.arrays import BF16, Array, Numpy, as_numpy, pad_to
+from kvchat_weights.arrays import Array, Numpy, as_numpy, pad_to
 
 from . import _core
 from ._core import PANEL, Format
 
 Parts = tuple[_core.Matrix, ...]  # matrices that read the same input, each in its own format
 
-_FORMATS = {np.dtype(np.float32): Format.f32, np.dtype(np.float16): Format.f16, BF16: Format.bf16}
+_FORMATS = {KV_STORAGE[name]: Format[name] for name in ("f32", "f16", "bf16")}
 
 
 def lay_out(arena: Arena, pool: _core.Pool, weight: Weight) -> Panels:

@@ -1,10 +1,10 @@
 """Loads the model behind the prompt."""
 
 import gc
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat.api.settings import model_name
@@ -24,12 +24,9 @@ class Loading:
 
     @property
     def on_disk(self) -> bool:
-        from kvchat_weights import CheckpointError, hub
+        from kvchat_weights.downloads import is_complete
 
-        try:
-            return Path(self.model).is_dir() or hub.cached(self.model) is not None
-        except (CheckpointError, OSError):  # loading will say what is wrong
-            return False
+        return os.path.isdir(self.model) or is_complete(self.model)  # noqa: PTH112 (loading says what is wrong)
 
     @property
     def done(self) -> bool:
