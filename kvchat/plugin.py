@@ -1,6 +1,8 @@
 """All that a strategy needs. The built-in strategies import nothing else of kvchat."""
 
 from kvchat.cache.drawing import bar
+from kvchat.cache.forgetting import ForgettingStrategy
+from kvchat.cache.held import Held
 from kvchat.cache.sequence import Sequence, Span, Usage
 from kvchat.cache.strategy import SlabStrategy, Strategy
 from kvchat.core.block_mask import MaskMod, NumpyBlockMask, as_block_lists, evaluate, on_tensors
@@ -10,6 +12,8 @@ from kvchat.core.plan import BlockMaskView, BlockRow, MaskView, PagedView, View
 __all__ = [
     "BlockMaskView",
     "BlockRow",
+    "ForgettingStrategy",
+    "Held",
     "MaskMod",
     "MaskView",
     "NumpyBlockMask",

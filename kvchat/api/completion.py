@@ -21,3 +21,4 @@ class Completion:
     strategy: str
     backend: str
     timings: Timings
+    forgotten_tokens: int = 0  # how many of the prompt's and the reply's the strategy had evicted at the end

@@ -154,7 +154,11 @@ class Conversation:
             window = fit(draft, encode, frontend.prompter.context, max_tokens, continues=prefix != NO_PREFIX)
             text_before = prefix.ids or (window.ids if prefix.text else None)
             request = frontend.request(window.ids, options, text_before=text_before, sample=sample)
-        request.owner = self._owner
+            request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system)
+        owner = self._owner
+        request.owner = owner
+        # Its ids may differ even so: a reply can be tokenized otherwise than it was sampled, or lose its reasoning.
+        request.follows_on = owner.seen == _fingerprint(transcript.system, messages[:-1])
         messages_before = list(transcript.messages)
 
         def record(completion: Completion) -> None:
@@ -165,6 +169,7 @@ class Conversation:
                 return
             reply = {"role": "assistant", "content": prefix.text + completion.text}
             transcript.messages[:] = [*messages, reply]
+            owner.seen = _fingerprint(transcript.system, transcript.messages)
             transcript.model = frontend.model_name
             transcript.overflows = window.overflows
             transcript.reply_ids = prefix.ids + completion.token_ids
@@ -192,3 +197,7 @@ class Conversation:
         """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
         self._close_current()
         return self._frontend.load_cache(Path(path), self._owner)
+
+
+def _fingerprint(system: str | None, messages: Messages) -> int:
+    return hash((system, repr(messages)))

@@ -3,7 +3,6 @@
 import copy
 
 from kvchat.backends.base import AnyBackend
-from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sizing import room_beside_weights
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import UsageError
@@ -46,9 +45,7 @@ def _are_alike(first: Tokenizer, second: Tokenizer) -> bool:
 
 def make_drafter(settings: Settings, draft_model: Model | None, target: Strategy) -> Drafter | None:
     if draft_model:
-        context = min(target.context, draft_model.config.max_context)
-        cache = parse_strategy("paged").attach(draft_model, context, target.max_batch)
-        return ModelDrafter(cache, target.model.config.vocab_size)
+        return ModelDrafter(draft_model, target)
     if settings.draft == "lookup":
         return Lookup()
     return None

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from kvchat.cache.sequence import common_prefix
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
@@ -88,11 +87,13 @@ class Engine:
         ids = frontend.prompter.encode(content, system, raw, continues=continues)
         raw = frontend.prompter.is_raw(content, raw)
         text_before = ids if raw or continues else None
+        protected = 0 if raw else frontend.protected_tokens(ids, [] if isinstance(content, str) else content, system)
         shared_prompt = SharedPrompt() if samples > 1 else None
 
         def request(sample: int) -> Request:
             made = frontend.request(ids, options, raw=raw, text_before=text_before, sample=sample)
             made.shared_prompt = shared_prompt
+            made.protected_tokens = protected
             return made
 
         return chain([request(0)], map(request, range(1, samples)))
@@ -128,7 +129,7 @@ class Engine:
             raise UsageError("That strategy is not attached to this engine's model. Use switch_strategy().")
         with self._frontend.lock:
             self._frontend.scheduler.switch(attached)
-            self._frontend.prompter.context = attached.context
+            self._frontend.prompter.context = attached.max_text_tokens
 
     def switch_strategy(self, strategy: str | Strategy) -> None:
         """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
@@ -139,10 +140,12 @@ class Engine:
         frontend = self._frontend
         ids = frontend.checked_ids(ids)
         with frontend.lock:
-            sequence = frontend.scheduler.idle.longest_match(ids)
-            if ids and (sequence is None or common_prefix(sequence.tokens, ids) < len(ids)):
-                Stream(frontend, frontend.request(ids, Options(max_tokens=1), raw=True)).finish()
-                sequence = frontend.scheduler.idle.longest_match(ids)
+            sequence = frontend.scheduler.idle.holding(ids)
+            if ids and sequence is None:
+                request = frontend.request(ids, Options(max_tokens=1), raw=True)
+                request.protected_tokens = frontend.scheduler.idle.protected_in(ids)
+                Stream(frontend, request).finish()
+                sequence = frontend.scheduler.idle.holding(ids)
             frontend.save_cache(Path(path), sequence, len(ids))
 
     def load_cache(self, path: str | os.PathLike[str]) -> list[int]:

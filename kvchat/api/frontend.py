@@ -1,13 +1,16 @@
 """What an engine and its conversations share: ids become requests here, and requests become completions."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
 
 from kvchat.cache import snapshot
-from kvchat.cache.sequence import Sequence
+from kvchat.cache.forgetting import ForgettingStrategy
+from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.generation.ending import Ending
@@ -16,9 +19,12 @@ from kvchat.generation.published import published_bans, published_stops, report_
 from kvchat.generation.request import Owner, Request
 from kvchat.generation.scheduler import Scheduler
 from kvchat.system.tensor_header import is_kv_cache
+from kvchat.text.messages import Message
 from kvchat.text.prompts import Prompter
 
 from .completion import Completion, Timings
+
+log = logging.getLogger(__name__)
 
 RAW_MAX_TOKENS = 256
 
@@ -30,9 +36,11 @@ class Frontend:
         self.scheduler = scheduler
         self.lock = scheduler.strategy.model.lock  # guards the tokenizer and the scheduler too
         self._load_s = load_s
+        self._warned_of = (0, 0)
         self._bans = published_bans(prompter.checkpoint)
         self._published_stops = published_stops(prompter.checkpoint.generation)
-        report_unapplied(prompter.checkpoint.generation, prompter.context)
+        report_unapplied(prompter.checkpoint.generation, scheduler.strategy.context)
+        prompter.context = scheduler.strategy.max_text_tokens
 
     @property
     def strategy(self) -> Strategy:
@@ -58,7 +66,7 @@ class Frontend:
         self.strategy.require_room(len(ids))
         options = self.with_defaults(options)
         room = prompter.context - len(ids)
-        default_max_tokens = RAW_MAX_TOKENS if raw else room
+        default_max_tokens = RAW_MAX_TOKENS if raw else self.strategy.context
         stops = list(options.stop or ())
         eos_ids: frozenset[int] = frozenset()
         if not options.ignore_eos:
@@ -69,6 +77,25 @@ class Frontend:
         max_tokens = min(options.max_tokens or default_max_tokens, room)
         ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
         return Request(ids, options, ending, self._bans, sample)
+
+    def protected_tokens(self, ids: list[int], messages: Iterable[Message], system: str | None) -> int:
+        """How many of a prompt's ids come before its first question, if the strategy may evict any."""
+        strategy = self.strategy
+        if not isinstance(strategy, ForgettingStrategy):
+            return 0
+        opening = list(takewhile(lambda message: message["role"] != "user", messages))
+        # A template may add a system prompt of its own, or write it into the first question.
+        probes = [self.prompter.encode([*opening, {"role": "user", "content": text}], system) for text in "a0"]
+        count = min(common_prefix(ids, probe) for probe in probes)
+        limit = strategy.max_protected
+        if count > limit and self._warned_of != (count, limit):
+            self._warned_of = (count, limit)
+            log.warning(
+                "The system prompt has %d tokens, and only the first %d are safe from eviction. Raise the budget.",
+                count,
+                limit,
+            )
+        return count
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size
@@ -100,6 +127,7 @@ class Frontend:
             strategy=request.strategy or str(self.strategy),
             backend=self.strategy.model.backend.name,
             timings=Timings(self._load_s, request.prefill_s, request.decode_s),
+            forgotten_tokens=request.forgotten_tokens,
         )
 
     # Cache files.

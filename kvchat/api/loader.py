@@ -53,6 +53,7 @@ def load_engine(settings: Settings) -> "Engine":
 
     from kvchat.backends.base import cache_shape
     from kvchat.cache import sizing
+    from kvchat.cache.forgetting import refuse_if_split, slots_per_sequence
     from kvchat.diagnostics.guard import guard
     from kvchat.generation.scheduler import Scheduler
     from kvchat.models.load_weights import load_llama
@@ -64,6 +65,7 @@ def load_engine(settings: Settings) -> "Engine":
     from .engine import Engine
     from .frontend import Frontend
 
+    refuse_if_split(chosen, bool(settings.parallel))
     backend = _backend(settings)
     draft_model = None
 
@@ -71,8 +73,8 @@ def load_engine(settings: Settings) -> "Engine":
         slot_bytes = cache_shape(config, backend, settings.kv_dtype).slot_bytes
         if draft_model:
             slot_bytes += cache_shape(draft_model.config, backend, "auto").slot_bytes
-        context = sizing.choose_context(config, settings.context)
-        return sizing.choose_batch(slot_bytes, context, settings.max_batch, room)
+        slots = slots_per_sequence(chosen, sizing.choose_context(config, settings.context))
+        return sizing.choose_batch(slot_bytes, slots, settings.max_batch, room)
 
     def fit(config: "Config", stored_bytes: int = 2) -> int:
         """Before any weight is loaded."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BACKENDS = ("auto", "native", "cuda", "torch")
 QUANTIZATIONS = ("none", "q8", "q4")
-KV_DTYPES = ("auto", "f32", "f16", "bf16", "q8")
+KV_DTYPES = ("auto", "f32", "f16", "bf16", "q8", "q4")
 SPLITS = ("tensor", "sequence")
 MAX_THREADS = 1024
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
@@ -10,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kvchat.core.errors import UsageError
 from kvchat.core.formats import Panels, Weight
 from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
-from kvchat_weights.arrays import BF16, Array, as_numpy, as_tensor, convert
+from kvchat_weights.arrays import Array
 
+from .cache import KV_STORAGE, Cache, CacheShape
 from .sampling_rule import Drawing
 
 if TYPE_CHECKING:
@@ -26,13 +27,6 @@ if TYPE_CHECKING:
 Activation = TypeVar("Activation")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
-
-KV_STORAGE: dict[str, np.dtype[Any]] = {
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": BF16,
-    "q8": np.dtype(np.int8),
-}
 
 # (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in sampling.py
 SampleKernel = Callable[[NDArray[np.float32], NDArray[np.float32], float, int, float, float, float], tuple[int, float]]
@@ -93,55 +87,6 @@ class Forward(Protocol[Matrix, Vector]):
     def __call__(self, ops: BackendOps[Activation, Matrix, Vector], /) -> Activation: ...
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    heads: int
-    head_dim: int
-    dtype: str
-
-    @property
-    def slot_bytes(self) -> int:
-        scale = 4 if self.dtype == "q8" else 0
-        return 2 * self.layers * self.heads * (self.head_dim * KV_STORAGE[self.dtype].itemsize + scale)
-
-
-class Cache(ABC):
-    """Numbered slots, zero at first, in the back end's own layout."""
-
-    nowhere = -1  # the slot for a token whose keys and values are not to be kept
-
-    def __init__(self, shape: CacheShape, slots: int) -> None:
-        self.shape = shape
-        self.slots = slots
-
-    @abstractmethod
-    def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Array:
-        """read(), in the back end's own library."""
-
-    def read(self, start: int, stop: int, layers: slice = slice(None)) -> "Tensor":
-        """A copy, as [slots, layers, keys and values, heads, head_dim]. A q8 cache gives float32."""
-        return as_tensor(self.fetch(start, stop, layers))
-
-    @abstractmethod
-    def write(self, start: int, content: Array) -> None:
-        """The inverse of read()."""
-
-    def is_finite(self, start: int, stop: int) -> bool:
-        """A NaN in any layer reaches the last, so only that one is read."""
-        content = as_numpy(self.fetch(start, stop, layers=slice(-1, None)))
-        return bool(np.isfinite(convert(content, np.float32)).all())
-
-    @abstractmethod
-    def clear(self, start: int, stop: int) -> None: ...
-
-    def copy(self, source: int, target: int, count: int) -> None:
-        """The two ranges may overlap."""
-        offsets = range(0, count, piece := 256)
-        for offset in reversed(offsets) if target > source else offsets:
-            self.write(target + offset, self.fetch(source + offset, source + min(offset + piece, count)))
-
-
 AnyCache = TypeVar("AnyCache", bound=Cache)
 
 
@@ -160,6 +105,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     threads: int
     precision = "f32"  # of the arithmetic
     kv_dtype = "f16"  # what "auto" means
+    kv_dtypes = tuple(KV_STORAGE)  # that its attention reads
     chunk = 256  # the most tokens in one pass
     fixed_memory = 300e6  # masks, logits and the tokenizer
     has_collectives = False  # whether passes exchange anything with other ranks
@@ -220,4 +166,7 @@ AnyBackend = Backend[Any, Any, Any]
 
 def cache_shape(config: Config, backend: AnyBackend, kv_dtype: str) -> CacheShape:
     dtype = backend.kv_dtype if kv_dtype == "auto" else kv_dtype
-    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype)
+    if dtype not in backend.kv_dtypes:
+        choices = ", ".join(backend.kv_dtypes)
+        raise UsageError(f"The {backend.name} back end has no {dtype} cache. Set `kv_dtype` to one of {choices}.")
+    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype, config.rope, config.rotates)

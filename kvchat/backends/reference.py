@@ -14,7 +14,8 @@ from kvchat.core.quantized import Quantized, stack, unpack
 from kvchat_weights.arrays import Array, as_tensor
 
 from .attention import prepare_attention
-from .base import Backend, BackendOps, CacheShape, Forward
+from .base import Backend, BackendOps, Forward
+from .cache import CacheShape
 from .memory import explain_out_of_memory
 from .threads import set_torch_threads
 from .torch_cache import DTYPES, Attend, TorchCache
@@ -44,6 +45,7 @@ class Inputs(NamedTuple):
     indices: Tensor  # [tokens, positions and slots, tokens]
     outputs: Tensor | None  # None: all of them
     attention: dict[int | None, Attend]
+    observed: Tensor | None = None  # the tokens whose queries are wanted
 
     def take_drawn(self, plan: Plan) -> None:
         if plan.drawn is not None:
@@ -56,6 +58,7 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         self.inputs = inputs
         self.cache = cache
         self.dtype = dtype
+        self.observed_queries: list[Tensor] = []  # for each layer
 
     def embed(self, table: Linear) -> Tensor:
         """In float32, which the residual stream keeps."""
@@ -100,6 +103,8 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         return q.flatten(1).to(self.dtype).contiguous()
 
     def attend(self, q: Tensor, layer: int, window: int | None) -> Tensor:
+        if self.inputs.observed is not None:
+            self.observed_queries.append(q[self.inputs.observed])
         heads = torch.unflatten(q, 1, (-1, self.cache.shape.head_dim))
         return self.inputs.attention[window](heads, self.cache.layers[layer]).flatten(1)
 
@@ -177,7 +182,11 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
             with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens", "Lower `context` or `max_batch`."):
-                return forward(self.ops(self.inputs(plan, cache), cache)).float()
+                ops = self.ops(self.inputs(plan, cache), cache)
+                logits = forward(ops).float()
+                if plan.observed:
+                    as_tensor(plan.observed.queries).copy_(torch.stack(ops.observed_queries))
+                return logits
 
         return run
 
@@ -185,7 +194,8 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         indices = torch.tensor([plan.tokens, plan.positions, plan.slots], device=self.device)
         outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=self.device)
         attention = {window: self.attention(view, cache) for window, view in plan.views.items()}
-        inputs = Inputs(indices, outputs, attention)
+        observed = torch.tensor(plan.observed.rows, device=self.device) if plan.observed else None
+        inputs = Inputs(indices, outputs, attention, observed)
         inputs.take_drawn(plan)
         return inputs
 

@@ -7,25 +7,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvchat.core.formats import quantize_heads
-from kvchat_weights.arrays import Array, as_tensor
+from kvchat.core.kv_formats import dequantize_heads, quantize_heads
+from kvchat_weights.arrays import Array, Numpy, as_tensor
 
-from .base import Cache, CacheShape
+from .cache import Cache, CacheShape
 from .memory import lazy_zeros
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_CODES = {"q8": torch.int8, "q4": torch.uint8}
 
 
 class CacheLayer(NamedTuple):
     data: Tensor  # [keys and values, slots, heads, head_dim]
-    scales: Tensor | None  # for q8: [keys and values, slots, heads, 1]
+    scales: Tensor | None  # if quantised: [keys and values, slots, heads, 1]
 
     def take(self, slots: slice | Tensor) -> Tensor:
-        return self.data[:, slots] if self.scales is None else self.data[:, slots] * self.scales[:, slots]
+        if self.scales is None:
+            return self.data[:, slots]
+        content: Tensor = dequantize_heads(self.data[:, slots], self.scales[:, slots])
+        return content
 
     def put(self, slots: slice | Tensor, content: Tensor) -> None:
         if self.scales is not None:
-            content, self.scales[:, slots] = quantize_heads(content)
+            kv_dtype = "q8" if self.data.dtype == _CODES["q8"] else "q4"
+            content, self.scales[:, slots] = quantize_heads(content, kv_dtype)
         self.data[:, slots] = content.to(self.data.dtype)
 
 
@@ -42,8 +47,8 @@ class TorchCache(Cache):
                 return as_tensor(lazy_zeros(math.prod(size) * dtype.itemsize)).view(dtype).view(size)
             return torch.zeros(size, dtype=dtype, device=device)
 
-        scales = zeros(1, torch.float32) if shape.dtype == "q8" else None
-        self._all = CacheLayer(zeros(shape.head_dim, DTYPES.get(shape.dtype, torch.int8)), scales)
+        scales = zeros(1, torch.float32) if shape.is_quantized else None
+        self._all = CacheLayer(zeros(shape.stored_width, (DTYPES | _CODES)[shape.dtype]), scales)
         self.layers = [self._planes(2 * layer, 2 * layer + 2) for layer in range(shape.layers)]
 
     def _planes(self, first: int, stop: int) -> CacheLayer:
@@ -63,6 +68,14 @@ class TorchCache(Cache):
         for tensor in self._all:
             if tensor is not None:
                 tensor[:, start:stop].zero_()
+
+    def _gather_layer(self, layer: int, targets: Numpy, sources: Numpy) -> None:
+        device = self._all.data.device
+        slots = as_tensor(sources).T.to(device)
+        heads = torch.arange(self.shape.heads, device=device)
+        for tensor in self.layers[layer]:
+            if tensor is not None:
+                tensor[:, as_tensor(targets).to(device)] = tensor[:, slots, heads]
 
 
 # (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]

@@ -1,8 +1,15 @@
-"""Finds strategies by entry point, and parses `NAME[:key=value,...]`."""
+"""Finds strategies by entry point, module or file, and parses `NAME[:key=value,...]`."""
 
 import dataclasses
+import importlib
+import os
+import re
+import sys
 import typing
+import uuid
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import ModelError, UsageError, suggestion
@@ -11,6 +18,7 @@ if TYPE_CHECKING:
     from .strategy import Strategy
 
 GROUP = "kvchat.strategies"
+_CLASS_PATH = re.compile(r"(?P<name>(?:.+?\.py|\w+(?:\.\w+)*):(?!\d)\w+)(?::(?P<options>.*))?")
 _SPELLINGS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -19,27 +27,77 @@ def registered() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name)}
 
 
-def entry_named(name: str) -> EntryPoint:
+def is_class_path(name: str) -> bool:
+    """Whether it is `file.py:Class` or `package.module:Class`. Only a user may name one, never a stored file."""
+    return ":" in name
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """The name, and the options. Imports nothing."""
     entries = registered()
-    if name not in entries:
-        hint = suggestion(name, entries, f"Choose from: {', '.join(entries)}.")
-        raise UsageError(f"Unknown strategy {name!r:.40}. {hint}")
-    return entries[name]
+    name, _, options = spec.partition(":")
+    if name in entries:
+        return name, options
+    if match := _CLASS_PATH.fullmatch(spec):
+        return match["name"], match["options"] or ""
+    if name.endswith(".py"):
+        raise UsageError(f"Name the class too, as in {name}:MyStrategy.")
+    hint = suggestion(name, entries, f"Choose from: {', '.join(entries)}; or give file.py:Class.")
+    raise UsageError(f"Unknown strategy {name!r:.40}. {hint}")
 
 
 def strategy_class(name: str) -> type["Strategy"]:
-    entry = entry_named(name)
     from .strategy import Strategy
 
+    entry = None if is_class_path(name) else registered()[name]
     try:
-        found = entry.load()
+        found = entry.load() if entry else _class_at(name)
         if not (isinstance(found, type) and issubclass(found, Strategy)):
             raise TypeError("it is not a subclass of kvchat.plugin.Strategy")
+    except _NotThereError as error:
+        raise UsageError(str(error)) from None
     except (Exception, SystemExit) as error:
-        raise ModelError(
-            f"The strategy {name} ({entry.value}) failed to load: {error!r}. Repair or uninstall its package."
-        ) from error
+        if entry:
+            problem = f"{name} ({entry.value}) failed to load: {error!r}. Repair or uninstall its package."
+        else:
+            problem = f"{name} failed to load: {error!r}. Run it with python to see where."
+        raise ModelError(f"The strategy {problem}") from error
     return found
+
+
+class _NotThereError(Exception):
+    """The name is at fault, and not the code."""
+
+
+def _class_at(class_path: str) -> object:
+    source, _, name = class_path.rpartition(":")
+    module = _run_file(source) if source.endswith(".py") else _import(source)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise _NotThereError(f"{source} has no class {name}. {suggestion(name, own, 'Check its spelling.')}")
+    return getattr(module, name)
+
+
+def _import(source: str) -> ModuleType:
+    try:
+        return importlib.import_module(source)
+    except ModuleNotFoundError as error:
+        if not f"{source}.".startswith(f"{error.name}."):  # it is there, and lacks another
+            raise
+        hint = suggestion(source, registered(), "Install it, or give its file as file.py:Class.")
+        raise _NotThereError(f"There is no strategy or module {source}. {hint}") from None
+
+
+def _run_file(source: str) -> ModuleType:
+    """Anew each time, so that a chat can switch to the file as it is now."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
+    if not path.is_file():
+        raise _NotThereError(f"There is no file {source}. Check the path.")
+    module = ModuleType(f"kvchat_strategy_{uuid.uuid4().hex}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # where dataclasses look for it
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
 
 
 def option_types(cls: type["Strategy"]) -> dict[str, type]:
@@ -62,7 +120,7 @@ def _parse_value(text: str, kind: type) -> Any:
 def parse_strategy(spec: "str | Strategy") -> "Strategy":
     if not isinstance(spec, str):
         return spec
-    name, _, listed = spec.partition(":")
+    name, listed = split_spec(spec)
     cls = strategy_class(name)
     kinds = option_types(cls)
     options: dict[str, Any] = {}

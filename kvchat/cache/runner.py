@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeAlias
 from weakref import ref
 
-from kvchat.backends.base import Cache
+from kvchat.backends.cache import Cache
 from kvchat.core.errors import CacheFullError, UsageError
 from kvchat.core.plan import Plan, View
 from kvchat.models.llama import Model
@@ -41,6 +41,8 @@ class Hooks(Protocol):
     def joint_prefix(self) -> int: ...
     @property
     def max_pass_tokens(self) -> int: ...
+    @property
+    def max_text_tokens(self) -> int: ...
     def open(self) -> Sequence: ...
     def truncate(self, sequence: Sequence, length: int) -> None: ...
     def close(self, sequence: Sequence) -> None: ...
@@ -129,9 +131,19 @@ class Runner:
             if not 0 <= length <= len(sequence):
                 raise UsageError(f"Cannot truncate {len(sequence)} tokens to {length}. Give a length in between.")
             if length < len(sequence):
-                with self._placing():
-                    self._strategy.release(sequence, length, len(sequence))
-                    del sequence.tokens[length:]
+                self._release(sequence, length)
+
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """To a length that reusable() gave, so nothing is computed."""
+        if 0 < length < sequence.earliest_truncation:
+            self._release(sequence, length)
+        else:
+            self._strategy.truncate(sequence, length)
+
+    def _release(self, sequence: Sequence, length: int) -> None:
+        with self._placing():
+            self._strategy.release(sequence, length, len(sequence))
+            del sequence.tokens[length:]
 
     def close(self, sequence: Sequence) -> None:
         with self._lock, self._placing():
@@ -187,7 +199,7 @@ class Runner:
     def _slots_used(self) -> int:
         slots: set[int] = set()
         for sequence in self._in_use:
-            slots.update(*self._strategy.extents(sequence, 0, len(sequence)))
+            slots.update(*self._strategy.extents(sequence, sequence.forgotten, len(sequence)))
         return len(slots)
 
     def _slots_read_by_all_layers(self) -> int:
@@ -204,7 +216,7 @@ class Runner:
     # Checking calls.
 
     def require_room(self, length: int) -> None:
-        context = self._strategy.context
+        context = self._strategy.max_text_tokens
         prefix = self._strategy.joint_prefix
         if length > context:
             raise CacheFullError(f"{length} tokens exceed the context of {context}. Raise `context`.")
@@ -235,6 +247,10 @@ class Runner:
     def chunk(self) -> int:
         """The most tokens in one pass. A joint prefix cannot be cut."""
         return max(self._strategy.max_pass_tokens, self._strategy.joint_prefix)
+
+    def room_in_one_pass(self, sequence: Sequence) -> int:
+        """So many more tokens can also be taken back without computing any."""
+        return self.chunk
 
     def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
         with self._lock:
@@ -308,14 +324,15 @@ class Runner:
             if len(sequence) < self._strategy.joint_prefix:
                 row = self._start_over(sequence, row)
             row = self._adopt(sequence, row, outputs)
-            if packed and sum(len(span.tokens) for span in packed) + len(row) > chunk:
+            room = min(self.room_in_one_pass(sequence), chunk - sum(len(span.tokens) for span in packed))
+            if packed and len(row) > room:
                 logits.append(self._run(packed))
                 packed = []
                 row = self._adopt(sequence, row, outputs)  # that pass may have computed its beginning
-            while len(row) > chunk:
-                outputs_here = min(max(outputs - (len(row) - chunk), 0), chunk)
-                logits.append(self._run([Span(sequence, len(sequence), row[:chunk], outputs_here)]))
-                row = row[chunk:]
+            while len(row) > (room := self.room_in_one_pass(sequence)):
+                outputs_here = min(max(outputs - (len(row) - room), 0), room)
+                logits.append(self._run([Span(sequence, len(sequence), row[:room], outputs_here)]))
+                row = row[room:]
             packed.append(Span(sequence, len(sequence), row, min(outputs, len(row))))
         logits.append(self._run(packed))
         return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
@@ -323,12 +340,15 @@ class Runner:
     def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Array:
         with self.appending(spans):
             plan = self._plan(spans)
-            logits = self.forward(replace(plan, drawn=drawn.on_device) if drawn else plan)
+            logits = self._compute(spans, replace(plan, drawn=drawn.on_device) if drawn else plan)
             for span, token in zip(spans, drawn.read() if drawn else []):
                 span.tokens[0] = token
         for span in spans:
             span.sequence.computed += len(span.tokens)
         return logits
+
+    def _compute(self, spans: list[Span], plan: Plan) -> Array:
+        return self.forward(plan)
 
     @contextmanager
     def appending(self, spans: list[Span]) -> abc.Iterator[None]:
@@ -355,7 +375,7 @@ class Runner:
         plan = Plan(tokens=[], positions=[], slots=[], outputs=[], views=views)
         for span in spans:
             plan.tokens.extend(span.tokens)
-            plan.positions.extend(range(span.start, span.stop))
+            plan.positions.extend(span.positions)
             for run in self._strategy.extents(span.sequence, span.start, span.stop):
                 plan.slots.extend(run)
             plan.outputs.extend(range(len(plan.tokens) - span.outputs, len(plan.tokens)))

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvchat_weights.arrays import Numpy
+
+from .survivors import Survivors
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -11,12 +15,42 @@ class Sequence:
     seat: int  # unique among open sequences, and below max_batch
     tokens: list[int] = field(default_factory=list)
     computed: int = 0  # how many tokens have ever gone through the model for it
+    # These three matter only to a strategy that evicts.
+    protected: int = 0  # how many first tokens are a system prompt. Set it before the first eviction
+    survivors: Survivors | None = field(default=None, repr=False)
+    queries: Numpy | None = field(default=None, repr=False)  # [layers, its slab's last slots, heads * head_dim]
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def forgotten(self) -> int:
+        """How many tokens each head has evicted."""
+        return self.survivors.length - self.survivors.slots if self.survivors else 0
+
+    @property
+    def held(self) -> int:
+        """How many slots it fills."""
+        return len(self) - self.forgotten
+
+    @property
+    def earliest_truncation(self) -> int:
+        """A truncation to fewer tokens, other than none, computes them again."""
+        return self.survivors.length if self.survivors else 0
+
+
+def reusable(sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:
+    """How many of a text's first tokens the sequence can give without computing any.
+
+    `loosely` goes back past an eviction, through the newest tokens. What it evicted then stays forgotten.
+    """
+    shared = common_prefix(sequence.tokens, tokens)
+    if shared >= sequence.earliest_truncation:
+        return shared
+    return shared if loosely and sequence.survivors and shared >= sequence.survivors.unbroken_from else 0
 
 
 def common_prefix(first: list[int], second: list[int]) -> int:
@@ -27,7 +61,7 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 
 
 class Span(NamedTuple):
-    """One sequence's part of a pass: the positions from `start` to `stop`."""
+    """One sequence's part of a pass: its tokens from `start` to `stop`."""
 
     sequence: Sequence
     start: int
@@ -37,6 +71,13 @@ class Span(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def positions(self) -> range:
+        """For RoPE. They are the tokens' places in the text, unless an eviction has moved them."""
+        survivors = self.sequence.survivors
+        shift = survivors.next_position - survivors.length if survivors else 0
+        return range(self.start + shift, self.stop + shift)
 
 
 @dataclass(frozen=True)

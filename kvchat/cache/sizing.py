@@ -1,12 +1,13 @@
 """How much context and how many sequences fit in memory."""
 
-from kvchat.backends.base import AnyBackend
+from kvchat.backends.base import AnyBackend, cache_shape
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import format_bytes
 from kvchat_weights import Config
 from kvchat_weights.tensors import parameter_count
 
+from .forgetting import slots_per_sequence
 from .registry import parse_strategy
 from .strategy import Strategy
 
@@ -55,9 +56,11 @@ def choose_batch(slot_bytes: int, context: int, max_batch: int | None, room: flo
     )
 
 
-def attach_beside(current: Strategy, other: str | Strategy, max_batch: int) -> Strategy:
+def attach_beside(current: Strategy, other: str | Strategy, max_batch: int, kv_dtype: str | None = None) -> Strategy:
     """Another cache over the same weights, if there is memory for it."""
     chosen = parse_strategy(other)
-    with current.model.lock:
-        choose_batch(current.cache.shape.slot_bytes, current.context, max_batch, current.model.room_for_cache())
-        return chosen.attach(current.model, current.context, max_batch, current.kv_dtype)
+    model = current.model
+    shape = cache_shape(model.config, model.backend, kv_dtype or current.kv_dtype)
+    with model.lock:
+        choose_batch(shape.slot_bytes, slots_per_sequence(chosen, current.context), max_batch, model.room_for_cache())
+        return chosen.attach(model, current.context, max_batch, shape.dtype)

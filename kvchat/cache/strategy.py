@@ -13,7 +13,8 @@ from dataclasses import dataclass, fields
 from types import MethodType
 from typing import TYPE_CHECKING, Self, cast
 
-from kvchat.backends.base import Cache, cache_shape
+from kvchat.backends.base import cache_shape
+from kvchat.backends.cache import Cache
 from kvchat.core.plan import View
 from kvchat.models.llama import Model
 from kvchat_weights.arrays import Array, as_tensor
@@ -31,6 +32,7 @@ class Strategy(ABC):
     # True says that no hook reads a span's token ids before committed(). A GPU then starts each step while the
     # token for it is still being drawn, without a call to step(). A subclass must say it again.
     places_by_position = False
+    _runner_class = Runner
 
     def attach(self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto") -> Self:
         """A copy of this strategy with an empty cache for `max_batch` sequences of `context` tokens."""
@@ -44,7 +46,7 @@ class Strategy(ABC):
         self.max_batch = max_batch
         self.kv_dtype = cache_shape(model.config, model.backend, kv_dtype).dtype
         # Without a cycle between the two, a cache is freed as soon as its strategy is dropped.
-        self._runner = Runner(weakref.proxy(self))
+        self._runner = self._runner_class(weakref.proxy(self))
         self.cache: Cache = self._runner.allocate(self.set_up())
 
     def __str__(self) -> str:
@@ -84,6 +86,11 @@ class Strategy(ABC):
 
     def usage(self) -> Usage:
         return self._runner.usage()
+
+    @property
+    def max_text_tokens(self) -> int:
+        """The longest that a sequence can be."""
+        return self.context
 
     def require_room(self, length: int) -> None:
         """Raises if a sequence cannot have this many tokens."""

@@ -90,7 +90,7 @@ def complete(
     if samples == 1:
         stream = engine.stream(text, options, system=system, raw=raw)
         with cache.used_for(engine, stream) if cache else nullcontext():
-            return _print_reply(stream, as_json, engine.strategy.context)
+            return _print_reply(stream, as_json, engine.strategy.max_text_tokens)
     for number, result in enumerate(engine.complete_many([text], options, system=system, raw=raw, samples=samples)):
         if isinstance(result, UsageError):
             raise result.__cause__ if isinstance(result.__cause__, ModelError) else result
@@ -99,7 +99,7 @@ def complete(
         else:
             notice(f"--- sample {number + 1} of {samples}")
             write_line(result.text)
-        report_limit(result, engine.strategy.context)
+        report_limit(result, engine.strategy.max_text_tokens)
     return None
 
 

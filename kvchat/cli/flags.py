@@ -69,7 +69,7 @@ StrategyFlag = Annotated[
     option(
         "-s --strategy",
         "NAME[:KEY=VALUE,...]",
-        "See `kvchat strategies`.",
+        "See `kvchat strategies`; or file.py:Class.",
         autocompletion=strategy_names,
         envvar="KVCHAT_STRATEGY",
     ),
@@ -134,7 +134,7 @@ class ModelFlags(MachineFlags):
     def loader(self, strategy: str, sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
         from kvchat.api.loader import load_engine
-        from kvchat.cache.registry import entry_named
+        from kvchat.cache.registry import split_spec
 
         from .progress import with_loading_progress
 
@@ -144,7 +144,7 @@ class ModelFlags(MachineFlags):
         if self.chat_template:
             given["chat_template"] = read_text(self.chat_template)
         settings = Settings(**given)
-        entry_named(strategy.partition(":")[0])
+        split_spec(strategy)
         return lambda: with_loading_progress(lambda: load_engine(settings))
 
     def require_no_template(self, system: str | None) -> None:

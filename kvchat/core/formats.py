@@ -18,9 +18,7 @@ x86 kernels without VNNI sum a half's products in 16 bits, and by Cauchy-Schwarz
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
-from kvchat_weights.arrays import Array, Numpy, library_of
+from kvchat_weights.arrays import Array, Numpy
 
 QUANTIZATION_VERSION = 2  # raise it whenever a checkpoint would get other codes; what was derived is then made again
 RUN = 32
@@ -78,13 +76,3 @@ class Panels:
 
 
 Weight: TypeAlias = Array | Packed | Panels  # an array is exact, and [outputs, inputs]
-
-
-def quantize_heads(heads: Array) -> tuple[Array, Array]:
-    """The q8 cache: int8 codes, and one float32 scale for each head of each token."""
-    library = library_of(heads)
-    heads = library.asarray(heads, dtype=library.float32)
-    scales = library.amax(abs(heads), axis=-1, keepdims=True) / 127
-    with np.errstate(invalid="ignore"):  # a NaN lives on in the scale
-        codes = (heads / scales.clip(min=1e-30)).round()
-        return library.asarray(codes, dtype=library.int8), scales

@@ -178,6 +178,13 @@ class PartialView:
         return iter(self.parts)
 
 
+class Observed(NamedTuple):
+    """Tokens of a pass whose queries are wanted, and the array that gets them."""
+
+    rows: list[int]
+    queries: NDArray[np.float32]  # [layers, rows, heads * head_dim], rotated
+
+
 @dataclass(frozen=True)
 class Plan:
     """The tokens of all sequences, packed one after another."""
@@ -188,6 +195,7 @@ class Plan:
     outputs: list[int]  # the tokens whose logits are wanted
     views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
     drawn: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
+    observed: Observed | None = None
 
 
 def whole_text_plan(windows: tuple[int | None, ...], tokens: list[int], outputs: int) -> Plan:

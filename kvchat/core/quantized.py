@@ -12,13 +12,12 @@ from torch import Tensor
 from kvchat_weights.arrays import as_numpy, as_tensor
 
 from .formats import PANEL, Q8_OFFSET, RUN, Format, Packed
+from .kv_formats import hadamard_matrix
 
 
 @functools.cache
 def hadamard(device: torch.device) -> Tensor:
-    """The orthonormal Hadamard matrix of a run. It is symmetric, and its own inverse."""
-    signs = [[(-1) ** (row & column).bit_count() for column in range(RUN)] for row in range(RUN)]
-    return (torch.tensor(signs) / math.sqrt(RUN)).to(device)
+    return as_tensor(hadamard_matrix(RUN)).to(device)
 
 
 def rotate(rows: Tensor) -> Tensor:

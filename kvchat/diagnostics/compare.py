@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvchat.cache import snapshot
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence, common_prefix, reusable
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
 from kvchat.models.llama import Model
@@ -57,8 +57,7 @@ class Contender:
 
     def start_from(self, source: Strategy, held: Sequence | None, workload: Workload) -> None:
         """Copies what `held` has of the workload's context, which saves computing it."""
-        if held and snapshot.are_interchangeable(source, self.strategy):
-            length = common_prefix(held.tokens, workload.context[0])
+        if held and snapshot.can_move(held, source, self.strategy) and (length := reusable(held, workload.context[0])):
             snapshot.restore(self.strategy, self.sequences[0], snapshot.take(source, held, length))
 
     def run(self, workload: Workload, logits: list[Tensor] | None = None) -> tuple[float, float]:
@@ -128,7 +127,7 @@ def _agreement(expected: Tensor, actual: Tensor) -> tuple[float, float, float]:
 def kl_limit(strategy: Strategy) -> float | None:
     """Set by the coarser of the cache's and the back end's types."""
     types = (strategy.kv_dtype, strategy.model.backend.precision)
-    if strategy.approximate or strategy.model.quantize != "none" or strategy.kv_dtype == "q8":
+    if strategy.approximate or strategy.model.quantize != "none" or strategy.cache.shape.is_quantized:
         return None
     return max(KL_LIMITS[each] for each in types)
 

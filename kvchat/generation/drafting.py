@@ -8,8 +8,11 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.forgetting import ForgettingStrategy, slots_per_sequence
+from kvchat.cache.registry import parse_strategy
+from kvchat.cache.sequence import Sequence, common_prefix, reusable
 from kvchat.cache.strategy import Strategy, feed, runner_of
+from kvchat.models.llama import Model
 from kvchat_weights.arrays import Array, library_of
 
 MAX_DRAFTED = 5  # with the token before them, one register tile of the native kernels
@@ -68,6 +71,9 @@ class Drafter(ABC):
     @abstractmethod
     def guess(self, drafts: list[Draft]) -> None: ...
 
+    def serve(self, target: Strategy) -> None:
+        """Called when the model that checks the guesses gets another strategy."""
+
 
 class Lookup(Drafter):
     """Guesses that the last few tokens go on as they did the last time."""
@@ -108,10 +114,21 @@ class _Guessing:
 class ModelDrafter(Drafter):
     """A smaller model with the same tokenizer continues greedily, for as long as it is confident."""
 
-    def __init__(self, strategy: Strategy, target_vocab: int) -> None:
-        self._strategy = strategy
-        self._sequences = [strategy.open() for _ in range(strategy.max_batch)]
-        self._target_vocab = target_vocab
+    def __init__(self, model: Model, target: Strategy) -> None:
+        self._model = model
+        self._target_vocab = target.model.config.vocab_size
+        self._sizes: tuple[str, int, int] | None = None
+        self.serve(target)
+
+    def serve(self, target: Strategy) -> None:
+        """If the target forgets, so does the draft model, or it could not follow a long text."""
+        forgets = isinstance(target, ForgettingStrategy)
+        name = "streaming:sinks=1" if forgets else "paged"
+        context = min(slots_per_sequence(target, target.context), self._model.config.max_context)
+        if self._sizes != (name, context, target.max_batch):
+            self._strategy = parse_strategy(name).attach(self._model, context, target.max_batch)
+            self._sequences = [self._strategy.open() for _ in range(target.max_batch)]
+            self._sizes = (name, context, target.max_batch)
 
     def guess(self, drafts: list[Draft]) -> None:
         rows = self._catch_up([draft for draft in drafts if self._has_room(draft)])
@@ -125,7 +142,7 @@ class ModelDrafter(Drafter):
             rows = [row for row in rows if row.confidence > WORTH_CHECKING and self._has_room(row.draft)]
 
     def _has_room(self, draft: Draft) -> bool:
-        length = min(draft.max_length, self._strategy.context - len(draft.tokens))
+        length = min(draft.max_length, self._strategy.max_text_tokens - len(draft.tokens))
         return draft.seat < len(self._sequences) and len(draft.guesses) < length
 
     def _catch_up(self, drafts: list[Draft]) -> list[_Guessing]:
@@ -136,7 +153,7 @@ class ModelDrafter(Drafter):
         rows = []
         for draft in drafts:
             sequence = self._sequences[draft.seat]
-            strategy.truncate(sequence, common_prefix(sequence.tokens, draft.tokens[:-1]))
+            runner.rewind(sequence, reusable(sequence, draft.tokens[:-1], loosely=True))
             pending = runner.skip_cached(sequence, draft.tokens[len(sequence) :])
             if max(pending) >= strategy.model.config.vocab_size:  # vocabularies are padded differently
                 continue

@@ -3,7 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from kvchat.cache import snapshot
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence, reusable
 from kvchat.cache.strategy import Strategy, runner_of
 
 from .request import Owner
@@ -30,23 +30,38 @@ class IdleSequences:
 
     def longest_match(self, tokens: list[int]) -> Sequence | None:
         """Of equals, the first, which is the least recently used."""
-        return max(self._runner.idle, key=lambda sequence: common_prefix(sequence.tokens, tokens), default=None)
+        return max(self._runner.idle, key=lambda sequence: reusable(sequence, tokens), default=None)
 
-    def take(self, tokens: list[int], owner: Owner | None) -> Sequence:
+    def holding(self, tokens: list[int]) -> Sequence | None:
+        """One that has all of these, and could also give up the last, as a request for them needs."""
+        has_all = [sequence for sequence in self._runner.idle if reusable(sequence, tokens) == len(tokens)]
+        return next((sequence for sequence in has_all if sequence.earliest_truncation < len(tokens)), None)
+
+    def protected_in(self, tokens: list[int]) -> int:
+        """How many of them an earlier request has called its system prompt."""
+        openings = [sequence.tokens[: sequence.protected] for sequence in self._runner.idle]
+        return max((len(opening) for opening in openings if tokens[: len(opening)] == opening), default=0)
+
+    def take(self, tokens: list[int], owner: Owner | None, follows_on: bool = False) -> Sequence:
         """One that holds as much of `tokens` as any does, and nothing else."""
-        sequence = self._choose(tokens, owner)
-        self._strategy.truncate(sequence, common_prefix(sequence.tokens, tokens))
+        own = self.of(owner)
+        if own and follows_on and own.forgotten and (length := reusable(own, tokens, loosely=True)):
+            sequence = self._wake(own)
+        else:
+            sequence = self._choose(tokens, owner)
+            length = reusable(sequence, tokens)
+        self._runner.rewind(sequence, length)
         return sequence
 
     def _choose(self, tokens: list[int], owner: Owner | None) -> Sequence:
         def shared(sequence: Sequence | None) -> int:
-            return common_prefix(sequence.tokens, tokens) if sequence else 0
+            return reusable(sequence, tokens) if sequence else 0
 
         best = self.longest_match(tokens)
         overwritten = self.of(owner) or self._next_to_go()
         if best is not None and best in self._unowned() and shared(best) == len(best) > shared(overwritten):
             return self._wake(best)  # nothing of it is lost
-        if best is None or (shared(best) - shared(overwritten)) * COPIES_PER_PREFILL <= len(best):
+        if best is None or (shared(best) - shared(overwritten)) * COPIES_PER_PREFILL <= best.held:
             return self._wake(overwritten) if overwritten else self._strategy.open()
         if overwritten:
             self._strategy.close(self._wake(overwritten))
@@ -84,10 +99,11 @@ class IdleSequences:
         """With copies of the latest ones that fit, if their keys and values are right for that strategy."""
         moved = IdleSequences(strategy)
         seats = runner_of(strategy).available_seats
-        if not seats or not snapshot.are_interchangeable(self._strategy, strategy):
+        if not seats:
             return moved
+        movable = [sequence for sequence in self._runner.idle if snapshot.can_move(sequence, self._strategy, strategy)]
         owners = {sequence: owner for owner, sequence in self._owned.items()}
-        for sequence in self._runner.idle[-seats:]:
+        for sequence in movable[-seats:]:
             copy = strategy.open()
             try:
                 snapshot.restore(strategy, copy, snapshot.take(self._strategy, sequence))

@@ -9,6 +9,7 @@ import time
 from collections import abc
 from typing import NamedTuple
 
+from kvchat.cache.forgetting import ForgettingStrategy
 from kvchat.cache.runner import Drawn
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy, feed, runner_of
@@ -142,8 +143,10 @@ def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | No
 def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) -> None:
     drafts = [_empty_draft(row) for row in rows]
     drafter.guess(drafts)
-    room = strategy.context - max(len(row.request.tokens) for row in rows)
+    room = strategy.max_text_tokens - max(len(row.request.tokens) for row in rows)
     width = min(guesses_worth_checking(drafts), room)
+    if isinstance(strategy, ForgettingStrategy):  # a wrong guess must cause no eviction
+        width = min(width, *(runner_of(strategy).room_in_one_pass(row.sequence) - 1 for row in rows))
     # A row with too few guesses is filled up with its last token, which is one more guess.
     guesses = [(draft.guesses + draft.tokens[-1:] * width)[:width] for draft in drafts]
     tokens = [row.pending + own for row, own in zip(rows, guesses)]

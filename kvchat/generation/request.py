@@ -15,6 +15,8 @@ from .sampling import Mask, Sampler
 class Owner:
     """Stands for a conversation. While it lives, other requests spare the sequence that it used last."""
 
+    seen: int | None = None  # a hash of the conversation as its latest reply left it
+
 
 class SharedPrompt:
     """Joins the samples of one prompt, so that they need one prefill between them."""
@@ -30,6 +32,8 @@ class Request:
         self.acceptance = Acceptance()
         self.owner: Owner | None = None
         self.shared_prompt: SharedPrompt | None = None
+        self.protected_tokens = 0  # the system prompt's, which a strategy that evicts must keep
+        self.follows_on = False  # it adds to its owner's last request, and takes nothing back
         self._ending = ending
         self._bans = bans
         self._start_reply()
@@ -39,6 +43,7 @@ class Request:
         self.attended_at = 0  # how many tokens it had when its reader last waited for one
         self.prefilled_tokens = 0  # how far the prefill has come
         self.computed_tokens = 0  # how many of the prompt's went through the model
+        self.forgotten_tokens = 0  # how many had been evicted when it last left its seat
         self.strategy = ""  # the last that ran it
         self.prefill_s = 0.0
         self.decode_s = 0.0

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from kvchat.cache import snapshot
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence, common_prefix, reusable
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import ModelError
 from kvchat.system.interrupts import uninterrupted
@@ -45,6 +45,8 @@ class Scheduler:
         """Running requests go on under the new strategy when they are next read."""
         for request in list(self.running):
             self._unseat(request)
+        if self._drafter:
+            self._drafter.serve(strategy)
         idle = self.idle.moved_to(strategy)
         with uninterrupted():
             self._runner.keeper = None
@@ -110,6 +112,7 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         with uninterrupted():
             sequence = self.running.pop(request)
+            request.forgotten_tokens = sequence.forgotten
             request.next_logits = None
             if sequence not in self._runner.sequences:  # a user has closed it
                 return
@@ -117,7 +120,8 @@ class Scheduler:
                 # What it computed may hold NaN, which no later request may inherit.
                 self.strategy.close(sequence)
             else:
-                self.strategy.truncate(sequence, common_prefix(sequence.tokens, request.tokens))
+                shared = common_prefix(sequence.tokens, request.tokens)
+                self.strategy.truncate(sequence, max(shared, sequence.earliest_truncation))
                 self.idle.put(sequence, request.owner)
             if request.is_done:
                 request.shared_prompt = None
@@ -180,7 +184,8 @@ class Scheduler:
         try:
             if not self._start_as_sample(request):
                 # The last token is always computed, since logits are not cached.
-                self.running[request] = self.idle.take(request.tokens[:-1], request.owner)
+                self.running[request] = self.idle.take(request.tokens[:-1], request.owner, request.follows_on)
+            self.running[request].protected = request.protected_tokens
         except Exception as error:
             request.error = error
 
@@ -194,9 +199,9 @@ class Scheduler:
         siblings = [
             sequence
             for other, sequence in self.running.items()
-            if other.shared_prompt is shared and len(sequence) >= len(prompt) and not other.error
+            if other.shared_prompt is shared and not other.error and reusable(sequence, prompt) == len(prompt)
         ]
-        if finished and common_prefix(finished.tokens, prompt) == len(prompt):
+        if finished and reusable(finished, prompt) == len(prompt):
             self.running[request] = self.idle.take(prompt, request.owner)
         elif siblings:
             self.running[request] = self.strategy.fork(siblings[0])

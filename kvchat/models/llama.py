@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from kvchat.backends.base import Activation, Backend, Cache, Matrix, Ops, Vector, cache_shape
+from kvchat.backends.base import Activation, Backend, Matrix, Ops, Vector, cache_shape
+from kvchat.backends.cache import Cache
 from kvchat.core.plan import Plan
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import Activation, BackendOps, Cache, CacheShape, Matrix, Ops, Vector
+from kvchat.backends.base import Activation, BackendOps, Matrix, Ops, Vector
+from kvchat.backends.cache import Cache, CacheShape
 from kvchat.backends.torch_cache import DTYPES
 from kvchat.core.plan import Plan
 from kvchat_weights.arrays import Array, as_tensor

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import AnyBackend, Cache, cache_shape
+from kvchat.backends.base import AnyBackend, cache_shape
+from kvchat.backends.cache import Cache
 from kvchat.core.errors import UsageError
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Llama

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvchat.backends.attention import merge_partial
-from kvchat.backends.base import Activation, CacheShape, Matrix, Vector
+from kvchat.backends.base import Activation, Matrix, Vector
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.torch_cache import DTYPES
 from kvchat.core.plan import PartialView, Plan, Segment
 from kvchat.models.llama import Model

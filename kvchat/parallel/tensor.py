@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.backends.base import Activation, CacheShape, Matrix, Vector
+from kvchat.backends.base import Activation, Matrix, Vector
+from kvchat.backends.cache import CacheShape
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Model
 from kvchat.models.shard import Columns, Shard, as_slice, part

@@ -11,7 +11,7 @@ import torch
 
 import kvchat
 from benchmarks.running import PASSAGE
-from kvchat.backends.base import CacheShape
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.choose import choose_backend
 from kvchat.core.formats import Q4
 from kvchat.models.quantization import encode

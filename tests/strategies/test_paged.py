@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 import kvchat
-from kvchat.backends.base import CacheShape
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.choose import choose_backend
 from tests.support import BACKENDS, random_ids
 

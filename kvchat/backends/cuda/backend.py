@@ -38,6 +38,7 @@ _LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # one with
 
 class CudaBackend(TorchBackend):
     name = "cuda"
+    kv_dtypes = ("f32", "f16", "bf16", "q8")
     chunk = 2048
     fixed_memory = 1e9  # workspaces, the graphs' pools and loaded kernels; an estimate
     runs_ahead = True
@@ -148,7 +149,7 @@ class CudaBackend(TorchBackend):
 
         def run(plan: Plan) -> Tensor:
             with self._selected():
-                if len(plan.outputs) < len(plan.tokens):
+                if len(plan.outputs) < len(plan.tokens) or plan.observed:
                     return eagerly(plan)
                 staged = {window: each for window, view in plan.views.items() if (each := self._stage(view, cache))}
                 queries = {_query_counts(view)[0] for view in plan.views.values() if not isinstance(view, PartialView)}

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.backends.base import Backend, BackendOps, CacheShape, Forward
+from kvchat.backends.base import Backend, BackendOps, Forward
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
 from kvchat.core.formats import Panels, Weight
@@ -106,6 +107,8 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
             for window, number in recorder.views.items():
                 for segment in plan.views[window].segments():
                     inputs.add_segment(number, *segment)
+            if plan.observed:
+                inputs.observe(np.array(plan.observed.rows, dtype=np.int64), plan.observed.queries)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
             recorder.program.run(inputs, result, logits, recorder.on_call)
             return logits

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvchat.backends.base import KV_STORAGE, Cache, CacheShape
+from kvchat.backends.cache import KV_STORAGE, Cache, CacheShape
 from kvchat.backends.memory import lazy_zeros
-from kvchat.core.formats import quantize_heads
+from kvchat.core.kv_formats import dequantize_heads, quantize_heads
 from kvchat_weights.arrays import Array, Numpy, as_numpy, convert, pad_to
 
 from . import _core
@@ -18,9 +18,9 @@ class NativeCache(Cache):
         super().__init__(shape, slots)
         dtype = KV_STORAGE[shape.dtype]
         tiles = -(-slots // PANEL)
-        panels = -(-shape.head_dim // PANEL)
+        panels = -(-shape.stored_width // PANEL)
         codes = 2 * panels * PANEL * PANEL * dtype.itemsize
-        used = shape.layers * shape.heads * (codes + (2 * PANEL * 4 if shape.dtype == "q8" else 0))
+        used = shape.layers * shape.heads * (codes + (2 * PANEL * 4 if shape.is_quantized else 0))
         # Off a power of two, so that one head's tiles do not compete for the same cache sets.
         stride = used + 320
         self._tiles = lazy_zeros(tiles * stride, huge_pages=True).reshape(tiles, stride)
@@ -28,9 +28,9 @@ class NativeCache(Cache):
         each_head = (tiles, shape.layers, shape.heads)
         heads = self._tiles[:, :used].reshape(*each_head, -1)
         halves = heads[..., :codes].view(dtype).reshape(*each_head, 2, panels, PANEL, PANEL)
-        # Keys, values and, for q8, their scales; each as [tile, slot, layer, head, panel, lane].
+        # Keys, values and, if quantised, their scales; each as [tile, slot, layer, head, panel, lane].
         self._planes = [np.moveaxis(halves[:, :, :, 0], 5, 1), np.moveaxis(halves[:, :, :, 1], 4, 1)]
-        if shape.dtype == "q8":
+        if shape.is_quantized:
             scales = heads[..., codes:].view(np.float32).reshape(*each_head, 2, PANEL, 1, 1)
             self._planes += [np.moveaxis(scales[:, :, :, half], 3, 1) for half in range(2)]
 
@@ -49,17 +49,18 @@ class NativeCache(Cache):
         for tile, part, lanes in self._pieces(start, stop):
             for index, plane in enumerate(self._planes):
                 pairs[index // 2][part, :, index % 2] = plane[tile, lanes, layers]
-        with np.errstate(invalid="ignore"):  # a spoilt slot stays NaN
-            content = pairs[0] * pairs[1] if self.shape.dtype == "q8" else pairs[0]
-        return content.reshape(*content.shape[:4], content.shape[4] * PANEL)[..., : self.shape.head_dim]
+        content, *scales = (pair.reshape(*pair.shape[:4], pair.shape[4] * pair.shape[5]) for pair in pairs)
+        if scales:
+            content = dequantize_heads(content, scales[0], self.shape.head_dim)
+        return content[..., : self.shape.head_dim]
 
     def write(self, start: int, content: Array) -> None:
         content = as_numpy(content)
-        if self.shape.head_dim % PANEL:
-            content = pad_to(convert(content, np.float32), PANEL)
-        if self.shape.dtype == "q8":
-            stored = list(quantize_heads(convert(content, np.float32)))
+        if self.shape.is_quantized:
+            stored = list(quantize_heads(convert(content, np.float32), self.shape.dtype, PANEL))
         else:
+            if self.shape.head_dim % PANEL:
+                content = pad_to(convert(content, np.float32), PANEL)
             stored = [convert(content, KV_STORAGE[self.shape.dtype])]
         pairs = [each.reshape(each.shape[:4] + plane.shape[4:]) for each, plane in zip(stored, self._planes[::2])]
         for tile, part, lanes in self._pieces(start, start + len(content)):
@@ -73,6 +74,13 @@ class NativeCache(Cache):
             else:
                 for plane in self._planes:
                     plane[tile, lanes] = np.zeros((), plane.dtype)
+
+    def _gather_layer(self, layer: int, targets: Numpy, sources: Numpy) -> None:
+        heads, moved = np.nonzero(sources != targets)
+        from_tiles, from_lanes = np.divmod(sources[heads, moved], PANEL)
+        to_tiles, to_lanes = np.divmod(targets[moved], PANEL)
+        for plane in self._planes:
+            plane[to_tiles, to_lanes, layer, heads] = plane[from_tiles, from_lanes, layer, heads]
 
     def copy(self, source: int, target: int, count: int) -> None:
         if source % PANEL or target % PANEL or abs(target - source) < count:

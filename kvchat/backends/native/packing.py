@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.backends.base import KV_STORAGE
+from kvchat.backends.cache import KV_STORAGE
 from kvchat.backends.memory import Arena
 from kvchat.core.formats import Packed, Panels, Weight
 from kvchat_weights.arrays import Array, Numpy, as_numpy, pad_to

@@ -235,7 +235,12 @@ def _strategy(session: Session, strategy: str) -> None:
     if not strategy:
         return notice(f"Using {session.engine.strategy}. Registered: {', '.join(strategy_names())}.")
     held, moved = session.switch_strategy(strategy)
-    fate = f"{moved:,} cached tokens came along" if moved == held else "its mask differs, so the text is computed again"
+    if moved == held:
+        fate = f"{moved:,} cached tokens came along"
+    elif moved:
+        fate = f"{moved:,} of {held:,} cached tokens came along, and the rest is computed again"
+    else:
+        fate = "it attends to other tokens, so the text is computed again"
     return aside(f"Now {session.engine.strategy}; {fate}.")
 
 

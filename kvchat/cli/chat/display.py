@@ -36,9 +36,10 @@ class Display:
         at_end = "Resume with a larger --context for more."
         if has_older_turns:
             at_end = "/continue drops older turns for more."
-        report_limit(completion, engine.strategy.context, at_end, "Use /continue, or /set max-tokens, for more.")
+        limit = engine.strategy.max_text_tokens
+        report_limit(completion, limit, at_end, "Use /continue, or /set max-tokens, for more.")
         if sys.stderr.isatty():
-            aside(status_line(completion, engine.strategy.context))
+            aside(status_line(completion, capacity_of(engine)))
 
 
 def _opened_reasoning(stream: "Stream", engine: "Engine", assistant_prefix: str) -> str:
@@ -60,6 +61,20 @@ def decode_rate(completion: "Completion") -> float | None:
     return (len(completion.token_ids) - 1) / seconds if seconds else None
 
 
+def capacity_of(engine: "Engine") -> int:
+    """The most tokens that the model sees."""
+    from kvchat.plugin import ForgettingStrategy
+
+    strategy = engine.strategy
+    return strategy.capacity if isinstance(strategy, ForgettingStrategy) else strategy.context
+
+
+def _tokens_held(used: int, forgotten: int, context: int) -> str:
+    if forgotten:
+        return f"{used:,} tokens, {forgotten:,} forgotten"
+    return f"{used:,}/{context:,} tokens"
+
+
 def status_line(completion: "Completion", context: int) -> str:
     used = len(completion.prompt_ids) + len(completion.token_ids)
     rate = decode_rate(completion)
@@ -67,7 +82,7 @@ def status_line(completion: "Completion", context: int) -> str:
     if completion.finish_reason == "interrupted":
         parts.insert(0, "interrupted")
     if completion.token_ids:
-        parts.append(f"{used:,}/{context:,} tokens")
+        parts.append(_tokens_held(used, completion.forgotten_tokens, context))
         parts.append(f"{completion.cached_tokens:,} reused")
     if rate:
         parts.append(f"{rate:.1f} tok/s")

@@ -85,7 +85,7 @@ def require_room(engine: "Engine", label: str, attachments: list[str]) -> int:
         ids = engine.encode("\n\n".join(attachments))
     except CacheFullError as error:
         raise CacheFullError(f"{label} is not attached. {error}") from error
-    if len(ids) >= engine.strategy.context:
+    if len(ids) >= engine.strategy.max_text_tokens:
         raise CacheFullError(
             f"{label} is not attached. The message would have {len(ids)} tokens, and the context of "
             f"{engine.strategy.context} must hold a reply too. Shorten it, or raise --context."

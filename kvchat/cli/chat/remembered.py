@@ -29,7 +29,7 @@ def recall(
     if stored_strategy == strategy or is_installed(stored_strategy):
         strategy = stored_strategy
     else:
-        notice(f"The strategy {stored_strategy} is not installed; {strategy} takes over.")
+        notice(f"The strategy {stored_strategy} is not installed; {strategy} takes over. -s can name it.")
     return replace(flags, **stored), strategy
 
 

@@ -8,7 +8,7 @@ from kvchat.cli.compare import run_with_progress, working_strategies
 from kvchat.cli.output import aside, notice, width
 from kvchat.system.machine import format_bytes
 
-from .display import decode_rate
+from .display import capacity_of, decode_rate
 from .session import Session
 
 if TYPE_CHECKING:
@@ -53,13 +53,14 @@ def statistics(session: Session) -> None:
     record = session.record
     backend = strategy.model.backend
     weights = strategy.model.quantize
-    with conversation.cached():
+    with conversation.cached() as sequence:
         usage = _usage(strategy)
+        forgotten = f", {sequence.forgotten:,} more forgotten" if sequence and sequence.forgotten else ""
     lines = {
         "model": f"{session.loading.model}, {'exact' if weights == 'none' else weights} weights",
         "back end": f"{backend.name}: {backend.describe()}",
         "cache": f"{strategy}, {strategy.kv_dtype}: {usage}",
-        "context": f"{session.cached_tokens:,} of {strategy.context:,} tokens cached",
+        "context": f"{session.cached_tokens:,} of {capacity_of(session.engine):,} tokens cached{forgotten}",
         "turns": f"{transcript.turns}, of which the model sees {transcript.turns - transcript.hidden // 2}",
         "saved in": str(record.claim.path) if record.claim and record.name else "nowhere",
     }

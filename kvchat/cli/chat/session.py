@@ -92,7 +92,7 @@ class Session:
     @property
     def cached_tokens(self) -> int:
         with self.conversation.cached() as sequence:
-            return len(sequence) if sequence else 0
+            return sequence.held if sequence else 0
 
     # Turns.
 

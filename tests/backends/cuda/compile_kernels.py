@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvchat.backends.base import CacheShape
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.cuda import attention, elementwise, product, sampler
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.cuda.tuning import tuning_for

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvchat.backends.base import CacheShape
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.cuda import elementwise, tuning
 from kvchat.backends.cuda.attention import Pages, attend
 from kvchat.backends.cuda.elementwise import Normed

@@ -243,7 +243,7 @@ void check_that_nan_survives_rounding(Format format, float poison) {
 }
 
 void check_attention(Format format, int queries, double tolerance) {
-  const int dim = 72, padded = 80, group = 3, tiles = 11, rows = queries * group, masked = 2;
+  const int dim = 72, padded = padded_head_dim(format, dim), group = 3, tiles = 11, rows = queries * group, masked = 2;
   Floats memory(tiles * tile_bytes(format, padded) / 4);
   Floats keys = normal(tiles * kPanel * dim);
   Floats values = normal(keys.size());
@@ -254,7 +254,7 @@ void check_attention(Format format, int queries, double tolerance) {
   for (int tile = tiles; tile--;) blocks.push_back(tile == 5 ? Block{tile, 3, 7} : Block{tile, 0, kPanel});
   std::vector<uint16_t> mask(queries * masked);
   for (uint16_t& bits : mask) bits = generator();
-  Floats q = normal(rows * dim), scratch(rows * (padded + kKeysPerChunk)), partial(rows * (padded + kPanel));
+  Floats q = normal(rows * dim), scratch(attention_scratch(rows, padded)), partial(rows * (padded + kPanel));
   kernels.attend({cache, {q.data(), group * dim}, queries, group, dim, blocks.data(), tiles, tiles - masked,
                   mask.data(), 0, masked, scratch.data(), partial.data()});
 
@@ -330,6 +330,7 @@ int main() {
     check_attention(Format::f16, size, 1e-3);
     check_attention(Format::bf16, size, 1e-2);
     check_attention(Format::q8, size, 2e-2);
+    check_attention(Format::q4, size, 0.2);
     check_norm_and_rotate(2 * size);
     check_scores(size * size);
   }

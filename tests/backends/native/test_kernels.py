@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat.backends.base import CacheShape
+from kvchat.backends.cache import CacheShape
 from kvchat.backends.native import _core, variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.backends.reference import TorchBackend

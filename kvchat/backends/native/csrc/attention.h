@@ -1,62 +1,56 @@
 // Tiled attention with an online softmax. Each key and value is read once for a whole query group.
 #pragma once
 
+#include "head_cache.h"
 #include "tile.h"
 
 namespace kvchat {
 namespace {
 
-constexpr int kBlocksPerChunk = kKeysPerChunk / kPanel;
 constexpr float kHidden = -__builtin_inff();
 
-template <class T>
-INLINE T* keys_of(const HeadCache& cache, int tile) { return (T*)(cache.data + tile * cache.tile_stride); }
+// The blocks that go through the softmax together.
+struct Chunk {
+  HeadCache cache;
+  const Block* blocks;
+  int count;
+  const uint8_t* upcoming[kBlocksPerChunk];  // the tile to prefetch during each block's values
+};
 
-template <class T>
-INLINE T* values_of(const HeadCache& cache, int tile) { return keys_of<T>(cache, tile) + cache.padded_dim * kPanel; }
-
-template <class T>
-constexpr bool kScaled = sizeof(T) == 1;
-
-// The keys' scales, then the values'.
-template <class T>
-INLINE float* scales_of(const HeadCache& cache, int tile) {
-  return (float*)(values_of<T>(cache, tile) + cache.padded_dim * kPanel);
+// The next chunk's tile, and after the last chunk, one of the next head's first.
+INLINE const uint8_t* upcoming_tile(const Attention& a, int block) {
+  const int later = block + kBlocksPerChunk;
+  if (later < a.block_count) return keys_of<uint8_t>(a.cache, a.blocks[later].tile);
+  const Block wrapped = a.blocks[smaller(later - a.block_count, a.block_count - 1)];
+  return keys_of<uint8_t>(a.cache, wrapped.tile) + tile_bytes(a.cache.format, a.cache.padded_dim);
 }
 
-// Returns what to divide the head by.
-INLINE float choose_scale(const float* head, int head_dim, float* scale) {
-  float top = 0;
-  float poison = 0;
-  for (int d = 0; d < head_dim; d++) {
-    top = __builtin_fabsf(head[d]) > top ? __builtin_fabsf(head[d]) : top;
-    poison += head[d] * 0;  // NaN must not be lost with the codes
+INLINE Chunk chunk_from(const Attention& a, int first) {
+  Chunk chunk{a.cache, a.blocks + first, smaller(kBlocksPerChunk, a.block_count - first), {}};
+  for (int b = 0; b < chunk.count; b++) chunk.upcoming[b] = upcoming_tile(a, first + b);
+  return chunk;
+}
+
+// A q4 chunk is read as q8, from a copy that stays in the first-level cache.
+INLINE void expand_q4(Chunk& chunk, Block* blocks, uint8_t* memory) {
+  const int dim = chunk.cache.padded_dim;
+  const HeadCache q8{Format::q8, dim, memory, tile_bytes(Format::q8, dim)};
+  for (int b = 0; b < chunk.count; b++) {
+    expand_q4_tile(chunk.cache, chunk.blocks[b].tile, q8, b);
+    blocks[b] = {b, chunk.blocks[b].first, chunk.blocks[b].count};
   }
-  *scale = top / 127 + poison;
-  return *scale > 1e-30f ? *scale : 1e-30f;
+  chunk.cache = q8;
+  chunk.blocks = blocks;
 }
 
+// A key's scale multiplies its score, and a value's scale its weight.
 template <class T>
-void store_as(T*, const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  const int tile = slot / kPanel;
-  const int lane = slot % kPanel;
-  T *keys = keys_of<T>(cache, tile) + lane, *values = values_of<T>(cache, tile) + lane * kPanel;
-  const float key_scale = kScaled<T> ? choose_scale(key, head_dim, scales_of<T>(cache, tile) + lane) : 1;
-  const float value_scale = kScaled<T> ? choose_scale(value, head_dim, scales_of<T>(cache, tile) + kPanel + lane) : 1;
-  for (int d = 0; d < head_dim; d++) {
-    narrow(key[d] / key_scale, keys + d * kPanel);
-    narrow(value[d] / value_scale, values + d / kPanel * kPanel * kPanel + d % kPanel);
-  }
-}
-
-// A q8 key's scale multiplies its score, and a value's scale its weight.
-template <class T>
-INLINE void apply_scales(const Attention& a, int rows, int first, int count, int half, float* scores) {
+INLINE void apply_scales(const Attention& a, const Chunk& chunk, int rows, int half, float* scores) {
   if constexpr (kScaled<T>)
-    for (int b = 0; b < count; b++) {
-      const float* scales = scales_of<T>(a.cache, a.blocks[first + b].tile) + half * kPanel;
-      const Block later = a.blocks[smaller(first + b + count, a.block_count - 1)];
-      __builtin_prefetch(scales_of<T>(a.cache, later.tile) + half * kPanel);
+    for (int b = 0; b < chunk.count; b++) {
+      const float* scales = scales_of<T>(chunk.cache, chunk.blocks[b].tile) + half * kPanel;
+      const uint8_t* upcoming_end = chunk.upcoming[b] + tile_bytes(a.cache.format, a.cache.padded_dim);
+      __builtin_prefetch((const float*)upcoming_end - (2 - half) * kPanel);
       for (float* at = scores + b * kPanel; at < scores + rows * kKeysPerChunk; at += kKeysPerChunk)
         UNROLL for (int lane = 0; lane < kPanel; lane += kLanes)
           store(at + lane, load(at + lane) * load(scales + lane));
@@ -65,34 +59,25 @@ INLINE void apply_scales(const Attention& a, int rows, int first, int count, int
 
 // Also prefetches the values of the same tiles.
 template <class T, int Height, int Panels>
-NO_INLINE void score_tile(const Attention& a, const float* q, const Block* blocks, float* scores) {
+NO_INLINE void score_tile(const HeadCache& cache, const float* q, int head_dim, const Block* blocks, float* scores) {
   const T* keys[Panels];
-  UNROLL for (int p = 0; p < Panels; p++) keys[p] = keys_of<T>(a.cache, blocks[p].tile);
+  UNROLL for (int p = 0; p < Panels; p++) keys[p] = keys_of<T>(cache, blocks[p].tile);
   Tile<Height, Panels> tile;
   tile.clear();
-  tile.add_product(q, a.cache.padded_dim, keys, a.head_dim, {ptrdiff_t(a.cache.padded_dim * kPanel * sizeof(T))});
+  tile.add_product(q, cache.padded_dim, keys, head_dim, {ptrdiff_t(cache.padded_dim * kPanel * sizeof(T))});
   tile.store_to(scores, kKeysPerChunk);
 }
 
-// The keys to prefetch during a block's values: the next chunk's, and after the last, the next head's first.
-template <class T>
-INLINE const char* upcoming_keys(const Attention& a, int block) {
-  const int later = block + kBlocksPerChunk;
-  if (later < a.block_count) return (const char*)keys_of<T>(a.cache, a.blocks[later].tile);
-  const Block wrapped = a.blocks[smaller(later - a.block_count, a.block_count - 1)];
-  return (const char*)keys_of<T>(a.cache, wrapped.tile) + tile_bytes(a.cache.format, a.cache.padded_dim);
-}
-
 template <class T, int Height, int Panels>
-NO_INLINE void value_tile(const Attention& a, const float* weights, int first, int count, int panel, float* out) {
-  const int stride = a.cache.padded_dim + kPanel;
+NO_INLINE void value_tile(const Chunk& chunk, const float* weights, int panel, float* out) {
+  const int stride = chunk.cache.padded_dim + kPanel;
   Tile<Height, Panels> tile;
   tile.clear();
-  for (int b = 0; b < count; b++) {
-    const Block block = a.blocks[first + b];
-    const T *start = values_of<T>(a.cache, block.tile), *values[Panels];
+  for (int b = 0; b < chunk.count; b++) {
+    const Block block = chunk.blocks[b];
+    const T *start = values_of<T>(chunk.cache, block.tile), *values[Panels];
     UNROLL for (int p = 0; p < Panels; p++) values[p] = start + ((panel + p) * kPanel + block.first) * kPanel;
-    const ptrdiff_t ahead = upcoming_keys<T>(a, first + b) - (const char*)start;
+    const ptrdiff_t ahead = chunk.upcoming[b] - (const uint8_t*)start;
     tile.add_product(weights + b * kPanel + block.first, kKeysPerChunk, values, block.count, {ahead});
   }
   tile.add_from(out, stride);
@@ -140,39 +125,40 @@ void attend_as(T*, const Attention& a) {
   const int rows = a.queries * a.group;
   const int dim = a.cache.padded_dim;
   const int stride = dim + kPanel;
+  const bool is_q4 = kScaled<T> && a.cache.format == Format::q4;
   float *scores = a.scratch, *q = scores + rows * kKeysPerChunk;
   const float scale = 1 / __builtin_sqrtf(a.head_dim);
   memset(a.partial, 0, sizeof(float) * rows * stride);
   for (int row = 0; row < rows; row++) {
     const float* from = a.q.data + row / a.group * a.q.stride + row % a.group * a.head_dim;
     for (int d = 0; d < a.head_dim; d++) q[row * dim + d] = from[d] * scale;
-    a.partial[row * stride + dim] = -__FLT_MAX__;  // finite, so that a row that sees nothing makes no NaN
+    if (is_q4) hadamard(q + row * dim, a.head_dim);  // as the keys were
+    a.partial[row * stride + dim] = -__FLT_MAX__;    // finite, so that a row that sees nothing makes no NaN
   }
   for (int first = 0; first < a.block_count; first += kBlocksPerChunk) {
-    const int count = smaller(kBlocksPerChunk, a.block_count - first);
-    for_each_tile(rows, count, [&](auto height, auto width, int row, int b) {
+    Chunk chunk = chunk_from(a, first);
+    Block expanded[kBlocksPerChunk];
+    if (is_q4) expand_q4(chunk, expanded, (uint8_t*)(q + rows * dim));
+    for_each_tile(rows, chunk.count, [&](auto height, auto width, int row, int b) {
       float* to = scores + row * kKeysPerChunk + b * kPanel;
-      score_tile<T, height.value, width.value>(a, q + row * dim, a.blocks + first + b, to);
+      score_tile<T, height.value, width.value>(chunk.cache, q + row * dim, a.head_dim, chunk.blocks + b, to);
     });
-    apply_scales<T>(a, rows, first, count, 0, scores);
-    hide_masked(a, rows, first, count, scores);
+    apply_scales<T>(a, chunk, rows, 0, scores);
+    hide_masked(a, rows, first, chunk.count, scores);
     for (int row = 0; row < rows; row++)
-      softmax_chunk(scores + row * kKeysPerChunk, count * kPanel, a.partial + row * stride, dim);
-    apply_scales<T>(a, rows, first, count, 1, scores);
+      softmax_chunk(scores + row * kKeysPerChunk, chunk.count * kPanel, a.partial + row * stride, dim);
+    apply_scales<T>(a, chunk, rows, 1, scores);
     for_each_tile(rows, dim / kPanel, [&](auto height, auto width, int row, int panel) {
       float* to = a.partial + row * stride + panel * kPanel;
-      value_tile<T, height.value, width.value>(a, scores + row * kKeysPerChunk, first, count, panel, to);
+      value_tile<T, height.value, width.value>(chunk, scores + row * kKeysPerChunk, panel, to);
     });
   }
-}
-
-void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  if (cache.format == Format::q8) store_as((int8_t*)nullptr, cache, slot, key, value, head_dim);
-  with_element(cache.format, [&](auto* type) { store_as(type, cache, slot, key, value, head_dim); });
+  if (is_q4)
+    for (int row = 0; row < rows; row++) hadamard(a.partial + row * stride, a.head_dim);
 }
 
 void attend(const Attention& a) {
-  if (a.cache.format == Format::q8) attend_as((int8_t*)nullptr, a);
+  if (a.cache.format == Format::q8 || a.cache.format == Format::q4) attend_as((int8_t*)nullptr, a);
   with_element(a.cache.format, [&](auto* type) { attend_as(type, a); });
 }
 

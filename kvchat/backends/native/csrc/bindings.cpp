@@ -113,9 +113,9 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
 }
 
 void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim) {
-  require(format != Format::q4 && layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel,
-          "a cache's shape is invalid");
-  const size_t head_bytes = tile_bytes(format, round_up(head_dim, kPanel));
+  require(layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
+  require(format != Format::q4 || head_dim <= kMaxQ4HeadDim, "the heads are too wide for a q4 cache");
+  const size_t head_bytes = tile_bytes(format, padded_head_dim(format, head_dim));
   require(tiles.shape(1) >= head_bytes * layers * heads, "a cache's memory does not fit its shape");
   const Cache cache{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1), head_bytes};
   new (self) Holding<Cache>{cache, {nb::ndarray<nb::ro>(tiles)}};
@@ -128,6 +128,11 @@ void make_pass(Pass* self, Indices tokens, Indices positions, Indices slots, Ind
 
 void add_segment(Pass& pass, int view, Indices keys, Array<const bool, 3> mask) {
   pass.add_segment(view, mask.shape(1), keys.data(), keys.size(), mask.data(), mask.shape(0), mask.shape(2));
+}
+
+void observe(Pass& pass, Indices rows, Array<float, 3> out) {
+  require(out.shape(1) == rows.size(), "the observed queries do not fit their array");
+  pass.observe({{rows.data(), rows.data() + rows.size()}, out.data(), out.shape(0), out.shape(2)});
 }
 
 // No copy, so it must not be kept.
@@ -182,7 +187,10 @@ NB_MODULE(_core, m) {
            "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none());
   nb::class_<Holding<Cache>>(m, "Cache")
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
-  nb::class_<Pass>(m, "Pass").def("__init__", make_pass).def("add_segment", add_segment);
+  nb::class_<Pass>(m, "Pass")
+      .def("__init__", make_pass)
+      .def("add_segment", add_segment)
+      .def("observe", observe, "rows"_a, "out"_a.noconvert(), nb::keep_alive<1, 3>());
 
   nb::class_<Program>(m, "Program")
       .def("__init__",

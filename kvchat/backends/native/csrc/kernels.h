@@ -73,7 +73,8 @@ struct Strip {
 };
 
 // One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then
-// values as [dim / kPanel][slot][kPanel]; with q8, then a float scale for each key and each value.
+// values as [dim / kPanel][slot][kPanel]; with q8 and q4, then a float scale for each key and each value.
+// With q4 (kv_formats.py) there are half as many dims, since d and d + padded_dim / 2 share a byte.
 struct HeadCache {
   Format format;
   int padded_dim;
@@ -81,8 +82,15 @@ struct HeadCache {
   size_t tile_stride;
 };
 
+constexpr int padded_head_dim(Format format, int head_dim) {
+  const int multiple = format == Format::q4 ? 2 * kPanel : kPanel;
+  return (head_dim + multiple - 1) / multiple * multiple;
+}
+
 constexpr size_t tile_bytes(Format format, int padded_dim) {
-  return 2 * kPanel * (format == Format::q8 ? padded_dim + 4 : padded_dim * (format == Format::f32 ? 4 : 2));
+  if (format == Format::q4) return 2 * kPanel * (padded_dim / 2 + 4);
+  if (format == Format::q8) return 2 * kPanel * (padded_dim + 4);
+  return 2 * kPanel * padded_dim * (format == Format::f32 ? 4 : 2);
 }
 
 // Neighbouring slots of one tile.
@@ -104,11 +112,18 @@ struct Attention {
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
   size_t mask_head_stride;
   size_t mask_query_stride;
-  float* scratch;  // rows * (padded_dim + kKeysPerChunk)
+  float* scratch;  // attention_scratch() floats
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score and the weights' sum
 };
 
 constexpr int kKeysPerChunk = 128;
+constexpr int kBlocksPerChunk = kKeysPerChunk / kPanel;
+constexpr int kMaxQ4HeadDim = 512;
+
+// For the scores, the queries, and one chunk of a q4 cache as q8.
+constexpr size_t attention_scratch(int rows, int padded_dim) {
+  return rows * (kKeysPerChunk + padded_dim) + kBlocksPerChunk * tile_bytes(Format::q8, padded_dim) / sizeof(float);
+}
 
 // One variant of the kernels.
 struct Kernels {

@@ -33,6 +33,11 @@ Pass::Pass(Indices tokens_, Indices positions_, Indices slots_, Indices outputs_
   for (int64_t row : outputs) require(row >= 0 && row < int64_t(tokens.size()), "an output row is out of range");
 }
 
+void Pass::observe(Observed wanted) {
+  for (int64_t row : wanted.rows) require(row >= 0 && row < int64_t(tokens.size()), "an observed row is out of range");
+  observed = std::move(wanted);
+}
+
 int Pass::queries_covered(int view) const {
   require(view >= 0 && view < int(views.size()), "there is no such view");
   return views[view].empty() ? 0 : views[view].back().first_query + views[view].back().queries;

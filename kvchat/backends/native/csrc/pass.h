@@ -23,10 +23,19 @@ struct Segment {
   std::vector<uint16_t> mask;  // as in Attention
 };
 
+// Tokens whose queries the caller wants, and where they go.
+struct Observed {
+  std::vector<int64_t> rows;
+  float* out = nullptr;  // [layers][rows][width]
+  size_t layers = 0;
+  size_t width = 0;
+};
+
 struct Pass {
   using Indices = std::vector<int64_t>;
   Indices tokens, positions, slots, outputs;  // a slot of -1 is not written
   std::vector<std::vector<Segment>> views;
+  Observed observed;
   int64_t top_token = -1;
   int64_t top_slot = -1;
 
@@ -37,6 +46,7 @@ struct Pass {
   void add_segment(int view, int queries, const int64_t* keys, size_t key_count, const bool* mask, int heads,
                    size_t masked);
 
+  void observe(Observed wanted);
   int queries_covered(int view) const;
 };
 

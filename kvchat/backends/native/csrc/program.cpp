@@ -10,6 +10,12 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 constexpr int kRowsPerTask = 2;
 
+void copy_observed(const Observed& observed, int layer, Value q) {
+  const size_t count = observed.rows.size();
+  for (size_t i = 0; i < count; i++)
+    memcpy(observed.out + (layer * count + i) * q.width, q.row(observed.rows[i]), q.width * sizeof(float));
+}
+
 }  // namespace
 
 Activation Program::allocate(int width, bool outputs_only) {
@@ -133,8 +139,14 @@ Activation Program::attend(const Activation& q, const Cache& cache, int layer, i
     for (const Segment& segment : pass.views[view])
       require(segment.mask_heads == 1 || segment.mask_heads == heads, "a mask does not fit the heads");
   });
+  checks_.push_back([layer, width = size_t(q.width)](const Pass& pass) {
+    const Observed& observed = pass.observed;
+    require(observed.rows.empty() || (size_t(layer) < observed.layers && observed.width == width),
+            "the observed queries do not fit their array");
+  });
   const Activation result = allocate(q.width + (partly ? q.width / cache.head_dim : 0), false);
   steps_.push_back([=, in = own(q), out = Value(result)](const Pass& pass) {
+    copy_observed(pass.observed, layer, in);
     attention(pass.views[view], in, cache, layer, out);
   });
   return result;

@@ -31,7 +31,8 @@ struct Cache {
   size_t head_bytes;
 
   HeadCache head(int layer, int index) const {
-    return {format, round_up(head_dim, kPanel), data + (size_t(layer) * heads + index) * head_bytes, tile_stride};
+    uint8_t* first_tile = data + (size_t(layer) * heads + index) * head_bytes;
+    return {format, padded_head_dim(format, head_dim), first_tile, tile_stride};
   }
 };
 

@@ -20,10 +20,7 @@ INLINE int activation_group(const Matrix& matrix) {
 
 // The orthonormal Hadamard transform of one run. It is its own inverse.
 INLINE void rotate_run(Vec* run) {
-  for_each_distance([&](int distance) {
-    const Vec signs = select((lane_numbers() & distance) == 0, splat(1), splat(-1));
-    UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = fma(run[v], signs, swap_lanes(run[v], distance));
-  });
+  UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = mix_lanes(run[v]);
   UNROLL for (int distance = 1; distance < kVecsPerRun; distance *= 2)
     UNROLL for (int v = 0; v < kVecsPerRun; v++) {
       if (v & distance) continue;

@@ -39,7 +39,7 @@ void merge_row(const float* partial, int pieces, size_t distance, int dim, int p
 
 void Program::attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out) {
   const int dim = cache.head_dim;
-  const int padded_dim = round_up(dim, kPanel);
+  const int padded_dim = padded_head_dim(cache.format, dim);
   const int group = q.width / dim / cache.heads;
   const int queries_per_job = std::max(1, kRowsPerTask / group);
   const bool partly = out.width > q.width;
@@ -62,7 +62,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), jobs.size());
   const int splits = std::clamp(max_blocks / kFewestBlocksPerSplit, 1, wanted);
   const size_t partial_size = max_rows * (padded_dim + kPanel);
-  for (Buffer& scratch : scratch_) scratch.reserve(partial_size + max_rows * (padded_dim + kKeysPerChunk));
+  for (Buffer& scratch : scratch_) scratch.reserve(partial_size + attention_scratch(max_rows, padded_dim));
   if (splits > 1) shared_scratch_.reserve(jobs.size() * splits * partial_size);
 
   const auto merge = [&](const Job& job, const float* partial) {

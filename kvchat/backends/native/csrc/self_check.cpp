@@ -76,22 +76,22 @@ Floats products(const Kernels& kernels, Format format, int group) {
 Floats attention(const Kernels& kernels, Format format) {
   constexpr int kDim = 5 * kPanel;
   constexpr int kTiles = 5;
-  constexpr int kPartial = kDim + kPanel;
+  const int padded_dim = padded_head_dim(format, kDim);
 
   Noise noise;
-  Floats memory(kTiles * tile_bytes(format, kDim) / sizeof(float));
-  const HeadCache cache{format, kDim, (uint8_t*)memory.data(), tile_bytes(format, kDim)};
+  Floats memory(kTiles * tile_bytes(format, padded_dim) / sizeof(float));
+  const HeadCache cache{format, padded_dim, (uint8_t*)memory.data(), tile_bytes(format, padded_dim)};
   const Floats heads = noise.floats(kTiles * kPanel + 2 * kDim);
   for (int slot = 0; slot < kTiles * kPanel; slot++)
     kernels.store(cache, slot, &heads[slot], &heads[slot + kDim], kDim);
   const Block blocks[kTiles] = {{4, 0, kPanel}, {1, 3, 7}, {0, 0, kPanel}, {2, 0, kPanel}, {3, 0, kPanel}};
   const Bytes mask = noise.bytes(2 * kMaxRows, 0, 255);
   Floats q = noise.floats(kMaxRows * kDim);
-  Floats scratch(kMaxRows * (kDim + kKeysPerChunk));
+  Floats scratch(attention_scratch(kMaxRows, padded_dim));
 
   Floats results;
   for (int rows = 1; rows <= kMaxRows; rows++) {
-    Floats partial(rows * kPartial);
+    Floats partial(rows * (padded_dim + kPanel));
     kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, kTiles - 1,
                     (const uint16_t*)mask.data(), 0, 1, scratch.data(), partial.data()});
     results.insert(results.end(), partial.begin(), partial.end());
@@ -144,7 +144,6 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
       const Floats actual = products(tested, format, group);
       if (!agree(actual, products(trusted, format, group), quantized ? kRounded : kExact)) return name + " products";
     }
-    if (format == Format::q4) continue;  // not a format of the cache
     if (!agree(attention(tested, format), attention(trusted, format), kExact)) return name + " attention";
   }
   if (!agree(norm_and_rotation(tested), norm_and_rotation(trusted), kExact)) return "norms and rotations";

@@ -63,6 +63,15 @@ INLINE float largest(Vec v) {
   return v[0];
 }
 
+// The Hadamard transform of one vector, not normalised.
+INLINE Vec mix_lanes(Vec v) {
+  for_each_distance([&](int distance) {
+    const Vec signs = select((lane_numbers() & distance) == 0, splat(1), splat(-1));
+    v = fma(v, signs, swap_lanes(v, distance));
+  });
+  return v;
+}
+
 // Lane i is set where bit i is.
 INLINE IntVec lanes_of(unsigned bits) { return ((1 << lane_numbers()) & int(bits)) != 0; }
 

@@ -1,0 +1,229 @@
+"""The base of strategies that evict. A subclass says what each token is worth.
+
+Every head of every layer holds as many tokens, in a slab of `budget` slots. When that is full, each head gathers its
+best at the front, and `block` slots are free again. A slot then has different tokens in different heads. Attention
+does not mind: keys carry their rotation, and all survivors precede the new tokens.
+
+Evictions come after fixed numbers of tokens, so an answer does not depend on how a text was cut into passes.
+"""
+
+import sys
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvchat.core.errors import ModelError, UsageError, require_at_least
+from kvchat.core.plan import PagedView
+from kvchat_weights.arrays import Array, Numpy, as_numpy
+
+from .drawing import draw_held
+from .forgetting_runner import ForgettingRunner
+from .held import Held
+from .sequence import Sequence, Span
+from .strategy import SlabStrategy, Strategy
+from .survivors import Survivors
+
+MIN_BUDGET = 8
+POSITION_PERIOD = 1 << 15  # positions start again after this many, since float32 angles get coarse
+
+
+@dataclass(eq=False)
+class ForgettingStrategy(SlabStrategy):
+    """Exact until a text outgrows the budget. Only `score` is left to define."""
+
+    _runner_class = ForgettingRunner
+    budget: int | None = None  # the most tokens held. None: the context
+    block: int | None = None  # how many are evicted at once. None: an eighth of the budget
+    sinks: int = 4  # the first tokens always stay, and so does a system prompt
+    recent: int | None = None  # so do this many of the newest. None: a quarter of the budget
+
+    def __post_init__(self) -> None:
+        for name, least in (("budget", MIN_BUDGET), ("block", 1), ("sinks", 0), ("recent", 0)):
+            require_at_least(name, getattr(self, name), least)
+
+    # What a strategy must define.
+
+    @abstractmethod
+    def score(self, held: Held) -> Array:
+        """[KV heads, slots], or [slots] for all alike. The lowest go; of equals, the oldest."""
+
+    # What a strategy may define.
+
+    @property
+    def observed_queries(self) -> int:
+        """How many of the last tokens' queries `score` wants."""
+        return 0
+
+    @property
+    def reach(self) -> int:
+        """How many positions the held tokens may span. Older ones go whatever their score."""
+        return self.model.config.max_context
+
+    def reposition(self, indices: Numpy, protected: int, length: int) -> tuple[Array, int]:
+        """Positions for the survivors, which are [layers, heads, slots] of a text's indices, and for the next token.
+
+        All keep their true distances, but the protected first ones move up to stay within reach.
+        """
+        positions = indices.copy()
+        positions[:, :, :protected] += self._first_within_reach(length)[:, None, None]
+        # A token is out of reach before the second restart of its life, so it is rotated once at most.
+        restart = length - length % max(POSITION_PERIOD, self.reach)
+        return positions - restart, length - restart
+
+    # Sizes.
+
+    def fit(self, context: int) -> int:
+        """Settles the sizes that were left to the context, and checks them all. Returns the budget."""
+        self.capacity: int = self.budget or context
+        self.evicted_at_once: int = self.block or max(self.capacity // 8, 1)
+        half = self.capacity // 2
+        kept = self.capacity - self.evicted_at_once
+        if self.capacity > context:
+            raise UsageError(f"budget={self.budget} exceeds the context of {context}. Lower it, or raise `context`.")
+        for name, value in (("block", self.evicted_at_once), ("sinks", self.sinks)):
+            if value > half:
+                raise UsageError(f"{name}={value} exceeds half the budget of {self.capacity}. Lower it.")
+        if self.sinks + (self.recent or 0) > kept:
+            raise UsageError(
+                f"An eviction keeps {kept} tokens, too few for the sinks and recent={self.recent}. Lower it."
+            )
+        if self.observed_queries > self.evicted_at_once:
+            raise UsageError(
+                f"{self} observes {self.observed_queries} queries, but evicts every {self.evicted_at_once} tokens. "
+                "Raise its block."
+            )
+        return self.capacity
+
+    def set_up(self) -> int:
+        refuse_if_split(self, self.model.backend.has_collectives)
+        self.fit(self.context)
+        return self.max_batch * self.capacity
+
+    @property
+    def max_protected(self) -> int:
+        return self.capacity // 2
+
+    @property
+    def approximate(self) -> bool:
+        return True
+
+    @property
+    def max_text_tokens(self) -> int:
+        return sys.maxsize
+
+    @property
+    def max_pass_tokens(self) -> int:
+        return self.model.backend.chunk
+
+    def reserved_slots(self) -> int:
+        return len(self.sequences) * self.capacity
+
+    # Where tokens are.
+
+    def first_slot(self, sequence: Sequence) -> int:
+        return sequence.seat * self.capacity
+
+    def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]:
+        shift = self.first_slot(sequence) - sequence.forgotten
+        return [range(start + shift, stop + shift)]
+
+    def select(self, spans: list[Span], window: int | None) -> PagedView:
+        slabs = np.array([[span.sequence.seat] for span in spans], dtype=np.int32)
+        lengths = np.array([span.stop - span.sequence.forgotten for span in spans], dtype=np.int32)
+        return PagedView(self.capacity, slabs, lengths, [len(span.tokens) for span in spans], window)
+
+    def release(self, sequence: Sequence, start: int, stop: int) -> None:
+        (slots,) = self.extents(sequence, start or sequence.forgotten, stop)
+        self.cache.clear(slots.start, slots.stop)
+        if not start:
+            sequence.survivors = None
+        elif sequence.survivors and start < sequence.survivors.length:
+            sequence.survivors = sequence.survivors.cut_to(start)
+
+    def share(self, parent: Sequence, child: Sequence) -> None:
+        self.cache.copy(self.first_slot(parent), self.first_slot(child), parent.held)
+        child.protected = parent.protected
+        child.survivors = parent.survivors
+        child.queries = None if parent.queries is None else parent.queries.copy()
+
+    def _all_held(self, sequence: Sequence) -> Survivors:
+        survivors = sequence.survivors or Survivors.none(self.cache.shape.layers, self.cache.shape.heads)
+        return survivors.extended_to(len(sequence))
+
+    def draw(self, width: int) -> list[str]:
+        lines = [f"{self.capacity} slots a slab.  Text from left to right: █ held  ▓▒░ by fewer heads  · forgotten"]
+        for sequence in self.sequences:
+            lines.append(f"slab {sequence.seat:<2} holds {sequence.held:,} of {len(sequence):,} tokens")
+            lines += draw_held(self._all_held(sequence).indices, len(sequence), width)
+        return lines
+
+    # Evicting.
+
+    def evict(self, sequence: Sequence) -> None:
+        """Called when the slab is full and another token comes. If `score` fails, nothing has changed."""
+        first = self.first_slot(sequence)
+        before = self._all_held(sequence)
+        originals = before.originals
+        if not sequence.survivors:
+            count = max(self.sinks, min(sequence.protected, self.max_protected))
+            originals = as_numpy(self.cache.fetch(first, first + count))
+        protected = len(originals)
+        kept = self._choose(sequence, before.indices, protected)
+        indices = np.take_along_axis(before.indices, kept, axis=2)
+        chosen, next_position = self.reposition(indices, protected, len(sequence))
+        positions = np.broadcast_to(np.asarray(chosen), indices.shape).astype(np.int64)
+        shifts = positions - np.take_along_axis(before.positions, kept, axis=2)
+
+        self.cache.gather(first, first + kept)
+        self.cache.clear(first + kept.shape[2], first + self.capacity)
+        if shifts[:, :, :protected].any():
+            self.cache.write(first, originals)
+            shifts[:, :, :protected] = positions[:, :, :protected] - np.arange(protected)
+        self.cache.rotate(first, shifts)
+        sequence.survivors = Survivors(len(sequence), int(next_position), indices, positions, originals)
+
+    def _choose(self, sequence: Sequence, indices: Numpy, protected: int) -> Numpy:
+        """[layers, heads, survivors]: their slots, ascending."""
+        scores = np.stack([self._scores(sequence, layer, own) for layer, own in enumerate(indices)])
+        recent = self.capacity // 4 if self.recent is None else self.recent
+        scores[:, :, self.capacity - recent :] = np.inf
+        scores[indices < protected + self._first_within_reach(len(sequence))[:, None, None]] = -np.inf
+        worst_first = np.argsort(scores[:, :, protected:], axis=2, kind="stable") + protected
+        stays = np.ones(scores.shape, dtype=np.bool_)
+        np.put_along_axis(stays, worst_first[:, :, : self.evicted_at_once], False, axis=2)
+        return np.nonzero(stays)[2].reshape(*scores.shape[:2], -1)
+
+    def _scores(self, sequence: Sequence, layer: int, indices: Numpy) -> Numpy:
+        """Finite, so that the infinities outrank them."""
+        config = self.model.config
+        group = config.heads // config.kv_heads
+        observed = np.empty(0, dtype=np.float32) if sequence.queries is None else sequence.queries[layer]
+        queries = observed.reshape(-1, config.kv_heads, group, config.head_dim)
+        slots = range(self.first_slot(sequence), self.first_slot(sequence) + self.capacity)
+        try:
+            given = self.score(Held(layer, indices, queries.transpose(1, 2, 0, 3), self.cache, slots))
+            return np.nan_to_num(np.broadcast_to(np.asarray(given, dtype=np.float64), indices.shape))
+        except Exception as error:
+            raise ModelError(
+                f"{self} failed to score tokens: {error!r:.200}. score() must return {list(indices.shape)} numbers."
+            ) from error
+
+    def _first_within_reach(self, length: int) -> Numpy:
+        """For each layer, the oldest position that the last token before the next eviction may see.
+
+        A view counts a sliding window in slots. That is right if the layer holds nothing beyond it, or has no gaps.
+        """
+        reaches = [min(window or self.reach, self.reach) for window in self.model.config.windows]
+        first: Numpy = length + self.evicted_at_once - np.maximum(reaches, self.capacity)
+        return first.clip(min=0)
+
+
+def refuse_if_split(strategy: Strategy, is_split: bool) -> None:
+    if is_split and isinstance(strategy, ForgettingStrategy):
+        raise UsageError(f"{strategy} cannot evict from a split model's cache. Drop `parallel`, or use paged.")
+
+
+def slots_per_sequence(strategy: Strategy, context: int) -> int:
+    """Needs no model, and refuses sizes that cannot work."""
+    return strategy.fit(context) if isinstance(strategy, ForgettingStrategy) else context
