@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kvchat.core.kv_formats import QUANTIZED_CACHES
+from kvchat.core.kv_formats import KV_BITS, KV_SCALES, pair_width
 from kvchat_weights.arrays import BF16, Array, Numpy, as_numpy, as_tensor, convert
 from kvchat_weights.rope import Rope
 
@@ -34,16 +34,16 @@ class CacheShape:
 
     @property
     def is_quantized(self) -> bool:
-        return self.dtype in QUANTIZED_CACHES
+        return self.dtype in KV_BITS
 
     @property
     def stored_width(self) -> int:
-        """The elements that hold one head."""
-        return self.head_dim // 2 if self.dtype == "q4" else self.head_dim
+        """The elements that hold a key or a value, on average."""
+        return pair_width(self.dtype, self.head_dim)
 
     @property
     def slot_bytes(self) -> int:
-        scale = 4 if self.is_quantized else 0
+        scale = np.dtype(KV_SCALES[self.dtype]).itemsize if self.is_quantized else 0
         return 2 * self.layers * self.heads * (self.stored_width * KV_STORAGE[self.dtype].itemsize + scale)
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kvchat.backends.cache import KV_STORAGE
+from kvchat.backends.cache import KV_STORAGE, CacheShape
 from kvchat.core.formats import QUANTIZATION_VERSION
-from kvchat.core.kv_formats import dequantize_heads, quantize_heads
+from kvchat.core.kv_formats import KV_SCALES, dequantize_pairs, quantize_pairs
 from kvchat.models.identity import identify
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.tensor_file import read_tensors, write_tensors
@@ -65,11 +65,11 @@ class Snapshot:
     survivors: Survivors | None = None
     queries: Numpy | None = None
 
-    def content(self, start: int, stop: int) -> Numpy:
+    def content(self, start: int, stop: int, shape: CacheShape) -> Numpy:
         if self.scales is None:
             return self.kv[start:stop]
-        content: Numpy = dequantize_heads(self.kv[start:stop], self.scales[start:stop])
-        return content
+        codes, scales = (np.moveaxis(part[start:stop], 2, 0) for part in (self.kv, self.scales))
+        return np.moveaxis(dequantize_pairs(codes, scales, shape.dtype, shape.head_dim), 0, 2)
 
 
 def mask_of(strategy: Strategy, has_forgotten: bool = False) -> str:
@@ -99,13 +99,14 @@ def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> S
     shape = strategy.cache.shape
     slots = len(tokens) - sequence.forgotten
     kv = np.empty((slots, shape.layers, 2, shape.heads, shape.stored_width), KV_STORAGE[shape.dtype])
-    scales = np.empty((*kv.shape[:4], 1), np.float32) if shape.is_quantized else None
+    scales = np.empty((*kv.shape[:4], 1), KV_SCALES[shape.dtype]) if shape.is_quantized else None
     for start in range(0, slots, _PIECE):
         stop = min(start + _PIECE, slots)
         runs = _joined(strategy.extents(sequence, sequence.forgotten + start, sequence.forgotten + stop))
         content = np.concatenate([as_numpy(strategy.cache.fetch(run.start, run.stop)) for run in runs])
         if scales is not None:
-            content, scales[start:stop] = quantize_heads(content, shape.dtype)
+            parts = quantize_pairs(np.moveaxis(content, 2, 0), shape.dtype)
+            content, scales[start:stop] = (np.moveaxis(part, 0, 2) for part in parts)
         kv[start:stop] = content
     queries = sequence.queries.copy() if sequence.survivors and sequence.queries is not None else None
     return Snapshot(tokens, kv, scales, sequence.survivors, queries)
@@ -126,7 +127,7 @@ def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
             slot = sequence.held
             with runner.appending([span]):
                 for run in _joined(strategy.extents(sequence, span.start, span.stop)):
-                    strategy.cache.write(run.start, snapshot.content(slot, slot + len(run)))
+                    strategy.cache.write(run.start, snapshot.content(slot, slot + len(run), strategy.cache.shape))
                     slot += len(run)
     except BaseException:
         if snapshot.survivors:  # a part of those is no state that the sequence ever had

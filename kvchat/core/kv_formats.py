@@ -1,10 +1,14 @@
-"""The quantised caches, in numpy or torch. Each head of each token has codes and one float32 scale.
+"""The quantised caches, in numpy or torch. Each head of each token has signed codes and one scale.
 
-    q8   head = scale * codes              codes: int8, from -127 to 127
-    q4   head = hadamard(scale * codes)    codes: from -8 to 7; byte j has code j low, and code j + width / 2 high
+    q8   8-bit keys and values      head = scale * codes              scale: float32
+    q4   6-bit keys, 4-bit values   head = hadamard(scale * codes)    scale: float16
 
-The rotation spreads the few large channels of a key over all. The scale of q4 has a sign, so that the
-largest number is exactly -8. Quantising what was read back gives the same codes, so copies lose nothing.
+The rotation spreads a head's few large channels over all. Keys get more bits because the softmax magnifies their
+error. q4's scale has a sign, so that the largest number gets the lowest code. Quantising what was read back gives
+the same codes, so copies lose nothing.
+
+Short codes are packed in parts: two halves with 4 bits, four quarters with 6. Each part but the last lies in the top
+bits of as many bytes. The last is cut up, top bits first, to fill what is left of those bytes.
 """
 
 import functools
@@ -14,7 +18,9 @@ import numpy as np
 
 from kvchat_weights.arrays import Array, Numpy, library_of, pad_to
 
-QUANTIZED_CACHES = ("q8", "q4")
+KV_BITS = {"q8": (8, 8), "q4": (6, 4)}  # of keys and values
+KV_SCALES = {"q8": "float32", "q4": "float16"}
+_PAIR_MULTIPLE = 8  # of dims, so that a key and a value fill an even number of bytes
 
 
 @functools.cache
@@ -31,32 +37,76 @@ def _hadamard(heads: Array) -> Array:
     return (heads.reshape(-1, size) @ matrix).reshape(heads.shape)
 
 
-@np.errstate(invalid="ignore")  # a NaN lives on in the scale
-def quantize_heads(heads: Array, kv_dtype: str, width_multiple: int = 1) -> tuple[Array, Array]:
-    """Codes and scales. A head's codes are padded with zeros to fill a multiple of that many bytes."""
+def _split(array: Array, parts: int) -> list[Array]:
+    width = array.shape[-1] // parts
+    return [array[..., part * width : (part + 1) * width] for part in range(parts)]
+
+
+def _pack(codes: Array, bits: int) -> Array:
+    library = library_of(codes)
+    spare = 8 - bits
+    *parts, last = _split(codes.view(library.uint8) << spare, 8 // spare)
+    return library.concatenate([part | (last << index * spare) >> bits for index, part in enumerate(parts)], axis=-1)
+
+
+def _unpack(packed: Array, bits: int) -> Array:
+    library = library_of(packed)
+    spare = 8 - bits
+    parts = _split(packed, bits // spare)
+    last = sum((part << bits) >> index * spare for index, part in enumerate(parts))
+    return library.concatenate((packed, last), axis=-1).view(library.int8) >> spare
+
+
+@np.errstate(invalid="ignore", over="ignore")  # a NaN lives on in the scale
+def quantize_heads(heads: Array, bits: int, multiple: int = 1) -> tuple[Array, Array]:
+    """Codes, padded with zeros to a multiple of so many dims and packed, and scales."""
     library = library_of(heads)
     heads = library.asarray(heads, dtype=library.float32)
-    if kv_dtype == "q8":
+    if bits == 8:
         scales = library.amax(abs(heads), axis=-1, keepdims=True) / 127
         codes = (heads / scales.clip(min=1e-30)).round()
-        return pad_to(library.asarray(codes, dtype=library.int8), width_multiple), scales
+        return pad_to(library.asarray(codes, dtype=library.int8), multiple), scales
 
     rotated = _hadamard(heads)
     highest = library.amax(rotated, axis=-1, keepdims=True)
     lowest = library.amin(rotated, axis=-1, keepdims=True)
-    scales = library.where(highest > -lowest, highest, lowest) / -8
-    codes = (rotated / library.where(abs(scales) > 1e-30, scales, 1)).round().clip(max=7)
-    nibbles = pad_to(library.asarray(codes, dtype=library.int8), 2 * width_multiple).view(library.uint8) & 15
-    half = nibbles.shape[-1] // 2
-    return nibbles[..., :half] | nibbles[..., half:] << 4, scales
+    lowest_code = -(1 << bits - 1)
+    scales = library.asarray(library.where(highest > -lowest, highest, lowest) / lowest_code, dtype=library.float16)
+    codes = (rotated / library.where(scales == 0, 1, scales)).round().clip(lowest_code, -lowest_code - 1)
+    return _pack(pad_to(library.asarray(codes, dtype=library.int8), multiple), bits), scales
 
 
 @np.errstate(invalid="ignore")  # a spoilt slot stays NaN
-def dequantize_heads(codes: Array, scales: Array, head_dim: int | None = None) -> Array:
-    """float32. Unsigned bytes are q4's. `head_dim` is needed if the codes were padded."""
-    library = library_of(codes)
-    if codes.dtype == library.int8:
+def dequantize_heads(codes: Array, scales: Array, bits: int, head_dim: int) -> Array:
+    """float32"""
+    if bits == 8:
         return codes[..., :head_dim] * scales
-    # At the top of a byte a code keeps its sign, and is 16 times as large.
-    signed = library.concatenate((codes << 4, codes & 0xF0), axis=-1).view(library.int8)
-    return _hadamard(signed[..., :head_dim] * (scales / 16))
+    library = library_of(codes)
+    return _hadamard(_unpack(codes, bits)[..., :head_dim] * library.asarray(scales, dtype=library.float32))
+
+
+# Keys and values in one array, along its first axis. q4 gives each of the two half of their bytes.
+
+
+def pair_width(kv_dtype: str, head_dim: int) -> int:
+    return (head_dim + -head_dim % _PAIR_MULTIPLE) * 5 // 8 if kv_dtype == "q4" else head_dim
+
+
+def quantize_pairs(pairs: Array, kv_dtype: str) -> tuple[Array, Array]:
+    if kv_dtype == "q8":
+        return quantize_heads(pairs, 8)
+    library = library_of(pairs)
+    codes, scales = zip(*(quantize_heads(half, bits, _PAIR_MULTIPLE) for half, bits in zip(pairs, KV_BITS["q4"])))
+    return library.stack(_split(library.concatenate(codes, axis=-1), 2)), library.stack(scales)
+
+
+def dequantize_pairs(codes: Array, scales: Array, kv_dtype: str, head_dim: int) -> Array:
+    if kv_dtype == "q8":
+        return dequantize_heads(codes, scales, 8, head_dim)
+    library = library_of(codes)
+    key_bits, value_bits = KV_BITS["q4"]
+    both = library.concatenate(tuple(codes), axis=-1)
+    key_bytes = both.shape[-1] * key_bits // (key_bits + value_bits)
+    keys = dequantize_heads(both[..., :key_bytes], scales[0], key_bits, head_dim)
+    values = dequantize_heads(both[..., key_bytes:], scales[1], value_bits, head_dim)
+    return library.stack((keys, values))

@@ -1,12 +1,13 @@
 """The kernels' tiled cache (HeadCache in kernels.h), seen from Python as plain slots."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from kvchat.backends.cache import KV_STORAGE, Cache, CacheShape
 from kvchat.backends.memory import lazy_zeros
-from kvchat.core.kv_formats import dequantize_heads, quantize_heads
+from kvchat.core.kv_formats import KV_BITS, KV_SCALES, dequantize_heads, quantize_heads
 from kvchat_weights.arrays import Array, Numpy, as_numpy, convert, pad_to
 
 from . import _core
@@ -17,22 +18,27 @@ class NativeCache(Cache):
     def __init__(self, shape: CacheShape, slots: int) -> None:
         super().__init__(shape, slots)
         dtype = KV_STORAGE[shape.dtype]
+        self._dim_multiple = 2 * PANEL if shape.dtype == "q4" else PANEL
+        padded_dim = shape.head_dim + -shape.head_dim % self._dim_multiple
+        key_width, value_width = (padded_dim * bits // 8 for bits in KV_BITS.get(shape.dtype, (8, 8)))
+        # A tile's parts, each with its type, its shape, and which axis of that counts slots.
+        parts = [(dtype, (1, key_width, PANEL), 2), (dtype, (value_width // PANEL, PANEL, PANEL), 1)]
+        if shape.is_quantized:
+            parts += [(np.dtype(KV_SCALES[shape.dtype]), (1, 1, PANEL), 2)] * 2
+        sizes = [kind.itemsize * math.prod(size) for kind, size, _ in parts]
         tiles = -(-slots // PANEL)
-        panels = -(-shape.stored_width // PANEL)
-        codes = 2 * panels * PANEL * PANEL * dtype.itemsize
-        used = shape.layers * shape.heads * (codes + (2 * PANEL * 4 if shape.is_quantized else 0))
+        used = shape.layers * shape.heads * sum(sizes)
         # Off a power of two, so that one head's tiles do not compete for the same cache sets.
         stride = used + 320
         self._tiles = lazy_zeros(tiles * stride, huge_pages=True).reshape(tiles, stride)
         self.handle = _core.Cache(self._tiles, _core.Format[shape.dtype], shape.layers, shape.heads, shape.head_dim)
         each_head = (tiles, shape.layers, shape.heads)
-        heads = self._tiles[:, :used].reshape(*each_head, -1)
-        halves = heads[..., :codes].view(dtype).reshape(*each_head, 2, panels, PANEL, PANEL)
+        blocks = np.split(self._tiles[:, :used].reshape(*each_head, -1), np.cumsum(sizes), axis=-1)
         # Keys, values and, if quantised, their scales; each as [tile, slot, layer, head, panel, lane].
-        self._planes = [np.moveaxis(halves[:, :, :, 0], 5, 1), np.moveaxis(halves[:, :, :, 1], 4, 1)]
-        if shape.is_quantized:
-            scales = heads[..., codes:].view(np.float32).reshape(*each_head, 2, PANEL, 1, 1)
-            self._planes += [np.moveaxis(scales[:, :, :, half], 3, 1) for half in range(2)]
+        self._planes = [
+            np.moveaxis(block.view(kind).reshape(*each_head, *size), 3 + slot_axis, 1)
+            for block, (kind, size, slot_axis) in zip(blocks, parts)
+        ]
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
         """For each tile in a range of slots: its number, its part of the range, and where that part is in it."""
@@ -44,28 +50,34 @@ class NativeCache(Cache):
             yield tile, slice(first - start, last - start), slice(first - tile * PANEL, last - tile * PANEL)
 
     def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Numpy:
-        slots = [plane[0, 0, layers] for plane in self._planes[::2]]
-        pairs = [np.empty((stop - start, len(slot), 2, *slot.shape[1:]), slot.dtype) for slot in slots]
-        for tile, part, lanes in self._pieces(start, stop):
-            for index, plane in enumerate(self._planes):
-                pairs[index // 2][part, :, index % 2] = plane[tile, lanes, layers]
-        content, *scales = (pair.reshape(*pair.shape[:4], pair.shape[4] * pair.shape[5]) for pair in pairs)
-        if scales:
-            content = dequantize_heads(content, scales[0], self.shape.head_dim)
-        return content[..., : self.shape.head_dim]
+        shape = self.shape
+        parts = [np.empty((stop - start, *plane[0, 0, layers].shape), plane.dtype) for plane in self._planes]
+        for tile, within, lanes in self._pieces(start, stop):
+            for part, plane in zip(parts, self._planes):
+                part[within] = plane[tile, lanes, layers]
+        keys, values, *scales = (part.reshape(*part.shape[:3], math.prod(part.shape[3:])) for part in parts)
+        if shape.is_quantized:
+            halves = zip((keys, values), scales, KV_BITS[shape.dtype])
+            keys, values = (dequantize_heads(*half, shape.head_dim) for half in halves)
+        return np.stack((keys[..., : shape.head_dim], values[..., : shape.head_dim]), axis=2)
 
     def write(self, start: int, content: Array) -> None:
-        content = as_numpy(content)
-        if self.shape.is_quantized:
-            stored = list(quantize_heads(convert(content, np.float32), self.shape.dtype, PANEL))
-        else:
-            if self.shape.head_dim % PANEL:
-                content = pad_to(convert(content, np.float32), PANEL)
-            stored = [convert(content, KV_STORAGE[self.shape.dtype])]
-        pairs = [each.reshape(each.shape[:4] + plane.shape[4:]) for each, plane in zip(stored, self._planes[::2])]
-        for tile, part, lanes in self._pieces(start, start + len(content)):
-            for index, plane in enumerate(self._planes):
-                plane[tile, lanes] = pairs[index // 2][part, :, index % 2]
+        parts = self._as_stored(as_numpy(content))
+        parts = [part.reshape(len(content), *plane.shape[2:]) for part, plane in zip(parts, self._planes)]
+        for tile, within, lanes in self._pieces(start, start + len(content)):
+            for part, plane in zip(parts, self._planes):
+                plane[tile, lanes] = part[within]
+
+    def _as_stored(self, content: Numpy) -> list[Numpy]:
+        """An array for each plane."""
+        shape = self.shape
+        if shape.is_quantized:
+            halves = zip(np.moveaxis(convert(content, np.float32), 2, 0), KV_BITS[shape.dtype])
+            codes, scales = zip(*(quantize_heads(half, bits, self._dim_multiple) for half, bits in halves))
+            return [*codes, *scales]
+        if shape.head_dim % PANEL:
+            content = pad_to(convert(content, np.float32), PANEL)
+        return list(np.moveaxis(convert(content, KV_STORAGE[shape.dtype]), 2, 0))
 
     def clear(self, start: int, stop: int) -> None:
         for tile, _, lanes in self._pieces(start, stop):

@@ -36,7 +36,10 @@ INLINE void expand_q4(Chunk& chunk, Block* blocks, uint8_t* memory) {
   const int dim = chunk.cache.padded_dim;
   const HeadCache q8{Format::q8, dim, memory, tile_bytes(Format::q8, dim)};
   for (int b = 0; b < chunk.count; b++) {
-    expand_q4_tile(chunk.cache, chunk.blocks[b].tile, q8, b);
+    expand_q4_tile(q4_tile(chunk.cache, chunk.blocks[b].tile), q8, b);
+    // value_tile() prefetches only as many bytes as it reads.
+    for (size_t at = dim * kPanel; at < tile_bytes(Format::q4, dim); at += 64)
+      __builtin_prefetch(chunk.upcoming[b] + at);
     blocks[b] = {b, chunk.blocks[b].first, chunk.blocks[b].count};
   }
   chunk.cache = q8;

@@ -66,8 +66,10 @@ INLINE void hadamard(float* head, int head_dim) {
   for (int d = 0; d < head_dim; d++) head[d] *= scale;
 }
 
-// Rotates a head and rounds it to padded_dim / 2 bytes. Returns its scale.
-INLINE float round_to_q4(const float* head, int head_dim, int padded_dim, uint8_t* bytes) {
+// Rotates a head and rounds it. Each code is left at the top of its byte.
+template <int Bits>
+INLINE F16 round_rotated(const float* head, int head_dim, int padded_dim, uint8_t* codes) {
+  constexpr int kHalfRange = 1 << (Bits - 1);
   float rotated[kMaxQ4HeadDim];
   for (int d = 0; d < padded_dim; d++) rotated[d] = d < head_dim ? head[d] : 0;
   hadamard(rotated, head_dim);
@@ -79,50 +81,71 @@ INLINE float round_to_q4(const float* head, int head_dim, int padded_dim, uint8_
     lowest = rotated[d] < lowest ? rotated[d] : lowest;
     poison += rotated[d] * 0;
   }
-  const float scale = (highest > -lowest ? highest : lowest) / -8 + poison;
-  const float divisor = __builtin_fabsf(scale) > 1e-30f ? scale : 1;
-  const auto code = [&](int d) {
-    int8_t rounded;
-    narrow(rotated[d] / divisor, &rounded);
-    return smaller(rounded, 7) & 15;
-  };
-  for (int d = 0; d < padded_dim / 2; d++) bytes[d] = code(d) | code(d + padded_dim / 2) << 4;
-  return scale;
+  F16 scale[kLanes] = {};
+  narrow((highest > -lowest ? highest : lowest) / -kHalfRange + poison, scale);
+  const float step = load(scale)[0];
+  const float divisor = step == 0 ? 1 : step;
+  for (int d = 0; d < padded_dim; d++) {
+    int8_t code;
+    narrow(rotated[d] / divisor, &code);
+    codes[d] = uint8_t(code < -kHalfRange ? -kHalfRange : smaller(code, kHalfRange - 1)) << (8 - Bits);
+  }
+  return scale[0];
 }
 
-// The bytes of a q4 tile lie like those of a q8 tile with half the dims.
-INLINE HeadCache as_bytes(const HeadCache& q4) { return {Format::q8, q4.padded_dim / 2, q4.data, q4.tile_stride}; }
+struct Q4Tile {
+  uint8_t* keys;
+  uint8_t* values;
+  F16* scales;
+};
+
+INLINE Q4Tile q4_tile(const HeadCache& cache, int tile) {
+  uint8_t* keys = keys_of<uint8_t>(cache, tile);
+  uint8_t* values = keys + cache.padded_dim * 3 / 4 * kPanel;
+  return {keys, values, (F16*)(values + cache.padded_dim / 2 * kPanel)};
+}
 
 void store_q4(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  const HeadCache bytes = as_bytes(cache);
-  const int tile = slot / kPanel;
+  const Q4Tile tile = q4_tile(cache, slot / kPanel);
   const int lane = slot % kPanel;
-  float* scales = scales_of<uint8_t>(bytes, tile) + lane;
-  uint8_t key_bytes[kMaxQ4HeadDim / 2];
-  uint8_t value_bytes[kMaxQ4HeadDim / 2];
-  scales[0] = round_to_q4(key, head_dim, cache.padded_dim, key_bytes);
-  scales[kPanel] = round_to_q4(value, head_dim, cache.padded_dim, value_bytes);
-  for (int d = 0; d < bytes.padded_dim; d++) {
-    keys_of<uint8_t>(bytes, tile)[d * kPanel + lane] = key_bytes[d];
-    values_of<uint8_t>(bytes, tile)[(d / kPanel * kPanel + lane) * kPanel + d % kPanel] = value_bytes[d];
-  }
+  const int quarter = cache.padded_dim / 4;
+  uint8_t codes[kMaxQ4HeadDim];
+  tile.scales[lane] = round_rotated<6>(key, head_dim, cache.padded_dim, codes);
+  for (int part = 0; part < 3; part++)
+    for (int d = 0; d < quarter; d++) {
+      const int two_bits = codes[3 * quarter + d] >> (6 - 2 * part) & 3;
+      tile.keys[(part * quarter + d) * kPanel + lane] = codes[part * quarter + d] | two_bits;
+    }
+  tile.scales[kPanel + lane] = round_rotated<4>(value, head_dim, cache.padded_dim, codes);
+  for (int d = 0; d < 2 * quarter; d++)
+    tile.values[(d / kPanel * kPanel + lane) * kPanel + d % kPanel] = codes[d] | codes[2 * quarter + d] >> 4;
 }
 
-// Each code goes to the top of a byte, which keeps its sign and makes it 16 times as large.
-INLINE void split_nibbles(const uint8_t* from, int count, uint8_t* to) {
-  for (int at = 0; at < count; at += sizeof(BitsVec)) {
-    const BitsVec both = read<BitsVec>(from + at);
-    store((float*)(to + at), (Vec)(both << 4 & 0xf0f0f0f0));
-    store((float*)(to + count + at), (Vec)(both & 0xf0f0f0f0));
+// At the top of a byte a code keeps its sign. It is larger there, so its scale shrinks.
+INLINE void expand_q4_tile(const Q4Tile& from, const HeadCache& q8, int tile) {
+  const auto put = [](uint8_t* to, BitsVec codes) { memcpy(to, &codes, sizeof codes); };
+  const int quarter = q8.padded_dim / 4 * kPanel;
+  uint8_t* keys = keys_of<uint8_t>(q8, tile);
+  uint8_t* values = values_of<uint8_t>(q8, tile);
+  float* scales = scales_of<uint8_t>(q8, tile);
+  for (int at = 0; at < quarter; at += sizeof(BitsVec)) {
+    BitsVec last = {};
+    UNROLL for (int part = 0; part < 3; part++) {
+      const BitsVec bytes = read<BitsVec>(from.keys + part * quarter + at);
+      put(keys + part * quarter + at, bytes & 0xfcfcfcfc);
+      last |= (bytes & 0x03030303) << (6 - 2 * part);
+    }
+    put(keys + 3 * quarter + at, last);
   }
-}
-
-INLINE void expand_q4_tile(const HeadCache& q4, int from, const HeadCache& q8, int to) {
-  const HeadCache bytes = as_bytes(q4);
-  split_nibbles(keys_of<uint8_t>(bytes, from), bytes.padded_dim * kPanel, keys_of<uint8_t>(q8, to));
-  split_nibbles(values_of<uint8_t>(bytes, from), bytes.padded_dim * kPanel, values_of<uint8_t>(q8, to));
-  UNROLL for (int lane = 0; lane < 2 * kPanel; lane += kLanes)
-    store(scales_of<uint8_t>(q8, to) + lane, load(scales_of<uint8_t>(bytes, from) + lane) * (1.f / 16));
+  for (int at = 0; at < 2 * quarter; at += sizeof(BitsVec)) {
+    const BitsVec bytes = read<BitsVec>(from.values + at);
+    put(values + at, bytes & 0xf0f0f0f0);
+    put(values + 2 * quarter + at, bytes << 4 & 0xf0f0f0f0);
+  }
+  UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+    store(scales + lane, load(from.scales + lane) * (1.f / 4));
+    store(scales + kPanel + lane, load(from.scales + kPanel + lane) * (1.f / 16));
+  }
 }
 
 void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {

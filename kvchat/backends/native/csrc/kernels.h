@@ -73,8 +73,8 @@ struct Strip {
 };
 
 // One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then
-// values as [dim / kPanel][slot][kPanel]; with q8 and q4, then a float scale for each key and each value.
-// With q4 (kv_formats.py) there are half as many dims, since d and d + padded_dim / 2 share a byte.
+// values as [dim / kPanel][slot][kPanel]; with q8 and q4, then a scale for each key and each value.
+// With q4, a head's bytes (kv_formats.py) take the place of its dims, and the scales are float16.
 struct HeadCache {
   Format format;
   int padded_dim;
@@ -88,7 +88,7 @@ constexpr int padded_head_dim(Format format, int head_dim) {
 }
 
 constexpr size_t tile_bytes(Format format, int padded_dim) {
-  if (format == Format::q4) return 2 * kPanel * (padded_dim / 2 + 4);
+  if (format == Format::q4) return kPanel * (padded_dim * 3 / 4 + padded_dim / 2 + 4);
   if (format == Format::q8) return 2 * kPanel * (padded_dim + 4);
   return 2 * kPanel * padded_dim * (format == Format::f32 ? 4 : 2);
 }
