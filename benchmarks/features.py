@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import kvchat
-from kvchat.diagnostics.compare import Contender
+from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import synthetic
 from kvchat.system.machine import usable_cores
 

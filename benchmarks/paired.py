@@ -13,7 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 import kvchat
-from kvchat.diagnostics.compare import Contender
+from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import synthetic
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import usable_cores

@@ -65,7 +65,9 @@ def load_engine(settings: Settings) -> "Engine":
     from .engine import Engine
     from .frontend import Frontend
 
-    refuse_if_split(chosen, bool(settings.parallel))
+    caches = [(chosen, settings.kv_dtype), *settings.beside]
+    for each, _ in caches:
+        refuse_if_split(each, bool(settings.parallel))
     backend = _backend(settings)
     draft_model = None
 
@@ -78,7 +80,10 @@ def load_engine(settings: Settings) -> "Engine":
 
     def fit(config: "Config", stored_bytes: int = 2) -> int:
         """Before any weight is loaded."""
-        sizing.choose_context(config, settings.context)
+        context = sizing.choose_context(config, settings.context)
+        for each, kv_dtype in caches:
+            slots_per_sequence(each, context)
+            cache_shape(config, backend, kv_dtype)
         shard = _shard(config, settings)
         room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes)
         return seats(config, room * cache_parts(shard, settings.parallel, settings.place.ranks))

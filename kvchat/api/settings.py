@@ -36,6 +36,8 @@ class Settings:
     chat_template: str | None = None
     template_variables: Mapping[str, Any] | None = None
     parallel: str | None = None
+    # Strategies and cache types that will be attached later. One that cannot work is refused before the load.
+    beside: tuple[tuple["Strategy", str], ...] = ()
     # The command line sets these for a quicker start. They change no result.
     maps_panels: bool = False  # see load_llama()
     expects_raw: bool = False
@@ -43,6 +45,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name, choices in (("backend", BACKENDS), ("quantize", QUANTIZATIONS), ("kv_dtype", KV_DTYPES)):
             require_choice(f"`{name}`", getattr(self, name), choices)
+        for _, kv_dtype in self.beside:
+            require_choice("`kv_dtype`", kv_dtype, KV_DTYPES)
         for name, least in (("context", 2), ("max_batch", 1), ("threads", 1)):
             require_at_least(f"`{name}`", getattr(self, name), least)
         if (self.threads or 0) > MAX_THREADS:

@@ -36,7 +36,7 @@ class ForgettingStrategy(SlabStrategy):
     budget: int | None = None  # the most tokens held. None: the context
     block: int | None = None  # how many are evicted at once. None: an eighth of the budget
     sinks: int = 4  # the first tokens always stay, and so does a system prompt
-    recent: int | None = None  # so do this many of the newest. None: a quarter of the budget
+    recent: int | None = None  # so do this many of the newest. None: half the budget
 
     def __post_init__(self) -> None:
         for name, least in (("budget", MIN_BUDGET), ("block", 1), ("sinks", 0), ("recent", 0)):
@@ -186,7 +186,7 @@ class ForgettingStrategy(SlabStrategy):
     def _choose(self, sequence: Sequence, indices: Numpy, protected: int) -> Numpy:
         """[layers, heads, survivors]: their slots, ascending."""
         scores = np.stack([self._scores(sequence, layer, own) for layer, own in enumerate(indices)])
-        recent = self.capacity // 4 if self.recent is None else self.recent
+        recent = self.capacity // 2 if self.recent is None else self.recent
         scores[:, :, self.capacity - recent :] = np.inf
         scores[indices < protected + self._first_within_reach(len(sequence))[:, None, None]] = -np.inf
         worst_first = np.argsort(scores[:, :, protected:], axis=2, kind="stable") + protected

@@ -72,9 +72,14 @@ class Snapshot:
         return np.moveaxis(dequantize_pairs(codes, scales, shape.dtype, shape.head_dim), 0, 2)
 
 
+def is_exact(strategy: Strategy, has_forgotten: bool) -> bool:
+    """Whether it has attended as the model was trained to."""
+    return not strategy.approximate or (isinstance(strategy, ForgettingStrategy) and not has_forgotten)
+
+
 def mask_of(strategy: Strategy, has_forgotten: bool = False) -> str:
     """Strategies for which this is equal compute the same keys and values."""
-    if not strategy.approximate or (isinstance(strategy, ForgettingStrategy) and not has_forgotten):
+    if is_exact(strategy, has_forgotten):
         return "the model's own"
     options = [getattr(strategy, option.name) for option in fields(strategy)]
     # The name of a function, or of a file that is being edited, does not say what it computes.

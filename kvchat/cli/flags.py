@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import Field, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +21,9 @@ from .output import notice
 
 if TYPE_CHECKING:
     from kvchat import Engine
+    from kvchat.plugin import Strategy
+
+_NAMING_TEXT = ("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text")
 
 
 class Command(TyperCommand):
@@ -32,7 +35,7 @@ class Command(TyperCommand):
             names = [flag.opts[-1] for flag in given]
             if names.count("--batch") > 1:
                 raise UsageError("--batch takes one file. Join them first: cat a b | kvchat complete --batch -")
-            for name in ("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search"):
+            for name in _NAMING_TEXT:
                 if names.count(name) > 1:
                     notice(f"{name} is given more than once; the last counts.")
         return super().parse_args(ctx, args)
@@ -131,7 +134,7 @@ class ModelFlags(MachineFlags):
     ] = None
     parallel: Annotated[str | None, choice("--parallel", SPLITS, "Split the model over torchrun's ranks.")] = None
 
-    def loader(self, strategy: str, sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
+    def loader(self, strategy: "str | Strategy", sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
         from kvchat.api.loader import load_engine
         from kvchat.cache.registry import split_spec
@@ -144,7 +147,8 @@ class ModelFlags(MachineFlags):
         if self.chat_template:
             given["chat_template"] = read_text(self.chat_template)
         settings = Settings(**given)
-        split_spec(strategy)
+        if isinstance(strategy, str):
+            split_spec(strategy)
         return lambda: with_loading_progress(lambda: load_engine(settings))
 
     def require_no_template(self, system: str | None) -> None:
@@ -206,15 +210,24 @@ class ReplyFlags:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer each field of a dataclass parameter as a flag, and hands the command the dataclass."""
-    own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
-    flags = [each for each in own if each.name not in groups]
-    flags += [each for group in groups.values() for each in inspect.signature(group).parameters.values()]
+    """Shows typer each field of a dataclass parameter as a flag, and hands the command the dataclass.
+
+    To make a group's flag repeatable, a command has a list of the same name. The group then gets the first value.
+    """
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    plain = {name: each for name, each in own.items() if name not in groups}
+    grouped = [each for group in groups.values() for each in inspect.signature(group).parameters.values()]
+    flags = [*plain.values(), *(each for each in grouped if each.name not in plain)]
 
     @functools.wraps(command)
     def flat(**values: Any) -> None:
-        built = {name: group(**{f.name: values.pop(f.name) for f in fields(group)}) for name, group in groups.items()}
+        def take(flag: Field[Any]) -> Any:
+            if flag.name in plain:
+                return values[flag.name][0] if values[flag.name] else flag.default
+            return values.pop(flag.name)
+
+        built = {name: group(**{flag.name: take(flag) for flag in fields(group)}) for name, group in groups.items()}
         if isinstance(model := built.get("model"), ModelFlags):
             model.follow_unless_first()
         command(**values, **built)

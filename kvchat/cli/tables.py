@@ -1,9 +1,11 @@
-"""The results of a comparison, as a table, a chart, pictures, JSON or CSV."""
+"""The results of a comparison, as a table, pictures, JSON or CSV."""
 
 import csv
 import io
-import itertools
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -13,6 +15,7 @@ from kvchat.diagnostics.workloads import Workload
 from kvchat.plugin import Strategy
 from kvchat.system.machine import format_bytes
 
+from . import charts
 from .output import console, inert, json_number, notice, width, write, write_json, write_line
 
 
@@ -20,44 +23,50 @@ def _rate(median: float, spread: float) -> str:
     return f"{median:.1f} ±{spread / 2:.0%}" if spread else f"{median:.1f}"
 
 
-_ROWS = {
+def _number(value: float | None, style: str) -> str | None:
+    return None if value is None else format(value, style)
+
+
+def _verdict(result: Result) -> str:
+    if result.kl_limit is None:
+        return "approximate"
+    return "agrees" if result.agrees else "DISAGREES"
+
+
+# A row without a value is left out.
+_ROWS: dict[str, Callable[[Result], str | None]] = {
     "prefill, tok/s": lambda r: _rate(r.prefill_tok_s, r.prefill_spread),
     "decode, tok/s": lambda r: _rate(r.decode_tok_s, r.decode_spread),
     "first token": lambda r: f"{r.ttft_s:.2f} s",
     "KV reserved": lambda r: format_bytes(r.kv_reserved_bytes),
     "KV used": lambda r: format_bytes(r.kv_used_bytes),
     "KV read a token": lambda r: format_bytes(r.kv_read_bytes_per_token),
-    "max logit diff": lambda r: f"{r.max_logit_diff:.2g}",
-    "KL": lambda r: f"{r.kl:.1e}",
-    "top-1 agreement": lambda r: f"{r.top1_agreement:.1%}",
-    "verdict": lambda r: "approximate" if r.kl_limit is None else "agrees" if r.agrees else "DISAGREES",
+    "max logit diff": lambda r: _number(r.max_logit_diff, ".2g"),
+    "KL": lambda r: _number(r.kl, ".1e"),
+    "top-1 agreement": lambda r: _number(r.top1_agreement, ".1%"),
+    "KL from exact": lambda r: _number(r.kl_from_exact, ".1e"),
+    "perplexity": lambda r: _number(r.perplexity, ".5g"),
+    "recall": lambda r: _number(r.recall, ".0%"),
+    "verdict": _verdict,
 }
 
 
-@dataclass(frozen=True)
-class Subject:
-    """What all results of a comparison have in common."""
-
-    model: str
-    quantize: str
-    kv_dtype: str
-
-    @classmethod
-    def of(cls, model: str, strategy: Strategy) -> "Subject":
-        return cls(model, strategy.model.quantize, strategy.kv_dtype)
-
-    @property
-    def weights(self) -> str:
-        return "exact weights" if self.quantize == "none" else f"{self.quantize} weights"
+def _fields(result: Result) -> dict[str, Any]:
+    """Without those that were not asked for."""
+    fields = asdict(result)
+    if result.perplexity is None:
+        del fields["perplexity"], fields["kl_from_exact"]
+    if result.recall is None:
+        del fields["recall"]
+    return fields
 
 
-def write_results_json(results: list[Result], subject: Subject) -> None:
-    rows = [asdict(result) | asdict(subject) for result in results]
-    write_json({"results": [{key: json_number(value) for key, value in row.items()} for row in rows]})
+def write_results_json(results: list[Result]) -> None:
+    write_json({"results": [{key: json_number(value) for key, value in _fields(each).items()} for each in results]})
 
 
-def write_results_csv(results: list[Result], subject: Subject) -> None:
-    rows = [asdict(result) | asdict(subject) for result in results]
+def write_results_csv(results: list[Result]) -> None:
+    rows = list(map(_fields, results))
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -65,59 +74,64 @@ def write_results_csv(results: list[Result], subject: Subject) -> None:
     write(text.getvalue())
 
 
-def report(results: list[Result], workloads: list[Workload], subject: Subject) -> str:
+def report(results: list[Result], workloads: list[Workload]) -> str:
+    first = results[0]
     count = len(results) // len(workloads)
     columns = max((width() - 17) // 20, 1)
-    lines = [f"{subject.model}, {subject.weights}, {subject.kv_dtype} cache"]
+    kv_dtypes = list(dict.fromkeys(each.kv_dtype for each in results))
+
+    def name(result: Result) -> str:
+        return f"{result.strategy} {result.kv_dtype}" if len(kv_dtypes) > 1 else result.strategy
+
+    weights = "exact" if first.quantize == "none" else first.quantize
+    lines = [f"{first.model}, {weights} weights, {' or '.join(kv_dtypes)} cache"]
     for index, workload in enumerate(workloads):
-        lengths = sorted({len(prompt) for prompt in workload.prompts})
-        prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
-        lines.append(
-            f"{len(workload.prompts)} x (depth {len(workload.context[0])}, prefill {prompts}, "
-            f"decode {len(workload.steps[0])}) on the {results[0].backend} back end"
-        )
         own = results[index * count : (index + 1) * count]
-        lines += [_table(own[first : first + columns]) for first in range(0, count, columns)]
+        lines.append(f"{_describe(workload)} on the {first.backend} back end")
+        lines += [_table(own[start : start + columns], name) for start in range(0, count, columns)]
+        lines += charts.errors_against_bytes(own, name)
     if len(workloads) > 1:
-        lines.append(_chart([results[index::count] for index in range(count)], workloads))
-    limit = next((f" (KL limit {each.kl_limit:g})" for each in results if each.kl_limit), "")
+        lengths = [len(each.context[0]) + len(each.prompts[0]) for each in workloads]
+        lines.append(charts.time_against_length([results[index::count] for index in range(count)], lengths, name))
+    return "\n".join(lines + _notes(results))
+
+
+def _describe(workload: Workload) -> str:
+    steps = len(workload.steps[0])
+    facts = f", {len(workload.quiz.questions)} facts" if workload.quiz else ""
+    if workload.is_scored:
+        return f"depth {workload.depth} (the last {len(workload.prompts[0])} timed), {steps} scored{facts},"
+    lengths = sorted({len(prompt) for prompt in workload.prompts})
+    prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
+    return f"{len(workload.prompts)} x (depth {workload.depth}, prefill {prompts}, decode {steps}{facts})"
+
+
+def _notes(results: list[Result]) -> list[str]:
+    limit = max((each.kl_limit for each in results if each.kl_limit), default=None)
     timing = "Medians ± half the range" if any(each.decode_spread for each in results) else "One timed run each"
-    lines.append(f"{timing}. Agreement is with recomputation{limit}.")
-    if subject.quantize != "none":
-        lines.append(f"That uses the same {subject.weights}, so the KL leaves out what quantising them loses.")
-    return "\n".join(lines)
+    notes = [f"{timing}. Agreement is with recomputation{f' (KL limit {limit:g})' if limit else ''}."]
+    if (weights := results[0].quantize) != "none":
+        notes.append(f"That uses the same {weights} weights, so the KL leaves out what quantising them loses.")
+    if results[-1].kl is None:
+        notes.append("A text that is longer than a whole cache can be is not recomputed, and has no KL.")
+    return notes
 
 
-def _table(results: list[Result]) -> str:
+def _table(results: list[Result], name: Callable[[Result], str]) -> str:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for result in results:
-        table.add_column(inert(result.strategy).replace(":", "\n").replace(",", "\n"), justify="right", overflow="fold")
-    for name, cell in _ROWS.items():
-        table.add_row(name, *map(cell, results))
+        table.add_column(re.sub("[:, ]", "\n", inert(name(result))), justify="right", overflow="fold")
+    for row, cell in _ROWS.items():
+        cells = list(map(cell, results))
+        if any(cells):
+            table.add_row(row, *cells)
     plain = console(text := io.StringIO())
     plain.width = width()
     plain.print(table)
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 
 
-def _chart(series: list[list[Result]], workloads: list[Workload]) -> str:
-    import plotext
-
-    lengths = [len(each.context[0]) + len(each.prompts[0]) for each in workloads]
-    figure = plotext.figure
-    legend = []
-    plotext.terminal.limit(False, False)
-    figure.clear()
-    for results, marker in zip(series, itertools.cycle("*o+x#@")):
-        figure.draw(figure.signal(lengths, [1000 / each.decode_tok_s for each in results], marker=marker).lines())
-        legend.append(f"  {marker} {results[0].strategy}")  # plotext's own legend would cover the lines
-    figure.ruler("x").ticks(lengths, [str(length) for length in lengths])
-    figure.title("milliseconds per token against context length")
-    figure.plot_size(min(width(), 100), 18)
-    lines = [line.rstrip() for line in figure.build().string(colorless=True).splitlines()]
-    return "\n".join([*lines, *legend, ""])
-
-
 def write_pictures(strategies: list[Strategy], to_stderr: bool = False) -> None:
     for strategy in strategies:
-        (notice if to_stderr else write_line)("\n".join(["", str(strategy), *strategy.draw(width())]))
+        lines = ["", f"{strategy}, {strategy.kv_dtype}", *strategy.draw(width())]
+        (notice if to_stderr else write_line)("\n".join(lines))

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvchat.cache.sequence import common_prefix
 from kvchat.cache.strategy import Strategy
@@ -11,6 +11,17 @@ from kvchat.core.errors import CacheFullError
 MAX_STEPS_OF_A_TURN = 64
 
 Tokens = list[list[int]]  # a row for each sequence
+Encode = Callable[[str], list[int]]
+
+
+@dataclass(frozen=True)
+class Quiz:
+    text: list[int]
+    questions: list[tuple[list[int], list[int]]]  # each with its answer
+
+    @property
+    def length(self) -> int:
+        return len(self.text) + max(len(question) + len(answer) for question, answer in self.questions)
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,17 @@ class Workload:
     context: Tokens  # cached before the clock starts
     prompts: Tokens  # one timed prefill
     steps: Tokens  # timed, one token of each row at a time
+    is_scored: bool = False  # whether the steps are a real text's, which the model should predict
+    quiz: Quiz | None = None
+
+    @property
+    def depth(self) -> int:
+        """A scored text's timed prefill is the end of its context."""
+        return len(self.context[0]) + (len(self.prompts[0]) if self.is_scored else 0)
+
+    @property
+    def length(self) -> int:
+        return max(sum(map(len, row)) for row in zip(self.context, self.prompts, self.steps))
 
 
 def synthetic(
@@ -34,6 +56,27 @@ def synthetic(
         prompts=[draw("shared", shared) + draw(f"prompt {row}", length) for row, length in enumerate(lengths)],
         steps=[draw(f"steps {row}", steps) for row in range(batch)],
     )
+
+
+def first_tokens(text: str, count: int, encode: Encode) -> list[int]:
+    """Fewer if the text has no more. Of a long text, little more than these is tokenized."""
+    characters = 8 * count + 1000
+    # The last tokens of a part may not be those of the whole.
+    while len(ids := encode(text[:characters])) < count + 100 and characters < len(text):
+        characters *= 2
+    return ids[:count]
+
+
+def passage(ids: list[int], depth: int, prompt_tokens: int, steps: int) -> Workload:
+    stop = depth + prompt_tokens
+    return Workload([ids[:depth]], [ids[depth:stop]], [ids[stop : stop + steps]])
+
+
+def scored(ids: list[int], depth: int, prompt_tokens: int, steps: int) -> Workload:
+    """Nothing predicts a text's first token, so that one is always context."""
+    depth = max(depth, 1)
+    timed = min(prompt_tokens, depth)
+    return replace(passage(ids, depth - timed, timed, steps), is_scored=True)
 
 
 def greedy_continuation(strategy: Strategy, prompt: list[int], count: int) -> list[int]:
@@ -55,8 +98,8 @@ def require_fits(length: int, context: int) -> None:
         )
 
 
-def continued(strategy: Strategy, prompt: list[int], steps: int) -> Workload:
-    require_fits(len(prompt) + steps, strategy.context)
+def continued(strategy: Strategy, prompt: list[int], steps: int, room: int) -> Workload:
+    require_fits(len(prompt) + steps, room)
     return Workload([[]], [prompt], [greedy_continuation(strategy, prompt, steps)])
 
 

@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from kvchat.diagnostics.compare import Contender, compare
+from kvchat.diagnostics.compare import Comparison
+from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import synthetic
 from kvchat_strategies.static_masked import StaticMasked
 from tests.support import STRATEGIES
@@ -37,7 +38,7 @@ def test_a_wrong_strategy_exits_1_and_an_approximate_one_only_reports(cli, monke
 def test_runs_alternate_and_none_profits_from_earlier_pages(engine):
     contenders = [Contender.beside(engine.strategy, name, 1) for name in ("paged", "paged:page_size=4")]
     events = []
-    compare(contenders, synthetic(300, 40, 2, depth=16), repeats=2, starting=events.append)
+    Comparison("tiny", contenders, repeats=2).run(synthetic(300, 40, 2, depth=16), events.append)
     assert events[3:] == ["timing paged", "timing paged:page_size=4", "timing paged:page_size=4", "timing paged"]
     assert [each.sequences[0].computed for each in contenders] == [16 + 3 * 42] * 2
 

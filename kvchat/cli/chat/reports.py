@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kvchat import Transcript, UsageError
-from kvchat.cli.compare import run_with_progress, working_strategies
+from kvchat.cli.compare import exact_strategies, run_with_progress
 from kvchat.cli.output import aside, notice, width
 from kvchat.system.machine import format_bytes
 
@@ -84,19 +84,23 @@ def comparison(session: Session) -> None:
     messages = transcript.require_turn("compare")
     engine = session.engine
 
-    from kvchat.cli.tables import Subject, report
-    from kvchat.diagnostics.compare import Contender
+    from kvchat.cli.tables import report
+    from kvchat.diagnostics.compare import Comparison
+    from kvchat.diagnostics.contender import Contender
     from kvchat.diagnostics.workloads import last_turn
 
     live = engine.strategy
     visible = messages[min(transcript.hidden, len(messages) - 2) :]
-    workload = last_turn(visible, partial(engine.encode, system=transcript.system), live.context)
+    workload = last_turn(visible, partial(engine.encode, system=transcript.system), live.max_text_tokens)
     if not workload.steps[0]:
         raise UsageError("The last reply is empty, so there is nothing to compare. Try /retry first.")
-    names = dict.fromkeys([str(live), *working_strategies()])
-    contenders = [Contender.beside(live, name, batch=1) for name in names]
+    others = [str(each) for each in exact_strategies() if str(each) != str(live)]
+    if workload.length > live.context:
+        notice(f"The chat is longer than the context of {live.context}, so only {live} can hold it.")
+        others = []
+    contenders = [Contender.beside(live, each, batch=1) for each in (str(live), *others)]
     with session.conversation.cached() as sequence:
         for contender in contenders:
             contender.start_from(live, sequence, workload)
-    results = run_with_progress(contenders, [workload], repeats=1)
-    notice(report(results, [workload], Subject.of(session.loading.model, live)))
+    results = run_with_progress(Comparison(session.loading.model, contenders, repeats=1), [workload])
+    notice(report(results, [workload]))

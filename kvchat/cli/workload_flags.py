@@ -1,0 +1,110 @@
+"""The flags that say which tokens `kvchat compare` feeds, if it is given no prompt."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from kvchat import UsageError
+from kvchat.core.errors import require_at_least
+
+from .flags import option
+from .inputs import name_of, read_text
+
+if TYPE_CHECKING:
+    from kvchat import Engine
+    from kvchat.diagnostics.workloads import Workload
+
+DEPTH_OF_A_TEXT = 1024
+
+
+@dataclass(frozen=True)
+class WorkloadFlags:
+    text: Annotated[Path | None, option("--text", "FILE", "Score the -n tokens that follow --depth of its own.")] = None
+    recall: Annotated[bool, option("--recall", None, "Plant facts through --depth tokens, and ask for them.")] = False
+    prompt_tokens: Annotated[
+        int | None,
+        option("--prompt-tokens", "N", "Tokens in the timed prefill. Default: 512; 16 in a sweep; 128 of a text."),
+    ] = None
+    depth: Annotated[
+        int | None, option("--depth", "N", "Tokens of context. Default: 0; 1024 with --text or --recall.")
+    ] = None
+    batch_size: Annotated[int, option("--batch-size", "N", "Sequences that run together.")] = 1
+    shared_prefix: Annotated[int, option("--shared-prefix", "N", "Common tokens before each prompt's own.")] = 0
+    ragged: Annotated[bool, option("--ragged", None, "Give the prompts lengths up to --prompt-tokens.")] = False
+    sweep: Annotated[str | None, option("--sweep", "N,N,...", "Several depths, drawn as a chart.")] = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("prompt_tokens", 1), ("depth", 0), ("batch_size", 1), ("shared_prefix", 0)):
+            require_at_least(name.replace("_", "-"), getattr(self, name), least)
+        if self.sweep is not None and (self.depth is not None or not all(map(str.isdecimal, self._swept))):
+            raise UsageError("--sweep takes depths like 0,1024,4096, and replaces --depth.")
+        if self.reads_a_text and (self.batch_size > 1 or self.shared_prefix or self.ragged):
+            raise UsageError("--text and --recall read one text. Drop --batch-size, --shared-prefix and --ragged.")
+        if self.shared_prefix and any(self.depths):
+            raise UsageError("A shared prefix starts at the first token. Drop --depth and --sweep.")
+        if self.ragged and self.batch_size == 1:
+            raise UsageError("--ragged needs several sequences. Add --batch-size.")
+
+    @property
+    def reads_a_text(self) -> bool:
+        return self.text is not None or self.recall
+
+    @property
+    def _swept(self) -> list[str]:
+        return (self.sweep or "").replace(" ", "").split(",")
+
+    @property
+    def depths(self) -> list[int]:
+        if self.sweep:
+            return sorted(set(map(int, self._swept)))
+        if self.depth is None:
+            return [DEPTH_OF_A_TEXT if self.reads_a_text else 0]
+        return [self.depth]
+
+    @property
+    def _timed_tokens(self) -> int:
+        if self.prompt_tokens:
+            return self.prompt_tokens
+        if self.reads_a_text:
+            return 128
+        return 16 if self.sweep else 512
+
+    def read(self) -> str:
+        """The text to score, or none."""
+        if self.text is None:
+            return ""
+        text = read_text(self.text)
+        if not text:
+            raise UsageError(f"{name_of(self.text)} is empty. Give a file with some text.")
+        return text
+
+    def workloads(self, engine: "Engine", text: str, steps: int, room: int) -> list["Workload"]:
+        """`room` is how many tokens every strategy can take."""
+        from kvchat.diagnostics import recall
+        from kvchat.diagnostics.workloads import first_tokens, passage, require_fits, scored, synthetic
+
+        timed = self._timed_tokens
+        needed = max(self.depths[-1], 1) + steps if text else self.depths[-1] + self.shared_prefix + timed + steps
+        require_fits(needed, room)
+        if not self.reads_a_text:
+            vocab = engine.strategy.model.config.vocab_size
+            shape = self.batch_size, self.shared_prefix, self.ragged
+            return [synthetic(vocab, timed, steps, depth, *shape) for depth in self.depths]
+
+        encode = partial(engine.encode, raw=True)
+        ids = first_tokens(text or recall.filler(needed), needed, encode)
+        if len(ids) < needed:
+            raise UsageError(
+                f"{name_of(self.text)} has {len(ids)} tokens, but --depth and -n need {needed}. Lower them."
+            )
+        workloads = []
+        for depth in self.depths:
+            quiz = recall.plant(ids[:depth], encode, engine.decode) if self.recall else None
+            if quiz and not text:
+                workload = passage(quiz.text + ids[depth:], depth, timed, steps)
+            else:
+                workload = scored(ids, depth, timed, steps)
+            require_fits(quiz.length if quiz else 0, room)
+            workloads.append(replace(workload, quiz=quiz))
+        return workloads
