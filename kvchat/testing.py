@@ -5,8 +5,10 @@
         check(MyStrategy())
 
 Each check runs a tiny random model, and compares its logits with recomputation in plain torch.
+A strategy that evicts must pass FORGETTING_CHECKS too, whose texts outgrow its budget.
 """
 
 from kvchat.diagnostics.conformance import CHECKS
+from kvchat.diagnostics.forgetting_conformance import FORGETTING_CHECKS
 
-__all__ = ["CHECKS"]
+__all__ = ["CHECKS", "FORGETTING_CHECKS"]

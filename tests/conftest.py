@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import huggingface_hub.constants
 import hypothesis
 import pytest
+from safetensors.torch import load_file, save_file
 
 import kvchat
 from kvchat.cli import run
@@ -47,6 +48,16 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def editable(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def repetitive(editable):
+    """Has only four likely tokens, so that n-grams recur."""
+    tensors = load_file(editable / "model.safetensors")
+    head = tensors["lm_head.weight"]
+    head[102:104], head[:100], head[104:] = -head[100:102], head[:100] / 20, head[104:] / 20
+    save_file(tensors, editable / "model.safetensors", {"format": "pt"})
+    return editable
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import kvchat
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
+FORGETTING = ["streaming", "keydiff", "snapkv"]
 BACKENDS = ["native", "torch"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

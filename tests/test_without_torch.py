@@ -39,7 +39,9 @@ def run_watched(*arguments, stdin=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "kv_dtype"), list(zip(STRATEGIES, ["bf16", "q8", "f16"])))
+@pytest.mark.parametrize(
+    ("strategy", "kv_dtype"), [*zip(STRATEGIES, ["bf16", "q8", "f16"]), ("snapkv:budget=16", "q4")]
+)
 def test_chat_and_complete_import_neither_torch_nor_an_http_client(cli, hub_cache, tmp_path, strategy, kv_dtype):
     hub_cache("acme/tiny")
     flags = ["-m", "acme/tiny", "-s", strategy, "--kv-dtype", kv_dtype, "-n", 4, "--seed", 1, "--json"]
@@ -48,8 +50,10 @@ def test_chat_and_complete_import_neither_torch_nor_an_http_client(cli, hub_cach
 
     batch = ["--batch", "-", "--samples", 2, "--repetition-penalty", 1.2, "--draft", "tiny"]
     assert len(run_watched("complete", "the weather is fine " * 9, *flags, *batch, stdin="a\nb")) == 4
-    others = "\n".join(f"/strategy {each}" for each in (*STRATEGIES, strategy))
-    typed = f"hi\n/retry\n/stats\n/cache\n{others}\nho\n/undo\n/model\n/history"
+    others = "\n".join(
+        f"/strategy {each}" for each in (*STRATEGIES, "keydiff:budget=16", "streaming:budget=16", strategy)
+    )
+    typed = f"hi\n/retry\n/stats\n/cache\n{others}\nho\n/undo\n/model\n/history\nhe"
     run_watched("chat", *flags, "--draft", "lookup", stdin=typed)
     assert run_watched("chat", "--resume", *flags, stdin="again")[0]["cached_tokens"] > 0
 

@@ -196,7 +196,10 @@ class Conversation:
     def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
         """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
         self._close_current()
-        return self._frontend.load_cache(Path(path), self._owner)
+        ids = self._frontend.load_cache(Path(path), self._owner)
+        if ids and self._transcript.reply_ids:  # after an undo there are none, and the cache has a turn too many
+            self._owner.seen = _fingerprint(self.system, self.messages)
+        return ids
 
 
 def _fingerprint(system: str | None, messages: Messages) -> int:

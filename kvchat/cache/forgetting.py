@@ -203,7 +203,10 @@ class ForgettingStrategy(SlabStrategy):
         slots = range(self.first_slot(sequence), self.first_slot(sequence) + self.capacity)
         try:
             given = self.score(Held(layer, indices, queries.transpose(1, 2, 0, 3), self.cache, slots))
-            return np.nan_to_num(np.broadcast_to(np.asarray(given, dtype=np.float64), indices.shape))
+            scores = np.asarray(given, dtype=np.float64)
+            if scores.shape[-1:] != (self.capacity,):
+                raise ValueError(f"it returned {type(given).__name__} of shape {list(scores.shape)}")
+            return np.nan_to_num(np.broadcast_to(scores, indices.shape))
         except Exception as error:
             raise ModelError(
                 f"{self} failed to score tokens: {error!r:.200}. score() must return {list(indices.shape)} numbers."

@@ -1,88 +1,15 @@
-"""The checks behind kvchat.testing. Each runs a tiny model, and compares its logits with recomputation."""
+"""The checks for every strategy. Each runs a tiny model, and compares its logits with recomputation."""
 
-import functools
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
-from kvchat.backends.base import AnyBackend
-from kvchat.backends.choose import choose_backend
 from kvchat.cache import snapshot
-from kvchat.cache.registry import parse_strategy
-from kvchat.cache.sequence import Sequence
-from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import CacheFullError
-from kvchat.core.plan import Plan
 
-from .recompute import recompute
-from .selfcheck import TOLERANCES
-from .tiny import POISON, reference_model, tiny_model
+from .bench import Bench, Check, interrupting, raises, registering
+from .tiny import POISON
 
-CHECKS: list[Callable[..., None]] = []  # check(strategy, backend="auto"); either may be a name
-
-
-class Bench:
-    """A strategy under test. Every pass through it is checked."""
-
-    def __init__(self, strategy: Strategy, backend: AnyBackend) -> None:
-        self._unattached = strategy
-        self._model = tiny_model(backend)
-        self._reference = reference_model()
-        self.random = random.Random(0)
-
-    def attach(self, context: int = 160, max_batch: int = 4) -> Strategy:
-        precision = self._model.backend.precision
-        self.tolerance = TOLERANCES[precision]
-        self.strategy = self._unattached.attach(self._model, context, max_batch, precision)
-        return self.strategy
-
-    def tokens(self, count: int) -> list[int]:
-        return self.random.choices(range(POISON), k=count)
-
-    def start(self, tokens: list[int]) -> Sequence:
-        sequence = self.strategy.open()
-        self.prefill([sequence], [tokens])
-        return sequence
-
-    def prefill(self, sequences: list[Sequence], rows: list[list[int]]) -> None:
-        self._verify(lambda: self.strategy.prefill(sequences, rows)[:, None], sequences, rows, 1)
-
-    def step(self, sequences: list[Sequence], count: int = 1) -> None:
-        rows = [self.tokens(count) for _ in sequences]
-        self._verify(lambda: self.strategy.step(sequences, rows), sequences, rows, count)
-
-    def _verify(self, run: Callable[[], Tensor], sequences: list[Sequence], rows: list[list[int]], kept: int) -> None:
-        texts = [sequence.tokens + row for sequence, row in zip(sequences, rows)]
-        logits = run().cpu()
-        assert [sequence.tokens for sequence in sequences] == texts, "the sequences do not hold what they were fed"
-        expected = torch.stack([recompute(self._reference, text, kept) for text in texts])
-        torch.testing.assert_close(logits, expected, atol=self.tolerance, rtol=0)
-
-
-def _check(body: Callable[[Bench], None]) -> Callable[..., None]:
-    def check(strategy: str | Strategy, backend: str | AnyBackend = "auto") -> None:
-        body(Bench(parse_strategy(strategy), _backend(backend) if isinstance(backend, str) else backend))
-
-    check.__name__ = body.__name__
-    CHECKS.append(check)
-    return check
-
-
-@functools.cache
-def _backend(name: str) -> AnyBackend:
-    return choose_backend(name, None, threads=2)
-
-
-@contextmanager
-def _raises(kind: type[BaseException]) -> Iterator[None]:
-    try:
-        yield
-    except kind:
-        return
-    raise AssertionError(f"{kind.__name__} was not raised")
+CHECKS: list[Check] = []
+_check = registering(CHECKS, Bench)
 
 
 @_check
@@ -162,13 +89,11 @@ def a_full_cache_raises_before_anything_changes(bench: Bench) -> None:
     short = bench.start(bench.tokens(5))
     long = bench.start(bench.tokens(39))
     before = strategy.usage()
-    attempts: list[Callable[[], object]] = [
-        strategy.open,
-        lambda: strategy.fork(short),
-        lambda: strategy.step([short, long], [[1, 2], [3, 4]]),
-    ]
+    attempts: list[Callable[[], object]] = [strategy.open, lambda: strategy.fork(short)]
+    if strategy.max_text_tokens == strategy.context:
+        attempts.append(lambda: strategy.step([short, long], [[1, 2], [3, 4]]))
     for attempt in attempts:
-        with _raises(CacheFullError):
+        with raises(CacheFullError):
             attempt()
     assert (strategy.usage(), len(short), len(long)) == (before, 5, 39)
     bench.step([short, long])
@@ -178,17 +103,9 @@ def a_full_cache_raises_before_anything_changes(bench: Bench) -> None:
 def an_interrupted_pass_leaves_a_valid_cache(bench: Bench) -> None:
     strategy = bench.attach()
     sequence = bench.start(bench.tokens(14))
-    forward = runner_of(strategy).forward
     before = strategy.usage()
-
-    def interrupted(plan: Plan) -> Tensor:
-        forward(plan)
-        raise KeyboardInterrupt
-
-    runner_of(strategy).forward = interrupted
-    with _raises(KeyboardInterrupt):
+    with interrupting(strategy):
         strategy.prefill([sequence], [[POISON] * 30])
-    runner_of(strategy).forward = forward
     assert (strategy.usage(), len(sequence)) == (before, 14)
     bench.step([sequence])
 
@@ -219,22 +136,5 @@ def usage_adds_up(bench: Bench) -> None:
 
 @_check
 def random_programs_agree_with_recomputation(bench: Bench) -> None:
-    strategy = bench.attach(context=90)
-    draw = bench.random
-    opening = bench.tokens(90)  # prompts often begin alike
-    for _ in range(120):
-        live = strategy.sequences
-        batch = draw.sample(live, draw.randint(1, len(live))) if live else []
-        room = strategy.context - max(map(len, batch), default=0)
-        action = draw.choice(["open", "fork", "prefill", "prefill", "step", "step", "step", "truncate", "close"])
-        if action in ("open", "fork") and len(live) < strategy.max_batch:
-            _ = strategy.fork(batch[0]) if batch and action == "fork" else strategy.open()
-        elif batch and action == "prefill" and room:
-            sources = [draw.choice([opening[len(sequence) :], bench.tokens(room)]) for sequence in batch]
-            bench.prefill(batch, [source[: draw.randint(1, min(room, 40))] for source in sources])
-        elif batch and action == "step" and room:
-            bench.step(batch, min(room, draw.choice([1, 1, 3])))
-        elif batch and action == "close":
-            strategy.close(batch[0])
-        elif batch:
-            strategy.truncate(batch[0], draw.randint(0, len(batch[0])))
+    bench.attach(context=90)
+    bench.run_random_program(longest=90, actions=120)

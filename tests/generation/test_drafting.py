@@ -2,22 +2,11 @@ from collections import Counter
 from dataclasses import asdict
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 import kvchat
 from kvchat import Options
 from kvchat.generation.drafting import MAX_DRAFTED, Acceptance, Draft, Lookup, guesses_worth_checking
 from tests.support import STRATEGIES, assert_logprobs_match, edit_json, oracle_logprobs
-
-
-@pytest.fixture
-def repetitive(editable):
-    """Has only four likely tokens, so that n-grams recur."""
-    tensors = load_file(editable / "model.safetensors")
-    head = tensors["lm_head.weight"]
-    head[102:104], head[:100], head[104:] = -head[100:102], head[:100] / 20, head[104:] / 20
-    save_file(tensors, editable / "model.safetensors", {"format": "pt"})
-    return editable
 
 
 def counting_steps(engine):

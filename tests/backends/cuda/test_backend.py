@@ -18,10 +18,11 @@ from kvchat.diagnostics.conformance import (
     random_programs_agree_with_recomputation,
     rows_of_a_ragged_batch_are_independent,
 )
+from kvchat.diagnostics.forgetting_conformance import FORGETTING_CHECKS, forks_and_saved_copies_forget_on_their_own
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
 from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
-from tests.support import exhaustive
+from tests.support import FORGETTING, exhaustive
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1)  # the interpreter is slow
@@ -46,6 +47,23 @@ def test_other_options_in_16_bits(strategy):
     backend = cuda_backend(PRECISIONS[-1])
     backend.chunk = 16  # so that some passes want no logits
     rows_of_a_ragged_batch_are_independent(strategy, backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("strategy", "check"),
+    [
+        ("snapkv:budget=16", forks_and_saved_copies_forget_on_their_own),
+        *(exhaustive(name, check) for name in FORGETTING for check in FORGETTING_CHECKS),
+    ],
+)
+def test_strategies_that_forget(strategy, check):
+    check(strategy, cuda_backend())
+
+
+def test_a_q4_cache_is_refused():
+    with pytest.raises(kvchat.UsageError, match="q8"):
+        parse_strategy("paged").attach(tiny_model(cuda_backend()), 64, 1, "q4")
 
 
 @pytest.mark.slow
