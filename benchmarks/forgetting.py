@@ -1,0 +1,132 @@
+"""What forgetting costs and saves. Prints Markdown. Run nothing else meanwhile.
+
+python -m benchmarks.forgetting TEXT_FILE [prose|perplexity|endless_text|speed|endless_chat|recall ...]
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+
+import kvchat
+from kvchat.diagnostics.contender import Contender
+from kvchat.diagnostics.workloads import synthetic
+
+from .running import compare, header, ratio, row, smol
+
+METHODS = ["streaming", "keydiff", "snapkv"]
+RANDOM = f"{Path(__file__).parent.parent / 'examples/forgetful/forgetful.py'}:Random"
+SCORED = ["--depth", 1280, "-n", 256]
+
+
+def with_budget(names: list[str], budget: int) -> list[str]:
+    return [part for name in names for part in ("-s", f"{name}:budget={budget}")]
+
+
+def short(spec: str) -> str:
+    return f"`{spec.rpartition('.py:')[2]}`"
+
+
+def ids_of(text: Path) -> list[int]:
+    ids: list[int] = transformers.AutoTokenizer.from_pretrained(smol("360M"))(text.read_text()).input_ids
+    return ids
+
+
+def prose(text: Path) -> None:
+    types = [part for kv_dtype in ("f16", "q8", "q4") for part in ("--kv-dtype", kv_dtype)]
+    results = compare("--text", text, *SCORED, "-s", "paged", *types)
+    for budget in (640, 320):
+        results += compare("--text", text, *SCORED, *with_budget([*METHODS, RANDOM], budget))
+    header("Strategy", "Cache", "Reserved", "KL", "Perplexity")
+    for each in results:
+        size = f"{each['kv_reserved_bytes'] / 1e6:.1f} MB"
+        row(
+            short(each["strategy"]), each["kv_dtype"], size, f"{each['kl_from_exact']:.2g}", f"{each['perplexity']:.3f}"
+        )
+
+
+def perplexity(text: Path) -> None:
+    (ours,) = compare("--text", text, *SCORED, "-s", "paged")
+    ids = torch.tensor(ids_of(text)[:1536])
+    with torch.inference_mode():
+        model = transformers.AutoModelForCausalLM.from_pretrained(smol("360M"), dtype=torch.float32)
+        theirs = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, 1279:-1], ids[1280:]).exp()
+    header("What", "Result")
+    row("Perplexity of `paged` against transformers'", f"{ours['perplexity']:.4f} against {theirs:.4f}")
+
+
+def endless_text(text: Path) -> None:
+    """The peer reads the 1,024 tokens that end with each hundred, anew."""
+    ids = ids_of(text)
+    fresh = kvchat.load(smol("360M"), max_batch=1).strategy
+    sequence = fresh.open()
+    surprise = 0.0
+    for stop in range(18_100, 20_001, 100):
+        fresh.truncate(sequence, 0)
+        fresh.prefill([sequence], [ids[stop - 1025 : stop - 101]])
+        logprobs = fresh.step([sequence], [ids[stop - 101 : stop - 1]])[0].log_softmax(-1)
+        surprise -= float(logprobs[range(100), ids[stop - 100 : stop]].sum())
+    window = math.exp(surprise / 2000)
+    header("Tokens 18,000 to 20,000", "Perplexity", "Against a fresh window")
+    row("A fresh window of 1,024", f"{window:.2f}", "")
+    for each in compare("--text", text, "--depth", 18_000, "-n", 2000, *with_budget(METHODS, 1024)):
+        row(short(each["strategy"]), f"{each['perplexity']:.2f}", f"{each['perplexity'] / window:.3f}x")
+
+
+def speed(_: Path) -> None:
+    """256 steps have two evictions in them, which is their usual share."""
+    loaded = kvchat.load(smol("360M"), max_batch=1).strategy
+
+    def decoding(spec: str, depth: int, kv_dtype: str = "f16") -> Callable[[], float]:
+        contender = Contender.beside(loaded, spec, 1, kv_dtype)
+        workload = synthetic(30000, 1, 256, depth)
+        return lambda: 256 / contender.run(workload)[1]
+
+    header("Decode", "Result")
+    ratio("q4 against f16, at depth 4,096", decoding("paged", 4096, "q4"), decoding("paged", 4096), pairs=5)
+    near = decoding("paged", 1024)
+    for name in METHODS:
+        far = decoding(f"{name}:budget=1024", 7000)
+        ratio(f"`{name}:budget=1024` at depth 7,000 against `paged` at 1,024", far, near, pairs=5)
+
+
+def endless_chat(text: Path) -> None:
+    """A turn's own tokens are those after the last prompt, less the reply that was cached as it was sampled."""
+    sentences = [each for each in text.read_text().split(" . ") if 40 < len(each) < 200]
+    header("200 turns at `-c 1024`", "Tokens", "Most computed by a turn", "Turns beyond their own", "Memory, MB")
+    for name in METHODS:
+        chat = kvchat.load(smol("360M"), strategy=name, context=1024, max_batch=1).converse()
+        computed = []
+        memory = []
+        excessive = 0
+        earlier = 0
+        for turn in range(1, 201):
+            reply = chat.send(f"Say this more briefly: {sentences[turn]}", kvchat.Options(max_tokens=24, seed=turn))
+            computed.append(len(reply.prompt_ids) - reply.cached_tokens)
+            excessive += reply.cached_tokens < earlier
+            earlier = len(reply.prompt_ids)
+            if turn % 50 == 0:
+                memory.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
+        row(short(name), f"{earlier:,}", max(computed), excessive, ", ".join(memory))
+        del chat
+
+
+def recall(text: Path) -> None:
+    caches = ["-s", "paged", *with_budget([*METHODS, RANDOM], 1024), *with_budget([*METHODS, RANDOM], 512)]
+    flags = ["-m", smol("1.7B"), "--recall", "--text", text, "--depth", 2048, "--prompt-tokens", 1, "-n", 1, "-c", 2200]
+    header("Strategy", "Facts recalled of 16")
+    for each in compare(*flags, *caches):
+        row(short(each["strategy"]), round(16 * each["recall"]))
+
+
+MEASURES = {each.__name__: each for each in (prose, perplexity, endless_text, speed, endless_chat, recall)}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or set(sys.argv[2:]) - MEASURES.keys():
+        sys.exit(__doc__)
+    for chosen in sys.argv[2:] or MEASURES:
+        MEASURES[chosen](Path(sys.argv[1]))
