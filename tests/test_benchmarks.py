@@ -14,7 +14,7 @@ import pytest
 import benchmarks
 from benchmarks import features, paired, scheduling
 from benchmarks.gpu import supervisor
-from tests.support import write_checkpoint
+from tests.support import exhaustive, write_checkpoint
 
 ROOT = Path(__file__).parent.parent
 
@@ -50,7 +50,9 @@ def test_a_peer_is_measured(stand_in, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arguments", "rows"), [("speed tiny", 15), ("sweep tiny --only attention_prefills", 3)])
+@pytest.mark.parametrize(
+    ("arguments", "rows"), [exhaustive("speed tiny", 15), ("sweep tiny --only attention_prefills", 3)]
+)
 def test_the_gpu_benchmark_is_rehearsed(arguments, rows):
     pytest.importorskip("triton")
     command = [sys.executable, "benchmarks/gpu_check.py", *arguments.split()]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from kvchat.cli.output import inert
-from tests.support import BACKENDS, STRATEGIES, assert_logprobs_match
+from tests.support import BACKENDS, FORGETTING, STRATEGIES, assert_logprobs_match
 
 SHORT = ["-n", 8, "--ignore-eos", "--seed", 1]
 
@@ -126,7 +126,7 @@ def test_a_plain_batch_with_samples(cli):
 
 
 def test_strategies_and_doctor(cli):
-    assert sorted(line.split()[0] for line in cli("strategies").out.splitlines()) == sorted(STRATEGIES)
+    assert sorted(line.split()[0] for line in cli("strategies").out.splitlines()) == sorted(STRATEGIES + FORGETTING)
     doctor = cli("doctor")
     assert doctor.status == 0 and doctor.out.count(" ok: ") == 3 and "native" in doctor.out
 

@@ -4,14 +4,20 @@ from kvchat.backends.native.backend import NativeBackend
 from kvchat.diagnostics.conformance import CHECKS, random_programs_agree_with_recomputation
 from kvchat_strategies.paged import Paged
 from kvchat_strategies.static_masked import StaticMasked
-from tests.support import STRATEGIES
+from tests.support import STRATEGIES, exhaustive
 
 VARIANTS = ["static-masked:align=right", "paged:page_size=5", "block-mask-sliced:block_size=12"]
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("strategy", STRATEGIES + VARIANTS)
-@pytest.mark.parametrize("backend", ["native", pytest.param("torch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("backend", "strategy"),
+    [
+        *(("native", each) for each in STRATEGIES + VARIANTS),
+        *(pytest.param("torch", each, marks=pytest.mark.slow) for each in VARIANTS),
+        *(exhaustive("torch", each) for each in STRATEGIES),
+    ],
+)
 def test_built_in_strategies_conform(backend, strategy, check):
     check(strategy, backend)
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from kvchat.backends.choose import choose_backend
-from kvchat.diagnostics import conformance, tiny
+from kvchat.diagnostics import bench, conformance, tiny
 from kvchat.models.shard import Shard
 from kvchat.parallel.group import joined
 from kvchat.parallel.roles import Rank, SplitLlama
@@ -33,7 +33,7 @@ def split(checkpoint, backend, quantize, calibration):
 with patch.object(tiny, "load_llama", split):
     model = tiny.tiny_model(backend)
 
-with patch.object(conformance, "tiny_model", lambda backend: model):
+with patch.object(bench, "tiny_model", lambda backend, quantize: model):
     for check in [conformance.prefill_appends] if name == "cuda" else conformance.CHECKS:
         check(strategy, backend)
 

@@ -150,11 +150,18 @@ def test_a_rank_without_memory_ends_the_chat_with_the_remedy(ranks, rank, fault,
     assert (first.status(), second.status()) == (1, 0) and words in first.text and "in step" not in first.text
 
 
-def test_nodes_that_disagree_are_refused(ranks, tiny):
-    for flags in (["-q", "q8"], ["--parallel", "sequence"], ["-m", tiny]):
-        first, second = ranks(2, "complete", "hello", "--parallel", "tensor", only_last=flags)
-        assert second.status() == 2 and "differs from rank 0's" in second.text
-        assert first.status() != 0 and not first.objects
+@pytest.mark.parametrize("flag", ["-m", exhaustive("-q"), exhaustive("--parallel")])
+def test_nodes_that_disagree_are_refused(ranks, tiny, flag):
+    value = {"-m": tiny, "-q": "q8", "--parallel": "sequence"}[flag]
+    first, second = ranks(2, "complete", "hello", "--parallel", "tensor", only_last=[flag, value])
+    assert second.status() == 2 and "differs from rank 0's" in second.text
+    assert first.status() != 0 and not first.objects
+
+
+def test_a_strategy_that_forgets_is_refused(ranks):
+    first, second = ranks(2, "compare", "-s", "paged", "-s", "keydiff", "--parallel", "sequence")
+    assert first.status() == 2 and "cannot evict from a split" in first.text and "2 ranks" not in first.text
+    assert "Traceback" not in second.text
 
 
 def test_more_ranks_than_heads_are_refused_and_one_rank_works(ranks, tmp_path):

@@ -77,7 +77,8 @@ MASKS = {
     ("kind", "compiled"),
     [
         *((kind, False) for kind in MASKS),
-        *(pytest.param(kind, True, marks=pytest.mark.slow) for kind in ("window", "prefix per head")),
+        pytest.param("prefix per head", True, marks=pytest.mark.slow),
+        pytest.param("window", True, marks=pytest.mark.exhaustive),
     ],
 )
 def test_5_one_row_sliced_from_a_block_mask_equals_dense_attention(tiny, kind, compiled):

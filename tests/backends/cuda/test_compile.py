@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvchat.backends.cuda import attention, elementwise, product, quantized, sampler
+from tests.support import exhaustive
 
 MODULES = (attention, elementwise, product, quantized, sampler)
 KERNELS = {name for module in MODULES for name in vars(module) if name.endswith("_kernel")}
@@ -14,7 +15,7 @@ SHARED_KILOBYTES = {75: 64, 80: 163, 86: 99, 90: 227}  # the most that one block
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", SHARED_KILOBYTES)
+@pytest.mark.parametrize("architecture", [75, exhaustive(80), exhaustive(86), 90])
 def test_every_kernel_compiles_within_shared_memory(architecture):
     model = "SmolLM2-360M" if architecture == 80 else "Llama-3.1-8B"  # sm_86 has the same instructions
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture), model]
