@@ -75,14 +75,14 @@ def load_engine(settings: Settings) -> "Engine":
         slot_bytes = cache_shape(config, backend, settings.kv_dtype).slot_bytes
         if draft_model:
             slot_bytes += cache_shape(draft_model.config, backend, "auto").slot_bytes
-        slots = slots_per_sequence(chosen, sizing.choose_context(config, settings.context))
+        slots = slots_per_sequence(chosen, sizing.choose_context(config, settings.context), config)
         return sizing.choose_batch(slot_bytes, slots, settings.max_batch, room)
 
     def fit(config: "Config", stored_bytes: int = 2) -> int:
         """Before any weight is loaded."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
-            slots_per_sequence(each, context)
+            slots_per_sequence(each, context, config)
             cache_shape(config, backend, kv_dtype)
         shard = _shard(config, settings)
         room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes)

@@ -7,6 +7,7 @@ does not mind: keys carry their rotation, and all survivors precede the new toke
 Evictions come after fixed numbers of tokens, so an answer does not depend on how a text was cut into passes.
 """
 
+import logging
 import sys
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import numpy as np
 
 from kvchat.core.errors import ModelError, UsageError, require_at_least
 from kvchat.core.plan import PagedView
+from kvchat.system.interrupts import uninterrupted
+from kvchat_weights import Config
 from kvchat_weights.arrays import Array, Numpy, as_numpy
 
 from .drawing import draw_held
@@ -23,6 +26,8 @@ from .held import Held
 from .sequence import Sequence, Span
 from .strategy import SlabStrategy, Strategy
 from .survivors import Survivors
+
+log = logging.getLogger(__name__)
 
 MIN_BUDGET = 8
 POSITION_PERIOD = 1 << 15  # positions start again after this many, since float32 angles get coarse
@@ -33,7 +38,7 @@ class ForgettingStrategy(SlabStrategy):
     """Exact until a text outgrows the budget. Only `score` is left to define."""
 
     _runner_class = ForgettingRunner
-    budget: int | None = None  # the most tokens held. None: the context
+    budget: int | None = None  # the most tokens held. None: the context, but at most half the trained one
     block: int | None = None  # how many are evicted at once. None: an eighth of the budget
     sinks: int = 4  # the first tokens always stay, and so does a system prompt
     recent: int | None = None  # so do this many of the newest. None: half the budget
@@ -73,9 +78,10 @@ class ForgettingStrategy(SlabStrategy):
 
     # Sizes.
 
-    def fit(self, context: int) -> int:
+    def fit(self, context: int, config: Config) -> int:
         """Settles the sizes that were left to the context, and checks them all. Returns the budget."""
-        self.capacity: int = self.budget or context
+        # Tokens go once they are out of reach, so scores matter only as far as that exceeds the budget.
+        self.capacity: int = self.budget or min(context, config.max_context // 2)
         self.evicted_at_once: int = self.block or max(self.capacity // 8, 1)
         half = self.capacity // 2
         kept = self.capacity - self.evicted_at_once
@@ -97,7 +103,15 @@ class ForgettingStrategy(SlabStrategy):
 
     def set_up(self) -> int:
         refuse_if_split(self, self.model.backend.has_collectives)
-        self.fit(self.context)
+        config = self.model.config
+        self.fit(self.context, config)
+        if type(self).reach is ForgettingStrategy.reach and self.capacity + self.evicted_at_once > self.reach:
+            log.warning(
+                "The model sees only %d positions back, so %s must evict the oldest tokens, whatever their scores. "
+                "Lower its budget.",
+                self.reach,
+                self,
+            )
         return self.max_batch * self.capacity
 
     @property
@@ -161,7 +175,7 @@ class ForgettingStrategy(SlabStrategy):
     # Evicting.
 
     def evict(self, sequence: Sequence) -> None:
-        """Called when the slab is full and another token comes. If `score` fails, nothing has changed."""
+        """Called when the slab is full and another token comes. If `score` fails or is stopped, nothing has changed."""
         first = self.first_slot(sequence)
         before = self._all_held(sequence)
         originals = before.originals
@@ -171,17 +185,27 @@ class ForgettingStrategy(SlabStrategy):
         protected = len(originals)
         kept = self._choose(sequence, before.indices, protected)
         indices = np.take_along_axis(before.indices, kept, axis=2)
-        chosen, next_position = self.reposition(indices, protected, len(sequence))
-        positions = np.broadcast_to(np.asarray(chosen), indices.shape).astype(np.int64)
+        positions, next_position = self._positions(indices, protected, len(sequence))
         shifts = positions - np.take_along_axis(before.positions, kept, axis=2)
 
-        self.cache.gather(first, first + kept)
-        self.cache.clear(first + kept.shape[2], first + self.capacity)
-        if shifts[:, :, :protected].any():
-            self.cache.write(first, originals)
-            shifts[:, :, :protected] = positions[:, :, :protected] - np.arange(protected)
-        self.cache.rotate(first, shifts)
-        sequence.survivors = Survivors(len(sequence), int(next_position), indices, positions, originals)
+        with uninterrupted():
+            self.cache.gather(first, first + kept)
+            self.cache.clear(first + kept.shape[2], first + self.capacity)
+            if shifts[:, :, :protected].any():
+                self.cache.write(first, originals)
+                shifts[:, :, :protected] = positions[:, :, :protected] - np.arange(protected)
+            self.cache.rotate(first, shifts)
+            sequence.survivors = Survivors(len(sequence), next_position, indices, positions, originals)
+
+    def _positions(self, indices: Numpy, protected: int, length: int) -> tuple[Numpy, int]:
+        try:
+            chosen, next_position = self.reposition(indices.copy(), protected, length)
+            return np.broadcast_to(np.asarray(chosen), indices.shape).astype(np.int64), int(next_position)
+        except Exception as error:
+            raise ModelError(
+                f"{self} failed to place tokens: {error!r:.200}. "
+                f"reposition() must return {list(indices.shape)} positions and the next one."
+            ) from error
 
     def _choose(self, sequence: Sequence, indices: Numpy, protected: int) -> Numpy:
         """[layers, heads, survivors]: their slots, ascending."""
@@ -202,7 +226,8 @@ class ForgettingStrategy(SlabStrategy):
         queries = observed.reshape(-1, config.kv_heads, group, config.head_dim)
         slots = range(self.first_slot(sequence), self.first_slot(sequence) + self.capacity)
         try:
-            given = self.score(Held(layer, indices, queries.transpose(1, 2, 0, 3), self.cache, slots))
+            # Copies, which a score may write to.
+            given = self.score(Held(layer, indices.copy(), queries.transpose(1, 2, 0, 3).copy(), self.cache, slots))
             scores = np.asarray(given, dtype=np.float64)
             if scores.shape[-1:] != (self.capacity,):
                 raise ValueError(f"it returned {type(given).__name__} of shape {list(scores.shape)}")
@@ -227,6 +252,6 @@ def refuse_if_split(strategy: Strategy, is_split: bool) -> None:
         raise UsageError(f"{strategy} cannot evict from a split model's cache. Drop `parallel`, or use paged.")
 
 
-def slots_per_sequence(strategy: Strategy, context: int) -> int:
+def slots_per_sequence(strategy: Strategy, context: int, config: Config) -> int:
     """Needs no model, and refuses sizes that cannot work."""
-    return strategy.fit(context) if isinstance(strategy, ForgettingStrategy) else context
+    return strategy.fit(context, config) if isinstance(strategy, ForgettingStrategy) else context

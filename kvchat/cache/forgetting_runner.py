@@ -42,8 +42,7 @@ class ForgettingRunner(Runner):
     def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Array:
         for span in spans:
             if span.sequence.held == self._forgetting.capacity:
-                with self._placing():
-                    self._forgetting.evict(span.sequence)
+                self._forgetting.evict(span.sequence)
         return super()._run(spans, drawn)
 
     def _compute(self, spans: list[Span], plan: Plan) -> Array:

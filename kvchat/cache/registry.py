@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kvchat.core.errors import ModelError, UsageError, suggestion
+from kvchat.core.errors import KvchatError, ModelError, UsageError, suggestion
 
 if TYPE_CHECKING:
     from .strategy import Strategy
@@ -96,13 +96,20 @@ def _run_file(source: str) -> ModuleType:
     module = ModuleType(f"kvchat_strategy_{uuid.uuid4().hex}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses look for it
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    sys.path.insert(0, folder := str(path.resolve().parent))  # as Python does for a script
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        sys.path.remove(folder)
     return module
 
 
 def option_types(cls: type["Strategy"]) -> dict[str, type]:
     """The options that can be written as text."""
-    hints = typing.get_type_hints(cls)
+    try:
+        hints = typing.get_type_hints(cls)
+    except Exception as error:
+        raise ModelError(f"Cannot read the annotations of {cls.__name__}: {error!r:.200}. Correct them.") from error
     kinds: dict[str, type] = {}
     for option in dataclasses.fields(cls):
         for kind in _SPELLINGS:
@@ -138,5 +145,9 @@ def parse_strategy(spec: "str | Strategy") -> "Strategy":
         strategy = cls(**options)
     except TypeError as error:
         raise UsageError(f"Cannot create {name}: {error}. See `kvchat strategies`.") from error
+    except KvchatError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Cannot create {name}: {error!r:.200}. Check its options and its code.") from error
     strategy.name = name
     return strategy

@@ -62,5 +62,6 @@ def attach_beside(current: Strategy, other: str | Strategy, max_batch: int, kv_d
     model = current.model
     shape = cache_shape(model.config, model.backend, kv_dtype or current.kv_dtype)
     with model.lock:
-        choose_batch(shape.slot_bytes, slots_per_sequence(chosen, current.context), max_batch, model.room_for_cache())
+        slots = slots_per_sequence(chosen, current.context, model.config)
+        choose_batch(shape.slot_bytes, slots, max_batch, model.room_for_cache())
         return chosen.attach(model, current.context, max_batch, shape.dtype)

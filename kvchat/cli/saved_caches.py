@@ -80,12 +80,17 @@ class PromptCache:
     @contextmanager
     def used_for(self, engine: "Engine", stream: "Stream") -> Iterator[None]:
         """The stream starts from the file. The file then gets the prompt, or as much as Ctrl-C left time for."""
+        from kvchat.plugin import ForgettingStrategy
+
         held = engine.load_cache(self._path) if size_of(self._path) else []
+        has_forgotten = isinstance(engine.strategy, ForgettingStrategy) and len(held) > engine.strategy.capacity
         try:
             yield
         except (KeyboardInterrupt, typer.Exit):  # the latter is a closed pipe
             self._update(engine, stream, held)
             raise
+        if has_forgotten and not stream.finish().cached_tokens:
+            notice("The prompt cache has forgotten tokens, so it serves only a prompt that goes on from its own.")
         self._update(engine, stream, held)
 
     def _update(self, engine: "Engine", stream: "Stream", held: list[int]) -> None:

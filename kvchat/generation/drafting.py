@@ -124,7 +124,8 @@ class ModelDrafter(Drafter):
         """If the target forgets, so does the draft model, or it could not follow a long text."""
         forgets = isinstance(target, ForgettingStrategy)
         name = "streaming:sinks=1" if forgets else "paged"
-        context = min(slots_per_sequence(target, target.context), self._model.config.max_context)
+        slots = slots_per_sequence(target, target.context, target.model.config)
+        context = min(slots, self._model.config.max_context)
         if self._sizes != (name, context, target.max_batch):
             self._strategy = parse_strategy(name).attach(self._model, context, target.max_batch)
             self._sequences = [self._strategy.open() for _ in range(target.max_batch)]

@@ -1,7 +1,8 @@
 """The strategies that evict, against an independent version of each method."""
 
 import functools
-from dataclasses import dataclass
+import signal
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -156,3 +157,54 @@ def test_sizes_that_cannot_work_are_refused_before_the_load(cli, monkeypatch, sp
     monkeypatch.setattr("kvchat.models.load_weights.load_llama", None)
     cli("complete", "hi", "-s", spec).assert_refused(2, word)
     cli("compare", "-s", "paged", "-s", spec).assert_refused(2, word)
+
+
+def test_the_default_budget_leaves_scores_a_choice_and_one_that_does_not_is_told(tmp_path, caplog):
+    folder = write_checkpoint(tmp_path, max_position_embeddings=64)
+    by_age, by_key = (logprobs(kvchat.load(folder, strategy=name).strategy) for name in ("streaming", "keydiff"))
+    kvchat.load(folder, strategy="streaming:budget=64")
+    assert (by_age - by_key).abs().max() > 0.1 and not caplog.text
+    kvchat.load(folder, strategy="keydiff:budget=64")
+    assert "whatever their scores" in caplog.text
+
+
+def test_a_score_may_write_to_what_it_is_shown(engine, monkeypatch):
+    def in_place(held):
+        scores = held.indices
+        scores[:, ::5] += 1000
+        return scores
+
+    results = []
+    for score in (in_place, lambda held: in_place(replace(held, indices=held.indices.copy()))):
+        monkeypatch.setattr(Oldest, "score", staticmethod(score))
+        results.append(logprobs(Oldest(budget=32).attach(engine.strategy.model, 64)))
+    assert torch.equal(*results)
+
+
+def test_ctrl_c_stops_a_score(engine, monkeypatch):
+    finished = []
+    monkeypatch.setattr(Oldest, "score", lambda *_: finished.append(signal.raise_signal(signal.SIGINT)))
+    strategy = Oldest(budget=16).attach(engine.strategy.model, 64)
+    sequence = strategy.open()
+    with pytest.raises(KeyboardInterrupt):
+        strategy.prefill([sequence], [IDS[:20]])
+    assert not finished and not sequence.forgotten
+
+
+@pytest.mark.parametrize(
+    ("body", "word"),
+    [
+        ("def __post_init__(self): raise ValueError('no')", "Cannot create"),
+        ("size: 'Unknown' = 1", "annotations"),
+        ("def reposition(self, *given): return 1", "reposition() must return"),
+        ("def reposition(self, *given): return neighbour.fail()", "neighbourly"),
+    ],
+)
+def test_a_fault_in_a_strategys_file_is_named(cli, tmp_path, body, word):
+    (tmp_path / "neighbour.py").write_text("def fail(): raise ValueError('neighbourly')")
+    (path := tmp_path / "mine.py").write_text(
+        "import dataclasses, neighbour, kvchat_strategies.keydiff as keydiff\n"
+        f"@dataclasses.dataclass(eq=False)\nclass Mine(keydiff.KeyDiff):\n    {body}"
+    )
+    outcome = cli("complete", "the weather is fine " * 9, "-s", f"{path}:Mine:budget=16")
+    assert outcome.status and word in outcome.err and "unexpected" not in outcome.err

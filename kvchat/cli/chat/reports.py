@@ -56,12 +56,13 @@ def statistics(session: Session) -> None:
     with conversation.cached() as sequence:
         usage = _usage(strategy)
         forgotten = f", {sequence.forgotten:,} more forgotten" if sequence and sequence.forgotten else ""
+    seen = transcript.turns - transcript.hidden // 2
     lines = {
         "model": f"{session.loading.model}, {'exact' if weights == 'none' else weights} weights",
         "back end": f"{backend.name}: {backend.describe()}",
         "cache": f"{strategy}, {strategy.kv_dtype}: {usage}",
         "context": f"{session.cached_tokens:,} of {capacity_of(session.engine):,} tokens cached{forgotten}",
-        "turns": f"{transcript.turns}, of which the model sees {transcript.turns - transcript.hidden // 2}",
+        "turns": f"{transcript.turns}, of which the model sees {'parts of ' if forgotten else ''}{seen}",
         "saved in": str(record.claim.path) if record.claim and record.name else "nowhere",
     }
     if last and last.token_ids:

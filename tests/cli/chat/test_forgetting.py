@@ -73,8 +73,10 @@ def test_a_cache_that_has_forgotten_serves_no_other_strategy(cli, tiny, other):
 def test_a_prompt_cache_is_used_as_far_as_it_gives_a_cold_runs_answer(cli, tiny, tmp_path):
     def complete(prompt):
         flags = ["--raw", "-s", "keydiff:budget=40", "--prompt-cache", tmp_path / "prompt.kv", *EXACT]
-        (reply,) = cli("complete", prompt, *flags).objects
+        outcome = cli("complete", prompt, *flags)
+        (reply,) = outcome.objects
         assert_equals_a_cold_run(tiny, reply)
+        assert ("has forgotten" in outcome.err) == ("other" in prompt)
         return reply["cached_tokens"]
 
     assert complete(LONG + "END") == 0
