@@ -1,5 +1,6 @@
 """Tiny checkpoints that transformers writes, and transformers' answers for them."""
 
+import copy
 import functools
 import json
 
@@ -54,13 +55,18 @@ def byte_level_tokenizer():
     return core.to_str()
 
 
-def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard="1GB", **changes):
+def randomized(model):
     """The weights are large enough that any missed feature moves the logits."""
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | changes))
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
         weight.data = 1 + noise / 4 if "norm" in name else noise * 1.5 / weight.shape[-1] ** 0.5
+    return model
+
+
+def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard="1GB", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHAPE | changes))  # it edits them
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     (folder / "tokenizer.json").write_text(byte_level_tokenizer())
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "<|im_end|>"}

@@ -10,7 +10,8 @@ from kvchat.models.quantization.store import stored_folders
 from kvchat.system.storage import remove
 from kvchat_weights import CheckpointError, downloads, hub, open_checkpoint
 from kvchat_weights.checkpoint import read_config
-from kvchat_weights.files import read_json, require_files
+from kvchat_weights.files import listed, read_json, require_files
+from kvchat_weights.gguf.names import models_under
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,21 @@ class Downloaded:
     runs: bool
     problem: str | None  # why it does not run
     path: str
+    gguf_files: list[str]  # the first part of each whole model
 
 
-def describe(repo: str) -> Downloaded:
-    problem = _problem(repo)
+def describe(model: str) -> Downloaded:
+    """With :QUANT after the id, it is that file which is judged."""
+    repo = model.partition(":")[0]
+    family, problem = _judge(model, repo)
+    gguf_files = []
+    with suppress(OSError):
+        if snapshot := hub.main_snapshot(repo):
+            gguf_files = models_under(snapshot)
     size = downloads.size_on_disk(repo)
-    return Downloaded(repo, _family(repo), size, problem is None, problem, str(hub.folder_of(repo)))
+    return Downloaded(
+        repo, family or _family(repo), size, problem is None, problem, str(hub.folder_of(repo)), gguf_files
+    )
 
 
 def describe_all() -> list[Downloaded]:
@@ -41,20 +51,20 @@ def _family(repo: str) -> str | None:
     return None
 
 
-def _problem(repo: str) -> str | None:
-    """Never asks the hub."""
+def _judge(model: str, repo: str) -> tuple[str | None, str | None]:
+    """A GGUF file's family, and why the model does not run. Never asks the hub."""
     try:
         snapshot = hub.main_snapshot(repo)
-        if snapshot and hub.cached(repo):
-            open_checkpoint(str(snapshot))
-            return None
+        if snapshot and (path := hub.cached(model)):
+            checkpoint = open_checkpoint(str(path))
+            return checkpoint.config.family if checkpoint.file else None, None
         if snapshot:
             _explain_incomplete(snapshot)
     except CheckpointError as error:
-        return without_backticks(error).replace(str(hub.main_snapshot(repo)), repo)
+        return None, without_backticks(error).replace(str(hub.main_snapshot(repo)), repo)
     except OSError as error:
-        return f"Cannot read it: {error.strerror}. Check its permissions."
-    return "It is only partly downloaded. --pull fetches the rest."
+        return None, f"Cannot read it: {error.strerror}. Check its permissions."
+    return None, "It is only partly downloaded. --pull fetches the rest."
 
 
 def _explain_incomplete(snapshot: Path) -> None:
@@ -62,7 +72,7 @@ def _explain_incomplete(snapshot: Path) -> None:
     if (snapshot / "config.json").exists():
         read_config(snapshot, str(snapshot))
     names = [path.name for path in snapshot.iterdir()]
-    if any(name.endswith((".gguf", ".bin", ".pth", ".pt")) or name == "adapter_config.json" for name in names):
+    if any(name.endswith((".bin", ".pth", ".pt")) or name == "adapter_config.json" for name in names):
         require_files(str(snapshot), names)
 
 
@@ -81,8 +91,8 @@ def require_downloaded(repo: str) -> None:
     """A part of a name is too little to delete by."""
     if repo in downloads.downloaded():
         return
-    similar = downloads.matching(repo)
-    remedy = f"Give its whole id: {downloads.listed(similar)}." if similar else "`kvchat models` lists them."
+    similar = downloads.matching(repo.partition(":")[0])
+    remedy = f"Give its whole id: {listed(similar)}." if similar else "`kvchat models` lists them."
     raise UsageError(f"No downloaded model has the id {repo!r:.100}. {remedy}")
 
 
@@ -90,9 +100,10 @@ def derived_files(repo: str) -> list[Path]:
     """The quantised and the packed weights of all its revisions."""
     found: set[Path] = set()
     for snapshot in (hub.folder_of(repo) / "snapshots").glob("*"):
-        with suppress(CheckpointError):
-            checkpoint = open_checkpoint(str(snapshot))
-            found.update(stored_folders(checkpoint), stored_panels(checkpoint))
+        for name in ("", *models_under(snapshot)):
+            with suppress(CheckpointError):
+                checkpoint = open_checkpoint(str(snapshot / name))
+                found.update(stored_folders(checkpoint), stored_panels(checkpoint))
     return sorted(found)
 
 

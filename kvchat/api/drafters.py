@@ -10,7 +10,7 @@ from kvchat.diagnostics.guard import guard
 from kvchat.generation.drafting import Drafter, Lookup, ModelDrafter
 from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
-from kvchat.text.load_tokenizer import load_tokenizer
+from kvchat.text.load_tokenizer import tokenizer_of
 from kvchat.text.tokenizer import Tokenizer
 from kvchat_weights import Config, open_checkpoint
 
@@ -21,18 +21,18 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     if settings.draft in ("none", "lookup"):
         return None
 
-    def fit(config: Config, stored_bytes: int = 2) -> None:
+    def fit(config: Config, stored_bytes: float = 2) -> None:
         room_beside_weights(config, backend, settings.quantize, stored_bytes)
 
     checkpoint = open_checkpoint(settings.draft, approve=fit)
-    if not _are_alike(load_tokenizer(checkpoint.folder), tokenizer):
+    if not _are_alike(tokenizer_of(checkpoint), tokenizer):
         raise UsageError(
             f"{settings.draft} has another tokenizer than the model. Draft with one of its own family, or lookup."
         )
     fit(checkpoint.config, checkpoint.tensors.item_bytes)
     own_backend = copy.copy(backend)  # shares the threads, but checks kernels for its own head shape
     guard(own_backend, checkpoint.config, "auto")
-    return load_llama(checkpoint, own_backend, settings.quantize)
+    return load_llama(checkpoint, own_backend, "none" if checkpoint.tensors.has_blocks else settings.quantize)
 
 
 def _are_alike(first: Tokenizer, second: Tokenizer) -> bool:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kvchat.cache.registry import parse_strategy
@@ -56,7 +57,7 @@ def load_engine(settings: Settings) -> "Engine":
     from kvchat.cache.forgetting import refuse_if_split, slots_per_sequence
     from kvchat.diagnostics.guard import guard
     from kvchat.generation.scheduler import Scheduler
-    from kvchat.models.load_weights import load_llama
+    from kvchat.models.load_weights import kind_of_weights, load_llama
     from kvchat.models.shard import cache_parts
     from kvchat.text.prompts import Prompter
     from kvchat_weights import open_checkpoint
@@ -78,7 +79,7 @@ def load_engine(settings: Settings) -> "Engine":
         slots = slots_per_sequence(chosen, sizing.choose_context(config, settings.context), config)
         return sizing.choose_batch(slot_bytes, slots, settings.max_batch, room)
 
-    def fit(config: "Config", stored_bytes: int = 2) -> int:
+    def fit(config: "Config", stored_bytes: float = 2) -> int:
         """Before any weight is loaded."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
@@ -90,9 +91,18 @@ def load_engine(settings: Settings) -> "Engine":
 
     with _as_model_errors():
         checkpoint = open_checkpoint(os.fspath(settings.model), approve=fit)
+        if checkpoint.file and ":" not in checkpoint.name and not Path(checkpoint.name).expanduser().is_file():
+            log.warning("Using %s.", checkpoint.file.name)
+        kind_of_weights(checkpoint, settings.quantize)
+        context = sizing.choose_context(checkpoint.config, settings.context)
+        checkpoint = checkpoint.at_context(context)
         config = checkpoint.config
+        if config.rope.is_long:
+            log.warning(
+                "A context beyond %d gives every text this model's long RoPE factors. Shorter texts do better without.",
+                config.rope.trained,
+            )
         shard = _shard(config, settings)
-        context = sizing.choose_context(config, settings.context)
         prompter = Prompter(
             checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw
         )
@@ -131,11 +141,12 @@ def follow(settings: Settings) -> NoReturn:
 
     assert settings.parallel
     group = joined()
-    model, expected = group.next_order()
+    model, reach, expected = group.next_order()
     backend = _backend(settings)
     with _as_model_errors():
         # A node may have its copy in another folder. Without -m, a resumed chat chooses the model.
         checkpoint = open_checkpoint(model if settings.model == DEFAULT_MODEL else os.fspath(settings.model))
+        checkpoint = checkpoint.at_context(reach)
         require_agreement(agreement(checkpoint, backend, settings.quantize, settings.parallel), expected)
         shard = _shard(checkpoint.config, settings)
         room_beside_weights(shard.config, backend, settings.quantize, checkpoint.tensors.item_bytes)

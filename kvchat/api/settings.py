@@ -70,6 +70,8 @@ def model_name(model: str | os.PathLike[str]) -> str:
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
     if os.path.isdir(folder):  # noqa: PTH112 (Path's own raises for a name that is too long)
         return str(folder.resolve())
+    if os.path.isfile(folder):  # noqa: PTH113
+        return str(folder.parent.resolve() / folder.name)  # a split model's other parts lie beside a link to it
     with suppress(CheckpointError, OSError):  # loading says what is wrong
         return downloads.full_id(os.fspath(model))
     return os.fspath(model)

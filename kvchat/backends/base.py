@@ -15,6 +15,7 @@ from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
+from kvchat_weights.config import Gain
 
 from .cache import KV_STORAGE, Cache, CacheShape
 from .sampling_rule import Drawing
@@ -40,22 +41,34 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
 
     @abstractmethod
     def angles(self, frequencies: Vector, amplitude: float) -> Activation:
-        """Cosines, then sines, of each token's position times the frequencies."""
+        """Cosines, then sines, of each token's position times the frequencies. Where one is 0, they are 1 and 0."""
 
     @abstractmethod
     def norm(self, x: Activation, weight: Vector, eps: float) -> Activation: ...
 
     @abstractmethod
+    def add_norm(self, x: Activation, weight: Vector, eps: float, residual: Activation) -> Activation:
+        """residual + norm(x)"""
+
+    @abstractmethod
+    def scale(self, x: Activation, gain: Gain) -> Activation:
+        """Multiplies each token's row by the gain at its position."""
+
+    @abstractmethod
+    def cap(self, x: Activation, limit: float) -> Activation:
+        """limit * tanh(x / limit)"""
+
+    @abstractmethod
     def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
         """The result may take the residual's place."""
 
-    def project_out(self, x: Activation, matrix: Matrix, residual: Activation) -> Activation:
-        """Adds a block's result to the residual stream. A split model sums these products over its ranks."""
+    def project_out(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
+        """A block's last product. A split model sums these products over its ranks."""
         return self.linear(x, matrix, residual)
 
     @abstractmethod
-    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
-        """silu(gate(x)) * up(x)"""
+    def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
+        """activation(gate(x)) * up(x)"""
 
     @abstractmethod
     def rotate_and_store(
@@ -169,4 +182,4 @@ def cache_shape(config: Config, backend: AnyBackend, kv_dtype: str) -> CacheShap
     if dtype not in backend.kv_dtypes:
         choices = ", ".join(backend.kv_dtypes)
         raise UsageError(f"The {backend.name} back end has no {dtype} cache. Set `kv_dtype` to one of {choices}.")
-    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype, config.rope, config.rotates)
+    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype, config.ropes)

@@ -29,8 +29,7 @@ class CacheShape:
     heads: int
     head_dim: int
     dtype: str
-    rope: Rope | None = None
-    rotates: tuple[bool, ...] = ()  # which layers use it
+    ropes: tuple[Rope | None, ...] = ()  # for each layer
 
     @property
     def is_quantized(self) -> bool:
@@ -102,9 +101,10 @@ class Cache(ABC):
         Layers without RoPE stay as they are. The keys are rounded anew, so rotate each one only a few times.
         """
         shape = self.shape
-        assert shape.rope
         # A scaling's amplitude is in the stored keys already. Only the angle changes.
-        frequencies = np.outer(shape.rotates, shape.rope.frequencies_in_numpy(shape.head_dim).astype(np.float64))
+        by_rope = {rope: rope.frequencies_in_numpy(shape.head_dim) for rope in set(shape.ropes) if rope}
+        still = np.zeros(shape.head_dim // 2)
+        frequencies = np.array([by_rope[rope] if rope else still for rope in shape.ropes], dtype=np.float64)
         by_slot = as_numpy(shifts).transpose(2, 0, 1)
         for offset in range(0, len(by_slot), _PIECE):
             angles = by_slot[offset : offset + _PIECE, :, :, None] * frequencies[:, None]

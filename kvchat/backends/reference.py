@@ -12,6 +12,7 @@ from kvchat.core.formats import Packed, Weight
 from kvchat.core.plan import PartialView, Plan, View
 from kvchat.core.quantized import Quantized, stack, unpack
 from kvchat_weights.arrays import Array, as_tensor
+from kvchat_weights.config import Gain
 
 from .attention import prepare_attention
 from .base import Backend, BackendOps, Forward
@@ -59,6 +60,7 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         self.cache = cache
         self.dtype = dtype
         self.observed_queries: list[Tensor] = []  # for each layer
+        self._gains: dict[Gain, Tensor] = {}  # [tokens, 1], which all layers share
 
     def embed(self, table: Linear) -> Tensor:
         """In float32, which the residual stream keeps."""
@@ -69,10 +71,26 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
 
     def angles(self, frequencies: Tensor, amplitude: float) -> Tensor:
         angles = self.positions[:, None] * frequencies
-        return torch.cat((angles.cos(), angles.sin()), dim=-1) * amplitude
+        if amplitude == 1:
+            return torch.cat((angles.cos(), angles.sin()), dim=-1)
+        return torch.cat((angles.cos() * torch.where(frequencies == 0, 1, amplitude), angles.sin() * amplitude), dim=-1)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, eps).to(self.dtype)
+
+    def add_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> Tensor:
+        return residual + F.rms_norm(x.float(), weight.shape, weight, eps)
+
+    def scale(self, x: Tensor, gain: Gain) -> Tensor:
+        if not gain.growth:
+            return x * gain.factor
+        if gain not in self._gains:
+            periods = self.positions[:, None] // gain.period
+            self._gains[gain] = gain.factor * (1 + gain.growth * periods.log1p())
+        return (x * self._gains[gain]).to(x.dtype)
+
+    def cap(self, x: Tensor, limit: float) -> Tensor:
+        return limit * (x.float() / limit).tanh()
 
     def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
         products = [self.multiply(x, part) for part in matrix]
@@ -83,9 +101,9 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         weight = part.weight.values(x.dtype) if isinstance(part.weight, Quantized) else part.weight
         return F.linear(x, weight, part.bias)
 
-    def gated_linear(self, x: Tensor, matrix: Linear) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Linear, activation: str = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return (F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)) * up
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float

@@ -63,7 +63,7 @@ class ForgettingStrategy(SlabStrategy):
     @property
     def reach(self) -> int:
         """How many positions the held tokens may span. Older ones go whatever their score."""
-        return self.model.config.max_context
+        return self.model.config.reach
 
     def reposition(self, indices: Numpy, protected: int, length: int) -> tuple[Array, int]:
         """Positions for the survivors, which are [layers, heads, slots] of a text's indices, and for the next token.
@@ -81,7 +81,7 @@ class ForgettingStrategy(SlabStrategy):
     def fit(self, context: int, config: Config) -> int:
         """Settles the sizes that were left to the context, and checks them all. Returns the budget."""
         # Tokens go once they are out of reach, so scores matter only as far as that exceeds the budget.
-        self.capacity: int = self.budget or min(context, config.max_context // 2)
+        self.capacity: int = self.budget or min(context, config.reach // 2)
         self.evicted_at_once: int = self.block or max(self.capacity // 8, 1)
         half = self.capacity // 2
         kept = self.capacity - self.evicted_at_once

@@ -18,10 +18,10 @@ DEFAULT_BATCH = 16
 def choose_context(config: Config, context: int | None) -> int:
     if context and context > config.max_context:
         raise UsageError(f"A context of {context} exceeds this model's limit of {config.max_context}. Lower `context`.")
-    return context or min(config.max_context, DEFAULT_CONTEXT)
+    return context or min(config.reach, DEFAULT_CONTEXT)
 
 
-def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stored_bytes: int) -> float:
+def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stored_bytes: float) -> float:
     count = parameter_count(config)
 
     def size(quantization: str) -> float:
@@ -37,6 +37,8 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         f"The weights need {format_bytes(size(quantize))} and {format_bytes(working)} to work in, "
         f"but {format_bytes(free)} is free on {backend.device}."
     )
+    if stored_bytes < 2:
+        raise ModelError(f"{problem} Use a smaller model or a file with fewer bits, or split it over ranks.")
     for smaller in ("q8", "q4"):
         if size(smaller) + working < free:
             raise ModelError(f"{problem} `quantize='{smaller}'` would need {format_bytes(size(smaller))}.")

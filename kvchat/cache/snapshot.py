@@ -9,8 +9,9 @@ Version 1 is the same without q4 and evictions.
 import hashlib
 import logging
 import uuid
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,26 +36,7 @@ log = logging.getLogger(__name__)
 VERSION = 2
 _READABLE_VERSIONS = ("1", "2")
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
-_CONFIG_FIELDS = (
-    "family",
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "norm_eps",
-    "max_context",
-    "rope",
-    "windows",
-    "rotates",
-    "qkv_bias",
-    "output_bias",
-    "mlp_bias",
-    "qk_norm",
-    "tied",
-    "dtype",
-)
+_ROPE_FIELDS_OF_VERSION_1 = ("factor", "trained", "turns", "truncate", "amplitude")
 
 
 @dataclass(frozen=True)
@@ -158,22 +140,25 @@ def _joined(runs: list[range]) -> list[range]:
 
 
 def _config_digest(config: Config) -> str:
-    """Spells version 1's fields as repr() did, so that a new field does not orphan every saved cache.
+    return hashlib.sha256(_spelled(config).encode()).hexdigest()[:16]
 
-    A new field that changes keys or values must join the text, but only where it departs from its default.
-    """
 
-    def spelled(name: str) -> str:
-        return f"{name}={getattr(config, name)!r}"
-
-    text = f"Config({', '.join(map(spelled, _CONFIG_FIELDS))})"
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _spelled(value: Any) -> str:
+    """As repr() did in version 1. A later field joins only if it is not at its default, so it orphans no cache."""
+    if not is_dataclass(value):
+        return repr(value)
+    parts = []
+    for field in fields(value):
+        own = getattr(value, field.name)
+        if own != field.default or field.name in _ROPE_FIELDS_OF_VERSION_1:
+            parts.append(f"{field.name}={_spelled(own)}")
+    return f"{type(value).__name__}({', '.join(parts)})"
 
 
 def _conditions(checkpoint: Checkpoint, strategy: Strategy, has_forgotten: bool) -> dict[str, str]:
     model = strategy.model
     weights = model.quantize
-    if weights != "none":
+    if weights in ("q8", "q4"):
         weights += f" version {QUANTIZATION_VERSION}"
     return {
         "model": f"{identify(checkpoint.tensors).name}-{_config_digest(checkpoint.config)}",

@@ -103,8 +103,8 @@ class ModelFlags(MachineFlags):
         str,
         option(
             "-m --model",
-            "ID|FOLDER|NAME",
-            "A hub id, a folder, or a part of a name in `kvchat models`.",
+            "ID|PATH|NAME",
+            "A hub id, ID:QUANT, a folder, a GGUF file, or a part of a name in `kvchat models`.",
             envvar="KVCHAT_MODEL",
             autocompletion=model_names,
         ),

@@ -62,6 +62,8 @@ def _show(found: list["Downloaded"], as_json: bool) -> None:
         verdict = "runs" if model.runs else f"does not run: {model.problem}"
         size = format_bytes(model.size_bytes)
         write_line(f"{model.id:<{id_width}}  {model.family or '?':<{family_width}}  {size:>8}  {verdict}")
+        for name in model.gguf_files:
+            write_line(f"  {name}")
 
 
 def _delete(repos: list[str], asks: bool, as_json: bool) -> None:

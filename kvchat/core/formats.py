@@ -13,12 +13,18 @@ x @ weights.T = rotate(x * balance) @ levels.T. Both sides of that product have 
 
 With 8 bits, the signed codes of each half of a run (see `run_halves` in quantized.py) have a norm of at most 181.
 x86 kernels without VNNI sum a half's products in 16 bits, and by Cauchy-Schwarz they then fit.
+
+GGUF's blocks have the codings "linear" and "table", no balance and no such limit. kvchat_weights/blocks.py says what
+their codes and factors mean. A run's low four bits lie as above. With 5 or 6 bits, 4 or 8 bytes follow: code i has its
+high bits in byte i % 4 of a word, above those of code i - 4.
 """
 
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from kvchat_weights.arrays import Array, Numpy
+import numpy as np
+
+from kvchat_weights.arrays import Array, Numpy, pad_to
 
 QUANTIZATION_VERSION = 2  # raise it whenever a checkpoint would get other codes; what was derived is then made again
 RUN = 32
@@ -28,15 +34,26 @@ PANEL = 16
 
 @dataclass(frozen=True)
 class Format:
-    bits: int  # 8 or 4
+    bits: int
     group: int  # inputs that share a scale: 32, 64, 128 or 256
+    coding: str = "q"  # kvchat's own, "linear" or "table"
+
+    @property
+    def is_blocks(self) -> bool:
+        return self.coding != "q"
+
+    @property
+    def step_width(self) -> int:
+        """How many inputs share a step."""
+        return RUN // 2 if self.bits == 6 else RUN
 
     @property
     def name(self) -> str:
-        return f"q{self.bits}"
+        return f"{self.coding}{self.bits}"
 
     @property
     def bytes_per_weight(self) -> float:
+        """Of kvchat's own."""
         group_bytes = 3 if self.bits == 4 else 2
         return self.bits / 8 + group_bytes / self.group
 
@@ -73,6 +90,19 @@ class Panels:
     @property
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in self.planes.values())
+
+
+def panel_element(plane: str) -> str:
+    """What stays together in a panel. A dot-product instruction takes four bytes of codes for each output."""
+    return {"codes": "int32", "scales": "int16", "offsets": "int16"}.get(plane, "uint8")
+
+
+def into_panels(plane: str, rows: Numpy) -> Numpy:
+    """From a row for each output."""
+    elements = np.ascontiguousarray(rows).view(panel_element(plane))
+    padded = pad_to(elements.T, PANEL).T
+    panels = padded.reshape(-1, PANEL, padded.shape[1]).swapaxes(1, 2)
+    return np.ascontiguousarray(panels).reshape(len(panels), -1).view(np.uint8)
 
 
 Weight: TypeAlias = Array | Packed | Panels  # an array is exact, and [outputs, inputs]

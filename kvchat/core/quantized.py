@@ -6,13 +6,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvchat_weights.arrays import as_numpy, as_tensor
+from kvchat_weights.blocks import TABLE
 
-from .formats import PANEL, Q8_OFFSET, RUN, Format, Packed
+from .formats import PANEL, RUN, Format, Packed, into_panels, panel_element
 from .kv_formats import hadamard_matrix
+
+_PLANE_TYPES = {
+    "codes": torch.uint8,
+    "scales": torch.float16,
+    "zeros": torch.uint8,
+    "steps": torch.int8,
+    "offsets": torch.float16,
+    "offset_steps": torch.int8,
+}
+
+
+@functools.cache
+def table(device: torch.device) -> Tensor:
+    return torch.tensor(TABLE, device=device)
 
 
 @functools.cache
@@ -40,16 +54,17 @@ class Quantized:
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None = None  # with 4 bits: [outputs, groups]
     balance: Tensor | None = None  # float32 [runs * RUN]
+    # Only blocks may have these.
+    steps: Tensor | None = None  # int8 [outputs, runs * RUN / step_width]
+    offsets: Tensor | None = None  # as the scales
+    offset_steps: Tensor | None = None
 
     def planes(self) -> dict[str, Tensor]:
         """The tensors that have a row for each output."""
-        planes = {"codes": self.codes, "scales": self.scales}
-        if self.zeros is not None:
-            planes["zeros"] = self.zeros
-        return planes
+        return {name: plane for name in _PLANE_TYPES if (plane := getattr(self, name)) is not None}
 
     def with_planes(self, planes: dict[str, Tensor]) -> "Quantized":
-        return replace(self, codes=planes["codes"], scales=planes["scales"], zeros=planes.get("zeros"))
+        return Quantized(self.format, self.inputs, balance=self.balance, **planes)
 
     def map_planes(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         return self.with_planes({name: change(plane) for name, plane in self.planes().items()})
@@ -60,18 +75,37 @@ class Quantized:
 
     def levels(self) -> Tensor:
         """float32 [outputs, runs * RUN]"""
-        runs_per_group = self.format.group // RUN
-        codes = torch.unflatten(self.codes, 1, (-1, RUN * self.format.bits // 8))
+        codes = self._unpacked_codes()
 
-        def for_each_run(by_group: Tensor) -> Tensor:
-            repeated = by_group.float()[..., None].expand(-1, -1, runs_per_group)
-            return repeated.flatten(1)[:, : codes.shape[1], None]
+        def spread(plane: Tensor, width: int) -> Tensor:
+            return plane.float()[..., None].expand(-1, -1, width).flatten(1)[:, : codes.shape[1]]
 
-        if self.zeros is None:
-            steps = codes.float() - Q8_OFFSET
-        else:
-            steps = torch.cat((codes & 15, codes >> 4), dim=2) - for_each_run(self.zeros) / 16
-        return (steps * for_each_run(self.scales)).flatten(1)
+        def factors(by_group: Tensor, steps: Tensor | None = None) -> Tensor:
+            own = spread(by_group, self.format.group)
+            return own if steps is None else own * spread(steps, self.format.step_width)
+
+        scales = factors(self.scales, self.steps)
+        if self.zeros is not None:
+            return scales * (codes - factors(self.zeros) / 16)
+        if self.offsets is not None:
+            return scales * codes + factors(self.offsets, self.offset_steps)
+        if self.format.coding == "table":
+            return scales * table(codes.device)[codes.int()]
+        return scales * (codes.float() - (1 << self.format.bits - 1))
+
+    def _unpacked_codes(self) -> Tensor:
+        """A byte each."""
+        bits = self.format.bits
+        if bits == 8:
+            return self.codes
+        runs = torch.unflatten(self.codes, 1, (-1, RUN * bits // 8))
+        low, high = runs.tensor_split([RUN // 2], dim=2)
+        codes = torch.cat((low & 15, low >> 4), dim=2)
+        if high_bits := bits - 4:
+            words = torch.unflatten(high, 2, (-1, 4))
+            shifted = torch.stack([words >> shift for shift in range(0, 8, high_bits)], dim=3)
+            codes |= (shifted.flatten(2) & (1 << high_bits) - 1) << 4
+        return codes.flatten(1)
 
     def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that the codes stand for, [outputs, inputs]."""
@@ -87,21 +121,27 @@ class Quantized:
         # A slice that begins inside a group gets narrower groups, which repeat their scale.
         group = math.gcd(self.format.group, start)
         groups = torch.arange(start, stop, group) // self.format.group
-        bits = self.format.bits
-        return Quantized(
-            Format(bits, group),
-            stop - start,
-            codes=self.codes[:, start * bits // 8 : padded_stop * bits // 8].contiguous(),
-            scales=self.scales[:, groups],
-            zeros=None if self.zeros is None else self.zeros[:, groups],
-            balance=None if self.balance is None else self.balance[start:padded_stop].clone(),
-        )
+        planes = {}
+        for name, plane in self.planes().items():
+            if name == "codes":
+                planes[name] = plane[
+                    :, start * self.format.bits // 8 : padded_stop * self.format.bits // 8
+                ].contiguous()
+            elif name.endswith("steps"):
+                width = self.format.step_width
+                planes[name] = plane[:, start // width : padded_stop // width].contiguous()
+            else:
+                planes[name] = plane[:, groups]
+        balance = None if self.balance is None else self.balance[start:padded_stop].clone()
+        return Quantized(replace(self.format, group=group), stop - start, balance=balance, **planes)
 
     def reads_like(self, other: "Quantized") -> bool:
         """Whether the two can be stacked into one matrix."""
+        if self.format != other.format or self.planes().keys() != other.planes().keys():
+            return False
         if self.balance is None or other.balance is None:
-            return self.format == other.format and self.balance is other.balance
-        return self.format == other.format and self.balance.equal(other.balance)
+            return self.balance is other.balance
+        return self.balance.equal(other.balance)
 
 
 def stack(parts: list[Quantized]) -> Quantized:
@@ -110,31 +150,20 @@ def stack(parts: list[Quantized]) -> Quantized:
     return parts[0].with_planes({name: torch.cat([part.planes()[name] for part in parts]) for name in names})
 
 
-def _element(plane: str) -> torch.dtype:
-    """What stays together in a panel. A dot-product instruction takes four bytes of codes for each output."""
-    return {"codes": torch.int32, "scales": torch.int16, "zeros": torch.uint8}[plane]
-
-
 def pack(matrix: Quantized) -> Packed:
-    outputs = len(matrix.codes)
-    planes = {}
-    for name, plane in matrix.planes().items():
-        rows = F.pad(plane.contiguous().view(_element(name)), (0, 0, 0, -outputs % PANEL))
-        panels = rows.view(-1, PANEL, rows.shape[1]).transpose(1, 2)
-        planes[name] = as_numpy(panels.flatten(1).contiguous().view(torch.uint8))
+    planes = {name: into_panels(name, as_numpy(plane)) for name, plane in matrix.planes().items()}
     balance = None if matrix.balance is None else as_numpy(matrix.balance)
-    return Packed(matrix.format, outputs, matrix.inputs, planes, balance)
+    return Packed(matrix.format, len(matrix.codes), matrix.inputs, planes, balance)
 
 
 def unpack(matrix: Packed) -> Quantized:
     rows = {}
     for name, plane in matrix.planes.items():
-        panels = as_tensor(plane).view(_element(name)).view(len(plane), -1, PANEL).transpose(1, 2)
-        rows[name] = panels.flatten().view(len(plane) * PANEL, -1)[: matrix.outputs]
-    codes = rows["codes"].view(torch.uint8)
-    scales = rows["scales"].view(torch.float16)
+        elements = as_tensor(plane).view(getattr(torch, panel_element(name)))
+        panels = elements.view(len(plane), -1, PANEL).transpose(1, 2)
+        rows[name] = panels.flatten().view(len(plane) * PANEL, -1)[: matrix.outputs].view(_PLANE_TYPES[name])
     balance = None if matrix.balance is None else as_tensor(matrix.balance)
-    return Quantized(matrix.format, matrix.inputs, codes, scales, rows.get("zeros"), balance)
+    return Quantized(matrix.format, matrix.inputs, balance=balance, **rows)
 
 
 def select(matrix: Packed, rows: range, columns: range) -> Packed:

@@ -59,9 +59,10 @@ class _ReplayOps(TorchOps):
         return torch.cat(attended, dim=2).permute(2, 0, 1, 3).flatten(1)
 
     def _rotated(self, heads: Tensor, positions: Tensor, layer: int) -> Tensor:
-        config = self._model.config
-        if not config.rotates[layer]:
+        rope = self._model.config.ropes[layer]
+        if rope is None:
             return heads
-        angles = positions[..., None] * self._model.frequencies
-        turned = torch.complex(*heads.chunk(2, dim=-1)) * torch.exp(1j * angles) * config.rope.amplitude
+        frequencies = self._model.frequencies[rope]
+        turns = torch.exp(1j * positions[..., None] * frequencies) * torch.where(frequencies == 0, 1, rope.amplitude)
+        turned = torch.complex(*heads.chunk(2, dim=-1)) * turns
         return torch.cat((turned.real, turned.imag), dim=-1)

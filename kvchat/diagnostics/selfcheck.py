@@ -12,6 +12,7 @@ import logging
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -74,9 +75,11 @@ class SelfCheck:
         self._backend = backend
         self._kv_dtype = kv_dtype
         self._remember = remember
-        self._shape = {"head_dim": 128}  # the usual size, and the one that needs the most shared memory
+        self._shape: dict[str, Any] = {"head_dim": 128}  # the usual size
         if config:
             self._shape = {"head_dim": config.head_dim, "num_attention_heads": 2 * config.heads // config.kv_heads}
+            if config.activation == "gelu":
+                self._shape["hidden_act"] = "gelu_pytorch_tanh"
         self._problems: dict[str, str] = {}  # empty for a path that passed
         self._passing_troubles: set[str] = set()  # problems that may be gone next time, so they are not remembered
         self._rounding_errors: dict[str, float] = {}

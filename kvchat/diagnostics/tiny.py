@@ -1,17 +1,25 @@
 """A tiny random model in awkward shapes, with every optional feature. For conformance and self-checks."""
 
+import itertools
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
 from kvchat.backends.base import AnyBackend
 from kvchat.backends.reference import TorchBackend
+from kvchat.core.formats import Weight
+from kvchat.core.quantized import select
+from kvchat.models.assemble import Slice, assemble
+from kvchat.models.blocks import pack_pieces
 from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
-from kvchat_weights import open_checkpoint
+from kvchat_weights import Checkpoint, open_checkpoint
+from kvchat_weights.blocks import BLOCK_TYPES, Blocks, BlockType
 from kvchat_weights.config import parse_config
 from kvchat_weights.tensors import EMBEDDING, expected_shapes
 
@@ -47,7 +55,36 @@ def tiny_model(backend: AnyBackend, quantize: str = "none", **changes: object) -
         save_file(tensors, Path(folder, "model.safetensors"))
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "tokenizer.json").touch()  # never read
-        return load_llama(open_checkpoint(folder), backend, quantize, calibration=list(range(POISON)))
+        checkpoint = open_checkpoint(folder)
+        if quantize == "gguf":
+            return _with_random_blocks(checkpoint, backend)
+        return load_llama(checkpoint, backend, quantize, calibration=list(range(POISON)))
+
+
+def random_blocks(kind: BlockType, outputs: int, inputs: int, generator: np.random.Generator) -> Blocks:
+    """Any bytes are valid codes and steps. The scales keep the weights below inputs ** -0.5 or so."""
+    row_bytes = -(-inputs // kind.weights) * kind.nbytes
+    blocks = kind.decode(generator.integers(256, size=(outputs, row_bytes), dtype=np.uint8))
+    unit = np.ones_like(blocks.scales)
+    blocks = blocks._replace(scales=unit, offsets=None if blocks.offsets is None else unit * -(1 << kind.bits - 1))
+    factors = generator.uniform(1, 3, unit.shape) / blocks.values().std() / (2 * inputs**0.5)
+    offsets = None if blocks.offsets is None else (blocks.offsets * factors).astype(np.float16)
+    return blocks._replace(scales=factors.astype(np.float16), offsets=offsets)
+
+
+def _with_random_blocks(checkpoint: Checkpoint, backend: AnyBackend) -> Model:
+    """Each matrix has the next of GGUF's types."""
+    generator = np.random.default_rng(0)
+    kinds = itertools.cycle(BLOCK_TYPES.values())
+
+    def weight(part: Slice) -> Weight:
+        whole = pack_pieces([random_blocks(next(kinds), len(part.rows), len(part.columns), generator)])
+        return select(replace(whole, inputs=len(part.columns)), part.rows, part.columns)
+
+    def matrix(parts: list[Slice], gated: bool) -> object:
+        return backend.pack_matrix(list(map(weight, parts)), None, gated)
+
+    return assemble(checkpoint, backend, matrix, quantize="gguf")
 
 
 def reference_model(quantize: str = "none", **changes: object) -> Model:

@@ -47,8 +47,8 @@ def assemble(
     queries = scaled(own.heads, config.head_dim)
     keys = scaled(own.kv_heads, config.head_dim)
 
-    def vector(name: str) -> Vector:
-        return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight"))
+    def vector(name: str, scale: float = 1) -> Vector:
+        return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight") * scale)
 
     def from_hidden(outputs: dict[str, range], gated: bool = False) -> Matrix:
         return make_matrix([Slice(name, rows, hidden) for name, rows in outputs.items()], gated)
@@ -67,6 +67,8 @@ def assemble(
             mlp_norm=vector(f"{name}.post_attention_layernorm"),
             gate_up=from_hidden({f"{mlp}.gate_proj": own.inner, f"{mlp}.up_proj": own.inner}, gated=True),
             down=to_hidden(f"{mlp}.down_proj", own.down_inputs(quantized)),
+            attention_out_norm=vector(f"{name}.attention_out_norm") if config.out_norms else None,
+            mlp_out_norm=vector(f"{name}.mlp_out_norm") if config.out_norms else None,
         )
 
     # The largest matrices go first, while there is room for a source beside its packed form.
@@ -75,5 +77,7 @@ def assemble(
     tied = checkpoint.tensors.head_is_embedding(slice(None) if quantized else as_slice(own.vocab))
     head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): own.vocab})
     layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
-    frequencies = backend.pack_vector(config.rope.frequencies_in_numpy(config.head_dim))
-    return Llama(config, backend, embedding, frequencies, layers, vector("model.norm"), head, quantize)
+    ropes = dict.fromkeys(filter(None, config.ropes))
+    frequencies = {rope: backend.pack_vector(rope.frequencies_in_numpy(config.head_dim)) for rope in ropes}
+    final_norm = vector("model.norm", config.logit_scale)
+    return Llama(config, backend, embedding, frequencies, layers, final_norm, head, quantize)

@@ -9,6 +9,8 @@ from kvchat.backends.cache import Cache
 from kvchat.core.plan import Plan
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
+from kvchat_weights.config import NO_GAIN, Gain
+from kvchat_weights.rope import Rope
 
 from .lock import ModelLock
 
@@ -22,6 +24,8 @@ class Layer(Generic[Matrix, Vector]):
     mlp_norm: Vector
     gate_up: Matrix
     down: Matrix
+    attention_out_norm: Vector | None
+    mlp_out_norm: Vector | None
 
 
 @dataclass(frozen=True)
@@ -29,29 +33,40 @@ class Llama(Generic[Matrix, Vector]):
     config: Config
     backend: Backend[Matrix, Vector, Any]
     embedding: Matrix
-    frequencies: Vector
+    frequencies: dict[Rope, Vector]
     layers: list[Layer[Matrix, Vector]]
-    final_norm: Vector
+    final_norm: Vector  # with the logits' scale in it
     head: Matrix
-    quantize: str  # "none", "q8" or "q4"
+    quantize: str  # "none", "q8", "q4", or "gguf" for a file's own blocks
     lock: ModelLock = field(default_factory=ModelLock)
 
     def forward(self, ops: Ops[Activation, Matrix, Vector]) -> Activation:
         config = self.config
-        eps = config.norm_eps
-        x = ops.embed(self.embedding)  # [tokens, hidden]
-        angles = ops.angles(self.frequencies, config.rope.amplitude)  # [tokens, head_dim]
-        for index, layer in enumerate(self.layers):
+        # x is kept divided by residual_scale, so blocks add to it unscaled. Only the eps of its norms must know.
+        eps = config.norm_eps / config.residual_scale**2
+
+        def scaled(x: Activation, gain: Gain) -> Activation:
+            return x if gain == NO_GAIN else ops.scale(x, gain)
+
+        def add_block(x: Activation, inner: Activation, matrix: Matrix, norm: Vector | None) -> Activation:
+            if norm is None:
+                return ops.project_out(inner, matrix, residual=x)
+            return ops.add_norm(ops.project_out(inner, matrix), norm, config.norm_eps, residual=x)
+
+        x = scaled(ops.embed(self.embedding), Gain(config.embedding_scale / config.residual_scale))  # [tokens, hidden]
+        angles = {rope: ops.angles(each, rope.amplitude) for rope, each in self.frequencies.items()}
+        for index, (layer, rope) in enumerate(zip(self.layers, config.ropes)):
             qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)
-            q = ops.rotate_and_store(qkv, angles if config.rotates[index] else None, index, layer.qk_norms, eps)
-            attended = ops.attend(q, index, config.windows[index])  # [tokens, heads * head_dim]
+            q = ops.rotate_and_store(qkv, angles[rope] if rope else None, index, layer.qk_norms, config.norm_eps)
+            attended = ops.attend(scaled(q, config.query_gain), index, config.windows[index])  # [tokens, heads * dim]
             if index == config.layers - 1:  # the cache is complete, so only the wanted tokens go on
                 x = ops.select_outputs(x)
                 attended = ops.select_outputs(attended)
-            x = ops.project_out(attended, layer.attention_out, residual=x)
-            inner = ops.gated_linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up)  # [tokens, intermediate]
-            x = ops.project_out(inner, layer.down, residual=x)
-        return ops.linear(ops.norm(x, self.final_norm, eps), self.head)  # [outputs, vocab]
+            x = add_block(x, attended, layer.attention_out, layer.attention_out_norm)
+            inner = ops.gated_linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up, config.activation)
+            x = add_block(x, inner, layer.down, layer.mlp_out_norm)
+        logits = ops.linear(ops.norm(x, self.final_norm, eps), self.head)  # [outputs, vocab]
+        return ops.cap(logits, config.logit_cap) if config.logit_cap else logits
 
     @property
     def windows(self) -> tuple[int | None, ...]:

@@ -5,14 +5,26 @@ from collections import Counter
 import numpy as np
 
 from kvchat.backends.base import AnyCache, Backend, Matrix, Vector
-from kvchat.core.formats import Packed, Weight
+from kvchat.core.errors import UsageError
+from kvchat.core.formats import Format, Packed, Weight
 from kvchat_weights import Checkpoint
 
 from .assemble import Slice, assemble
+from .blocks import block_format, pack_blocks
 from .llama import Llama
 from .panel_store import PanelStore
-from .quantization.model import QuantizedWeights
+from .quantization.model import QuantizedWeights, format_of
 from .shard import Shard, as_slice
+
+
+def kind_of_weights(checkpoint: Checkpoint, quantize: str) -> str:
+    if not checkpoint.tensors.has_blocks:
+        return quantize
+    if quantize != "none":
+        raise UsageError(
+            f"{checkpoint.name} is quantised already. Drop `quantize`, which would round it again, or use F16."
+        )
+    return "gguf"
 
 
 def load_llama(
@@ -31,7 +43,8 @@ def load_llama(
     tensors = checkpoint.tensors
     is_first_rank = shard is None or shard.rank == 0
     quantized = None
-    if quantize != "none":
+    quantize = kind_of_weights(checkpoint, quantize)
+    if quantize in ("q8", "q4"):
         threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
         quantized = QuantizedWeights(checkpoint, quantize, threads, calibration)
     lay_out = backend.lay_out
@@ -40,11 +53,18 @@ def load_llama(
     def read_weight(part: Slice) -> Weight:
         if quantized:
             return _own_part(quantized.take(part.weight), part)
+        if tensors.block_type(part.weight):
+            return _own_part(pack_blocks(tensors, part.weight, part.rows), part._replace(rows=range(len(part.rows))))
         return tensors.mapped(part.weight, as_slice(part.rows), as_slice(part.columns))
+
+    def format_for(part: Slice) -> Format | None:
+        if block_type := tensors.block_type(part.weight):
+            return block_format(block_type)
+        return format_of(part.weight, quantize) if quantized else None
 
     def weight(part: Slice) -> Weight:
         if panels and lay_out:
-            return panels.take(part, make=lambda: lay_out(read_weight(part)))
+            return panels.take(part, format_for(part), make=lambda: lay_out(read_weight(part)))
         return read_weight(part)
 
     def has_bias(part: Slice) -> bool:

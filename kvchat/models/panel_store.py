@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvchat.core.budgets import budget
-from kvchat.core.formats import QUANTIZATION_VERSION, Panels
+from kvchat.core.formats import QUANTIZATION_VERSION, Format, Panels
 from kvchat.system.storage import cache_entries, cache_folder, delete_oldest, remove_drafts
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import Checkpoint
@@ -19,7 +19,6 @@ from kvchat_weights.arrays import Numpy
 
 from .assemble import Slice
 from .identity import label_of, place_of
-from .quantization.model import format_of
 
 progress_log = logging.getLogger("kvchat.progress")
 
@@ -39,7 +38,6 @@ def stored_panels(checkpoint: Checkpoint) -> list[Path]:
 class PanelStore:
     def __init__(self, checkpoint: Checkpoint, quantize: str) -> None:
         self._tensors = checkpoint.tensors
-        self._quantize = quantize
         # Named by place, so that new weights there replace the old.
         name = f"{label_of(checkpoint)}-{quantize}-{place_of(checkpoint.tensors)}.safetensors"
         self._path = cache_folder("packed") / name
@@ -66,12 +64,11 @@ class PanelStore:
             planes.setdefault(matrix, {})[plane] = tensor
         return planes
 
-    def take(self, part: Slice, make: Callable[[], Panels]) -> Panels:
+    def take(self, part: Slice, format: Format | None, make: Callable[[], Panels]) -> Panels:
         """`part` is a whole matrix."""
         if part.name not in self._planes:
             self._planes[part.name] = make().planes
             self._has_new = True
-        format = None if self._quantize == "none" else format_of(part.weight, self._quantize)
         return Panels(format, len(part.rows), len(part.columns), self._planes[part.name])
 
     def keep(self) -> None:

@@ -13,6 +13,7 @@ from kvchat.backends.cache import Cache, CacheShape
 from kvchat.backends.torch_cache import DTYPES
 from kvchat.core.plan import Plan
 from kvchat_weights.arrays import Array, as_tensor
+from kvchat_weights.config import Gain
 
 from .group import Group
 
@@ -78,11 +79,20 @@ class Wrapped(Ops[Activation, Matrix, Vector]):
     def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
         return self.ops.norm(x, weight, eps)
 
+    def add_norm(self, x: Activation, weight: Vector, eps: float, residual: Activation) -> Activation:
+        return self.ops.add_norm(x, weight, eps, residual)
+
+    def scale(self, x: Activation, gain: Gain) -> Activation:
+        return self.ops.scale(x, gain)
+
+    def cap(self, x: Activation, limit: float) -> Activation:
+        return self.ops.cap(x, limit)
+
     def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
         return self.ops.linear(x, matrix, residual)
 
-    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
-        return self.ops.gated_linear(x, matrix)
+    def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
+        return self.ops.gated_linear(x, matrix, activation)
 
     def rotate_and_store(
         self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float

@@ -157,7 +157,7 @@ class SplitLlama(Llama[Any, Any]):
 
 def lead(mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, shard: Shard) -> SplitLlama:
     """Has the other ranks load their shards, while it loads its own."""
-    with joined().ordering(checkpoint.name, agreement(checkpoint, backend, quantize, mode)):
+    with joined().ordering(checkpoint.name, checkpoint.config.reach, agreement(checkpoint, backend, quantize, mode)):
         pass  # loading needs no collective, so Ctrl-C may stop it
     return SplitLlama(Rank(joined(), mode, checkpoint, backend, quantize, shard))
 

@@ -36,15 +36,15 @@ class TensorOps(Wrapped[Activation, Matrix, Vector]):
     def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
         return self._padded(self.ops.attend(q, layer, window), self.shard.attention_inputs(self.quantized))
 
-    def gated_linear(self, x: Activation, matrix: Matrix) -> Activation:
-        return self._padded(self.ops.gated_linear(x, matrix), self.shard.down_inputs(self.quantized))
+    def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
+        return self._padded(self.ops.gated_linear(x, matrix, activation), self.shard.down_inputs(self.quantized))
 
     def _padded(self, x: Activation, columns: Columns) -> Activation:
         if not any(columns.padding):
             return x
         return self.ops.call(partial(F.pad, pad=columns.padding), x, len(columns.held))
 
-    def project_out(self, x: Activation, matrix: Matrix, residual: Activation) -> Activation:
+    def project_out(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
         # Only rank 0 adds the residual, so that the sum has it once.
         own = self.ops.linear(x, matrix, None if self.group.rank else residual)
         return self.ops.call(self.group.sum, own, self.shard.whole.hidden_size)

@@ -23,14 +23,19 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_level_alphabet()
 
 
+def read_core(path: Path) -> tokenizers.Tokenizer:
+    content = require_content(path).read_bytes()
+    try:
+        core: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+    except Exception as error:  # the library raises nothing more specific
+        raise damaged(path, error) from error
+    return core
+
+
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, core: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
         super().__init__(settings)
-        content = require_content(path).read_bytes()
-        try:
-            self._core: Any = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-        except Exception as error:  # the library raises nothing more specific
-            raise damaged(path, error) from error
+        self._core: Any = core
         self._core.no_truncation()
         self._core.no_padding()
         self._add_configured_tokens(settings)

@@ -7,10 +7,10 @@ from typing import Any
 from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_characters
 from kvchat_weights import Checkpoint
 
-from .load_tokenizer import load_tokenizer
+from .load_tokenizer import tokenizer_of
 from .messages import Message, check_messages
 from .sandbox import renderer
-from .template import ChatTemplate, find_template
+from .template import ChatTemplate, template_of
 
 
 class Prompter:
@@ -24,10 +24,10 @@ class Prompter:
     ) -> None:
         self.checkpoint = checkpoint
         self.context = context
-        source = template or find_template(checkpoint.folder)
+        source = template or template_of(checkpoint)
         if source and not expects_raw:
             renderer.start()  # beside the tokenizer, which loads on one core
-        self.tokenizer = load_tokenizer(checkpoint.folder)
+        self.tokenizer = tokenizer_of(checkpoint)
         self.template = ChatTemplate(source, self.tokenizer, variables) if source else None
         if variables:
             self.require_template()

@@ -1,11 +1,10 @@
 """A SentencePiece tokenizer.model. The library decides the ids of all text between added tokens."""
 
-from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from kvchat_weights.files import damaged, require_content
+from kvchat_weights.files import damaged
 
 from .tokenizer import Tokenizer, any_of
 
@@ -14,16 +13,15 @@ _NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, model: bytes, settings: dict[str, Any], source: str) -> None:
         super().__init__(settings)
-        model = require_content(path).read_bytes()
         if settings.get("add_prefix_space") is False:
             model += _NO_LEADING_SPACE
         core: Any = SentencePieceProcessor()
         try:
             core.load_from_serialized_proto(model)
         except (OSError, RuntimeError) as error:
-            raise damaged(path, "not a SentencePiece model") from error
+            raise damaged(source, "no valid SentencePiece model") from error
         self._core = core
         self._after_token = core
         if settings.get("legacy") is False:  # only the text's very start gets a space before it

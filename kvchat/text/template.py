@@ -10,6 +10,7 @@ from typing import Any
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.strict_json import as_json
 from kvchat.core.tags import REPLY_TAGS
+from kvchat_weights import Checkpoint
 from kvchat_weights.files import damaged, read_json, require_content
 
 from .messages import OPTIONAL_FIELDS, Message
@@ -19,6 +20,10 @@ from .tokenizer import NAMED_TOKENS, Tokenizer, any_of
 log = logging.getLogger(__name__)
 
 _PROBE = "73190462"  # stands for a message; no template would change these digits, or write them by itself
+
+
+def template_of(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.vocabulary.template if checkpoint.vocabulary else find_template(checkpoint.folder)
 
 
 def find_template(folder: Path) -> str | None:

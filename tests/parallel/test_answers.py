@@ -12,7 +12,9 @@ import kvchat
 from kvchat.diagnostics.tiny import CONFIG
 from kvchat.models.shard import Shard
 from kvchat_weights.config import parse_config
-from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, assert_logprobs_match
+from tests.gguf_files import BLOCK_TYPES, convert
+from tests.models.test_gguf import CONVERTIBLE
+from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, assert_logprobs_match, exhaustive, write_checkpoint
 
 pytestmark = pytest.mark.slow
 EXACT = ["--json", "--kv-dtype", "f32", "--temp", 0, "--ignore-eos"]
@@ -66,6 +68,18 @@ def test_ranks_match_one_process_across_slice_boundaries(ranks, cli, uneven, tmp
     cache, weights = ([1 / count] * count, [1] * count) if mode == "sequence" else (heads, heads)
     assert bytes_by_rank(first, "cache") == pytest.approx([2 * 48 * slot * part for part in cache], rel=0.04)
     assert bytes_by_rank(first, "layers") == pytest.approx([layers * part for part in weights], rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["gemma 3", exhaustive("granite 4"), exhaustive("phi-4-mini, short")])
+def test_a_gguf_file_of_another_family_is_split_within_its_blocks(ranks, tmp_path, name):
+    model_type, changes = CONVERTIBLE[name]
+    wide = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 16, "num_attention_heads": 16}
+    if model_type != "gemma3_text":
+        wide |= {"head_dim": 8, "num_attention_heads": 32, "shared_intermediate_size": 256}
+    folder = write_checkpoint(tmp_path / "source", model_type, **changes | wide)
+    path = convert(folder, tmp_path / "model.gguf", BLOCK_TYPES)
+    flags = ["complete", "hello", "--raw", "-m", path, "--backend", "torch", "-n", 4, *EXACT]
+    assert_logprobs_match(folder, finished(ranks(3, *flags, "--parallel", "tensor")).objects[0])
 
 
 @pytest.mark.parametrize("quantize", ["q8", "q4"])

@@ -12,6 +12,7 @@ import pytest
 
 from kvchat_weights.hub import may_get_token
 from tests.conftest import Outcome
+from tests.gguf_files import convert
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +102,21 @@ def test_a_model_is_pulled_and_then_runs_by_a_short_name_without_the_hub(hub):
     assert kvchat("models", "--pull", "acme/model").status == 0 and hub.requests == []
     missing = kvchat("models", "--pull", "acme/misspelt")
     assert missing.status == 1 and "Check the spelling" in missing.err
+
+
+@pytest.mark.parametrize("symlinks", ["0", "1"])
+def test_only_the_named_quantisation_is_fetched(hub, editable, tmp_path, symlinks):
+    (folder := tmp_path / "files").mkdir()
+    convert(editable, folder / "m-F32.gguf", tensors_in_a_part=12)
+    convert(editable, folder / "m-Q8_0.gguf")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"m-IQ2_M.gguf": b"too small"}
+    for _ in range(2):
+        assert hub.run("acme/model:f32", HF_HUB_DISABLE_SYMLINKS=symlinks).status == 0
+    assert fetched(hub) == ["m-F32-00001-of-00002.gguf", "m-F32-00002-of-00002.gguf"]
+    hub.requests.clear()
+    assert "has no Q6_K file. Name one of m-F32-00001" in hub.run("acme/model:Q6_K").err
+    assert "does not run IQ2_M" in hub.run("acme/model:iq2_m").err
+    assert hub.run("acme/other").status == 0 and fetched(hub) == ["m-Q8_0.gguf"]
 
 
 def test_without_symlinks_the_weights_are_stored_once(hub, tmp_path):

@@ -25,7 +25,10 @@ def refused(cli, editable):
         ({"quantization_config": {"quant_method": "awq"}}, ["AWQ"]),
         ({"quantization_config": {"quant_method": "fp8"}}, ["FP8"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["RoPE type 'dynamic'"]),
-        ({"rope_parameters": {"rope_type": "longrope"}}, ["RoPE type 'longrope'"]),
+        ({"rope_parameters": {"rope_type": "longrope"}}, ["short_factor", "4 positive numbers"]),
+        ({"model_type": "granitemoehybrid", "architectures": None}, ["Mamba"]),
+        ({"model_type": "gemma3", "architectures": None}, ["text_config"]),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, ["architecture 'mistral4'"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"hidden_act": "gelu"}, ["activation 'gelu'"]),
         ({"is_causal": False}, ["both directions"]),
@@ -61,11 +64,10 @@ def test_files(refused, editable, name, content, words):
     refused(*words)
 
 
-@pytest.mark.parametrize(("name", "word"), [("model.gguf", "GGUF"), ("pytorch_model.bin", "pickled")])
-def test_other_formats(refused, editable, name, word):
-    (editable / "model.safetensors").rename(editable / name)
-    refused(word, "safetensors")
-    refused("Name a folder", model=editable / name)
+def test_pickled_weights(refused, editable):
+    pickled = (editable / "model.safetensors").rename(editable / "pytorch_model.bin")
+    refused("pickled", "safetensors")
+    refused("no GGUF file", "a folder", model=pickled)
 
 
 @pytest.mark.parametrize(

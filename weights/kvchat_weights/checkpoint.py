@@ -2,15 +2,36 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from . import downloads, hub
 from .config import Config, parse_config
+from .families import FAMILIES
 from .fields import Fields
-from .files import CheckpointError, read_json, require_files
+from .files import (
+    CheckpointError,
+    damaged,
+    has_safetensors,
+    listed,
+    read_json,
+    require_content,
+    require_files,
+    shard_names,
+    weight_map,
+)
+from .gguf.config import config_of, generation_of, is_a_weight, spelling_of
+from .gguf.header import is_gguf, read_header
+from .gguf.names import models_among
+from .gguf.vocabulary import Vocabulary, vocabulary_of
+from .mapping import Stored, list_tensors
 from .tensors import Tensors
+
+# Old checkpoints store the frequencies, sines and cosines that the config implies. The others are for images.
+_UNUSED_MODULES = frozenset({"rotary_emb", "vision_tower", "multi_modal_projector"})
 
 
 @dataclass(frozen=True)
@@ -21,10 +42,16 @@ class Checkpoint:
     tensors: Tensors
     generation: dict[str, Any]  # generation_config.json, or else config.json
     eos_ids: frozenset[int]  # from both config files; the tokenizer may know another
+    # A GGUF file holds everything. Nothing else in its folder belongs to it.
+    file: Path | None = None
+    vocabulary: Vocabulary | None = None
 
     @property
     def short_name(self) -> str:
-        return Path(self.name).resolve().name
+        return self.file.stem if self.file else Path(self.name).resolve().name
+
+    def at_context(self, context: int) -> "Checkpoint":
+        return replace(self, config=self.config.at_context(context))
 
 
 def read_config(folder: Path, name: str) -> Config:
@@ -32,27 +59,63 @@ def read_config(folder: Path, name: str) -> Config:
 
 
 def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda config: None) -> Checkpoint:
-    """`model` is a folder, a hub id, or a part of a downloaded model's id.
+    """`model` is a folder, a GGUF file, a hub id, or a part of a downloaded model's id. An id may end in :QUANT.
 
-    `approve` may raise to spare a download of weights that the caller could not use.
+    `approve` may raise to spare a download of safetensors that the caller could not use.
     """
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
-        if folder.is_file():
-            kind = "a GGUF file" if folder.suffix == ".gguf" else "a file"
-            raise CheckpointError(f"{model} is {kind}. Name a folder with config.json and safetensors, or a hub id.")
-        if not folder.is_dir():
+        if not path.is_file() and not path.is_dir():
             model = downloads.full_id(model)
-            folder = hub.cached(model) or hub.download(model, lambda partial: approve(read_config(partial, model)))
-        require_files(model, [path.name for path in folder.iterdir()])
+            path = hub.cached(model) or hub.download(model, lambda partial: approve(read_config(partial, model)))
+        if path.is_file():
+            return _open_gguf(path, model)
+        names = [each.name for each in path.iterdir()]
+        if not has_safetensors(names) and (models := models_among(names)):
+            if len(models) > 1:
+                raise CheckpointError(f"{model} holds {len(models)} GGUF models: {listed(models)}. Name one file.")
+            return _open_gguf(path / models[0], model)
+        require_files(model, names)
     except OSError as error:
         raise CheckpointError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
+    return _open_safetensors(path, model)
+
+
+def _open_gguf(path: Path, model: str) -> Checkpoint:
+    if not is_gguf(path) and path.suffix.lower() != ".gguf":
+        raise CheckpointError(f"{model} is no GGUF file. Name one, a folder with safetensors, or a hub id.")
+    header = read_header(path)
+    config = config_of(header, model)
+    vocabulary = vocabulary_of(header, model)
+    weights = {name: tensor for name, tensor in header.tensors.items() if is_a_weight(name)}
+    tensors = Tensors(path, weights, config, spelling_of(header, config))
+    return Checkpoint(model, path.parent, config, tensors, generation_of(header), vocabulary.end_ids, path, vocabulary)
+
+
+def _open_safetensors(folder: Path, model: str) -> Checkpoint:
     config = read_config(folder, model)
     raw_config = read_json(folder / "config.json")
     # Older checkpoints keep these settings in config.json.
     generation = read_json(folder / "generation_config.json") or raw_config
     eos_ids = _eos_ids(Fields(raw_config, model)) | _eos_ids(Fields(generation, model))
-    return Checkpoint(model, folder, config, Tensors(folder, config), generation, eos_ids)
+    tensors = Tensors(folder, _list_shards(folder), config, FAMILIES[config.family].spelling)
+    return Checkpoint(model, folder, config, tensors, generation, eos_ids)
+
+
+def _list_shards(folder: Path) -> dict[str, Stored]:
+    """The language model's tensors."""
+    index = weight_map(folder)
+    tensors = {}
+    for shard in shard_names(folder):
+        path = require_content(folder / shard)
+        try:
+            own, _ = list_tensors(path)
+        except (SafetensorError, OSError) as error:
+            raise damaged(path, error) from error
+        for name, stored in own.items():
+            if index.get(name, shard) == shard and _UNUSED_MODULES.isdisjoint(name.split(".")):
+                tensors[name.replace("language_model.", "")] = stored
+    return tensors
 
 
 def _eos_ids(fields: Fields) -> frozenset[int]:

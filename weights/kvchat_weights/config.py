@@ -1,21 +1,25 @@
 """config.json, in every family's spelling, as one description of the model."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from .families import FAMILIES, FEATURES, refusal, text_config
 from .fields import Fields
-from .files import CheckpointError
-from .rope import Rope, parse_rope
+from .rope import Rope, parse_rope, rope_settings
 
-# What transformers assumes where a family's config.json is silent.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096},
-    "qwen3": {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
-    "smollm3": {"num_key_value_heads": 4, "tie_word_embeddings": True, "rope_theta": 2e6},
-}
-_DEFAULTS["ministral"] = _DEFAULTS["mistral"]  # how transformers saves a Mistral that has layer_types
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+
+
+class Gain(NamedTuple):
+    """factor * (1 + growth * ln(1 + position // period))"""
+
+    factor: float = 1.0
+    growth: float = 0.0
+    period: int = 1
+
+
+NO_GAIN = Gain()
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,44 @@ class Config:
     tied: bool
     dtype: str
 
+    # The defaults are Llama's.
+    sliding_rope: Rope | None = None  # of the layers that have a window, if it is another
+    activation: str = "silu"  # or "gelu", in its tanh form
+    out_norms: bool = False  # whether each block's result is normalised before it is added
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each block's result
+    query_gain: Gain = NO_GAIN  # besides the usual head_dim ** -0.5
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
     @property
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def ropes(self) -> tuple[Rope | None, ...]:
+        """For each layer."""
+        by_kind = [self.sliding_rope if window and self.sliding_rope else self.rope for window in self.windows]
+        return tuple(rope if rotates else None for rope, rotates in zip(by_kind, self.rotates))
+
+    @property
+    def reach(self) -> int:
+        """The longest text for its RoPE as that is set now."""
+        is_short = self.rope.long_divisors and not self.rope.is_long
+        return min(self.rope.trained, self.max_context) if is_short else self.max_context
+
+    def at_context(self, context: int) -> "Config":
+        """longrope has other frequencies for long texts. Changing them would void the cache, so they are set once."""
+        is_long = bool(self.rope.long_divisors) and context > self.rope.trained
+        return replace(self, rope=replace(self.rope, is_long=is_long))
+
 
 def parse_config(raw: dict[str, Any], source: str) -> Config:
-    family = _supported_family(raw, source)
-    fields = Fields({"max_position_embeddings": 32768} | _DEFAULTS[family] | raw, source)
+    text = text_config(raw, source)
+    family = text["model_type"]
+    defaults = FAMILIES[family].defaults
+    given = {key: value for key, value in text.items() if key in defaults or key not in FEATURES}
+    fields = Fields({"max_position_embeddings": 32768} | defaults | given, source)
     hidden = fields.count("hidden_size")
     heads = fields.count("num_attention_heads")
     kv_heads = fields.count("num_key_value_heads", heads)
@@ -56,82 +90,97 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
     if head_dim % 2:
         raise fields.invalid("head_dim", "even")
     rotates = _rotates(fields, family, fields.count("num_hidden_layers", maximum=4096))
-    rope = parse_rope(fields)
-    attention_bias = family in ("llama", "qwen3", "smollm3") and fields.flag("attention_bias")
+    rope, sliding_rope = _ropes(fields, family, head_dim)
+    is_gemma = family == "gemma3_text"
     return Config(
         family=family,
         vocab_size=fields.count("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=fields.count("intermediate_size"),
+        intermediate_size=fields.count(fields.first_of("shared_intermediate_size", "intermediate_size")),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=fields.number("rms_norm_eps", 1e-6),
-        max_context=max(fields.count("max_position_embeddings"), rope.reach),
+        max_context=max(fields.count("max_position_embeddings"), 0 if is_gemma else rope.reach),
         rope=rope,
         windows=_windows(fields, family, rotates),
         rotates=rotates,
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family in ("llama", "smollm3") and fields.flag("mlp_bias"),
-        qk_norm=family == "qwen3",
+        qkv_bias=fields.flag("attention_bias") or family == "qwen2",
+        output_bias=fields.flag("attention_bias"),
+        mlp_bias=fields.flag("mlp_bias"),
+        qk_norm=family == "qwen3" or is_gemma,
         tied=fields.flag("tie_word_embeddings"),
-        dtype=str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"),
+        dtype=str(text.get("dtype") or text.get("torch_dtype") or "bfloat16"),
+        sliding_rope=sliding_rope,
+        activation=_activation(fields),
+        out_norms=is_gemma,
+        embedding_scale=math.sqrt(hidden) if is_gemma else fields.number("embedding_multiplier", 1),
+        residual_scale=fields.number("residual_multiplier", 1),
+        query_gain=_query_gain(fields, family, head_dim),
+        logit_scale=1 / fields.number("logits_scaling", 1),
+        logit_cap=fields.number("final_logit_softcapping") if fields.raw.get("final_logit_softcapping") else None,
     )
 
 
-def _supported_family(raw: dict[str, Any], source: str) -> str:
-    def refusal(what: str, remedy: str = "Use a Llama, Mistral, Qwen2, Qwen3 or SmolLM checkpoint.") -> Exception:
-        return CheckpointError(f"{source} {what}, which kvchat does not run. {remedy}")
-
-    family = str(raw.get("model_type"))
-    if any(raw.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")):
-        raise refusal("is a mixture of experts", "Use a dense model.")
-    if family not in _DEFAULTS:
-        raise refusal(f"has the architecture {family!r}")
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", "quantised") if isinstance(quantization, dict) else "quantised"
-        raise refusal(
-            f"has {str(method).upper()} weights",
-            "Use the original checkpoint, with `quantize='q8'` or `quantize='q4'`.",
-        )
-    classes = raw.get("architectures")
-    if isinstance(classes, list) and classes and not any(_is_plain_class(name, family, raw) for name in classes):
-        raise refusal(f"has the architecture {classes[0]!r}")
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise refusal(f"uses the activation {raw['hidden_act']!r}")
-    if raw.get("is_causal") is False:
-        raise refusal("attends in both directions")
-    return family
+def _activation(fields: Fields) -> str:
+    name = str(fields.raw.get(fields.first_of("hidden_activation", "hidden_act"), "silu"))
+    if name not in _ACTIVATIONS:
+        raise refusal(fields.source, f"uses the activation {name!r}")
+    return _ACTIVATIONS[name]
 
 
-def _is_plain_class(name: object, family: str, raw: dict[str, Any]) -> bool:
-    """Trainers put their wrapper's name in front, as in FSDPLlamaForCausalLM. A class with its own code is no such."""
-    plain = f"{family}forcausallm"
-    if "AutoModelForCausalLM" in str(raw.get("auto_map")):
-        return str(name).lower() == plain
-    return str(name).lower().endswith(plain)
+def _query_gain(fields: Fields, family: str, head_dim: int) -> Gain:
+    if "attention_multiplier" in fields.raw:
+        return Gain(fields.number("attention_multiplier") * math.sqrt(head_dim))
+    if "query_pre_attn_scalar" in fields.raw:
+        return Gain(math.sqrt(head_dim / fields.number("query_pre_attn_scalar")))
+    if family == "ministral3" and (rope := rope_settings(fields)).raw.get("llama_4_scaling_beta"):
+        return Gain(1.0, rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings"))
+    return NO_GAIN
+
+
+def _ropes(fields: Fields, family: str, head_dim: int) -> tuple[Rope, Rope | None]:
+    """Of all layers, and of those with a window if theirs differs."""
+    if family != "gemma3_text":
+        return parse_rope(fields, head_dim, is_phi=family == "phi3"), None
+    by_kind = fields.raw.get("rope_parameters") or {}
+    if not isinstance(by_kind, dict) or not by_kind.keys() <= {"full_attention", "sliding_attention"}:
+        raise fields.invalid("rope_parameters", "settings for full_attention and sliding_attention")
+    full = {"rope_parameters": by_kind.get("full_attention")}
+    sliding = {
+        "rope_parameters": by_kind.get("sliding_attention"),
+        "rope_theta": fields.raw["rope_local_base_freq"],
+        "rope_scaling": None,
+    }
+    return parse_rope(fields.with_values(full), head_dim), parse_rope(fields.with_values(sliding), head_dim)
 
 
 def _rotates(fields: Fields, family: str, layers: int) -> tuple[bool, ...]:
+    if family == "granitemoehybrid":
+        return (fields.raw.get("position_embedding_type") == "rope",) * layers
     if family != "smollm3":
         return (True,) * layers
     if listed := fields.per_layer("no_rope_layers", layers, (0, 1)):
         return tuple(map(bool, listed))  # despite the name, 1 means RoPE
-    interval = fields.count("no_rope_layer_interval", 4)
-    return tuple((layer + 1) % interval != 0 for layer in range(layers))
+    return _all_but_every(fields.count("no_rope_layer_interval", 4), layers)
 
 
 def _windows(fields: Fields, family: str, rotates: tuple[bool, ...]) -> tuple[int | None, ...]:
     layers = len(rotates)
     enabled = fields.flag("use_sliding_window")
-    if family == "llama" or (family.startswith("qwen") and not enabled) or fields.raw.get("sliding_window") is None:
+    if (family.startswith("qwen") and not enabled) or fields.raw.get("sliding_window") is None:
         return (None,) * layers
     if kinds := fields.per_layer("layer_types", layers, ("full_attention", "sliding_attention")):
-        slides = [kind == "sliding_attention" for kind in kinds]
+        slides = tuple(kind == "sliding_attention" for kind in kinds)
     elif family == "smollm3":
-        slides = [enabled and not rotating for rotating in rotates]
+        slides = tuple(enabled and not rotating for rotating in rotates)
+    elif family == "gemma3_text":
+        slides = _all_but_every(fields.count("sliding_window_pattern", 6), layers)
     else:
         first = fields.count("max_window_layers", 28, minimum=0) if family.startswith("qwen") else 0
-        slides = [layer >= first for layer in range(layers)]
+        slides = tuple(layer >= first for layer in range(layers))
     return tuple(fields.count("sliding_window") if sliding else None for sliding in slides)
+
+
+def _all_but_every(interval: int, layers: int) -> tuple[bool, ...]:
+    return tuple((layer + 1) % interval != 0 for layer in range(layers))

@@ -7,9 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import hub
-from .files import CheckpointError
-
-_MAX_NAMED = 5  # models in one message
+from .files import CheckpointError, listed
 
 
 def downloaded() -> list[str]:
@@ -26,6 +24,9 @@ def full_id(name: str) -> str:
     """A name with a slash is a hub id as it stands: a base model's id is often part of its Instruct version's."""
     if "/" in name:
         return name
+    if ":" in name:
+        part, _, quantization = name.partition(":")
+        return f"{full_id(part)}:{quantization}"
     found = matching(name)
     whole_names = [repo for repo in found if repo.rpartition("/")[2].casefold() == name.casefold()]
     found = whole_names or found
@@ -36,13 +37,9 @@ def full_id(name: str) -> str:
     if found:
         raise CheckpointError(f"{name!r} fits {len(found)} downloaded models: {listed(found)}. Give more of the name.")
     raise CheckpointError(
-        f"There is no folder {name!r}, and no downloaded model has that in its name. "
+        f"There is no folder or file {name!r}, and no downloaded model has that in its name. "
         "A hub id looks like owner/name. Check the name, or see `kvchat models`."
     )
-
-
-def listed(repos: list[str]) -> str:
-    return ", ".join(repos[:_MAX_NAMED]) + (", ..." if len(repos) > _MAX_NAMED else "")
 
 
 def is_complete(repo: str) -> bool:

@@ -1,10 +1,13 @@
 """Typed reading of a JSON object that came with a checkpoint."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from .files import CheckpointError
+
+
+def _is_positive(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 < value < 1e38
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,13 @@ class Fields:
     def invalid(self, key: str, expected: str) -> CheckpointError:
         found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
         return CheckpointError(f"In the config of {self.source}, {key} {found} but must be {expected}. Correct it.")
+
+    def first_of(self, *keys: str) -> str:
+        """The first that is present, or else the last."""
+        return next((key for key in keys if key in self.raw), keys[-1])
+
+    def with_values(self, values: dict[str, Any]) -> "Fields":
+        return Fields(self.raw | values, self.source)
 
     def _get(self, key: str, default: object) -> object:
         return default if self.raw.get(key) is None else self.raw[key]
@@ -27,9 +37,15 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             raise self.invalid(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        values = self._get(key, None)
+        if not isinstance(values, list) or len(values) != count or not all(map(_is_positive, values)):
+            raise self.invalid(key, f"a list of {count} positive numbers")
+        return tuple(map(float, values))
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)

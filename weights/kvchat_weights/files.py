@@ -49,7 +49,11 @@ def utf8_name(path: Path) -> Iterator[str]:
         yield f"/dev/fd/{file.fileno()}"
 
 
-def damaged(path: Path, problem: object) -> CheckpointError:
+def listed(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def damaged(path: Path | str, problem: object) -> CheckpointError:
     return CheckpointError(f"{path} is truncated or damaged ({problem}). Delete it and download it again.")
 
 
@@ -66,11 +70,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def has_safetensors(names: Collection[str]) -> bool:
+    return SINGLE in names or INDEX in names
+
+
 def require_files(model: str, names: Collection[str]) -> None:
     """Refuses a checkpoint by its listing alone."""
-    if SINGLE not in names and INDEX not in names:
+    if not has_safetensors(names):
         if any(name.endswith(".gguf") for name in names):
-            raise CheckpointError(f"{model} holds GGUF files. Use the safetensors checkpoint that they were made from.")
+            raise CheckpointError(f"{model} holds GGUF files, but no whole language model. Fetch all its parts.")
         if "adapter_config.json" in names:
             raise CheckpointError(f"{model} is a LoRA adapter. Merge it into its base model first.")
         if any(name.endswith((".bin", ".pth", ".pt")) for name in names):

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from .files import METADATA, TOKENIZERS, CheckpointError, require_files, shard_names
+from .files import METADATA, TOKENIZERS, CheckpointError, has_safetensors, require_files, shard_names
+from .gguf import names as gguf_names
 
 
 def cache_root() -> Path:
@@ -30,47 +31,68 @@ def main_snapshot(repo: str) -> Path | None:
     return snapshot if snapshot.is_dir() else None
 
 
-def cached(repo: str) -> Path | None:
-    """Weights are fetched last, so a snapshot that has them all is complete."""
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
-        raise CheckpointError(f"There is no folder {repo!r}, and a hub id looks like owner/name. Check the name.")
+def cached(model: str) -> Path | None:
+    """A folder or a GGUF file, for OWNER/REPO[:QUANT]. Weights are fetched last, so with them a model is complete."""
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?", model) or model.partition(":")[0].endswith(".gguf"):
+        raise CheckpointError(
+            f"There is no folder or file {model!r}, and a hub id looks like owner/name or owner/name:Q4_K_M. "
+            "Check the name."
+        )
+    repo, _, quantization = model.partition(":")
     folder = main_snapshot(repo)
     if folder is None:
         return None
-    has_tokenizer = any((folder / name).exists() for name in TOKENIZERS)
-    complete = has_tokenizer and all((folder / name).exists() for name in ("config.json", *shard_names(folder)))
-    return folder if complete else None
+    if not quantization and (folder / "config.json").exists():
+        has_tokenizer = any((folder / name).exists() for name in TOKENIZERS)
+        if has_tokenizer and all((folder / name).exists() for name in shard_names(folder)):
+            return folder
+    name = gguf_names.find(gguf_names.models_under(folder), quantization)
+    return folder / name if name else None
 
 
-def download(repo: str, approve: Callable[[Path], object]) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
+def download(model: str, approve: Callable[[Path], object]) -> Path:
+    """What cached() will then find."""
+    from huggingface_hub import HfApi
 
-    with _explained(repo):
+    repo, _, quantization = model.partition(":")
+    with _explained(model):
         names = HfApi().list_repo_files(repo)
+    gguf_models = gguf_names.models_among(names)
+    if quantization or (gguf_models and not has_safetensors(names)):
+        first = gguf_names.choose(repo, gguf_models, quantization)
+        paths = [_fetch_weights(repo, name) for name in gguf_names.parts_of(first)]
+        return paths[0]
+
     require_files(repo, names)
-
-    def fetch(name: str) -> Path:
-        with _explained(repo):
-            return Path(hf_hub_download(repo, name))
-
-    folder = fetch("config.json").parent
+    folder = _fetch(repo, "config.json").parent
     approve(folder)
     tokenizer = next(name for name in TOKENIZERS if name in names)
     for name in (*METADATA[1:], tokenizer):
         if name in names:
-            fetch(name)
+            _fetch(repo, name)
     shards = shard_names(folder)
     if missing := [name for name in shards if name not in names]:
         raise CheckpointError(f"{repo} lacks the shard {missing[0]} that its index names. Use another copy.")
     for name in shards:
         if not (folder / name).exists():
-            with _explained(repo):
-                _download_blob(repo, name, folder)
-            fetch(name)  # at most links the blob into the snapshot
+            _fetch_weights(repo, name)
     return folder
 
 
-def _download_blob(repo: str, name: str, snapshot: Path) -> None:
+def _fetch(repo: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _explained(repo):
+        return Path(hf_hub_download(repo, name))
+
+
+def _fetch_weights(repo: str, name: str) -> Path:
+    with _explained(repo):
+        _download_blob(repo, name)
+    return _fetch(repo, name)  # at most links the blob into the snapshot
+
+
+def _download_blob(repo: str, name: str) -> None:
     """hf_hub_download starts a file afresh in every process; this carries on where the last one stopped."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.file_download import are_symlinks_supported, http_get
@@ -80,12 +102,16 @@ def _download_blob(repo: str, name: str, snapshot: Path) -> None:
     remote = get_hf_file_metadata(url)
     if not re.fullmatch(r"[0-9a-f]{64}", remote.etag or "") or remote.size is None:
         return  # without a checksum, a resumed file could not be trusted
-    blobs = snapshot.parent.parent / "blobs"
+    if not re.fullmatch(r"[0-9a-f]{40}", remote.commit_hash or ""):
+        return
+    in_snapshot = folder_of(repo) / "snapshots" / str(remote.commit_hash) / name
+    blobs = folder_of(repo) / "blobs"
     blob = blobs / str(remote.etag)
     partial = blob.with_suffix(".kvchat.incomplete")
-    blobs.mkdir(exist_ok=True)
+    for folder in (blobs, in_snapshot.parent):
+        folder.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(blob.with_suffix(".kvchat.lock")):
-        if blob.exists() or (snapshot / name).exists():
+        if blob.exists() or in_snapshot.exists():
             return
         headers = build_hf_headers()
         if not may_get_token(remote.location, asked=url):
@@ -100,7 +126,7 @@ def _download_blob(repo: str, name: str, snapshot: Path) -> None:
             partial.unlink()
             raise CheckpointError(f"{name} of {repo} arrived damaged, and was deleted. Run the command again.")
         # Where it cannot link a blob, the library would copy it.
-        partial.rename(blob if are_symlinks_supported(blobs.parent.parent) else snapshot / name)
+        partial.rename(blob if are_symlinks_supported(blobs.parent.parent) else in_snapshot)
     blob.with_suffix(".kvchat.lock").unlink(missing_ok=True)
 
 

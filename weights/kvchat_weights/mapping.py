@@ -1,15 +1,16 @@
-"""The tensors of a safetensors file, mapped as numpy arrays. The library's own are copies, and lack bfloat16."""
+"""Stored tensors, mapped as numpy arrays. The safetensors library's own are copies, and lack bfloat16."""
 
 import json
 import math
 import mmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
 
 from .arrays import BF16, Numpy
+from .blocks import BLOCK_TYPES
 from .files import utf8_name
 
 DTYPES = {
@@ -28,9 +29,16 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int  # in the file
 
+    def _as_array(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        """A row of blocks is mapped as its bytes."""
+        if block := BLOCK_TYPES.get(self.dtype):
+            return DTYPES["U8"], (*self.shape[:-1], self.shape[-1] // block.weights * block.nbytes)
+        return DTYPES[self.dtype], self.shape
+
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        dtype, shape = self._as_array()
+        return math.prod(shape) * dtype.itemsize
 
     def map(self) -> Numpy:
         """Its pages leave this process with the array."""
@@ -39,8 +47,8 @@ class Stored(NamedTuple):
 
     def within(self, block: mmap.mmap, start: int = 0) -> Numpy:
         """`block` is the file from `start` on."""
-        dtype = DTYPES[self.dtype]
-        array = np.frombuffer(block, dtype, math.prod(self.shape), self.offset - start).reshape(self.shape)
+        dtype, shape = self._as_array()
+        array = np.frombuffer(block, dtype, math.prod(shape), self.offset - start).reshape(shape)
         return array.copy() if self.offset % dtype.itemsize else array  # early files were not aligned
 
 

@@ -1,17 +1,19 @@
 """Rotary embeddings: every supported scaling comes down to a frequency per pair and one amplitude."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .arrays import Numpy, as_tensor
+from .arrays import Numpy, as_tensor, pad_to
 from .fields import Fields
 from .files import CheckpointError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Rope:
     turns: tuple[float, float] = (0, 0)  # pairs that turn less often in `trained` are slowed; more often, kept
     truncate: bool = True
     amplitude: float = 1.0
+    dims: int | None = None  # of a head that rotate, if not all do
+    divisors: tuple[float, ...] = ()  # one for each frequency
+    long_divisors: tuple[float, ...] = ()  # longrope's, which take their place in a context beyond `trained`
+    is_long: bool = False
 
     @property
     def reach(self) -> int:
@@ -33,6 +39,13 @@ class Rope:
         return as_tensor(self.frequencies_in_numpy(head_dim))
 
     def frequencies_in_numpy(self, head_dim: int) -> Numpy:
+        """One for each pair of a head. A pair that does not rotate has 0, and the amplitude is not for it."""
+        frequencies = self._scaled_frequencies(self.dims or head_dim)
+        if divisors := self.long_divisors if self.is_long else self.divisors:
+            frequencies = frequencies / np.array(divisors, dtype=np.float32)
+        return pad_to(frequencies, head_dim // 2)
+
+    def _scaled_frequencies(self, head_dim: int) -> Numpy:
         """In float32, as transformers computes them: rounding here shows at distant positions."""
         pairs = np.arange(head_dim // 2, dtype=np.float32)
         # numpy's float32 power depends on the processor. Rounded from float64, it is the same everywhere.
@@ -55,28 +68,50 @@ class Rope:
         return blended
 
 
-def parse_rope(config: Fields) -> Rope:
+def rope_settings(config: Fields) -> Fields:
     key = "rope_scaling" if config.raw.get("rope_scaling") else "rope_parameters"
     given = config.raw.get(key) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         raise config.invalid(key, "one set of RoPE settings for all layers")
     outer = {name: config.raw[name] for name in ("rope_theta", "partial_rotary_factor") if name in config.raw}
-    fields = Fields(outer | given, config.source)
-    kind = given.get("rope_type") or given.get("type") or "default"
-    theta = fields.number("rope_theta", 10000)
-    if kind not in ("default", "linear", "llama3", "yarn"):
-        raise CheckpointError(
-            f"{config.source} has the RoPE type {kind!r}. Use a checkpoint with default, linear, llama3 or yarn."
-        )
-    if fields.number("partial_rotary_factor", 1) != 1:
+    return Fields(outer | given, config.source)
+
+
+def parse_rope(config: Fields, head_dim: int, is_phi: bool = False) -> Rope:
+    fields = rope_settings(config)
+    kind = fields.raw.get("rope_type") or fields.raw.get("type") or "default"
+    if is_phi and kind in ("su", "yarn"):  # its older names
+        kind = "longrope"
+    if kind not in _KINDS:
+        raise CheckpointError(f"{config.source} has the RoPE type {kind!r}. Use one with {', '.join(_KINDS)}.")
+    dims = int(head_dim * fields.number("partial_rotary_factor", 1) + 1e-9)
+    if dims != head_dim and not is_phi:
         raise CheckpointError(f"{config.source} has a partial_rotary_factor. Use a checkpoint with full RoPE.")
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise fields.invalid("partial_rotary_factor", f"a share of {head_dim} that is an even number")
+    rope = _parse_scaling(kind, config, fields, dims)
+    return rope if dims == head_dim else replace(rope, dims=dims)
+
+
+def _parse_scaling(kind: str, config: Fields, fields: Fields, dims: int) -> Rope:
+    theta = fields.number("rope_theta", 10000)
     if kind == "default":
         return Rope(kind, theta)
 
     longest = config.count("max_position_embeddings")
     original = "original_max_position_embeddings"
     trained = config.count(original, fields.count(original, longest))
-    factor = fields.number("factor", longest / trained if kind == "yarn" else None)
+    factor = fields.number("factor", longest / trained if kind in ("yarn", "longrope") else None)
+    if kind == "longrope":
+        implied = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
+        return Rope(
+            kind,
+            theta,
+            trained=trained,
+            amplitude=fields.number("attention_factor", implied),
+            divisors=fields.numbers("short_factor", dims // 2),
+            long_divisors=fields.numbers("long_factor", dims // 2),
+        )
     if kind == "linear":
         return Rope(kind, theta, factor, trained)
     if kind == "llama3":
@@ -85,7 +120,7 @@ def parse_rope(config: Fields) -> Rope:
     def gain(weight: float) -> float:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 
-    as_ratio = given.get("mscale") and given.get("mscale_all_dim")
+    as_ratio = fields.raw.get("mscale") and fields.raw.get("mscale_all_dim")
     implied = gain(fields.number("mscale")) / gain(fields.number("mscale_all_dim")) if as_ratio else gain(1)
     turns = fields.number("beta_slow", 1), fields.number("beta_fast", 32)
     amplitude = fields.number("attention_factor", implied)

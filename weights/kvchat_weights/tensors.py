@@ -3,23 +3,25 @@
 import hashlib
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
 
 from .arrays import Numpy, as_tensor, convert
+from .blocks import BLOCK_TYPES, Blocks, BlockType
 from .config import Config
-from .files import CheckpointError, damaged, require_content, shard_names, weight_map
-from .mapping import Stored, list_tensors
+from .files import CheckpointError, damaged
+from .mapping import Stored
+from .spelling import Spelling
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_FLOAT_TYPES = ("BF16", "F16", "F32")
 _ALL = slice(None)
+_MISMATCH = "Check that the config belongs to these weights."
 
 
 def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -43,6 +45,8 @@ def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
             layer[f"{name}.bias"] = (outputs,)
     if config.qk_norm:
         layer |= {f"self_attn.{name}_norm.weight": (config.head_dim,) for name in "qk"}
+    if config.out_norms:
+        layer |= {f"{name}_out_norm.weight": (hidden,) for name in ("attention", "mlp")}
     shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
     return shapes | dict.fromkeys((EMBEDDING, HEAD), (config.vocab_size, hidden)) | {"model.norm.weight": (hidden,)}
 
@@ -51,62 +55,83 @@ def parameter_count(config: Config) -> int:
     return sum(math.prod(shape) for name, shape in expected_shapes(config).items() if name != HEAD or not config.tied)
 
 
+class _Place(NamedTuple):
+    """Of one of Llama's tensors, within a stored one."""
+
+    stored_name: str
+    rows: range
+
+
+def _places(config: Config, spelling: Spelling) -> tuple[dict[str, _Place], dict[str, tuple[int, ...]]]:
+    """Where each tensor should be, and the shapes that the stored ones then have."""
+    places = {}
+    stored_shapes: dict[str, tuple[int, ...]] = {}
+    for name, (rows, *columns) in expected_shapes(config).items():
+        stored_name = spelling.stored_name(name)
+        first = stored_shapes.get(stored_name, (0,))[0]
+        places[name] = _Place(stored_name, range(first, first + rows))
+        stored_shapes[stored_name] = (first + rows, *columns)
+    return places, stored_shapes
+
+
 class Tensors:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._stored: dict[str, Stored] = {}
-        self.item_bytes = 0
-        shapes = expected_shapes(config)
-        index = weight_map(folder)
-        for shard in shard_names(folder):
-            path = require_content(folder / shard)
-            try:
-                listed, _ = list_tensors(path)
-            except (SafetensorError, OSError) as error:
-                raise damaged(path, error) from error
-            for name, stored in listed.items():
-                # Old checkpoints store the frequencies, sines and cosines that the config implies.
-                if index.get(name, shard) == shard and ".rotary_emb." not in name:
-                    self._admit(name, stored, shapes.get(name))
+    """Under Llama's names and in its arrangement, however they are stored."""
+
+    def __init__(self, source: Path, stored: dict[str, Stored], config: Config, spelling: Spelling) -> None:
+        self._places, shapes = _places(config, spelling)
+        for name, tensor in stored.items():
+            _check(name, tensor, shapes.get(name))
+        self._stored = dict(stored)
         if config.tied:
-            for name, twin in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
-                if twin in self._stored:
-                    self._stored.setdefault(name, self._stored[twin])
+            embedding, head = map(spelling.stored_name, (EMBEDDING, HEAD))
+            for name, twin in ((embedding, head), (head, embedding)):
+                if twin in stored:
+                    self._stored.setdefault(name, stored[twin])
         if missing := sorted(shapes.keys() - self._stored.keys()):
             raise CheckpointError(
-                f"{folder} lacks the tensor {missing[0]} ({len(missing)} missing in all). "
-                "Check that config.json belongs to these weights."
+                f"{source} lacks the tensor {missing[0]} ({len(missing)} missing in all). {_MISMATCH}"
             )
         self._may_be_tied = config.tied
-        self.files = sorted({path.resolve() for path in {stored.path for stored in self._stored.values()}})
+        self._norms_lack_one = spelling.norms_lack_one
+        self._head_order = spelling.head_order(config.head_dim, config.rope.dims or config.head_dim)
+        matrices = [tensor for tensor in stored.values() if len(tensor.shape) == 2]
+        self.has_blocks = any(tensor.dtype in BLOCK_TYPES for tensor in matrices)
+        # Of a weight, on average.
+        self.item_bytes = sum(each.nbytes for each in matrices) / sum(math.prod(each.shape) for each in matrices)
+        self.files = sorted({path.resolve() for path in {tensor.path for tensor in stored.values()}})
         self.stamp = self.current_stamp()  # of the files that were opened
 
-    def _admit(self, name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
-        path, dtype, shape, _ = stored
-        if expected is None:
-            raise CheckpointError(
-                f"{path} holds the tensor {name}, which its config does not explain. Use a checkpoint without it."
-            )
-        if dtype not in _ITEM_BYTES:
-            raise CheckpointError(f"{name} in {path} is stored as {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
-        if shape != expected:
-            raise CheckpointError(
-                f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}. "
-                "Check that config.json belongs to these weights."
-            )
-        self._stored[name] = stored
-        if len(shape) == 2:
-            self.item_bytes = max(self.item_bytes, _ITEM_BYTES[dtype])
-
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._places
+
+    def _holder(self, name: str) -> Stored:
+        return self._stored[self._places[name].stored_name]
+
+    def _rows(self, name: str, rows: slice) -> Numpy:
+        """As they are stored: numbers, or the bytes of blocks."""
+        own = self._places[name].rows
+        try:
+            array = self._holder(name).map()[own.start : own.stop]
+        except (OSError, ValueError) as error:  # the file has changed since it was checked
+            raise damaged(self._holder(name).path, error) from error
+        if self._head_order is not None and name.split(".")[-2] in ("q_proj", "k_proj"):
+            by_head = np.arange(len(own)).reshape(-1, len(self._head_order))
+            reordered: Numpy = array[by_head[:, self._head_order].flatten()[rows]]
+            return reordered
+        return array[rows]
+
+    def block_type(self, name: str) -> BlockType | None:
+        """None for plain numbers."""
+        return BLOCK_TYPES.get(self._holder(name).dtype)
+
+    def blocks(self, name: str, rows: slice = _ALL) -> Blocks:
+        return BLOCK_TYPES[self._holder(name).dtype].decode(self._rows(name, rows))
 
     def mapped(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Numpy:
-        stored = self._stored[name]
-        try:
-            array = stored.map()
-        except (OSError, ValueError) as error:  # the file has changed since it was checked
-            raise damaged(stored.path, error) from error
-        return array[rows] if array.ndim == 1 else array[rows, columns]
+        array = self.blocks(name, rows).values() if self.block_type(name) else self._rows(name, rows)
+        if self._norms_lack_one and name.endswith("norm.weight"):
+            return convert(array, np.float32) + 1
+        return array if array.ndim == 1 else array[:, columns]
 
     def floats(self, name: str, rows: slice = _ALL) -> Numpy:
         """A copy, in float32."""
@@ -117,7 +142,7 @@ class Tensors:
 
     def head_is_embedding(self, rows: slice = _ALL) -> bool:
         """A stored head that differs overrules tie_word_embeddings, as in transformers."""
-        if self._stored[HEAD] == self._stored[EMBEDDING]:
+        if self._holder(HEAD) == self._holder(EMBEDDING):
             return True
         if not self._may_be_tied:
             return False
@@ -135,3 +160,17 @@ class Tensors:
             stat = path.stat()
             stamps.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+
+
+def _check(name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
+    path, dtype, shape, _ = stored
+    if expected is None:
+        raise CheckpointError(
+            f"{path} holds the tensor {name}, which its config does not explain. Use a checkpoint without it."
+        )
+    if dtype not in _FLOAT_TYPES and not (dtype in BLOCK_TYPES and len(shape) == 2):
+        raise CheckpointError(f"{name} in {path} is stored as {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
+    if shape != expected:
+        raise CheckpointError(
+            f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}. {_MISMATCH}"
+        )

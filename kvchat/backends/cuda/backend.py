@@ -25,7 +25,7 @@ from kvchat_weights.arrays import Array
 from . import attention, staging
 from .decode import DecodeGraphs
 from .flash import PAGE_MULTIPLE, find_flash, flash_accepts, flash_attention
-from .ops import CudaOps
+from .ops import CudaOps, product_kernel_for
 from .sampler import GraphSampler
 from .splits import describe_gpu
 
@@ -49,7 +49,7 @@ class CudaBackend(TorchBackend):
         self.expands_weights = False
         self.gpu = describe_gpu(device)
         self._sampler = GraphSampler(device)
-        self._has_quantized_weights = False  # until then, their kernel needs no self-check
+        self._quantized_kernels: frozenset[str] = frozenset()  # one that no weight needs is spared its self-check
         self.flash = find_flash()
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.flash = None
@@ -60,6 +60,7 @@ class CudaBackend(TorchBackend):
             "gate": FastPath("paged"),
             "product": FastPath("paged", shape=_LONG_NORMED_ROWS),
             "quantised product": FastPath("paged", quantize="q4", shape=_LONG_ROWS),
+            "block product": FastPath("paged", quantize="gguf", shape=_LONG_ROWS),
             "paged attention": FastPath("paged:page_size=16"),
             **{name: FastPath(f"paged:page_size={PAGE_MULTIPLE}", kv_dtype=precision) for name in flash},
             "masked attention": FastPath("static-masked"),
@@ -78,12 +79,12 @@ class CudaBackend(TorchBackend):
         return PAGE_MULTIPLE if kv_dtype == self.precision and self.flash and self.trusts("flash-attn") else 16
 
     def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Linear:
-        self._has_quantized_weights |= any(isinstance(part, Packed) for part in parts)
+        self._quantized_kernels |= {product_kernel_for(part.format) for part in parts if isinstance(part, Packed)}
         matrix = super().pack_matrix(parts, bias, gated)
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
     def ops(self, inputs: Inputs, cache: TorchCache) -> CudaOps:
-        names = (*_OP_KERNELS, "quantised product") if self._has_quantized_weights else _OP_KERNELS
+        names = (*_OP_KERNELS, *sorted(self._quantized_kernels))
         return CudaOps(inputs, cache, self.dtype, self.gpu, set(filter(self.trusts, names)))
 
     # Attention.

@@ -121,21 +121,29 @@ def rotate_store(
     return q
 
 
+@triton.jit
+def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """SiLU, or GELU in its tanh form: (1 + tanh(u)) / 2 = sigmoid(2u)."""
+    return x * tl.sigmoid(1.59576912 * x * (1 + 0.044715 * x * x) if GELU else x)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def gate_kernel(
-    gate_up: tl.tensor, out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    gate_up: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    WIDTH: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < WIDTH)
     gate = tl.load(gate_up + row * (2 * WIDTH) + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=inside)
+    tl.store(out + row * WIDTH + columns, (activate(gate, GELU) * up).to(out.dtype.element_ty), mask=inside)
 
 
-def gate(gate_up: Tensor) -> Tensor:
+def gate(gate_up: Tensor, activation: str = "silu") -> Tensor:
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(len(gate_up), width)
     rows, block = _tile(min(width, TILE))
-    gate_kernel[(triton.cdiv(len(out), rows), triton.cdiv(width, block))](gate_up, out, len(out), width, rows, block)
+    grid = (triton.cdiv(len(out), rows), triton.cdiv(width, block))
+    gate_kernel[grid](gate_up, out, len(out), width, activation == "gelu", rows, block)
     return out

@@ -8,10 +8,19 @@ from torch import Tensor
 
 from kvchat.backends.reference import Inputs, Linear, TorchOps
 from kvchat.backends.torch_cache import TorchCache
+from kvchat.core.formats import Format
+from kvchat.core.quantized import Quantized
 
 from . import elementwise, product
 from .elementwise import Normed
 from .splits import Gpu
+
+
+def product_kernel_for(format: Format | None) -> str:
+    """The name of its fast path."""
+    if format is None:
+        return "product"
+    return "block product" if format.is_blocks else "quantised product"
 
 
 class CudaOps(TorchOps):
@@ -44,18 +53,18 @@ class CudaOps(TorchOps):
         self._owed = residual, result
         return residual
 
-    def gated_linear(self, x: Any, matrix: Linear) -> Tensor:
+    def gated_linear(self, x: Any, matrix: Linear, activation: str = "silu") -> Tensor:
         if self._is_fused(x, matrix) and len(matrix) == 1:
             self._settle()
-            return product.product(self.gpu, x, matrix, self.dtype, gated=True)
+            return product.product(self.gpu, x, matrix, self.dtype, gate=activation)
         if "gate" in self.kernels:
-            return elementwise.gate(self.linear(x, matrix))
-        return super().gated_linear(x, matrix)
+            return elementwise.gate(self.linear(x, matrix), activation)
+        return super().gated_linear(x, matrix, activation)
 
     def _is_fused(self, x: Tensor | Normed, matrix: Linear) -> bool:
         rows = len(x.x if isinstance(x, Normed) else x)
         for part in matrix:
-            kernel = "quantised product" if part.is_quantized else "product"
+            kernel = product_kernel_for(part.weight.format if isinstance(part.weight, Quantized) else None)
             if kernel not in self.kernels or not self.gpu.tuning.tile(rows, part.is_quantized):
                 return False
         return True

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kvchat.backends.reference import Linear, Part
 from kvchat.core.formats import RUN
-from kvchat.core.quantized import Quantized
+from kvchat.core.quantized import Quantized, table
 
-from .elementwise import Normed, add_norm
-from .quantized import load_levels, prepare
+from .elementwise import Normed, activate, add_norm
+from .quantized import load_blocks, load_levels, prepare
 from .splits import Gpu, is_last_to_arrive
 from .tuning import FEW_ROWS, Tile
 
@@ -20,9 +20,10 @@ from .tuning import FEW_ROWS, Tile
 @triton.jit(do_not_specialize=["rows"])
 def product_kernel(
     x: tl.tensor, norm: tl.tensor, row_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    steps: tl.tensor, offsets: tl.tensor, offset_steps: tl.tensor, table: tl.tensor,
     bias: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, eps: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUT_STRIDE: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
-    GATED: tl.constexpr, ADDS: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_BITS: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, ADDS: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes BLOCK_M rows, BLOCK_N outputs, and one of SPLITS stretches of the inputs."""
@@ -49,7 +50,13 @@ def product_kernel(
             right = tl.load(weights + n[:, None] * INPUTS + k[None, :], mask=present, other=0.0)
         else:
             runs = block * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)
-            right = load_levels(weights, scales, zeros, n, runs, left.dtype, INPUTS // 32, RUNS_PER_GROUP)
+            if BLOCK_BITS:
+                right = load_blocks(
+                    weights, scales, steps, offsets, offset_steps, table, n, runs,
+                    left.dtype, INPUTS // 32, RUNS_PER_GROUP, BLOCK_BITS,
+                )  # fmt: skip
+            else:
+                right = load_levels(weights, scales, zeros, n, runs, left.dtype, INPUTS // 32, RUNS_PER_GROUP)
         if norm is not None:  # its divisor is the same for a whole row, so that can wait
             squares += left * left
             left *= tl.load(norm + k[None, :], mask=present, other=0.0)
@@ -87,7 +94,7 @@ def product_kernel(
         total += tl.load(bias + n).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, BLOCK_N // 2, 2)))
-        total = gate * tl.sigmoid(gate) * up
+        total = activate(gate, GELU) * up
     place = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     to = out + m[:, None] * OUT_STRIDE + place
     inside = (m < rows)[:, None] & (place < OUTPUTS // (1 + GATED))
@@ -107,9 +114,13 @@ class Operand(NamedTuple):
 
 def product(
     gpu: Gpu, source: Tensor | Normed, matrix: Linear, dtype: torch.dtype,
-    residual: Tensor | None = None, gated: bool = False,
+    residual: Tensor | None = None, gate: str | None = None,
 ) -> Tensor:  # fmt: skip
-    """Adds to `residual` in place. A gated matrix has one part, and a result of `dtype`. Any other is float32."""
+    """Adds to `residual` in place. The result is float32.
+
+    `gate` names an activation. The matrix then has one part, and the result is of `dtype`.
+    """
+    gated = gate is not None
     x = source.x if isinstance(source, Normed) else source
     widths = [part.outputs // 2 if gated else part.outputs for part in matrix]
     out = x.new_empty(len(x), sum(widths), dtype=dtype if gated else torch.float32) if residual is None else residual
@@ -122,7 +133,7 @@ def product(
         key = id(part.weight.balance) if isinstance(part.weight, Quantized) else 0
         if key not in operands:
             operands[key] = _operand(source, part.weight, tile, dtype)
-        _launch(gpu, tile, operands[key], part, own_out, gated, adds=residual is not None)
+        _launch(gpu, tile, operands[key], part, own_out, gate, adds=residual is not None)
     return out
 
 
@@ -137,11 +148,17 @@ def _operand(source: Tensor | Normed, weight: Tensor | Quantized, tile: Tile, dt
     return Operand(*source)
 
 
-def _launch(gpu: Gpu, tile: Tile, operand: Operand, part: Part, out: Tensor, gated: bool, adds: bool) -> None:
+def _launch(gpu: Gpu, tile: Tile, operand: Operand, part: Part, out: Tensor, gate: str | None, adds: bool) -> None:
     rows, inputs = operand.x.shape
     weight = part.weight
-    planes = (weight.codes, weight.scales, weight.zeros) if isinstance(weight, Quantized) else (weight, None, None)
-    runs_per_group = weight.format.group // RUN if isinstance(weight, Quantized) else 0
+    planes: list[Tensor | Quantized | None] = [weight, *[None] * 6]
+    runs_per_group = block_bits = 0
+    if isinstance(weight, Quantized):
+        format = weight.format
+        levels = table(out.device) if format.coding == "table" else None
+        planes = [weight.codes, weight.scales, weight.zeros, weight.steps, weight.offsets, weight.offset_steps, levels]
+        runs_per_group = format.group // RUN
+        block_bits = format.bits if format.is_blocks else 0
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(part.outputs, tile.outputs))
     tiles = grid[0] * grid[1]
     splits = 1
@@ -150,6 +167,6 @@ def _launch(gpu: Gpu, tile: Tile, operand: Operand, part: Part, out: Tensor, gat
     parts = out.new_empty(tiles, splits, tile.rows, tile.outputs + 4, dtype=torch.float32) if splits > 1 else None
     product_kernel[(*grid, splits)](
         operand.x, operand.norm, operand.row_scales, *planes, part.bias, out, parts, gpu.arrivals, rows, operand.eps,
-        part.outputs, inputs, out.stride(0), runs_per_group, gated, adds, splits,
+        part.outputs, inputs, out.stride(0), runs_per_group, block_bits, gate is not None, gate == "gelu", adds, splits,
         tile.rows, tile.outputs, tile.inputs, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

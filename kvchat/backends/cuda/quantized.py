@@ -1,4 +1,4 @@
-"""The two sides of a product with q8 or q4 weights (see formats.py), both as float16.
+"""The two sides of a product with quantised weights (see formats.py), both as float16.
 
 It is float16 even in a bfloat16 model: codes become float16 numbers by bit operations alone, and the scales are that.
 """
@@ -35,6 +35,49 @@ def load_levels(
         steps = _as_float16(sixteenths, 0x5400) - _as_float16(zero, 0x5400)  # 64, whose last bit is worth 1/16
     levels = steps.to(dtype) * tl.load(scales + group_at, mask=present, other=0.0)[:, :, None].to(dtype)
     return tl.reshape(levels, (outputs.shape[0], runs.shape[0] * 32))
+
+
+@triton.jit
+def load_blocks(
+    codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, offsets: tl.tensor, offset_steps: tl.tensor,
+    table: tl.tensor, outputs: tl.tensor, runs: tl.tensor,
+    dtype: tl.constexpr, RUNS: tl.constexpr, RUNS_PER_GROUP: tl.constexpr, BITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """As load_levels(), for GGUF's blocks. Their factors are multiplied in float32."""
+    GROUPS: tl.constexpr = (RUNS + RUNS_PER_GROUP - 1) // RUNS_PER_GROUP
+    present = (runs < RUNS)[None, :, None]
+    run_at = (outputs[:, None] * RUNS + runs[None, :])[:, :, None]
+    group_at = (outputs[:, None] * GROUPS + runs[None, :] // RUNS_PER_GROUP)[:, :, None]
+    index = tl.arange(0, 32)[None, None, :]
+    run = codes + run_at * (4 * BITS)
+    if BITS == 8:
+        code = tl.load(run + index, mask=present, other=0).to(tl.int32)
+    else:
+        code = (tl.load(run + index % 16, mask=present, other=0).to(tl.int32) >> index // 16 * 4) & 15
+    if BITS == 5 or BITS == 6:
+        place = index // 4 * (BITS - 4)
+        high = tl.load(run + 16 + place // 8 * 4 + index % 4, mask=present, other=0).to(tl.int32)
+        code |= ((high >> place % 8) & ((1 << (BITS - 4)) - 1)) << 4
+
+    step_at = run_at * 2 + index // 16 if BITS == 6 else run_at
+    scale = _factor(scales, steps, group_at, step_at, present)
+    if offsets is not None:
+        levels = scale * code + _factor(offsets, offset_steps, group_at, step_at, present)
+    elif table is not None:
+        levels = scale * tl.load(table + code)
+    else:
+        levels = scale * (code - (1 << (BITS - 1)))
+    return tl.reshape(levels.to(dtype), (outputs.shape[0], runs.shape[0] * 32))
+
+
+@triton.jit
+def _factor(
+    by_group: tl.tensor, steps: tl.tensor, group_at: tl.tensor, step_at: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    factor = tl.load(by_group + group_at, mask=present, other=0.0).to(tl.float32)
+    if steps is not None:
+        factor = factor * tl.load(steps + step_at, mask=present, other=0)
+    return factor
 
 
 @triton.jit

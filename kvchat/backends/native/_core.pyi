@@ -30,6 +30,16 @@ class Format(Enum):
     bf16 = 2
     q8 = 3
     q4 = 4
+    linear4 = 5
+    linear5 = 6
+    linear6 = 7
+    linear8 = 8
+    table4 = 9
+
+class Gate(Enum):
+    none = 0
+    silu = 1
+    gelu = 2
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
@@ -47,12 +57,15 @@ class Matrix:
         format: Format,
         outputs: int,
         inputs: int,
-        data: _Bytes,
+        codes: _Bytes,
         bias: _Floats | None = None,
         group: int = 32,
         scales: _Bytes | None = None,
         zeros: _Bytes | None = None,
         balance: _Floats | None = None,
+        steps: _Bytes | None = None,
+        offsets: _Bytes | None = None,
+        offset_steps: _Bytes | None = None,
     ) -> None: ...
 
 def interleave(pool: Pool, rows: _Bytes, element: int, out: _Bytes) -> None: ...
@@ -71,9 +84,11 @@ class Program:
     def __init__(self, pool: Pool, variant: str, /) -> None: ...
     def embed(self, table: Matrix, /) -> Activation: ...
     def angles(self, frequencies: Vector, scale: float, /) -> Activation: ...
-    def norm(self, x: Activation, weight: Vector, eps: float, /) -> Activation: ...
+    def norm(self, x: Activation, weight: Vector, eps: float, residual: Activation | None = None) -> Activation: ...
+    def scale(self, x: Activation, factor: float, growth: float, period: int, /) -> Activation: ...
+    def cap(self, x: Activation, limit: float, /) -> Activation: ...
     def linear(
-        self, x: Activation, parts: tuple[Matrix, ...], residual: Activation | None, gated: bool
+        self, x: Activation, parts: tuple[Matrix, ...], residual: Activation | None, gate: Gate
     ) -> Activation: ...
     def rotate_and_store(
         self,

@@ -15,9 +15,10 @@ from kvchat.backends.threads import OneTorchThread
 from kvchat.core.formats import Panels, Weight
 from kvchat.core.plan import Plan
 from kvchat_weights.arrays import Array, as_numpy, as_tensor
+from kvchat_weights.config import Gain
 
 from . import _core
-from ._core import Activation, Vector
+from ._core import Activation, Gate, Vector
 from .cache import NativeCache
 from .packing import Parts, lay_out, pack_parts
 from .variants import VARIABLE, choose_variant
@@ -42,11 +43,20 @@ class Recorder(BackendOps[Activation, Parts, Vector]):
     def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
         return self.program.norm(x, weight, eps)
 
-    def linear(self, x: Activation, matrix: Parts, residual: Activation | None = None) -> Activation:
-        return self.program.linear(x, matrix, residual, gated=False)
+    def add_norm(self, x: Activation, weight: Vector, eps: float, residual: Activation) -> Activation:
+        return self.program.norm(x, weight, eps, residual)
 
-    def gated_linear(self, x: Activation, matrix: Parts) -> Activation:
-        return self.program.linear(x, matrix, None, gated=True)
+    def scale(self, x: Activation, gain: Gain) -> Activation:
+        return self.program.scale(x, *gain)
+
+    def cap(self, x: Activation, limit: float) -> Activation:
+        return self.program.cap(x, limit)
+
+    def linear(self, x: Activation, matrix: Parts, residual: Activation | None = None) -> Activation:
+        return self.program.linear(x, matrix, residual, Gate.none)
+
+    def gated_linear(self, x: Activation, matrix: Parts, activation: str = "silu") -> Activation:
+        return self.program.linear(x, matrix, None, Gate[activation])
 
     def rotate_and_store(
         self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float

@@ -53,14 +53,5 @@ def _matrix(weight: Panels, bias: NDArray[np.float32] | None) -> _core.Matrix:
     if weight.format is None:
         values = planes["values"]
         return _core.Matrix(_FORMATS[values.dtype], weight.outputs, weight.inputs, values.view(np.uint8), bias)
-    return _core.Matrix(
-        Format[weight.format.name],
-        weight.outputs,
-        weight.inputs,
-        planes["codes"],
-        bias,
-        group=weight.format.group,
-        scales=planes["scales"],
-        zeros=planes.get("zeros"),
-        balance=planes.get("balance"),
-    )
+    format = weight.format
+    return _core.Matrix(Format[format.name], weight.outputs, weight.inputs, bias=bias, group=format.group, **planes)

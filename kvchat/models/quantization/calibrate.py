@@ -18,7 +18,7 @@ from kvchat.backends.reference import Inputs, TorchBackend, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.plan import whole_text_plan
 from kvchat.models.assemble import Slice, assemble
-from kvchat.text.load_tokenizer import load_tokenizer
+from kvchat.text.load_tokenizer import tokenizer_of
 from kvchat_weights import Checkpoint
 
 MAX_TOKENS = 1024
@@ -30,7 +30,7 @@ Observer = Callable[[list[str], Tensor], None]
 
 def calibration_tokens(checkpoint: Checkpoint) -> list[int]:
     text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
-    tokens = load_tokenizer(checkpoint.folder).encode_raw(text)
+    tokens = tokenizer_of(checkpoint).encode_raw(text)
     known = [token for token in tokens if token < checkpoint.config.vocab_size]
     return known[: min(MAX_TOKENS, checkpoint.config.max_context)] or [0]
 
@@ -74,7 +74,7 @@ def calibrate(checkpoint: Checkpoint, tokens: list[int], observe: Observer) -> N
     """Calls `observe` for each product of the forward pass, in order."""
     backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
     slices: Callable[[list[Slice], bool], Any] = lambda parts, gated: parts  # noqa: E731
-    model = assemble(checkpoint, backend, slices)
+    model = assemble(checkpoint.at_context(len(tokens)), backend, slices)
     shape = replace(cache_shape(checkpoint.config, backend, "f32"), layers=1)
     cache = backend.allocate(shape, len(tokens))
     inputs = backend.inputs(whole_text_plan(model.windows, tokens, outputs=len(tokens)), cache)

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,12 +16,17 @@ from kvchat.backends.cuda.tuning import tuning_for
 from kvchat.backends.reference import Part
 from kvchat.backends.torch_cache import DTYPES, TorchCache
 from kvchat.core.formats import Q4, Q8
+from kvchat.core.quantized import unpack
+from kvchat.diagnostics.tiny import random_blocks
+from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
+from kvchat_weights.blocks import BLOCK_TYPES
 
 # hidden, intermediate, heads, KV heads, head_dim
 MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560, 15, 5, 64)}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int8: "i8", torch.uint8: "u8"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64"}
+BLOCKS = {75: ["Q6_K"], 80: ["Q8_0", "Q5_0"], 86: ["Q5_K", "IQ4_XS"], 90: ["Q4_K"]}  # all would take minutes
 ARCHITECTURE = int(sys.argv[1])
 META = torch.device("meta")
 GPU = Gpu(META, tuning_for(divmod(ARCHITECTURE, 10)), multiprocessors=132)
@@ -66,13 +72,18 @@ def launch_products(precision, hidden, inner, format):
     def matrix(outputs, inputs):
         if format is None:
             return (Part(empty(outputs, inputs, dtype=dtype), None),)
-        weight = quantize(torch.zeros(1, inputs), format, balance=torch.ones(inputs))
+        if isinstance(format, str):
+            weight = unpack(pack_pieces([random_blocks(BLOCK_TYPES[format], 1, inputs, np.random.default_rng(0))]))
+        else:
+            weight = quantize(torch.zeros(1, inputs), format, balance=torch.ones(inputs))
         return (Part(weight.map_planes(lambda row: empty(outputs, row.shape[1], dtype=row.dtype)), None),)
 
     for tokens in (1, 8, 2048):
         if GPU.tuning.tile(tokens, format is not None):
             normed = elementwise.Normed(empty(tokens, hidden), empty(hidden), 1e-5)
-            gated = product.product(GPU, normed, matrix(2 * inner, hidden), dtype, gated=True)
+            gated = product.product(
+                GPU, normed, matrix(2 * inner, hidden), dtype, gate="gelu" if isinstance(format, str) else "silu"
+            )
             product.product(GPU, gated, matrix(hidden, inner), dtype, residual=normed.x)
     elementwise.add_norm(normed, empty(1, hidden, dtype=dtype), dtype)
     elementwise.gate(empty(1, 2 * inner, dtype=dtype))
@@ -85,7 +96,7 @@ if __name__ == "__main__":
         hidden, inner, *heads = MODELS[name]
         for kv_dtype in (precision, "q8", "f32") if ARCHITECTURE in (75, 86) else (precision,):  # the tight ones
             launch_attention(precision, *heads, kv_dtype)
-        for format in (None, Q8, Q4):
+        for format in (None, Q8, Q4, *BLOCKS.get(ARCHITECTURE, ())):
             launch_products(precision, hidden, inner, format)
     for sorts in (False, True):
         sampler.sample(empty(1, 128256), empty(1, 128256), empty(1, 5), sorts)

@@ -14,7 +14,10 @@ from kvchat.backends.cuda import attention, elementwise, graphs, product, quanti
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.tiny import tiny_model
+from kvchat.models.load_weights import load_llama
+from kvchat_weights import open_checkpoint
 from tests.backends.cuda.support import ON_GPU
+from tests.models.test_families import FAMILIES
 from tests.support import write_checkpoint
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
@@ -108,6 +111,24 @@ def test_the_captured_function_stays_on_the_device_and_never_changes(traces, upl
         assert not any("lift_fresh" in call or "_local_scalar" in call for call, _ in trace.calls)
         assert trace.calls == traces[0].calls  # so replaying the first step's launches is the same as running
     assert uploads[0][0][2, -1] == strategy.cache.slots  # the padding row writes to the scratch slot
+
+
+@pytest.mark.parametrize("name", ["gguf", "gemma 3", "ministral 3", "phi-4-mini, short"])
+def test_so_it_does_for_blocks_and_for_every_familys_operations(traces, tmp_path, name):
+    backend = CudaBackend(META, 1, "bf16")
+    if name == "gguf":
+        model = tiny_model(backend, "gguf")
+    else:
+        model_type, changes = FAMILIES[name]
+        model = load_llama(open_checkpoint(str(write_checkpoint(tmp_path, model_type, **changes))), backend)
+    strategy = parse_strategy("paged").attach(model, 256)
+    sequence = strategy.open()
+    strategy.prefill([sequence], [[1] * 9])
+    for token in (2, 3):
+        strategy.step([sequence], [[token]])
+    first, second = traces
+    assert first.devices == {META} and first.calls == second.calls
+    assert not any("lift_fresh" in call or "_local_scalar" in call for call, _ in first.calls)
 
 
 @pytest.mark.parametrize(("quantize", "expected"), [("none", 6), ("q8", 10), ("q4", 11)])

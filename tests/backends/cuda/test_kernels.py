@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,12 @@ from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.reference import Inputs, Part, TorchOps
 from kvchat.backends.torch_cache import DTYPES, TorchCache
 from kvchat.core.formats import Q4, Q8, Format
+from kvchat.core.quantized import unpack
+from kvchat.diagnostics.tiny import random_blocks
+from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
 from kvchat_weights.arrays import pad_to
+from kvchat_weights.blocks import BLOCK_TYPES
 from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, dense_attention, randn
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
@@ -100,8 +105,18 @@ def test_product(gpu, precision, format, balanced, rows, outputs, inputs, fused)
         normed = Normed(randn(rows, inputs) * 1e5, 1 + randn(inputs) / 4, 1e-5)  # beyond the range of float16
         expected = F.linear(F.rms_norm(normed.x, (inputs,), normed.weight, 1e-5), weights, part.bias.float())
         expected = F.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
-        actual = product(gpu, normed, (part,), dtype, gated=True)
+        actual = product(gpu, normed, (part,), dtype, gate="silu")
     assert_close(actual, expected, precision)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_product_with_blocks_and_gelu(gpu, precision, kind, rows):
+    blocks = random_blocks(BLOCK_TYPES[kind], 34, 512, np.random.default_rng(0))
+    x = randn(rows, 512, dtype=DTYPES[precision])
+    gate, up = F.linear(x.float().cpu(), torch.from_numpy(blocks.values())).chunk(2, dim=1)
+    actual = product(gpu, x, (Part(unpack(pack_pieces([blocks])).to(DEVICE), None),), x.dtype, gate="gelu")
+    assert_close(actual, F.gelu(gate, approximate="tanh") * up, precision)
 
 
 @pytest.mark.parametrize("tuned", [tuning.DATA_CENTRE, tuning.BEFORE_AMPERE])

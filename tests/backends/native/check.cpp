@@ -71,25 +71,25 @@ Floats rotated(const Floats& x) {
 struct Weights {
   int runs;
   std::vector<uint8_t> bytes, zeros;
-  std::vector<uint16_t> scales;
+  std::vector<uint16_t> scales, offsets;
+  std::vector<int8_t> steps, offset_steps;
   std::vector<Floats> levels;
   Matrix matrix;
 
   Weights(Format format, int outputs, int inputs, int group) : runs((inputs + kRun - 1) / kRun) {
     const int padded_outputs = (outputs + kPanel - 1) / kPanel * kPanel;
     const int groups = (inputs + group - 1) / group;
-    int row_bytes = inputs * (format == Format::f32 ? 4 : 2);
-    if (format == Format::q8) row_bytes = runs * kRun;
-    if (format == Format::q4) row_bytes = runs * kRun / 2;
+    const int row_bytes = row_bytes_of(format, inputs);
     bytes.resize(padded_outputs * row_bytes);
     scales.resize(padded_outputs * groups);
     zeros.resize(padded_outputs * groups);
     levels.assign(outputs, Floats(runs * kRun));
-    for (uint16_t& scale : scales) scale = (format == Format::q8 ? 8 : 12) << 10 | generator() % 1024;
+    for (uint16_t& scale : scales) scale = (format == Format::q4 ? 12 : is_blocks(format) ? 2 : 8) << 10 | generator() % 1024;
     for (uint8_t& zero : zeros) zero = generator();
-    const bool quantized = format == Format::q8 || format == Format::q4;
+    const bool quantized = is_quantized(format);
     matrix = {format, outputs, inputs, bytes.data(), size_t(row_bytes) * kPanel, nullptr,
               group, quantized ? scales.data() : nullptr, zeros.data(), nullptr};
+    if (is_blocks(format)) add_factors(padded_outputs);
     for (int output = 0; output < outputs; output++) {
       if (quantized) follow(output, normal(runs * kRun));
       else fill_exact(output);
@@ -97,6 +97,43 @@ struct Weights {
   }
 
   uint8_t* panel_of(int output) { return bytes.data() + output / kPanel * matrix.panel_bytes; }
+
+  // Steps and offsets come and go independently.
+  void add_factors(int padded_outputs) {
+    steps.resize(padded_outputs * runs * steps_per_run(matrix.format));
+    offset_steps.resize(steps.size());
+    offsets.resize(scales.size());
+    for (int8_t& step : steps) step = generator();
+    for (int8_t& step : offset_steps) step = generator();
+    for (uint16_t& offset : offsets) offset = (generator() & 0x83ff) | 4 << 10;
+    if (generator() % 2) matrix.steps = steps.data();
+    if (may_have_offsets(matrix.format) && generator() % 2) matrix.offsets = offsets.data();
+    if (matrix.steps && matrix.offsets) matrix.offset_steps = offset_steps.data();
+  }
+
+  // Stores the code nearest to `direction`, which is -1 for the lowest and 1 for the highest. Returns its weight.
+  template <class Byte>
+  float set_block_code(Byte byte, int output, int k, int at, float direction) {
+    const int table[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    const int bits = code_bits(matrix.format);
+    const int middle = 1 << (bits - 1);
+    const int code = std::clamp(int(middle + direction * middle), 0, 2 * middle - 1);
+    const int run = k / kRun * 4 * bits;
+    const int i = k % kRun;
+    const auto set = [&](int index, int shift, int width, int value) {
+      byte(run + index) = (byte(run + index) & ~(((1 << width) - 1) << shift)) | value << shift;
+    };
+    const int place = i / 4 * (bits - 4);
+    if (bits == 8) set(i, 0, 8, code);
+    else set(i % 16, i / 16 * 4, 4, code & 15);
+    if (bits == 5 || bits == 6) set(16 + place / 8 * 4 + i % 4, place % 8, bits - 4, code >> 4);
+
+    const int per_run = steps_per_run(matrix.format);
+    const int step = (output / kPanel * runs * per_run + k * per_run / kRun) * kPanel + output % kPanel;
+    const float scale = half_value(scales[at]) * (matrix.steps ? steps[step] : 1);
+    if (matrix.offsets) return scale * code + half_value(offsets[at]) * (matrix.steps ? offset_steps[step] : 1);
+    return scale * (matrix.format == Format::table4 ? table[code] : code - middle);
+  }
 
   // Gives an output the most extreme codes that have these directions' signs and proportions.
   void follow(int output, const Floats& directions) {
@@ -108,7 +145,9 @@ struct Weights {
     const std::vector<int> codes = largest_codes(directions);
     for (int k = 0; k < runs * kRun; k++) {
       const int at = (output / kPanel * groups + k / matrix.group) * kPanel + lane;
-      if (matrix.format == Format::q8) {
+      if (is_blocks(matrix.format)) {
+        levels[output][k] = set_block_code(byte, output, k, at, directions[k]);
+      } else if (matrix.format == Format::q8) {
         byte(k) = codes[k] + 128;
         levels[output][k] = half_value(scales[at]) * codes[k];
       } else {
@@ -189,6 +228,7 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue) {
       if (epilogue == Epilogue::add) y += operand[row * stride + output];
       if (epilogue == Epilogue::multiply) y *= operand[row * stride + output];
       if (epilogue == Epilogue::silu) y /= 1 + std::exp(-y);
+      if (epilogue == Epilogue::gelu) y *= (1 + std::tanh(std::sqrt(2 / M_PI) * (y + 0.044715 * y * y * y))) / 2;
       track(worst, out[row * stride + output] / size, y / size);
     }
     track(worst, out[row * stride + matrix.outputs], 7);
@@ -201,8 +241,8 @@ void check_random_product(Format format, int rows) {
   Weights weights(format, 8 * kPanel + rows % 4 * 5, inputs, kRun << rows % 3);
   const Floats bias = normal(9 * kPanel), balance = normal(weights.runs * kRun);
   weights.matrix.bias = bias.data();
-  if (weights.matrix.scales && rows % 2) weights.matrix.balance = balance.data();
-  check_product(weights, normal(rows * inputs), Epilogue(generator() % 4));
+  if (weights.matrix.scales && !is_blocks(format) && rows % 2) weights.matrix.balance = balance.data();
+  check_product(weights, normal(rows * inputs), Epilogue(generator() % 5));
 
   Floats row(inputs), expected = weights.levels[rows];
   if (weights.matrix.balance) expected = rotated(expected);
@@ -215,7 +255,8 @@ void check_random_product(Format format, int rows) {
 // The worst case of Cauchy-Schwarz: the weights are as large as they may be, and parallel to the activations.
 void check_extreme_product(Format format, int trial) {
   const int inputs = 128;
-  const int live = generator() % 2 ? 1 + generator() % 4 : 1 + generator() % kRun;  // neighbours in each run
+  int live = generator() % 2 ? 1 + generator() % 4 : 1 + generator() % kRun;  // neighbours in each run
+  if (is_blocks(format) && trial % 3) live = kRun;  // they have no limit on a norm
   const int start = generator() % (kRun - live + 1);
   const float sizes[] = {1, 1e-25f, 1e25f, 0};
   Floats directions(inputs), x(inputs), opposite(inputs);
@@ -323,9 +364,11 @@ void check_the_self_check() {
 }
 
 int main() {
+  const Format blocks[] = {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4};
   for (int size = 1; size <= 14; size++) {
     for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4})
       check_random_product(format, size);
+    for (Format format : blocks) check_random_product(format, size);
     check_attention(Format::f32, size, 1e-5);
     check_attention(Format::f16, size, 1e-3);
     check_attention(Format::bf16, size, 1e-2);
@@ -337,6 +380,10 @@ int main() {
   for (Format format : {Format::q8, Format::q4}) {
     for (int trial = 0; trial < 700; trial++) check_extreme_product(format, trial);
     for (float poison : {NAN, INFINITY, -INFINITY}) check_that_nan_survives_rounding(format, poison);
+  }
+  for (Format format : blocks) {
+    for (int trial = 0; trial < 140; trial++) check_extreme_product(format, trial);
+    check_that_nan_survives_rounding(format, NAN);
   }
   check_the_self_check();
   printf("%s: %d passed, %d failed\n", kernels.name, passed, failed);

@@ -73,10 +73,12 @@ void make_vector(Holding<Vector>* self, Floats data) {
 }
 
 void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, Bytes data, std::optional<Floats> bias,
-                 int group, std::optional<Bytes> scales, std::optional<Bytes> zeros, std::optional<Floats> balance) {
-  const bool quantized = format == Format::q8 || format == Format::q4;
+                 int group, std::optional<Bytes> scales, std::optional<Bytes> zeros, std::optional<Floats> balance,
+                 std::optional<Bytes> steps, std::optional<Bytes> offsets, std::optional<Bytes> offset_steps) {
   require(outputs > 0 && inputs > 0, "a matrix is empty");
-  require(bool(scales) == quantized && bool(zeros) == (format == Format::q4) && (quantized || !balance),
+  require(bool(scales) == is_quantized(format) && bool(zeros) == (format == Format::q4) &&
+              (!balance || (is_quantized(format) && !is_blocks(format))) && (!steps || is_blocks(format)) &&
+              (!offsets || may_have_offsets(format)) && bool(offset_steps) == (steps && offsets),
           "a matrix's arrays do not fit its format");
   require(group >= kRun && kMaxGroup % group == 0, "a group is not 32, 64, 128 or 256 inputs");
 
@@ -97,8 +99,8 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
 
   const size_t padded_inputs = round_up(inputs, kRun);
   const size_t groups = divide_up(inputs, group);
-  size_t row_bytes = size_t(inputs) * (format == Format::f32 ? 4 : 2);
-  if (quantized) row_bytes = format == Format::q8 ? padded_inputs : padded_inputs / 2;
+  const size_t step_count = padded_inputs / kRun * steps_per_run(format);
+  const size_t row_bytes = row_bytes_of(format, inputs);
   const Matrix matrix{format,
                       outputs,
                       inputs,
@@ -108,12 +110,16 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
                       group,
                       (const uint16_t*)plane(scales, 2 * groups),
                       plane(zeros, groups),
-                      floats(balance, padded_inputs)};
+                      floats(balance, padded_inputs),
+                      (const int8_t*)plane(steps, step_count),
+                      (const uint16_t*)plane(offsets, 2 * groups),
+                      (const int8_t*)plane(offset_steps, step_count)};
   new (self) Holding<Matrix>{matrix, arrays};
 }
 
 void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim) {
   require(layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
+  require(!is_blocks(format), "a cache cannot hold blocks");
   require(format != Format::q4 || head_dim <= kMaxQ4HeadDim, "the heads are too wide for a q4 cache");
   const size_t head_bytes = tile_bytes(format, padded_head_dim(format, head_dim));
   require(tiles.shape(1) >= head_bytes * layers * heads, "a cache's memory does not fit its shape");
@@ -177,14 +183,18 @@ NB_MODULE(_core, m) {
 
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32).value("f16", Format::f16).value("bf16", Format::bf16)
-      .value("q8", Format::q8).value("q4", Format::q4);
+      .value("q8", Format::q8).value("q4", Format::q4)
+      .value("linear4", Format::linear4).value("linear5", Format::linear5).value("linear6", Format::linear6)
+      .value("linear8", Format::linear8).value("table4", Format::table4);
+  nb::enum_<Gate>(m, "Gate").value("none", Gate::none).value("silu", Gate::silu).value("gelu", Gate::gelu);
   m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
-      .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "data"_a, "bias"_a = nb::none(),
-           "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none());
+      .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "codes"_a, "bias"_a = nb::none(),
+           "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none(),
+           "steps"_a = nb::none(), "offsets"_a = nb::none(), "offset_steps"_a = nb::none());
   nb::class_<Holding<Cache>>(m, "Cache")
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
   nb::class_<Pass>(m, "Pass")
@@ -201,16 +211,21 @@ NB_MODULE(_core, m) {
       .def("embed", [](Program& p, HeldMatrix table) { return p.embed(table); }, nb::keep_alive<1, 2>())
       .def("angles", [](Program& p, HeldVector frequencies, float scale) { return p.angles(frequencies, scale); },
            nb::keep_alive<1, 2>())
-      .def("norm", [](Program& p, X x, HeldVector weight, float eps) { return p.norm(x, weight, eps); },
-           nb::keep_alive<1, 3>())
+      .def("norm",
+           [](Program& p, X x, HeldVector weight, float eps, const Activation* residual) {
+             return p.norm(x, weight, eps, residual);
+           },
+           "x"_a, "weight"_a, "eps"_a, "residual"_a.none() = nb::none(), nb::keep_alive<1, 3>())
+      .def("scale", &Program::scale)
+      .def("cap", &Program::cap)
       .def("linear",
            // The parts are a tuple, so that the program keeps them alive.
-           [](Program& p, X x, nb::tuple parts, const Activation* residual, bool gated) {
+           [](Program& p, X x, nb::tuple parts, const Activation* residual, Gate gate) {
              std::vector<Matrix> matrices;
              for (nb::handle part : parts) matrices.push_back(nb::cast<HeldMatrix>(part));
-             return p.linear(x, matrices, residual, gated);
+             return p.linear(x, matrices, residual, gate);
            },
-           "x"_a, "parts"_a, "residual"_a.none(), "gated"_a, nb::keep_alive<1, 3>())
+           "x"_a, "parts"_a, "residual"_a.none(), "gate"_a, nb::keep_alive<1, 3>())
       .def("rotate_and_store",
            [](Program& p, X qkv, const Activation* angles, HeldCache cache, int layer, const Holding<Vector>* q_norm,
               const Holding<Vector>* k_norm, float eps) {

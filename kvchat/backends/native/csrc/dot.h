@@ -22,6 +22,22 @@ INLINE IntVec broadcast_word(const void* from) {
 #endif
 }
 
+// Each byte, which is below 16, becomes that entry of the table.
+INLINE IntVec look_up(const uint8_t (&table)[16], IntVec bytes) {
+#if defined(KVCHAT_AVX512)
+  return (IntVec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)bytes);
+#elif defined(KVCHAT_X86)
+  return (IntVec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)bytes);
+#elif defined(KVCHAT_VARIANT_neon)
+  return (IntVec)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)bytes);
+#else
+  uint8_t found[sizeof bytes];
+  memcpy(found, &bytes, sizeof bytes);
+  NO_UNROLL for (uint8_t& each : found) each = table[each];
+  return read<IntVec>(found);
+#endif
+}
+
 #if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx512)
 
 // Both multiply neighbouring elements and add the two products, in an element twice as wide.
@@ -38,10 +54,11 @@ INLINE IntVec pair_shorts(Shorts a, Shorts b) { return (IntVec)_mm256_madd_epi16
 // keep their true values over one run within 16 bits.
 struct Dot {
   static constexpr bool kWidensEachRun = true;
+  static constexpr int kByteOffset = kQ8Offset;  // what q8_weights() leaves in a weight
 
-  // What the sums of a q8 product start from, given the totals of the codes that each will meet.
-  static INLINE int32_t start(int first_total, int second_total) {
-    return uint16_t(-kQ8Offset * first_total) | uint32_t(-kQ8Offset * second_total) << 16;
+  // What the sums start from to cancel an offset in the weights, given the totals of the codes that each will meet.
+  static INLINE int32_t start(int offset, int first_total, int second_total) {
+    return uint16_t(-offset * first_total) | uint32_t(-offset * second_total) << 16;
   }
   static INLINE IntVec q8_weights(IntVec stored) { return stored; }
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
@@ -55,8 +72,9 @@ struct Dot {
 // VNNI: one instruction, and 32-bit sums.
 struct Dot {
   static constexpr bool kWidensEachRun = false;
+  static constexpr int kByteOffset = kQ8Offset;
 
-  static INLINE int32_t start(int first_total, int second_total) { return -kQ8Offset * (first_total + second_total); }
+  static INLINE int32_t start(int offset, int first, int second) { return -offset * (first + second); }
   static INLINE IntVec q8_weights(IntVec stored) { return stored; }
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
 #if defined(KVCHAT_AVX512)
@@ -70,11 +88,12 @@ struct Dot {
 
 #else
 
-// These multiply signed by signed, so they take the offset off the weights. 4-bit codes are both.
+// These multiply signed by signed, so they take the offset off the weights. Shorter codes are both.
 struct Dot {
   static constexpr bool kWidensEachRun = false;
+  static constexpr int kByteOffset = 0;
 
-  static INLINE int32_t start(int, int) { return 0; }
+  static INLINE int32_t start(int offset, int first, int second) { return -offset * (first + second); }
   static INLINE IntVec q8_weights(IntVec stored) { return (IntVec)((BitsVec)stored ^ 0x80808080); }
   static INLINE IntVec add(IntVec sums, IntVec weights, IntVec x) {
 #if defined(KVCHAT_VARIANT_neon)

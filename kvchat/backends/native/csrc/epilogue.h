@@ -17,7 +17,9 @@ INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int
 // For the tile that has `height` of a panel's `rows`, from `row`.
 INLINE Prefetch plan_prefetch(const Matrix& weights, int row, int height, int rows, int width) {
   // A lone tile of several streams stays close: a long lead only hinders the processor's own prefetcher.
-  if (height == rows) return {width > 1 ? 256 : 2048};
+  // Blocks ask for a whole run at once, so they need more.
+  const int close = is_blocks(weights.format) ? 1024 : 256;
+  if (height == rows) return {width > 1 ? close : 2048};
   // Several tiles each fetch their share of the next panel, so that memory is read evenly.
   const float per_row = 1.f / rows;
   return {ptrdiff_t(weights.panel_bytes * (1 + row * per_row)), ptrdiff_t(64 * height * per_row + 0.99f)};
@@ -48,6 +50,7 @@ INLINE void apply_epilogue(Epilogue epilogue, int height, Rows sums, Rows operan
   switch (epilogue) {
     case Epilogue::store: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return y; });
     case Epilogue::silu: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return silu(y); });
+    case Epilogue::gelu: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return gelu(y); });
     case Epilogue::add: return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return y + x; });
     case Epilogue::multiply: return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return y * x; });
   }

@@ -14,14 +14,33 @@ constexpr int kPanel = 16;
 constexpr int kRun = 32;
 constexpr int kMaxGroup = 256;
 
-enum class Format { f32, f16, bf16, q8, q4 };
+// Those from linear4 on hold GGUF's blocks, and are for weights only.
+enum class Format { f32, f16, bf16, q8, q4, linear4, linear5, linear6, linear8, table4 };
+
+constexpr bool is_quantized(Format format) { return format >= Format::q8; }
+constexpr bool is_blocks(Format format) { return format >= Format::linear4; }
+constexpr bool fills_bytes(Format format) { return format == Format::linear8 || format == Format::table4; }
+constexpr bool may_have_offsets(Format format) { return format == Format::linear4 || format == Format::linear5; }
+constexpr int steps_per_run(Format format) { return format == Format::linear6 ? 2 : 1; }
+
+constexpr int code_bits(Format format) {
+  if (format == Format::linear5) return 5;
+  if (format == Format::linear6) return 6;
+  return format == Format::q8 || format == Format::linear8 ? 8 : 4;
+}
+
+// Of one output's weights.
+constexpr size_t row_bytes_of(Format format, size_t inputs) {
+  if (is_quantized(format)) return (inputs + kRun - 1) / kRun * kRun * code_bits(format) / 8;
+  return inputs * (format == Format::f32 ? 4 : 2);
+}
 
 struct Rows {
   float* data;
   size_t stride;
 };
 
-// [outputs / kPanel][inputs][kPanel], padded with zeros. With q8 and q4 (formats.py), an element is
+// [outputs / kPanel][inputs][kPanel], padded with zeros. If it is quantised (formats.py), an element is
 // a word of four bytes of codes.
 struct Matrix {
   Format format;
@@ -31,19 +50,28 @@ struct Matrix {
   size_t panel_bytes;
   const float* bias;  // padded like the outputs, or null
 
-  // Only with q8 and q4.
+  // Only if it is quantised.
   int group;               // inputs that share a scale
   const uint16_t* scales;  // float16 [outputs / kPanel][groups][kPanel]
   const uint8_t* zeros;    // q4: likewise
   const float* balance;    // padded to whole runs; null if the matrix is neither balanced nor rotated
+
+  // Only with blocks, and each may be null. They are laid out as the scales are.
+  const int8_t* steps = nullptr;
+  const uint16_t* offsets = nullptr;
+  const int8_t* offset_steps = nullptr;
 };
 
 // One run of activations, rounded for one matrix's format.
 struct Run {
   int8_t codes[kRun];
   float scale;
-  int32_t start;      // q8: what the sums start from, to cancel the 128 that is added to each weight
-  float zero_weight;  // q4: what one unit of a zero adds to the dot product, -sum(codes) / 16
+  int32_t start;  // q8 and blocks: what the sums start from, to cancel what makes each weight unsigned
+  union {
+    float zero_weight;     // q4: what one unit of a zero adds to the dot product, -sum(codes) / 16
+    int32_t second_start;  // linear6: each half of the run has its own
+    float total;           // other blocks: the sum of the rounded activations
+  };
 };
 
 // What becomes of y = x * weights + bias.
@@ -52,12 +80,13 @@ enum class Epilogue {
   add,       // out = y + operand
   silu,      // out = silu(y)
   multiply,  // out = y * operand
+  gelu,      // out = gelu(y), in its tanh form
 };
 
 struct Product {
   Matrix weights;
   Rows x;
-  const Run* rounded;  // for q8 and q4: x as [row][run]
+  const Run* rounded;  // for quantised weights: x as [row][run]
   Epilogue epilogue;
   Rows operand;
   Rows out;

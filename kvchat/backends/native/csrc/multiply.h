@@ -1,7 +1,7 @@
 // Matrix products. One row makes a matrix-vector kernel of it, many a matrix-matrix kernel.
 #pragma once
 
-#include "quantized.h"
+#include "blocks.h"
 
 namespace kvchat {
 namespace {
@@ -30,19 +30,23 @@ void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
 
 int strip_width(Format format, int rows) {
   const int width = tile_width(rows);
-  // A q4 tile has float sums beside its integer ones. A tall tile must keep both in registers.
-  const bool is_crowded = format == Format::q4 && rows > kTileRows / 2;
+  // These tiles have float sums beside their integer ones. A tall tile must keep both in registers.
+  const bool is_crowded = (format == Format::q4 || is_blocks(format)) && rows > kTileRows / 2;
   return is_crowded && width > 1 ? width / 2 : width;
 }
 
 void multiply(const Product& p, int first_row, int rows, Strip strip) {
   if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, strip);
   if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, strip);
+  with_block_format(p.weights.format, [&](auto kind) {
+    multiply_blocks<Format(kind.value)>(p, first_row, rows, strip);
+  });
   with_element(p.weights.format, [&](auto* type) { multiply_as(type, p, first_row, rows, strip); });
 }
 
 void unpack_row(const Matrix& matrix, int row, float* out) {
-  if (matrix.scales) return unpack_quantized_row(matrix, row, out);
+  with_block_format(matrix.format, [&](auto kind) { unpack_block_row<Format(kind.value)>(matrix, row, out); });
+  if (matrix.format == Format::q8 || matrix.format == Format::q4) unpack_quantized_row(matrix, row, out);
   const uint8_t* panel = matrix.data + row / kPanel * matrix.panel_bytes;
   const int column = row % kPanel;
   with_element(matrix.format, [&](auto* type) {

@@ -68,7 +68,7 @@ Activation Program::angles(Vector frequencies, float scale) {
     for_each_row(out.count(pass), [&](int row) {
       for (int i = 0; i < frequencies.size; i++) {
         const float angle = float(pass.positions[row]) * frequencies.data[i];
-        out.row(row)[i] = std::cos(angle) * scale;
+        out.row(row)[i] = frequencies.data[i] == 0 ? 1 : std::cos(angle) * scale;
         out.row(row)[frequencies.size + i] = std::sin(angle) * scale;
       }
     });
@@ -76,22 +76,51 @@ Activation Program::angles(Vector frequencies, float scale) {
   return result;
 }
 
-Activation Program::norm(const Activation& x, Vector weight, float eps) {
+Activation Program::norm(const Activation& x, Vector weight, float eps, const Activation* residual) {
   require(weight.size == x.width, "a norm's weight does not fit its input");
+  require(!residual || (residual->width == x.width && residual->outputs_only == x.outputs_only),
+          "a residual does not fit the norm");
   const Activation result = allocate(x.width, x.outputs_only);
-  steps_.push_back([this, weight, eps, in = own(x), out = Value(result)](const Pass& pass) {
+  const auto added = residual ? std::optional(own(*residual)) : std::nullopt;
+  steps_.push_back([this, weight, eps, added, in = own(x), out = Value(result)](const Pass& pass) {
     for_each_row(in.count(pass), [&](int row) {
-      kernels_.norm(in.row(row), weight.data, eps, in.width, out.row(row));
+      float* to = out.row(row);
+      kernels_.norm(in.row(row), weight.data, eps, in.width, to);
+      if (added) std::transform(to, to + in.width, added->row(row), to, std::plus());
+    });
+  });
+  return result;
+}
+
+Activation Program::scale(const Activation& x, float factor, float growth, int period) {
+  require(!x.outputs_only && period > 0, "a gain needs each token's position, and a period");
+  const Activation result = allocate(x.width, false);
+  steps_.push_back([=, in = own(x), out = Value(result)](const Pass& pass) {
+    for_each_row(in.count(pass), [&](int row) {
+      const float gain = factor * (1 + growth * std::log1p(float(std::max<int64_t>(pass.positions[row], 0) / period)));
+      std::transform(in.row(row), in.row(row) + in.width, out.row(row), [=](float each) { return each * gain; });
+    });
+  });
+  return result;
+}
+
+Activation Program::cap(const Activation& x, float limit) {
+  const Activation result = allocate(x.width, x.outputs_only);
+  steps_.push_back([this, limit, in = own(x), out = Value(result)](const Pass& pass) {
+    const auto capped = [=](float each) { return limit * std::tanh(each / limit); };
+    for_each_row(in.count(pass), [&](int row) {
+      std::transform(in.row(row), in.row(row) + in.width, out.row(row), capped);
     });
   });
   return result;
 }
 
 Activation Program::linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual,
-                           bool gated) {
-  const Linear linear(matrices, gated, pool_.threads());
+                           Gate gate) {
+  const Linear linear(matrices, gate, pool_.threads());
   require(linear.inputs == x.width, "a matrix does not fit its input");
-  require(!residual || (!gated && residual->width == linear.outputs && residual->outputs_only == x.outputs_only),
+  require(!residual ||
+              (!linear.gated && residual->width == linear.outputs && residual->outputs_only == x.outputs_only),
           "a residual does not fit the product");
   const Activation result = allocate(linear.outputs, x.outputs_only);
   const auto added = residual ? std::optional(own(*residual)) : std::nullopt;

@@ -66,8 +66,10 @@ struct Activation : Value {
   std::shared_ptr<Buffer> lease;
 };
 
+enum class Gate { none, silu, gelu };
+
 // Matrices that read the same input, each in its own format. Their outputs lie side by side.
-// If gated, they are the gate and the up projection, and the result is silu(gate) * up.
+// With a gate, they are the gate and the up projection, and the result is its function of the first times the second.
 struct Linear {
   struct Part {
     Matrix matrix;
@@ -79,9 +81,10 @@ struct Linear {
     Strip strip;
   };
 
-  Linear(const std::vector<Matrix>& matrices, bool gated, int threads);
+  Linear(const std::vector<Matrix>& matrices, Gate gate, int threads);
   int find_rounding(const Matrix& matrix);
 
+  Gate gate;
   bool gated;
   int inputs = 0;
   int outputs = 0;
@@ -96,8 +99,10 @@ class Program {
 
   Activation embed(const Matrix& table);
   Activation angles(Vector frequencies, float scale);
-  Activation norm(const Activation& x, Vector weight, float eps);
-  Activation linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual, bool gated);
+  Activation norm(const Activation& x, Vector weight, float eps, const Activation* residual);
+  Activation scale(const Activation& x, float factor, float growth, int period);  // see Gain in config.py
+  Activation cap(const Activation& x, float limit);
+  Activation linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual, Gate gate);
   Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
                               std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
   // `partly`: each head's result is followed by the log-sum-exp of its scores.

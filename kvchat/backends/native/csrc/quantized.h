@@ -23,6 +23,20 @@ struct Cursor {
   ptrdiff_t pace;
 };
 
+INLINE Cursor start_of_tile(const Product& p, size_t first_row, int panel, int step, Prefetch prefetch) {
+  const size_t runs = runs_in(p.weights.inputs);
+  const uint8_t* codes = p.weights.data + panel * p.weights.panel_bytes;
+  const Run* x = p.rounded + first_row * runs;
+  return {x, runs, codes, step * p.weights.panel_bytes, codes + prefetch.lead, prefetch.pace};
+}
+
+// Is called once for each word of codes that a tile reads.
+template <int Height, int Panels>
+INLINE void prefetch_word(Cursor& at) {
+  UNROLL for (int panel = 0; panel < Panels; panel++) __builtin_prefetch(at.prefetched + panel * at.codes_stride);
+  at.prefetched += Height <= kTileRows / 2 ? kWordBytes : at.pace;  // a short tile is always alone
+}
+
 // One group's scales and zeros, for each of a tile's panels.
 struct GroupScales {
   const uint16_t* scales;
@@ -53,14 +67,24 @@ INLINE void for_each_sum(Body body) {
     UNROLL for (int v = 0; v < Vecs; v++) body(row, v);
 }
 
+// Multiplies a word of weights by each row's four codes from `input` on.
+template <int Height, int Vecs>
+INLINE void add_word(IntVec (&sums)[Height][Vecs], const IntVec (&weights)[Vecs], const Cursor& at, int input) {
+  UNROLL for (int row = 0; row < Height; row++) {
+    const IntVec four = broadcast_word(at.x[row * at.x_stride].codes + input);
+    UNROLL for (int v = 0; v < Vecs; v++) {
+      sums[row][v] = Dot::add(sums[row][v], weights[v], four);
+      KEEP_IN_REGISTER(sums[row][v]);
+    }
+  }
+}
+
 // The inner loop. Adds one run's products to the sums, and moves past the run.
 template <Format Kind, int Height, int Vecs>
 INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
   constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
   UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
-    UNROLL for (int panel = 0; panel < Vecs / kVecsPerPanel; panel++)
-      __builtin_prefetch(at.prefetched + panel * at.codes_stride);
-    at.prefetched += Height <= kTileRows / 2 ? kWordBytes : at.pace;  // a short tile is always alone
+    prefetch_word<Height, Vecs / kVecsPerPanel>(at);
     UNROLL for (int half = 0; half < kCodesPerByte; half++) {
       KEEP_LOADS_HERE();
       IntVec weights[Vecs];
@@ -69,13 +93,7 @@ INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
         const IntVec stored = read<IntVec>(panel + v % kVecsPerPanel * sizeof(IntVec));
         weights[v] = Kind == Format::q8 ? Dot::q8_weights(stored) : (stored >> 4 * half) & 0x0f0f0f0f;
       }
-      UNROLL for (int row = 0; row < Height; row++) {
-        const IntVec four = broadcast_word(at.x[row * at.x_stride].codes + 16 * half + 4 * word);
-        UNROLL for (int v = 0; v < Vecs; v++) {
-          sums[row][v] = Dot::add(sums[row][v], weights[v], four);
-          KEEP_IN_REGISTER(sums[row][v]);
-        }
-      }
+      add_word(sums, weights, at, 16 * half + 4 * word);
     }
   }
   at.x++;
@@ -131,9 +149,7 @@ NO_INLINE void quantized_tile(const Product& p, size_t first_row, int panel, int
   const int runs = runs_in(matrix.inputs);
   const int runs_per_scale = activation_group(matrix) / kRun;
   const int runs_per_group = matrix.group / kRun;
-  const uint8_t* codes = matrix.data + panel * matrix.panel_bytes;
-  const Run* first_run = p.rounded + first_row * runs;
-  Cursor at{first_run, size_t(runs), codes, step * matrix.panel_bytes, codes + prefetch.lead, prefetch.pace};
+  Cursor at = start_of_tile(p, first_row, panel, step, prefetch);
   const size_t scales_per_panel = groups_in(matrix) * kPanel;
   const uint8_t* zeros = Kind == Format::q4 ? matrix.zeros + panel * scales_per_panel : nullptr;
   GroupScales group{matrix.scales + panel * scales_per_panel, zeros, step * scales_per_panel};

@@ -15,6 +15,7 @@ INLINE int runs_in(int inputs) { return (inputs + kRun - 1) / kRun; }
 
 // How many activations share a scale. Balanced and rotated, they are even enough for more than q4's weights.
 INLINE int activation_group(const Matrix& matrix) {
+  if (is_blocks(matrix.format)) return kRun;
   return matrix.format == Format::q4 && matrix.balance ? kMaxGroup : matrix.group;
 }
 
@@ -111,11 +112,26 @@ INLINE Group transform_group(const Matrix& matrix, const float* x, int first, in
   return {values, runs, top, 0, kMaxCode};
 }
 
-INLINE void write_group(const Group& group, Run* out) {
+// What blocks.h needs to know of a run besides its codes.
+INLINE void add_block_sums(Format format, Vec totals, Run& run) {
+  const int byte_offset = Dot::kWidensEachRun ? kQ8Offset / 16 : Dot::kByteOffset;  // there, of the high half
+  const int offset = fills_bytes(format) ? byte_offset : 1 << (code_bits(format) - 1);
+  int second_half[2] = {};
+  if (steps_per_run(format) == 2) {
+    UNROLL for (int i = kRun / 2; i < kRun; i++) second_half[i % 4 / 2] += run.codes[i];
+    run.second_start = Dot::start(offset, second_half[0], second_half[1]);
+  } else {
+    run.total = run.scale * (totals[0] + totals[2]);
+  }
+  run.start = Dot::start(offset, int(totals[0]) - second_half[0], int(totals[2]) - second_half[1]);
+}
+
+INLINE void write_group(Format format, const Group& group, Run* out) {
   for (int run = 0; run < group.runs; run++) {
     const Vec totals = write_codes(group.values + run * kVecsPerRun, group.inverse_top, group.top_code, out[run].codes);
     out[run].scale = group.top / group.top_code;
-    out[run].start = Dot::start(int(totals[0]), int(totals[2]));
+    if (is_blocks(format)) return add_block_sums(format, totals, out[run]);  // their group is one run
+    out[run].start = Dot::start(Dot::kByteOffset, int(totals[0]), int(totals[2]));
     out[run].zero_weight = (totals[0] + totals[2]) / -16;
     if (!Dot::kWidensEachRun && run > 0) out[0].start += out[run].start;  // the whole group is one sum
   }
@@ -136,7 +152,7 @@ void round_row(const Matrix& matrix, const float* x, Run* out) {
     if (matrix.format == Format::q8)
       for (int i = 0; i < count; i++)
         groups[i].top_code = largest_safe_code(groups[i].values, groups[i].runs, groups[i].inverse_top);
-    for (int i = 0; i < count; i++) write_group(groups[i], out + (start + i * width) / kRun);
+    for (int i = 0; i < count; i++) write_group(matrix.format, groups[i], out + (start + i * width) / kRun);
   }
 }
 

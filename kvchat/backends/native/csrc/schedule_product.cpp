@@ -12,7 +12,9 @@ constexpr int kBandMultiple = 6;                    // whole tiles of any height
 
 // Whether two quantised matrices can share their rounded activations.
 bool round_alike(const Matrix& a, const Matrix& b) {
-  if (a.format != b.format || a.group != b.group) return false;
+  if (a.format != b.format) return false;
+  if (is_blocks(a.format)) return true;
+  if (a.group != b.group) return false;
   if (!a.balance || !b.balance) return a.balance == b.balance;
   return memcmp(a.balance, b.balance, a.inputs * sizeof(float)) == 0;
 }
@@ -28,7 +30,7 @@ std::vector<Strip> cut_into_strips(int first_panel, int end_panel, int width) {
 
 }  // namespace
 
-Linear::Linear(const std::vector<Matrix>& matrices, bool gated, int threads) : gated(gated) {
+Linear::Linear(const std::vector<Matrix>& matrices, Gate gate, int threads) : gate(gate), gated(gate != Gate::none) {
   require(!matrices.empty(), "a product needs a matrix");
   require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs),
           "a gated product has two equal parts");
@@ -78,7 +80,7 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
     products.push_back(product);
   }
   if (linear.gated) {
-    products[0].epilogue = Epilogue::silu;
+    products[0].epilogue = linear.gate == Gate::gelu ? Epilogue::gelu : Epilogue::silu;
     products[1].epilogue = Epilogue::multiply;
     products[1].operand = out;
   }

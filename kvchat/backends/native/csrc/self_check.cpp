@@ -32,7 +32,7 @@ struct Noise {
 };
 
 Bytes weight_bytes(Noise& noise, Format format, size_t count) {
-  if (format == Format::q4) return noise.bytes(count, 0, 255);
+  if (format == Format::q4 || is_blocks(format)) return noise.bytes(count, 0, 255);
   if (format == Format::q8) return noise.bytes(count, 128 - 45, 128 + 45);  // so no norm exceeds q8's limit
   return noise.bytes(count, 0x3c, 0x3e);  // whatever the type, these bytes make a number near 1
 }
@@ -42,8 +42,8 @@ Floats products(const Kernels& kernels, Format format, int group) {
   constexpr int kOutputs = kPanels * kPanel - 3;
   constexpr int kRuns = 11;  // more than the widest group
   constexpr int kInputs = kRuns * kRun - 5;
-  const bool quantized = format == Format::q8 || format == Format::q4;
-  const size_t row_bytes = format == Format::q4 ? kRuns * kRun / 2 : format == Format::q8 ? kRuns * kRun : kInputs * 4;
+  const bool quantized = is_quantized(format);
+  const size_t row_bytes = row_bytes_of(format, kInputs);
 
   Noise noise;
   const Bytes weights = weight_bytes(noise, format, kPanels * kPanel * row_bytes);
@@ -53,8 +53,17 @@ Floats products(const Kernels& kernels, Format format, int group) {
   const Floats balance = noise.floats(kRuns * kRun);
   Floats x = noise.floats(kMaxRows * kInputs);
   Floats operand = noise.floats(kMaxRows * kOutputs);
-  const Matrix matrix{format, kOutputs, kInputs, weights.data(), kPanel * row_bytes, bias.data(),
-                      group, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
+  const Bytes steps = noise.bytes(is_blocks(format) ? kPanels * kPanel * kRuns * 2 : 0, 0, 255);
+  Matrix matrix{format, kOutputs, kInputs, weights.data(), kPanel * row_bytes, bias.data(),
+                group, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
+  if (is_blocks(format)) {
+    matrix.balance = nullptr;
+    if (group > kRun) matrix.steps = (const int8_t*)steps.data();
+    if (group > kRun && may_have_offsets(format)) {
+      matrix.offsets = matrix.scales;
+      matrix.offset_steps = matrix.steps + kPanel;
+    }
+  }
 
   std::vector<Run> rounded(kMaxRows * kRuns);
   for (int row = 0; quantized && row < kMaxRows; row++)
@@ -63,7 +72,7 @@ Floats products(const Kernels& kernels, Format format, int group) {
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats out(rows * kOutputs);
-    const Epilogue epilogue = Epilogue(rows % 4);
+    const Epilogue epilogue = Epilogue(rows % 5);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
                           {operand.data(), kOutputs}, {out.data(), kOutputs}};
     kernels.multiply(product, 0, rows, {0, kMaxStrip, 2});
@@ -139,12 +148,16 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
 
   for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) {
     const std::string& name = format_names[int(format)];
-    const bool quantized = format == Format::q8 || format == Format::q4;
+    const bool quantized = is_quantized(format);
     for (int group : quantized ? std::vector<int>{32, 64, 256} : std::vector<int>{kRun}) {
       const Floats actual = products(tested, format, group);
       if (!agree(actual, products(trusted, format, group), quantized ? kRounded : kExact)) return name + " products";
     }
     if (!agree(attention(tested, format), attention(trusted, format), kExact)) return name + " attention";
+  }
+  for (Format format : {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4}) {
+    const int group = format == Format::linear5 || format == Format::linear8 ? kRun : kMaxGroup;
+    if (!agree(products(tested, format, group), products(trusted, format, group), kRounded)) return "GGUF products";
   }
   if (!agree(norm_and_rotation(tested), norm_and_rotation(trusted), kExact)) return "norms and rotations";
   if (!agree(sampling(tested), sampling(trusted), kExact)) return "sampling weights";

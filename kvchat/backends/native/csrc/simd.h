@@ -87,11 +87,16 @@ INLINE Vec exp_negative(Vec x) {
   return select(x < -64.f, Vec{}, series * (Vec)(((BitsVec)shifted + 127) << 23));
 }
 
-INLINE Vec silu(Vec x) {
-  const IntVec negative = x < 0.f;
-  const Vec e = exp_negative(select(negative, x, -x));
+INLINE Vec times_sigmoid(Vec x, Vec u) {
+  const IntVec negative = u < 0.f;
+  const Vec e = exp_negative(select(negative, u, -u));
   return select(negative, x * e, x) / (1.f + e);
 }
+
+INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
+
+// (1 + tanh(u)) / 2 = sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
+INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * x * fma(x * x, splat(0.044715f), splat(1))); }
 
 // Calls body with a null pointer to the format's element type, if it is a float.
 template <class Body>

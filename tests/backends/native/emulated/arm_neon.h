@@ -8,3 +8,4 @@
 #include <simde/arm/neon/dup_n.h>
 #include <simde/arm/neon/fma.h>
 #include <simde/arm/neon/maxnm.h>
+#include <simde/arm/neon/qtbl.h>

@@ -1,0 +1,152 @@
+"""The families that kvchat runs, and how each one's config and tensors differ from Llama's."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .files import CheckpointError
+from .spelling import Spelling
+
+
+@dataclass(frozen=True)
+class Family:
+    # What transformers assumes where config.json is silent. A key in FEATURES counts only in a family that lists it.
+    defaults: dict[str, Any]
+    spelling: Spelling = field(default_factory=Spelling)
+
+
+_BIASES = {"attention_bias": False, "mlp_bias": False}
+_MULTIPLIERS = {"embedding_multiplier": 1, "residual_multiplier": 1, "attention_multiplier": 1, "logits_scaling": 1}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096}
+_SMOLLM3 = {"num_key_value_heads": 4, "tie_word_embeddings": True, "rope_theta": 2e6, "sliding_window": None}
+_GRANITE = {"max_position_embeddings": 2048} | _MULTIPLIERS
+_PHI3 = {
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+}
+_GEMMA3 = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "final_logit_softcapping": None,
+}
+_MINISTRAL3 = {
+    "max_position_embeddings": 262144,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+FEATURES = {
+    *_BIASES,
+    *_MULTIPLIERS,
+    "sliding_window",
+    "shared_intermediate_size",
+    "hidden_activation",
+    "query_pre_attn_scalar",
+    "rope_local_base_freq",
+    "final_logit_softcapping",
+}
+
+_SHARED_MLP_NAMES = {
+    "mlp.gate_proj": "shared_mlp.input_linear",
+    "mlp.up_proj": "shared_mlp.input_linear",
+    "mlp.down_proj": "shared_mlp.output_linear",
+}
+_PHI3_NAMES = {
+    "self_attn.q_proj": "self_attn.qkv_proj",
+    "self_attn.k_proj": "self_attn.qkv_proj",
+    "self_attn.v_proj": "self_attn.qkv_proj",
+    "mlp.gate_proj": "mlp.gate_up_proj",
+    "mlp.up_proj": "mlp.gate_up_proj",
+}
+_GEMMA3_NAMES = {
+    "attention_out_norm": "post_attention_layernorm",
+    "post_attention_layernorm": "pre_feedforward_layernorm",
+    "mlp_out_norm": "post_feedforward_layernorm",
+}
+
+FAMILIES = {
+    "llama": Family({"max_position_embeddings": 2048} | _BIASES),
+    "mistral": Family(_MISTRAL),
+    "ministral": Family(_MISTRAL),  # how transformers saves a Mistral that has layer_types
+    "ministral3": Family(_MINISTRAL3),
+    "qwen2": Family(_QWEN),
+    "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}),
+    "smollm3": Family(_SMOLLM3 | _BIASES),
+    "granite": Family(_GRANITE | _BIASES),
+    "granitemoehybrid": Family(
+        _GRANITE | {"attention_bias": False, "shared_intermediate_size": 1024}, Spelling(_SHARED_MLP_NAMES)
+    ),
+    "phi3": Family(_PHI3, Spelling(_PHI3_NAMES)),
+    "gemma3_text": Family(_GEMMA3, Spelling(_GEMMA3_NAMES, norms_lack_one=True)),
+}
+_TEXT_HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # of models that also see, unless their config says
+_USE_ANOTHER = "Use a Llama, Mistral, Qwen, SmolLM, Granite, Phi-3 or Gemma 3 checkpoint."
+
+
+def refusal(source: str, what: str, remedy: str = _USE_ANOTHER) -> CheckpointError:
+    return CheckpointError(f"{source} {what}, which kvchat does not run. {remedy}")
+
+
+def text_config(raw: dict[str, Any], source: str) -> dict[str, Any]:
+    """The part of config.json that describes the language model. Refuses one that kvchat does not run."""
+    outer_type = str(raw.get("model_type"))
+    text = raw
+    if outer_type in _TEXT_HALVES:
+        if not isinstance(raw.get("text_config"), dict):
+            raise CheckpointError(f"The config of {source} has no text_config. Use a complete checkpoint.")
+        outer = {"tie_word_embeddings": raw.get("tie_word_embeddings", True)}
+        outer |= {key: raw[key] for key in ("dtype", "torch_dtype") if key in raw}
+        text = {"model_type": _TEXT_HALVES[outer_type]} | raw["text_config"] | outer
+
+    family = str(text.get("model_type"))
+    if any(text.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")):
+        raise refusal(source, "is a mixture of experts", "Use a dense model.")
+    if family not in FAMILIES:
+        raise refusal(source, f"has the architecture {family!r}")
+    if family == "granitemoehybrid" and not _has_only_attention(text.get("layer_types")):
+        raise refusal(source, "has Mamba layers", "Use a Granite without the -h in its name.")
+    if quantization := raw.get("quantization_config"):
+        method = quantization.get("quant_method", "quantised") if isinstance(quantization, dict) else "quantised"
+        remedy = "Use a GGUF file, or the original checkpoint with `quantize='q8'` or `quantize='q4'`."
+        raise refusal(source, f"has {str(method).upper()} weights", remedy)
+    classes = raw.get("architectures")
+    if isinstance(classes, list) and classes and not any(_is_plain_class(name, raw) for name in classes):
+        raise refusal(source, f"has the architecture {classes[0]!r}")
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention"):
+        raise refusal(source, "attends in both directions")
+    return text
+
+
+def _has_only_attention(kinds: object) -> bool:
+    return isinstance(kinds, list) and bool(kinds) and all(kind in ("attention", "full_attention") for kind in kinds)
+
+
+def _is_plain_class(name: object, raw: dict[str, Any]) -> bool:
+    """Trainers put their wrapper's name in front, as in FSDPLlamaForCausalLM. A class with its own code is no such."""
+    family = str(raw["model_type"])
+    plain = family.removesuffix("_text") + ("forconditionalgeneration" if family in _TEXT_HALVES else "forcausallm")
+    if "AutoModelForCausalLM" in str(raw.get("auto_map")):
+        return str(name).lower() == plain
+    return str(name).lower().endswith(plain)

@@ -1,0 +1,1 @@
+"""GGUF files, as a second source of a config, tensors and a tokenizer."""

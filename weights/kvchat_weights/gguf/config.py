@@ -1,0 +1,205 @@
+"""A GGUF file's keys, as the config.json that they came from."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..arrays import convert
+from ..config import Config, parse_config
+from ..families import FAMILIES, refusal
+from ..fields import Fields
+from ..spelling import Spelling
+from .header import READABLE_TYPES, Header
+
+_FAMILIES = {
+    "llama": "llama",
+    "mistral3": "ministral3",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "smollm3": "smollm3",
+    "granite": "granite",
+    "phi3": "phi3",
+    "gemma3": "gemma3_text",
+}
+_PAIR_NEIGHBOURS = ("llama", "ministral3", "smollm3", "granite")
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "attention_out_norm": "post_attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp_out_norm": "post_ffw_norm",
+}
+_FUSED_QKV = {f"self_attn.{name}_proj": "attn_qkv" for name in "qkv"}
+_FUSED_GATE = {"mlp.gate_proj": "ffn_up"}
+# Keys that config.json has under another name. parse_config() checks them.
+_RENAMED = {
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.scale": "attention_multiplier",
+    "attention.causal": "is_causal",
+    "attention.rope_pattern": "no_rope_layers",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "rope_local_base_freq",
+}
+_RENAMED_IN_ROPE = {
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
+_SAMPLING = {
+    "general.sampling.temp": "temperature",
+    "general.sampling.top_k": "top_k",
+    "general.sampling.top_p": "top_p",
+    "general.sampling.min_p": "min_p",
+    "general.sampling.penalty_repeat": "repetition_penalty",
+}
+_GEMMA_27B_LAYERS = 62
+
+
+def is_a_weight(name: str) -> bool:
+    """The others hold RoPE's settings, or are for images."""
+    return not name.startswith(("rope_freqs.", "rope_factors_", "v.", "mm."))
+
+
+def spelling_of(header: Header, config: Config) -> Spelling:
+    names = dict(_NAMES)
+    if "blk.0.attn_qkv.weight" in header.tensors:
+        names |= _FUSED_QKV
+    if config.family == "phi3":
+        names |= _FUSED_GATE
+    return Spelling(names, layer_prefix="blk", pairs_neighbours=config.family in _PAIR_NEIGHBOURS)
+
+
+def generation_of(header: Header) -> dict[str, Any]:
+    given = _renamed(header.keys, _SAMPLING)
+    # They are float32, in which 0.6 is 0.60000002.
+    return {name: round(value, 6) if isinstance(value, float) else value for name, value in given.items()}
+
+
+def config_of(header: Header, source: str) -> Config:
+    architecture = _supported_architecture(header, source)
+    fields = Fields(_own_keys(header, architecture), source)
+    family = _FAMILIES[architecture]
+    config = parse_config(_as_config_json(family, fields, header), source)
+
+    rope = config.rope
+    if "rope_freqs.weight" in header.tensors:
+        rope = replace(rope, divisors=_rope_tensors(header, source).numbers("rope_freqs", config.head_dim // 2))
+    rope = replace(rope, amplitude=rope.amplitude * fields.number("rope.scaling.attn_factor", 1))
+    if family == "granite" and not fields.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE
+        config = replace(config, rotates=(False,) * config.layers)
+    return replace(
+        config,
+        rope=rope,
+        qkv_bias=any(f"blk.0.attn_{name}.bias" in header.tensors for name in ("q", "qkv")),
+        output_bias="blk.0.attn_output.bias" in header.tensors,
+        mlp_bias="blk.0.ffn_down.bias" in header.tensors,
+    )
+
+
+def _supported_architecture(header: Header, source: str) -> str:
+    architecture = str(header.keys.get("general.architecture"))
+    if header.keys.get("general.type") == "adapter":
+        raise refusal(source, "is a LoRA adapter", "Merge it into its base model first.")
+    if header.keys.get(f"{architecture}.expert_count") and architecture != "granitehybrid":
+        raise refusal(source, "is a mixture of experts", "Use a dense model.")
+    if architecture not in _FAMILIES:
+        raise refusal(source, f"has the architecture {architecture!r:.60}")
+    kinds = {tensor.dtype for name, tensor in header.tensors.items() if not name.startswith(("v.", "mm."))}
+    if unreadable := sorted(kinds - set(READABLE_TYPES)):
+        raise refusal(source, f"has {' and '.join(unreadable)} weights", "Use its Q4_K_M file, or a larger one.")
+    return architecture
+
+
+def _own_keys(header: Header, architecture: str) -> dict[str, Any]:
+    """Without their prefix. A count that is listed for each layer, and is the same in all, becomes that count."""
+    prefix = f"{architecture}."
+    keys = {key.removeprefix(prefix): value for key, value in header.keys.items() if key.startswith(prefix)}
+    for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
+        if isinstance(keys.get(key), list) and len(set(keys[key])) == 1:
+            keys[key] = keys[key][0]
+    return keys
+
+
+def _renamed(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {name: keys[key] for key, name in names.items() if key in keys}
+
+
+def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, Any]:
+    hidden = fields.count("embedding_length")
+    heads = fields.count("attention.head_count")
+    head_dim = fields.count("attention.key_length", max(hidden // heads, 1))
+    layers = fields.count("block_count", maximum=4096)
+    context = fields.count("context_length")
+    embedding = header.tensors.get("token_embd.weight")
+    rope = _rope_settings(fields, header, head_dim)
+    raw = {
+        "model_type": family,
+        "vocab_size": embedding.shape[0] if embedding else 1,  # its lack is reported with the other tensors'
+        "hidden_size": hidden,
+        "intermediate_size": fields.count("feed_forward_length"),
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": fields.count("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": context,
+        "original_max_position_embeddings": rope["original_max_position_embeddings"],
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "sliding_window": fields.raw.get("attention.sliding_window") or None,
+        "rope_theta": FAMILIES[family].defaults["rope_theta"] if family == "gemma3_text" else 10000,
+        "rope_scaling": rope,
+        "attention_multiplier": head_dim**-0.5,
+        # No key holds this one.
+        "query_pre_attn_scalar": hidden / heads if layers == _GEMMA_27B_LAYERS else head_dim,
+    }
+    pattern = fields.raw.get("attention.sliding_window_pattern")
+    if isinstance(pattern, list):
+        raw["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    else:
+        raw["sliding_window_pattern"] = pattern
+    return raw | _renamed(fields.raw, _RENAMED)
+
+
+def _rope_settings(fields: Fields, header: Header, head_dim: int) -> dict[str, Any]:
+    factor = fields.raw.get("rope.scaling.factor") or fields.raw.get("rope.scale_linear") or 1
+    kind = fields.raw.get("rope.scaling.type", "linear")
+    trained = fields.count("rope.scaling.original_context_length", fields.count("context_length"))
+    settings = {
+        "rope_type": "default" if kind == "none" or (kind == "linear" and factor == 1) else kind,
+        "factor": factor,
+        "original_max_position_embeddings": trained,
+        "partial_rotary_factor": fields.count("rope.dimension_count", head_dim) / head_dim,
+        "mscale": 1,
+    }
+    if "rope_factors_long.weight" in header.tensors:
+        factors = _rope_tensors(header, fields.source).raw
+        settings["rope_type"] = "longrope"
+        settings["short_factor"] = factors.get("rope_factors_short")
+        settings["long_factor"] = factors["rope_factors_long"]
+        settings["attention_factor"] = 1  # rope.scaling.attn_factor has it
+    return settings | _renamed(fields.raw, _RENAMED_IN_ROPE)
+
+
+def _rope_tensors(header: Header, source: str) -> Fields:
+    own = {name: tensor for name, tensor in header.tensors.items() if name.startswith("rope_")}
+    lists = {name.removesuffix(".weight"): convert(each.map(), np.float32).tolist() for name, each in own.items()}
+    return Fields(lists, source)

@@ -1,0 +1,61 @@
+"""What the names of GGUF files say: which quantisation, and which part of how many."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from ..files import CheckpointError, listed
+
+PREFERRED = ("Q4_K_M", "Q8_0")
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
+_TOO_FEW_BITS = re.compile(r"(?<![a-z0-9])([it]?q[123]_\w+|(mx|nv)fp4)", re.IGNORECASE)
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all parts of its model."""
+    split = _SPLIT.fullmatch(name)
+    if not split or not int(split[2]):
+        return [name]
+    return [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in range(1, int(split[2]) + 1)]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The first part of each model whose parts are all there."""
+    present = {name for name in names if name.lower().endswith(".gguf") and _stays_inside(name)}
+    firsts = [name for name in present if name == parts_of(name)[0] and not _NO_MODEL.search(name)]
+    return sorted(name for name in firsts if present.issuperset(parts_of(name)))
+
+
+def _stays_inside(name: str) -> bool:
+    parsed = PureWindowsPath(name)  # knows both kinds of separator
+    return not parsed.anchor and ".." not in parsed.parts and name.isprintable()
+
+
+def models_under(snapshot: Path) -> list[str]:
+    return models_among(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file())
+
+
+def find(models: list[str], quantization: str) -> str | None:
+    """The first that has it as a whole word. Without a quantisation, the usual one."""
+    if not quantization:
+        choices = [find(models, each) for each in PREFERRED] + sorted(models, key=_has_too_few_bits)
+        return next(filter(None, choices), None)
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(quantization)}(?!\w)", re.IGNORECASE)
+    return next(filter(word.search, models), None)
+
+
+def _has_too_few_bits(name: str) -> bool:
+    return bool(_TOO_FEW_BITS.search(name))
+
+
+def choose(repo: str, models: list[str], quantization: str) -> str:
+    """Spares the download of a file whose name shows that it would be refused."""
+    if not models:
+        raise CheckpointError(f"{repo} has no GGUF files. Drop `:{quantization}`.")
+    name = find(models, quantization)
+    if name is None:
+        raise CheckpointError(f"{repo} has no {quantization} file. Name one of {listed(models, most=30)}.")
+    if found := _TOO_FEW_BITS.search(name):
+        raise CheckpointError(f"kvchat does not run {found[0].upper()} weights. Use {repo}:Q4_K_M, or a larger one.")
+    return name
