@@ -1,6 +1,6 @@
 """Prints the tables of docs/performance.md. Run nothing else meanwhile.
 
-python -m benchmarks [360M|depth|135M|1.7B|transformers|features [NAME ...]]
+python -m benchmarks [360M|depth|135M|1.7B|gguf|transformers|features [NAME ...]]
 """
 
 import sys
@@ -18,6 +18,7 @@ CASES = {
     "depth": [Case("360M", "q8", 4096, ENGINES)],
     "135M": [Case("135M", quantize, 0, ENGINES) for quantize in paired.PEER_FORMATS],
     "1.7B": [Case("1.7B", quantize, 0, ENGINES) for quantize in paired.PEER_FORMATS],
+    "gguf": [Case(size, "none", 0, ENGINES, rounds=5, file_format="Q4_K_M") for size in ("360M", "1.7B")],
     "transformers": [Case("360M", "none", 0, ("transformers",))],
 }
 

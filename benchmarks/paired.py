@@ -20,7 +20,7 @@ from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 
-from .peers import BUILD_FOLDER, DECODE, PREFILL
+from .peers import BUILD_FOLDER, DECODE, PREFILL, gguf_file
 from .running import header, row, smol
 
 PEER_FORMATS = {"none": "f16", "q8": "Q8_0", "q4": "Q4_0"}
@@ -34,6 +34,13 @@ class Case(NamedTuple):
     depth: int
     peers: tuple[str, ...]
     rounds: int = 3
+    file_format: str = ""  # of a GGUF file that all sides read
+
+    @property
+    def model(self) -> str:
+        if self.file_format:
+            return str(gguf_file(smol(self.size), self.file_format, with_tokenizer=True))
+        return smol(self.size)
 
 
 class Round(NamedTuple):
@@ -65,7 +72,7 @@ def weight_bytes(model: str, quantize: str) -> float:
 @contextmanager
 def peer_side(peer: str, case: Case) -> Iterator[Callable[[], Rates]]:
     """The peer runs in a process of its own, which is idle between its turns."""
-    arguments = [peer, smol(case.size), PEER_FORMATS[case.quantize], str(case.depth), str(usable_cores())]
+    arguments = [peer, case.model, PEER_FORMATS[case.quantize], str(case.depth), str(usable_cores())]
     command = [sys.executable, "-m", "benchmarks.peers", *arguments]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
@@ -92,7 +99,7 @@ class OurSide:
     """The timed runs of `kvchat compare`, without its recomputation."""
 
     def __init__(self, case: Case) -> None:
-        engine = kvchat.load(smol(case.size), quantize=case.quantize, max_batch=1)
+        engine = kvchat.load(case.model, quantize=case.quantize, max_batch=1)
         self.contender = Contender(engine.strategy, batch=1)
         self.workload = synthetic(30000, PREFILL, DECODE, case.depth)
         self.contender.run(synthetic(30000, 8, 8, case.depth))  # fills the context, and warms up
@@ -118,12 +125,12 @@ def measure_case(case: Case) -> None:
         peers = [stack.enter_context(peer_side(peer, case)) for peer in case.peers]
         ours = OurSide(case)
         rounds = [Round([peer() for peer in peers], ours.measure(), bandwidth()) for _ in range(case.rounds)]
-    read = weight_bytes(smol(case.size), case.quantize) + ours.contender.strategy.usage().read
+    read = weight_bytes(case.model, case.quantize) + ours.contender.strategy.usage().read
     share = median(read * each.ours["decode_tok_s"] / each.bandwidth for each in rounds)
     of_bandwidth = f"{share:.0%} of {median(each.bandwidth for each in rounds) / 1e9:.0f} GB/s"
     prefill = rate_cells(rounds, "prefill_tok_s")
     decode = rate_cells(rounds, "decode_tok_s")
-    row(case.size, case.quantize, case.depth, *prefill, *decode, of_bandwidth)
+    row(case.size, case.file_format or case.quantize, case.depth, *prefill, *decode, of_bandwidth)
 
 
 def table(cases: list[Case]) -> None:

@@ -26,30 +26,33 @@ IK_LIBRARY_FOLDER = BUILD_FOLDER / "ik_llama.cpp/vendor/ik_llama.cpp/src"  # `ma
 Feed = Callable[[list[int], int], None]  # (tokens, their first position); what was cached from there on is dropped
 
 
-def gguf_file(model: str, format: str) -> Path:
-    """The same weights for llama.cpp. It is fed token ids, so the file needs no tokenizer."""
-    path = GGUF_FOLDER / f"{Path(model).name}-{format}.gguf"
+def gguf_file(model: str, format: str, with_tokenizer: bool = False) -> Path:
+    """The same weights as GGUF. A peer is fed token ids, so only kvchat needs the tokenizer."""
+    path = GGUF_FOLDER / f"{Path(model).name}-{format}{'-whole' if with_tokenizer else ''}.gguf"
     if not path.exists():
         GGUF_FOLDER.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         if format == "f16":
-            write_f16(model, partial)
+            write_f16(model, partial, with_tokenizer)
         else:
             import llama_cpp
 
             settings = llama_cpp.llama_model_quantize_default_params()
             settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
-            if llama_cpp.llama_model_quantize(bytes(gguf_file(model, "f16")), bytes(partial), settings):
+            source = gguf_file(model, "f16", with_tokenizer)
+            if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), settings):
                 sys.exit(f"llama.cpp could not make {path}")
         partial.rename(path)
     return path
 
 
-def write_f16(model: str, path: Path) -> None:
+def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
     import gguf
     import torch
 
+    from kvchat.text.template import template_of
     from kvchat_weights.tensors import HEAD, expected_shapes
+    from tests.gguf_files import byte_level_keys
 
     checkpoint = open_checkpoint(model)
     writer = gguf.GGUFWriter(path, "llama")
@@ -66,7 +69,13 @@ def write_f16(model: str, path: Path) -> None:
         writer.add_uint32(f"llama.{key}", count)
     writer.add_float32("llama.attention.layer_norm_rms_epsilon", config.norm_eps)
     writer.add_float32("llama.rope.freq_base", config.rope.theta)
-    writer.add_tokenizer_model("none")
+    keys = {"tokenizer.ggml.model": "none"}
+    if with_tokenizer:
+        keys = byte_level_keys((checkpoint.folder / "tokenizer.json").read_text(), pre="smollm")
+        keys["tokenizer.chat_template"] = template_of(checkpoint) or ""
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.layers)
     for name in expected_shapes(config):
         tensor = checkpoint.tensors.read(name)
@@ -86,6 +95,8 @@ def write_f16(model: str, path: Path) -> None:
 
 def gguf_files(model: str, format: str) -> list[str]:
     """Where the processor multiplies bfloat16, a peer may be faster with that than with float16."""
+    if model.endswith(".gguf"):
+        return [model]
     has_bf16 = "avx512_bf16" in processor_facts().get("flags", "")
     formats = ["f16", "BF16"] if format == "f16" and has_bf16 else [format]
     return [str(gguf_file(model, each)) for each in formats]
