@@ -8,7 +8,6 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
-import llama_cpp
 import torch
 import transformers
 from torch import Tensor
@@ -35,6 +34,8 @@ def kl(exact: Tensor, logits: Tensor) -> float:
 
 
 def peer_logits(path: Path, ids: list[int], flash_attn: bool) -> Tensor:
+    import llama_cpp
+
     threads = {"n_threads": usable_cores(), "n_threads_batch": usable_cores()}
     peer = llama_cpp.Llama(str(path), n_ctx=TOKENS, logits_all=True, flash_attn=flash_attn, verbose=False, **threads)
     peer.eval(ids)
@@ -43,6 +44,8 @@ def peer_logits(path: Path, ids: list[int], flash_attn: bool) -> Tensor:
 
 def accuracy(text: str) -> None:
     """The peer gets the better of its two kinds of attention."""
+    import llama_cpp
+
     header("Model", "File", "Token ids", "KL", "llama.cpp's", "Ratio", "Weights in memory")
     for size, formats in FILES.items():
         ids = kvchat.load(file_of(size, formats[0])).encode(text[:8192], raw=True)[:TOKENS]

@@ -8,7 +8,7 @@ from kvchat.core.errors import KvchatError, ModelError, UsageError, without_back
 from kvchat.models.panel_store import stored_panels
 from kvchat.models.quantization.store import stored_folders
 from kvchat.system.storage import remove
-from kvchat_weights import CheckpointError, downloads, hub, open_checkpoint
+from kvchat_weights import Checkpoint, CheckpointError, downloads, hub, open_checkpoint
 from kvchat_weights.checkpoint import read_config
 from kvchat_weights.files import listed, read_json, require_files
 from kvchat_weights.gguf.names import models_under
@@ -28,15 +28,21 @@ class Downloaded:
 def describe(model: str) -> Downloaded:
     """With :QUANT after the id, it is that file which is judged."""
     repo = model.partition(":")[0]
-    family, problem = _judge(model, repo)
-    gguf_files = []
+    gguf_files = {}
     with suppress(OSError):
-        if snapshot := hub.main_snapshot(repo):
-            gguf_files = models_under(snapshot)
+        gguf_files = hub.cached_gguf(repo)
+    family = _family(repo)
+    problem = None
+    try:
+        checkpoint = _open_downloaded(model, gguf_files)
+        if checkpoint.file:
+            family = checkpoint.config.family
+    except CheckpointError as error:
+        problem = without_backticks(error).replace(str(hub.main_snapshot(repo)), repo)
+    except OSError as error:
+        problem = f"Cannot read it: {error.strerror}. Check its permissions."
     size = downloads.size_on_disk(repo)
-    return Downloaded(
-        repo, family or _family(repo), size, problem is None, problem, str(hub.folder_of(repo)), gguf_files
-    )
+    return Downloaded(repo, family, size, problem is None, problem, str(hub.folder_of(repo)), list(gguf_files))
 
 
 def describe_all() -> list[Downloaded]:
@@ -51,20 +57,13 @@ def _family(repo: str) -> str | None:
     return None
 
 
-def _judge(model: str, repo: str) -> tuple[str | None, str | None]:
-    """A GGUF file's family, and why the model does not run. Never asks the hub."""
-    try:
-        snapshot = hub.main_snapshot(repo)
-        if snapshot and (path := hub.cached(model)):
-            checkpoint = open_checkpoint(str(path))
-            return checkpoint.config.family if checkpoint.file else None, None
-        if snapshot:
-            _explain_incomplete(snapshot)
-    except CheckpointError as error:
-        return None, without_backticks(error).replace(str(hub.main_snapshot(repo)), repo)
-    except OSError as error:
-        return None, f"Cannot read it: {error.strerror}. Check its permissions."
-    return None, "It is only partly downloaded. --pull fetches the rest."
+def _open_downloaded(model: str, gguf_files: dict[str, Path]) -> Checkpoint:
+    """Never asks the hub."""
+    if snapshot := hub.main_snapshot(model.partition(":")[0]):
+        if path := hub.cached(model) or next(iter(gguf_files.values()), None):
+            return open_checkpoint(str(path))
+        _explain_incomplete(snapshot)
+    raise CheckpointError("It is only partly downloaded. --pull fetches the rest.")
 
 
 def _explain_incomplete(snapshot: Path) -> None:
@@ -91,7 +90,11 @@ def require_downloaded(repo: str) -> None:
     """A part of a name is too little to delete by."""
     if repo in downloads.downloaded():
         return
-    similar = downloads.matching(repo.partition(":")[0])
+    if ":" in repo:
+        raise UsageError(
+            "--delete removes a repository with all its GGUF files, and cannot spare one. Drop the :QUANT."
+        )
+    similar = downloads.matching(repo)
     remedy = f"Give its whole id: {listed(similar)}." if similar else "`kvchat models` lists them."
     raise UsageError(f"No downloaded model has the id {repo!r:.100}. {remedy}")
 

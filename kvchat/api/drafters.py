@@ -32,7 +32,7 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     fit(checkpoint.config, checkpoint.tensors.item_bytes)
     own_backend = copy.copy(backend)  # shares the threads, but checks kernels for its own head shape
     guard(own_backend, checkpoint.config, "auto")
-    return load_llama(checkpoint, own_backend, "none" if checkpoint.tensors.has_blocks else settings.quantize)
+    return load_llama(checkpoint, own_backend, settings.quantize)
 
 
 def _are_alike(first: Tokenizer, second: Tokenizer) -> bool:

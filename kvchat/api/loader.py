@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kvchat.cache.registry import parse_strategy
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from kvchat.backends.base import AnyBackend
     from kvchat.cache.strategy import Strategy
     from kvchat.models.shard import Shard
-    from kvchat_weights import Config
+    from kvchat_weights import Checkpoint, Config
 
     from .engine import Engine
 
@@ -57,7 +56,7 @@ def load_engine(settings: Settings) -> "Engine":
     from kvchat.cache.forgetting import refuse_if_split, slots_per_sequence
     from kvchat.diagnostics.guard import guard
     from kvchat.generation.scheduler import Scheduler
-    from kvchat.models.load_weights import kind_of_weights, load_llama
+    from kvchat.models.load_weights import load_llama
     from kvchat.models.shard import cache_parts
     from kvchat.text.prompts import Prompter
     from kvchat_weights import open_checkpoint
@@ -91,17 +90,10 @@ def load_engine(settings: Settings) -> "Engine":
 
     with _as_model_errors():
         checkpoint = open_checkpoint(os.fspath(settings.model), approve=fit)
-        if checkpoint.file and ":" not in checkpoint.name and not Path(checkpoint.name).expanduser().is_file():
-            log.warning("Using %s.", checkpoint.file.name)
-        kind_of_weights(checkpoint, settings.quantize)
         context = sizing.choose_context(checkpoint.config, settings.context)
         checkpoint = checkpoint.at_context(context)
         config = checkpoint.config
-        if config.rope.is_long:
-            log.warning(
-                "A context beyond %d gives every text this model's long RoPE factors. Shorter texts do better without.",
-                config.rope.trained,
-            )
+        _tell_choices(checkpoint, settings)
         shard = _shard(config, settings)
         prompter = Prompter(
             checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw
@@ -120,6 +112,21 @@ def load_engine(settings: Settings) -> "Engine":
             strategy = chosen.attach(model, context, max_batch, settings.kv_dtype)
     scheduler = Scheduler(strategy, make_drafter(settings, draft_model, strategy))
     return Engine(Frontend(prompter, scheduler, model_name(settings.model), time.perf_counter() - started))
+
+
+def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
+    """What was decided for the user."""
+    if checkpoint.file:
+        is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
+        if not is_named:
+            log.warning("Using %s.", checkpoint.file.name)
+    if checkpoint.tensors.has_blocks and settings.quantize != "none":
+        log.warning("This file is quantised already, so it is not rounded again to %s.", settings.quantize)
+    if checkpoint.config.rope.is_long:
+        log.warning(
+            "A context beyond %d gives every text this model's long RoPE factors. Shorter texts do better without.",
+            checkpoint.config.rope.trained,
+        )
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class Settings:
 
 def model_name(model: str | os.PathLike[str]) -> str:
     """A spelling that means the same from any directory."""
-    from kvchat_weights import CheckpointError, downloads
+    from kvchat_weights import CheckpointError, downloads, hub
 
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
     if os.path.isdir(folder):  # noqa: PTH112 (Path's own raises for a name that is too long)
@@ -73,5 +73,8 @@ def model_name(model: str | os.PathLike[str]) -> str:
     if os.path.isfile(folder):  # noqa: PTH113
         return str(folder.parent.resolve() / folder.name)  # a split model's other parts lie beside a link to it
     with suppress(CheckpointError, OSError):  # loading says what is wrong
-        return downloads.full_id(os.fspath(model))
+        name = downloads.full_id(os.fspath(model))
+        found = hub.cached(name)
+        # Which of a repository's GGUF files is the default depends on what is downloaded.
+        return f"{name}:{found.name}" if found and found.is_file() and ":" not in name else name
     return os.fspath(model)

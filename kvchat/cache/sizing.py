@@ -23,9 +23,10 @@ def choose_context(config: Config, context: int | None) -> int:
 
 def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stored_bytes: float) -> float:
     count = parameter_count(config)
+    has_blocks = stored_bytes < 2
 
     def size(quantization: str) -> float:
-        stored = stored_bytes if quantization == "none" else quantized_bytes(config, quantization) / count
+        stored = stored_bytes if quantization == "none" or has_blocks else quantized_bytes(config, quantization) / count
         return count * backend.bytes_per_weight(stored)
 
     free = backend.free_memory()
@@ -37,7 +38,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         f"The weights need {format_bytes(size(quantize))} and {format_bytes(working)} to work in, "
         f"but {format_bytes(free)} is free on {backend.device}."
     )
-    if stored_bytes < 2:
+    if has_blocks:
         raise ModelError(f"{problem} Use a smaller model or a file with fewer bits, or split it over ranks.")
     for smaller in ("q8", "q4"):
         if size(smaller) + working < free:

@@ -102,7 +102,7 @@ def compare(
     else:
         workloads = workload.workloads(engine, text, max_tokens, room)
     comparison = Comparison(model.model, contenders, repeats or (1 if workload.reads_a_text else 3))
-    if needs_exact_model:
+    if needs_exact_model and engine.strategy.model.quantize != "gguf":
         exact = replace(model, quantize="none", max_batch=1).loader("paged")()
         comparison = replace(comparison, exact_model=exact.strategy.model)
     results = run_with_progress(comparison, workloads)

@@ -65,7 +65,7 @@ class Options:
         try:
             return replace(self, **unset)
         except UsageError as error:
-            problem = f"In generation_config.json, {without_backticks(error)}"
+            problem = f"In generation_config.json or the GGUF file's keys, {without_backticks(error)}"
             raise ModelError(f"{problem} Correct it, or set that option yourself.") from error
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 import numpy as np
 
 from kvchat.backends.base import AnyCache, Backend, Matrix, Vector
-from kvchat.core.errors import UsageError
 from kvchat.core.formats import Format, Packed, Weight
 from kvchat_weights import Checkpoint
 
@@ -15,16 +14,6 @@ from .llama import Llama
 from .panel_store import PanelStore
 from .quantization.model import QuantizedWeights, format_of
 from .shard import Shard, as_slice
-
-
-def kind_of_weights(checkpoint: Checkpoint, quantize: str) -> str:
-    if not checkpoint.tensors.has_blocks:
-        return quantize
-    if quantize != "none":
-        raise UsageError(
-            f"{checkpoint.name} is quantised already. Drop `quantize`, which would round it again, or use F16."
-        )
-    return "gguf"
 
 
 def load_llama(
@@ -43,7 +32,8 @@ def load_llama(
     tensors = checkpoint.tensors
     is_first_rank = shard is None or shard.rank == 0
     quantized = None
-    quantize = kind_of_weights(checkpoint, quantize)
+    if tensors.has_blocks:  # they are never rounded again
+        quantize = "gguf"
     if quantize in ("q8", "q4"):
         threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
         quantized = QuantizedWeights(checkpoint, quantize, threads, calibration)

@@ -35,6 +35,11 @@ class Prompter:
             self.require_template().require_messages_written()
 
     def require_template(self) -> ChatTemplate:
+        if self.template is None and self.checkpoint.file:
+            raise UsageError(
+                f"{self.checkpoint.name} has no chat template, as with base models, old files and some of ollama's. "
+                "Give a `chat_template`, use another file, or continue a text with `kvchat complete`."
+            )
         if self.template is None:
             raise UsageError(
                 f"{self.checkpoint.name} has no chat template, as is usual for a base model. "

@@ -125,7 +125,8 @@ class ChatTemplate:
                 answer = second_answer
                 lost = _left_out(messages, answer, ask)
         if "rejected" in answer:
-            raise UsageError(f"The chat template rejects these messages: {answer['rejected']}")
+            reason = answer["rejected"].rstrip(".")
+            raise UsageError(f"The chat template rejects these messages: {reason}. Change them; a chat has /undo.")
         if "broken" in answer:
             raise ModelError(f"The chat template failed ({answer['broken']}). Give another with `chat_template`.")
         if not answer["text"] or (len(messages) - 1 in lost and messages[-1]["role"] == "user"):

@@ -128,7 +128,7 @@ def test_a_plain_batch_with_samples(cli):
 def test_strategies_and_doctor(cli):
     assert sorted(line.split()[0] for line in cli("strategies").out.splitlines()) == sorted(STRATEGIES + FORGETTING)
     doctor = cli("doctor")
-    assert doctor.status == 0 and doctor.out.count(" ok: ") == 3 and "native" in doctor.out
+    assert doctor.status == 0 and doctor.out.count(" ok: ") == 6 and "native" in doctor.out
 
 
 def test_help_does_not_import_torch():

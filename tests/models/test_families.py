@@ -153,7 +153,7 @@ def test_the_newer_families_under_caches_that_forget_and_quantised(name, tmp_pat
     folder = write_checkpoint(tmp_path, model_type, **changes)
     model = kvchat.load(folder, backend="torch").strategy.model
     for each in FORGETTING:
-        assert_matches(folder, parse_strategy(each).attach(model, 64, 1, "f32"))
+        assert_matches(folder, parse_strategy(f"{each}:budget=56").attach(model, 64, 1, "f32"))
     quantized = run_through(kvchat.load(folder, quantize="q8").strategy, IDS, steps=2)
     assert (quantized - oracle_logprobs(folder, IDS)[-3:]).abs().mean() < 0.4  # unrelated ones differ by about 2
 

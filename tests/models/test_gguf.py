@@ -125,9 +125,10 @@ def test_the_packed_copy_gives_the_same_reply(mixed, cli, monkeypatch, home):
 
 
 def test_blocks_are_not_rounded_again_but_floats_may_be(mixed, cli, editable, tmp_path):
-    cli("complete", "hi", "-m", mixed[1], "-q", "q8").assert_refused(2, "quantised already", "--quantize")
-    path = convert(editable, tmp_path / "floats.gguf")
     run = ["complete", "hi", "-n", 4, "--temp", 0, "--json", "-q", "q8", "-m"]
+    asked, plain = cli(*run, mixed[1]), cli(*run, mixed[1], "-q", "none")
+    assert "quantised already" in asked.err and asked.objects[0]["logprobs"] == plain.objects[0]["logprobs"]
+    path = convert(editable, tmp_path / "floats.gguf")
     assert cli(*run, path).objects[0]["logprobs"] == cli(*run, editable).objects[0]["logprobs"]
 
 

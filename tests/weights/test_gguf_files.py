@@ -87,9 +87,11 @@ def test_sampling_defaults_come_from_the_file(make):
         ({"tokenizer.ggml.model": "t5"}, ["tokenizer 't5'"]),
         ({"tokenizer.ggml.token_type": [1, 1]}, ["token_type", "one for each token"]),
         ({"tokenizer.ggml.merges": ["no such"]}, ["damaged", "tokenizer"]),
-        ({"llama.block_count": 10**9}, ["block_count"]),
+        ({"llama.block_count": 10**9}, ["block_count", "damaged"]),
         ({"llama.block_count": 3}, ["lacks the tensor blk.2"]),
-        ({"llama.feed_forward_length": 64}, ["has the shape"]),
+        ({"llama.feed_forward_length": 64}, ["has the shape", "damaged"]),
+        ({"llama.rope.scaling_beta": 0.1}, ["ollama's own form"]),
+        ({"general.sampling.top_p": 7.0}, ["GGUF file's keys", "top_p"]),
         ({"llama.attention.head_count_kv": [2, 1]}, ["head_count_kv"]),
         ({"llama.attention.causal": False}, ["both directions"]),
         ({"llama.rope.scaling.type": "dynamic"}, ["RoPE type 'dynamic'"]),
@@ -163,12 +165,25 @@ FILES = [
     "Q8_0/m-Q8_0-00001-of-00002.gguf",
     "Q8_0/m-Q8_0-00002-of-00002.gguf",
     "../m-Q5_0.gguf",
+    "m-imatrix-Q6_K.gguf",
+    "m.imatrix.gguf",
 ]
 
 
 @pytest.mark.parametrize(
     ("quantization", "expected"),
-    [("", 5), ("q4_k_m", 5), ("Q4_K_S", 6), ("Q8_0", 7), ("bf16", 2), ("F16", None), ("Q4_K", None), ("Q5_0", None)],
+    [
+        ("Q6_K", 10),
+        ("m.imatrix", None),
+        ("", 5),
+        ("q4_k_m", 5),
+        ("Q4_K_S", 6),
+        ("Q8_0", 7),
+        ("bf16", 2),
+        ("F16", None),
+        ("Q4_K", None),
+        ("Q5_0", None),
+    ],
 )
 def test_a_quantisation_is_a_whole_word_in_any_case(quantization, expected):
     assert names.find(names.models_among(FILES), quantization) == (expected and FILES[expected])
@@ -186,3 +201,20 @@ def test_downloaded_files_are_listed_found_and_deleted(make, hub_cache, cli, sam
     assert cli(*RUN, "acme/Model-GGUF:F32", "-q", "q8").status == 0 and list(home.rglob("*.q8.safetensors"))
     assert cli("models", "--delete", "acme/Model-GGUF").status == 0
     assert not snapshot.exists() and not list(home.rglob("*.q8.safetensors"))
+
+
+def test_a_chat_keeps_its_file_when_another_is_downloaded_from_a_later_revision(make, hub_cache, cli, monkeypatch):
+    first = hub_cache("acme/Model-GGUF", make("m-Q8_0.gguf").parent)
+    assert cli("chat", "-m", "acme/Model-GGUF", "-n", 2, stdin="one").status == 0
+    (later := first.with_name("b" * 40)).mkdir()
+    shutil.copy(make("m-Q4_K_M.gguf"), later)
+    (first.parents[1] / "refs/main").write_text(later.name)
+    assert cli("models", "--json").objects[0]["gguf_files"] == ["m-Q4_K_M.gguf", "m-Q8_0.gguf"]
+    monkeypatch.delenv("KVCHAT_MODEL")
+    assert cli("chat", "--resume", "--json", stdin="two").objects[0]["cached_tokens"] > 0
+    cli("models", "--delete", "acme/Model-GGUF:Q8_0").assert_refused(2, "all its GGUF files")
+
+
+def test_ollamas_gemma_is_refused_rather_than_misread(refused, tmp_path):
+    folder = write_checkpoint(tmp_path / "gemma", "gemma3_text", head_dim=8)
+    refused(convert(folder, tmp_path / "blob", keys={"tokenizer.ggml.model": "llama"}), "ollama's own form of gemma3")

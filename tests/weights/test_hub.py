@@ -119,6 +119,12 @@ def test_only_the_named_quantisation_is_fetched(hub, editable, tmp_path, symlink
     assert hub.run("acme/other").status == 0 and fetched(hub) == ["m-Q8_0.gguf"]
 
 
+def test_a_gguf_file_does_not_hide_its_repositorys_safetensors(hub, editable, tmp_path):
+    hub.files["m-F32.gguf"] = convert(editable, tmp_path / "m.gguf").read_bytes()
+    assert hub.run("acme/model:F32").status == 0 and fetched(hub) == ["m-F32.gguf"]
+    assert hub.run("acme/model").status == 0 and "model.safetensors" in fetched(hub)
+
+
 def test_without_symlinks_the_weights_are_stored_once(hub, tmp_path):
     assert hub.run("acme/model", HF_HUB_DISABLE_SYMLINKS="1").status == 0
     weights = hub.files["model.safetensors"]
@@ -146,8 +152,9 @@ def test_refusals_come_before_the_weights(hub):
     hub.run("acme/model", HF_HUB_OFFLINE="1").assert_refused(1, "is not cached", "HF_HUB_OFFLINE")
     hub.files["config.json"] = b'{"model_type": "gemma2"}'
     hub.run("acme/model").assert_refused(1, "gemma2")
-    hub.files["model.gguf"] = hub.files.pop("model.safetensors")
-    hub.run("acme/model").assert_refused(1, "GGUF")
+    hub.run("acme/model:Q8_0").assert_refused(1, "no GGUF files")
+    hub.files["model.bin"] = hub.files.pop("model.safetensors")
+    hub.run("acme/model").assert_refused(1, "pickled")
     assert fetched(hub) == ["config.json"]
 
 

@@ -14,6 +14,7 @@ from .families import FAMILIES
 from .fields import Fields
 from .files import (
     CheckpointError,
+    InconsistentError,
     damaged,
     has_safetensors,
     listed,
@@ -85,10 +86,13 @@ def _open_gguf(path: Path, model: str) -> Checkpoint:
     if not is_gguf(path) and path.suffix.lower() != ".gguf":
         raise CheckpointError(f"{model} is no GGUF file. Name one, a folder with safetensors, or a hub id.")
     header = read_header(path)
-    config = config_of(header, model)
-    vocabulary = vocabulary_of(header, model)
     weights = {name: tensor for name, tensor in header.tensors.items() if is_a_weight(name)}
-    tensors = Tensors(path, weights, config, spelling_of(header, config))
+    try:
+        config = config_of(header, model)
+        vocabulary = vocabulary_of(header, model)
+        tensors = Tensors(path, weights, config, spelling_of(header, config))
+    except InconsistentError as error:
+        raise CheckpointError(f"{error.problem}. The file is damaged or badly converted; use another copy.") from error
     return Checkpoint(model, path.parent, config, tensors, generation_of(header), vocabulary.end_ids, path, vocabulary)
 
 

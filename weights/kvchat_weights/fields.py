@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
-from .files import CheckpointError
+from .files import InconsistentError
 
 
 def _is_positive(value: object) -> TypeGuard[float]:
@@ -15,9 +15,9 @@ class Fields:
     raw: dict[str, Any]
     source: str
 
-    def invalid(self, key: str, expected: str) -> CheckpointError:
+    def invalid(self, key: str, expected: str) -> InconsistentError:
         found = f"is {self.raw[key]!r:.60}" if key in self.raw else "is missing"
-        return CheckpointError(f"In the config of {self.source}, {key} {found} but must be {expected}. Correct it.")
+        return InconsistentError(f"In the config of {self.source}, {key} {found} but must be {expected}", "Correct it.")
 
     def first_of(self, *keys: str) -> str:
         """The first that is present, or else the last."""

@@ -26,6 +26,14 @@ class CheckpointError(Exception):
     """A checkpoint cannot be found, read or run. The message names the cause and the remedy."""
 
 
+class InconsistentError(CheckpointError):
+    """A config that is invalid or does not fit the tensors. Within one GGUF file, that is damage."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem}. {remedy}")
+        self.problem = problem
+
+
 def require_content(path: Path) -> Path:
     try:
         with path.open("rb") as file:

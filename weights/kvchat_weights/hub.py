@@ -33,25 +33,39 @@ def main_snapshot(repo: str) -> Path | None:
 
 def cached(model: str) -> Path | None:
     """A folder or a GGUF file, for OWNER/REPO[:QUANT]. Weights are fetched last, so with them a model is complete."""
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?", model) or model.partition(":")[0].endswith(".gguf"):
+    repo, colon, quantization = model.partition(":")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo) or repo.endswith(".gguf") or (colon and not quantization):
         raise CheckpointError(
             f"There is no folder or file {model!r}, and a hub id looks like owner/name or owner/name:Q4_K_M. "
             "Check the name."
         )
-    repo, _, quantization = model.partition(":")
+    if not quantization and (folder := _complete_snapshot(repo)):
+        return folder
+    # Any other repository may have safetensors too, which only the hub can tell.
+    if quantization or "gguf" in repo.lower():
+        files = cached_gguf(repo)
+        return files.get(gguf_names.find(list(files), quantization) or "")
+    return None
+
+
+def _complete_snapshot(repo: str) -> Path | None:
     folder = main_snapshot(repo)
     if folder is None:
         return None
-    if not quantization and (folder / "config.json").exists():
-        has_tokenizer = any((folder / name).exists() for name in TOKENIZERS)
-        if has_tokenizer and all((folder / name).exists() for name in shard_names(folder)):
-            return folder
-    name = gguf_names.find(gguf_names.models_under(folder), quantization)
-    return folder / name if name else None
+    has_tokenizer = any((folder / name).exists() for name in TOKENIZERS)
+    complete = has_tokenizer and all((folder / name).exists() for name in ("config.json", *shard_names(folder)))
+    return folder if complete else None
+
+
+def cached_gguf(repo: str) -> dict[str, Path]:
+    """The first part of each whole model. They are fetched one by one, so they may lie in several revisions."""
+    main = main_snapshot(repo)
+    snapshots = sorted(folder_of(repo).glob("snapshots/*"), key=lambda each: (each == main, each.stat().st_mtime))
+    files = {name: snapshot / name for snapshot in snapshots for name in gguf_names.models_under(snapshot)}
+    return dict(sorted(files.items()))
 
 
 def download(model: str, approve: Callable[[Path], object]) -> Path:
-    """What cached() will then find."""
     from huggingface_hub import HfApi
 
     repo, _, quantization = model.partition(":")

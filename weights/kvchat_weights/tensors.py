@@ -10,7 +10,7 @@ import numpy as np
 from .arrays import Numpy, as_tensor, convert
 from .blocks import BLOCK_TYPES, Blocks, BlockType
 from .config import Config
-from .files import CheckpointError, damaged
+from .files import CheckpointError, InconsistentError, damaged
 from .mapping import Stored
 from .spelling import Spelling
 
@@ -88,9 +88,8 @@ class Tensors:
                 if twin in stored:
                     self._stored.setdefault(name, stored[twin])
         if missing := sorted(shapes.keys() - self._stored.keys()):
-            raise CheckpointError(
-                f"{source} lacks the tensor {missing[0]} ({len(missing)} missing in all). {_MISMATCH}"
-            )
+            problem = f"{source} lacks the tensor {missing[0]} ({len(missing)} missing in all)"
+            raise InconsistentError(problem, _MISMATCH)
         self._may_be_tied = config.tied
         self._norms_lack_one = spelling.norms_lack_one
         self._head_order = spelling.head_order(config.head_dim, config.rope.dims or config.head_dim)
@@ -171,6 +170,5 @@ def _check(name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
     if dtype not in _FLOAT_TYPES and not (dtype in BLOCK_TYPES and len(shape) == 2):
         raise CheckpointError(f"{name} in {path} is stored as {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
     if shape != expected:
-        raise CheckpointError(
-            f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}. {_MISMATCH}"
-        )
+        problem = f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}"
+        raise InconsistentError(problem, _MISMATCH)

@@ -25,7 +25,7 @@ from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
 from tests.support import FORGETTING, exhaustive
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
-HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1)  # the interpreter is slow
+HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1, activation="gelu")  # small, for speed
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_every_fast_path_passes_its_self_check_once(monkeypatch):
     assert not SelfCheck(cuda_backend("f32"), HEADS, "auto").passes("gate")  # another type is checked anew
 
 
-def broken_gate(both):
+def broken_gate(both, activation):
     raise RuntimeError("PTX assembly aborted")
 
 
@@ -101,8 +101,8 @@ def stale_upload(self, tensors, upload=graphs.Buffers.upload):
 @pytest.mark.parametrize(
     ("name", "owner", "attribute", "fault"),
     [
-        ("gate", elementwise, "gate", lambda both: both[:, : both.shape[1] // 2].contiguous()),
-        ("gate", elementwise, "gate", lambda both: both[:, : both.shape[1] // 2] * torch.nan),
+        ("gate", elementwise, "gate", lambda both, _: both[:, : both.shape[1] // 2].contiguous()),
+        ("gate", elementwise, "gate", lambda both, _: both[:, : both.shape[1] // 2] * torch.nan),
         ("gate", elementwise, "gate", broken_gate),
         ("paged graph", graphs.Buffers, "upload", stale_upload),
     ],

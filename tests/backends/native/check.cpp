@@ -84,7 +84,8 @@ struct Weights {
     scales.resize(padded_outputs * groups);
     zeros.resize(padded_outputs * groups);
     levels.assign(outputs, Floats(runs * kRun));
-    for (uint16_t& scale : scales) scale = (format == Format::q4 ? 12 : is_blocks(format) ? 2 : 8) << 10 | generator() % 1024;
+    const int exponent = format == Format::q4 ? 12 : is_blocks(format) ? 2 : 8;
+    for (uint16_t& scale : scales) scale = exponent << 10 | generator() % 1024;
     for (uint8_t& zero : zeros) zero = generator();
     const bool quantized = is_quantized(format);
     matrix = {format, outputs, inputs, bytes.data(), size_t(row_bytes) * kPanel, nullptr,

@@ -76,8 +76,8 @@ _GEMMA_27B_LAYERS = 62
 
 
 def is_a_weight(name: str) -> bool:
-    """The others hold RoPE's settings, or are for images."""
-    return not name.startswith(("rope_freqs.", "rope_factors_", "v.", "mm."))
+    """The others hold RoPE's settings."""
+    return not name.startswith(("rope_freqs.", "rope_factors_"))
 
 
 def spelling_of(header: Header, config: Config) -> Spelling:
@@ -124,10 +124,21 @@ def _supported_architecture(header: Header, source: str) -> str:
         raise refusal(source, "is a mixture of experts", "Use a dense model.")
     if architecture not in _FAMILIES:
         raise refusal(source, f"has the architecture {architecture!r:.60}")
-    kinds = {tensor.dtype for name, tensor in header.tensors.items() if not name.startswith(("v.", "mm."))}
+    if _is_from_ollamas_converter(header, architecture):
+        raise refusal(source, f"is ollama's own form of {architecture}", "Use a GGUF file from the hub, for llama.cpp.")
+    kinds = {tensor.dtype for tensor in header.tensors.values()}
     if unreadable := sorted(kinds - set(READABLE_TYPES)):
         raise refusal(source, f"has {' and '.join(unreadable)} weights", "Use its Q4_K_M file, or a larger one.")
     return architecture
+
+
+def _is_from_ollamas_converter(header: Header, architecture: str) -> bool:
+    """Its Gemma 3 and Mistral 3 have other keys for RoPE, and leave some settings to ollama's code."""
+    if any(name.startswith(("v.", "mm.")) for name in header.tensors):  # llama.cpp keeps these in a file of their own
+        return True
+    if architecture == "gemma3" and header.keys.get("tokenizer.ggml.model") == "llama":
+        return "tokenizer.ggml.add_space_prefix" not in header.keys
+    return any(f"{architecture}.rope.{key}" in header.keys for key in ("scaling_beta", "scaling.mscale_all_dim"))
 
 
 def _own_keys(header: Header, architecture: str) -> dict[str, Any]:

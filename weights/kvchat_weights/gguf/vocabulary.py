@@ -94,6 +94,8 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
         if token in _END_TOKENS or (token in _END_TOKENS_IF_CONTROLS and kinds[number] == Kind.CONTROL):
             end_ids.add(number)
             kinds[number] = Kind.CONTROL
+    described = f"{header.keys['general.architecture']} {header.keys.get('general.name')}".lower()
+    is_phi3 = "phi3" in described or "phi-3" in described  # some were converted as llama
     template = header.keys.get("tokenizer.chat_template")
     return Vocabulary(
         source=source,
@@ -107,7 +109,7 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
         adds_bos=fields.flag("add_bos_token", splitting is None or splitting.takes_whole_words),
         adds_eos=fields.flag("add_eos_token"),
         adds_space=fields.flag("add_space_prefix", True),
-        controls_eat_spaces=header.keys["general.architecture"] == "phi3" and splitting is None,
+        controls_eat_spaces=is_phi3 and splitting is None,
         template=template if isinstance(template, str) and template else None,
     )
 
