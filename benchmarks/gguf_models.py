@@ -30,7 +30,8 @@ def file_of(size: str, format: str) -> Path:
 
 
 def kl(exact: Tensor, logits: Tensor) -> float:
-    return float((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean())
+    """In float64, since float32's own rounding is as large as an f16 file's error."""
+    return float((exact.exp() * (exact - logits.double().log_softmax(-1))).sum(-1).mean())
 
 
 def peer_logits(path: Path, ids: list[int], flash_attn: bool) -> Tensor:
@@ -51,7 +52,7 @@ def accuracy(text: str) -> None:
         ids = kvchat.load(file_of(size, formats[0])).encode(text[:8192], raw=True)[:TOKENS]
         with torch.inference_mode():
             model = transformers.AutoModelForCausalLM.from_pretrained(smol(size), dtype=torch.float32)
-            exact = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+            exact = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
         del model
         for format in formats:
             path = file_of(size, format)
