@@ -30,7 +30,7 @@ def torchrun(count, *options, port=None):
         exhaustive("tensor", "torch", "static-masked:align=right"),
         ("tensor", "cuda", "paged"),
         ("sequence", "native", "static-masked:align=right"),
-        ("sequence", "torch", "paged"),
+        exhaustive("sequence", "torch", "paged"),
         exhaustive("sequence", "cuda", "static-masked"),
     ],
 )
