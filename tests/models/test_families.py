@@ -103,8 +103,15 @@ def family(request, tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("family"), model_type, **changes)
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("cuda", marks=pytest.mark.slow)])
-def test_every_family_matches_transformers(family, backend):
+@pytest.mark.parametrize(
+    ("backend", "strategies"),
+    [
+        *((backend, STRATEGIES) for backend in BACKENDS),
+        pytest.param("cuda", STRATEGIES[:1], marks=pytest.mark.slow),
+        pytest.param("cuda", STRATEGIES[1:], marks=pytest.mark.exhaustive),
+    ],
+)
+def test_every_family_matches_transformers(family, backend, strategies):
     if backend != "cuda":
         model = kvchat.load(family, backend=backend).strategy.model
     elif importlib.util.find_spec("triton"):
@@ -113,7 +120,7 @@ def test_every_family_matches_transformers(family, backend):
         model = load_llama(open_checkpoint(str(family)), cuda_backend())
     else:
         pytest.skip("needs Triton")
-    for name in STRATEGIES:
+    for name in strategies:
         assert_matches(family, parse_strategy(name).attach(model, 64, 1, "f32"))
 
 

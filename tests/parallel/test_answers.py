@@ -98,7 +98,7 @@ def test_quantised_slices_have_a_single_processes_codes(ranks, cli, home, uneven
             assert_same(first.objects[0], alone)
 
 
-@pytest.mark.parametrize("mode", ["tensor", "sequence"])
+@pytest.mark.parametrize("mode", ["tensor", exhaustive("sequence")])
 def test_a_chat_switches_strategy_and_its_saved_cache_suits_any_number_of_ranks(ranks, cli, uneven, mode):
     flags = ["-m", uneven, "-c", 200, "-n", 4, *EXACT]
     (before,) = cli("chat", *flags, stdin="the weather " * 20).objects
@@ -113,7 +113,7 @@ def test_a_chat_switches_strategy_and_its_saved_cache_suits_any_number_of_ranks(
         assert_logprobs_match(uneven, reply)
 
 
-@pytest.mark.parametrize("mode", ["tensor", "sequence"])
+@pytest.mark.parametrize("mode", [exhaustive("tensor"), "sequence"])
 def test_compare_samples_drafts_and_a_q8_cache(ranks, cli, uneven, mode):
     compared = finished(
         ranks(2, "compare", "--prompt-tokens", 40, "-c", 64, "-n", 3, "--repeats", 1, "--parallel", mode)

@@ -26,7 +26,7 @@ def torchrun(count, *options, port=None):
     ("mode", "backend", "strategy"),
     [
         exhaustive("tensor", "native", "paged"),
-        ("tensor", "native", "block-mask-sliced"),
+        exhaustive("tensor", "native", "block-mask-sliced"),
         exhaustive("tensor", "torch", "static-masked:align=right"),
         ("tensor", "cuda", "paged"),
         ("sequence", "native", "static-masked:align=right"),

@@ -79,8 +79,10 @@ def test_only_paged_reads_a_q8_cache(name):
 
 
 @pytest.mark.slow
-def test_every_fast_path_passes_its_self_check_once(monkeypatch):
+@pytest.mark.parametrize("only", [("gate", "paged attention", "sampler"), exhaustive(None)])
+def test_every_fast_path_passes_its_self_check_once(monkeypatch, only):
     backend = cuda_backend(PRECISIONS[-1])
+    backend.fast_paths = {name: backend.fast_paths[name] for name in only or backend.fast_paths}
     checks = SelfCheck(backend, HEADS, "auto")
     assert {name: checks.problem(name) for name in backend.fast_paths} == dict.fromkeys(backend.fast_paths, "")
     monkeypatch.setattr("kvchat.diagnostics.selfcheck.largest_error", None)

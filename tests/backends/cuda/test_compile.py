@@ -15,7 +15,7 @@ SHARED_KILOBYTES = {75: 64, 80: 163, 86: 99, 90: 227}  # the most that one block
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [75, exhaustive(80), exhaustive(86), 90])
+@pytest.mark.parametrize("architecture", [exhaustive(75), exhaustive(80), exhaustive(86), 90])
 def test_every_kernel_compiles_within_shared_memory(architecture):
     model = "SmolLM2-360M" if architecture == 80 else "Llama-3.1-8B"  # sm_86 has the same instructions
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture), model]
