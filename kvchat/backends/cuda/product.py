@@ -159,6 +159,7 @@ def _launch(gpu: Gpu, tile: Tile, operand: Operand, part: Part, out: Tensor, gat
         planes = [weight.codes, weight.scales, weight.zeros, weight.steps, weight.offsets, weight.offset_steps, levels]
         runs_per_group = format.group // RUN
         block_bits = format.bits if format.is_blocks else 0
+    stages = min(tile.stages, 2) if block_bits else tile.stages  # their many loads would overfill shared memory
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(part.outputs, tile.outputs))
     tiles = grid[0] * grid[1]
     splits = 1
@@ -168,5 +169,5 @@ def _launch(gpu: Gpu, tile: Tile, operand: Operand, part: Part, out: Tensor, gat
     product_kernel[(*grid, splits)](
         operand.x, operand.norm, operand.row_scales, *planes, part.bias, out, parts, gpu.arrivals, rows, operand.eps,
         part.outputs, inputs, out.stride(0), runs_per_group, block_bits, gate is not None, gate == "gelu", adds, splits,
-        tile.rows, tile.outputs, tile.inputs, num_warps=tile.warps, num_stages=tile.stages,
+        tile.rows, tile.outputs, tile.inputs, num_warps=tile.warps, num_stages=stages,
     )  # fmt: skip

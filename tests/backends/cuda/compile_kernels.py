@@ -26,7 +26,7 @@ from kvchat_weights.blocks import BLOCK_TYPES
 MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560, 15, 5, 64)}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int8: "i8", torch.uint8: "u8"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64"}
-BLOCKS = {75: ["Q6_K"], 80: ["Q8_0", "Q5_0"], 86: ["Q5_K", "IQ4_XS"], 90: ["Q4_K"]}  # all would take minutes
+BLOCKS = {75: ["Q6_K"], 80: ["Q8_0", "Q5_0"], 86: ["Q5_K", "Q6_K", "IQ4_XS"], 90: ["Q4_K"]}  # all would take minutes
 ARCHITECTURE = int(sys.argv[1])
 META = torch.device("meta")
 GPU = Gpu(META, tuning_for(divmod(ARCHITECTURE, 10)), multiprocessors=132)
