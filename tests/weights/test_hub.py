@@ -98,7 +98,8 @@ def test_a_model_is_pulled_and_then_runs_by_a_short_name_without_the_hub(hub):
     (pulled,) = kvchat("models", "--pull", "acme/model", "--json").objects
     assert (pulled["id"], pulled["runs"]) == ("acme/model", True)
     hub.requests.clear()
-    assert len(kvchat("complete", "hi", "-m", "MOD", "-n", "2", "--json").objects[0]["token_ids"]) == 2
+    (reply,) = kvchat("complete", "hi", "-m", "MOD", "-n", "2", "--ignore-eos", "--json").objects
+    assert len(reply["token_ids"]) == 2
     assert kvchat("models", "--pull", "acme/model").status == 0 and hub.requests == []
     missing = kvchat("models", "--pull", "acme/misspelt")
     assert missing.status == 1 and "Check the spelling" in missing.err
