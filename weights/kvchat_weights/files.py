@@ -98,6 +98,12 @@ def require_files(model: str, names: Collection[str]) -> None:
         raise CheckpointError(f"{model} has neither tokenizer.json nor tokenizer.model. Copy one from its base model.")
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a name from an index or a listing leads to a file within its checkpoint."""
+    parsed = PureWindowsPath(name)  # knows both kinds of separator
+    return not parsed.anchor and ".." not in parsed.parts and name.isprintable()
+
+
 def weight_map(folder: Path) -> dict[str, str]:
     """The shard of each tensor; empty where there is no index."""
     path = folder / INDEX
@@ -107,8 +113,7 @@ def weight_map(folder: Path) -> dict[str, str]:
     if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
         raise damaged(path, "it has no weight_map")
     for name in set(shards.values()):
-        parsed = PureWindowsPath(name)  # knows both kinds of separator
-        if parsed.anchor or ".." in parsed.parts or not name.endswith(".safetensors") or not name.isprintable():
+        if not (name.endswith(".safetensors") and stays_inside(name)):
             raise CheckpointError(
                 f"{path} names {name!r}, which is not a safetensors file inside the checkpoint. Use another copy."
             )

@@ -45,7 +45,6 @@ _FUSED_QKV = {f"self_attn.{name}_proj": "attn_qkv" for name in "qkv"}
 _FUSED_GATE = {"mlp.gate_proj": "ffn_up"}
 # Keys that config.json has under another name. parse_config() checks them.
 _RENAMED = {
-    "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.scale": "attention_multiplier",
     "attention.causal": "is_causal",
@@ -143,8 +142,7 @@ def _is_from_ollamas_converter(header: Header, architecture: str) -> bool:
 
 def _own_keys(header: Header, architecture: str) -> dict[str, Any]:
     """Without their prefix. A count that is listed for each layer, and is the same in all, becomes that count."""
-    prefix = f"{architecture}."
-    keys = {key.removeprefix(prefix): value for key, value in header.keys.items() if key.startswith(prefix)}
+    keys = header.keys_under(f"{architecture}.")
     for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
         if isinstance(keys.get(key), list) and len(set(keys[key])) == 1:
             keys[key] = keys[key][0]

@@ -33,6 +33,10 @@ class Header(NamedTuple):
     keys: dict[str, Any]
     tensors: dict[str, Stored]
 
+    def keys_under(self, prefix: str) -> dict[str, Any]:
+        """Without that prefix."""
+        return {key.removeprefix(prefix): value for key, value in self.keys.items() if key.startswith(prefix)}
+
 
 class _Reader:
     """Raises ValueError, or struct.error at the end of the bytes."""

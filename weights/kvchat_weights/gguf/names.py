@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
-from ..files import CheckpointError, listed
+from ..files import CheckpointError, listed, stays_inside
 
 PREFERRED = ("Q4_K_M", "Q8_0")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -23,14 +23,9 @@ def parts_of(name: str) -> list[str]:
 
 def models_among(names: Iterable[str]) -> list[str]:
     """The first part of each model whose parts are all there."""
-    present = {name for name in names if name.lower().endswith(".gguf") and _stays_inside(name)}
+    present = {name for name in names if name.lower().endswith(".gguf") and stays_inside(name)}
     firsts = [name for name in present if name == parts_of(name)[0] and not _NO_MODEL.search(name)]
     return sorted(name for name in firsts if present.issuperset(parts_of(name)))
-
-
-def _stays_inside(name: str) -> bool:
-    parsed = PureWindowsPath(name)  # knows both kinds of separator
-    return not parsed.anchor and ".." not in parsed.parts and name.isprintable()
 
 
 def models_under(snapshot: Path) -> list[str]:

@@ -76,8 +76,7 @@ class Vocabulary:
 
 
 def vocabulary_of(header: Header, source: str) -> Vocabulary:
-    prefix = "tokenizer.ggml."
-    keys = {key.removeprefix(prefix): value for key, value in header.keys.items() if key.startswith(prefix)}
+    keys = header.keys_under("tokenizer.ggml.")
     splitting = _splitting(keys, source)
     fields = Fields(keys if splitting else _SENTENCEPIECE_IDS | keys, source)
     tokens = _list(fields, "tokens", str)
