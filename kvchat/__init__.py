@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from kvchat.core.errors import CacheFullError, KvchatError, ModelError, UsageError
 
 if TYPE_CHECKING:
-    from kvchat.api.completion import Completion
+    from kvchat.api.completion import Completion, Delta
     from kvchat.api.conversation import Conversation
     from kvchat.api.engine import Engine
     from kvchat.api.loader import load
@@ -22,6 +22,7 @@ __all__ = [
     "CacheFullError",
     "Completion",
     "Conversation",
+    "Delta",
     "Engine",
     "KvchatError",
     "ModelError",
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Completion": "kvchat.api.completion",
     "Conversation": "kvchat.api.conversation",
+    "Delta": "kvchat.api.completion",
     "Engine": "kvchat.api.engine",
     "Options": "kvchat.generation.options",
     "Stream": "kvchat.api.stream",

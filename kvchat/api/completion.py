@@ -1,6 +1,8 @@
-"""A finished reply. Its fields are those of `--json`."""
+"""A reply as users get it. A Completion's fields are those of `--json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from kvchat.text.calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -8,6 +10,13 @@ class Timings:
     load_s: float
     prefill_s: float
     decode_s: float
+
+
+@dataclass(frozen=True)
+class TopLogprob:
+    id: int
+    text: str
+    logprob: float
 
 
 @dataclass(frozen=True)
@@ -22,3 +31,27 @@ class Completion:
     backend: str
     timings: Timings
     forgotten_tokens: int = 0  # how many of the prompt's and the reply's the strategy had evicted at the end
+    # The parts of `text`:
+    reasoning: str = ""
+    answer: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    # None unless the options ask for them. Nothing predicts a prompt's first token, so it has None too.
+    top_logprobs: list[list[TopLogprob]] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[list[TopLogprob] | None] | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a stream has gained since it was last read. Joined, its deltas give its Completion's fields."""
+
+    text: str
+    reasoning: str
+    answer: str
+    tool_calls: list[ToolCall]  # only in the last
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[list[TopLogprob]] | None
+    prompt_logprobs: list[float | None] | None  # only in the first
+    prompt_top_logprobs: list[list[TopLogprob] | None] | None
+    finish_reason: str | None  # only in the last

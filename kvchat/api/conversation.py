@@ -11,6 +11,7 @@ from typing import Protocol
 
 from kvchat.cache.sequence import Sequence
 from kvchat.core.errors import UsageError
+from kvchat.generation.demands import Demands
 from kvchat.generation.options import Options
 from kvchat.generation.request import Owner
 
@@ -141,20 +142,22 @@ class Conversation:
         frontend = self._frontend
         # The stream must not refer to this object, or a dropped chat would wait for the garbage collector.
         transcript = self._transcript
-        options = options or transcript.options()
+        options = frontend.with_defaults(options or transcript.options())
+        tools = Demands(options).shown_tools
 
         def encode(visible: Messages) -> list[int]:
             if prefix.ids:
-                return frontend.prompter.encode(visible, transcript.system) + prefix.ids
-            return frontend.prompter.encode(visible, transcript.system, assistant_prefix=prefix.text)
+                return frontend.prompter.encode(visible, transcript.system, tools=tools) + prefix.ids
+            return frontend.prompter.encode(visible, transcript.system, assistant_prefix=prefix.text, tools=tools)
 
         with frontend.lock:
-            max_tokens = frontend.with_defaults(options).max_tokens
             draft = replace(transcript, messages=messages)
-            window = fit(draft, encode, frontend.prompter.context, max_tokens, continues=prefix != NO_PREFIX)
+            window = fit(draft, encode, frontend.prompter.context, options.max_tokens, continues=prefix != NO_PREFIX)
             text_before = prefix.ids or (window.ids if prefix.text else None)
-            request = frontend.request(window.ids, options, text_before=text_before, sample=sample)
-            request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system)
+            request = frontend.request(
+                window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
+            )
+            request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system, tools)
         owner = self._owner
         request.owner = owner
         # Its ids may differ even so: a reply can be tokenized otherwise than it was sampled, or lose its reasoning.

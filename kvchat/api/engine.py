@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
+from kvchat.generation.demands import Demands
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
-from kvchat.text.messages import Prompt, unpack
+from kvchat.text.messages import Prompt, are_ids, check_messages, unpack
 from kvchat.text.streaming import decode
+from kvchat.text.tools import Tool
 
 from .batch import Batch, Job, as_result
 from .completion import Completion
@@ -32,15 +35,37 @@ class Engine:
     def complete(
         self, prompt: Prompt, options: Options | None = None, *, system: str | None = None, raw: bool = False
     ) -> Completion:
-        """A text is the user's message, unless it is `raw` or the checkpoint has no chat template."""
+        """A text is the user's message, unless it is `raw` or the checkpoint has no chat template. Ids are raw."""
         return self.stream(prompt, options, system=system, raw=raw).finish()
 
     def stream(
         self, prompt: Prompt, options: Options | None = None, *, system: str | None = None, raw: bool = False
     ) -> Stream:
+        return self.stream_samples(prompt, options, system=system, raw=raw, samples=1)[0]
+
+    def stream_samples(
+        self,
+        prompt: Prompt,
+        options: Options | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        samples: int,
+    ) -> list[Stream]:
+        """Several replies to one prompt, from one prefill."""
+        require_at_least("`samples`", samples, 1)
         with self._frontend.lock:
-            (request,) = self._requests(prompt, options, system, raw, samples=1)
-            return Stream(self._frontend, request)
+            requests = list(self._requests(prompt, options, system, raw, samples))
+            return [Stream(self._frontend, request) for request in requests]
+
+    def advance(self, streams: Iterable[Stream]) -> None:
+        """One round of work for those who poll() their streams. They get free seats in this order."""
+        self._frontend.advance([stream._request for stream in streams])  # noqa: SLF001 (users have no need of it)
+
+    def count_replies(self) -> tuple[int, int]:
+        """How many are running, and how many wait for a seat."""
+        with self._frontend.lock:
+            return len(self._frontend.scheduler.running), len(self._frontend.scheduler.waiting)
 
     def complete_many(
         self,
@@ -82,21 +107,52 @@ class Engine:
         """A bad prompt raises at once. All samples but the first are made when they are asked for."""
         frontend = self._frontend
         content, continues = unpack(prompt)
-        if isinstance(prompt, Mapping) and prompt.get("options") is not None:
-            options = overridden(self.with_defaults(options), prompt["options"])
-        ids = frontend.prompter.encode(content, system, raw, continues=continues)
-        raw = frontend.prompter.is_raw(content, raw)
-        text_before = ids if raw or continues else None
-        protected = 0 if raw else frontend.protected_tokens(ids, [] if isinstance(content, str) else content, system)
+        options = self._options_of(prompt, options)
+        tools = Demands(options).shown_tools
+        ids = self._encode(content, system, raw, "", continues, tools)
+        raw = are_ids(content) or frontend.prompter.is_raw(content, raw)
+        messages: Sequence[Any] = [] if raw or isinstance(content, str) else content
+        protected = 0 if raw else frontend.protected_tokens(ids, messages, system, tools)
+        reply_to_prompt = partial(
+            frontend.request,
+            ids,
+            options,
+            raw=raw,
+            text_before=ids if raw or continues else None,
+            assistant_prefix=check_messages(messages)[-1]["content"] if continues else "",
+        )
+        first = reply_to_prompt(sample=0)
         shared_prompt = SharedPrompt() if samples > 1 else None
 
         def request(sample: int) -> Request:
-            made = frontend.request(ids, options, raw=raw, text_before=text_before, sample=sample)
+            made = reply_to_prompt(sample=sample) if sample else first
             made.shared_prompt = shared_prompt
+            made.prompt_scores = first.prompt_scores
             made.protected_tokens = protected
             return made
 
-        return chain([request(0)], map(request, range(1, samples)))
+        return map(request, range(samples))
+
+    def _options_of(self, prompt: Prompt, options: Options | None) -> Options:
+        options = self.with_defaults(options)
+        if isinstance(prompt, Mapping) and prompt.get("options") is not None:
+            return overridden(options, prompt["options"])
+        return options
+
+    def _encode(
+        self,
+        content: str | Sequence[Any],
+        system: str | None,
+        raw: bool,
+        assistant_prefix: str,
+        continues: bool,
+        tools: Sequence[Tool],
+    ) -> list[int]:
+        if not are_ids(content):
+            return self._frontend.prompter.encode(content, system, raw, assistant_prefix, continues, tools)
+        if system is not None or assistant_prefix or tools:
+            raise UsageError("A prompt of token ids is taken as it is, without `system` or `tools`. Give messages.")
+        return self._frontend.checked_ids(content)
 
     # Text and options, as a reply would use them.
 
@@ -105,13 +161,21 @@ class Engine:
     ) -> list[int]:
         """`assistant_prefix` is the start of the reply."""
         content, continues = unpack(prompt)
+        tools = Demands(self._options_of(prompt, None)).shown_tools
         with self._frontend.lock:
-            return self._frontend.prompter.encode(content, system, raw, assistant_prefix, continues)
+            return self._encode(content, system, raw, assistant_prefix, continues, tools)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out control tokens, as a reply's text does."""
         with self._frontend.lock:
             return decode(self._frontend.prompter.tokenizer, self._frontend.checked_ids(ids))
+
+    def spell(self, token: int) -> tuple[bytes, bool]:
+        """Its bytes inside a text, which may be a part of a character, and whether it is a control token."""
+        (token,) = self._frontend.checked_ids([token])
+        tokenizer = self._frontend.prompter.tokenizer
+        with self._frontend.lock:
+            return tokenizer.bytes_of(token), token in tokenizer.hidden
 
     def with_defaults(self, options: Options | None = None) -> Options:
         """Fills in the sampling options that were left to the checkpoint."""

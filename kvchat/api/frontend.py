@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import abc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
@@ -13,6 +14,7 @@ from kvchat.cache.forgetting import ForgettingStrategy
 from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import KvchatError, UsageError
+from kvchat.generation.demands import Demands
 from kvchat.generation.ending import Ending
 from kvchat.generation.options import Options
 from kvchat.generation.published import published_bans, published_stops, report_unapplied
@@ -21,8 +23,11 @@ from kvchat.generation.scheduler import Scheduler
 from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Message
 from kvchat.text.prompts import Prompter
+from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
+from .reading import Reader
+from .shaping import Shaper
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +42,7 @@ class Frontend:
         self.lock = scheduler.strategy.model.lock  # guards the tokenizer and the scheduler too
         self._load_s = load_s
         self._warned_of = (0, 0)
+        self._shaper = Shaper(prompter)
         self._bans = published_bans(prompter.checkpoint)
         self._published_stops = published_stops(prompter.checkpoint.generation)
         report_unapplied(prompter.checkpoint.generation, scheduler.strategy.context)
@@ -49,7 +55,11 @@ class Frontend:
     def with_defaults(self, options: Options | None) -> Options:
         if not isinstance(options, Options | None):
             raise UsageError(f"options must be a kvchat.Options; got {options!r:.40}.")
-        return (options or Options()).with_defaults(self.prompter.checkpoint.generation)
+        options = options or Options()
+        vocab = self.prompter.checkpoint.config.vocab_size
+        if (options.top_logprobs or 0) > vocab:
+            raise UsageError(f"`top_logprobs` exceeds this model's vocabulary of {vocab} tokens. Lower it.")
+        return options.with_defaults(self.prompter.checkpoint.generation)
 
     def request(
         self,
@@ -58,34 +68,43 @@ class Frontend:
         *,
         raw: bool = False,
         text_before: list[int] | None = None,
+        assistant_prefix: str = "",
         sample: int = 0,
     ) -> Request:
-        """`text_before` is the end of the prompt, if the reply continues a text."""
+        """If the reply continues a text, `text_before` is the prompt's end, and `assistant_prefix` the reply so far."""
         prompter = self.prompter
         prompter.require_room(ids)
         self.strategy.require_room(len(ids))
         options = self.with_defaults(options)
         room = prompter.context - len(ids)
         default_max_tokens = RAW_MAX_TOKENS if raw else self.strategy.context
+        demands = Demands(options)
         stops = list(options.stop or ())
         eos_ids: frozenset[int] = frozenset()
         if not options.ignore_eos:
-            stops += self._published_stops
+            if not demands.constrains_answer:
+                stops += self._published_stops
             eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
             if prompter.template and not raw:
                 eos_ids |= prompter.template.end_of_turn_ids
         max_tokens = min(options.max_tokens or default_max_tokens, room)
         ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
-        return Request(ids, options, ending, self._bans, sample)
+        request = Request(ids, options, ending, self._bans, sample)
+        request.layout = self._shaper.layout(ids, demands, assistant_prefix)
+        request.constraint = self._shaper.constraint(demands, request.layout, eos_ids, ending.text_before)
+        return request
 
-    def protected_tokens(self, ids: list[int], messages: Iterable[Message], system: str | None) -> int:
+    def protected_tokens(
+        self, ids: list[int], messages: Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
+    ) -> int:
         """How many of a prompt's ids come before its first question, if the strategy may evict any."""
         strategy = self.strategy
         if not isinstance(strategy, ForgettingStrategy):
             return 0
         opening = list(takewhile(lambda message: message["role"] != "user", messages))
         # A template may add a system prompt of its own, or write it into the first question.
-        probes = [self.prompter.encode([*opening, {"role": "user", "content": text}], system) for text in "a0"]
+        chats = [[*opening, {"role": "user", "content": text}] for text in "a0"]
+        probes = [self.prompter.encode(chat, system, tools=tools) for chat in chats]
         count = min(common_prefix(ids, probe) for probe in probes)
         limit = strategy.max_protected
         if count > limit and self._warned_of != (count, limit):
@@ -117,6 +136,8 @@ class Frontend:
         self.lock.run_if_free(self.scheduler.retire)
 
     def summarise(self, request: Request) -> Completion:
+        with self.lock:
+            whole = Reader(request, self.prompter.tokenizer).read(request.text)
         return Completion(
             text=request.text,
             finish_reason=request.finish_reason or "interrupted",
@@ -128,6 +149,12 @@ class Frontend:
             backend=self.strategy.model.backend.name,
             timings=Timings(self._load_s, request.prefill_s, request.decode_s),
             forgotten_tokens=request.forgotten_tokens,
+            reasoning=whole.reasoning,
+            answer=whole.answer,
+            tool_calls=whole.tool_calls,
+            top_logprobs=whole.top_logprobs,
+            prompt_logprobs=whole.prompt_logprobs,
+            prompt_top_logprobs=whole.prompt_top_logprobs,
         )
 
     # Cache files.

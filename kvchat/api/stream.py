@@ -1,14 +1,16 @@
 """A reply's text as it is written."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from kvchat.core.errors import UsageError
 from kvchat.generation.request import Request
 from kvchat.system.interrupts import uninterrupted
 
-from .completion import Completion
+from .completion import Completion, Delta
 from .frontend import Frontend
+from .reading import Reader
 
 
 class Stream(Iterator[str]):
@@ -24,12 +26,13 @@ class Stream(Iterator[str]):
         self._request = request
         self._on_end = on_end  # not called if the reply fails
         self._completion: Completion | None = None
+        self._reader = Reader(request, frontend.prompter.tokenizer)
         with frontend.lock:
             frontend.scheduler.submit(request)
 
     def __next__(self) -> str:
         request = self._request
-        try:
+        with self._closed_on_error():
             while True:
                 with self._frontend.lock:
                     text = request.take_new_text()
@@ -42,12 +45,44 @@ class Stream(Iterator[str]):
                     if request.error:
                         raise request.error
                     self._frontend.advance([request])
+        raise StopIteration
+
+    def deltas(self) -> Iterator[Delta]:
+        """The other way to read a stream: with reasoning, answer and calls apart, and with the tokens."""
+        while not self._completion:
+            if delta := self.poll():
+                yield delta
+            else:
+                with self._closed_on_error():
+                    self._frontend.advance([self._request])
+
+    def poll(self) -> Delta | None:
+        """The next delta, if there is one without running the model. Engine.advance() does that."""
+        request = self._request
+        if self._completion or not (self._reader.is_behind or request.error):
+            return None
+        with self._closed_on_error(), self._frontend.lock:
+            if request.error:
+                raise request.error
+            delta = self._reader.read(request.take_all_text())
+            if delta.finish_reason:
+                self.close()
+            return delta
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             if isinstance(error, Exception):
-                request.error = error
+                self._request.error = error
             self.close()
             raise
-        raise StopIteration
+
+    @property
+    def opening(self) -> str:
+        """The reply's beginning that is in the prompt: a tag that opens the reasoning, or the text to be continued."""
+        return self._request.layout.before
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -58,6 +93,11 @@ class Stream(Iterator[str]):
         """How many of the prompt's tokens are cached, and how many it has. Any thread may ask."""
         total = len(self._request.prompt_ids)
         return min(self._request.prefilled_tokens, total), total
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the model has written all of the reply, or it has failed."""
+        return self._request.is_done
 
     @property
     def error(self) -> Exception | None:

@@ -20,6 +20,7 @@ from .flags import Command, with_flag_groups
 from .models import models
 from .output import explained, notice, set_up_output, write_line
 from .ranks import among_ranks
+from .serve import serve
 from .strategies import strategies
 
 app = typer.Typer(
@@ -45,11 +46,12 @@ def kvchat(
       kvchat chat
       kvchat chat --resume
       kvchat complete "Why is the sky blue?"
+      kvchat serve
       kvchat compare --show-cache
     """
 
 
-for command in (chat, complete, compare, models, conversations, strategies, doctor, cache):
+for command in (chat, complete, serve, compare, models, conversations, strategies, doctor, cache):
     app.command(cls=ChatCommand if command is chat else Command)(with_flag_groups(command))
 
 

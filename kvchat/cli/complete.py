@@ -17,14 +17,13 @@ from .flags import (
     ModelFlags,
     PromptArgument,
     RawFlag,
-    ReplyFlags,
     StrategyFlag,
     SystemFlag,
     option,
 )
 from .inputs import as_text, name_of, read_prompt
-from .output import explained, notice, report_limit, write, write_completion, write_json, write_line
-from .progress import with_prefill_progress
+from .output import explained, notice, report_calls, report_limit, write, write_completion, write_json, write_line
+from .reply_flags import ReplyFlags, shown_text
 from .saved_caches import PromptCache
 
 if TYPE_CHECKING:
@@ -58,11 +57,13 @@ def complete(
       kvchat complete "Why is the sky blue?"
       git diff | kvchat complete "Describe this change."
       kvchat complete --raw -n 20 "Once upon a time"
+      kvchat complete "Is a whale a fish?" --choice Yes --choice No
+      kvchat complete "Describe Oslo in JSON." --schema city.json
       kvchat complete --batch prompts.jsonl > replies.jsonl
       kvchat complete "Translate this into French." --batch sentences.txt
       kvchat complete "How do I reset it?" -f manual.txt --input-first --prompt-cache manual.kv
     """
-    options = reply.options()
+    options = reply.options(as_json or bool(batch))
     system = system and as_text(system, "--system")
     require_at_least("samples", samples, 1)
     sequences = 1 if samples == 1 and not batch else None
@@ -90,7 +91,7 @@ def complete(
     if samples == 1:
         stream = engine.stream(text, options, system=system, raw=raw)
         with cache.used_for(engine, stream) if cache else nullcontext():
-            return _print_reply(stream, as_json, engine.strategy.max_text_tokens)
+            return _print_reply(stream, as_json, reply.hide_reasoning, engine.strategy.max_text_tokens)
     for number, result in enumerate(engine.complete_many([text], options, system=system, raw=raw, samples=samples)):
         if isinstance(result, UsageError):
             raise result.__cause__ if isinstance(result.__cause__, ModelError) else result
@@ -98,20 +99,24 @@ def complete(
             write_completion(result, sample=number)
         else:
             notice(f"--- sample {number + 1} of {samples}")
-            write_line(result.text)
+            write_line(result.answer if reply.hide_reasoning else result.text)
+            if reply.hide_reasoning:
+                report_calls(result)
         report_limit(result, engine.strategy.max_text_tokens)
     return None
 
 
-def _print_reply(stream: "Stream", as_json: bool, context: int) -> None:
+def _print_reply(stream: "Stream", as_json: bool, hide_reasoning: bool, context: int) -> None:
     with stream:
-        for text in with_prefill_progress(stream):
+        for text in shown_text(stream, hide_reasoning):
             if not as_json:
                 write(text)
     if as_json:
         write_completion(stream.completion)
     else:
         write_line()
+        if hide_reasoning:
+            report_calls(stream.completion)
     report_limit(stream.completion, context)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from kvchat import Options, UsageError
+from kvchat import UsageError
 from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
 from kvchat.core.place import Place
 from kvchat.core.strict_json import parse_json
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from kvchat import Engine
     from kvchat.plugin import Strategy
 
-_NAMING_TEXT = ("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text")
+_NAMING_TEXT = (
+    *("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text"),
+    *("--schema", "--regex", "--tools"),
+)
 
 
 class Command(TyperCommand):
@@ -183,30 +186,6 @@ def _variable(setting: str) -> tuple[str, Any]:
         return name, parse_json(text.lower() if text in ("True", "False") else text)
     except json.JSONDecodeError:
         return name, text
-
-
-@dataclass(frozen=True)
-class ReplyFlags:
-    max_tokens: Annotated[
-        int | None, option("-n --max-tokens", "N", "Default: to EOS or the context's end; 256 if raw.")
-    ] = None
-    stop: Annotated[list[str] | None, option("--stop", "TEXT", "End the reply before this text. Repeatable.")] = None
-    ignore_eos: Annotated[bool, option("--ignore-eos", None, "Go on past EOS.")] = False
-    temperature: Annotated[
-        float | None, option("--temperature --temp", "X", "0 is greedy. Default: the checkpoint's, or 0.6.")
-    ] = None
-    top_k: Annotated[int | None, option("--top-k", "N", "0 is off. Default: the checkpoint's, or off.")] = None
-    top_p: Annotated[float | None, option("--top-p", "X", "1 is off. Default: the checkpoint's, or off.")] = None
-    min_p: Annotated[float | None, option("--min-p", "X", "0 is off. Default: the checkpoint's, or 0.05.")] = None
-    repetition_penalty: Annotated[
-        float | None, option("--repetition-penalty", "X", "1 is off. Default: the checkpoint's, or off.")
-    ] = None
-    seed: Annotated[int | None, option("--seed", "N", "Makes sampling repeatable.")] = None
-
-    def options(self) -> Options:
-        given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Options)}
-        given["stop"] = [as_text(stop, "--stop") for stop in self.stop or ()]
-        return Options(**given)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -41,7 +41,8 @@ def inert(text: str, terminal: bool = True) -> str:
 # The library's arguments that have a flag, written as `context` or `quantize='q8'`.
 _ARGUMENT = re.compile(
     r"`(model|strategy|backend|device|quantize|kv_dtype|context|max_batch|threads|draft|chat_template|system|raw"
-    r"|samples|temperature|top_k|top_p|min_p|repetition_penalty|seed|max_tokens|stop)(?:='?([\w:-]+)'?)?`"
+    r"|samples|temperature|top_k|top_p|min_p|repetition_penalty|seed|max_tokens|stop|ignore_eos|frequency_penalty"
+    r"|presence_penalty|schema|regex|choice|tools|tool_choice|top_logprobs)(?:='?([\w:-]+)'?)?`"
 )
 
 
@@ -174,7 +175,14 @@ def report_limit(
 
 
 def write_completion(completion: "Completion", **extra: Any) -> None:
-    write_json(extra | asdict(completion))
+    asked_for = {name: value for name, value in asdict(completion).items() if value is not None}
+    write_json(extra | asked_for)
+
+
+def report_calls(completion: "Completion") -> None:
+    """For an output that has only the answer."""
+    for call in completion.tool_calls:
+        notice(f"The model calls {call.name} with {json.dumps(call.arguments, ensure_ascii=False)}")
 
 
 def console(file: TextIO | None = None, stderr: bool = False) -> "Console":

@@ -73,14 +73,14 @@ def activity(describe: Callable[[], str]) -> Iterator[None]:
         thread.join()
 
 
-def with_prefill_progress(stream: "Stream") -> Iterator[str]:
-    """The stream's text."""
+def with_prefill_progress(stream: "Stream", pieces: Iterator[str]) -> Iterator[str]:
+    """`pieces` are read from the stream."""
 
     def describe() -> str:
         done, total = stream.progress
         return f"reading {_bar(done / total)} {done:,}/{total:,} tokens"
 
     with activity(describe):
-        first = next(stream, "")
+        first = next(pieces, "")
     yield first
-    yield from stream
+    yield from pieces

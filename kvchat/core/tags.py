@@ -10,5 +10,5 @@ REASONING_TAGS = {
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|START_THINKING|>": "<|END_THINKING|>",
 }
-TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
+TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>")
 REPLY_TAGS = frozenset((*REASONING_TAGS, *REASONING_TAGS.values(), *TOOL_CALL_TAGS))

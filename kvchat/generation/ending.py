@@ -27,13 +27,13 @@ class ReplyText:
         self._stand_ins, stops = _with_stand_ins(ending.stop_strings, ending.tokenizer)
         self._stops = StopFilter(stops)
 
-    def push(self, token: int) -> str:
-        """The text that this token makes certain."""
+    def push(self, token: int, completes: bool = False) -> str:
+        """The text that this token makes certain. It `completes` a constrained reply if nothing can follow."""
         self._length += 1
         if token in self._ending.eos_ids:
             return self.finish("stop")
         text = self._shown(self._stops.push(self._stand_ins.get(token) or self._decoder.push(token)))
-        if self._stops.stopped:
+        if self._stops.stopped or completes:
             return text + self.finish("stop")
         if self._length == self._ending.max_tokens:
             return text + self.finish("length")

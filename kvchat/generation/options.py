@@ -1,5 +1,6 @@
-"""How a reply is sampled and when it ends. Checked at once, before any model is loaded."""
+"""How a reply is sampled, what it must obey, and when it ends. Checked at once, before any model is loaded."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -13,6 +14,8 @@ from kvchat.core.errors import (
     suggestion,
     without_backticks,
 )
+from kvchat.core.strict_json import as_json
+from kvchat.text.tools import Tool, ToolChoice, callable_tools, check_tools
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
     "temperature": 0.6,
@@ -26,7 +29,11 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
     "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "repetition_penalty": ("from 0.01 to 100", lambda value: 0.01 <= value <= 100),
+    "frequency_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
+    "presence_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
 }
+_SWITCHES = ("ignore_eos", "prompt_logprobs", "parallel_tool_calls")
+_CONSTRAINTS = ("schema", "regex", "choice")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,17 @@ class Options:
     max_tokens: int | None = None  # None: to EOS or the context's end; 256 for a raw prompt
     stop: Sequence[str] | None = ()  # always a tuple once it is checked
     ignore_eos: bool = False
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    # The answer obeys at most one of these three.
+    schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    tools: Sequence[Tool] | None = None  # in OpenAI's form
+    tool_choice: ToolChoice | None = None  # "auto", "none", "required", or a tool's name
+    parallel_tool_calls: bool = True  # False allows at most one call
+    top_logprobs: int | None = None
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         for name, (expected, allows) in _RANGES.items():
@@ -51,9 +69,27 @@ class Options:
         require_at_least("`top_k`", self.top_k, 0)
         require_at_least("`seed`", self.seed, 0)
         require_at_least("`max_tokens`", self.max_tokens, 1)
-        if self.ignore_eos not in (True, False, None):
-            raise UsageError(f"ignore_eos must be true or false; got {self.ignore_eos!r}.")
+        require_at_least("`top_logprobs`", self.top_logprobs, 0)
+        for name in _SWITCHES:
+            if getattr(self, name) not in (True, False, None):
+                raise UsageError(f"{name} must be true or false; got {getattr(self, name)!r:.40}.")
         object.__setattr__(self, "stop", stop_strings(self.stop))
+        checks = {"schema": _checked_schema, "regex": _checked_regex, "choice": _checked_choice, "tools": check_tools}
+        for name, check in checks.items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check(getattr(self, name)))
+        if self.tool_choice is not None:
+            callable_tools(self.tools or (), self.tool_choice)
+        self._refuse_conflicts()
+
+    def _refuse_conflicts(self) -> None:
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise UsageError(f"An answer obeys either `{given[0]}` or `{given[1]}`. Drop one.")
+        if given and self.stop:
+            raise UsageError(f"`stop` could end the answer before it obeys `{given[0]}`. Drop one.")
+        if given and self.ignore_eos:
+            raise UsageError(f"An answer ends once it obeys `{given[0]}`, so `ignore_eos` cannot hold. Drop one.")
 
     def with_defaults(self, generation: Mapping[str, Any]) -> "Options":
         published = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
@@ -78,12 +114,42 @@ def overridden(options: Options, given: object) -> Options:
         if name not in names:
             hint = suggestion(str(name), names, f"Choose from: {', '.join(names)}.")
             raise UsageError(f"There is no option {name!r:.40}. {hint}")
-        if isinstance(value, bool) and name != "ignore_eos":  # Python would take it for a number
+        if isinstance(value, bool) and name not in _SWITCHES:  # Python would take it for a number
             raise UsageError(f"The option {name} does not take true or false. Correct it.")
     try:
-        return replace(options, **given)
+        return replace(options, **without_rivals(given, vars(options)))
     except UsageError as error:
         raise UsageError(f"In the options, {without_backticks(error)}") from error
+
+
+def without_rivals(changes: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """A new constraint takes the place of an earlier one, so that is set to None."""
+    is_constraining = any(changes.get(name) is not None for name in _CONSTRAINTS)
+    rivals = [name for name in _CONSTRAINTS if is_constraining and earlier.get(name) is not None]
+    return dict.fromkeys(rivals) | dict(changes)
+
+
+def _checked_schema(given: object) -> Any:
+    """A copy."""
+    if not isinstance(given, Mapping):
+        raise UsageError(f'`schema` must be a JSON object, such as {{"type": "object"}}; got {given!r:.40}.')
+    return json.loads(as_json(given, "`schema`"))
+
+
+def _checked_regex(given: object) -> str:
+    if not isinstance(given, str) or not given:
+        raise UsageError(f"`regex` must be a pattern that is not empty; got {given!r:.40}.")
+    if (len(given) - len(given.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise UsageError("`regex` ends with a lone backslash. Double it, or drop it.")
+    require_characters(given, "`regex`")
+    return given
+
+
+def _checked_choice(given: object) -> tuple[str, ...]:
+    if not (isinstance(given, list | tuple) and given and all(isinstance(text, str) and text for text in given)):
+        raise UsageError(f"`choice` takes a list of texts, none of them empty; got {given!r:.40}.")
+    require_characters("".join(given), "`choice`")
+    return tuple(given)
 
 
 def stop_strings(given: object) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from kvchat_weights.arrays import Array, library_of
 from .drafting import Draft, Drafter, guesses_worth_checking
 from .request import Request
 from .sampling import Draw
+from .scoring import MAX_LOGITS, Distribution
 
 
 class Row(NamedTuple):
@@ -48,6 +49,10 @@ class NextTokens:
         self._requests = requests
         self._tokens: list[int] | None = None
         self.draw = Draw(strategy.model.backend, samplers, logits, masks)
+        self._likeliest = [
+            Distribution(own).likeliest(request.top_count) if request.top_count else []
+            for request, own in zip(requests, logits)
+        ]
 
     def finish(self) -> list[int]:
         """Gives each request its token, once."""
@@ -55,8 +60,9 @@ class NextTokens:
             if self._tokens is None:
                 choices = self.draw.result()
                 self._tokens = [token for token, _ in choices]
-                for request, (token, logprob) in zip(self._requests, choices):
-                    request.accept(token, logprob)
+                for request, (token, logprob), likeliest in zip(self._requests, choices, self._likeliest):
+                    # The sampler rounds otherwise, and users compare the two.
+                    request.accept(token, dict(likeliest).get(token, logprob), likeliest)
             return self._tokens
 
 
@@ -69,7 +75,8 @@ def sample(strategy: Strategy, requests: list[Request], logits: Array) -> None:
 def skip_cached(strategy: Strategy, rows: list[Row]) -> None:
     """Lets the strategy hand over what it keeps of each prompt. That costs no pass, so it is no part of a chunk."""
     for row in rows:
-        runner_of(strategy).skip_cached(row.sequence, row.pending)
+        if not row.request.is_scoring:
+            runner_of(strategy).skip_cached(row.sequence, row.pending)
         row.request.prefilled_tokens = len(row.sequence)
 
 
@@ -78,7 +85,11 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
     started = time.perf_counter()
     chunk = runner_of(strategy).chunk
     computed_before = [row.sequence.computed for row in rows]
-    logits = feed(strategy.prefill, [row.sequence for row in rows], [row.pending[:chunk] for row in rows])
+    if rows[0].request.is_scoring:
+        (alone,) = rows
+        logits = _score_chunk(strategy, alone)
+    else:
+        logits = feed(strategy.prefill, [row.sequence for row in rows], [row.pending[:chunk] for row in rows])
     for row, before, own_logits in zip(rows, computed_before, logits[:, None]):
         request = row.request
         if not request.reply_length:
@@ -86,13 +97,31 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
             request.computed_tokens += row.sequence.computed - before
         if not math.isfinite(own_logits[0, 0]):
             request.fail_on_nan()
-        elif not row.pending:
+        elif not row.pending and not request.error:
             if request.shared_prompt and not request.reply_length:
                 request.shared_prompt.logits = library_of(logits).asarray(own_logits, copy=True)
             sample(strategy, [request], own_logits)
     seconds = time.perf_counter() - started
     for row in rows:
         row.request.prefill_s += seconds
+
+
+def _score_chunk(strategy: Strategy, row: Row) -> Array:
+    """A prefill that gives every token's logits, and keeps only their scores. Returns the last, as [1, vocab]."""
+    request, sequence = row
+    scores = request.prompt_scores
+    assert scores is not None
+    strategy.truncate(sequence, min(len(sequence), len(scores)))  # Ctrl-C may have come between a pass and its scores
+    start = len(sequence)
+    width = max(min(runner_of(strategy).chunk, MAX_LOGITS // strategy.model.config.vocab_size), strategy.joint_prefix)
+    logits = feed(strategy.step, [sequence], [row.pending[:width]])[0]
+    following = request.prompt_ids[start + 1 :]
+    new = [Distribution(own).score(token, request.top_count or 0) for own, token in zip(logits, following)]
+    if all(math.isfinite(score.logprob) for score in new):
+        scores[start : start + len(new)] = new
+    else:
+        request.fail_on_nan()
+    return logits[-1:]
 
 
 def decode(strategy: Strategy, rows: list[Row], drafter: Drafter | None) -> None:

@@ -1,8 +1,10 @@
 """One reply, from its prompt's ids to its last piece of text."""
 
 import math
+from typing import TYPE_CHECKING
 
-from kvchat.core.errors import ModelError
+from kvchat.core.errors import ModelError, UsageError
+from kvchat.text.parsing import Layout
 from kvchat_weights.arrays import Array
 
 from .bans import Bans
@@ -10,6 +12,10 @@ from .drafting import Acceptance
 from .ending import Ending, ReplyText
 from .options import Options
 from .sampling import Mask, Sampler
+from .scoring import Likeliest, Score
+
+if TYPE_CHECKING:
+    from .constraint import Constraint
 
 
 class Owner:
@@ -34,9 +40,20 @@ class Request:
         self.shared_prompt: SharedPrompt | None = None
         self.protected_tokens = 0  # the system prompt's, which a strategy that evicts must keep
         self.follows_on = False  # it adds to its owner's last request, and takes nothing back
+        self.layout = Layout()
+        self.constraint: Constraint | None = None
+        self.top_count = options.top_logprobs
+        # For each prompt token but the first, as far as the prefill has come. Samples share one list.
+        self.prompt_scores: list[Score] | None = [] if options.prompt_logprobs else None
         self._ending = ending
         self._bans = bans
-        self._start_reply()
+
+        self.tokens = list(prompt_ids)  # the prompt, then the reply
+        self.logprobs: list[float] = []
+        self.likeliest: list[Likeliest] = []
+        self._pieces: list[str] = []  # one for each token
+        self._text = ReplyText(ending)
+        self.next_logits: Array | None = None  # [vocab], if the last token has been through the model already
 
         self.error: Exception | None = None
         self.is_abandoned = False  # nobody will read it
@@ -49,20 +66,25 @@ class Request:
         self.decode_s = 0.0
         self._pieces_read = 0
 
-    def _start_reply(self) -> None:
-        self.tokens = list(self.prompt_ids)  # the prompt, then the reply
-        self.logprobs: list[float] = []
-        self._pieces: list[str] = []  # one for each token
-        self._text = ReplyText(self._ending)
-        self.next_logits: Array | None = None  # [vocab], if the last token has been through the model already
-
     @property
     def finish_reason(self) -> str | None:
         return self._text.finish_reason
 
     @property
     def allowed_tokens(self) -> Mask | None:
-        return self._bans.allowed_after(self.tokens, is_first=not self.reply_length)
+        allowed = self._bans.allowed_after(self.tokens, is_first=not self.reply_length)
+        if self.constraint is None:
+            return allowed
+        return self.constraint.allowed if allowed is None else allowed & self.constraint.allowed
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_scores is not None and len(self.prompt_scores) < len(self.prompt_ids) - 1
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """Logits are not cached, so the last token is always computed, and so is one whose successor lacks a score."""
+        return self.tokens[: len(self.prompt_scores or ()) if self.is_scoring else -1]
 
     @property
     def reply_length(self) -> int:
@@ -88,14 +110,21 @@ class Request:
 
     # Writing.
 
-    def accept(self, token: int, logprob: float) -> None:
+    def accept(self, token: int, logprob: float, likeliest: Likeliest) -> None:
         self.next_logits = None
         if not math.isfinite(logprob):
             self.fail_on_nan()
             return
+        if self.constraint:
+            try:
+                self.constraint.advance(token)
+            except UsageError as error:
+                self.error = error
+                return
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        self._pieces.append(self._text.push(token))
+        self.likeliest.append(likeliest)
+        self._pieces.append(self._text.push(token, completes=bool(self.constraint and self.constraint.is_complete)))
 
     def fail_on_nan(self) -> None:
         self.error = ModelError(
@@ -105,10 +134,12 @@ class Request:
     def interrupt(self) -> None:
         """Ends the reply where its reader stands. Steps taken for other requests may have run it further."""
         if self._pieces_read < self.reply_length:
-            seen = list(zip(self.reply_ids, self.logprobs))[: self._pieces_read]
-            self._start_reply()
-            for token, logprob in seen:
-                self.accept(token, logprob)
+            del self.tokens[len(self.prompt_ids) + self._pieces_read :]
+            del self.logprobs[self._pieces_read :]
+            del self.likeliest[self._pieces_read :]
+            self.next_logits = None
+            self._text = ReplyText(self._ending)
+            self._pieces = list(map(self._text.push, self.reply_ids))
         if self.finish_reason is None:
             self._pieces.append(self._text.finish("interrupted"))
 
@@ -117,6 +148,11 @@ class Request:
     @property
     def has_unread_text(self) -> bool:
         return any(self._pieces[index] for index in range(self._pieces_read, len(self._pieces)))
+
+    def take_all_text(self) -> str:
+        text = "".join(self._pieces[self._pieces_read :])
+        self._pieces_read = len(self._pieces)
+        return text
 
     def take_new_text(self) -> str:
         """The next piece that is not empty, or "" if there is none yet."""

@@ -58,14 +58,7 @@ class Penalties:
 
 
 class Sampler:
-    def __init__(
-        self,
-        options: Options,
-        prompt_ids: Sequence[int],
-        sample: int = 0,
-        frequency_penalty: float = 0,
-        presence_penalty: float = 0,
-    ) -> None:
+    def __init__(self, options: Options, prompt_ids: Sequence[int], sample: int = 0) -> None:
         temperature = min(options.temperature or 0, 1e30)  # the kernel's floats reach no further
         self._rule = Rule(
             temperature=temperature if temperature >= 1e-6 else 0,
@@ -73,7 +66,9 @@ class Sampler:
             top_p=options.top_p or 1,
             min_p=options.min_p or 0,
         )
-        self._penalties = Penalties(prompt_ids, options.repetition_penalty or 1, frequency_penalty, presence_penalty)
+        self._penalties = Penalties(
+            prompt_ids, options.repetition_penalty or 1, options.frequency_penalty or 0, options.presence_penalty or 0
+        )
         self._random = random.Random(None if options.seed is None else f"{options.seed}/{sample}")
 
     def drawing(self, logits: Array, allowed: Mask | None = None) -> Drawing:

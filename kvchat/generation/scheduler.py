@@ -74,8 +74,7 @@ class Scheduler:
         if not unseated:
             return
         self._require_seats()
-        others = [request for request in self.waiting if request not in unseated]
-        self.waiting = deque(unseated + others)
+        self.waiting = deque(dict.fromkeys([*unseated, *self.waiting]))
         if len(unseated) == len(requests) and not self._runner.available_seats:
             # Its text will have to be computed again, so a long request gets a long turn.
             request = max(self.running, key=_unread_tokens)
@@ -183,8 +182,7 @@ class Scheduler:
         request.strategy = str(self.strategy)
         try:
             if not self._start_as_sample(request):
-                # The last token is always computed, since logits are not cached.
-                self.running[request] = self.idle.take(request.tokens[:-1], request.owner, request.follows_on)
+                self.running[request] = self.idle.take(request.reusable_tokens, request.owner, request.follows_on)
             self.running[request].protected = request.protected_tokens
         except Exception as error:
             request.error = error
@@ -224,9 +222,11 @@ class Scheduler:
         if self._chunks % 2:
             rows.sort(key=lambda row: len(row.pending))
         chosen = rows[:1]
+        if rows[0].request.is_scoring:  # that is another kind of pass
+            return chosen
         room = self._runner.chunk - len(rows[0].pending)
         for row in rows[1:]:
-            if len(row.pending) <= room:
+            if len(row.pending) <= room and not row.request.is_scoring:
                 chosen.append(row)
                 room -= len(row.pending)
         return chosen

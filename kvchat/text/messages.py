@@ -1,21 +1,27 @@
 """Prompts as users give them, checked and brought into the one form that templates get."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeGuard
 
 from kvchat.core.errors import UsageError
+from kvchat.core.strict_json import parse_json
 
 Message = Mapping[str, Any]
 # A mapping is a line of a batch: `prompt` or `messages`, and perhaps `continue_final_message` and `options`.
-Prompt = str | Sequence[Message] | Mapping[str, Any]
+Prompt = str | Sequence[Message] | Sequence[int] | Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
 OPTIONAL_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 _PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "options")
 
 
-def unpack(prompt: Prompt) -> tuple[str | Sequence[Message], bool]:
-    """The text or the messages, and whether the reply continues the last message."""
+def are_ids(prompt: object) -> TypeGuard[Sequence[int]]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and type(prompt[0]) is int
+
+
+def unpack(prompt: Prompt) -> tuple[str | Sequence[Any], bool]:
+    """The text, the messages or the ids, and whether the reply continues the last message."""
     if not isinstance(prompt, Mapping):
         return prompt, False
     for name in prompt:
@@ -26,11 +32,11 @@ def unpack(prompt: Prompt) -> tuple[str | Sequence[Message], bool]:
     continues = prompt.get("continue_final_message")
     if not isinstance(continues, bool | None):
         raise UsageError(f"continue_final_message must be true or false; got {continues!r:.40}.")
-    if isinstance(text, str) and messages is None:
+    if (isinstance(text, str) or are_ids(text)) and messages is None:
         if continues:
             raise UsageError('continue_final_message needs "messages" that end with the assistant\'s. Give those.')
         return text, False
-    if isinstance(messages, list | tuple) and text is None:
+    if isinstance(messages, list | tuple) and not are_ids(messages) and text is None:
         return messages, bool(continues)
     raise UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
 
@@ -54,7 +60,19 @@ def _checked(message: object) -> dict[str, Any]:
         raise UsageError(f"A message's role must be one of {', '.join(ROLES)}.")
     if given.get("tool_calls"):
         given.setdefault("content", "")
+        if not isinstance(given["tool_calls"], list | tuple):
+            raise UsageError("A message's tool_calls must be a list.")
+        given["tool_calls"] = list(map(_with_parsed_arguments, given["tool_calls"]))
     return given | {"content": _text_of(given.get("content"))}
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's protocol has them as a string of JSON, which templates would quote again."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
+        with suppress(ValueError):  # a model wrote them, so they need not be JSON
+            return {**call, "function": {**function, "arguments": parse_json(function["arguments"] or "{}")}}
+    return call
 
 
 def _text_of(content: object) -> str:

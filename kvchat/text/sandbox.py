@@ -1,4 +1,4 @@
-"""The process that renders chat templates, shared by all of them."""
+"""Child processes for what a stranger wrote and could make hang or crash: chat templates and grammars."""
 
 import atexit
 import json
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 SECONDS = 5
+GRAMMAR_SECONDS = 2
 
 
-class Renderer:
+class Sandbox:
     def __init__(self) -> None:
         self._worker: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
@@ -38,7 +39,7 @@ class Renderer:
             self.stop()
         if self._worker is None:
             self._worker = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("render_worker.py"))],
+                [sys.executable, "-P", str(Path(__file__).with_name("sandbox_worker.py"))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -55,7 +56,16 @@ class Renderer:
     def render(self, source: str, variables: dict[str, Any]) -> dict[str, str]:
         """Has one key: `text`, `rejected` or `broken`."""
         longest = 4 * len(json.dumps(variables)) + len(source) + 1_000_000
-        request = {"source": source, "variables": variables, "seconds": SECONDS, "longest": longest}
+        answer = self._ask({"source": source, "variables": variables, "seconds": SECONDS, "longest": longest})
+        return answer or {"broken": f"it took over {SECONDS} s or ran out of memory"}
+
+    def try_grammar(self, grammar: str) -> str:
+        """Why llguidance cannot compile it; empty if it can."""
+        answer = self._ask({"grammar": grammar, "seconds": GRAMMAR_SECONDS})
+        return answer["problem"] if answer else f"it is nested too deeply, or takes over {GRAMMAR_SECONDS} s to compile"
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, str] | None:
+        """None if the worker died of it."""
         with self._lock:
             worker = self._running_worker()
             line = b""
@@ -68,10 +78,8 @@ class Renderer:
             finally:
                 if not line:
                     self.stop()
-        if not line:
-            return {"broken": f"it took over {SECONDS} s or ran out of memory"}
-        answer: dict[str, str] = json.loads(line)
-        return answer
+        return json.loads(line) if line else None
 
 
-renderer = Renderer()
+renderer = Sandbox()
+grammar_tester = Sandbox()  # of its own, so that a slow grammar delays no prompt

@@ -25,6 +25,10 @@ class StreamDecoder:
         self._is_first = False
         return self._utf8.decode(data)
 
+    @property
+    def partial_character(self) -> bytes:
+        return self._utf8.getstate()[0]
+
     def flush(self) -> str:
         """At the end of the text, where half a character becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)

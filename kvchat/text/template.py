@@ -13,9 +13,11 @@ from kvchat.core.tags import REPLY_TAGS
 from kvchat_weights import Checkpoint
 from kvchat_weights.files import damaged, read_json, require_content
 
+from .calls import HERMES, UNKNOWN, as_hermes, form_of
 from .messages import OPTIONAL_FIELDS, Message
 from .sandbox import renderer
 from .tokenizer import NAMED_TOKENS, Tokenizer, any_of
+from .tools import Tool, name_of
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class ChatTemplate:
         # A model's own <think> or <tool_call> goes back as the token that it was.
         markers = {text for text in written if not re.fullmatch(r"</?\w+>", text)}
         self._reply_controls = any_of((special | markers) - REPLY_TAGS)
+        self.call_form = form_of(source)
         self._told: set[str] = set()
 
     def _mentions(self, name: object) -> bool:
@@ -74,12 +77,21 @@ class ChatTemplate:
 
     # Messages to ids.
 
-    def encode(self, messages: Sequence[Message], assistant_prefix: str = "", continues: bool = False) -> list[int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        assistant_prefix: str = "",
+        continues: bool = False,
+        tools: Sequence[Tool] = (),
+    ) -> list[int]:
         """The prompt for a reply, and what has been written of it. With `continues`, that is the last message.
 
         A control token inside the user's text gets a mark inside it, so that the tokenizer reads it as text.
         """
-        used = set(self.source + as_json([messages, assistant_prefix, self.variables], "Messages"))
+        given = self._with_tools(tools) if tools else self.variables
+        used = set(self.source + as_json([messages, assistant_prefix, given], "Messages"))
+        if self.call_form == HERMES and not self._mentions("tool_calls"):
+            messages = list(map(_with_calls_in_content, messages))
         mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in used)
 
         def escaped(value: Any, is_reply: bool = False) -> Any:
@@ -87,12 +99,23 @@ class ChatTemplate:
             return _map_texts(value, lambda text: controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], text))
 
         messages = [escaped(message, message["role"] == "assistant") for message in messages]
-        variables = {name: each if name in NAMED_TOKENS else escaped(each) for name, each in self.variables.items()}
+        variables = {name: each if name in NAMED_TOKENS else escaped(each) for name, each in given.items()}
         text = self._render_open(messages, variables) if continues else self.render(messages, variables)
+        if tools and name_of(tools[0]) not in text:
+            raise _no_tools_error()
         if assistant_prefix and not assistant_prefix[0].isspace():
             text += self._space_before_reply
         text += escaped(assistant_prefix, is_reply=True)
         return self.tokenizer.encode(text, mark if mark in text else "")
+
+    def _with_tools(self, tools: Sequence[Tool]) -> dict[str, Any]:
+        if not self._mentions("tools"):
+            raise _no_tools_error()
+        if "tools" in self.variables:
+            raise UsageError("There are `tools`, and also a template variable of that name. Drop the variable.")
+        if self.call_form == UNKNOWN:
+            self._tell_once("This template's form of tool calls is unknown. Hermes', Llama 3's and Mistral's are read.")
+        return self.variables | {"tools": tools}
 
     def _render_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Cut where the last message's text ends, as transformers does it."""
@@ -183,6 +206,20 @@ class ChatTemplate:
 
 def _unwritten_error() -> ModelError:
     return ModelError("The chat template does not write the user's message. Give another with `chat_template`.")
+
+
+def _no_tools_error() -> UsageError:
+    return UsageError(
+        "The chat template does not show `tools` to the model. Use a model that calls tools, or give a `chat_template`."
+    )
+
+
+def _with_calls_in_content(message: Message) -> Message:
+    """For a template that asks for calls but does not write past ones, as SmolLM3's."""
+    if "tool_calls" not in message:
+        return message
+    content = "\n".join(filter(None, [message["content"], *map(as_hermes, message["tool_calls"])]))
+    return {name: value for name, value in message.items() if name != "tool_calls"} | {"content": content}
 
 
 def _left_out(

@@ -92,16 +92,31 @@ class Tokenizer(ABC):
     def shows(self, token: int) -> bool:
         return token not in self.hidden and self._piece(token) is not None
 
-    def bytes_of(self, token: int, is_first: bool) -> bytes:
-        """A text's first token may lose a leading space, so any other is decoded after a letter."""
+    def bytes_of(self, token: int, is_first: bool = False) -> bytes:
+        """As spell(), but remembered."""
         if (token, is_first) not in self._bytes:
-            before = [] if is_first else self.encode("a")[-1:]
-            text = self._library_decode([*before, token])
-            if before:
-                text = text.removeprefix(self._library_decode(before))
-            partial = self._partial_bytes(self._piece(token) or "") if "\ufffd" in text else None
-            self._bytes[token, is_first] = partial or text.encode()
+            self._bytes[token, is_first] = self.spell(token, is_first)
         return self._bytes[token, is_first]
+
+    def spell(self, token: int, is_first: bool = False) -> bytes:
+        """A text's first token may lose a leading space, so any other is decoded after a letter."""
+        piece = self._piece(token)
+        if piece is None:
+            return b""
+        before, text_before = ([], "") if is_first else self._letter
+        text = self._library_decode([*before, token]).removeprefix(text_before)
+        partial = self._partial_bytes(piece) if "\ufffd" in text else None
+        return partial or text.encode()
+
+    @cached_property
+    def _letter(self) -> tuple[list[int], str]:
+        ids = self.encode("a")[-1:]
+        return ids, self._library_decode(ids) if ids else ""
+
+    @cached_property
+    def drops_first_space(self) -> bool:
+        """As SentencePiece does."""
+        return any(self.spell(token, is_first=True) != self.spell(token) for token in self.encode("a the"))
 
     @cached_property
     def longest_piece(self) -> int:

@@ -77,10 +77,9 @@ def test_the_kernel_and_torch_draw_the_same_tokens(backend, vocab, masked, **set
         settings["top_p"] = 1
     logits = torch.randn(8, vocab, generator=torch.Generator().manual_seed(vocab)) * 3
     masks = [np.arange(vocab) % 40 == 0] * 8 if masked else None
-    options = Options(seed=vocab, repetition_penalty=1.2, **settings)
+    options = Options(seed=vocab, repetition_penalty=1.2, frequency_penalty=0.5, presence_penalty=0.25, **settings)
     native, plain = (
-        draw([Sampler(options, [0], 0, 0.5, 0.25)] * 8, logits, kernel, masks)
-        for kernel in (backend.sample_kernel, None)
+        draw([Sampler(options, [0])] * 8, logits, kernel, masks) for kernel in (backend.sample_kernel, None)
     )
     assert [token for token, _ in native] == [token for token, _ in plain]
     for (token, logprob), row in zip(native, logits.log_softmax(1)):
@@ -89,7 +88,7 @@ def test_the_kernel_and_torch_draw_the_same_tokens(backend, vocab, masked, **set
 
 @each_way
 def test_frequency_and_presence_penalties_are_openais(kernel):
-    sampler = Sampler(Options(temperature=0), PROMPT, frequency_penalty=0.4, presence_penalty=0.9)
+    sampler = Sampler(Options(temperature=0, frequency_penalty=0.4, presence_penalty=0.9), PROMPT)
     counts = torch.zeros(40)
     for token, _ in draw([sampler] * 30, LOGITS.expand(30, -1), kernel):
         assert token == (LOGITS - 0.4 * counts - 0.9 * (counts > 0)).argmax()

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from kvchat.text.sandbox import Renderer
+from kvchat.text.sandbox import Sandbox
 
 
 @pytest.fixture
 def renderer():
-    renderer = Renderer()
+    renderer = Sandbox()
     assert renderer.render("{{ 1 + 1 }}", {}) == {"text": "2"}
     yield renderer
     renderer.stop()

@@ -11,7 +11,6 @@ from kvchat.cli.flags import (
     DraftFlag,
     JsonFlag,
     ModelFlags,
-    ReplyFlags,
     StrategyFlag,
     SystemFlag,
     conversation_names,
@@ -19,6 +18,7 @@ from kvchat.cli.flags import (
 )
 from kvchat.cli.inputs import as_text
 from kvchat.cli.output import notice
+from kvchat.cli.reply_flags import ReplyFlags
 
 LATEST = "\0"  # which no real argument can be
 
@@ -68,7 +68,7 @@ def chat(
     from .remembered import recall
     from .session import Session
 
-    options = reply.options()
+    options = reply.options(as_json)
     system = system and as_text(system, "--system")
     if no_save and save is not None:
         raise UsageError("--save and --no-save contradict each other. Drop one.")
@@ -76,7 +76,8 @@ def chat(
         if resume is not None:
             record.open(latest_name() if resume == LATEST else resume)
             model, strategy = recall(record.transcript, model, strategy, partial(_is_given, invocation))
-        session = Session(model, strategy, draft, record, options, choose_display(as_json, plain))
+        display = choose_display(as_json, plain, reply.hide_reasoning)
+        session = Session(model, strategy, draft, record, options, display)
         if save is not None:
             record.rename(save)
         if system is not None:

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from kvchat.api.settings import model_name
 from kvchat.cli import saved_chats
 from kvchat.cli.conversations import listing
 from kvchat.cli.flags import model_names, strategy_names
+from kvchat.cli.json_inputs import read_schema
 from kvchat.cli.output import aside, excerpt, notice, width
 from kvchat.core.errors import suggestion
 
@@ -115,7 +117,20 @@ def _set(session: Session, text: str) -> None:
         session.change_setting(name, changed[name])
         return aside(settings.describe(changed))
     resolved = vars(session.engine.with_defaults(session.options))
-    return notice(settings.describe({name: resolved[name]} if name else resolved, separator="\n"))
+    names = [name] if name else [each.replace("-", "_") for each in settings.PARSERS]
+    return notice(settings.describe({each: resolved[each] for each in names}, separator="\n"))
+
+
+@command("/schema [PATH|JSON]")
+def _schema(session: Session, text: str) -> None:
+    """Show or set the JSON schema that answers obey; `off` removes it."""
+    if text in ("off", "default"):
+        session.change_setting("schema", None)
+    elif text:
+        source = text if text.startswith(("{", "[")) else str(files.expanded(files.unquoted(text)))
+        session.change_setting("schema", read_schema(source, "The schema"))
+    schema = session.options.schema
+    notice("Answers obey no schema." if schema is None else f"Answers obey {json.dumps(schema, ensure_ascii=False)}")
 
 
 @command("/retry")

@@ -1,38 +1,52 @@
 """How a reply is shown: as JSON, as it is, or as Markdown; then its status line."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kvchat.cli.output import aside, can_redraw, report_limit, write, write_completion, write_line
-from kvchat.cli.progress import with_prefill_progress
+from kvchat.cli.output import aside, can_redraw, report_calls, report_limit, write, write_completion, write_line
+from kvchat.cli.reply_flags import shown_text
 from kvchat.core.tags import REASONING_TAGS
 
 if TYPE_CHECKING:
-    from kvchat import Completion, Engine, Stream
+    from kvchat import Completion, Engine, Options, Stream
 
 
 @dataclass(frozen=True)
 class Display:
     as_json: bool
     markdown: bool
+    hide_reasoning: bool
 
-    def show(self, stream: "Stream", engine: "Engine", assistant_prefix: str) -> None:
-        pieces = with_prefill_progress(stream)
+    def for_options(self, options: "Options") -> "Display":
+        """A constrained answer is data, which Markdown would change."""
+        is_constrained = options.schema is not None or options.regex or options.choice
+        return replace(self, markdown=False) if is_constrained else self
+
+    def show(self, stream: "Stream") -> None:
+        pieces = shown_text(stream, self.hide_reasoning)
         if self.markdown:
             from .screen import show_markdown
 
-            show_markdown(pieces, before=_opened_reasoning(stream, engine, assistant_prefix) + assistant_prefix)
+            show_markdown(pieces, before=self._shown_before(stream.opening))
             return
         for text in pieces:
             if not self.as_json:
                 write(text)
+
+    def _shown_before(self, opening: str) -> str:
+        for tag, closing_tag in REASONING_TAGS.items():
+            if opening.lstrip().startswith(tag):
+                return opening.partition(closing_tag)[2] if self.hide_reasoning else opening.replace(tag, f"{tag}\n", 1)
+        return opening
 
     def finish(self, completion: "Completion", engine: "Engine", has_older_turns: bool) -> None:
         if self.as_json and completion.finish_reason != "interrupted":
             write_completion(completion)
         elif not self.as_json and not self.markdown:
             write_line()
+        if self.hide_reasoning and not self.as_json:
+            report_calls(completion)
         at_end = "Resume with a larger --context for more."
         if has_older_turns:
             at_end = "/continue drops older turns for more."
@@ -42,17 +56,8 @@ class Display:
             aside(status_line(completion, capacity_of(engine)))
 
 
-def _opened_reasoning(stream: "Stream", engine: "Engine", assistant_prefix: str) -> str:
-    """Some templates open the reasoning block themselves."""
-    if assistant_prefix.strip():
-        prompt = engine.decode(stream.prompt_ids).rpartition(assistant_prefix.strip())[0]
-    else:
-        prompt = engine.decode(stream.prompt_ids[-64:])
-    return next((f"{tag}\n" for tag in REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
-
-
-def choose_display(as_json: bool, plain: bool) -> Display:
-    return Display(as_json, markdown=not as_json and not plain and can_redraw(sys.stdout))
+def choose_display(as_json: bool, plain: bool, hide_reasoning: bool) -> Display:
+    return Display(as_json, not as_json and not plain and can_redraw(sys.stdout), hide_reasoning)
 
 
 def decode_rate(completion: "Completion") -> float | None:

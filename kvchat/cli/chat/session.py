@@ -10,6 +10,8 @@ from kvchat.api.settings import model_name
 from kvchat.cli import saved_caches, saved_chats
 from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, excerpt, explained, notice, width
+from kvchat.generation.grammar import require_enforceable
+from kvchat.generation.options import without_rivals
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
 
@@ -72,7 +74,7 @@ class Session:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.transcript.settings | self._overrides
+        return self.transcript.settings | without_rivals(self._overrides, self.transcript.settings)
 
     @property
     def options(self) -> Options:
@@ -137,9 +139,8 @@ class Session:
         return True
 
     def continue_reply(self) -> None:
-        reply = self.transcript.require_turn("continue")[-1]
-        text_so_far = reply["content"].rstrip("\ufffd")
-        self._show(self.conversation.stream_continuation(self.options), text_so_far)
+        self.transcript.require_turn("continue")
+        self._show(self.conversation.stream_continuation(self.options))
 
     def undo(self) -> tuple[str, list[str]]:
         """Returns what was typed of the question that was taken back, and its files."""
@@ -151,11 +152,12 @@ class Session:
             question = question.rpartition("```\n\n")[2]
         return question, files
 
-    def _show(self, stream: "Stream", assistant_prefix: str = "") -> None:
+    def _show(self, stream: "Stream") -> None:
+        display = self.display.for_options(self.options)
         self._cache_is_new = True
         try:
             with stream:
-                self.display.show(stream, self.engine, assistant_prefix)
+                display.show(stream)
         finally:
             if not stream.error:
                 with uninterrupted():  # what marks a turn as finished comes after it is saved
@@ -163,17 +165,18 @@ class Session:
                     self.transcript.model_settings = dict(self.model_settings)
                     self.record.changed()
                 sees_older_turns = len(self.transcript.messages) - self.transcript.hidden > 2
-                self.display.finish(self.last, self.engine, sees_older_turns)
+                display.finish(self.last, self.engine, sees_older_turns)
 
     # All else that a command can change.
 
     def change_setting(self, name: str, value: Any) -> None:
+        changes = without_rivals({name: value}, self.settings)
         try:
-            replace(self.options, **{name: value})
+            require_enforceable(replace(self.options, **changes))
         except UsageError as error:
             raise UsageError(explained(error, prefix="")) from error
-        self.transcript.settings[name] = value
-        self._overrides.pop(name, None)
+        self.transcript.settings |= changes
+        self._overrides = {name: value for name, value in self._overrides.items() if name not in changes}
         self.record.changed()
 
     def switch_strategy(self, strategy: str) -> tuple[int, int]:

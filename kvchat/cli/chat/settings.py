@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvchat import Options, UsageError
+from kvchat.cli.output import excerpt
 from kvchat.core.errors import suggestion
 from kvchat.core.strict_json import parse_json
 
 
-def _stops(text: str) -> list[str]:
+def _texts(text: str) -> list[str]:
     """One text as it is, or JSON for several, or for one with a newline."""
     value = parse_json(text) if text.startswith(('["', '"')) else text
     return value if isinstance(value, list) else [value]
@@ -18,6 +19,7 @@ def _stops(text: str) -> list[str]:
 
 _NUMBER = (float, "a number")
 _WHOLE = (int, "a whole number")
+_TEXTS = (_texts, "a text, or a JSON list of texts")
 PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "temperature": _NUMBER,
     "top-k": _WHOLE,
@@ -26,7 +28,12 @@ PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "repetition-penalty": _NUMBER,
     "seed": _WHOLE,
     "max-tokens": _WHOLE,
-    "stop": (_stops, "a text, or a JSON list of texts"),
+    "stop": _TEXTS,
+    "frequency-penalty": _NUMBER,
+    "presence-penalty": _NUMBER,
+    "regex": (str, "a pattern"),
+    "choice": _TEXTS,
+    "tool-choice": (str, "auto, none, required or a tool's name"),
     "ignore-eos": ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
 }
 
@@ -51,5 +58,5 @@ def parse(field: str, value: str) -> Any:
 
 
 def describe(settings: Mapping[str, Any], separator: str = ", ") -> str:
-    shown = {name: "default" if value is None else json.dumps(value) for name, value in settings.items()}
+    shown = {name: "default" if value is None else excerpt(json.dumps(value), 200) for name, value in settings.items()}
     return separator.join(f"{name.replace('_', '-')} {value}" for name, value in shown.items())

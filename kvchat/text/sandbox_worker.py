@@ -1,7 +1,7 @@
-"""Renders chat templates in transformers' Jinja dialect: one JSON request a line, one JSON answer a line.
+"""The sandbox's process: one JSON request a line, one JSON answer a line. It imports nothing of kvchat.
 
-A template comes from a stranger. Jinja's sandbox keeps it from Python, but not from looping for
-ever or filling memory, so it runs here, in a process with limits. This file imports nothing of kvchat.
+It renders chat templates in transformers' Jinja dialect. Jinja's sandbox keeps a template from Python, but not from
+looping for ever or filling memory. It also tries grammars, some of which hang llguidance or overflow its stack.
 """
 
 import faulthandler
@@ -20,6 +20,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MEMORY_LIMIT = 1 << 30
+STACK_LIMIT = 2 << 20
 
 
 class RejectedError(Exception):
@@ -58,7 +59,7 @@ def compiled(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def answer(request: dict[str, Any]) -> dict[str, str]:
+def render(request: dict[str, Any]) -> dict[str, str]:
     try:
         text = compiled(request["source"]).render(request["variables"])
     except RejectedError as error:
@@ -68,17 +69,29 @@ def answer(request: dict[str, Any]) -> dict[str, str]:
     return {"text": text} if len(text) <= request["longest"] else {"broken": f"it wrote {len(text)} characters"}
 
 
+def try_grammar(request: dict[str, Any]) -> dict[str, str]:
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), request["grammar"], log_level=0)
+    matcher.compute_bitmask()
+    return {"problem": matcher.get_error()}
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows it shares the console, and so gets Ctrl-C
     if sys.platform != "win32":
         import resource
 
-        with suppress(ValueError, OSError):  # already lower, or macOS
-            resource.setrlimit(resource.RLIMIT_AS, (MEMORY_LIMIT, MEMORY_LIMIT))
+        # With a small stack, a grammar that passes here has room to spare in kvchat's own process.
+        limits = {resource.RLIMIT_AS: MEMORY_LIMIT, resource.RLIMIT_STACK: STACK_LIMIT, resource.RLIMIT_CORE: 0}
+        for kind, limit in limits.items():
+            with suppress(ValueError, OSError):  # already lower, or macOS
+                resource.setrlimit(kind, (limit, limit))
     for line in sys.stdin:
         request = json.loads(line)
         faulthandler.dump_traceback_later(request["seconds"], exit=True)  # fires even inside one long C call
-        print(json.dumps(answer(request)), flush=True)
+        job = try_grammar if "grammar" in request else render
+        print(json.dumps(job(request)), flush=True)
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -1,0 +1,49 @@
+"""From a request's progress to what users get of it."""
+
+from kvchat.generation.request import Request
+from kvchat.generation.scoring import Likeliest
+from kvchat.text.parsing import ReplyParser
+from kvchat.text.tokenizer import Tokenizer
+
+from .completion import Delta, TopLogprob
+
+
+class Reader:
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._parser = ReplyParser(request.layout)
+        self._tokens_read = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return self._tokens_read < self._request.reply_length
+
+    def read(self, text: str) -> Delta:
+        """`text` is what the request has gained since the last call."""
+        request = self._request
+        start = self._tokens_read
+        self._tokens_read = request.reply_length
+        parts = self._parser.push(text, is_last=request.finish_reason is not None)
+        wants_top = request.top_count is not None
+        prompt = request.prompt_scores if not start else None
+        return Delta(
+            text=text,
+            reasoning=parts.reasoning,
+            answer=parts.answer,
+            tool_calls=parts.tool_calls,
+            token_ids=request.tokens[len(request.prompt_ids) + start :],
+            logprobs=request.logprobs[start:],
+            top_logprobs=list(map(self._spelled, request.likeliest[start:])) if wants_top else None,
+            prompt_logprobs=None if prompt is None else [None, *(score.logprob for score in prompt)],
+            prompt_top_logprobs=(
+                [None, *(self._spelled(score.likeliest) for score in prompt)]
+                if prompt is not None and wants_top
+                else None
+            ),
+            finish_reason=request.finish_reason,
+        )
+
+    def _spelled(self, likeliest: Likeliest) -> list[TopLogprob]:
+        spell = self._tokenizer.bytes_of
+        return [TopLogprob(token, spell(token).decode(errors="replace"), logprob) for token, logprob in likeliest]

@@ -1,0 +1,67 @@
+"""`kvchat serve`"""
+
+import os
+import signal
+import socket
+from typing import Annotated
+
+from kvchat import UsageError
+from kvchat.api.settings import model_name
+from kvchat.system.interrupts import interrupts
+
+from .flags import DraftFlag, ModelFlags, StrategyFlag, option
+from .output import notice
+
+
+def serve(
+    model: ModelFlags,
+    host: Annotated[str, option("--host", "ADDRESS", "0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    port: Annotated[int, option("--port", "N", "0 takes a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        str | None, option("--api-key", "KEY", "Clients must send it as a bearer token.", envvar="KVCHAT_API_KEY")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option("--allow-host", "NAME", "Another name by which clients reach it. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("--allow-origin", "URL", "A web page elsewhere that may call it. Repeatable.")
+    ] = None,
+    max_queue: Annotated[
+        int, option("--max-queue", "N", "Replies running or waiting, from which on requests get a 429.", min=1)
+    ] = 256,
+    strategy: StrategyFlag = "paged",
+    draft: DraftFlag = "none",
+) -> None:
+    """Keep a model loaded, and answer in OpenAI's protocol.
+
+    \b
+      kvchat serve -q q8
+      curl localhost:8000/v1/chat/completions -d '{"messages": [{"role": "user", "content": "Hello"}]}'
+    """
+    from kvchat.server.guard import Access
+    from kvchat.server.run import is_local, listen, serving, url_of
+
+    if api_key is not None and not api_key.strip():
+        raise UsageError("--api-key is empty. Give a key, or drop the flag.")
+    load = model.loader(strategy, draft=draft)
+    with listen(host, port) as listener:
+        names = [host, socket.gethostname(), *(allow_host or ())]
+        access = Access(
+            is_local=is_local(listener),
+            hosts=frozenset(name.lower() for name in names),
+            origins=frozenset(origin.lower().rstrip("/") for origin in allow_origin or ()),
+            key=os.fsencode(api_key.strip()) if api_key else None,
+        )
+        url = url_of(listener)
+        if not access.is_local and not api_key:
+            notice(f"Warning: anyone who can reach {url} can use this server. Set --api-key or KVCHAT_API_KEY.")
+        name = model_name(model.model)
+        try:
+            with interrupts.ending_gently(on_ctrl_c=False), serving(listener, name, access, max_queue) as worker:
+                engine = load()
+                cache = engine.strategy
+                notice(f"Serving {name} at {url}/v1 ({cache}, {cache.max_batch} x {cache.context:,} tokens).")
+                worker.run(engine)
+        except KeyboardInterrupt:
+            if signal.SIGTERM not in interrupts.ending:  # that is how a server is meant to end
+                raise

@@ -1,0 +1,57 @@
+"""What a reply's options demand of its text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvchat.text.tools import Tool, callable_tools, name_of
+
+from .options import Options
+
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Demands:
+    options: Options
+
+    @property
+    def constrains_answer(self) -> bool:
+        options = self.options
+        return (options.schema, options.regex, options.choice) != (None, None, None)
+
+    @property
+    def shown_tools(self) -> Sequence[Tool]:
+        """Those that the prompt describes."""
+        return self.options.tools or () if self.tools else ()
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        """Those that may be called."""
+        return callable_tools(self.options.tools or (), self.options.tool_choice or "auto")
+
+    @property
+    def requires_call(self) -> bool:
+        return self.options.tool_choice not in (None, "auto", "none")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        names_a_tool = self.requires_call and self.options.tool_choice != "required"
+        return self.options.parallel_tool_calls is not False and not names_a_tool
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Otherwise calls are only read, so that tools whose schemas cannot be enforced still work."""
+        if self.constrains_answer or self.requires_call:
+            return True
+        return any(tool["function"].get("strict") or not self.allows_several_calls for tool in self.tools)
+
+    def argument_schemas(self) -> dict[str, Mapping[str, Any]]:
+        """By the tool's name. A tool's own schema holds if it is strict, or if a call is required."""
+        schemas: dict[str, Mapping[str, Any]] = {}
+        for tool in self.tools:
+            function = tool["function"]
+            is_enforced = function.get("strict") or self.requires_call
+            schema = function.get("parameters", _NO_ARGUMENTS) if is_enforced else {}
+            schemas[name_of(tool)] = {**schema, "type": "object"}
+        return schemas

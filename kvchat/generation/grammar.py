@@ -1,0 +1,160 @@
+"""From what a reply must obey to a grammar, in llguidance's Lark syntax. Names in capitals are regular patterns."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from kvchat.core.errors import UsageError
+from kvchat.core.tags import REASONING_TAGS
+from kvchat.text.calls import CallForm
+from kvchat.text.parsing import GAP, Layout
+from kvchat.text.sandbox import grammar_tester
+
+from .demands import Demands
+from .options import Options
+
+MAX_CHARACTERS = 1_000_000
+# With unbounded white space a small model can pad for ever. This also replaces a schema's own such settings.
+_JSON_SETTINGS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
+_ANYTHING = "/(?s:.*)/"
+
+
+def reply_grammar(demands: Demands, layout: Layout, drops_first_space: bool) -> str:
+    """It allows only replies from which the parser takes an answer or calls that obey."""
+    tags = layout.reasoning_tags
+    space = " " if drops_first_space else ""
+    rules = _answer_rules(demands, layout) + _call_rules(demands, layout.call_form)
+    rules += _body_rules("at_once", demands, layout, padding=space, forbidden=tags)
+    if not tags:
+        return "\n".join(["start: at_once", *rules])
+    blocks = " | ".join(f"{_quoted(tag)} {_ANYTHING} {_quoted(REASONING_TAGS[tag])}" for tag in tags)
+    rules.append(f"reasoning[lazy]: {_optional(space)} ({blocks})")
+    rules += _body_rules("afterwards", demands, layout, padding="\n" * GAP, forbidden=())
+    return "\n".join(["start: at_once | reasoning afterwards", *rules])
+
+
+def _body_rules(name: str, demands: Demands, layout: Layout, padding: str, forbidden: tuple[str, ...]) -> list[str]:
+    """The answer or the calls. They may follow `padding`, and begin with nothing `forbidden`."""
+    form = layout.call_form
+    pattern = name.upper()
+    rules = []
+    bodies = []
+    if demands.options.schema is not None and not demands.requires_call:
+        bodies.append(f"{_optional(padding)} answer")
+    elif not demands.requires_call:
+        rules.append(f"{pattern}: {_padded('ANSWER' + _not_starting_with(forbidden), padding)}")
+        bodies.append(pattern)
+    if form and (demands.requires_call or demands.constrains_answer or form.may_be_bare):
+        bodies.append(f"{_optional(padding)} {_quoted(form.markers[0])}{'?' * form.may_be_bare} calls")
+    elif form:
+        text = _padded(_ANYTHING + _not_starting_with(forbidden), padding)
+        rules.append(f"{name}_text[lazy]: ({text}) {_quoted(form.markers[0])}")
+        bodies.append(f"{name}_text calls")
+    return [*rules, f"{name}: {' | '.join(bodies)}"]
+
+
+def _answer_rules(demands: Demands, layout: Layout) -> list[str]:
+    options = demands.options
+    form = layout.call_form
+    if options.schema is not None:
+        return [f"answer: {_json(options.schema)}"]
+    if demands.constrains_answer:
+        return [f"ANSWER: {_pattern(options)}"]
+    if form and form.may_be_bare:  # free text, which must not pass for a call
+        markers = " | ".join(map(_quoted, form.markers))
+        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({_ANYTHING} ({markers}) {_ANYTHING})"]
+    return [f"ANSWER: {_ANYTHING}"]
+
+
+def _call_rules(demands: Demands, form: CallForm | None) -> list[str]:
+    if form is None:
+        return []
+    schemas = demands.argument_schemas()
+    rules = []
+    for number, (name, schema) in enumerate(schemas.items()):
+        call = form.call.replace("ARGUMENTS", f"arguments_{number}").replace("NAME", _quoted(name))
+        rules += [f"call_{number}: {call}", f"arguments_{number}: {_json(schema)}"]
+    rules.append(f"call: {' | '.join(f'call_{number}' for number in range(len(schemas)))}")
+    rules.append(f"calls: {form.several if demands.allows_several_calls else form.one}")
+    return rules
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({**schema, **_JSON_SETTINGS})}"
+
+
+def _pattern(options: Options) -> str:
+    from llguidance import regex_to_lark
+
+    if options.regex is not None:
+        return f"/{regex_to_lark(options.regex)}/"
+    return " | ".join(map(_quoted, options.choice or ()))
+
+
+def _optional(padding: str) -> str:
+    """Any beginning of a run of one character."""
+    return f"/{json.dumps(padding[0])[1:-1]}{{1,{len(padding)}}}/?" if padding else ""
+
+
+def _not_starting_with(texts: tuple[str, ...]) -> str:
+    return "".join(f" & ~({_quoted(text)} {_ANYTHING})" for text in texts)
+
+
+def _padded(pattern: str, padding: str) -> str:
+    """As much of the padding as is there gets dropped. So a text that begins alike must follow all of it."""
+    if not padding:
+        return pattern
+    unlike = pattern + _not_starting_with((padding[0],))
+    return f"{_quoted(padding)} ({pattern}) | {_optional(padding[1:])} ({unlike})"
+
+
+# Refusing what cannot be enforced.
+
+
+def require_enforceable(options: Options) -> None:
+    """It needs no model. Some schemas hang or crash llguidance, so each is first tried in a child process."""
+    demands = Demands(options)
+    if not demands.needs_grammar:
+        return
+    rules = {f"the parameters of {name} in `tools`": _json(each) for name, each in demands.argument_schemas().items()}
+    if options.schema is not None:
+        rules["`schema`"] = _json(options.schema)
+    elif demands.constrains_answer:
+        rules["`choice`" if options.choice else "`regex`"] = _pattern(options)
+    lines = [f"part_{number}: {rule}" for number, rule in enumerate(rules.values())]
+    lines.append(f"start: {' | '.join(f'part_{number}' for number in range(len(rules)))}")
+    grammar = "\n".join(lines)
+    if len(grammar) > MAX_CHARACTERS:
+        raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    try:
+        _try(grammar)
+    except ValueError as error:
+        # llguidance's message begins with the line at fault.
+        line = re.match(r"at (\d+)", str(error))
+        culprit = dict(enumerate(rules, 1)).get(int(line[1]) if line else 0, "the constraint")
+        raise UsageError(f"Cannot enforce {culprit}: {reason_of(str(error))}. Remove or simplify that.") from None
+
+
+@lru_cache(maxsize=32)
+def _try(grammar: str) -> None:
+    if problem := grammar_tester.try_grammar(grammar):
+        raise ValueError(problem)
+
+
+def reason_of(message: str) -> str:
+    """One line of an error of llguidance's, without the grammar that it quotes."""
+    if regex_error := re.search(r"^error: (.*)", message, re.MULTILINE):
+        return f"in a pattern, {regex_error[1][:200]}"
+    reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message.partition("\n")[0])
+    reason = reason.replace("Unimplemented keys:", "unsupported keywords")
+    if reason.startswith("oneOf"):
+        return "the branches of a oneOf may overlap (anyOf is supported)"
+    if reason.startswith("Resource"):
+        return "a $ref points outside the schema"
+    return reason[:200].rstrip(". ")

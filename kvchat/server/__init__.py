@@ -1,0 +1,1 @@
+"""OpenAI's protocol over HTTP, as a client of the public API."""

@@ -1,0 +1,154 @@
+"""The routes, and the life of a request on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvchat import Engine, UsageError
+from kvchat.core.strict_json import parse_json
+from kvchat.generation.grammar import require_enforceable
+
+from .choices import Json
+from .errors import ApiError, as_api_error, json_response
+from .guard import Access, Guard
+from .job import Job
+from .orders import Order, chat_order, text_order
+from .responses import STALL_S, Responder
+from .worker import Mailbox, Worker
+
+MAX_BODY_BYTES = 4 << 20
+DRAWING_WIDTH = 100
+
+
+class Service:
+    def __init__(self, model: str, worker: Worker, max_queue: int) -> None:
+        self._model = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvchat"}
+        self._worker = worker
+        self._max_queue = max_queue
+        self._admitted: dict[Job, Mailbox] = {}
+        self._trials = ThreadPoolExecutor(1, "kvchat-grammars")
+
+    def app(self, access: Access) -> ASGIApp:
+        routes = [
+            Route("/health", self._health),
+            Route("/cache", self._cache),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/v1/chat/completions", partial(self._completions, chat_order), methods=["POST"]),
+            Route("/v1/completions", partial(self._completions, text_order), methods=["POST"]),
+        ]
+        middleware = [
+            Middleware(Guard, access.check_source),
+            # Foreign pages do not get this far. A browser asks for leave without the key.
+            Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]),
+            Middleware(Guard, access.check_key),
+        ]
+        handlers = dict.fromkeys((HTTPException, ApiError, Exception), _error_response)
+        return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+
+    def stop(self) -> None:
+        """Tells the clients who are waiting."""
+        self._trials.shutdown(wait=False, cancel_futures=True)
+        for mailbox in self._admitted.values():
+            mailbox.put_nowait(ApiError(503, "The server is shutting down."))
+
+    async def _health(self, request: Request) -> Response:
+        if not self._worker.is_ready:
+            raise ApiError(503, "The model is loading. Try again shortly.")
+        return json_response({"status": "ok"})
+
+    async def _models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._model]})
+
+    async def _one_model(self, request: Request) -> Response:
+        return json_response(self._model)
+
+    async def _cache(self, request: Request) -> Response:
+        return json_response(await self._worker.ask(_describe_cache))
+
+    async def _completions(self, read_order: Callable[[object], Order], request: Request) -> ASGIApp:
+        return partial(self._run, Job(read_order(await _read_json(request))))
+
+    async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        """uvicorn cancels nothing when a client leaves, so that is waited for beside the reply."""
+        if sum(each.order.choices for each in self._admitted) >= self._max_queue:
+            raise ApiError(429, f"{self._max_queue} replies are under way or waiting. Try again, or raise --max-queue.")
+        self._admitted[job] = asyncio.Queue()
+        responding = asyncio.create_task(self._respond(job, send))
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        try:
+            await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if responding.done():
+                responding.result()
+        finally:
+            responding.cancel()
+            leaving.cancel()
+            job.is_withdrawn = True
+            del self._admitted[job]
+
+    async def _respond(self, job: Job, send: Send) -> None:
+        mailbox = self._admitted[job]
+        options = job.order.options
+        if options.schema or options.regex or options.choice or options.tools:
+            try:  # the engine would do so too, but others would have to wait meanwhile
+                await asyncio.wrap_future(self._trials.submit(require_enforceable, options))
+            except UsageError as error:
+                raise as_api_error(error) from error
+        self._worker.submit(job, mailbox)
+        with suppress(TimeoutError):  # uvicorn closes a connection whose response is unfinished
+            await Responder(job.order, str(self._model["id"]), mailbox, send).respond()
+
+
+async def _read_json(request: Request) -> object:
+    """starlette's own limit on bodies would not answer in OpenAI's form."""
+    too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(STALL_S):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+        return parse_json(body.decode("utf-8-sig"))
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"The body did not arrive within {STALL_S} s. Send it again.") from None
+    except UsageError as error:
+        raise as_api_error(error) from error
+    except ValueError as error:
+        raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from error
+
+
+def _describe_cache(engine: Engine) -> Json:
+    strategy = engine.strategy
+    running, waiting = engine.count_replies()
+    return {
+        "running": running,
+        "waiting": waiting,
+        "strategy": str(strategy),
+        "max_batch": strategy.max_batch,
+        "context": strategy.context,
+        "usage": asdict(strategy.usage()),
+        "drawing": strategy.draw(DRAWING_WIDTH),
+    }
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /cache"
+        error = ApiError(error.status_code, f"{error.detail}. This server answers {routes}.")
+    return as_api_error(error).response()

@@ -1,0 +1,121 @@
+"""From a reply's deltas to OpenAI's choices. A choice that is not streamed is one delta with all of the reply."""
+
+import codecs
+import json
+import secrets
+import string
+from dataclasses import replace
+from typing import Any
+
+from kvchat import Delta, Engine
+
+from .orders import Order
+
+Json = dict[str, Any]
+
+_VERY_UNLIKELY = -9999.0  # the protocol's minus infinity
+
+
+class ChatChoice:
+    def __init__(self, engine: Engine, order: Order, index: int) -> None:
+        self._engine = engine
+        self._streams = order.streams
+        self._index = index
+        self._has_begun = False
+
+    def write(self, delta: Delta) -> Json:
+        message: Json = {}
+        if not self._has_begun:  # clients join repeated strings, so the role comes once
+            message = {"role": "assistant", "content": None if delta.tool_calls else ""}
+            self._has_begun = True
+        if delta.answer:
+            message["content"] = delta.answer
+        if delta.reasoning:  # clients know it by either name
+            message |= {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
+        if delta.tool_calls:
+            message["tool_calls"] = [self._call(place, call) for place, call in enumerate(delta.tool_calls)]
+        has_called = delta.tool_calls and delta.finish_reason == "stop"
+        return {
+            "index": self._index,
+            "delta" if self._streams else "message": message,
+            "logprobs": self._logprobs(delta),
+            "finish_reason": "tool_calls" if has_called else delta.finish_reason,
+        }
+
+    def _call(self, place: int, call: Any) -> Json:
+        # Mistral's templates take only ids of nine letters and digits.
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        return {"id": call_id, "type": "function", "function": function} | ({"index": place} if self._streams else {})
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if delta.top_logprobs is None:
+            return None
+        content = []
+        for token, logprob, likeliest in zip(delta.token_ids, delta.logprobs, delta.top_logprobs):
+            _, is_control = self._engine.spell(token)
+            if not is_control:
+                top = [self._entry(each.id, each.logprob) for each in likeliest]
+                content.append(self._entry(token, logprob) | {"top_logprobs": top})
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data, _ = self._engine.spell(token)
+        return {"token": _name(data), "logprob": max(logprob, _VERY_UNLIKELY), "bytes": list(data)}
+
+
+class TextChoice:
+    def __init__(self, engine: Engine, order: Order, index: int, prompt: str | list[int], ids: list[int]) -> None:
+        self._engine = engine
+        self._order = order
+        self._index = index
+        self._prompt = prompt
+        self._prompt_ids = ids
+        self._has_begun = False
+        self._offset = 0  # of the next token in the choice's text
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def write(self, delta: Delta) -> Json:
+        if self._order.only_echoes:
+            delta = replace(delta, text="", token_ids=[], finish_reason="length")
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        echo = ""
+        if self._order.echoes and not self._has_begun:
+            echo = self._prompt if isinstance(self._prompt, str) else self._engine.decode(self._prompt)
+            for row in zip(self._prompt_ids, delta.prompt_logprobs or (), delta.prompt_top_logprobs or ()):
+                self._add(columns, *row, echo=echo)
+            self._offset = len(echo)
+        self._has_begun = True
+        for row in zip(delta.token_ids, delta.logprobs, delta.top_logprobs or ()):
+            self._add(columns, *row)
+        return {
+            "index": self._index,
+            "text": echo + delta.text,
+            "logprobs": None if delta.top_logprobs is None else columns,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _add(self, columns: Json, token: int, logprob: float | None, likeliest: Any, echo: str | None = None) -> None:
+        data, is_control = self._engine.spell(token)
+        top: dict[str, float] | None = None
+        if logprob is not None:
+            top = {}
+            for each in likeliest:  # two tokens may be spelled alike, and then the likelier counts
+                top.setdefault(_name(self._engine.spell(each.id)[0]), max(each.logprob, _VERY_UNLIKELY))
+            top.setdefault(_name(data), logprob)
+        for column, value in zip(columns.values(), (_name(data), logprob, top, self._offset)):
+            column.append(value)
+        piece = self._utf8.decode(data)
+        if echo is None:
+            self._offset += 0 if is_control else len(piece)
+        else:  # a tokenizer may have added the token, or a space before it
+            spellings = (piece, piece.removeprefix(" "), "")
+            self._offset += next(len(each) for each in spellings if echo.startswith(each, self._offset))
+
+
+def _name(data: bytes) -> str:
+    """A part of a character is named as OpenAI names it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,48 @@
+"""Errors in OpenAI's form."""
+
+import json
+import logging
+import traceback
+from typing import Any
+
+from starlette.responses import Response
+
+from kvchat import CacheFullError, KvchatError, UsageError
+from kvchat.core.errors import without_backticks
+
+log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 500: {"x-should-retry": "false"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since an error may quote a lone surrogate."""
+    return Response(json.dumps(body), status, headers, media_type="application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, CacheFullError):
+        return ApiError(400, without_backticks(error), code="context_length_exceeded")
+    if isinstance(error, KvchatError):
+        return ApiError(400 if isinstance(error, UsageError) else 500, without_backticks(error))
+    # Its message could quote a prompt, so only where it came from is logged.
+    log.error("Unexpected %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return ApiError(500, f"Unexpected {type(error).__name__}. The server's log says where.")

@@ -1,0 +1,82 @@
+"""Who may talk to the server.
+
+Any web page can make a browser post to localhost, and by DNS rebinding even read the answer. The first shows in the
+Origin header, and the second in Host.
+"""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .errors import ApiError
+
+
+@dataclass(frozen=True)
+class Access:
+    is_local: bool  # it listens only on loopback
+    hosts: frozenset[str]  # further names by which it is reached, in lower case
+    origins: frozenset[str]  # further web pages, likewise
+    key: bytes | None
+
+    def check_source(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        for host in headers.getlist("host"):
+            name = _host_of(f"//{host}")
+            is_own_address = not self.is_local and _address(name) is not None  # an address cannot be rebound
+            if not (_is_loopback(name) or is_own_address or name in self.hosts):
+                raise ApiError(403, f"This server is not known as {host!r:.100}. Start it with --allow-host.")
+        for origin in headers.getlist("origin"):
+            if not (_is_loopback(_host_of(origin)) or origin.lower() in self.origins):
+                raise ApiError(403, f"Pages from {origin!r:.100} are refused. Start the server with --allow-origin.")
+
+    def check_key(self, scope: Scope) -> None:
+        if self.key is None or scope["path"] == "/health":
+            return
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        # Digests, so that the time does not tell the key's length either.
+        digests = [hashlib.sha256(key).digest() for key in (given.strip().encode("latin-1"), self.key)]
+        if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise ApiError(401, message, code="invalid_api_key")
+
+
+class Guard:
+    """Middleware that lets only those requests through for which `check` raises nothing."""
+
+    def __init__(self, app: ASGIApp, check: Callable[[Scope], None]) -> None:
+        self._app = app
+        self._check = check
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        try:
+            self._check(scope)
+        except ApiError as error:
+            answer = error.response()
+        await answer(scope, receive, send)
+
+
+def _host_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return ""
+    return "" if "@" in url else parts.hostname or ""
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def _is_loopback(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")

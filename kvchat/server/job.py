@@ -1,0 +1,69 @@
+"""One request's replies, on the model's thread."""
+
+from dataclasses import dataclass
+
+from kvchat import Engine, ModelError, Stream
+from kvchat.core.errors import without_backticks
+
+from .choices import ChatChoice, Json, TextChoice
+from .errors import ApiError
+from .orders import Order
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the HTTP side is told. The first has no choices, and only says that the request is sound."""
+
+    choices: list[Json]
+    usage: Json | None = None  # only in the last
+
+
+class Job:
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.is_withdrawn = False  # the HTTP side sets it
+        self.unfinished: dict[Stream, ChatChoice | TextChoice] = {}
+        self._samples: list[list[Stream]] = []  # for each prompt
+
+    def start(self, engine: Engine) -> Progress:
+        order = self.order
+        for prompt in order.prompts:
+            try:
+                streams = engine.stream_samples(prompt, order.options, raw=not order.is_chat, samples=order.samples)
+            except ModelError as error:  # the model has not run yet, so the template failed on these messages
+                raise ApiError(400, without_backticks(error)) from error
+            self._samples.append(streams)
+            for stream in streams:
+                index = len(self.unfinished)
+                if order.is_chat:
+                    self.unfinished[stream] = ChatChoice(engine, order, index)
+                else:
+                    self.unfinished[stream] = TextChoice(engine, order, index, prompt, stream.prompt_ids)
+        return Progress([])
+
+    def poll(self) -> Progress | None:
+        choices = []
+        for stream, choice in list(self.unfinished.items()):
+            if (self.order.streams or stream.is_done) and (delta := stream.poll()):
+                choices.append(choice.write(delta))
+                if delta.finish_reason:
+                    del self.unfinished[stream]
+        return Progress(choices, None if self.unfinished else self._usage()) if choices else None
+
+    def close(self) -> None:
+        while self.unfinished:
+            stream, _ = self.unfinished.popitem()
+            stream.close()
+
+    def _usage(self) -> Json:
+        """Samples share their prompt, so it counts once."""
+        replies = [[stream.completion for stream in streams] for streams in self._samples]
+        prompt_tokens = sum(len(samples[0].prompt_ids) for samples in replies)
+        cached_tokens = sum(min(each.cached_tokens for each in samples) for samples in replies)
+        written = 0 if self.order.only_echoes else sum(len(each.token_ids) for samples in replies for each in samples)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": written,
+            "total_tokens": prompt_tokens + written,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }

@@ -1,0 +1,93 @@
+"""The one thread that uses the engine. It never waits for a client: what it writes is queued for the event loop."""
+
+import asyncio
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from kvchat import Engine
+
+from .errors import ApiError, as_api_error
+from .job import Job, Progress
+
+Mailbox: TypeAlias = "asyncio.Queue[Progress | ApiError]"
+Result = TypeVar("Result")
+
+_IDLE_WAIT_S = 0.5  # a signal that lands on another thread does not end a wait
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.is_ready = False
+        self._inbox: queue.SimpleQueue[Callable[[Engine], None]] = queue.SimpleQueue()
+        self._jobs: dict[Job, Mailbox] = {}
+        self._outbox: list[tuple[Mailbox, Progress | ApiError]] = []
+
+    # Called on the event loop.
+
+    def submit(self, job: Job, mailbox: Mailbox) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._inbox.put(partial(self._start, job, mailbox))
+
+    async def ask(self, question: Callable[[Engine], Result]) -> Result:
+        """It is answered between two rounds."""
+        future: Future[Result] = Future()
+
+        def answer(engine: Engine) -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(question(engine))
+                except Exception as error:
+                    future.set_exception(as_api_error(error))
+
+        self._inbox.put(answer)
+        return await asyncio.wrap_future(future)
+
+    # On the model's thread.
+
+    def run(self, engine: Engine) -> None:
+        """Until a signal interrupts it."""
+        self.is_ready = True
+        while True:
+            self._read_inbox(engine)
+            for job in list(self._jobs):
+                self._report(job, job.poll)
+            self._deliver()
+            if self._jobs:
+                engine.advance(stream for job in self._jobs for stream in job.unfinished)
+
+    def _read_inbox(self, engine: Engine) -> None:
+        """Only what is there now, so that a flood of requests cannot stop those under way."""
+        with suppress(queue.Empty):
+            for _ in range(self._inbox.qsize() or int(not self._jobs)):
+                self._inbox.get(timeout=_IDLE_WAIT_S)(engine)
+
+    def _start(self, job: Job, mailbox: Mailbox, engine: Engine) -> None:
+        self._jobs[job] = mailbox
+        self._report(job, partial(job.start, engine))
+
+    def _report(self, job: Job, work: Callable[[], Progress | None]) -> None:
+        """A job that fails, fails alone."""
+        try:
+            news: Progress | ApiError | None = None if job.is_withdrawn else work()
+        except Exception as error:
+            news = as_api_error(error)
+        if news:
+            self._outbox.append((self._jobs[job], news))
+        if job.is_withdrawn or isinstance(news, ApiError) or not job.unfinished:
+            job.close()
+            del self._jobs[job]
+
+    def _deliver(self) -> None:
+        """All at once, since waking the other thread is what costs."""
+        if self._outbox:
+            self._loop.call_soon_threadsafe(_put_all, self._outbox)
+            self._outbox = []
+
+
+def _put_all(outbox: list[tuple[Mailbox, Progress | ApiError]]) -> None:
+    for mailbox, news in outbox:
+        mailbox.put_nowait(news)

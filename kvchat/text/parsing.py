@@ -1,0 +1,130 @@
+"""Splits a reply into reasoning, answer and tool calls as it arrives. How it is cut into pieces changes nothing."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from kvchat.core.tags import REASONING_TAGS
+
+from .calls import CallForm, ToolCall, read_calls
+
+GAP = 2  # the most line breaks between reasoning and a constrained answer
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a reply may consist of."""
+
+    reasoning_tags: tuple[str, ...] = tuple(REASONING_TAGS)  # that it may begin with
+    before: str = ""  # its beginning, which is in the prompt: a tag that the template wrote, or a text to continue
+    call_form: CallForm | None = None
+    tool_names: frozenset[str] = frozenset()
+    is_exact: bool = False  # the answer obeys a constraint, so its white space counts
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    answer: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class ReplyParser:
+    """Each state takes what is certain from the held text. It returns the next state, or None to wait for more."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._held = layout.before
+        self._closing_tag = ""
+        self._given = len(layout.before)  # so much of the held text is the prompt's
+        self._state: Callable[[], object] = self._start
+
+    def push(self, text: str, is_last: bool = False) -> Parts:
+        self._held += text
+        self._is_last = is_last
+        self._parts = Parts()
+        while callable(following := self._state()):
+            self._state = following
+        return self._parts
+
+    def _take(self, length: int) -> str:
+        """Without what is the prompt's."""
+        taken = self._held[self._given : length]
+        self._held = self._held[length:]
+        self._given = max(self._given - length, 0)
+        return taken
+
+    def _drop_space(self) -> bool:
+        """Returns whether anything follows it."""
+        self._take(len(self._held) - len(self._held.lstrip()))
+        return bool(self._held)
+
+    def _certain(self, markers: Iterable[str]) -> int:
+        """The length before the first marker, or what may become one, and before the white space there."""
+        held = self._held
+        end = len(held)
+        for marker in markers:
+            if marker in held:
+                end = min(end, held.index(marker))
+            elif not self._is_last:
+                starts = range(max(len(held) - len(marker), 0), end)
+                end = next((start for start in starts if marker.startswith(held[start:])), end)
+        return len(held[:end].rstrip())
+
+    def _start(self) -> object:
+        text = self._held if self._layout.is_exact else self._held.lstrip()
+        for tag in self._layout.reasoning_tags:
+            if text.startswith(tag):
+                self._take(self._held.index(tag) + len(tag))
+                self._closing_tag = REASONING_TAGS[tag]
+                return self._before_reasoning
+            if tag.startswith(text) and not self._is_last:
+                return None
+        return self._before_answer
+
+    def _before_reasoning(self) -> object:
+        return self._reasoning if self._drop_space() else None
+
+    def _reasoning(self) -> object:
+        self._parts.reasoning += self._take(self._certain([self._closing_tag]))
+        if self._closing_tag not in self._held:
+            return None
+        self._take(self._held.index(self._closing_tag) + len(self._closing_tag))
+        return self._gap
+
+    def _gap(self) -> object:
+        if not self._layout.is_exact:
+            return self._before_answer if self._drop_space() else None
+        breaks = len(self._held) - len(self._held.lstrip("\n"))
+        if breaks == len(self._held) < GAP:
+            return None
+        self._take(min(breaks, GAP))
+        return self._before_answer
+
+    def _before_answer(self) -> object:
+        form = self._layout.call_form
+        if form is None:
+            return self._plain_answer
+        if not self._held.strip() and not self._is_last:
+            return None
+        if form.may_be_bare and self._held.lstrip().startswith("{"):
+            return self._calls
+        return self._answer_before_calls
+
+    def _plain_answer(self) -> object:
+        self._parts.answer += self._take(len(self._held))
+        return None
+
+    def _answer_before_calls(self) -> object:
+        assert self._layout.call_form
+        markers = self._layout.call_form.markers
+        self._parts.answer += self._take(self._certain(markers))
+        return self._calls if self._is_last or any(marker in self._held for marker in markers) else None
+
+    def _calls(self) -> object:
+        """Only at the end is it known what was a call."""
+        assert self._layout.call_form
+        if self._is_last:
+            rest, self._parts.tool_calls = read_calls(self._held, self._layout.call_form, self._layout.tool_names)
+            new_text = self._take(len(self._held))
+            self._parts.answer += rest if self._parts.tool_calls else new_text
+        return None

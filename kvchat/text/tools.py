@@ -1,0 +1,62 @@
+"""Tools as users declare them, in OpenAI's form."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvchat.core.errors import UsageError
+from kvchat.core.strict_json import as_json
+
+Tool = Mapping[str, Any]
+ToolChoice = str | Mapping[str, Any]
+
+NAME = r"[\w.:-]{1,128}"
+MODES = ("auto", "none", "required")
+_EXAMPLE = '{"type": "function", "function": {"name": "f", "parameters": {...}}}'
+_FIELDS = {"description": (str, "a text"), "parameters": (dict, "a JSON schema"), "strict": (bool, "true or false")}
+
+
+def check_tools(given: object) -> tuple[Tool, ...]:
+    """Copies, without the nulls that a template would print."""
+    if not isinstance(given, list | tuple):
+        raise UsageError(f"`tools` must be a list, such as [{_EXAMPLE}].")
+    tools = tuple(map(_checked, json.loads(as_json(given, "`tools`"))))
+    seen = set()
+    for name in map(name_of, tools):
+        if name in seen:
+            raise UsageError(f"Two of `tools` are named {name}. Rename one.")
+        seen.add(name)
+    return tools
+
+
+def _checked(tool: Any) -> Tool:
+    if not (isinstance(tool, dict) and tool.get("type") == "function" and isinstance(tool.get("function"), dict)):
+        raise UsageError(f"Each of `tools` must have the form {_EXAMPLE}.")
+    function = {field: value for field, value in tool["function"].items() if value is not None}
+    name = function.get("name")
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise UsageError(f"Each of `tools` needs a name of up to 128 letters, digits and _.:-; got {name!r:.40}.")
+    for field, (kind, expected) in _FIELDS.items():
+        if not isinstance(function.get(field, kind()), kind):
+            raise UsageError(f"In `tools`, the {field} of {name} must be {expected}.")
+    return tool | {"function": function}
+
+
+def name_of(tool: Tool) -> str:
+    return str(tool["function"]["name"])
+
+
+def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
+    """Those that `choice` lets the model call."""
+    if choice == "required" and not tools:
+        raise UsageError("`tool_choice` requires a call, but there are no `tools`. Give some, or drop it.")
+    if choice in MODES:
+        return () if choice == "none" else tools
+    name: object = choice
+    if isinstance(choice, Mapping) and isinstance(choice.get("function"), Mapping):
+        name = choice["function"].get("name")
+    named = [tool for tool in tools if name_of(tool) == name]
+    if not named:
+        raise UsageError(f"`tool_choice` must be {', '.join(MODES)} or the name of one of `tools`; got {name!r:.60}.")
+    return named
