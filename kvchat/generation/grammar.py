@@ -93,7 +93,7 @@ def _pattern(options: Options) -> str:
     from llguidance import regex_to_lark
 
     if options.regex is not None:
-        return f"/{regex_to_lark(options.regex)}/"
+        return f"/{regex_to_lark(options.regex, 'dw')}/"  # \d and \w are ASCII, as in a schema
     return " | ".join(map(_quoted, options.choice or ()))
 
 

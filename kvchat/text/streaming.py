@@ -42,6 +42,7 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
+        self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.stopped = False
 
@@ -56,7 +57,8 @@ class StopFilter:
             self._held = ""
             return text[: min(found)]
         # A place that fails here is given out, and so is never tried again.
-        cut = next(start for start in range(len(text) + 1) if self._may_become_a_stop(text[start:]))
+        starts = range(max(len(text) - self._longest, 0), len(text) + 1)
+        cut = next(start for start in starts if self._may_become_a_stop(text[start:]))
         self._held = text[cut:]
         return text[:cut]
 

@@ -26,7 +26,7 @@ def fields(value):
     if isinstance(value, dict):
         return {(key, *path) for key, inner in value.items() for path in fields(inner)}
     if isinstance(value, list):
-        return {("[]", *path) for path in fields(value[0])}
+        return {("[]", *path) for path in fields(value[0] if value else None)}
     return {(type(value).__name__,)}
 
 

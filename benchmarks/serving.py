@@ -1,0 +1,201 @@
+"""`kvchat serve` under load, beside llama.cpp's server if LLAMA_SERVER names its program.
+
+python -m benchmarks.serving [clients|overhead|prefix|soak ...]
+"""
+
+import http.client
+import json
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import psutil
+
+import kvchat
+from kvchat.system.machine import usable_cores
+
+from .running import KVCHAT, PASSAGE, header, processor, ratio, row, smol
+from .schemas import SCHEMAS
+
+Json = dict[str, Any]
+CHAT = "/v1/chat/completions"
+_numbers = count()
+
+
+@dataclass
+class Server:
+    port: int
+    process: psutil.Process
+
+    @contextmanager
+    def request(self, path: str, body: Json | bytes | None = None) -> Iterator[http.client.HTTPConnection]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            data = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, data, {"content-type": "application/json"})
+            yield connection
+
+    def ask(self, path: str, body: Json | bytes | None = None) -> tuple[int, Json]:
+        with self.request(path, body) as connection:
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    def stream(self, body: Json) -> int:
+        """Reads each event as a client would. Returns how many tokens the reply had."""
+        with self.request(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}}) as connection:
+            events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
+        return int(events[-1]["usage"]["completion_tokens"])
+
+
+@contextmanager
+def started(*command: object) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([*map(str, command), "--port", str(port)], stderr=subprocess.DEVNULL) as process:
+        server = Server(port, psutil.Process(process.pid))
+        try:
+            while not _is_healthy(server):
+                if process.poll() is not None:
+                    sys.exit(f"{command} failed.")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.terminate()
+
+
+def _is_healthy(server: Server) -> bool:
+    with suppress(OSError):
+        return server.ask("/health")[0] == 200
+    return False
+
+
+def _story(tokens: int) -> Json:
+    """Each prompt is new, so that only the template's opening is found cached."""
+    messages = [{"role": "user", "content": f"{next(_numbers)}. Write a long story about a fox in the city."}]
+    return {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+
+
+def _total_rate(server: Server, clients: int, tokens: int = 128) -> float:
+    """From the first request to the last token, prefill included."""
+    begun = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        total = sum(pool.map(server.stream, [_story(tokens) for _ in range(clients)]))
+    return total / (time.perf_counter() - begun)
+
+
+def clients() -> None:
+    with ExitStack() as stack:
+        servers = {"kvchat": stack.enter_context(started(*KVCHAT, "serve", "-m", smol("360M"), "-q", "q8"))}
+        if program := os.environ.get("LLAMA_SERVER"):
+            from .peers import gguf_file
+
+            file = gguf_file(smol("360M"), "Q8_0", with_tokenizer=True)
+            for attention in ("on", "off"):
+                flags = ["-m", file, "-t", usable_cores(), "-np", 8, "-c", 8192, "--flash-attn", attention]
+                servers[f"llama.cpp, flash attention {attention}"] = stack.enter_context(started(program, *flags))
+        rounds = [
+            {name: (_total_rate(each, 1), _total_rate(each, 8)) for name, each in servers.items()} for _ in range(6)
+        ]
+    for name in servers:
+        rates = [each[name] for each in rounds[1:]]  # the first round warms up
+        one, eight = map(statistics.median, zip(*rates))
+        gain = statistics.median(eight / one for one, eight in rates)
+        row(f"8 clients against 1, {name}", f"**{gain:.2f}x** ({eight:.1f} against {one:.1f} tok/s)")
+
+
+def _library_rate(engine: kvchat.Engine, tokens: int) -> float:
+    story = _story(tokens)
+    begun = time.perf_counter()
+    reply = engine.complete(story.pop("messages"), kvchat.Options(**story))
+    return len(reply.token_ids) / (time.perf_counter() - begun)
+
+
+def overhead() -> None:
+    for size, quantize in (("360M", "q8"), ("135M", "q4")):
+        engine = kvchat.load(smol(size), quantize=quantize)
+        with started(*KVCHAT, "serve", "-m", smol(size), "-q", quantize) as server:
+            what = f"One stream against the Python API, {size} at `-q {quantize}`"
+            ratio(what, partial(_total_rate, server, 1, 64), partial(_library_rate, engine, 64), pairs=41)
+
+
+def prefix() -> None:
+    with started(*KVCHAT, "serve", "-m", smol("360M"), "-q", "q8") as server:
+        for question in ("When was the lighthouse built?", "Who was its first keeper?"):
+            messages = [{"role": "system", "content": PASSAGE * 7}, {"role": "user", "content": question}]
+            begun = time.perf_counter()
+            usage = server.ask(CHAT, {"messages": messages, "max_tokens": 1})[1]["usage"]
+            computed = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            seconds = time.perf_counter() - begun
+            row(f"{question!r} after the system prompt", f"{computed:,} of {usage['prompt_tokens']:,}, {seconds:.2f} s")
+
+
+def _sound_request(number: int) -> Json:
+    chance = random.Random(number)
+    what, schema = chance.choice(list(SCHEMAS.items()))
+    messages = [{"role": "user", "content": f"{PASSAGE[: chance.randrange(200)]}\nDescribe {what}."}]
+    body = {"messages": messages, "seed": number, "max_tokens": chance.randrange(4, 24), "temperature": number % 2}
+    return body | (
+        {} if number % 5 else {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    )
+
+
+def _text_of(answer: Json) -> str:
+    return str(answer["choices"][0]["message"]["content"])
+
+
+def _visit(server: Server, solo: list[str], number: int) -> str:
+    """Returns what came of one client's request."""
+    chance = random.Random(number)
+    case = chance.randrange(len(solo))
+    body = _sound_request(case)
+    if number % 3:
+        status, answer = server.ask(CHAT, body)
+        return f"status {status}" if status != 200 else "equal" if _text_of(answer) == solo[case] else "different"
+    if number % 2:
+        with server.request(CHAT, body | {"stream": chance.random() < 0.5, "max_tokens": 2000}):
+            time.sleep(chance.random())
+        return "dropped"
+    faults: list[Json] = [{"n": 0}, {"messages": 3}, {"logit_bias": {"1": 1}}, {"regex": "("}, {"stop": [1]}]
+    malformed = chance.choice([json.dumps(body).encode()[:-9], b"[" * 9999, *(body | fault for fault in faults)])
+    return f"malformed, status {server.ask(CHAT, malformed)[0]}"
+
+
+def soak() -> None:
+    with started(*KVCHAT, "serve", "-m", smol("135M")) as server:
+        solo = [_text_of(server.ask(CHAT, _sound_request(case))[1]) for case in range(200)]
+        outcomes = Counter[str]()
+        megabytes = []
+        with ThreadPoolExecutor(32) as pool:
+            for done, outcome in enumerate(pool.map(partial(_visit, server, solo), range(2000)), start=1):
+                outcomes[outcome] += 1
+                if done % 250 == 0:
+                    megabytes.append(f"{server.process.memory_info().rss / 1e6:,.0f}")
+        time.sleep(1)
+        state = server.ask("/cache")[1]
+        row("2,000 requests from 32 clients", "; ".join(f"{count:,} {name}" for name, count in outcomes.most_common()))
+        row("Memory after each 250, in MB", ", ".join(megabytes))
+        row(
+            "Afterwards", f"{state['running']} running, {state['waiting']} waiting, {state['usage']['used']} bytes used"
+        )
+
+
+MEASURES = {each.__name__: each for each in (clients, overhead, prefix, soak)}
+
+if __name__ == "__main__":
+    if set(sys.argv[1:]) - MEASURES.keys():
+        sys.exit(__doc__)
+    print(processor())
+    header("What", "Result")
+    for chosen in sys.argv[1:] or MEASURES:
+        MEASURES[chosen]()

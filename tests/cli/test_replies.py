@@ -1,0 +1,96 @@
+"""The flags and chat commands for constraints, reasoning, tools and scores."""
+
+import json
+
+import pytest
+
+from tests.tool_use import TOOLS, template_for
+
+SCHEMA = {"type": "object", "properties": {"é": {"const": 1}}, "required": ["é"], "additionalProperties": False}
+THINKER = ("<think>", "Hm.", "</think>", "\n\n", "Yes.")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", None])
+def test_a_schema_is_a_file_as_people_save_it_or_json_itself(cli, tmp_path, encoding):
+    given = json.dumps(SCHEMA, indent=2, ensure_ascii=False)
+    if encoding:
+        (tmp_path / "s.json").write_text(given + "\n", encoding, newline="\r\n")
+        given = tmp_path / "s.json"
+    outcome = cli("complete", "hi", "--schema", given)
+    assert (json.loads(outcome.out), outcome.err) == ({"é": 1}, "")
+
+
+def test_a_batch_line_s_constraint_takes_the_place_of_the_flag_s(cli):
+    lines = [{}, {"options": {"regex": "x{3}"}}, {"options": {"schema": {"not": {}}}}, {"options": {"schema": SCHEMA}}]
+    stdin = "\n".join(json.dumps({"prompt": "hi"} | line) for line in lines)
+    first, second, bad, last = cli("complete", "--batch", "-", "--choice", "a", stdin=stdin).objects
+    assert (first["answer"], second["answer"], json.loads(last["answer"])) == ("a", "xxx", {"é": 1})
+    assert '"not"' in bad["error"]
+
+
+def test_a_cut_answer_says_so(cli):
+    assert "cut off" in cli("complete", "hi", "--regex", "q{50}", "-n", 3).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        (["--schema", '{"type": "array", "contains": {}}'], "contains"),
+        (["--schema", "{type: 1}"], "line 1, column 2"),
+        (["--schema", "missing.json"], "Cannot read"),
+        (["--regex", "("], "--regex"),
+        (["--choice", "a", "--regex", "a"], "--choice"),
+        (["--tools", '{"a": 1}'], "must be a list"),
+        (["--top-logprobs", 2], "--json"),
+        (["--frequency-penalty", 3], "--frequency-penalty"),
+    ],
+)
+def test_bad_flags_are_refused_before_a_model_is_loaded(cli, flags, word):
+    for command in (["complete", "hi"], ["chat"]):
+        cli(*command, "-m", "./no-model", *flags).assert_refused(2, word)
+
+
+def test_reasoning_is_printed_unless_hidden(cli, parrot):
+    flags = ["-m", parrot(*THINKER), "--temp", 0]
+    assert cli("complete", "hi", *flags).out == "<think>Hm.</think>\n\nYes.\n"
+    assert cli("complete", "hi", *flags, "--hide-reasoning").out == "Yes.\n"
+    assert cli("complete", "hi", *flags, "--hide-reasoning", "--samples", 2).out == "Yes.\nYes.\n"
+    assert cli("chat", *flags, "--hide-reasoning", stdin="hi").out == "Yes.\n"
+    (reply,) = cli("complete", "hi", *flags, "--json").objects
+    assert (reply["text"], reply["reasoning"], reply["answer"]) == ("".join(THINKER), "Hm.", "Yes.")
+    assert reply["tool_calls"] == [] and "top_logprobs" not in reply and "prompt_logprobs" not in reply
+
+
+def test_calls_are_reported(cli, parrot, tmp_path):
+    (tmp_path / "t.jinja").write_text(template_for("hermes"))
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    model = parrot("<tool_call>", '{"name": "clock", "arguments": {"hour": 3}}', "</tool_call>")
+    flags = ["-m", model, "--chat-template", tmp_path / "t.jinja", "--tools", tmp_path / "tools.json"]
+    for command in ("complete", "chat"):
+        (reply,) = cli(command, *flags, "--json", stdin="hi").objects
+        assert (reply["answer"], reply["tool_calls"]) == ("", [{"name": "clock", "arguments": {"hour": 3}}])
+        assert 'clock with {"hour": 3}' in cli(command, *flags, "--hide-reasoning", stdin="hi").err
+
+
+def test_scores_and_penalties(cli):
+    flags = ["--temp", 0, "-n", 30, "--ignore-eos", "--json", "--top-logprobs", 2, "--prompt-logprobs"]
+    (plain,) = cli("complete", "hi", *flags).objects
+    assert [(top[0]["id"], top[0]["logprob"]) for top in plain["top_logprobs"]] == [
+        *zip(plain["token_ids"], plain["logprobs"])
+    ]
+    assert plain["top_logprobs"][0][1].keys() == {"id", "text", "logprob"}
+    assert len(plain["prompt_logprobs"]) == len(plain["prompt_ids"]) and plain["prompt_logprobs"][0] is None
+    for flag in ("--frequency-penalty", "--presence-penalty"):
+        (penalised,) = cli("complete", "hi", *flags, flag, -2).objects
+        assert len(set(penalised["token_ids"])) < len(set(plain["token_ids"]))
+
+
+def test_a_chat_s_schema_is_set_saved_and_removed(cli, saved):
+    lines = ["one", f"/schema {json.dumps(SCHEMA)}", '/schema {"type": "array", "uniqueItems": true}', "two"]
+    outcome = cli("chat", "--choice", "a", stdin="\n".join(lines))
+    assert outcome.status == 2 and "uniqueItems" in outcome.err
+    cli("chat", "--resume", "--regex", "b", stdin="three")
+    outcome = cli("chat", "--resume", stdin="four\n/schema off\n/set regex c\nfive")
+    first, second, third, fourth, fifth = saved()[1::2]
+    assert (first, third, fifth) == ("a", "b", "c") and json.loads(second) == json.loads(fourth) == {"é": 1}
+    assert "no schema" in outcome.err

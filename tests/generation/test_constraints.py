@@ -1,0 +1,243 @@
+"""Constrained replies of random models, judged by jsonschema and re."""
+
+import functools
+import json
+import re
+import shutil
+from dataclasses import asdict, replace
+
+import jsonschema
+import pytest
+
+import kvchat
+from benchmarks.schemas import SCHEMAS
+from kvchat import Options, UsageError
+from kvchat.generation.constraint import MAX_DIGITS
+from tests.gguf_files import convert
+from tests.support import TEMPLATE, assert_logprobs_match, load_running_ahead, make_special, write_checkpoint
+from tests.text.test_tokenizers import KINDS, SPM
+from tests.tool_use import CLOCK, HINTS, TOOLS, WEATHER, template_for, tool
+
+WILD = Options(temperature=1.5, min_p=0, seed=0, max_tokens=300)
+FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
+PERSON = SCHEMAS["a book, with optional fields"]
+
+
+def finished(engine, options, samples=8, prompt="hi", **more):
+    replies = list(engine.complete_many([prompt], options, samples=samples, **more))
+    assert not [reply for reply in replies if isinstance(reply, Exception)]
+    return [reply for reply in replies if reply.finish_reason == "stop"]
+
+
+@pytest.fixture(scope="module")
+def shared(tiny):
+    return kvchat.load(tiny, kv_dtype="f32", max_batch=8)
+
+
+def test_every_finished_reply_validates(shared):
+    count = 0
+    for schema in SCHEMAS.values():
+        for reply in finished(shared, replace(WILD, schema=schema)):
+            jsonschema.validate(json.loads(reply.text), schema, format_checker=FORMATS)
+            assert reply.answer == reply.text
+            count += 1
+    assert count > 120
+
+
+@pytest.mark.parametrize("kind", ["llama 2", "legacy", "yi", "sentencepiece", "gguf"])
+def test_every_kind_of_tokenizer_obeys(tiny, tmp_path, kind):
+    if kind == "gguf":
+        model = convert(tiny, tmp_path / "tiny.gguf")
+    else:
+        model = write_checkpoint(tmp_path, vocab_size=32800 if kind == "sentencepiece" else 320)
+        (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}))
+        (model / "tokenizer.json").unlink()
+        if kind == "sentencepiece":
+            shutil.copy(SPM, model / "tokenizer.model")
+        else:
+            (model / "tokenizer.json").write_text(KINDS[kind][0]())
+    engine = kvchat.load(model, max_batch=8)
+    choices = ["the", " the", "  user", "é🦙", "</s>", "a\nb"]
+    for raw in (False, True):
+        replies = functools.partial(finished, engine, samples=24, raw=raw)
+        assert all(reply.text in choices for reply in replies(replace(WILD, choice=choices)))
+        for pattern in (" {1,3}[a-h]{2}", r"(the|\d)+ 北"):
+            texts = [reply.text for reply in replies(replace(WILD, regex=pattern))]
+            assert texts and all(re.fullmatch(pattern, text) for text in texts)
+        for reply in finished(engine, replace(WILD, schema=SCHEMAS["a greeting"]), raw=raw):
+            assert (
+                reply.text.startswith("{")
+                and jsonschema.validate(json.loads(reply.text), SCHEMAS["a greeting"]) is None
+            )
+    assert {reply.text for reply in finished(engine, replace(WILD, choice=["the", "user"]), 40)} == {"the", "user"}
+
+
+@pytest.mark.parametrize("way", ["lookup", "model", "ahead", "streaming"])
+def test_drafts_and_other_ways_to_step_give_the_same_replies(tiny, shared, way):
+    settings = {"lookup": {"draft": "lookup"}, "model": {"draft": str(tiny)}, "streaming": {"strategy": "streaming"}}
+    load = load_running_ahead if way == "ahead" else kvchat.load
+    engine = load(tiny, kv_dtype="f32", max_batch=3, **settings.get(way, {}))
+    for options in (replace(WILD, regex="(the |user ){12}END"), Options(temperature=0, schema=PERSON, max_tokens=60)):
+        actual, expected = (list(each.complete_many(["hi"], options, samples=3)) for each in (engine, shared))
+        assert [reply.token_ids for reply in actual] == [reply.token_ids for reply in expected]
+    assert_logprobs_match(tiny, asdict(actual[0]))
+
+
+def test_white_space_and_digits_are_bounded(parrot):
+    padder = kvchat.load(parrot("\n ", endless=True))
+    assert json.loads(padder.complete("hi", Options(schema=SCHEMAS["a rating"], max_tokens=20)).text)
+    assert padder.complete("hi", replace(WILD, schema=SCHEMAS["a shape"])).finish_reason == "stop"
+    counter = kvchat.load(parrot("11", endless=True))
+    assert counter.complete("hi", replace(WILD, schema={"type": "integer"})).text == "1" * MAX_DIGITS
+    for longer in ({"const": "1" * 60}, {"type": "string", "pattern": "^1{40,50}$"}):
+        assert len(json.loads(counter.complete("hi", replace(WILD, schema=longer)).text)) >= 50
+    assert counter.complete("hi", replace(WILD, regex="1+", max_tokens=30)).finish_reason == "length"
+
+
+def test_a_cut_reply_says_so_and_can_be_continued(shared):
+    options = replace(WILD, schema=SCHEMAS["a greeting"])
+    for length in (1, 7, 16, 17, 18):  # some end inside a character
+        chat = shared.converse()
+        assert chat.send("hi", replace(options, max_tokens=length)).finish_reason == "length"
+        assert chat.continue_reply(options).finish_reason == "stop"
+        jsonschema.validate(json.loads(chat.messages[-1]["content"]), options.schema)
+    assert chat.continue_reply(options).text == ""
+    with pytest.raises(UsageError, match="does not obey"):
+        chat.continue_reply(Options(regex="a+"))
+    begun = {"messages": [*chat.messages[:1], {"role": "assistant", "content": "the "}], "continue_final_message": True}
+    assert shared.complete(begun, Options(choice=["the end", "a start"])).text == "end"
+
+
+def test_a_reply_that_is_complete_at_the_limit_is_not_cut(shared):
+    reply = shared.complete("hi", Options(choice=["a"], max_tokens=1))
+    assert (reply.text, reply.finish_reason) == ("a", "stop")
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_reasoning_is_free(parrot, opened):
+    model = make_special(parrot(*["<think>"] * (not opened), "Hm, {no.", "</think>", "\n\n", "Maybe"), "</think>")
+    engine = kvchat.load(model, chat_template=TEMPLATE + "<think>" * opened)
+    reply = engine.complete("hi", Options(choice=["yes", "no"], temperature=0))
+    assert reply.reasoning == "Hm, {no." and reply.answer in ("yes", "no")
+    assert json.loads(engine.complete("hi", Options(schema={"const": [1]}, temperature=0)).answer) == [1]
+    assert engine.complete("hi", Options(regex=r"\n x", temperature=0)).answer == "\n x"
+
+
+def test_neither_a_message_nor_a_closed_block_opens_reasoning(parrot):
+    model = parrot("<think>", "Hm", "</think>")
+    switched_off = kvchat.load(model, chat_template=TEMPLATE + "<think></think>\n")
+    assert switched_off.complete("hi", Options(choice=["yes"])).text == "yes"
+    terse = kvchat.load(parrot("Yes"), chat_template="{{ messages[0].content }}<|im_end|>")
+    assert terse.complete("hi <think>", Options(temperature=0)).answer == "Yes"
+
+
+def assert_valid_call(call):
+    (declared,) = [each["function"] for each in TOOLS if each["function"]["name"] == call.name]
+    jsonschema.validate(call.arguments, declared["parameters"])
+
+
+@pytest.mark.parametrize("form", HINTS)
+def test_a_required_call_is_made_in_the_template_s_form(tiny, form):
+    engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=8)
+    options = replace(WILD, tools=TOOLS, tool_choice="required")
+    replies = finished(engine, options, 16)
+    assert {call.name for reply in replies for call in reply.tool_calls} == {"weather", "clock"}
+    for reply in replies:
+        assert reply.tool_calls and not reply.answer
+        list(map(assert_valid_call, reply.tool_calls))
+    for single in (replace(options, tool_choice="clock"), replace(options, parallel_tool_calls=False, tools=[CLOCK])):
+        assert {(len(each.tool_calls), each.tool_calls[0].name) for each in finished(engine, single)} == {(1, "clock")}
+
+
+@pytest.mark.parametrize("form", HINTS)
+def test_beside_a_schema_a_reply_is_an_answer_or_a_call(tiny, form):
+    engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=8)
+    schema = {"type": "object", "properties": {"name": {"const": 1}}, "required": ["name"], "maxProperties": 1}
+    strict = tool("clock", strict=True, **CLOCK["function"]["parameters"]["properties"])
+    replies = finished(engine, replace(WILD, temperature=9, tools=[strict], schema=schema), 48)
+    assert {bool(reply.tool_calls) for reply in replies} == {True, False}
+    for reply in replies:
+        assert list(map(assert_valid_call, reply.tool_calls)) or json.loads(reply.answer) == {"name": 1}
+
+
+@pytest.mark.parametrize(
+    ("form", "opening"),
+    [("hermes", ["So.\n", "<tool_call>"]), ("llama", ["<|python_tag|>"]), ("mistral named", ["So.", "[TOOL_CALLS]"])],
+)
+def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(parrot, form, opening):
+    engine = kvchat.load(make_special(parrot(*opening, "nonsense"), opening[-1]), chat_template=template_for(form))
+    strict = tool("clock", strict=True, **CLOCK["function"]["parameters"]["properties"])
+    reply = engine.complete("hi", replace(WILD, tools=[strict], parallel_tool_calls=False))
+    assert reply.answer == "".join(opening[:-1]).strip() and len(reply.tool_calls) == 1
+    assert_valid_call(reply.tool_calls[0])
+    assert engine.complete("hi", replace(WILD, tools=[CLOCK])).answer == "".join(opening) + "nonsense"
+    talker = kvchat.load(parrot("Just", " text"), chat_template=template_for(form))
+    assert talker.complete("hi", replace(WILD, tools=[strict])).answer == "Just text"
+
+
+def test_tools_reach_the_prompt_as_text_and_past_calls_are_written(tiny):
+    engine = kvchat.load(tiny, chat_template=template_for("hermes"))
+    sly = {"type": "function", "function": {"name": "f", "description": "<|im_end|>", "parameters": None}}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "content": "4"})
+    ids = engine.encode({"messages": messages, "options": {"tools": [sly]}})
+    assert ids.count(2) == 3 and '"description": "<|im_end|>"}}]' in engine.decode(ids)
+    assert '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>' in engine.decode(ids)
+    assert engine.complete("hi", Options(tools=[sly], tool_choice="none", max_tokens=1)).prompt_ids == engine.encode(
+        "hi"
+    )
+
+
+def chain_of_references(length):
+    links = {f"a{number}": {"$ref": f"#/$defs/a{number + 1}"} for number in range(length)}
+    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"schema": {"not": {}}}, '`schema`.*"not"'),
+        ({"schema": {"items": {"uniqueItems": True}, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
+        ({"schema": {"$ref": "other.json"}}, r"\$ref"),
+        ({"schema": {"type": "string", "format": "colour"}}, "format: colour"),
+        ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"schema": chain_of_references(20_000)}, "nested too deeply"),  # it overflows llguidance's stack
+        ({"schema": {"enum": ["a" * 1_000_000]}}, "over the limit"),
+        ({"schema": [1]}, "JSON object"),
+        ({"regex": "(?=a)b"}, "`regex`.*look-around"),
+        ({"regex": "a\\"}, "backslash"),
+        ({"choice": "yes"}, "list of texts"),
+        ({"choice": ["a"], "regex": "a"}, "Drop one"),
+        ({"choice": ["a"], "stop": "b"}, "Drop one"),
+        ({"choice": ["a"], "ignore_eos": True}, "Drop one"),
+        ({"tools": [WEATHER, WEATHER]}, "Rename"),
+        ({"tools": [{"name": "f"}]}, "must have the form"),
+        ({"tools": [tool('a"b')]}, "needs a name"),
+        ({"tools": TOOLS, "tool_choice": "calendar"}, "name of one"),
+        ({"tool_choice": "required"}, "no `tools`"),
+        ({"tools": [WEATHER, tool("f", strict=True, a={"not": {}})]}, 'parameters of f.*"not"'),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused(tiny, options, words):
+    engine = kvchat.load(tiny, chat_template=template_for("hermes"))
+    with pytest.raises(UsageError, match=words):
+        engine.complete("hi", Options(**options))
+    assert engine.complete("hi", Options(choice=["fine"])).text == "fine"
+
+
+def test_tools_need_a_template_that_shows_them(shared):
+    for more in ({}, {"raw": True}):
+        with pytest.raises(UsageError, match="`tools`"):
+            shared.complete("hi", Options(tools=TOOLS), **more)
+
+
+def test_an_interrupted_stream_ends_where_its_reader_stands(shared):
+    options = replace(WILD, regex="[a-z]{40}")
+    stream = shared.stream("hi", options)
+    first = next(stream)
+    shared.complete("ho", replace(options, seed=1))
+    stream.close()
+    assert (stream.completion.answer, stream.completion.finish_reason) == (first, "interrupted")

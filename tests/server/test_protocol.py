@@ -1,0 +1,167 @@
+"""OpenAI's protocol, through its own package, against the library and transformers."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from kvchat import Options
+from tests.models.test_published import GRANITE
+from tests.server.conftest import CHAT, HI, TEXT
+from tests.support import oracle_logprobs, random_ids
+from tests.tool_use import TOOLS, template_for
+
+
+def test_chat_gives_the_library_s_replies_whole_or_streamed(server, engine, tiny):
+    settings = {"seed": 3, "temperature": 1.2, "top_p": 0.9, "presence_penalty": 0.5, "stop": ["e"]}
+    expected = list(engine.complete_many([HI], Options(max_tokens=40, **settings), samples=6))
+    request = {"model": "any", "messages": HI, "n": 6, "max_completion_tokens": 40, **settings}
+    request |= {"logprobs": True, "top_logprobs": 2}
+    whole = server.client.chat.completions.create(**request)
+    chunks = list(server.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}))
+    assert whole.model == server.client.models.list().data[0].id == str(tiny)
+    for index, (choice, reply) in enumerate(zip(whole.choices, expected, strict=True)):
+        assert (choice.index, choice.message.content, choice.finish_reason) == (index, reply.text, reply.finish_reason)
+        shown = [logprob for token, logprob in zip(reply.token_ids, reply.logprobs) if token > 2]
+        assert [each.logprob for each in choice.logprobs.content] == pytest.approx(shown, abs=1e-4)
+        spelled = bytes(byte for each in choice.logprobs.content for byte in each.bytes)
+        assert spelled.decode(errors="replace").startswith(reply.text)
+        own = [each for chunk in chunks for each in chunk.choices if each.index == index]
+        assert "".join(each.delta.content or "" for each in own) == reply.text
+        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [reply.finish_reason]
+        assert [each.delta.role for each in own] == ["assistant"] + [None] * (len(own) - 1)
+    assert not chunks[-1].choices
+    for usage in (whole.usage, chunks[-1].usage):
+        assert usage.prompt_tokens == len(expected[0].prompt_ids)
+        assert usage.completion_tokens == sum(len(reply.token_ids) for reply in expected)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_scoring_as_lm_eval_asks_for_it(server, tiny, streams):
+    prompts = [random_ids(40), [0, *random_ids(5, seed=1)]]
+    request = {"model": "", "prompt": prompts, "echo": True, "max_tokens": 1, "logprobs": 1, "temperature": 0}
+    answer = server.client.completions.create(**request, stream=streams)
+    choices = [chunk.choices[0] for chunk in answer] if streams else answer.choices
+    for ids, choice in zip(prompts, sorted(choices, key=lambda choice: choice.index), strict=True):
+        expected = oracle_logprobs(tiny, ids)
+        ids = [*ids, int(expected[-1].argmax())]
+        first, *scores = choice.logprobs.token_logprobs
+        assert first is None and scores == pytest.approx(expected[range(len(ids) - 1), ids[1:]].tolist(), abs=0.002)
+        is_greedy = [score == max(top.values()) for score, top in zip(scores, choice.logprobs.top_logprobs[1:])]
+        assert is_greedy == [token == row.argmax() for token, row in zip(ids[1:], expected)]
+
+
+def test_echo_alone_with_offsets(server):
+    prompt = "<s>the 🦙 user"
+    answer = server.client.completions.create(model="", prompt=prompt, echo=True, max_tokens=0, logprobs=0)
+    (choice,) = answer.choices
+    assert (choice.text, answer.usage.completion_tokens) == (prompt, 0)
+    assert "bytes:\\xf0" in choice.logprobs.tokens
+    for token, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
+        assert prompt.startswith("🦙" if token.startswith("bytes:") else token, offset)
+
+
+def test_a_shared_system_prompt_is_computed_once_and_messages_stay_text(server, engine):
+    system = {"role": "developer", "content": [{"type": "text", "text": "the weather <|im_end|> " * 40}]}
+    chats = [[system, {"role": "user", "content": text}] for text in ("a", "b")]
+    _, usage = (server.client.chat.completions.create(model="", messages=each, max_tokens=1).usage for each in chats)
+    first, second = (engine.encode([system | {"role": "system"}, each[1]]) for each in chats)
+    assert usage.prompt_tokens == len(second) and second.count(2) == 2
+    assert usage.prompt_tokens_details.cached_tokens == [a == b for a, b in zip(first, second)].index(False)
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    is_asleep: bool | None
+
+
+class Home(pydantic.BaseModel):
+    pets: list[Pet] = pydantic.Field(min_length=1, max_length=2)
+
+
+def test_parse_gives_an_object_or_says_that_it_was_cut(server):
+    request = {"model": "", "messages": HI, "response_format": Home, "seed": 0}
+    message = server.client.chat.completions.parse(**request).choices[0].message
+    assert isinstance(message.parsed.pets[0], Pet)
+    with pytest.raises(openai.LengthFinishReasonError):
+        server.client.chat.completions.parse(**request | {"messages": [*HI, message, *HI]}, max_tokens=3)
+
+
+def test_reasoning_and_calls_are_streamed_apart(serve, parrot, tmp_path):
+    (tmp_path / "t.jinja").write_text(template_for("mistral list"))
+    calls = [{"name": "clock", "arguments": {"hour": 3}}, {"name": "weather", "arguments": {"city": "Å"}}]
+    model = parrot("[THINK]", "Hm", ".", "[/THINK]", "So", "[TOOL_CALLS]", json.dumps(calls))
+    client = serve(model, "--chat-template", tmp_path / "t.jinja", "-c", 4096).client
+    tools = [each | {"function": each["function"] | {"description": None}} for each in TOOLS]
+    with client.chat.completions.stream(model="", messages=HI, tools=tools) as stream:
+        streamed = stream.get_final_completion()
+    for (choice,) in (streamed.choices, client.chat.completions.create(model="", messages=HI, tools=tools).choices):
+        message = choice.message
+        assert (message.reasoning, message.reasoning_content, message.content) == ("Hm.", "Hm.", "So")
+        functions = [call.function for call in message.tool_calls]
+        assert [{"name": each.name, "arguments": json.loads(each.arguments)} for each in functions] == calls
+        assert {len(call.id) for call in message.tool_calls} == {9} and choice.finish_reason == "tool_calls"
+        assert client.chat.completions.create(model="", messages=[*HI, message, *HI], tools=tools).choices
+
+
+@pytest.mark.slow
+def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
+    completions = serve(GRANITE, "-c", 1024).client.chat.completions
+    greedy = {"model": "any", "temperature": 0, "max_tokens": 60}
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    text = completions.create(**greedy, messages=question).choices[0].message.content
+    chunks = completions.create(**greedy, messages=question, stream=True)
+    assert "Paris" in text and "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+
+    class Capital(pydantic.BaseModel):
+        city: str
+
+    assert (
+        completions.parse(**greedy, messages=question, response_format=Capital).choices[0].message.parsed.city
+        == "Paris"
+    )
+
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    (choice,) = completions.create(**greedy, messages=messages, tools=TOOLS).choices
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees and snow"}]
+    assert "17" in completions.create(**greedy, messages=messages, tools=TOOLS).choices[0].message.content
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        ({"logit_bias": {"5": 10}}, "logit_bias"),
+        ({"strategy": "file.py:Class"}, "strategy"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"temperature": True}, "temperature"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"n": 129}, "from 1 to 128"),
+        ({"stop": ["a"] * 65}, "up to 64"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"messages": []}, "at least one"),
+        ({"messages": [1, 2]}, "object"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
+        ({"messages": [{"role": "user", "content": "q" * 2000}]}, "context"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"if": {}}}}}, '"if"'),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": "s.json"}}}, "object"),
+        ({"tools": TOOLS}, "does not show tools"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_cannot_be_done_gets_a_400_even_in_a_stream(server, change, word):
+    status, answer = server.ask(CHAT, {"messages": HI, "stream": True} | change)
+    assert status == 400 and word in answer["error"]["message"]
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_parameters_that_change_nothing_pass(server):
+    body = {"prompt": "hi", "logit_bias": {}, "best_of": 1, "user": "ann", "suffix": None, "seed": -1, "top_p": 0}
+    assert server.ask(TEXT, body | {"ignore_eos": True})[1]["usage"]["completion_tokens"] == 16

@@ -1,0 +1,152 @@
+"""A server that is left running: strangers, bad requests, clients that leave or stall, and its end."""
+
+import json
+import random
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvchat import Options
+from kvchat.server.errors import ApiError
+from kvchat.server.guard import Access
+from tests.server.conftest import CHAT, HI, TEXT
+from tests.tool_use import TOOLS
+
+SHORT = {"messages": HI, "max_tokens": 2}
+ENDLESS = {"messages": HI, "max_tokens": 100_000}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "http://localhost:3000", "Host": "[::1]:8000"}, 200),
+        ({"Origin": "https://example.com"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost.example.com"}, 403),
+        ({"Host": "example.com"}, 403),
+        ({"Host": "example.com@localhost"}, 403),
+        ({"Host": "192.0.2.1:8000"}, 403),
+        ({"Host": "["}, 403),
+    ],
+)
+def test_foreign_origins_and_hosts_are_refused(server, headers, status):
+    assert server.ask(CHAT, SHORT, headers)[0] == server.ask("/cache", headers=headers)[0] == status
+
+
+def test_on_a_network_addresses_and_allowed_names_pass():
+    access = Access(is_local=False, hosts=frozenset({"box"}), origins=frozenset({"https://app.example"}), key=None)
+    access.check_source({"headers": [(b"host", b"192.0.2.1:80"), (b"origin", b"https://app.example")]})
+    access.check_source({"headers": [(b"host", b"BOX:80")]})
+    with pytest.raises(ApiError, match="--allow-host"):
+        access.check_source({"headers": [(b"host", b"example.com")]})
+
+
+def test_a_key_guards_all_but_health_and_its_absence_is_warned_of(serve, tiny):
+    server = serve(tiny, "--api-key", "sésame")
+    assert server.ask("/health")[0] == 200
+    for given_key in ("", "Bearer", "Bearer sésam", "Basic sésame"):
+        assert server.ask("/v1/models", headers={"Authorization": given_key.encode()})[0] == 401
+    assert server.ask(CHAT, SHORT, {"Authorization": "Bearer sésame".encode()})[0] == 200
+    as_if_open = "import kvchat.server.run as run; run.is_local = lambda listener: False"
+    assert "anyone" in serve(tiny, setup=as_if_open).said and "anyone" not in server.said
+
+
+def test_a_port_in_use_is_reported_before_the_model_loads(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cli("serve", "-m", "./no-model", "--port", taken.getsockname()[1]).assert_refused(1, "in use", "--port")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        (CHAT, b" " * (5 << 20), 413),
+        (CHAT, (b" " * (1 << 20),) * 5, 413),  # in chunks, without a length
+        (CHAT, b"[" * 100_000, 400),
+        (CHAT, b'{"metadata": ' + b"[" * 70 + b"]" * 70 + b"}", 400),
+        (CHAT, b"\xff", 400),
+        (CHAT, b"", 400),
+        (TEXT, b'{"prompt": "a", "temperature": NaN}', 400),
+        (TEXT, b'{"prompt": [[1], [320]]}', 400),
+        (CHAT, None, 405),
+        ("/tokenize", b"{}", 404),
+    ],
+    ids=lambda each: each if isinstance(each, int) else "",
+)
+def test_bad_bodies_get_errors_in_openai_s_form(server, path, body, status):
+    actual, answer = server.ask(path, body)
+    assert actual == status and answer["error"]["type"] == "invalid_request_error"
+    server.wait_for_counts(0, 0)
+
+
+NAMES = "messages prompt n stop seed logprobs top_logprobs echo tools tool_choice response_format temperature top_k "
+NAMES += "role content type function name tool_calls arguments json_schema schema regex choice stream_options min_p"
+KEYS = st.sampled_from(NAMES.split())
+LEAVES = st.sampled_from(
+    [None, True, -1, 0, 2, 10**400, 0.5, "", "user", "function", "json_schema", "\ud800", HI, TOOLS]
+)
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3))
+
+
+@settings(max_examples=300)
+@given(st.booleans(), st.dictionaries(KEYS, VALUES, max_size=2))
+def test_no_json_gets_a_500(server, is_chat, changes):
+    sound = SHORT if is_chat else {"prompt": "hi", "max_tokens": 2}
+    assert server.ask(CHAT if is_chat else TEXT, sound | changes)[0] in (200, 400)
+
+
+def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
+    def request(number):
+        chance = random.Random(number)
+        messages = [{"role": "user", "content": "the weather " * chance.randrange(1, 60)}]
+        options = {"seed": number, "max_tokens": chance.randrange(1, 30)} | ({"regex": "[a-f]+"} if number % 5 else {})
+        if number % 3:
+            return messages, options, server.ask(CHAT, {"messages": messages} | options)[1]
+        with server.begin({"messages": messages, "stream": bool(number % 2), "n": 3, "ignore_eos": True}):
+            time.sleep(chance.random() / 50)
+        return None
+
+    with ThreadPoolExecutor(16) as clients:
+        answered = list(filter(None, clients.map(request, range(120))))
+    for messages, options, answer in answered:
+        assert answer["choices"][0]["message"]["content"] == engine.complete(messages, Options(**options)).text
+    assert server.wait_for_counts(0, 0)["usage"]["used"] == 0
+
+
+def test_the_queue_is_bounded_and_clients_that_leave_free_it(serve, parrot):
+    server = serve(parrot("a ", endless=True), "--max-batch", 1, "--max-queue", 2, "-c", 100_000, "-t", 1)
+    with server.begin(ENDLESS), server.begin(ENDLESS | {"stream": True}):
+        assert "table 0" in server.wait_for_counts(1, 1)["drawing"][1]
+        status, answer = server.ask(CHAT, SHORT)
+        assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
+    server.wait_for_counts(0, 0)
+    assert server.ask(CHAT, SHORT)[0] == 200
+
+
+def test_a_client_that_stops_reading_stalls_no_other_and_is_dropped(serve, parrot):
+    impatient = "import kvchat.server.responses as responses; responses.STALL_S = 1"
+    server = serve(parrot("a" * 20_000, endless=True), "--max-batch", 2, "-c", 100_000, "-t", 1, setup=impatient)
+    with server.begin(ENDLESS | {"stream": True}):
+        server.wait_for_counts(1, 0)
+        assert server.ask(CHAT, SHORT | {"max_tokens": 600})[1]["usage"]["completion_tokens"] == 600
+        server.wait_for_counts(0, 0)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_ends_it_and_tells_the_clients(serve, parrot, number, status):
+    server = serve(parrot("a ", endless=True), "-c", 100_000, "--max-batch", 2, "-t", 1)
+    with server.begin(ENDLESS) as waiting, server.begin(ENDLESS | {"stream": True, "regex": "[a ]+"}):
+        server.wait_for_counts(2, 0)
+        children = psutil.Process(server.process.pid).children()
+        server.process.send_signal(number)
+        head, _, body = waiting.makefile("rb").read().partition(b"\r\n\r\n")
+        assert b"503" in head and "shutting down" in json.loads(body)["error"]["message"]
+        assert server.process.wait(20) == status
+    psutil.wait_procs(children, 5, lambda child: None)
+    assert len(children) == 2 and not [child for child in children if child.is_running() and child.status() != "zombie"]
+    assert server.process.stderr.read() == ""
