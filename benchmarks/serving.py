@@ -104,13 +104,13 @@ def clients() -> None:
             for attention in ("on", "off"):
                 flags = ["-m", file, "-t", usable_cores(), "-np", 8, "-c", 8192, "--flash-attn", attention]
                 servers[f"llama.cpp, flash attention {attention}"] = stack.enter_context(started(program, *flags))
-        rounds = [
-            {name: (_total_rate(each, 1), _total_rate(each, 8)) for name, each in servers.items()} for _ in range(6)
-        ]
-    for name in servers:
-        rates = [each[name] for each in rounds[1:]]  # the first round warms up
-        one, eight = map(statistics.median, zip(*rates))
-        gain = statistics.median(eight / one for one, eight in rates)
+        rates: dict[str, list[tuple[float, float]]] = {name: [] for name in servers}
+        for _ in range(6):
+            for name, server in servers.items():
+                rates[name].append((_total_rate(server, 1), _total_rate(server, 8)))
+    for name, (_, *rounds) in rates.items():  # the first warms up
+        one, eight = map(statistics.median, zip(*rounds))
+        gain = statistics.median(eight / one for one, eight in rounds)
         row(f"8 clients against 1, {name}", f"**{gain:.2f}x** ({eight:.1f} against {one:.1f} tok/s)")
 
 
@@ -145,9 +145,9 @@ def _sound_request(number: int) -> Json:
     what, schema = chance.choice(list(SCHEMAS.items()))
     messages = [{"role": "user", "content": f"{PASSAGE[: chance.randrange(200)]}\nDescribe {what}."}]
     body = {"messages": messages, "seed": number, "max_tokens": chance.randrange(4, 24), "temperature": number % 2}
-    return body | (
-        {} if number % 5 else {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    )
+    if number % 5 == 0:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return body
 
 
 def _text_of(answer: Json) -> str:
@@ -161,13 +161,16 @@ def _visit(server: Server, solo: list[str], number: int) -> str:
     body = _sound_request(case)
     if number % 3:
         status, answer = server.ask(CHAT, body)
-        return f"status {status}" if status != 200 else "equal" if _text_of(answer) == solo[case] else "different"
+        if status != 200:
+            return f"status {status}"
+        return "equal" if _text_of(answer) == solo[case] else "different"
     if number % 2:
         with server.request(CHAT, body | {"stream": chance.random() < 0.5, "max_tokens": 2000}):
             time.sleep(chance.random())
         return "dropped"
     faults: list[Json] = [{"n": 0}, {"messages": 3}, {"logit_bias": {"1": 1}}, {"regex": "("}, {"stop": [1]}]
-    malformed = chance.choice([json.dumps(body).encode()[:-9], b"[" * 9999, *(body | fault for fault in faults)])
+    wrong = [json.dumps(body | fault).encode() for fault in faults]
+    malformed = chance.choice([json.dumps(body).encode()[:-9], b"[" * 9999, *wrong])
     return f"malformed, status {server.ask(CHAT, malformed)[0]}"
 
 
@@ -185,9 +188,7 @@ def soak() -> None:
         state = server.ask("/cache")[1]
         row("2,000 requests from 32 clients", "; ".join(f"{count:,} {name}" for name, count in outcomes.most_common()))
         row("Memory after each 250, in MB", ", ".join(megabytes))
-        row(
-            "Afterwards", f"{state['running']} running, {state['waiting']} waiting, {state['usage']['used']} bytes used"
-        )
+        row("Afterwards", "{running} running, {waiting} waiting, {usage[used]} bytes in use".format(**state))
 
 
 MEASURES = {each.__name__: each for each in (clients, overhead, prefix, soak)}

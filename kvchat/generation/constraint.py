@@ -34,9 +34,13 @@ class Speller:
         self.eos_token_id = vocab_size
         self.special_token_ids = [vocab_size]
         self._ids = {data: token for token, data in enumerate(self.tokens[:-1]) if data}
+        self._tokenize = lru_cache(maxsize=256)(self._tokenize_anew)
         self._line_break = len(tokenizer.encode("\n"))
 
     def __call__(self, text: str) -> list[int]:
+        return self._tokenize(text)
+
+    def _tokenize_anew(self, text: str) -> list[int]:
         """The model's own tokens for a text that a grammar forces, if they spell exactly that."""
         data = text.encode()
         encode = self._tokenizer.encode
@@ -85,6 +89,8 @@ class Grammars:
 class Constraint:
     """Each mask is computed as soon as its token is known, so a failure is that of its own request."""
 
+    allowed: Mask
+
     def __init__(
         self, grammars: Grammars, grammar: str, eos_ids: Collection[int], before: bytes, is_json: bool
     ) -> None:
@@ -98,7 +104,9 @@ class Constraint:
         self._require_sound()
         if not self._matcher.consume_tokens(grammars.speller.greedily(before)):
             raise UsageError("The reply so far does not obey the constraint, so it cannot be continued. Ask anew.")
-        self._compute_mask(but_for=[] if before else grammars.unfit_at_first)
+        self._compute_mask()
+        if not before:
+            self.allowed[grammars.unfit_at_first] = False
 
     @property
     def is_complete(self) -> bool:
@@ -111,7 +119,7 @@ class Constraint:
         self._matcher.consume_token(token)
         self._require_sound()
         if not self.is_complete:
-            self._compute_mask(but_for=[])
+            self._compute_mask()
             self._bound_number(token)
 
     def _bound_number(self, token: int) -> None:
@@ -126,13 +134,13 @@ class Constraint:
         if without_digits.any() and not is_in_text:
             self.allowed = without_digits
 
-    def _compute_mask(self, but_for: list[int]) -> None:
+    def _compute_mask(self) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         self._require_sound()
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        allowed[but_for] = False
-        allowed[self._eos_ids] = allowed[self._vocab_size]
-        self.allowed: Mask = allowed[: self._vocab_size]
+        for token in self._eos_ids:
+            allowed[token] = allowed[self._vocab_size]
+        self.allowed = allowed[: self._vocab_size]
 
     def _require_sound(self) -> None:
         """llguidance never raises: a matcher that has failed allows only the end."""

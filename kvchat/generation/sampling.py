@@ -93,7 +93,9 @@ class Sampler:
         if allowed is None:
             return scores
         if isinstance(scores, np.ndarray):
-            return np.where(allowed, scores, -math.inf)
+            masked = np.full_like(scores, -math.inf)
+            np.copyto(masked, scores, where=allowed)  # it copies whole runs, and so is faster than np.where
+            return masked
         return scores.where(upload(as_tensor(allowed), scores.device), -math.inf)
 
 
