@@ -16,6 +16,7 @@ class Progress:
 
     choices: list[Json]
     usage: Json | None = None  # only in the last
+    is_urgent: bool = True  # not so the middle of a reply
 
 
 class Job:
@@ -24,6 +25,7 @@ class Job:
         self.is_withdrawn = False  # the HTTP side sets it
         self.unfinished: dict[Stream, ChatChoice | TextChoice] = {}
         self._samples: list[list[Stream]] = []  # for each prompt
+        self._has_written = False
 
     def start(self, engine: Engine) -> Progress:
         order = self.order
@@ -48,7 +50,13 @@ class Job:
                 choices.append(choice.write(delta))
                 if delta.finish_reason:
                     del self.unfinished[stream]
-        return Progress(choices, None if self.unfinished else self._usage()) if choices else None
+        if not choices:
+            return None
+        if not self.unfinished:
+            return Progress(choices, self._usage())
+        is_first = not self._has_written
+        self._has_written = True
+        return Progress(choices, is_urgent=is_first)
 
     def close(self) -> None:
         while self.unfinished:

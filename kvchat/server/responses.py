@@ -51,15 +51,20 @@ class Responder:
     async def _stream(self) -> None:
         await self._begin({"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"})
         progress = Progress([])
+        events: list[bytes] = []
         try:
             while not progress.usage:
+                if events and self._mailbox.empty():
+                    await self._write(b"".join(events))
+                    events = []
                 progress = await self._next_progress()
-                await self._write(b"".join(_event(self._head | {"choices": [each]}) for each in progress.choices))
+                events += [_event(self._head | {"choices": [each]}) for each in progress.choices]
+            if self._order.streams_usage:
+                events.append(_event(self._head | {"choices": [], "usage": progress.usage}))
+            events.append(b"data: [DONE]\n\n")
         except ApiError as error:
-            return await self._write(_event(error.body()), is_last=True)
-        if self._order.streams_usage:
-            await self._write(_event(self._head | {"choices": [], "usage": progress.usage}))
-        return await self._write(b"data: [DONE]\n\n", is_last=True)
+            events.append(_event(error.body()))
+        await self._write(b"".join(events), is_last=True)
 
     async def _begin(self, headers: dict[str, str]) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]

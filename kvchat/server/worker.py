@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,6 +17,7 @@ from .job import Job, Progress
 Mailbox: TypeAlias = "asyncio.Queue[Progress | ApiError]"
 Result = TypeVar("Result")
 
+DELIVERY_S = 0.05  # waking the event loop and the client for each token would take their cores from the model
 _IDLE_WAIT_S = 0.5  # a signal that lands on another thread does not end a wait
 
 
@@ -25,6 +27,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[Callable[[Engine], None]] = queue.SimpleQueue()
         self._jobs: dict[Job, Mailbox] = {}
         self._outbox: list[tuple[Mailbox, Progress | ApiError]] = []
+        self._delivery_due = 0.0
 
     # Called on the event loop.
 
@@ -77,13 +80,15 @@ class Worker:
             news = as_api_error(error)
         if news:
             self._outbox.append((self._jobs[job], news))
+            if isinstance(news, ApiError) or news.is_urgent:
+                self._delivery_due = 0
         if job.is_withdrawn or isinstance(news, ApiError) or not job.unfinished:
             job.close()
             del self._jobs[job]
 
     def _deliver(self) -> None:
-        """All at once, since waking the other thread is what costs."""
-        if self._outbox:
+        if self._outbox and (not self._jobs or time.monotonic() >= self._delivery_due):
+            self._delivery_due = time.monotonic() + DELIVERY_S
             self._loop.call_soon_threadsafe(_put_all, self._outbox)
             self._outbox = []
 
