@@ -14,6 +14,7 @@ from kvchat.text.sandbox import grammar_tester
 
 from .demands import Demands
 from .options import Options
+from .schemas import narrowed
 
 MAX_CHARACTERS = 1_000_000
 # With unbounded white space a small model can pad for ever. This also replaces a schema's own such settings.
@@ -86,7 +87,7 @@ def _quoted(text: str) -> str:
 
 
 def _json(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, **_JSON_SETTINGS})}"
+    return f"%json {json.dumps({**narrowed(schema), **_JSON_SETTINGS})}"
 
 
 def _pattern(options: Options) -> str:

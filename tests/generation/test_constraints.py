@@ -94,6 +94,16 @@ def test_white_space_and_digits_are_bounded(parrot):
     assert counter.complete("hi", replace(WILD, regex="1+", max_tokens=30)).finish_reason == "length"
 
 
+def test_only_named_properties_are_written_unless_the_schema_wants_more(shared):
+    named = {"type": "object", "properties": {"a": {"const": 1}}}
+    nested = {"type": "array", "items": {"$ref": "#/$defs/x"}, "minItems": 1, "$defs": {"x": named}}
+    for reply in finished(shared, replace(WILD, schema=nested)):
+        assert all(each.keys() <= {"a"} for each in json.loads(reply.text))
+    other = {"properties": {"b": {"const": 2}}, "required": ["b"]}
+    for wider in (named | {"required": ["b"]}, {"allOf": [named, other]}, named | {"anyOf": [other]}):
+        assert shared.complete("hi", Options(schema=wider | {"required": ["b"]}, max_tokens=2)).text.startswith("{")
+
+
 def test_a_cut_reply_says_so_and_can_be_continued(shared):
     options = replace(WILD, schema=SCHEMAS["a greeting"])
     for length in (1, 7, 16, 17, 18):  # some end inside a character
