@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 from kvchat.core.errors import CacheFullError, KvchatError, ModelError, UsageError
 
 if TYPE_CHECKING:
-    from kvchat.api.completion import Completion, Delta
+    from kvchat.api.completion import Completion, Delta, TopLogprob
     from kvchat.api.conversation import Conversation
     from kvchat.api.engine import Engine
     from kvchat.api.loader import load
     from kvchat.api.stream import Stream
     from kvchat.api.transcript import Transcript
     from kvchat.generation.options import Options
+    from kvchat.text.calls import ToolCall
 
 __all__ = [
     "CacheFullError",
@@ -28,6 +29,8 @@ __all__ = [
     "ModelError",
     "Options",
     "Stream",
+    "ToolCall",
+    "TopLogprob",
     "Transcript",
     "UsageError",
     "load",
@@ -40,6 +43,8 @@ _HOMES = {
     "Engine": "kvchat.api.engine",
     "Options": "kvchat.generation.options",
     "Stream": "kvchat.api.stream",
+    "ToolCall": "kvchat.text.calls",
+    "TopLogprob": "kvchat.api.completion",
     "Transcript": "kvchat.api.transcript",
     "load": "kvchat.api.loader",
 }

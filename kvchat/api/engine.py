@@ -107,7 +107,7 @@ class Engine:
         """A bad prompt raises at once. All samples but the first are made when they are asked for."""
         frontend = self._frontend
         content, continues = unpack(prompt)
-        options = self._options_of(prompt, options)
+        options = _with_own(prompt, self.with_defaults(options))
         tools = Demands(options).shown_tools
         ids = self._encode(content, system, raw, "", continues, tools)
         raw = are_ids(content) or frontend.prompter.is_raw(content, raw)
@@ -133,12 +133,6 @@ class Engine:
 
         return map(request, range(samples))
 
-    def _options_of(self, prompt: Prompt, options: Options | None) -> Options:
-        options = self.with_defaults(options)
-        if isinstance(prompt, Mapping) and prompt.get("options") is not None:
-            return overridden(options, prompt["options"])
-        return options
-
     def _encode(
         self,
         content: str | Sequence[Any],
@@ -161,7 +155,7 @@ class Engine:
     ) -> list[int]:
         """`assistant_prefix` is the start of the reply."""
         content, continues = unpack(prompt)
-        tools = Demands(self._options_of(prompt, None)).shown_tools
+        tools = Demands(_with_own(prompt, Options())).shown_tools
         with self._frontend.lock:
             return self._encode(content, system, raw, assistant_prefix, continues, tools)
 
@@ -220,3 +214,9 @@ class Engine:
     def can_save_cache(path: str | os.PathLike[str]) -> bool:
         """False if something other than a cache is there, which save_cache() would refuse to replace."""
         return may_hold_a_cache(Path(path))
+
+
+def _with_own(prompt: Prompt, options: Options) -> Options:
+    if isinstance(prompt, Mapping) and prompt.get("options") is not None:
+        return overridden(options, prompt["options"])
+    return options

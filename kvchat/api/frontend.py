@@ -82,7 +82,7 @@ class Frontend:
         stops = list(options.stop or ())
         eos_ids: frozenset[int] = frozenset()
         if not options.ignore_eos:
-            if not demands.constrains_answer:
+            if not demands.is_exact:
                 stops += self._published_stops
             eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
             if prompter.template and not raw:
@@ -119,7 +119,9 @@ class Frontend:
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size
         checked = list(ids)
-        if not all(isinstance(token, Integral) and 0 <= token < vocab for token in checked):
+        if not all(
+            isinstance(token, Integral) and not isinstance(token, bool) and 0 <= token < vocab for token in checked
+        ):
             raise UsageError(f"Token ids are whole numbers from 0 to {vocab - 1}. Get them from encode().")
         return list(map(int, checked))
 

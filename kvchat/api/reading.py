@@ -19,6 +19,10 @@ class Reader:
     def is_behind(self) -> bool:
         return self._tokens_read < self._request.reply_length
 
+    def skip(self, text: str) -> None:
+        """For text that was read in another way."""
+        self._parser.push(text)
+
     def read(self, text: str) -> Delta:
         """`text` is what the request has gained since the last call."""
         request = self._request

@@ -1,6 +1,7 @@
 """What a request's reply may consist of, and the constraint that holds it to that."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.generation.demands import Demands
 from kvchat.generation.grammar import reply_grammar, require_enforceable
+from kvchat.text.calls import CallForm
 from kvchat.text.parsing import Layout
 from kvchat.text.prompts import Prompter
 from kvchat.text.streaming import StreamDecoder, decode
@@ -26,7 +28,7 @@ class Shaper:
 
     def layout(self, prompt_ids: list[int], demands: Demands, assistant_prefix: str) -> Layout:
         opening = self._before_reply(prompt_ids, assistant_prefix).rstrip()
-        opened = next((tag for tag in REASONING_TAGS if opening.endswith(tag)), "")
+        opened = next((tag for tag in self._known_tags if opening.endswith(tag)), "")
         tags = tuple(REASONING_TAGS)
         if demands.needs_grammar and opened:
             tags = (opened,)
@@ -36,10 +38,17 @@ class Shaper:
         return Layout(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
-            call_form=self._prompter.require_template().call_form if demands.tools else None,
+            call_form=self._call_form(demands),
             tool_names=frozenset(map(name_of, demands.tools)),
-            is_exact=demands.needs_grammar,
+            is_exact=demands.is_exact,
         )
+
+    def _call_form(self, demands: Demands) -> CallForm | None:
+        if not demands.tools:
+            return None
+        form = self._prompter.require_template().call_form
+        is_ambiguous = demands.answer_may_look_like_call and not demands.requires_call
+        return replace(form, may_be_bare=False) if is_ambiguous else form
 
     def _before_reply(self, prompt_ids: list[int], assistant_prefix: str) -> str:
         """The end of what the template wrote. It begins after the last control token, so it holds no user's text."""
@@ -72,4 +81,5 @@ class Shaper:
         grammars = self._grammars
         grammar = reply_grammar(demands, layout, grammars.drops_first_space and not text_before)
         before = layout.before.encode() + StreamDecoder(self._tokenizer, text_before).partial_character
-        return Constraint(grammars, grammar, eos_ids, before, is_json=demands.options.regex is None)
+        has_json = demands.options.schema is not None or bool(demands.tools)
+        return Constraint(grammars, grammar, eos_ids, before, has_json)

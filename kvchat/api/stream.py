@@ -39,6 +39,7 @@ class Stream(Iterator[str]):
                     if request.finish_reason and not request.has_unread_text:
                         self.close()
                     if text:
+                        self._reader.skip(text)
                         return text
                     if self._completion:
                         break

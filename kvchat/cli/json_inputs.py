@@ -14,19 +14,22 @@ _TYPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "on
 
 
 def read_json(given: str, flag: str) -> Any:
+    if not given.strip():
+        raise UsageError(f"{flag} is empty. Give a file, or JSON.")
     is_inline = given.lstrip().startswith(("{", "["))
     source = flag if is_inline else given
     try:
-        return parse_json(as_text(given, flag) if is_inline else read_text(Path(given)))
+        value = parse_json(as_text(given, flag) if is_inline else read_text(Path(given)))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise UsageError(f"{source} is not JSON ({error.msg}, {place}). Correct it.") from error
+    if value is None:
+        raise UsageError(f"{source} holds only null. Correct it.")
+    return value
 
 
 def read_schema(given: str, flag: str) -> Any:
     schema = read_json(given, flag)
-    if schema is None:
-        raise UsageError(f"{given} holds null, which is no schema. Give a JSON object.")
     if isinstance(schema, dict) and schema and _TYPING_KEYWORDS.isdisjoint(schema):
         notice("The schema has no type or properties at its top level, as if it were an example or a wrapper.")
     return schema

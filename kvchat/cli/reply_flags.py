@@ -73,7 +73,7 @@ class ReplyFlags:
         if self.schema is not None:
             given["schema"] = read_schema(self.schema, "--schema")
         if self.tools is not None:
-            given["tools"] = read_json(self.tools, "--tools") or ()
+            given["tools"] = read_json(self.tools, "--tools")
         options = Options(**given)
         require_enforceable(options)
         return options

@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from kvchat import UsageError
@@ -38,30 +40,37 @@ def serve(
       kvchat serve -q q8
       curl localhost:8000/v1/chat/completions -d '{"messages": [{"role": "user", "content": "Hello"}]}'
     """
-    from kvchat.server.guard import Access
+    from kvchat.server.guard import Access, host_name
     from kvchat.server.run import is_local, listen, serving, url_of
 
     if api_key is not None and not api_key.strip():
         raise UsageError("--api-key is empty. Give a key, or drop the flag.")
     load = model.loader(strategy, draft=draft)
-    with listen(host, port) as listener:
-        names = [host, socket.gethostname(), *(allow_host or ())]
+    name = model_name(model.model)
+    with _until_terminated(), listen(host, port) as listener:
         access = Access(
             is_local=is_local(listener),
-            hosts=frozenset(name.lower() for name in names),
+            hosts=frozenset(map(host_name, [host, socket.gethostname(), *(allow_host or ())])),
             origins=frozenset(origin.lower().rstrip("/") for origin in allow_origin or ()),
             key=os.fsencode(api_key.strip()) if api_key else None,
         )
         url = url_of(listener)
         if not access.is_local and not api_key:
             notice(f"Warning: anyone who can reach {url} can use this server. Set --api-key or KVCHAT_API_KEY.")
-        name = model_name(model.model)
-        try:
-            with interrupts.ending_gently(on_ctrl_c=False), serving(listener, name, access, max_queue) as worker:
-                engine = load()
-                cache = engine.strategy
-                notice(f"Serving {name} at {url}/v1 ({cache}, {cache.max_batch} x {cache.context:,} tokens).")
-                worker.run(engine)
-        except KeyboardInterrupt:
-            if signal.SIGTERM not in interrupts.ending:  # that is how a server is meant to end
-                raise
+        with serving(listener, name, access, max_queue) as worker:
+            engine = load()
+            cache = engine.strategy
+            worker.is_ready = True
+            notice(f"Serving {name} at {url}/v1 ({cache}, {cache.max_batch} x {cache.context:,} tokens).")
+            worker.run(engine)
+
+
+@contextmanager
+def _until_terminated() -> Iterator[None]:
+    """SIGTERM is how a server is meant to end, so it is no failure."""
+    try:
+        with interrupts.ending_gently(on_ctrl_c=False):
+            yield
+    except KeyboardInterrupt:
+        if signal.SIGTERM not in interrupts.ending:
+            raise

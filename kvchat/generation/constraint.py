@@ -1,5 +1,6 @@
 """Holds a reply to a grammar, by allowing only the tokens that fit it. llguidance does the matching."""
 
+import re
 from collections.abc import Collection
 from functools import lru_cache
 
@@ -12,8 +13,10 @@ from kvchat.text.tokenizer import Tokenizer
 from .grammar import reason_of
 from .sampling import Mask
 
-MAX_DIGITS = 24  # in a row, in a JSON number that may end there. A small model can write zeros for ever.
-_DIGITS = b"0123456789"
+# A small model can write zeros for ever, and a long exponent reads as infinity.
+MAX_DIGITS = 24
+MAX_EXPONENT_DIGITS = 2
+_NUMBER_END = re.compile(rb"(?:\d[eE][+-]?(?P<exponent>\d*)|\d+)\Z")
 _SPECIAL_MARK = b"\xff"  # llguidance takes a token that begins with it for a control token. No UTF-8 has it.
 
 
@@ -77,7 +80,7 @@ class Grammars:
             if self.drops_first_space and (data == b" " or b" " in data[1:])
             if tokenizer.bytes_of(token, is_first=True) != data.removeprefix(b" ")
         ]
-        self.digit_tokens = [token for token, data in enumerate(self.speller.tokens) if data.isdigit()]
+        self.digit_counts = {token: len(data) for token, data in enumerate(self.speller.tokens) if data.isdigit()}
 
         @lru_cache(maxsize=16)
         def compiled(grammar: str) -> LLMatcher:
@@ -92,12 +95,12 @@ class Constraint:
     allowed: Mask
 
     def __init__(
-        self, grammars: Grammars, grammar: str, eos_ids: Collection[int], before: bytes, is_json: bool
+        self, grammars: Grammars, grammar: str, eos_ids: Collection[int], before: bytes, has_json: bool
     ) -> None:
         """`before` is the reply's beginning, if the prompt has that."""
         self._grammars = grammars
-        self._is_json = is_json
-        self._digits = 0  # at the reply's end
+        self._has_json = has_json
+        self._tail = before[-MAX_DIGITS:]
         self._matcher = grammars.compiled(grammar).deep_copy()
         self._vocab_size = grammars.speller.eos_token_id
         self._eos_ids = [token for token in eos_ids if token < self._vocab_size]
@@ -120,19 +123,22 @@ class Constraint:
         self._require_sound()
         if not self.is_complete:
             self._compute_mask()
-            self._bound_number(token)
+            self._tail = (self._tail + self._grammars.speller.tokens[token])[-MAX_DIGITS:]
+            if self._has_json and (number := _NUMBER_END.search(self._tail)):
+                self._bound(number)
 
-    def _bound_number(self, token: int) -> None:
-        speller = self._grammars.speller
-        data = speller.tokens[token]
-        self._digits = len(data) - len(data.rstrip(_DIGITS)) + (self._digits if data.isdigit() else 0)
-        if not self._is_json or self._digits < MAX_DIGITS:
+    def _bound(self, number: re.Match[bytes]) -> None:
+        """Forbids too many digits, unless they are in a string, or the schema demands them."""
+        room = MAX_DIGITS - len(number[0])
+        if number["exponent"] is not None:
+            room = MAX_EXPONENT_DIGITS - len(number["exponent"])
+        too_long = [token for token, count in self._grammars.digit_counts.items() if count > room]
+        if not too_long or self._matcher.validate_tokens(self._grammars.speller.greedily(b'"')):
             return
-        is_in_text = self._matcher.validate_tokens(speller.greedily(b'"')) > 0
-        without_digits = self.allowed.copy()
-        without_digits[self._grammars.digit_tokens] = False
-        if without_digits.any() and not is_in_text:
-            self.allowed = without_digits
+        bounded = self.allowed.copy()
+        bounded[too_long] = False
+        if bounded.any():
+            self.allowed = bounded
 
     def _compute_mask(self) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)

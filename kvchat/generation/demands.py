@@ -35,6 +35,11 @@ class Demands:
         return self.options.tool_choice not in (None, "auto", "none")
 
     @property
+    def is_exact(self) -> bool:
+        """Apart from reasoning, the reply has no free text."""
+        return self.constrains_answer or self.requires_call
+
+    @property
     def allows_several_calls(self) -> bool:
         names_a_tool = self.requires_call and self.options.tool_choice != "required"
         return self.options.parallel_tool_calls is not False and not names_a_tool
@@ -42,9 +47,18 @@ class Demands:
     @property
     def needs_grammar(self) -> bool:
         """Otherwise calls are only read, so that tools whose schemas cannot be enforced still work."""
-        if self.constrains_answer or self.requires_call:
+        if self.is_exact:
             return True
         return any(tool["function"].get("strict") or not self.allows_several_calls for tool in self.tools)
+
+    @property
+    def answer_may_look_like_call(self) -> bool:
+        """Llama 3 writes a call as bare JSON, with the key `parameters`."""
+        if self.options.schema is None:
+            return self.options.regex is not None
+        named = self.options.schema.get("properties")
+        is_closed = not self.options.schema.get("additionalProperties")
+        return not (isinstance(named, Mapping) and named and is_closed and "parameters" not in named)
 
     def argument_schemas(self) -> dict[str, Mapping[str, Any]]:
         """By the tool's name. A tool's own schema holds if it is strict, or if a call is required."""

@@ -27,16 +27,18 @@ def reply_grammar(demands: Demands, layout: Layout, drops_first_space: bool) -> 
     tags = layout.reasoning_tags
     space = " " if drops_first_space else ""
     rules = _answer_rules(demands, layout) + _call_rules(demands, layout.call_form)
-    rules += _body_rules("at_once", demands, layout, padding=space, forbidden=tags)
+    lead = _optional(space) if layout.is_exact else r"/\s*/"  # what the parser skips before a tag
+    openings = [f"{lead} {_quoted(tag)}" for tag in tags]
+    rules += _body_rules("at_once", demands, layout, padding=space, forbidden=openings)
     if not tags:
         return "\n".join(["start: at_once", *rules])
     blocks = " | ".join(f"{_quoted(tag)} {_ANYTHING} {_quoted(REASONING_TAGS[tag])}" for tag in tags)
-    rules.append(f"reasoning[lazy]: {_optional(space)} ({blocks})")
-    rules += _body_rules("afterwards", demands, layout, padding="\n" * GAP, forbidden=())
+    rules.append(f"reasoning[lazy]: {lead} ({blocks})")
+    rules += _body_rules("afterwards", demands, layout, padding="\n" * GAP, forbidden=[])
     return "\n".join(["start: at_once | reasoning afterwards", *rules])
 
 
-def _body_rules(name: str, demands: Demands, layout: Layout, padding: str, forbidden: tuple[str, ...]) -> list[str]:
+def _body_rules(name: str, demands: Demands, layout: Layout, padding: str, forbidden: list[str]) -> list[str]:
     """The answer or the calls. They may follow `padding`, and begin with nothing `forbidden`."""
     form = layout.call_form
     pattern = name.upper()
@@ -47,7 +49,7 @@ def _body_rules(name: str, demands: Demands, layout: Layout, padding: str, forbi
     elif not demands.requires_call:
         rules.append(f"{pattern}: {_padded('ANSWER' + _not_starting_with(forbidden), padding)}")
         bodies.append(pattern)
-    if form and (demands.requires_call or demands.constrains_answer or form.may_be_bare):
+    if form and (demands.is_exact or form.may_be_bare):
         bodies.append(f"{_optional(padding)} {_quoted(form.markers[0])}{'?' * form.may_be_bare} calls")
     elif form:
         text = _padded(_ANYTHING + _not_starting_with(forbidden), padding)
@@ -62,10 +64,11 @@ def _answer_rules(demands: Demands, layout: Layout) -> list[str]:
     if options.schema is not None:
         return [f"answer: {_json(options.schema)}"]
     if demands.constrains_answer:
-        return [f"ANSWER: {_pattern(options)}"]
+        markers = form.markers if form else ()
+        return [f"ANSWER: ({_pattern(options)}){_not_starting_with(list(map(_quoted, markers)))}"]
     if form and form.may_be_bare:  # free text, which must not pass for a call
-        markers = " | ".join(map(_quoted, form.markers))
-        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({_ANYTHING} ({markers}) {_ANYTHING})"]
+        marker = " | ".join(map(_quoted, form.markers))
+        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({_ANYTHING} ({marker}) {_ANYTHING})"]
     return [f"ANSWER: {_ANYTHING}"]
 
 
@@ -103,15 +106,15 @@ def _optional(padding: str) -> str:
     return f"/{json.dumps(padding[0])[1:-1]}{{1,{len(padding)}}}/?" if padding else ""
 
 
-def _not_starting_with(texts: tuple[str, ...]) -> str:
-    return "".join(f" & ~({_quoted(text)} {_ANYTHING})" for text in texts)
+def _not_starting_with(patterns: list[str]) -> str:
+    return "".join(f" & ~({pattern} {_ANYTHING})" for pattern in patterns)
 
 
 def _padded(pattern: str, padding: str) -> str:
     """As much of the padding as is there gets dropped. So a text that begins alike must follow all of it."""
     if not padding:
         return pattern
-    unlike = pattern + _not_starting_with((padding[0],))
+    unlike = pattern + _not_starting_with([_quoted(padding[0])])
     return f"{_quoted(padding)} ({pattern}) | {_optional(padding[1:])} ({unlike})"
 
 
@@ -156,6 +159,8 @@ def reason_of(message: str) -> str:
     reason = reason.replace("Unimplemented keys:", "unsupported keywords")
     if reason.startswith("oneOf"):
         return "the branches of a oneOf may overlap (anyOf is supported)"
+    if "NoExtensionBias" in reason:
+        return "no text obeys it"
     if reason.startswith("Resource"):
         return "a $ref points outside the schema"
     return reason[:200].rstrip(". ")

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from kvchat.core.errors import (
@@ -52,11 +52,11 @@ class Options:
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     # The answer obeys at most one of these three.
-    schema: Mapping[str, Any] | None = None
+    schema: Mapping[str, Any] | None = field(default=None, hash=False)
     regex: str | None = None
     choice: Sequence[str] | None = None
-    tools: Sequence[Tool] | None = None  # in OpenAI's form
-    tool_choice: ToolChoice | None = None  # "auto", "none", "required", or a tool's name
+    tools: Sequence[Tool] | None = field(default=None, hash=False)  # in OpenAI's form
+    tool_choice: ToolChoice | None = field(default=None, hash=False)  # "auto", "none", "required", or a tool's name
     parallel_tool_calls: bool = True  # False allows at most one call
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
@@ -86,10 +86,12 @@ class Options:
         given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise UsageError(f"An answer obeys either `{given[0]}` or `{given[1]}`. Drop one.")
+        if self.tool_choice not in (None, "auto", "none"):
+            given.append("tool_choice")
         if given and self.stop:
-            raise UsageError(f"`stop` could end the answer before it obeys `{given[0]}`. Drop one.")
+            raise UsageError(f"`stop` could end the reply before it obeys `{given[0]}`. Drop one.")
         if given and self.ignore_eos:
-            raise UsageError(f"An answer ends once it obeys `{given[0]}`, so `ignore_eos` cannot hold. Drop one.")
+            raise UsageError(f"A reply ends once it obeys `{given[0]}`, so `ignore_eos` cannot hold. Drop one.")
 
     def with_defaults(self, generation: Mapping[str, Any]) -> "Options":
         published = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}

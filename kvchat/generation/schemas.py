@@ -1,31 +1,67 @@
-"""Narrows a JSON schema to the properties that it names. Otherwise a small model invents more, and may never finish."""
+"""Narrows a JSON schema for llguidance. What obeys the result obeys the schema."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from kvchat.core.errors import UsageError
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")  # of names to schemas
 _LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")
 _SINGLES = ("items", "additionalProperties")
+_BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 _ALTERNATIVES = {"anyOf", "$ref", "const", "enum"}
 _ON_CONTENTS = {"properties", "patternProperties", "required", "minProperties", "prefixItems", *_SINGLES}
 
 
 def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What obeys the result obeys the schema. Where schemas combine, each may name some, so nothing is narrowed."""
     result = copy.deepcopy(dict(schema))
     parts = list(_parts(result))
-    if any(map(_combines, parts)):
-        return schema
+    can_close = not any(map(_combines, parts))  # else each may name only some of the properties
     for part in parts:
-        named = part.get("properties")
-        required = part.get("required", [])
-        if not (isinstance(named, dict) and named and isinstance(required, list)):
-            continue
-        wants_more = "minProperties" in part or any(not isinstance(name, str) or name not in named for name in required)
-        if not wants_more:
-            part.setdefault("additionalProperties", False)
+        _refuse_inexact(part)
+        _round_bounds_inwards(part)
+        if can_close:
+            _close(part)
     return result
+
+
+def _required(part: dict[str, Any]) -> set[str]:
+    names = part.get("required")
+    return set(map(str, names)) if isinstance(names, list) else set()
+
+
+def _close(part: dict[str, Any]) -> None:
+    """A small model would invent further properties, and might never finish."""
+    named = part.get("properties")
+    if isinstance(named, dict) and named and _required(part) <= named.keys() and "minProperties" not in part:
+        part.setdefault("additionalProperties", False)
+
+
+def _refuse_inexact(part: dict[str, Any]) -> None:
+    """What llguidance accepts but would not enforce."""
+    for keyword in ("const", "enum", "multipleOf"):
+        if _has_large_integer(part.get(keyword)):
+            raise UsageError(f"Cannot enforce a schema's {keyword} with an integer beyond 2^53. Make that a string.")
+    least = part.get("minProperties")
+    if isinstance(least, int | float) and least > len(_required(part)) + 1:
+        raise UsageError("Cannot enforce a schema's minProperties, since a key could repeat. Use required instead.")
+
+
+def _has_large_integer(value: object) -> bool:
+    """llguidance holds numbers as floats."""
+    if isinstance(value, dict | list):
+        return any(map(_has_large_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53
+
+
+def _round_bounds_inwards(part: dict[str, Any]) -> None:
+    """A 64-bit integer's own bounds are common, and no float is the upper one."""
+    for keyword, inwards in _BOUNDS.items():
+        bound = part.get(keyword)
+        if isinstance(bound, int) and 2**53 < abs(bound) < 1e308:
+            part[keyword] = int(math.nextafter(bound, inwards))
 
 
 def _combines(part: dict[str, Any]) -> bool:

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from json import JSONDecodeError
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -17,19 +17,22 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvchat import Engine, UsageError
+from kvchat import Engine, KvchatError
 from kvchat.core.strict_json import parse_json
+from kvchat.generation.demands import Demands
 from kvchat.generation.grammar import require_enforceable
 
-from .choices import Json
-from .errors import ApiError, as_api_error, json_response
+from .connections import STALL_S, until_disconnected
+from .errors import ApiError, as_api_error
 from .guard import Access, Guard
 from .job import Job
 from .orders import Order, chat_order, text_order
-from .responses import STALL_S, Responder
+from .responses import Responder
+from .wire import Json, json_response
 from .worker import Mailbox, Worker
 
 MAX_BODY_BYTES = 4 << 20
+MAX_SAMPLED_BYTES = 16 << 20
 DRAWING_WIDTH = 100
 
 
@@ -38,7 +41,7 @@ class Service:
         self._model = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvchat"}
         self._worker = worker
         self._max_queue = max_queue
-        self._admitted: dict[Job, Mailbox] = {}
+        self._admitted: set[Job] = set()
         self._trials = ThreadPoolExecutor(1, "kvchat-grammars")
 
     def app(self, access: Access) -> ASGIApp:
@@ -56,18 +59,15 @@ class Service:
             Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]),
             Middleware(Guard, access.check_key),
         ]
-        handlers = dict.fromkeys((HTTPException, ApiError, Exception), _error_response)
+        handlers = dict.fromkeys((HTTPException, ApiError, KvchatError, Exception), _error_response)
         return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
-    def stop(self) -> None:
-        """Tells the clients who are waiting."""
-        self._trials.shutdown(wait=False, cancel_futures=True)
-        for mailbox in self._admitted.values():
-            mailbox.put_nowait(ApiError(503, "The server is shutting down."))
-
-    async def _health(self, request: Request) -> Response:
+    def _require_model(self) -> None:
         if not self._worker.is_ready:
             raise ApiError(503, "The model is loading. Try again shortly.")
+
+    async def _health(self, request: Request) -> Response:
+        self._require_model()
         return json_response({"status": "ok"})
 
     async def _models(self, request: Request) -> Response:
@@ -77,18 +77,23 @@ class Service:
         return json_response(self._model)
 
     async def _cache(self, request: Request) -> Response:
+        self._require_model()
         return json_response(await self._worker.ask(_describe_cache))
 
     async def _completions(self, read_order: Callable[[object], Order], request: Request) -> ASGIApp:
-        return partial(self._run, Job(read_order(await _read_json(request))))
+        body = await _read_body(request)
+        order = read_order(_as_json(body))
+        if len(body) * order.samples > MAX_SAMPLED_BYTES:  # each sample has a copy of its prompt
+            raise ApiError(400, f"The body's size times n is over {MAX_SAMPLED_BYTES >> 20} MiB. Lower n.", "n")
+        return partial(self._run, Job(order))
 
     async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         """uvicorn cancels nothing when a client leaves, so that is waited for beside the reply."""
         if sum(each.order.choices for each in self._admitted) >= self._max_queue:
             raise ApiError(429, f"{self._max_queue} replies are under way or waiting. Try again, or raise --max-queue.")
-        self._admitted[job] = asyncio.Queue()
+        self._admitted.add(job)
         responding = asyncio.create_task(self._respond(job, send))
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        leaving = asyncio.create_task(until_disconnected(receive))
         try:
             await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
             if responding.done():
@@ -97,22 +102,18 @@ class Service:
             responding.cancel()
             leaving.cancel()
             job.is_withdrawn = True
-            del self._admitted[job]
+            self._admitted.remove(job)
 
     async def _respond(self, job: Job, send: Send) -> None:
-        mailbox = self._admitted[job]
         options = job.order.options
-        if options.schema or options.regex or options.choice or options.tools:
-            try:  # the engine would do so too, but others would have to wait meanwhile
-                await asyncio.wrap_future(self._trials.submit(require_enforceable, options))
-            except UsageError as error:
-                raise as_api_error(error) from error
+        if Demands(options).needs_grammar:  # the engine would try it too, but others would have to wait meanwhile
+            await asyncio.wrap_future(self._trials.submit(require_enforceable, options))
+        mailbox: Mailbox = asyncio.Queue()
         self._worker.submit(job, mailbox)
-        with suppress(TimeoutError):  # uvicorn closes a connection whose response is unfinished
-            await Responder(job.order, str(self._model["id"]), mailbox, send).respond()
+        await Responder(job.order, str(self._model["id"]), mailbox, send).respond()
 
 
-async def _read_json(request: Request) -> object:
+async def _read_body(request: Request) -> bytearray:
     """starlette's own limit on bodies would not answer in OpenAI's form."""
     too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -124,12 +125,15 @@ async def _read_json(request: Request) -> object:
                 body += part
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
-        return parse_json(body.decode("utf-8-sig"))
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"The body did not arrive within {STALL_S} s. Send it again.") from None
-    except UsageError as error:
-        raise as_api_error(error) from error
-    except ValueError as error:
+    return body
+
+
+def _as_json(body: bytearray) -> object:
+    try:
+        return parse_json(body.decode("utf-8-sig"))
+    except (JSONDecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from error
 
 

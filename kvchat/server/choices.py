@@ -5,13 +5,11 @@ import json
 import secrets
 import string
 from dataclasses import replace
-from typing import Any
 
-from kvchat import Delta, Engine
+from kvchat import Delta, Engine, ToolCall, TopLogprob
 
 from .orders import Order
-
-Json = dict[str, Any]
+from .wire import Json
 
 _VERY_UNLIKELY = -9999.0  # the protocol's minus infinity
 
@@ -21,19 +19,25 @@ class ChatChoice:
         self._engine = engine
         self._streams = order.streams
         self._index = index
-        self._has_begun = False
 
-    def write(self, delta: Delta) -> Json:
+    def opening(self) -> Json | None:
+        """Of a stream. OpenAI's package would count a first chunk's log-probabilities twice, so it has none."""
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def write(self, delta: Delta) -> Json | None:
+        """None if there is nothing to tell."""
         message: Json = {}
-        if not self._has_begun:  # clients join repeated strings, so the role comes once
+        if not self._streams:
             message = {"role": "assistant", "content": None if delta.tool_calls else ""}
-            self._has_begun = True
         if delta.answer:
             message["content"] = delta.answer
         if delta.reasoning:  # clients know it by either name
             message |= {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
         if delta.tool_calls:
             message["tool_calls"] = [self._call(place, call) for place, call in enumerate(delta.tool_calls)]
+        if not (message or delta.top_logprobs or delta.finish_reason):
+            return None
         has_called = delta.tool_calls and delta.finish_reason == "stop"
         return {
             "index": self._index,
@@ -42,7 +46,7 @@ class ChatChoice:
             "finish_reason": "tool_calls" if has_called else delta.finish_reason,
         }
 
-    def _call(self, place: int, call: Any) -> Json:
+    def _call(self, place: int, call: ToolCall) -> Json:
         # Mistral's templates take only ids of nine letters and digits.
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
@@ -75,7 +79,10 @@ class TextChoice:
         self._offset = 0  # of the next token in the choice's text
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def write(self, delta: Delta) -> Json:
+    def opening(self) -> Json | None:
+        return None
+
+    def write(self, delta: Delta) -> Json | None:
         if self._order.only_echoes:
             delta = replace(delta, text="", token_ids=[], finish_reason="length")
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
@@ -95,16 +102,25 @@ class TextChoice:
             "finish_reason": delta.finish_reason,
         }
 
-    def _add(self, columns: Json, token: int, logprob: float | None, likeliest: Any, echo: str | None = None) -> None:
+    def _add(
+        self,
+        columns: Json,
+        token: int,
+        logprob: float | None,
+        likeliest: list[TopLogprob] | None,
+        echo: str | None = None,
+    ) -> None:
         data, is_control = self._engine.spell(token)
         top: dict[str, float] | None = None
         if logprob is not None:
             top = {}
-            for each in likeliest:  # two tokens may be spelled alike, and then the likelier counts
+            for each in likeliest or ():  # two tokens may be spelled alike, and then the likelier counts
                 top.setdefault(_name(self._engine.spell(each.id)[0]), max(each.logprob, _VERY_UNLIKELY))
             top.setdefault(_name(data), logprob)
-        for column, value in zip(columns.values(), (_name(data), logprob, top, self._offset)):
-            column.append(value)
+        columns["tokens"].append(_name(data))
+        columns["token_logprobs"].append(logprob)
+        columns["top_logprobs"].append(top)
+        columns["text_offset"].append(self._offset)
         piece = self._utf8.decode(data)
         if echo is None:
             self._offset += 0 if is_control else len(piece)

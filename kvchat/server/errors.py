@@ -1,14 +1,14 @@
 """Errors in OpenAI's form."""
 
-import json
 import logging
 import traceback
-from typing import Any
 
 from starlette.responses import Response
 
 from kvchat import CacheFullError, KvchatError, UsageError
 from kvchat.core.errors import without_backticks
+
+from .wire import Json, json_response
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,12 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
         return json_response(self.body(), self.status, _HEADERS.get(self.status))
-
-
-def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since an error may quote a lone surrogate."""
-    return Response(json.dumps(body), status, headers, media_type="application/json")
 
 
 def as_api_error(error: Exception) -> ApiError:

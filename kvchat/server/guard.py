@@ -27,12 +27,12 @@ class Access:
     def check_source(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
         for host in headers.getlist("host"):
-            name = _host_of(f"//{host}")
+            name = host_name(host)
             is_own_address = not self.is_local and _address(name) is not None  # an address cannot be rebound
-            if not (_is_loopback(name) or is_own_address or name in self.hosts):
+            if not (_is_loopback(name) or is_own_address or (name and name in self.hosts)):
                 raise ApiError(403, f"This server is not known as {host!r:.100}. Start it with --allow-host.")
         for origin in headers.getlist("origin"):
-            if not (_is_loopback(_host_of(origin)) or origin.lower() in self.origins):
+            if not (_is_loopback(_host_of(origin)) or self.origins & {origin.lower(), "*"}):
                 raise ApiError(403, f"Pages from {origin!r:.100} are refused. Start the server with --allow-origin.")
 
     def check_key(self, scope: Scope) -> None:
@@ -60,6 +60,11 @@ class Guard:
         except ApiError as error:
             answer = error.response()
         await answer(scope, receive, send)
+
+
+def host_name(host: str) -> str:
+    """In lower case, and without a port."""
+    return _host_of(f"//{host}")
 
 
 def _host_of(url: str) -> str:

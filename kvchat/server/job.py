@@ -5,18 +5,26 @@ from dataclasses import dataclass
 from kvchat import Engine, ModelError, Stream
 from kvchat.core.errors import without_backticks
 
-from .choices import ChatChoice, Json, TextChoice
+from .choices import ChatChoice, TextChoice
 from .errors import ApiError
 from .orders import Order
+from .wire import Json
+
+MAX_LOGPROBS = 1_000_000  # in one answer, where each takes about 300 bytes of memory
+_LIKELY_TOKENS = 4096  # of a reply that has no limit
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What the HTTP side is told. The first has no choices, and only says that the request is sound."""
+    """What the HTTP side is told. That the first has come says that the request is sound."""
 
     choices: list[Json]
     usage: Json | None = None  # only in the last
     is_urgent: bool = True  # not so the middle of a reply
+
+    @property
+    def is_last(self) -> bool:
+        return self.usage is not None
 
 
 class Job:
@@ -41,13 +49,27 @@ class Job:
                     self.unfinished[stream] = ChatChoice(engine, order, index)
                 else:
                     self.unfinished[stream] = TextChoice(engine, order, index, prompt, stream.prompt_ids)
-        return Progress([])
+        self._refuse_too_many_logprobs()
+        openings = [choice.opening() for choice in self.unfinished.values() if order.streams]
+        return Progress(list(filter(None, openings)))
+
+    def _refuse_too_many_logprobs(self) -> None:
+        options = self.order.options
+        if options.top_logprobs is None:
+            return
+        tokens = len(self.unfinished) * (options.max_tokens or _LIKELY_TOKENS)
+        if self.order.echoes:
+            tokens += sum(len(stream.prompt_ids) for stream in self.unfinished)
+        if tokens * (options.top_logprobs + 1) > MAX_LOGPROBS:
+            problem = f"The answer could have over {MAX_LOGPROBS:,} log-probabilities."
+            raise ApiError(400, f"{problem} Lower n, max_tokens or their number, or split the request.", "logprobs")
 
     def poll(self) -> Progress | None:
         choices = []
         for stream, choice in list(self.unfinished.items()):
             if (self.order.streams or stream.is_done) and (delta := stream.poll()):
-                choices.append(choice.write(delta))
+                if written := choice.write(delta):
+                    choices.append(written)
                 if delta.finish_reason:
                     del self.unfinished[stream]
         if not choices:

@@ -1,17 +1,18 @@
 """From the parameters of OpenAI's two requests to prompts and options."""
 
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from kvchat import Options, UsageError
-from kvchat.core.errors import without_backticks
 
 from .errors import ApiError
 from .fields import Fields
 
 MAX_CHOICES = 128  # prompts times n
 MAX_TOP_LOGPROBS = 20
+MAX_MESSAGES = 4096
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 TEXT_MAX_TOKENS = 16  # the protocol's default for /v1/completions
@@ -56,12 +57,15 @@ class Order:
 
 def chat_order(body: object) -> Order:
     fields = Fields(body)
+    messages = fields.take("messages", list, required=True)
+    if len(messages) > MAX_MESSAGES:
+        raise fields.error("messages", f"has more than {MAX_MESSAGES} items. Send fewer.")
     prompt = {
-        "messages": [_message(each) for each in fields.take("messages", list, required=True)],
+        "messages": list(map(_message, messages)),
         "continue_final_message": fields.take("continue_final_message", bool),
     }
     older_limit = fields.take("max_tokens", int)
-    limit = fields.take("max_completion_tokens", int)
+    limit = fields.take_count("max_completion_tokens", 1, sys.maxsize)
     wants_logprobs = fields.take("logprobs", bool)
     top_logprobs = fields.take_count("top_logprobs", 0, MAX_TOP_LOGPROBS)
     if top_logprobs and not wants_logprobs:
@@ -86,9 +90,11 @@ def text_order(body: object) -> Order:
     echoes = bool(fields.take("echo", bool))
     limit = fields.take("max_tokens", int)
     only_echoes = echoes and limit == 0
+    if only_echoes:
+        limit = 1  # the engine writes at least one token, which is dropped
     top_logprobs = fields.take_count("logprobs", 0, MAX_TOP_LOGPROBS)
     options = {
-        "max_tokens": TEXT_MAX_TOKENS if limit is None else limit + only_echoes,
+        "max_tokens": TEXT_MAX_TOKENS if limit is None else limit,
         "top_logprobs": top_logprobs,
         "prompt_logprobs": echoes and top_logprobs is not None,
     }
@@ -120,9 +126,9 @@ def _options(given: dict[str, Any]) -> Options:
     try:
         options = Options(**given)
     except UsageError as error:
-        named = re.search(r"`(\w+)`", str(error))
-        param = named and {"schema": "response_format"}.get(named[1], named[1])
-        raise ApiError(400, without_backticks(error), param) from error
+        message = str(error).replace("`schema`", "`response_format`")
+        named = re.search(r"`(\w+)`", message)
+        raise ApiError(400, message.replace("`", ""), named[1] if named else None) from error
     stops = options.stop or ()
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise ApiError(400, f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters.", "stop")
@@ -158,7 +164,7 @@ def _message(given: object) -> dict[str, Any]:
     reasoning = fields.take("reasoning", str)
     message = {
         "role": "system" if role == "developer" else role,
-        "content": "" if content is None and role == "assistant" else content,
+        "content": "" if content == [] or (content is None and role == "assistant") else content,
         "name": fields.take("name", str),
         "tool_call_id": fields.take("tool_call_id", str),
         "reasoning_content": fields.take("reasoning_content", str) or reasoning or None,

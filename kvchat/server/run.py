@@ -15,6 +15,7 @@ import uvicorn
 from kvchat import KvchatError
 
 from .app import Service
+from .connections import BACKLOG, Connection, Stoppable
 from .guard import Access
 from .worker import Worker
 
@@ -44,10 +45,13 @@ def url_of(listener: socket.socket) -> str:
 @contextmanager
 def serving(listener: socket.socket, model: str, access: Access, max_queue: int) -> Iterator[Worker]:
     """Requests wait until the caller runs the worker."""
-    worker = Worker()
-    service = Service(model, worker, max_queue)
+    loop = asyncio.new_event_loop()
+    worker = Worker(loop)
+    app = Stoppable(Service(model, worker, max_queue).app(access))
     config = uvicorn.Config(
-        service.app(access),
+        app,
+        http=Connection,
+        backlog=BACKLOG,
         log_config=None,
         log_level="critical",  # nothing that a client sends is logged
         access_log=False,
@@ -57,12 +61,11 @@ def serving(listener: socket.socket, model: str, access: Access, max_queue: int)
         timeout_graceful_shutdown=GRACE_S,
     )
     server = uvicorn.Server(config)
-    loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_until_complete, args=[server.serve([listener])], name="kvchat-http")
     thread.start()
     try:
         yield worker
     finally:
-        loop.call_soon_threadsafe(service.stop)
+        loop.call_soon_threadsafe(app.stop)
         server.should_exit = True
         thread.join(2 * GRACE_S)

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import chain, zip_longest
 from typing import TypeAlias, TypeVar
 
-from kvchat import Engine
+from kvchat import Engine, Stream
 
 from .errors import ApiError, as_api_error
 from .job import Job, Progress
@@ -22,8 +23,9 @@ _IDLE_WAIT_S = 0.5  # a signal that lands on another thread does not end a wait
 
 
 class Worker:
-    def __init__(self) -> None:
-        self.is_ready = False
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self.is_ready = False  # set by whoever has loaded the model
         self._inbox: queue.SimpleQueue[Callable[[Engine], None]] = queue.SimpleQueue()
         self._jobs: dict[Job, Mailbox] = {}
         self._outbox: list[tuple[Mailbox, Progress | ApiError]] = []
@@ -32,7 +34,6 @@ class Worker:
     # Called on the event loop.
 
     def submit(self, job: Job, mailbox: Mailbox) -> None:
-        self._loop = asyncio.get_running_loop()
         self._inbox.put(partial(self._start, job, mailbox))
 
     async def ask(self, question: Callable[[Engine], Result]) -> Result:
@@ -52,21 +53,27 @@ class Worker:
     # On the model's thread.
 
     def run(self, engine: Engine) -> None:
-        """Until a signal interrupts it."""
-        self.is_ready = True
+        """Until a signal interrupts it. An error in a strategy's bookkeeping ends it too: the cache is then unsafe."""
         while True:
             self._read_inbox(engine)
             for job in list(self._jobs):
                 self._report(job, job.poll)
             self._deliver()
             if self._jobs:
-                engine.advance(stream for job in self._jobs for stream in job.unfinished)
+                engine.advance(self._in_turn())
+
+    def _in_turn(self) -> list[Stream]:
+        """Each job's first reply, then each one's second. So a large `n` does not keep the seats from others."""
+        ranks = zip_longest(*(job.unfinished for job in self._jobs))
+        return [stream for stream in chain.from_iterable(ranks) if stream is not None]
 
     def _read_inbox(self, engine: Engine) -> None:
         """Only what is there now, so that a flood of requests cannot stop those under way."""
-        with suppress(queue.Empty):
-            for _ in range(self._inbox.qsize() or int(not self._jobs)):
+        if not self._jobs:
+            with suppress(queue.Empty):
                 self._inbox.get(timeout=_IDLE_WAIT_S)(engine)
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()(engine)
 
     def _start(self, job: Job, mailbox: Mailbox, engine: Engine) -> None:
         self._jobs[job] = mailbox

@@ -80,21 +80,21 @@ def as_hermes(call: Any) -> str:
 
 _NAME_FIRST = re.compile(rf"\s*({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]")
 _SPACE = re.compile(r"\s*")
-_AFTER_CALL = re.compile(r"\s*(?:</tool_call>|;)?\s*")
+_AFTER_CALL = re.compile(r"\s*(?:</tool_call>)?\s*")
 
 
 def read_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[str, list[ToolCall]]:
-    """Takes the calls out of an answer. What is malformed or cut short stays in its text."""
+    """Takes the calls out of an answer. One that is malformed, cut short or of an unknown tool stays in the text."""
     calls: list[ToolCall] = []
     rest = ""
     position = 0
     if form.may_be_bare:
-        bare, end = _calls_at(text, 0)
-        if end == len(text) and all(call.name in names for call in bare):  # else it is an answer in JSON
-            return ("" if bare else text), bare
+        bare, end = _calls_at(text, 0, names, is_bare=True)
+        if bare and end == len(text):
+            return "", bare
     markers = any_of(form.markers)
     while marker := markers.search(text, position):
-        found, end = _calls_at(text, marker.end())
+        found, end = _calls_at(text, marker.end(), names)
         rest += text[position : marker.start() if found else end]
         calls += found
         position = end
@@ -102,8 +102,8 @@ def read_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[str, 
     return (rest.rstrip() if calls else rest), calls
 
 
-def _calls_at(text: str, position: int) -> tuple[list[ToolCall], int]:
-    """Those that follow one another from here, and where they end."""
+def _calls_at(text: str, position: int, names: Collection[str], is_bare: bool = False) -> tuple[list[ToolCall], int]:
+    """Those that follow one marker, and where they end."""
     calls = []
     while True:
         try:
@@ -112,10 +112,14 @@ def _calls_at(text: str, position: int) -> tuple[list[ToolCall], int]:
                 value = {"name": named[1], "arguments": arguments}
             else:
                 value, end = _json_at(text, position)
-            calls += [_as_call(each) for each in (value if isinstance(value, list) and value else [value])]
+            values = value if isinstance(value, list) and value else [value]
+            calls += [_as_call(each, names, is_bare) for each in values]
         except (ValueError, RecursionError):
             return calls, position
         position = _skip(_AFTER_CALL, text, end)
+        if not text.startswith(";", position):  # Llama 3's separator
+            return calls, position
+        position += 1
 
 
 def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
@@ -127,9 +131,11 @@ def _json_at(text: str, position: int) -> tuple[Any, int]:
     return json.JSONDecoder().raw_decode(text, _skip(_SPACE, text, position))
 
 
-def _as_call(value: Any) -> ToolCall:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise ValueError("no call")
+def _as_call(value: Any, names: Collection[str], is_bare: bool) -> ToolCall:
+    if not isinstance(value, dict) or str(value.get("name")) not in names:
+        raise ValueError("no call of a known tool")
+    if is_bare and "parameters" not in value:
+        raise ValueError("an answer in JSON")
     if not value.keys() <= {"name", "arguments", "parameters", "id", "type"}:
         raise ValueError("some other object with a name")
     arguments = value.get("arguments", value.get("parameters", {}))
@@ -138,4 +144,4 @@ def _as_call(value: Any) -> ToolCall:
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are no object")
     as_json([value["name"], arguments], "A call")  # raises for NaN, which could not be passed on
-    return ToolCall(value["name"], arguments)
+    return ToolCall(str(value["name"]), arguments)

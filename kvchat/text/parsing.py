@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import TypeAlias
 
 from kvchat.core.tags import REASONING_TAGS
 
@@ -18,7 +20,7 @@ class Layout:
     before: str = ""  # its beginning, which is in the prompt: a tag that the template wrote, or a text to continue
     call_form: CallForm | None = None
     tool_names: frozenset[str] = frozenset()
-    is_exact: bool = False  # the answer obeys a constraint, so its white space counts
+    is_exact: bool = False  # it is either calls or a constrained answer, whose white space counts
 
 
 @dataclass
@@ -26,6 +28,9 @@ class Parts:
     reasoning: str = ""
     answer: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+State: TypeAlias = Callable[[], "State | None"]
 
 
 class ReplyParser:
@@ -36,13 +41,15 @@ class ReplyParser:
         self._held = layout.before
         self._closing_tag = ""
         self._given = len(layout.before)  # so much of the held text is the prompt's
-        self._state: Callable[[], object] = self._start
+        self._state: State = self._start
+        self._is_last = False
+        self._parts = Parts()
 
     def push(self, text: str, is_last: bool = False) -> Parts:
         self._held += text
         self._is_last = is_last
         self._parts = Parts()
-        while callable(following := self._state()):
+        while following := self._state():
             self._state = following
         return self._parts
 
@@ -70,7 +77,7 @@ class ReplyParser:
                 end = next((start for start in starts if marker.startswith(held[start:])), end)
         return len(held[:end].rstrip())
 
-    def _start(self) -> object:
+    def _start(self) -> State | None:
         text = self._held if self._layout.is_exact else self._held.lstrip()
         for tag in self._layout.reasoning_tags:
             if text.startswith(tag):
@@ -81,17 +88,17 @@ class ReplyParser:
                 return None
         return self._before_answer
 
-    def _before_reasoning(self) -> object:
+    def _before_reasoning(self) -> State | None:
         return self._reasoning if self._drop_space() else None
 
-    def _reasoning(self) -> object:
+    def _reasoning(self) -> State | None:
         self._parts.reasoning += self._take(self._certain([self._closing_tag]))
         if self._closing_tag not in self._held:
             return None
         self._take(self._held.index(self._closing_tag) + len(self._closing_tag))
         return self._gap
 
-    def _gap(self) -> object:
+    def _gap(self) -> State | None:
         if not self._layout.is_exact:
             return self._before_answer if self._drop_space() else None
         breaks = len(self._held) - len(self._held.lstrip("\n"))
@@ -100,7 +107,7 @@ class ReplyParser:
         self._take(min(breaks, GAP))
         return self._before_answer
 
-    def _before_answer(self) -> object:
+    def _before_answer(self) -> State | None:
         form = self._layout.call_form
         if form is None:
             return self._plain_answer
@@ -108,23 +115,29 @@ class ReplyParser:
             return None
         if form.may_be_bare and self._held.lstrip().startswith("{"):
             return self._calls
-        return self._answer_before_calls
+        if not self._layout.is_exact:
+            return self._answer_before_calls
+        if self._held.startswith(form.markers):
+            return self._calls
+        may_become_calls = any(marker.startswith(self._held) for marker in form.markers)
+        return None if may_become_calls and not self._is_last else self._plain_answer
 
-    def _plain_answer(self) -> object:
+    def _plain_answer(self) -> State | None:
         self._parts.answer += self._take(len(self._held))
         return None
 
-    def _answer_before_calls(self) -> object:
+    def _answer_before_calls(self) -> State | None:
         assert self._layout.call_form
         markers = self._layout.call_form.markers
         self._parts.answer += self._take(self._certain(markers))
         return self._calls if self._is_last or any(marker in self._held for marker in markers) else None
 
-    def _calls(self) -> object:
+    def _calls(self) -> State | None:
         """Only at the end is it known what was a call."""
-        assert self._layout.call_form
-        if self._is_last:
-            rest, self._parts.tool_calls = read_calls(self._held, self._layout.call_form, self._layout.tool_names)
-            new_text = self._take(len(self._held))
-            self._parts.answer += rest if self._parts.tool_calls else new_text
+        form = self._layout.call_form
+        if form and self._is_last:
+            rest, calls = read_calls(self._held, form, self._layout.tool_names)
+            given_rest, given_calls = read_calls(self._held[: self._given], form, self._layout.tool_names)
+            self._parts.answer += rest[len(commonprefix([rest, given_rest])) :]  # noqa: RUF071 (these are no paths)
+            self._parts.tool_calls = calls[len(given_calls) :]
         return None

@@ -121,3 +121,8 @@ def test_the_library_names_an_argument_and_the_command_line_its_flag(tiny, cli):
         kvchat.load(tiny, context=5000)
     cli("complete", "hi", "-c", 5000).assert_refused(2, "Lower --context")
     assert "raise --context" in cli("complete", "--batch", "-", "-c", 20, stdin="x" * 30).objects[0]["error"]
+
+
+def test_encoding_needs_no_sound_sampling_defaults(editable, engine):
+    (editable / "generation_config.json").write_text('{"top_p": 0}')
+    assert kvchat.load(editable).encode("hi") == engine.encode("hi")

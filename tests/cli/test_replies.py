@@ -40,7 +40,7 @@ def test_a_cut_answer_says_so(cli):
         (["--schema", "missing.json"], "Cannot read"),
         (["--regex", "("], "--regex"),
         (["--choice", "a", "--regex", "a"], "--choice"),
-        (["--tools", '{"a": 1}'], "must be a list"),
+        (["--tools", "{}"], "must be a list"),
         (["--top-logprobs", 2], "--json"),
         (["--frequency-penalty", 3], "--frequency-penalty"),
     ],
@@ -94,3 +94,9 @@ def test_a_chat_s_schema_is_set_saved_and_removed(cli, saved):
     first, second, third, fourth, fifth = saved()[1::2]
     assert (first, third, fifth) == ("a", "b", "c") and json.loads(second) == json.loads(fourth) == {"é": 1}
     assert "no schema" in outcome.err
+
+
+def test_a_saved_schema_that_conflicts_with_a_flag_can_be_removed(cli):
+    cli("chat", stdin='/schema {"const": 1}\nhi')
+    outcome = cli("chat", "--resume", "--stop", "x", "-n", 2, "--json", stdin="/schema off\nho")
+    assert (outcome.status, len(outcome.objects)) == (0, 1)

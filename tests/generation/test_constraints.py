@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 import shutil
 from dataclasses import asdict, replace
@@ -92,6 +93,30 @@ def test_white_space_and_digits_are_bounded(parrot):
     for longer in ({"const": "1" * 60}, {"type": "string", "pattern": "^1{40,50}$"}):
         assert len(json.loads(counter.complete("hi", replace(WILD, schema=longer)).text)) >= 50
     assert counter.complete("hi", replace(WILD, regex="1+", max_tokens=30)).finish_reason == "length"
+
+
+def test_numbers_stay_what_a_parser_can_hold(shared):
+    texts = [reply.text for reply in finished(shared, replace(WILD, temperature=9, schema={"type": "number"}), 60)]
+    assert any("e" in text.lower() for text in texts) and all(math.isfinite(json.loads(text)) for text in texts)
+    top = {"type": "integer", "minimum": 2**63 - 5001, "maximum": 2**63 - 1}
+    assert all(top["minimum"] <= int(reply.text) < 2**63 for reply in finished(shared, replace(WILD, schema=top)))
+    choices = ["1" * 30, "1" * 24]
+    assert {reply.text for reply in finished(shared, replace(WILD, temperature=99, choice=choices), 20)} == {*choices}
+
+
+def test_an_open_answer_is_no_way_around_a_strict_tool(parrot):
+    lax = '{"name": "weather", "parameters": {"zzz": 1}}'
+    engine = kvchat.load(parrot(lax), chat_template=template_for("llama"))
+    for constraint in ({"schema": {"type": "object"}}, {"regex": ".*"}):
+        reply = engine.complete("hi", Options(tools=[tool("weather", strict=True)], temperature=0, **constraint))
+        assert (reply.answer, reply.tool_calls) == (lax, [])
+
+
+def test_beside_a_strict_tool_reasoning_is_read_as_ever(parrot):
+    engine = kvchat.load(parrot("\n\n", "<think>", "Hm", "</think>", " Yes"), chat_template=template_for("hermes"))
+    stream = engine.stream("hi", Options(tools=[tool("f", strict=True)], temperature=0))
+    assert [next(stream), next(stream)] == ["\n\n", "<think>"]
+    assert "".join(delta.answer for delta in stream.deltas()) == stream.completion.answer == "Yes"
 
 
 def test_only_named_properties_are_written_unless_the_schema_wants_more(shared):
@@ -215,6 +240,10 @@ def chain_of_references(length):
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": chain_of_references(20_000)}, "nested too deeply"),  # it overflows llguidance's stack
         ({"schema": {"enum": ["a" * 1_000_000]}}, "over the limit"),
+        ({"schema": {"enum": [[1234567890123456789]]}}, "enum with an integer"),
+        ({"schema": {"minProperties": 2}}, "minProperties"),
+        ({"regex": r"[^\s\S]"}, "no text obeys"),
+        ({"tools": TOOLS, "tool_choice": "required", "stop": "\n"}, "Drop one"),
         ({"schema": [1]}, "JSON object"),
         ({"regex": "(?=a)b"}, "`regex`.*look-around"),
         ({"regex": "a\\"}, "backslash"),

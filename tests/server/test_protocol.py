@@ -53,6 +53,13 @@ def test_scoring_as_lm_eval_asks_for_it(server, tiny, streams):
         assert is_greedy == [token == row.argmax() for token, row in zip(ids[1:], expected)]
 
 
+def test_the_package_s_stream_helper_counts_each_token_once(server):
+    request = {"model": "", "messages": HI, "n": 3, "logprobs": True, "extra_body": {"regex": "q{5}"}}
+    with server.client.chat.completions.stream(**request) as stream:
+        choices = stream.get_final_completion().choices
+    assert ["".join(each.token for each in choice.logprobs.content) for choice in choices] == ["qqqqq"] * 3
+
+
 def test_echo_alone_with_offsets(server):
     prompt = "<s>the 🦙 user"
     answer = server.client.completions.create(model="", prompt=prompt, echo=True, max_tokens=0, logprobs=0)
@@ -145,6 +152,9 @@ def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
         ({"n": 129}, "from 1 to 128"),
         ({"stop": ["a"] * 65}, "up to 64"),
         ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 128}, "log-probabilities"),
+        ({"messages": HI * 5000}, "more than 4096"),
+        ({"n": 128, "user": "a" * 200_000}, "times n"),
         ({"messages": []}, "at least one"),
         ({"messages": [1, 2]}, "object"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),

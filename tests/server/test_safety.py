@@ -6,7 +6,9 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
+import openai
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -120,32 +122,49 @@ def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
 
 def test_the_queue_is_bounded_and_clients_that_leave_free_it(serve, parrot):
     server = serve(parrot("a ", endless=True), "--max-batch", 1, "--max-queue", 2, "-c", 100_000, "-t", 1)
-    with server.begin(ENDLESS), server.begin(ENDLESS | {"stream": True}):
+    with server.begin(ENDLESS) as whole, server.begin(ENDLESS | {"stream": True}):
         assert "table 0" in server.wait_for_counts(1, 1)["drawing"][1]
+        whole.sendall(b"\r\n")  # as old clients do after a body
         status, answer = server.ask(CHAT, SHORT)
         assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
     server.wait_for_counts(0, 0)
     assert server.ask(CHAT, SHORT)[0] == 200
 
 
-def test_a_client_that_stops_reading_stalls_no_other_and_is_dropped(serve, parrot):
-    impatient = "import kvchat.server.responses as responses; responses.STALL_S = 1"
+def test_clients_that_stop_reading_or_never_ask_stall_no_other_and_are_dropped(serve, parrot):
+    impatient = "import kvchat.server.connections as connections; connections.STALL_S = 2"
     server = serve(parrot("a" * 20_000, endless=True), "--max-batch", 2, "-c", 100_000, "-t", 1, setup=impatient)
-    with server.begin(ENDLESS | {"stream": True}):
+    with socket.create_connection(("127.0.0.1", server.port), 60) as silent, server.begin(ENDLESS | {"stream": True}):
         server.wait_for_counts(1, 0)
         assert server.ask(CHAT, SHORT | {"max_tokens": 600})[1]["usage"]["completion_tokens"] == 600
         server.wait_for_counts(0, 0)
+        assert silent.recv(1) == b""
+
+
+def test_a_large_n_keeps_no_other_client_waiting(server):
+    with server.begin({"messages": HI, "n": 128, "max_tokens": 300, "ignore_eos": True}):
+        while not server.ask("/cache")[1]["waiting"]:
+            pass
+        assert server.ask(CHAT, SHORT)[0] == 200 and server.ask("/cache")[1]["waiting"]
+    server.wait_for_counts(0, 0)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_ends_it_and_tells_the_clients(serve, parrot, number, status):
     server = serve(parrot("a ", endless=True), "-c", 100_000, "--max-batch", 2, "-t", 1)
-    with server.begin(ENDLESS) as waiting, server.begin(ENDLESS | {"stream": True, "regex": "[a ]+"}):
+    with ExitStack() as stack:
+        half_sent = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
+        half_sent.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode())
+        waiting = stack.enter_context(server.begin(ENDLESS))
+        stream = server.client.chat.completions.create(model="", **ENDLESS, stream=True, extra_body={"regex": "[a ]+"})
         server.wait_for_counts(2, 0)
         children = psutil.Process(server.process.pid).children()
         server.process.send_signal(number)
-        head, _, body = waiting.makefile("rb").read().partition(b"\r\n\r\n")
-        assert b"503" in head and "shutting down" in json.loads(body)["error"]["message"]
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        for connection in (half_sent, waiting):
+            head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+            assert b"503" in head and "shutting down" in json.loads(body)["error"]["message"]
         assert server.process.wait(20) == status
     psutil.wait_procs(children, 5, lambda child: None)
     assert len(children) == 2 and not [child for child in children if child.is_running() and child.status() != "zombie"]

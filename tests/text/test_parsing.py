@@ -40,6 +40,9 @@ def parse(pieces, form=None, **layout):
             Parts("", "", [ToolCall("weather", {"city": "</tool_call>"})]),
         ),
         (HERMES, BARE, Parts("", BARE)),
+        (HERMES, '<tool_call>{"name": "calendar"}', Parts("", '<tool_call>{"name": "calendar"}')),
+        (HERMES, TAGGED + '\n{"name": "clock"}', Parts("", '{"name": "clock"}', [OSLO])),
+        (LLAMA, '{"name": "weather"}', Parts("", '{"name": "weather"}')),
         (LLAMA, BARE, Parts("", "", [OSLO])),
         (LLAMA, f'<|python_tag|>{BARE}; {{"name": "clock", "parameters": {{}}}}', Parts("", "", [OSLO, NOON])),
         (LLAMA, '{"name": "Ann"}', Parts("", '{"name": "Ann"}')),
@@ -60,7 +63,7 @@ def test_a_reply_is_split(form, text, expected):
 
 @pytest.mark.parametrize(
     "body",
-    ['{"name": "weather", "argu', '{"name": 3}', "[]", '{"name": "a", "arguments": {"x": NaN}}', "[" * 5000],
+    ['{"name": "weather", "argu', '{"name": 3}', "[]", '{"name": "clock", "arguments": {"x": NaN}}', "[" * 5000],
     ids=lambda body: body[:12],
 )
 def test_a_malformed_call_stays_in_the_answer(body):
@@ -72,6 +75,11 @@ def test_what_is_in_the_prompt_counts_but_is_not_repeated():
     assert parse(["more</think>Yes"], before="<think>some ") == Parts("more", "Yes")
     assert parse([" <think>"], before="It is") == Parts("", " <think>")
     assert parse([TAGGED[20:]], HERMES, before=TAGGED[:20]) == Parts("", "", [OSLO])
+    assert parse([" now"], HERMES, before=f"{TAGGED} Done") == Parts("", " now")
+
+
+def test_a_constrained_answer_holds_no_call():
+    assert parse([f"a {TAGGED}"], HERMES, is_exact=True) == Parts("", f"a {TAGGED}")
 
 
 def test_the_answer_is_not_held_back():

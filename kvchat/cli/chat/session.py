@@ -172,7 +172,7 @@ class Session:
     def change_setting(self, name: str, value: Any) -> None:
         changes = without_rivals({name: value}, self.settings)
         try:
-            require_enforceable(replace(self.options, **changes))
+            require_enforceable(Options(**self.settings | changes))
         except UsageError as error:
             raise UsageError(explained(error, prefix="")) from error
         self.transcript.settings |= changes

@@ -33,7 +33,6 @@ PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "presence-penalty": _NUMBER,
     "regex": (str, "a pattern"),
     "choice": _TEXTS,
-    "tool-choice": (str, "auto, none, required or a tool's name"),
     "ignore-eos": ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
 }
 

@@ -1,0 +1,88 @@
+"""What uvicorn leaves open: connections that idle or stall, and requests that are cut off by the server's end."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from .errors import ApiError
+from .wire import EVENT_STREAM, event
+
+STALL_S = 60  # for which a client may send or read nothing
+MAX_CONNECTIONS = 512  # with the backlog, under the usual limit of 1,024 open files
+BACKLOG = 256
+
+
+class Connection(H11Protocol):
+    """uvicorn waits for ever for a first request, and for a client to read."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._watch = self.loop.call_later(STALL_S / 2, self._drop_if_stuck, None)
+        if len(self.connections) > MAX_CONNECTIONS:
+            transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def _drop_if_stuck(self, earlier: object) -> None:
+        unread = self.transport.get_write_buffer_size()
+        has_request = self.cycle is not None and not self.cycle.response_complete
+        now = (self.cycle, unread)
+        if now == earlier and (unread or not has_request):
+            self.transport.abort()
+        else:
+            self._watch = self.loop.call_later(STALL_S / 2, self._drop_if_stuck, now)
+
+
+async def until_disconnected(receive: Callable[[], Any]) -> None:
+    """After the body. Stray bytes make uvicorn stop reading, and so miss the end, until it is asked again."""
+    while True:
+        try:
+            async with asyncio.timeout(1):
+                if (await receive())["type"] == "http.disconnect":
+                    return
+        except TimeoutError:
+            pass
+
+
+class Stoppable:
+    """Middleware. After stop(), every request ends with a 503, or with that error as its stream's last event."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._is_stopped = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for task in self._tasks:
+            task.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        head: Message = {}
+
+        async def noting_send(message: Message) -> None:
+            if not head:
+                head.update(message)
+            await send(message)
+
+        task = asyncio.current_task()
+        assert task
+        self._tasks.add(task)
+        try:
+            if not self._is_stopped:
+                return await self._app(scope, receive, noting_send)
+        except asyncio.CancelledError:
+            pass
+        finally:
+            self._tasks.discard(task)
+        error = ApiError(503, "The server is shutting down.")
+        if not head:
+            await error.response()(scope, receive, send)
+        elif (b"content-type", EVENT_STREAM.encode()) in head["headers"]:
+            await send({"type": "http.response.body", "body": event(error.body())})
+        return None
