@@ -7,7 +7,7 @@ import pytest
 import kvchat
 from kvchat import Options
 from kvchat.cache.strategy import runner_of
-from tests.support import STRATEGIES, assert_logprobs_match, load_running_ahead
+from tests.support import STRATEGIES, assert_logprobs_match, exhaustive, load_running_ahead
 
 SEEDED = Options(max_tokens=12, ignore_eos=True, seed=3, temperature=1)
 LONG = "the weather in the north, 12 345 END. " * 50  # about three chunks
@@ -263,7 +263,7 @@ class Machine:
 
 
 @pytest.mark.parametrize(
-    ("seed", "draft", "ahead"), [(0, "none", 0), (1, "none", 1), (2, "lookup", 0), (3, "itself", 0)]
+    ("seed", "draft", "ahead"), [exhaustive(0, "none", 0), (1, "none", 1), (2, "lookup", 0), exhaustive(3, "itself", 0)]
 )
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.slow

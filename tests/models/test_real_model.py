@@ -13,10 +13,10 @@ import kvchat
 from kvchat.cache.sizing import attach_beside
 from kvchat_weights import open_checkpoint
 from tests.support import (
-    BACKENDS,
     REAL_MODEL,
     STRATEGIES,
     assert_logprobs_match,
+    exhaustive,
     oracle,
     oracle_logprobs,
     run_through,
@@ -38,7 +38,7 @@ def story():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["native", exhaustive("torch")])
 def test_logprobs_match_transformers(backend, strategy, record_property):
     ids, expected = story()
     worst = 0
@@ -64,6 +64,7 @@ def test_a_greedy_chat_gives_transformers_answers():
     assert len(reply.prompt_ids) - reply.cached_tokens < 30
 
 
+@pytest.mark.exhaustive
 def test_twenty_turns_of_lists_and_code_each_reuse_all_of_the_last():
     chat = kvchat.load(REAL_MODEL, context=2048, max_batch=1).converse()
     replies = []

@@ -46,9 +46,10 @@ def assert_same_until_a_tie(reply, alone, tolerance):
 @pytest.mark.parametrize(
     ("real", "mode", "count", "backend"),
     [
-        *product([False], ["tensor", "sequence"], [2, 3], BACKENDS),
+        *product([False], ["tensor", "sequence"], [3], BACKENDS),
+        *(exhaustive(*each) for each in product([False], ["tensor", "sequence"], [2], BACKENDS)),
         (True, "tensor", 2, "native"),
-        (True, "sequence", 3, "native"),
+        exhaustive(True, "sequence", 3, "native"),
     ],
 )
 def test_ranks_match_one_process_across_slice_boundaries(ranks, cli, uneven, tmp_path, real, mode, count, backend):
@@ -83,7 +84,7 @@ def test_a_gguf_file_of_another_family_is_split_within_its_blocks(ranks, tmp_pat
 
 
 @pytest.mark.parametrize("quantize", ["q8", "q4"])
-@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("backend", [exhaustive("torch"), "native"])
 def test_quantised_slices_have_a_single_processes_codes(ranks, cli, home, uneven, quantize, backend):
     flags = ["complete", "hello", "-m", uneven, "-q", quantize, "--backend", backend, "-n", 4, *EXACT]
     (alone,) = cli(*flags).objects

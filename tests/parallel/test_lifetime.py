@@ -28,7 +28,7 @@ def torchrun(count, *options, port=None):
         exhaustive("tensor", "native", "paged"),
         exhaustive("tensor", "native", "block-mask-sliced"),
         exhaustive("tensor", "torch", "static-masked:align=right"),
-        ("tensor", "cuda", "paged"),
+        exhaustive("tensor", "cuda", "paged"),
         ("sequence", "native", "static-masked:align=right"),
         exhaustive("sequence", "torch", "paged"),
         exhaustive("sequence", "cuda", "static-masked"),
@@ -80,8 +80,7 @@ def test_a_chat_under_torchrun_owns_the_terminal_and_ctrl_c_ends_it_saved(termin
     assert saved()[::2] == ["hello", "go on"] and list(home.rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize(("victim", "busy"), [(0, False), (2, True), exhaustive(0, True), exhaustive(2, False)])
 def test_when_a_rank_dies_the_others_end(ranks, parrot, victim, busy):
     model = parrot("again ", "once more\n", endless=True)
     group = ranks(3, "chat", "-m", model, "--parallel", "tensor", "-c", 99_000, *([] if busy else ["-n", 2]))

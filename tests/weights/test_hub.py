@@ -13,6 +13,7 @@ import pytest
 from kvchat_weights.hub import may_get_token
 from tests.conftest import Outcome
 from tests.gguf_files import convert
+from tests.support import exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +106,7 @@ def test_a_model_is_pulled_and_then_runs_by_a_short_name_without_the_hub(hub):
     assert missing.status == 1 and "Check the spelling" in missing.err
 
 
-@pytest.mark.parametrize("symlinks", ["0", "1"])
+@pytest.mark.parametrize("symlinks", ["0", exhaustive("1")])
 def test_only_the_named_quantisation_is_fetched(hub, editable, tmp_path, symlinks):
     (folder := tmp_path / "files").mkdir()
     convert(editable, folder / "m-F32.gguf", tensors_in_a_part=12)

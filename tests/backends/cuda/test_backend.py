@@ -32,7 +32,7 @@ HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1, ac
 @pytest.mark.parametrize(
     "check", [exhaustive(each) if each is random_programs_agree_with_recomputation else each for each in CHECKS]
 )
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["paged", "static-masked", exhaustive("block-mask-sliced")])
 def test_conformance(strategy, check):
     if not ON_GPU and strategy != "paged" and check is random_programs_agree_with_recomputation:
         pytest.skip("without a GPU these attend as the torch back end does, where the check runs")

@@ -8,6 +8,7 @@ import pytest
 
 import kvchat
 from kvchat.backends.native import _core, variants
+from tests.support import exhaustive
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[2] / "kvchat/backends/native/csrc"
@@ -31,7 +32,9 @@ def has_simde():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"])
+@pytest.mark.parametrize(
+    "variant", ["avx512_vnni", "avx2", "neon", *map(exhaustive, ["avx512", "avx_vnni", "portable"])]
+)
 def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_objects, tmp_path):
     """check.cpp has the cases. Where the processor lacks the instructions, the headers in emulated/ use SIMDe's."""
     sources = [HERE / "check.cpp"]

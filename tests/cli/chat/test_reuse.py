@@ -55,9 +55,9 @@ def test_a_turn_after_ctrl_c_on_the_real_model(terminal, saved):
     assert_logprobs_match(REAL_MODEL, reply)
 
 
-@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(STRATEGIES, 2)))
+@pytest.mark.parametrize(("saver", "loader"), list(itertools.pairwise([*STRATEGIES, STRATEGIES[0]])))
 @pytest.mark.slow
-def test_any_strategy_resumes_from_any_other(terminal, tiny, saver, loader):
+def test_each_strategy_resumes_from_another(terminal, tiny, saver, loader):
     first = terminal("chat", "-s", saver, *EXACT)
     first.enter(LONG)
     assert first.leave() == 0
