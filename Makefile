@@ -3,8 +3,7 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 QEMU ?= qemu-aarch64
 CSRC := kvchat/backends/native/csrc
 BIN := .venv/bin
-# Most of what is installed is never imported, so Python compiles it on first use.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # pip compiles no bytecode for an editable install.
 COMPILE := $(BIN)/python -m compileall -q kvchat strategies weights
 IK := build/ik_llama.cpp

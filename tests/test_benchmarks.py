@@ -41,6 +41,7 @@ def test_a_feature_is_measured(name, parrot, stand_in, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_peer_is_measured(stand_in, monkeypatch, capsys):
     monkeypatch.setattr(paired, "smol", lambda size: stand_in)
     monkeypatch.setattr(paired, "bandwidth", lambda: 1e9)

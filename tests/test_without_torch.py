@@ -20,7 +20,7 @@ from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 from kvchat_strategies.paged import Paged
 from kvchat_strategies.static_masked import StaticMasked
 from kvchat_weights.arrays import BF16, as_numpy, as_tensor, convert
-from tests.support import BACKENDS, STRATEGIES, oracle_logprobs, random_ids
+from tests.support import BACKENDS, STRATEGIES, exhaustive, oracle_logprobs, random_ids
 
 WATCHED = """
 import sys
@@ -40,7 +40,8 @@ def run_watched(*arguments, stdin=""):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("strategy", "kv_dtype"), [*zip(STRATEGIES, ["bf16", "q8", "f16"]), ("snapkv:budget=16", "q4")]
+    ("strategy", "kv_dtype"),
+    [("paged", "bf16"), ("snapkv:budget=16", "q4"), *map(exhaustive, STRATEGIES[1:], ["q8", "f16"])],
 )
 def test_chat_and_complete_import_neither_torch_nor_an_http_client(cli, hub_cache, tmp_path, strategy, kv_dtype):
     hub_cache("acme/tiny")
@@ -50,6 +51,7 @@ def test_chat_and_complete_import_neither_torch_nor_an_http_client(cli, hub_cach
 
     batch = ["--batch", "-", "--samples", 2, "--repetition-penalty", 1.2, "--draft", "tiny"]
     assert len(run_watched("complete", "the weather is fine " * 9, *flags, *batch, stdin="a\nb")) == 4
+    assert run_watched("complete", "hi", *flags, "--regex", "a+", "--prompt-logprobs", "--top-logprobs", 2)
     others = "\n".join(
         f"/strategy {each}" for each in (*STRATEGIES, "keydiff:budget=16", "streaming:budget=16", strategy)
     )

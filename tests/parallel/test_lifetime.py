@@ -94,6 +94,7 @@ def test_when_a_rank_dies_the_others_end(ranks, parrot, victim, busy):
     assert group[0].status() != 0 and group[0].echoes and re.search("has ended|Lost contact", group[0].text)
 
 
+@pytest.mark.exhaustive
 def test_an_idle_chat_outlasts_the_timeout_of_a_pass(ranks):
     impatient = (
         "import datetime, kvchat.cli, kvchat.parallel.group as group, torch.distributed as dist\n"

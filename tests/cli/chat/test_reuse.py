@@ -149,6 +149,7 @@ def test_a_prompt_cache_never_replaces_another_file(cli, tiny, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_300_turns_in_a_small_context_keep_memory_flat(terminal, saved):
     screen, sizes = terminal("chat", "-c", 512, "-n", 20, "--ignore-eos", "--seed", 0), []
     for turn in range(300):
