@@ -103,6 +103,7 @@ def clients() -> None:
             file = gguf_file(smol("360M"), "Q8_0", with_tokenizer=True)
             for attention in ("on", "off"):
                 flags = ["-m", file, "-t", usable_cores(), "-np", 8, "-c", 8192, "--flash-attn", attention]
+                flags += ["--load-mode", "none"]  # from memory, as kvchat's server runs
                 servers[f"llama.cpp, flash attention {attention}"] = stack.enter_context(started(program, *flags))
         rates: dict[str, list[tuple[float, float]]] = {name: [] for name in servers}
         for _ in range(6):
