@@ -1,5 +1,6 @@
 """`kvchat serve`"""
 
+import gc
 import os
 import signal
 import socket
@@ -59,6 +60,9 @@ def serve(
             notice(f"Warning: anyone who can reach {url} can use this server. Set --api-key or KVCHAT_API_KEY.")
         with serving(listener, name, access, max_queue) as worker:
             engine = load()
+            # A start collects seldom, but a refused request leaves its body in a cycle with the error.
+            gc.freeze()
+            gc.set_threshold(2000)
             cache = engine.strategy
             worker.is_ready = True
             notice(f"Serving {name} at {url}/v1 ({cache}, {cache.max_batch} x {cache.context:,} tokens).")
