@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from kvchat.core.errors import ModelError
 from kvchat.system.machine import HUGE_PAGE, advise_pages, format_bytes
 
+_SHRINK_THE_CACHE = "Lower `context` or `max_batch`."
+
 
 def lazy_zeros(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
     """`size` bytes, committed when first written. Huge pages are faster to stream, but come 2 MB at a time."""
@@ -20,7 +22,7 @@ def lazy_zeros(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
         else:
             block = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
-        raise ModelError(f"Cannot reserve {format_bytes(size)} of memory. Lower `context` or `max_batch`.") from error
+        raise ModelError(f"Cannot reserve {format_bytes(size)} of memory. {_SHRINK_THE_CACHE}") from error
     advise_pages(block, huge_pages)
     memory = np.frombuffer(block, dtype=np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE
@@ -47,7 +49,7 @@ class Arena:
 
 
 @contextmanager
-def explain_out_of_memory(what: str, remedy: str) -> Iterator[None]:
+def explain_out_of_memory(what: str, remedy: str = _SHRINK_THE_CACHE) -> Iterator[None]:
     import torch
 
     try:

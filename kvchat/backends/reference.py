@@ -194,12 +194,12 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         return as_tensor(values).to(self.device)
 
     def allocate(self, shape: CacheShape, slots: int) -> TorchCache:
-        with explain_out_of_memory(f"a cache of {slots} tokens", "Lower `context` or `max_batch`."):
+        with explain_out_of_memory(f"a cache of {slots} tokens"):
             return TorchCache(shape, slots, self.device)
 
     def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
-            with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens", "Lower `context` or `max_batch`."):
+            with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens"):
                 ops = self.ops(self.inputs(plan, cache), cache)
                 logits = forward(ops).float()
                 if plan.observed:

@@ -22,6 +22,7 @@ from .files import (
     require_content,
     require_files,
     shard_names,
+    unreadable,
     weight_map,
 )
 from .gguf.config import config_of, generation_of, is_a_weight, spelling_of
@@ -78,12 +79,13 @@ def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda con
             return _open_gguf(path / models[0], model)
         require_files(model, names)
     except OSError as error:
-        raise CheckpointError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from error
+        raise unreadable(model, error) from error
     return _open_safetensors(path, model)
 
 
 def _open_gguf(path: Path, model: str) -> Checkpoint:
-    if not is_gguf(path) and path.suffix.lower() != ".gguf":
+    # If a file that is named .gguf is none, read_header() reports it as damaged.
+    if path.suffix.lower() != ".gguf" and not is_gguf(path):
         raise CheckpointError(f"{model} is no GGUF file. Name one, a folder with safetensors, or a hub id.")
     header = read_header(path)
     weights = {name: tensor for name, tensor in header.tensors.items() if is_a_weight(name)}

@@ -41,7 +41,7 @@ def require_content(path: Path) -> Path:
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing. Download the checkpoint again.") from None
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        raise unreadable(path, error) from error
     if head.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.")
     return path
@@ -59,6 +59,10 @@ def utf8_name(path: Path) -> Iterator[str]:
 
 def listed(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def unreadable(path: Path | str, error: OSError) -> CheckpointError:
+    return CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
 
 
 def damaged(path: Path | str, problem: object) -> CheckpointError:

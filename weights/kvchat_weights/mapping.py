@@ -29,7 +29,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int  # in the file
 
-    def _as_array(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    def _dtype_and_shape(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """A row of blocks is mapped as its bytes."""
         if block := BLOCK_TYPES.get(self.dtype):
             return DTYPES["U8"], (*self.shape[:-1], self.shape[-1] // block.weights * block.nbytes)
@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        dtype, shape = self._as_array()
+        dtype, shape = self._dtype_and_shape()
         return math.prod(shape) * dtype.itemsize
 
     def map(self) -> Numpy:
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
 
     def within(self, block: mmap.mmap, start: int = 0) -> Numpy:
         """`block` is the file from `start` on."""
-        dtype, shape = self._as_array()
+        dtype, shape = self._dtype_and_shape()
         array = np.frombuffer(block, dtype, math.prod(shape), self.offset - start).reshape(shape)
         return array.copy() if self.offset % dtype.itemsize else array  # early files were not aligned
 

@@ -156,8 +156,7 @@ class CudaBackend(TorchBackend):
                 queries = {_query_counts(view)[0] for view in plan.views.values() if not isinstance(view, PartialView)}
                 if len(staged) < len(plan.views) or len(queries) > 1:
                     return eagerly(plan)
-                what = f"a decode graph for {len(plan.tokens)} tokens"
-                with explain_out_of_memory(what, "Lower `context` or `max_batch`."):
+                with explain_out_of_memory(f"a decode graph for {len(plan.tokens)} tokens"):
                     return graphs.run(plan, queries.pop(), staged)
 
         return run
@@ -165,7 +164,7 @@ class CudaBackend(TorchBackend):
     def draw_tokens(self, drawings: Sequence[Drawing]) -> Tensor:
         if not self.trusts("sampler"):
             return super().draw_tokens(drawings)
-        with self._selected(), explain_out_of_memory("the sampler", "Lower `context` or `max_batch`."):
+        with self._selected(), explain_out_of_memory("the sampler"):
             return self._sampler(drawings)
 
     def _selected(self) -> AbstractContextManager[object]:
