@@ -137,7 +137,8 @@ class BlockRow:
 
         full = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
         partial = listed(mask.kv_num_blocks, mask.kv_indices)
-        return np.all(full, axis=0), np.any(full | partial, axis=0) & ~np.all(full, axis=0)
+        always_full = np.all(full, axis=0)
+        return always_full, np.any(full | partial, axis=0) & ~always_full
 
     def columns(self, blocks: NDArray[np.bool_]) -> NDArray[np.int64]:
         size = self.numpy_mask.BLOCK_SIZE[1]

@@ -124,9 +124,8 @@ class Quantized:
         planes = {}
         for name, plane in self.planes().items():
             if name == "codes":
-                planes[name] = plane[
-                    :, start * self.format.bits // 8 : padded_stop * self.format.bits // 8
-                ].contiguous()
+                bits = self.format.bits
+                planes[name] = plane[:, start * bits // 8 : padded_stop * bits // 8].contiguous()
             elif name.endswith("steps"):
                 width = self.format.step_width
                 planes[name] = plane[:, start // width : padded_stop // width].contiguous()

@@ -76,8 +76,13 @@ class Shard:
     @property
     def config(self) -> Config:
         """Of a model with as many weights."""
-        sizes = len(self.heads), len(self.kv_heads), len(self.inner), len(self.vocab)
-        return replace(self.whole, heads=sizes[0], kv_heads=sizes[1], intermediate_size=sizes[2], vocab_size=sizes[3])
+        return replace(
+            self.whole,
+            heads=len(self.heads),
+            kv_heads=len(self.kv_heads),
+            intermediate_size=len(self.inner),
+            vocab_size=len(self.vocab),
+        )
 
     def attention_inputs(self, quantized: bool) -> "Columns":
         dim = self.whole.head_dim
@@ -97,9 +102,9 @@ class Columns:
 
     @property
     def held(self) -> range:
-        return range(
-            self.own.start - self.own.start % self.group, min(self.own.stop + -self.own.stop % self.group, self.total)
-        )
+        start = self.own.start - self.own.start % self.group
+        stop = self.own.stop + -self.own.stop % self.group
+        return range(start, min(stop, self.total))
 
     @property
     def padding(self) -> tuple[int, int]:

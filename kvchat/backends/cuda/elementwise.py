@@ -33,8 +33,10 @@ def add_norm_kernel(
     x: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    inside, at = (row < rows) & (columns < WIDTH), row * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (columns < WIDTH)
+    at = row * WIDTH + columns
     total = tl.load(x + at, mask=inside, other=0.0)
     if delta is not None:
         total += tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)
@@ -62,9 +64,13 @@ def rotate_store_kernel(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token. A token's heads run queries, keys, values."""
-    row, pairs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
-    is_query, is_value, inside = head < HEADS, head >= HEADS + KV_HEADS, (token < tokens) & (pairs < HALF)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    pairs = tl.arange(0, BLOCK)[None, :]
+    token = row // (HEADS + 2 * KV_HEADS)
+    head = row % (HEADS + 2 * KV_HEADS)
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
+    inside = (token < tokens) & (pairs < HALF)
     low = tl.load(qkv + row * (2 * HALF) + pairs, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(qkv + row * (2 * HALF) + HALF + pairs, mask=inside, other=0.0).to(tl.float32)
 
@@ -86,7 +92,8 @@ def rotate_store_kernel(
         scale = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True) / 127
         poison = 0 * tl.sum(low + high, 1, keep_dims=True)  # NaN must not be lost with the codes
         tl.store(scales + entry, scale + poison, mask=(token < tokens) & ~is_query)
-        low, high = tl.floor(low / tl.maximum(scale, 1e-30) + 0.5), tl.floor(high / tl.maximum(scale, 1e-30) + 0.5)
+        low = tl.floor(low / tl.maximum(scale, 1e-30) + 0.5)
+        high = tl.floor(high / tl.maximum(scale, 1e-30) + 0.5)
     _store_halves(cache + entry * (2 * HALF) + pairs, low, high, inside & ~is_query, HALF)
 
 

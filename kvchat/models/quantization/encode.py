@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -58,8 +59,7 @@ def quantize(weight: Tensor, format: Format, balance: Tensor | None = None) -> Q
         own_codes = codes[:, : levels.shape[1] * format.bits // 8]
         return Quantized(format, weight.shape[1], own_codes, *by_group)
 
-    whole = stack(_map_pieces(quantize_piece, weight))
-    return Quantized(format, whole.inputs, whole.codes, whole.scales, whole.zeros, balance)
+    return replace(stack(_map_pieces(quantize_piece, weight)), balance=balance)
 
 
 def _encode_q8(groups: Tensor) -> tuple[Tensor, ...]:

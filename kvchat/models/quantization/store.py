@@ -51,12 +51,12 @@ class WeightStore:
 
     def write(self, name: str, matrix: Packed) -> bool:
         """Returns whether it is stored. The first failure gives a notice, and ends the attempts."""
+        if not self._writable:
+            return False
         tensors = dict(matrix.planes)
         if matrix.balance is not None:
             tensors["balance"] = matrix.balance
         labels = self._labels(name, matrix.format) | {"outputs": str(matrix.outputs), "inputs": str(matrix.inputs)}
-        if not self._writable:
-            return False
         path = self._path(name, matrix.format)
         try:
             write_tensors(path, tensors, labels)
