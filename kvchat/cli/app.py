@@ -17,6 +17,7 @@ from .complete import complete
 from .conversations import conversations
 from .doctor import doctor
 from .flags import Command, with_flag_groups
+from .help import Group
 from .models import models
 from .output import explained, notice, set_up_output, write_line
 from .ranks import among_ranks
@@ -24,7 +25,7 @@ from .serve import serve
 from .strategies import strategies
 
 app = typer.Typer(
-    rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=Group, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
 
 
@@ -64,7 +65,8 @@ def run_command(arguments: list[str]) -> int:
     except typer.Abort:
         raise KeyboardInterrupt from None
     except typer.TyperException as error:
-        notice(f"Error: {error.format_message()} See `kvchat --help`.")
+        command_path = getattr(getattr(error, "ctx", None), "command_path", "kvchat")
+        notice(f"Error: {error.format_message()} See `{command_path} --help`.")
         return error.exit_code
     except Exception as error:
         if os.environ.get("KVCHAT_DEBUG") == "1":

@@ -14,7 +14,12 @@ from .saved_caches import beside_conversations
 
 
 def cache(clear: Annotated[bool, option("--clear", None, "Delete it.")] = False) -> None:
-    """Show what kvchat keeps on disk to start faster."""
+    """Show what kvchat keeps on disk to start faster.
+
+    \b
+      kvchat cache
+      kvchat cache --clear
+    """
     own = [path for kind in CACHE_ENTRIES for path in cache_entries(kind)]
     kv_caches = beside_conversations()
     total = 0

@@ -57,7 +57,7 @@ def compare(
       kvchat compare -s paged -s paged:page_size=256 --depth 2048
       kvchat compare --batch-size 8 --shared-prefix 500 --prompt-tokens 40 --ragged
       kvchat compare --sweep 0,1024,2048,4096
-      kvchat compare --text book.txt -n 256 -s paged -s keydiff:budget=512 --kv-dtype f16 --kv-dtype q4
+      kvchat compare --text book.txt -n 256 -s keydiff:budget=512 --kv-dtype f16 --kv-dtype q4
       kvchat compare --recall --depth 2048 -s streaming:budget=1024 -s keydiff:budget=1024
     """
     require_at_least("max-tokens", max_tokens, 1)

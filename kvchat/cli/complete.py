@@ -57,7 +57,7 @@ def complete(
       kvchat complete "Why is the sky blue?"
       git diff | kvchat complete "Describe this change."
       kvchat complete --raw -n 20 "Once upon a time"
-      kvchat complete "Is a whale a fish?" --choice Yes --choice No
+      kvchat complete "Pick a colour." --choice red --choice blue
       kvchat complete "Describe Oslo in JSON." --schema city.json
       kvchat complete --batch prompts.jsonl > replies.jsonl
       kvchat complete "Translate this into French." --batch sentences.txt

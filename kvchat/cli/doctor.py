@@ -11,7 +11,12 @@ from .output import explained, write_line
 
 
 def doctor(machine: MachineFlags) -> None:
-    """Show versions and devices, and check the kernels."""
+    """Show versions and devices, and check the kernels.
+
+    \b
+      kvchat doctor
+      kvchat doctor --backend torch
+    """
     Settings(**asdict(machine))  # checks them
 
     from kvchat.diagnostics.doctor import examine

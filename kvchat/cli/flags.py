@@ -16,6 +16,7 @@ from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATION
 from kvchat.core.place import Place
 from kvchat.core.strict_json import parse_json
 
+from .help import HelpLayout, write_flags
 from .inputs import as_text, read_text
 from .output import notice
 
@@ -29,8 +30,11 @@ _NAMING_TEXT = (
 )
 
 
-class Command(TyperCommand):
+class Command(HelpLayout, TyperCommand):
     """As in any program, the last of a repeated flag counts. Where that drops a text or a file, it is said."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_flags(self.get_params(ctx), ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if not ctx.resilient_parsing:
@@ -75,7 +79,7 @@ StrategyFlag = Annotated[
     option(
         "-s --strategy",
         "NAME[:KEY=VALUE,...]",
-        "See `kvchat strategies`; or file.py:Class.",
+        "How the KV cache is kept. `kvchat strategies` lists the names; file.py:Class is your own.",
         autocompletion=strategy_names,
         envvar="KVCHAT_STRATEGY",
     ),
@@ -85,7 +89,9 @@ DraftFlag = Annotated[
 ]
 SystemFlag = Annotated[str | None, option("--system", "TEXT", "The system prompt.")]
 JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line.")]
-PromptArgument = Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Piped text follows it.")]
+PromptArgument = Annotated[
+    str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is put after it.")
+]
 FileFlag = Annotated[list[Path] | None, option("-f --file", "FILE", "Put this file after the argument. Repeatable.")]
 InputFirstFlag = Annotated[bool, option("--input-first", None, "Put the file or piped text before the argument.")]
 RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
@@ -93,7 +99,7 @@ RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, wit
 
 @dataclass(frozen=True)
 class MachineFlags:
-    backend: Annotated[str, choice("--backend", BACKENDS, "auto takes the fastest that works.")] = "auto"
+    backend: Annotated[str, choice("--backend", BACKENDS, "What does the arithmetic. auto is the fastest.")] = "auto"
     device: Annotated[str | None, option("--device", "NAME", "As torch names it: cpu, cuda:1.")] = None
     threads: Annotated[
         int | None, option("-t --threads", "N", "Default: the cores that kvchat may use.", envvar="KVCHAT_THREADS")
@@ -113,23 +119,35 @@ class ModelFlags(MachineFlags):
         ),
     ] = DEFAULT_MODEL
     quantize: Annotated[
-        str, choice("-q --quantize", QUANTIZATIONS, "none keeps the weights exact.", envvar="KVCHAT_QUANTIZE")
+        str,
+        choice(
+            "-q --quantize",
+            QUANTIZATIONS,
+            "Round the weights to 8 or 4 bits, which is faster. none keeps them exact.",
+            envvar="KVCHAT_QUANTIZE",
+        ),
     ] = "none"
     kv_dtype: Annotated[
-        str, choice("--kv-dtype", KV_DTYPES, "auto: f16 on a CPU, the compute type on CUDA.", envvar="KVCHAT_KV_DTYPE")
+        str,
+        choice(
+            "--kv-dtype",
+            KV_DTYPES,
+            "The type of cached keys and values. auto is f16 on a CPU, and the compute type on CUDA.",
+            envvar="KVCHAT_KV_DTYPE",
+        ),
     ] = "auto"
     context: Annotated[
         int | None,
         option(
             "-c --context",
             "N",
-            "Tokens per sequence. Default: the model's limit, at most 8192.",
+            "The most tokens in a prompt and its reply. Default: the model's limit, at most 8192.",
             envvar="KVCHAT_CONTEXT",
         ),
     ] = None
     max_batch: Annotated[
         int | None,
-        option("--max-batch", "N", "Sequences in flight. Default: up to 16, as needed and as memory allows."),
+        option("--max-batch", "N", "Replies that run together. Default: up to 16, as memory allows."),
     ] = None
     chat_template: Annotated[Path | None, option("--chat-template", "FILE", "Use this Jinja template.")] = None
     template_var: Annotated[

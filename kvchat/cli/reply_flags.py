@@ -19,18 +19,22 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ReplyFlags:
     max_tokens: Annotated[
-        int | None, option("-n --max-tokens", "N", "Default: to EOS or the context's end; 256 if raw.")
+        int | None, option("-n --max-tokens", "N", "The longest reply. Default: no limit, or 256 with --raw.")
     ] = None
     stop: Annotated[list[str] | None, option("--stop", "TEXT", "End the reply before this text. Repeatable.")] = None
-    ignore_eos: Annotated[bool, option("--ignore-eos", None, "Go on past EOS.")] = False
+    ignore_eos: Annotated[bool, option("--ignore-eos", None, "Go on where the model would end.")] = False
     temperature: Annotated[
-        float | None, option("--temperature --temp", "X", "0 is greedy. Default: the checkpoint's, or 0.6.")
+        float | None,
+        option("--temperature --temp", "X", "Higher is more varied, 0 is greedy. Default: the checkpoint's, or 0.6."),
     ] = None
-    top_k: Annotated[int | None, option("--top-k", "N", "0 is off. Default: the checkpoint's, or off.")] = None
-    top_p: Annotated[float | None, option("--top-p", "X", "1 is off. Default: the checkpoint's, or off.")] = None
-    min_p: Annotated[float | None, option("--min-p", "X", "0 is off. Default: the checkpoint's, or 0.05.")] = None
+    top_k: Annotated[int | None, option("--top-k", "N", "Draw from the N likeliest tokens. 0 is off.")] = None
+    top_p: Annotated[float | None, option("--top-p", "X", "Draw from the likeliest that add up to X. 1 is off.")] = None
+    min_p: Annotated[
+        float | None,
+        option("--min-p", "X", "Skip tokens under X times the likeliest. Default: the checkpoint's, or 0.05."),
+    ] = None
     repetition_penalty: Annotated[
-        float | None, option("--repetition-penalty", "X", "1 is off. Default: the checkpoint's, or off.")
+        float | None, option("--repetition-penalty", "X", "Lowers tokens that the text has already. 1 is off.")
     ] = None
     seed: Annotated[int | None, option("--seed", "N", "Makes sampling repeatable.")] = None
     frequency_penalty: Annotated[

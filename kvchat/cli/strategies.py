@@ -9,7 +9,12 @@ from .output import notice, write_line
 
 
 def strategies() -> None:
-    """List the cache strategies and their options."""
+    """List the cache strategies and their options.
+
+    \b
+      kvchat strategies
+      kvchat chat -s keydiff:budget=1024
+    """
     from kvchat.cache.registry import option_types, registered, strategy_class
 
     for name in registered():
