@@ -29,7 +29,7 @@ Activation = TypeVar("Activation")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
 
-# (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in sampling.py
+# (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in drawing.py
 SampleKernel = Callable[[NDArray[np.float32], NDArray[np.float32], float, int, float, float, float], tuple[int, float]]
 
 
@@ -85,7 +85,7 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
 
 
 class BackendOps(Ops[Activation, Matrix, Vector]):
-    """Two more, with which a pass is split over ranks."""
+    """Adds the two operations that are needed to split a pass over ranks."""
 
     @abstractmethod
     def attend_partly(self, q: Activation, layer: int, window: int | None) -> Activation:
@@ -122,12 +122,12 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     chunk = 256  # the most tokens in one pass
     fixed_memory = 300e6  # masks, logits and the tokenizer
     has_collectives = False  # whether passes exchange anything with other ranks
-    runs_ahead = False  # whether passes run beside the host, so that one is worth starting before its token is read
+    runs_ahead = False  # whether passes are asynchronous, so that the next can start before a token is read
     ranks_on_host = 1  # which share its memory
     sample_kernel: SampleKernel | None = None  # on the host; without one, draw_tokens() samples
     lay_out: Callable[[Weight], Panels] | None = None  # if pack_matrix() takes Panels, this makes them
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
-    trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # guard() replaces it
+    trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # diagnostics/guard.py replaces it
 
     @cached_property
     def device(self) -> "torch.device":
@@ -164,10 +164,11 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
         return self.fixed_memory + activations
 
     def page_size(self, kv_dtype: str) -> int:
-        """What its paged attention likes."""
+        """The page size that suits its paged attention best."""
         return 16
 
     def bytes_per_weight(self, stored: float) -> float:
+        """What a weight takes once it is loaded, given what it takes on disk."""
         return stored
 
     def free_memory(self) -> int:

@@ -60,8 +60,8 @@ def table_mask(tensors: list[Tensor], block_size: tuple[int, int]) -> BlockMask:
 def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tuple[int, int]]:
     """The table, bool [1, 1 or heads, queries, keys], and the four block lists; then their block size.
 
-    With fixed shapes there are three: one query, a few, or a block of them. Otherwise the keys end with
-    the last listed block, because eager mode ignores the lists and scores every key that it is given.
+    With `fixed_shapes`, the queries are padded to one of three counts: one, a few, or a whole block. Otherwise the
+    keys end with the last listed block, because eager mode ignores the lists and scores every key that it is given.
     """
     mask = row.numpy_mask
     queries, keys = mask.seq_lengths

@@ -43,7 +43,7 @@ Linear = tuple[Part, ...]  # their outputs lie side by side; there are several o
 class Inputs(NamedTuple):
     """A plan, on the device."""
 
-    indices: Tensor  # [tokens, positions and slots, tokens]
+    indices: Tensor  # [3, tokens]: the ids, the positions and the slots
     outputs: Tensor | None  # None: all of them
     attention: dict[int | None, Attend]
     observed: Tensor | None = None  # the tokens whose queries are wanted
@@ -129,7 +129,7 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def select_outputs(self, x: Tensor) -> Tensor:
         return x if self.inputs.outputs is None else x.index_select(0, self.inputs.outputs)
 
-    attend_partly = attend  # the view decides
+    attend_partly = attend  # for a PartialView, the prepared attention already adds the log-sum-exp
 
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return function(x)
@@ -224,7 +224,8 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         return prepare_attention(view, self.device, self.compile_flex)
 
     def bytes_per_weight(self, stored: float) -> float:
-        return stored if stored < 2 and not self.expands_weights else self.dtype.itemsize
+        is_quantized = stored < 2
+        return stored if is_quantized and not self.expands_weights else self.dtype.itemsize
 
     def free_memory(self) -> int:
         if self.device.type != "cuda":

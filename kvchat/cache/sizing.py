@@ -22,8 +22,9 @@ def choose_context(config: Config, context: int | None) -> int:
 
 
 def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stored_bytes: float) -> float:
+    """The bytes that are left for a cache. `stored_bytes` is what one weight takes in the checkpoint."""
     count = parameter_count(config)
-    has_blocks = stored_bytes < 2
+    has_blocks = stored_bytes < 2  # only GGUF's quantised types take less than 16 bits
 
     def size(quantization: str) -> float:
         stored = stored_bytes if quantization == "none" or has_blocks else quantized_bytes(config, quantization) / count

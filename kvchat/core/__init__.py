@@ -1,1 +1,1 @@
-"""The contracts between the layers: plans, weight formats and errors."""
+"""The contracts between the layers: plans, weight formats, errors, and forms of text."""

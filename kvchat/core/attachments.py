@@ -1,4 +1,4 @@
-"""How a file stands in a message."""
+"""How an attached file is quoted in a message."""
 
 import re
 

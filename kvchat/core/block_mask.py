@@ -19,7 +19,7 @@ class NumpyBlockMask:
     """Has BlockMask's fields and is sliced like one, but needs no torch. Its mask_mod takes either kind of array."""
 
     kv_num_blocks: Numpy  # int32 [1, 1 or heads, rows]: how many blocks mask_mod must decide
-    kv_indices: Numpy  # int32 [1, 1 or heads, rows, blocks]: those first
+    kv_indices: Numpy  # int32 [1, 1 or heads, rows, blocks]: all block numbers, with those first
     full_kv_num_blocks: Numpy  # likewise, for the blocks that are all visible
     full_kv_indices: Numpy
     BLOCK_SIZE: tuple[int, int]

@@ -23,7 +23,7 @@ class ModelError(KvchatError):
 
 
 def without_backticks(error: Exception) -> str:
-    """For a value that came from a file, where no flag is to blame."""
+    """For a bad value that came from a file. Without backticks, the command line does not turn its name into a flag."""
     return str(error).replace("`", "")
 
 

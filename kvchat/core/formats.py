@@ -53,7 +53,7 @@ class Format:
 
     @property
     def bytes_per_weight(self) -> float:
-        """Of kvchat's own."""
+        """With the group's scale and zero. It holds only for kvchat's own formats."""
         group_bytes = 3 if self.bits == 4 else 2
         return self.bits / 8 + group_bytes / self.group
 
@@ -93,12 +93,12 @@ class Panels:
 
 
 def panel_element(plane: str) -> str:
-    """What stays together in a panel. A dot-product instruction takes four bytes of codes for each output."""
+    """The unit in which a panel interleaves its outputs. A dot-product instruction takes four bytes of codes."""
     return {"codes": "int32", "scales": "int16", "offsets": "int16"}.get(plane, "uint8")
 
 
 def into_panels(plane: str, rows: Numpy) -> Numpy:
-    """From a row for each output."""
+    """Rearranges a plane that has a row for each output into bytes that have a row for each panel."""
     elements = np.ascontiguousarray(rows).view(panel_element(plane))
     padded = pad_to(elements.T, PANEL).T
     panels = padded.reshape(-1, PANEL, padded.shape[1]).swapaxes(1, 2)

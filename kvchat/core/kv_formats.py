@@ -89,6 +89,7 @@ def dequantize_heads(codes: Array, scales: Array, bits: int, head_dim: int) -> A
 
 
 def pair_width(kv_dtype: str, head_dim: int) -> int:
+    """The elements that each of the two takes. In q4, their 6 and 4 bits come to 5 each."""
     return (head_dim + -head_dim % _PAIR_MULTIPLE) * 5 // 8 if kv_dtype == "q4" else head_dim
 
 

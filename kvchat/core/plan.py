@@ -28,7 +28,7 @@ _NO_MASK = np.empty((1, 1, 0), dtype=np.bool_)
 
 def _torch_property(name: str) -> property:
     def read(view: object) -> Any:
-        """It keeps what it hands out, since the reader may change that."""
+        """The converted value replaces the stored one, since the reader may change it in place."""
         value = vars(view)[name]
         if isinstance(value, NumpyBlockMask):
             store(view, value.to_torch())
@@ -58,7 +58,7 @@ def _in_numpy(view: object, field: str) -> Numpy:
 
 
 class Segment(NamedTuple):
-    """Any view comes down to these: the next few queries read `slots`, of which `mask` covers the last."""
+    """Any view comes down to these. The next few queries read `slots`, and `mask` applies only to the last slots."""
 
     slots: NDArray[np.int64]
     mask: NDArray[np.bool_]  # [1 or heads, queries, masked slots]

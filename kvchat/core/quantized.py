@@ -74,7 +74,7 @@ class Quantized:
         return moved if self.balance is None else replace(moved, balance=self.balance.to(device))
 
     def levels(self) -> Tensor:
-        """float32 [outputs, runs * RUN]"""
+        """float32 [outputs, runs * RUN]. For GGUF's blocks, Blocks.values() is the same formula in numpy."""
         codes = self._unpacked_codes()
 
         def spread(plane: Tensor, width: int) -> Tensor:
@@ -144,7 +144,7 @@ class Quantized:
 
 
 def stack(parts: list[Quantized]) -> Quantized:
-    """They must all read alike."""
+    """Joins their rows. reads_like() must hold between all of them."""
     names = parts[0].planes()
     return parts[0].with_planes({name: torch.cat([part.planes()[name] for part in parts]) for name in names})
 

@@ -1,7 +1,8 @@
 """Names a checkpoint's weights, for what is computed from them and stored.
 
-The name is the first stamp that was seen for this content. A stamp is quick, but chmod or touch change it, so a new
-stamp has the files read once, to see whether their content is the same.
+A stamp is a hash of the files' paths, sizes and times, and the name is the first stamp that was seen for this content.
+A stamp reads no weights, but chmod or touch change it. So when it changes, the files are read once, to see whether
+their content is the same.
 """
 
 import hashlib
@@ -47,6 +48,7 @@ def label_of(checkpoint: Checkpoint) -> str:
 
 
 def place_of(tensors: Tensors) -> str:
+    """A hash of the files' paths alone, which stays the same when they get new content."""
     return hashlib.sha256(b"\0".join(map(os.fsencode, tensors.files))).hexdigest()[:32]
 
 
@@ -60,7 +62,7 @@ def _look_up(tensors: Tensors) -> Identity:
     if earlier.stamp == tensors.stamp:
         return earlier
     identity = Identity(tensors.stamp, tensors.stamp, content="", replaced="")
-    with suppress(OSError):  # the stamp alone is safe, and only names the same weights anew more often
+    with suppress(OSError):  # then the stamp is the name, which at worst has something computed again
         content = _digest(tensors.files)
         if tensors.current_stamp() != tensors.stamp:  # these are no longer the files that were loaded
             return identity

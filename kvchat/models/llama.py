@@ -42,7 +42,7 @@ class Llama(Generic[Matrix, Vector]):
 
     def forward(self, ops: Ops[Activation, Matrix, Vector]) -> Activation:
         config = self.config
-        # x is kept divided by residual_scale, so blocks add to it unscaled. Only the eps of its norms must know.
+        # x is kept divided by residual_scale, so blocks add to it unscaled. Norms cancel that factor, except in eps.
         eps = config.norm_eps / config.residual_scale**2
 
         def scaled(x: Activation, gain: Gain) -> Activation:

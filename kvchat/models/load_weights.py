@@ -32,7 +32,7 @@ def load_llama(
     tensors = checkpoint.tensors
     is_first_rank = shard is None or shard.rank == 0
     quantized = None
-    if tensors.has_blocks:  # they are never rounded again
+    if tensors.has_blocks:  # a GGUF file's quantised weights are used as they are
         quantize = "gguf"
     if quantize in ("q8", "q4"):
         threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
@@ -58,7 +58,7 @@ def load_llama(
         return read_weight(part)
 
     def has_bias(part: Slice) -> bool:
-        return part.bias in tensors and (is_first_rank or not part.is_summed)  # it must count once in a sum
+        return part.bias in tensors and (is_first_rank or not part.is_summed)  # a sum over ranks adds it once
 
     def matrix(parts: list[Slice], gated: bool) -> Matrix:
         weights = [weight(part) for part in parts]

@@ -12,8 +12,8 @@ from kvchat.system.interrupts import uninterrupted
 class ModelLock:
     """Reentrant, and fair: a thread that decodes in a loop cannot starve the others.
 
-    Ctrl-C can land between any two lines of Python, and would leave the lock held. So `with` is handed
-    the methods of the underlying lock, which are C.
+    Ctrl-C can land between any two lines of Python, and would leave the lock held. So `__enter__` and
+    `__exit__` are properties that hand `with` the methods of the underlying lock, which are C.
     """
 
     def __init__(self) -> None:

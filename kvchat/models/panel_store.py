@@ -30,7 +30,7 @@ DISK_SHARE = 0.25  # the most that one file may take of the free space
 
 
 def stored_panels(checkpoint: Checkpoint) -> list[Path]:
-    """Under whatever name the checkpoint was opened."""
+    """Its files of panels, under whatever name it was opened when they were made."""
     place = place_of(checkpoint.tensors)
     return [path for path in cache_entries("packed") if path.stem.endswith(place)]
 
@@ -38,7 +38,7 @@ def stored_panels(checkpoint: Checkpoint) -> list[Path]:
 class PanelStore:
     def __init__(self, checkpoint: Checkpoint, quantize: str) -> None:
         self._tensors = checkpoint.tensors
-        # Named by place, so that new weights there replace the old.
+        # The name depends on the checkpoint's paths and not its content, so that new weights replace the old.
         name = f"{label_of(checkpoint)}-{quantize}-{place_of(checkpoint.tensors)}.safetensors"
         self._path = cache_folder("packed") / name
         self._labels = {

@@ -8,7 +8,7 @@ from kvchat_weights import Config
 
 
 def part(total: int, parts: int, index: int) -> range:
-    """As equal as can be; the first parts are the larger."""
+    """One of `parts` nearly equal ranges that cover `total`. The first ones are the larger."""
     size, extra = divmod(total, parts)
     return range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
 
@@ -63,6 +63,7 @@ class Shard:
 
     @property
     def inner(self) -> range:
+        """Its feed-forward columns. They are cut between runs, unless there are too few for that."""
         size = self.whole.intermediate_size
         heads = self.whole.heads
         unit = RUN if size >= RUN * heads else 1
@@ -75,7 +76,7 @@ class Shard:
 
     @property
     def config(self) -> Config:
-        """Of a model with as many weights."""
+        """The config of a model that has just this rank's weights."""
         return replace(
             self.whole,
             heads=len(self.heads),
@@ -94,7 +95,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class Columns:
-    """A rank's inputs to a product. It holds whole runs of weights, so that their codes are a single process's."""
+    """A rank's inputs to a product.
+
+    Quantised weights can only be cut between runs, so a rank may hold more columns than its own. It feeds those zeros.
+    """
 
     own: range
     total: int

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-CLEAN_UP_S = 3  # after one interrupt, further ones are taken for the same, unless it is this old
+CLEAN_UP_S = 3  # for this long after an interrupt, further ones are ignored, so that its clean-up can finish
 
 
 @contextmanager
@@ -51,8 +51,9 @@ class Interrupts:
         self._is_forbidden = True
 
     def take_over_ctrl_c(self) -> None:
-        """For the rest of the process."""
-        self._ignores_ctrl_c = signal.signal(signal.SIGINT, self._interrupt) == signal.SIG_IGN  # a background job
+        """Installs the handler for the rest of the process."""
+        # A shell starts a background job with Ctrl-C ignored, and it should stay so.
+        self._ignores_ctrl_c = signal.signal(signal.SIGINT, self._interrupt) == signal.SIG_IGN
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._ctrl_c_ends:
@@ -67,7 +68,7 @@ class Interrupts:
 
     @contextmanager
     def diverted_to(self, callback: Callable[[], None]) -> Iterator[None]:
-        """For an event loop, which an exception from nowhere would leave broken."""
+        """Signals call `callback` instead of raising, since a KeyboardInterrupt would break an event loop."""
         self._diverted_to = callback
         try:
             yield

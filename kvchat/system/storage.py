@@ -75,7 +75,7 @@ def _write_through(path: Path, content: bytes) -> None:
 
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
-    """In a hidden folder of its own. Its lock shows that it is in use."""
+    """A temporary file in a hidden folder of its own. That is locked, so that remove_drafts() leaves it alone."""
     from filelock import FileLock
 
     remove_drafts_of(path)
@@ -96,12 +96,12 @@ def remove_drafts_of(path: Path) -> None:
 
 
 def remove_drafts(folder: Path, prefix: str = ".*~") -> None:
-    """What killed processes left half written."""
+    """Deletes what killed processes left half written."""
     from filelock import FileLock
 
     for leftover in folder.glob(f"{prefix}????????.tmp"):
         with suppress(OSError):  # as when its writer holds the lock
-            if leftover.is_file():  # an earlier version's
+            if leftover.is_file():  # earlier versions of kvchat wrote drafts without a folder
                 leftover.unlink()
                 continue
             with FileLock(leftover / "lock", blocking=False):

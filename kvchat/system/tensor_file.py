@@ -38,7 +38,7 @@ def _checksum(tensors: dict[str, Numpy], labels: dict[str, str]) -> str:
 
 def write_tensors(path: Path, tensors: dict[str, Numpy], labels: dict[str, str]) -> None:
     """The library cannot write bfloat16 from numpy. The data starts on a cache line, as the format allows."""
-    # The format allows no gaps, so those that keep the alignment go first.
+    # The format allows no gaps, so tensors whose size keeps the next one aligned go first.
     in_order = sorted(tensors.items(), key=lambda item: (-math.gcd(item[1].nbytes, CACHE_LINE), item[0]))
     fields: dict[str, Any] = {"__metadata__": labels | {"checksum": _checksum(tensors, labels)}}
     offset = 0

@@ -1,4 +1,4 @@
-"""Whose a safetensors file is, by its own header. It needs no torch, and a file that was cut short still tells."""
+"""Reads a safetensors header to tell what the file holds. This needs no torch, and works on a truncated file."""
 
 import json
 from contextlib import suppress

@@ -16,7 +16,7 @@ _HOMES = {"Checkpoint": ".checkpoint", "Config": ".config", "open_checkpoint": "
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """These import numpy, which finding a model by its name need not wait for."""
+        """These are imported on first use, so that finding a model by its name does not wait for numpy."""
         if name not in _HOMES:
             raise AttributeError(f"module 'kvchat_weights' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name], __name__), name)

@@ -18,7 +18,7 @@ BF16 = np.dtype("V2")
 
 
 def library_of(array: Array) -> Any:
-    """For code that is spelled the same in both."""
+    """The module numpy or torch, for code that is spelled the same in both."""
     return np if isinstance(array, np.ndarray | np.generic) else sys.modules["torch"]
 
 
@@ -43,8 +43,9 @@ def as_numpy(array: Array) -> Numpy:
     return np.asarray(array.numpy(force=True))
 
 
-def in_library_of(model: Array, array: Numpy) -> Array:
-    return array if library_of(model) is np else as_tensor(array)
+def in_library_of(example: Array, array: Numpy) -> Array:
+    """`array` as a tensor if `example` is one, and otherwise as it is."""
+    return array if library_of(example) is np else as_tensor(array)
 
 
 def convert(array: Numpy, dtype: DTypeLike) -> Numpy:

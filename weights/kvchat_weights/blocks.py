@@ -20,7 +20,7 @@ _Planes = dict[str, Numpy]
 
 
 class Blocks(NamedTuple):
-    """Some rows of a matrix. Each array is [rows, so many of a row]."""
+    """Some rows of a matrix. Each array has a row for each of them."""
 
     type: "BlockType"
     codes: Numpy  # uint8
@@ -31,7 +31,7 @@ class Blocks(NamedTuple):
 
     @np.errstate(invalid="ignore")
     def values(self) -> Numpy:
-        """float32"""
+        """The weights, in float32. kvchat's Quantized.levels() is the same formula in torch, for packed codes."""
 
         def for_each_weight(by_block: Numpy, steps: Numpy | None) -> Numpy:
             factors = by_block.astype(np.float32)

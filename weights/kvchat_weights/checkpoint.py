@@ -32,7 +32,7 @@ from .gguf.vocabulary import Vocabulary, vocabulary_of
 from .mapping import Stored, list_tensors
 from .tensors import Tensors
 
-# Old checkpoints store the frequencies, sines and cosines that the config implies. The others are for images.
+# rotary_emb holds, in old checkpoints, frequencies that the config implies anyway. The other two are for images.
 _UNUSED_MODULES = frozenset({"rotary_emb", "vision_tower", "multi_modal_projector"})
 
 

@@ -44,7 +44,7 @@ class Config:
     dtype: str
 
     # The defaults are Llama's.
-    sliding_rope: Rope | None = None  # of the layers that have a window, if it is another
+    sliding_rope: Rope | None = None  # for the layers that have a window, if it differs from `rope`
     activation: str = "silu"  # or "gelu", in its tanh form
     out_norms: bool = False  # whether each block's result is normalised before it is added
     embedding_scale: float = 1.0
@@ -140,7 +140,7 @@ def _query_gain(fields: Fields, family: str, head_dim: int) -> Gain:
 
 
 def _ropes(fields: Fields, family: str, head_dim: int) -> tuple[Rope, Rope | None]:
-    """Of all layers, and of those with a window if theirs differs."""
+    """The model's RoPE, and that of the layers with a window if theirs differs."""
     if family != "gemma3_text":
         return parse_rope(fields, head_dim, is_phi=family == "phi3"), None
     by_kind = fields.raw.get("rope_parameters") or {}

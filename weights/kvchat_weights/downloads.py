@@ -49,7 +49,7 @@ def is_complete(repo: str) -> bool:
 
 
 def size_on_disk(repo: str) -> int:
-    """Of all its revisions. A file that several names lead to counts once."""
+    """The bytes of all its revisions. A file that several names lead to counts once."""
     sizes = {}
     for folder, _, names in os.walk(hub.folder_of(repo)):
         for name in names:

@@ -101,7 +101,8 @@ FAMILIES = {
     "phi3": Family(_PHI3, Spelling(_PHI3_NAMES)),
     "gemma3_text": Family(_GEMMA3, Spelling(_GEMMA3_NAMES, norms_lack_one=True)),
 }
-_TEXT_HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # of models that also see, unless their config says
+# The family of a multimodal model's language model, where its text_config names none.
+_TEXT_HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral"}
 _USE_ANOTHER = "Use a Llama, Mistral, Qwen, SmolLM, Granite, Phi-3 or Gemma 3 checkpoint."
 
 
@@ -144,7 +145,11 @@ def _has_only_attention(kinds: object) -> bool:
 
 
 def _is_plain_class(name: object, raw: dict[str, Any]) -> bool:
-    """Trainers put their wrapper's name in front, as in FSDPLlamaForCausalLM. A class with its own code is no such."""
+    """Whether it names the family's usual class.
+
+    Trainers may put a prefix in front, as in FSDPLlamaForCausalLM. But if the checkpoint brings its own code, such a
+    name may be another architecture's, so it must match exactly.
+    """
     family = str(raw["model_type"])
     plain = family.removesuffix("_text") + ("forconditionalgeneration" if family in _TEXT_HALVES else "forcausallm")
     if "AutoModelForCausalLM" in str(raw.get("auto_map")):

@@ -145,7 +145,7 @@ def _download_blob(repo: str, name: str) -> None:
 
 
 def may_get_token(location: str, asked: str) -> bool:
-    """A mirror may send us on to the hub itself, which needs it. A signed address elsewhere must not see it."""
+    """The access token goes only to the host that was asked, or to the hub itself, to which a mirror may redirect."""
     origin = urlparse(location)[:2]
     return origin in (urlparse(asked)[:2], ("https", "huggingface.co"))
 

@@ -41,7 +41,7 @@ class Stored(NamedTuple):
         return math.prod(shape) * dtype.itemsize
 
     def map(self) -> Numpy:
-        """Its pages leave this process with the array."""
+        """Maps only this tensor, so that its memory is given back as soon as the array is dropped."""
         start = self.offset - self.offset % mmap.ALLOCATIONGRANULARITY
         return self.within(map_file(self.path, start, self.offset + self.nbytes), start)
 
@@ -53,7 +53,7 @@ class Stored(NamedTuple):
 
 
 def map_file(path: Path, start: int = 0, stop: int = 0) -> mmap.mmap:
-    """By default, all of it. Writing to the result changes no file."""
+    """Maps these bytes, or by default the whole file. Writing to the result does not change the file."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), stop - start, offset=start, access=mmap.ACCESS_COPY)
 

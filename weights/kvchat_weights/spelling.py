@@ -10,7 +10,7 @@ from .arrays import Numpy
 
 @dataclass(frozen=True)
 class Spelling:
-    names: dict[str, str] = field(default_factory=dict)  # Llama's -> the file's. Those that share one are stacked
+    names: dict[str, str] = field(default_factory=dict)  # Llama's -> the file's, which may stack several in one
     layer_prefix: str = "model.layers"
     pairs_neighbours: bool = False  # whether RoPE turns a head's rows 2i and 2i + 1 together
     norms_lack_one: bool = False  # whether a norm multiplies by 1 + its weight

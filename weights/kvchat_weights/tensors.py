@@ -56,7 +56,7 @@ def parameter_count(config: Config) -> int:
 
 
 class _Place(NamedTuple):
-    """Of one of Llama's tensors, within a stored one."""
+    """Where one of Llama's tensors lies within a stored one."""
 
     stored_name: str
     rows: range
@@ -95,7 +95,7 @@ class Tensors:
         self._head_order = spelling.head_order(config.head_dim, config.rope.dims or config.head_dim)
         matrices = [tensor for tensor in stored.values() if len(tensor.shape) == 2]
         self.has_blocks = any(tensor.dtype in BLOCK_TYPES for tensor in matrices)
-        # Of a weight, on average.
+        # The bytes that one weight takes, on average.
         self.item_bytes = sum(each.nbytes for each in matrices) / sum(math.prod(each.shape) for each in matrices)
         self.files = sorted({path.resolve() for path in {tensor.path for tensor in stored.values()}})
         self.stamp = self.current_stamp()  # of the files that were opened

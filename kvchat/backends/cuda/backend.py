@@ -32,8 +32,8 @@ from .splits import describe_gpu
 FEW_QUERIES = 6  # a token and its guesses. A step of up to this many for each sequence runs as a graph.
 _OP_KERNELS = ("norm", "rotate and store", "gate", "product")
 _GRAPHS = {PagedView: "paged graph", MaskView: "masked graph", BlockMaskView: "flex graph"}
-_LONG_ROWS = {"intermediate_size": 2100}  # so that a product splits its inputs
-_LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # one with a fused norm too
+_LONG_ROWS = {"intermediate_size": 2100}  # long enough that a product splits its inputs
+_LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # likewise, with a fused norm
 
 
 class CudaBackend(TorchBackend):
@@ -49,7 +49,7 @@ class CudaBackend(TorchBackend):
         self.expands_weights = False
         self.gpu = describe_gpu(device)
         self._sampler = GraphSampler(device)
-        self._quantized_kernels: frozenset[str] = frozenset()  # one that no weight needs is spared its self-check
+        self._quantized_kernels: frozenset[str] = frozenset()  # only those that a weight needs are self-checked
         self.flash = find_flash()
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.flash = None
@@ -103,7 +103,7 @@ class CudaBackend(TorchBackend):
         return prepare_attention(view, self.device, compiled, self.gpu.tuning.flex_stages)
 
     def _paged_kernel(self, view: PagedView, cache: TorchCache) -> Callable[[PagedView], Attend] | None:
-        """For the view once its tensors are on the device. None if only the reference is left."""
+        """The kernel takes the view once its tensors are on the device. None if the torch back end must do it."""
         if self.flash and flash_accepts(cache, self.dtype, view.page_size) and self.trusts("flash-attn"):
             flash = self.flash
             return lambda on_device: partial(flash_attention, flash, on_device)

@@ -14,7 +14,7 @@ from kvchat.core.plan import PagedView
 log = logging.getLogger(__name__)
 
 PAGE_MULTIPLE = 256
-TOO_NEW = "2.8.4"  # it reads the lengths on the host, which no graph allows
+TOO_NEW = "2.8.4"  # from this version on it reads the lengths on the host, which a CUDA graph does not allow
 
 
 def find_flash() -> Callable[..., Tensor] | None:
@@ -31,7 +31,7 @@ def find_flash() -> Callable[..., Tensor] | None:
 
 
 def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool:
-    """It takes other head sizes too, but then copies the whole cache in every call."""
+    """flash-attn takes other head sizes too, but then copies the whole cache in every call."""
     dim = cache.shape.head_dim
     alike = dtype == cache.layers[0].data.dtype != torch.float32
     return alike and page_size % PAGE_MULTIPLE == 0 and dim % 8 == 0 and dim <= 256

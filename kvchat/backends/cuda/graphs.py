@@ -67,9 +67,9 @@ class Graphs:
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
-        """Always the same, since a pool is reused only on one stream and each stream costs a cuBLAS workspace.
+        """It is always the same stream, since a pool is reused only on one, and each costs a cuBLAS workspace.
 
-        No other Graphs has it: destroying a graph frees the workspace of its stream.
+        No other Graphs shares it, because destroying a graph frees the workspace of its stream.
         """
         own = self._stream = self._stream or torch.cuda.Stream()
         usual = torch.cuda.current_stream()
@@ -111,7 +111,7 @@ def _at_once(step: Step) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """It might destroy some unreachable graph, and that breaks a running capture."""
+    """The garbage collector might destroy some unreachable graph, and that breaks a running capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

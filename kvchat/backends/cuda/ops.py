@@ -41,7 +41,7 @@ class CudaOps(TorchOps):
             self._owed = None
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Any:
-        return Normed(x, weight, eps)  # only products read a norm
+        return Normed(x, weight, eps)  # only products read a norm, so it is left for them to compute
 
     def linear(self, x: Tensor | Normed, matrix: Linear, residual: Tensor | None = None) -> Tensor:
         if self._is_fused(x, matrix):
@@ -70,7 +70,7 @@ class CudaOps(TorchOps):
         return True
 
     def _rows(self, x: Tensor | Normed) -> Tensor:
-        """As cuBLAS reads them."""
+        """The input as a plain tensor for cuBLAS, with any owed sum and pending norm computed."""
         if isinstance(x, Normed) and "norm" in self.kernels and self._owed and self._owed[0] is x.x:
             _, owed = self._owed
             self._owed = None

@@ -57,7 +57,7 @@ def product_kernel(
                 )  # fmt: skip
             else:
                 right = load_levels(weights, scales, zeros, n, runs, left.dtype, INPUTS // 32, RUNS_PER_GROUP)
-        if norm is not None:  # its divisor is the same for a whole row, so that can wait
+        if norm is not None:  # a whole row has the same divisor, so the division comes after the loop
             squares += left * left
             left *= tl.load(norm + k[None, :], mask=present, other=0.0)
         if BLOCK_M == 1:

@@ -1,6 +1,6 @@
 """The two sides of a product with quantised weights (see formats.py), both as float16.
 
-It is float16 even in a bfloat16 model: codes become float16 numbers by bit operations alone, and the scales are that.
+Even a bfloat16 model uses float16 here: codes become float16 by bit operations alone, and the scales are stored so.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Draws a token for every row in one graph. For the same random number it gives the token that sampling.py gives.
+"""Draws a token for every row in one graph. For the same random number it gives the token that drawing.py gives.
 
 The vocabulary is cut into blocks, so that many multiprocessors share a row. Only top-k and top-p need a sort.
 """

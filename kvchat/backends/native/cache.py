@@ -28,7 +28,7 @@ class NativeCache(Cache):
         sizes = [kind.itemsize * math.prod(size) for kind, size, _ in parts]
         tiles = -(-slots // PANEL)
         used = shape.layers * shape.heads * sum(sizes)
-        # Off a power of two, so that one head's tiles do not compete for the same cache sets.
+        # The padding keeps the stride off a power of two, so that a head's tiles fall in different cache sets.
         stride = used + 320
         self._tiles = lazy_zeros(tiles * stride, huge_pages=True).reshape(tiles, stride)
         self.handle = _core.Cache(self._tiles, _core.Format[shape.dtype], shape.layers, shape.heads, shape.head_dim)

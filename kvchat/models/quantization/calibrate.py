@@ -36,7 +36,7 @@ def calibration_tokens(checkpoint: Checkpoint) -> list[int]:
 
 
 class _MeasuringOps(TorchOps):
-    """A matrix is only the list of its slices. All layers take turns in a cache of one."""
+    """A matrix is only the list of its slices. The cache has one layer, which each layer of the model overwrites."""
 
     def __init__(self, inputs: Inputs, cache: TorchCache, checkpoint: Checkpoint, observe: Observer) -> None:
         super().__init__(inputs, cache, torch.float32)

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 def _map_pieces(function: Callable[[Tensor], Result], weight: Tensor) -> list[Result]:
-    """Each thread takes whole pieces. torch's own meet after every operation, and so crawl beside a busy process."""
+    """Each thread takes whole pieces. torch's own threads sync after every operation, so a busy core stalls all."""
     pieces = weight.split(max(_PIECE // weight.shape[1], 1))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool, torch_threads(1):
         return list(pool.map(lambda rows: function(rows.float()), pieces))

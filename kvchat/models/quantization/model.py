@@ -41,7 +41,7 @@ def quantized_bytes(config: Config, quantization: str) -> float:
 
 
 class QuantizedWeights:
-    """Hands out each matrix once. The first one that is not stored has all missing ones made."""
+    """Hands out each matrix once. When one is not stored, all the missing ones are made in one calibration pass."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class QuantizedWeights:
             progress_log.info("finished quantising", extra={"progress": None})
 
     def _make(self, names: list[str], missing: set[str], input_power: "Tensor") -> None:
-        """These read one input. They share a balance, so that it is rounded once for each format."""
+        """These matrices read one input. They share a balance, so that the input is rounded once for each format."""
         from kvchat.core.quantized import pack
 
         from .encode import choose_balance, quantize

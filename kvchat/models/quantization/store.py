@@ -86,7 +86,7 @@ class WeightStore:
             yield
 
     def remove_outdated(self) -> None:
-        """Earlier versions' weights of any model, those that these replace, and half-written ones. Needs the lock."""
+        """Deletes weights in earlier formats, this checkpoint's earlier ones, and drafts. The lock must be held."""
         freed = 0
         for folder in self.folder.parent.glob("*"):
             match = CACHE_ENTRIES["weights"].fullmatch(folder.name)

@@ -75,7 +75,7 @@ _GEMMA_27B_LAYERS = 62
 
 
 def is_a_weight(name: str) -> bool:
-    """The others hold RoPE's settings."""
+    """A GGUF file also keeps some of RoPE's settings as tensors."""
     return not name.startswith(("rope_freqs.", "rope_factors_"))
 
 
@@ -141,7 +141,7 @@ def _is_from_ollamas_converter(header: Header, architecture: str) -> bool:
 
 
 def _own_keys(header: Header, architecture: str) -> dict[str, Any]:
-    """Without their prefix. A count that is listed for each layer, and is the same in all, becomes that count."""
+    """The architecture's keys, without their prefix. A list of equal counts for the layers becomes one count."""
     keys = header.keys_under(f"{architecture}.")
     for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
         if isinstance(keys.get(key), list) and len(set(keys[key])) == 1:
@@ -163,7 +163,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
     rope = _rope_settings(fields, header, head_dim)
     raw = {
         "model_type": family,
-        "vocab_size": embedding.shape[0] if embedding else 1,  # its lack is reported with the other tensors'
+        "vocab_size": embedding.shape[0] if embedding else 1,  # Tensors reports a missing embedding later
         "hidden_size": hidden,
         "intermediate_size": fields.count("feed_forward_length"),
         "num_hidden_layers": layers,
@@ -177,7 +177,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         "rope_theta": FAMILIES[family].defaults["rope_theta"] if family == "gemma3_text" else 10000,
         "rope_scaling": rope,
         "attention_multiplier": head_dim**-0.5,
-        # No key holds this one.
+        # GGUF has no key for this. Only the 27B Gemma differs, and it is known by its number of layers.
         "query_pre_attn_scalar": hidden / heads if layers == _GEMMA_27B_LAYERS else head_dim,
     }
     pattern = fields.raw.get("attention.sliding_window_pattern")

@@ -34,7 +34,7 @@ class Header(NamedTuple):
     tensors: dict[str, Stored]
 
     def keys_under(self, prefix: str) -> dict[str, Any]:
-        """Without that prefix."""
+        """The keys that begin with the prefix, without it."""
         return {key.removeprefix(prefix): value for key, value in self.keys.items() if key.startswith(prefix)}
 
 
@@ -60,7 +60,7 @@ class _Reader:
         return count
 
     def strings(self, count: int) -> list[str]:
-        """Most of a header is read here, so it works on local names."""
+        """Most of a header is read here, so the loop uses local variables for speed."""
         content = self._content
         size = len(content)
         stop = self.position
@@ -103,7 +103,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_header(path: Path) -> Header:
-    """Of a whole model, given any of its parts."""
+    """The header of a whole model. If that is split over several files, `path` may be any of them."""
     own = _read_part(path)
     count = own.keys.get("split.count")
     if count in (None, 0, 1):
@@ -160,7 +160,7 @@ def _parse(reader: _Reader, path: Path, size: int) -> Header:
     tensors = {name: each._replace(offset=data_start + each.offset) for name, each in listed.items()}
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
-        if tensor.dtype not in READABLE_TYPES:  # it is refused once the architecture has been
+        if tensor.dtype not in READABLE_TYPES:  # config_of() refuses it, after checking the architecture
             continue
         block = BLOCK_TYPES[tensor.dtype].weights if tensor.dtype in BLOCK_TYPES else 1
         if not tensor.shape or not all(tensor.shape) or tensor.shape[-1] % block:

@@ -33,7 +33,7 @@ def models_under(snapshot: Path) -> list[str]:
 
 
 def find(models: list[str], quantization: str) -> str | None:
-    """The first that has it as a whole word. Without a quantisation, the usual one."""
+    """The first model whose name has the quantisation as a whole word. If none is given, PREFERRED goes first."""
     if not quantization:
         choices = [find(models, each) for each in PREFERRED] + sorted(models, key=_has_too_few_bits)
         return next(filter(None, choices), None)

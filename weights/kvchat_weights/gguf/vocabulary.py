@@ -71,7 +71,7 @@ class Vocabulary:
     adds_bos: bool
     adds_eos: bool
     adds_space: bool
-    controls_eat_spaces: bool  # those after them
+    controls_eat_spaces: bool  # whether the spaces after a control token are dropped
     template: str | None
 
 

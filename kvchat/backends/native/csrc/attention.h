@@ -17,7 +17,7 @@ struct Chunk {
   const uint8_t* upcoming[kBlocksPerChunk];  // the tile to prefetch during each block's values
 };
 
-// The next chunk's tile, and after the last chunk, one of the next head's first.
+// The tile to prefetch for a block: the one a chunk later, or near the end, one of the next head's first tiles.
 INLINE const uint8_t* upcoming_tile(const Attention& a, int block) {
   const int later = block + kBlocksPerChunk;
   if (later < a.block_count) return keys_of<uint8_t>(a.cache, a.blocks[later].tile);

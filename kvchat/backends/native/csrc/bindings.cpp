@@ -141,7 +141,7 @@ void observe(Pass& pass, Indices rows, Array<float, 3> out) {
   pass.observe({{rows.data(), rows.data() + rows.size()}, out.data(), out.shape(0), out.shape(2)});
 }
 
-// No copy, so it must not be kept.
+// The array points into the program's own buffer, so Python must not keep it.
 nb::object as_array(Value value, size_t rows) {
   using View = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
   static float none;  // an array needs an address even if it has no rows

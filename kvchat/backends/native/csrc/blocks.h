@@ -46,7 +46,7 @@ INLINE void add_step(IntVec (&sums)[Height][Vecs], const Cursor& at, int step) {
   }
 }
 
-// Their dot products, with codes that count from the middle of their range.
+// The dot products of the inputs that share a step, with codes that count from the middle of their range.
 template <Format Kind, int Height, int Vecs>
 INLINE void dot_step(IntVec (&dots)[Height][Vecs], const Cursor& at, int step) {
   // Whole bytes would overflow 16-bit sums, so there their two halves take turns.

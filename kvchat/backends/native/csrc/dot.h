@@ -88,7 +88,7 @@ struct Dot {
 
 #else
 
-// These multiply signed by signed, so they take the offset off the weights. Shorter codes are both.
+// These multiply signed by signed, so they take the offset off the weights. Shorter codes read the same either way.
 struct Dot {
   static constexpr bool kWidensEachRun = false;
   static constexpr int kByteOffset = 0;

@@ -14,10 +14,10 @@ INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int
   }
 }
 
-// For the tile that has `height` of a panel's `rows`, from `row`.
+// How far ahead a tile prefetches. Of the `rows` that meet a panel, it has `height`, starting at `row`.
 INLINE Prefetch plan_prefetch(const Matrix& weights, int row, int height, int rows, int width) {
-  // A lone tile of several streams stays close: a long lead only hinders the processor's own prefetcher.
-  // Blocks ask for a whole run at once, so they need more.
+  // A lone tile that reads several streams keeps a short lead, since a long one hinders the processor's prefetcher.
+  // The kernel for GGUF's blocks prefetches a whole run at once, so it needs a longer one.
   const int close = is_blocks(weights.format) ? 1024 : 256;
   if (height == rows) return {width > 1 ? close : 2048};
   // Several tiles each fetch their share of the next panel, so that memory is read evenly.

@@ -29,7 +29,7 @@ constexpr int code_bits(Format format) {
   return format == Format::q8 || format == Format::linear8 ? 8 : 4;
 }
 
-// Of one output's weights.
+// The bytes that one output's weights take.
 constexpr size_t row_bytes_of(Format format, size_t inputs) {
   if (is_quantized(format)) return (inputs + kRun - 1) / kRun * kRun * code_bits(format) / 8;
   return inputs * (format == Format::f32 ? 4 : 2);

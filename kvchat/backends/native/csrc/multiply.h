@@ -1,4 +1,4 @@
-// Matrix products. One row makes a matrix-vector kernel of it, many a matrix-matrix kernel.
+// Matrix products. The same code serves one row of activations, as in decoding, and many, as in a prefill.
 #pragma once
 
 #include "blocks.h"

@@ -9,11 +9,11 @@ namespace {
 
 constexpr int kVecsPerRun = kRun / kLanes;
 constexpr float kMaxCode = 127;
-constexpr float kMaxNorm = 179;  // as in formats.py; rounding can add 2, and 181 squared fits 16 bits
+constexpr float kMaxNorm = 179;  // rounding can add 2, which makes the 181 of formats.py
 
 INLINE int runs_in(int inputs) { return (inputs + kRun - 1) / kRun; }
 
-// How many activations share a scale. Balanced and rotated, they are even enough for more than q4's weights.
+// How many activations share a scale. Once balanced and rotated, they are even enough for a wider group than q4's.
 INLINE int activation_group(const Matrix& matrix) {
   if (is_blocks(matrix.format)) return kRun;
   return matrix.format == Format::q4 && matrix.balance ? kMaxGroup : matrix.group;
@@ -114,7 +114,8 @@ INLINE Group transform_group(const Matrix& matrix, const float* x, int first, in
 
 // What blocks.h needs to know of a run besides its codes.
 INLINE void add_block_sums(Format format, Vec totals, Run& run) {
-  const int byte_offset = Dot::kWidensEachRun ? kQ8Offset / 16 : Dot::kByteOffset;  // there, of the high half
+  // With 16-bit sums, a byte is multiplied a nibble at a time, and its offset lies in the high one.
+  const int byte_offset = Dot::kWidensEachRun ? kQ8Offset / 16 : Dot::kByteOffset;
   const int offset = fills_bytes(format) ? byte_offset : 1 << (code_bits(format) - 1);
   int second_half[2] = {};
   if (steps_per_run(format) == 2) {

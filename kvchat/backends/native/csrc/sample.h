@@ -1,4 +1,4 @@
-// Draws a token from one row of scores. sampling.py defines the rule, and has the same in torch for other devices.
+// Draws a token from one row of scores. drawing.py has the same rule in torch, for other devices.
 #pragma once
 
 #include "kernels.h"

@@ -8,7 +8,7 @@ namespace kvchat {
 namespace {
 
 constexpr int kActivationBytesPerTask = 256 << 10;  // stays in L2 while the weights stream past
-constexpr int kBandMultiple = 6;                    // whole tiles of any height
+constexpr int kBandMultiple = 6;                    // so that a band is whole tiles in every variant
 
 // Whether two quantised matrices can share their rounded activations.
 bool round_alike(const Matrix& a, const Matrix& b) {
