@@ -9,7 +9,7 @@ from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
 
-from kvchat.cache import snapshot
+from kvchat.cache import snapshot, snapshot_file
 from kvchat.cache.forgetting import ForgettingStrategy
 from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.cache.strategy import Strategy, runner_of
@@ -165,7 +165,7 @@ class Frontend:
         if not path.is_file():
             raise UsageError(f"There is no file {path}. Give one that save_cache() wrote.")
         with self.lock:
-            found = snapshot.read(path, self.prompter.checkpoint, self.strategy)
+            found = snapshot_file.read(path, self.prompter.checkpoint, self.strategy)
             if found is None:
                 return []
             return self.scheduler.restore(found, owner)
@@ -178,7 +178,7 @@ class Frontend:
             if not may_hold_a_cache(path):
                 raise UsageError(f"{path} is not a KV cache, and was left as it is. Name another file.")
             taken = snapshot.take(self.strategy, sequence, length)
-            snapshot.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
+            snapshot_file.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
         except OSError as error:
             raise KvchatError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from error
 

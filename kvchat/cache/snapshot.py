@@ -1,28 +1,13 @@
-"""One sequence's keys and values outside any cache, in a layout that every strategy and back end takes.
+"""One sequence's keys and values outside any cache, in a layout that every strategy and back end takes."""
 
-As a file (format version 2) it is safetensors: `tokens`, int64, and `kv`, [slots, layers, 2, KV heads, head_dim]
-in the cache's type; if that is quantised, `kv` has codes, and there are `scales`. After an eviction there are fewer
-slots than tokens, the fields of Survivors, and any `queries`. Its labels say what the numbers depend on.
-Version 1 is the same without q4 and evictions.
-"""
-
-import hashlib
-import logging
 import uuid
-from dataclasses import dataclass, fields, is_dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from kvchat.backends.cache import KV_STORAGE, CacheShape
-from kvchat.core.formats import QUANTIZATION_VERSION
 from kvchat.core.kv_formats import KV_SCALES, dequantize_pairs, quantize_pairs
-from kvchat.models.identity import identify
 from kvchat.system.interrupts import uninterrupted
-from kvchat.system.tensor_file import read_tensors, write_tensors
-from kvchat.system.tensor_header import KV_CACHE_FORMAT
-from kvchat_weights import Checkpoint, Config
 from kvchat_weights.arrays import Numpy, as_numpy
 
 from .forgetting import ForgettingStrategy
@@ -31,19 +16,14 @@ from .sequence import Sequence, Span
 from .strategy import Strategy, runner_of
 from .survivors import Survivors
 
-log = logging.getLogger(__name__)
-
-VERSION = 2
-_READABLE_VERSIONS = ("1", "2")
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
-_ROPE_FIELDS_OF_VERSION_1 = ("factor", "trained", "turns", "truncate", "amplitude")
 
 
 @dataclass(frozen=True)
 class Snapshot:
     tokens: list[int]
-    kv: Numpy
-    scales: Numpy | None = None
+    kv: Numpy  # [slots, layers, 2, KV heads, head_dim], in the cache's type
+    scales: Numpy | None = None  # only if `kv` holds quantised codes
     survivors: Survivors | None = None
     queries: Numpy | None = None
 
@@ -80,7 +60,7 @@ def can_move(sequence: Sequence, first: Strategy, second: Strategy) -> bool:
 
 
 def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> Snapshot:
-    """`length` must be reusable."""
+    """Copies the first `length` tokens, or all. They must reach at least to the sequence's latest eviction."""
     tokens = sequence.tokens[:length]
     assert len(tokens) >= sequence.earliest_truncation
     shape = strategy.cache.shape
@@ -117,19 +97,20 @@ def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
                     strategy.cache.write(run.start, snapshot.content(slot, slot + len(run), strategy.cache.shape))
                     slot += len(run)
     except BaseException:
-        if snapshot.survivors:  # a part of those is no state that the sequence ever had
+        if snapshot.survivors:  # half of the survivors is not a state that the sequence can go on from
             strategy.truncate(sequence, 0)
         raise
 
 
 def _room(strategy: Strategy) -> int:
-    """Tokens whose queries will be wanted must be computed."""
+    """How many tokens can be restored. An eviction needs the last slots' queries, which only computing gives."""
     if isinstance(strategy, ForgettingStrategy):
         return strategy.capacity - strategy.observed_queries
     return strategy.context
 
 
 def _joined(runs: list[range]) -> list[range]:
+    """Merges adjacent runs of slots, so that each is copied in one call."""
     joined = runs[:1]
     for run in runs[1:]:
         if run.start == joined[-1].stop:
@@ -137,66 +118,3 @@ def _joined(runs: list[range]) -> list[range]:
         else:
             joined.append(run)
     return joined
-
-
-def _config_digest(config: Config) -> str:
-    return hashlib.sha256(_spelled(config).encode()).hexdigest()[:16]
-
-
-def _spelled(value: Any) -> str:
-    """As repr() did in version 1. A later field joins only if it is not at its default, so it orphans no cache."""
-    if not is_dataclass(value):
-        return repr(value)
-    parts = []
-    for field in fields(value):
-        own = getattr(value, field.name)
-        if own != field.default or field.name in _ROPE_FIELDS_OF_VERSION_1:
-            parts.append(f"{field.name}={_spelled(own)}")
-    return f"{type(value).__name__}({', '.join(parts)})"
-
-
-def _conditions(checkpoint: Checkpoint, strategy: Strategy, has_forgotten: bool) -> dict[str, str]:
-    model = strategy.model
-    weights = model.quantize
-    if weights in ("q8", "q4"):
-        weights += f" version {QUANTIZATION_VERSION}"
-    return {
-        "model": f"{identify(checkpoint.tensors).name}-{_config_digest(checkpoint.config)}",
-        "quantisation": f"{weights}, computed in {model.backend.precision}",
-        "cache type": strategy.kv_dtype,
-        "mask": mask_of(strategy, has_forgotten),
-    }
-
-
-def write(path: Path, snapshot: Snapshot, checkpoint: Checkpoint, strategy: Strategy) -> None:
-    parts = {"kv": snapshot.kv, "scales": snapshot.scales, "queries": snapshot.queries}
-    tensors = {name: part for name, part in parts.items() if part is not None}
-    tensors["tokens"] = np.array(snapshot.tokens, dtype=np.int64)
-    if survivors := snapshot.survivors:
-        tensors["evicted at"] = np.array([survivors.length, survivors.next_position], dtype=np.int64)
-        tensors |= {"indices": survivors.indices, "positions": survivors.positions, "originals": survivors.originals}
-    labels = {"format": KV_CACHE_FORMAT, "version": str(VERSION)}
-    write_tensors(path, tensors, labels | _conditions(checkpoint, strategy, has_forgotten=survivors is not None))
-
-
-def read(path: Path, checkpoint: Checkpoint, strategy: Strategy) -> Snapshot | None:
-    """None, with a notice, if the file is of no use to this model and strategy."""
-    tensors, labels = read_tensors(path) or ({}, {})
-    has_forgotten = "evicted at" in tensors
-    conditions = _conditions(checkpoint, strategy, has_forgotten)
-    differing = [name for name, value in conditions.items() if labels.get(name) != value]
-    if labels.get("version") not in _READABLE_VERSIONS:
-        differing.insert(0, "version")
-    if differing:
-        reason = f"was made with another {differing[0]}" if labels else "is damaged"
-        if differing[0] == "mask" and has_forgotten:
-            reason = "has forgotten other tokens than this strategy may"
-        log.warning("The saved cache %s %s, so its text is computed again.", path.name, reason)
-        return None
-    survivors = None
-    if has_forgotten:
-        length, next_position = tensors["evicted at"].tolist()
-        # Copies, since they outlive the file.
-        arrays = [tensors[name].copy() for name in ("indices", "positions", "originals")]
-        survivors = Survivors(length, next_position, *arrays)
-    return Snapshot(tensors["tokens"].tolist(), tensors["kv"], tensors.get("scales"), survivors, tensors.get("queries"))
