@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvchat.text.tools import Tool, callable_tools, name_of
+from kvchat.text.tools import Tool, callable_tools, name_of, requires_call
 
 from .options import Options
 
@@ -22,8 +22,10 @@ class Demands:
 
     @property
     def shown_tools(self) -> Sequence[Tool]:
-        """Those that the prompt describes."""
-        return self.options.tools or () if self.tools else ()
+        """Those that the prompt describes: all of them, unless none may be called."""
+        if not self.tools:
+            return ()
+        return self.options.tools or ()
 
     @property
     def tools(self) -> Sequence[Tool]:
@@ -32,7 +34,7 @@ class Demands:
 
     @property
     def requires_call(self) -> bool:
-        return self.options.tool_choice not in (None, "auto", "none")
+        return requires_call(self.options.tool_choice)
 
     @property
     def is_exact(self) -> bool:

@@ -64,7 +64,7 @@ class IdleSequences:
         if best is None or (shared(best) - shared(overwritten)) * COPIES_PER_PREFILL <= best.held:
             return self._wake(overwritten) if overwritten else self._strategy.open()
         if overwritten:
-            self._strategy.close(self._wake(overwritten))
+            self._close(overwritten)
         self._runner.wake(best)
         try:
             return self._strategy.fork(best)
@@ -84,11 +84,14 @@ class IdleSequences:
     def make_empty_seat(self) -> None:
         sequence = self._next_to_go()
         if sequence:
-            self._strategy.close(self._wake(sequence))
+            self._close(sequence)
 
     def forget(self) -> None:
         for sequence in self._unowned():
-            self._strategy.close(self._wake(sequence))
+            self._close(sequence)
+
+    def _close(self, sequence: Sequence) -> None:
+        self._strategy.close(self._wake(sequence))
 
     def _wake(self, sequence: Sequence) -> Sequence:
         for owner in [owner for owner, owned in self._owned.items() if owned is sequence]:

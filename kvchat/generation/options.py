@@ -15,7 +15,7 @@ from kvchat.core.errors import (
     without_backticks,
 )
 from kvchat.core.strict_json import as_json
-from kvchat.text.tools import Tool, ToolChoice, callable_tools, check_tools
+from kvchat.text.tools import Tool, ToolChoice, callable_tools, check_tools, requires_call
 
 SAMPLING_DEFAULTS: dict[str, Any] = {
     "temperature": 0.6,
@@ -86,7 +86,7 @@ class Options:
         given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise UsageError(f"An answer obeys either `{given[0]}` or `{given[1]}`. Drop one.")
-        if self.tool_choice not in (None, "auto", "none"):
+        if requires_call(self.tool_choice):
             given.append("tool_choice")
         if given and self.stop:
             raise UsageError(f"`stop` could end the reply before it obeys `{given[0]}`. Drop one.")

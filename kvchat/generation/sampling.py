@@ -71,7 +71,7 @@ class Sampler:
         )
         self._random = random.Random(None if options.seed is None else f"{options.seed}/{sample}")
 
-    def drawing(self, logits: Array, allowed: Mask | None = None) -> Drawing:
+    def drawing(self, logits: Array, allowed: Mask | None) -> Drawing:
         logits = as_tensor(logits)
         return Drawing(logits, self._scores(logits, allowed), self._rule, self._draw())
 
@@ -79,9 +79,7 @@ class Sampler:
         """Says which token the last drawing gave."""
         self._penalties.count(token)
 
-    def choose_with(
-        self, kernel: SampleKernel, logits: NDArray[np.float32], allowed: Mask | None = None
-    ) -> tuple[int, float]:
+    def choose_with(self, kernel: SampleKernel, logits: NDArray[np.float32], allowed: Mask | None) -> tuple[int, float]:
         return kernel(logits, self._scores(logits, allowed), *self._rule, self._draw())
 
     def _draw(self) -> float:
@@ -103,16 +101,11 @@ class Draw:
     """One token for each row. On a GPU it is only queued, until result() is called."""
 
     def __init__(
-        self,
-        backend: AnyBackend,
-        samplers: Sequence[Sampler],
-        logits: Sequence[Array],
-        masks: Sequence[Mask | None] | None = None,
+        self, backend: AnyBackend, samplers: Sequence[Sampler], logits: Sequence[Array], masks: Sequence[Mask | None]
     ) -> None:
         self._samplers = samplers
         self._choices: list[tuple[int, float]] = []
         self._download: Download | None = None
-        masks = masks or [None] * len(samplers)
         if any(mask is not None and not mask.any() for mask in masks):  # before any row spends its random number
             raise UsageError("The mask allows no token. Loosen the constraint.")
         rows = zip(samplers, logits, masks)

@@ -127,19 +127,17 @@ class Scheduler:
 
     # One round.
 
-    def step(self) -> list[Request]:
-        """At most one chunk of prefill, then one decode step. Returns the requests that got a token or failed."""
+    def step(self) -> None:
+        """At most one chunk of prefill, then one decode step."""
         self.retire()
-        lengths = {request: request.reply_length for request in self.running}
         # With nobody else decoding, a first token goes to its reader at once.
         was_decoding = any(row.is_decoding for row in self._rows())
-        lengths |= self._admit()
+        self._admit()
         self._run(passes.prefill, self._next_chunk())
         if was_decoding:
             decoding = [row for row in self._rows() if row.is_decoding]
             self._run(partial(passes.decode, drafter=self._drafter), decoding)
         self.retire()
-        return [request for request, length in lengths.items() if request.reply_length > length or request.error]
 
     def _rows(self) -> list[Row]:
         return [Row(request, sequence) for request, sequence in self.running.items() if not request.is_done]
@@ -156,9 +154,8 @@ class Scheduler:
                 # Its pass ran, but Ctrl-C or an error came before the sampling.
                 self.strategy.truncate(sequence, len(request.tokens) - 1)
 
-    def _admit(self) -> dict[Request, int]:
-        """Seats waiting requests. Returns the length of each one's reply until now."""
-        admitted = {}
+    def _admit(self) -> None:
+        """Seats waiting requests, in order. A sample that waits for its prompt's prefill keeps its claim to a seat."""
         promised_seats = 0
         for request in list(self.waiting):
             if self._runner.available_seats <= promised_seats:
@@ -168,9 +165,7 @@ class Scheduler:
                 continue
             with uninterrupted():
                 self.waiting.remove(request)
-                admitted[request] = request.reply_length
                 self._seat(request)
-        return admitted
 
     def _awaits_shared_prefill(self, request: Request) -> bool:
         shared = request.shared_prompt

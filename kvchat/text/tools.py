@@ -47,6 +47,11 @@ def name_of(tool: Tool) -> str:
     return str(tool["function"]["name"])
 
 
+def requires_call(choice: ToolChoice | None) -> bool:
+    """Whether `choice` is "required" or names a tool."""
+    return choice not in (None, "auto", "none")
+
+
 def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
     """Those that `choice` lets the model call."""
     if choice == "required" and not tools:
