@@ -20,7 +20,7 @@ class Reader:
         return self._tokens_read < self._request.reply_length
 
     def skip(self, text: str) -> None:
-        """For text that was read in another way."""
+        """Keeps the parser in step with text that the user took by iterating, so that no delta repeats it."""
         self._parser.push(text)
 
     def read(self, text: str) -> Delta:
@@ -30,7 +30,12 @@ class Reader:
         self._tokens_read = request.reply_length
         parts = self._parser.push(text, is_last=request.finish_reason is not None)
         wants_top = request.top_count is not None
-        prompt = request.prompt_scores if not start else None
+        prompt_logprobs: list[float | None] | None = None
+        prompt_top_logprobs: list[list[TopLogprob] | None] | None = None
+        if not start and request.prompt_scores is not None:  # only the first delta has them
+            prompt_logprobs = [None, *(score.logprob for score in request.prompt_scores)]
+            if wants_top:
+                prompt_top_logprobs = [None, *(self._spelled(score.likeliest) for score in request.prompt_scores)]
         return Delta(
             text=text,
             reasoning=parts.reasoning,
@@ -39,12 +44,8 @@ class Reader:
             token_ids=request.tokens[len(request.prompt_ids) + start :],
             logprobs=request.logprobs[start:],
             top_logprobs=list(map(self._spelled, request.likeliest[start:])) if wants_top else None,
-            prompt_logprobs=None if prompt is None else [None, *(score.logprob for score in prompt)],
-            prompt_top_logprobs=(
-                [None, *(self._spelled(score.likeliest) for score in prompt)]
-                if prompt is not None and wants_top
-                else None
-            ),
+            prompt_logprobs=prompt_logprobs,
+            prompt_top_logprobs=prompt_top_logprobs,
             finish_reason=request.finish_reason,
         )
 

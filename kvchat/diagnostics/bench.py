@@ -69,7 +69,10 @@ class Bench:
             room = longest - max(map(len, batch), default=0)
             action = draw.choice(["open", "fork", "prefill", "prefill", "step", "step", "step", "truncate", "close"])
             if action in ("open", "fork") and len(live) < strategy.max_batch:
-                _ = strategy.fork(batch[0]) if batch and action == "fork" else strategy.open()
+                if batch and action == "fork":
+                    strategy.fork(batch[0])
+                else:
+                    strategy.open()
             elif batch and action == "prefill" and room:
                 sources = [draw.choice([opening[len(sequence) :], self.tokens(room)]) for sequence in batch]
                 self.prefill(batch, [source[: draw.randint(1, min(room, 40))] for source in sources])
@@ -86,7 +89,7 @@ Check = Callable[..., None]  # check(strategy, backend="auto"); either may be a 
 
 
 def registering(checks: list[Check], bench: type[AnyBench]) -> Callable[[Callable[[AnyBench], None]], Check]:
-    """A decorator that makes a check of a function of a bench."""
+    """A decorator: it turns `body(bench)` into `check(strategy, backend)`, and adds that to `checks`."""
 
     def register(body: Callable[[AnyBench], None]) -> Check:
         def check(strategy: str | Strategy, backend: str | AnyBackend = "auto") -> None:

@@ -40,13 +40,13 @@ class StaticMasked(SlabStrategy):
 
     def set_up(self) -> int:
         self._columns = np.arange(self.context, dtype=np.int32)
-        vars(self).pop("columns", None)  # those of the strategy that this one is a copy of
+        vars(self).pop("columns", None)  # attach() copies a strategy, and with it this cached property
         self.padding: dict[int, int] = {}  # seat -> the column of position 0
         return super().set_up()
 
     @cached_property
     def columns(self) -> "Tensor":
-        """For subclasses, whose views read back in torch."""
+        """The slab's column numbers as a tensor, for subclasses that build their masks in torch."""
         import torch
 
         return torch.arange(self.context)
@@ -54,7 +54,7 @@ class StaticMasked(SlabStrategy):
     def open(self) -> Sequence:
         sequence = super().open()
         if sequence.seat not in self.padding:
-            # Untouched memory is one shared page of zeros. Writing makes the slab real.
+            # Untouched memory is one shared page of zeros. Write the slab once, so that it takes its real memory.
             self.cache.clear(sequence.seat * self.context, (sequence.seat + 1) * self.context)
         self.padding[sequence.seat] = 0
         return sequence
@@ -76,8 +76,11 @@ class StaticMasked(SlabStrategy):
         new = self.first_slot(sequence)
         if new != old:
             self.cache.copy(old, new, length)
-            vacated = (old, min(new, old + length)) if new > old else (max(old, new + length), old + length)
-            self.cache.clear(*vacated)
+            # Clear the old slots that the new ones do not cover.
+            if new > old:
+                self.cache.clear(old, min(new, old + length))
+            else:
+                self.cache.clear(max(old, new + length), old + length)
 
     def select(self, spans: list[Span], window: int | None) -> MaskView:
         rows = []

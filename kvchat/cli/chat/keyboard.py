@@ -14,6 +14,9 @@ from kvchat.system.interrupts import interrupts
 _MARK_PASTES = b"\x1b[?2004h"
 _LEAVE_PASTES_UNMARKED = b"\x1b[?2004l"
 _PASTE_GAP_S = 0.03
+# Places in the list that termios.tcgetattr() returns.
+_INPUT_FLAGS = 0
+_LOCAL_FLAGS = 3
 resumed = threading.Event()  # set after Ctrl-Z and `fg`, for whoever draws
 
 
@@ -27,9 +30,10 @@ def keys_held_back() -> Iterator[None]:
 
     before = termios.tcgetattr(0)
     held = termios.tcgetattr(0)
-    held[0] &= ~termios.ICRNL
-    held[3] &= ~(termios.ECHO | termios.ICANON)
-    held[3] |= termios.NOFLSH  # else Ctrl-C discards the part of a reply that is still on its way to the screen
+    held[_INPUT_FLAGS] &= ~termios.ICRNL
+    held[_LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
+    # Without this, Ctrl-C discards the part of a reply that is still on its way to the screen.
+    held[_LOCAL_FLAGS] |= termios.NOFLSH
     termios.tcsetattr(0, termios.TCSANOW, held)
     try:
         yield
@@ -48,9 +52,9 @@ def terminal_lent() -> Iterator[None]:
 
     held = termios.tcgetattr(0)
     plain = termios.tcgetattr(0)
-    plain[0] |= termios.ICRNL
-    plain[3] |= termios.ECHO | termios.ICANON
-    plain[3] &= ~termios.NOFLSH
+    plain[_INPUT_FLAGS] |= termios.ICRNL
+    plain[_LOCAL_FLAGS] |= termios.ECHO | termios.ICANON
+    plain[_LOCAL_FLAGS] &= ~termios.NOFLSH
     termios.tcsetattr(0, termios.TCSANOW, plain)
     _to_terminal(_LEAVE_PASTES_UNMARKED)
     own_handler = signal.signal(signal.SIGCONT, signal.SIG_DFL)  # after Ctrl-Z, the program sets its own mode

@@ -28,7 +28,7 @@ _LONGEST_TABLE_ROW = 2000
 
 
 class _Line(NamedTuple):
-    """One that has begun."""
+    """A line of the source that has begun, and whose end has not arrived."""
 
     margin: Text  # of its next row
     later_margin: Text
@@ -39,6 +39,18 @@ class _Line(NamedTuple):
 def _closing_tag_for(line: str) -> str:
     """Empty unless the line opens a block of reasoning."""
     return next((closing for opening, closing in REASONING_TAGS.items() if line.lstrip().startswith(opening)), "")
+
+
+def _shown_bullet(marker: str | None) -> str:
+    if not marker:
+        return ""
+    return "• " if marker in "-*" else f"{marker} "
+
+
+def _heading_style(hashes: str | None) -> str:
+    if not hashes:
+        return ""
+    return "bold underline" if len(hashes) < 3 else "bold"
 
 
 class MarkdownStream:
@@ -77,7 +89,7 @@ class MarkdownStream:
         return rows + self._end_table()
 
     def preview(self) -> list[Text]:
-        """The other rows, as they stand. None is wider than the terminal."""
+        """The rows that are not final yet, as they stand. None is wider than the terminal."""
         # Until a table ends, the widths of its columns are unknown.
         rows = [Text(line, "dim") for line in self._table[-_ROWS_A_PIECE:]]
         rows += copy.copy(self).finish(with_table=False)
@@ -162,12 +174,12 @@ class MarkdownStream:
         """Returns what follows its markers."""
         start = _LINE.match(piece)
         assert start
-        bullet = "" if not start["bullet"] else "• " if start["bullet"] in "-*" else f"{start['bullet']} "
+        bullet = _shown_bullet(start["bullet"])
         margin = Text.assemble(("▌ " * start["quotes"].count(">"), "dim"), start["indent"])
         if len(margin) + len(bullet) > self._width // 2:
             self._line = _Line(Text(), Text(), "", Text())
             return piece
-        style = "" if not start["heading"] else "bold underline" if len(start["heading"]) < 3 else "bold"
+        style = _heading_style(start["heading"])
         self._line = _Line(margin + Text(bullet, "yellow"), margin + " " * len(bullet), style, Text())
         return piece[start.end() :]
 
@@ -177,9 +189,8 @@ class MarkdownStream:
         text.stylize_before(line.style)
         rows = self._wrapped(line.last_row + text, max(self._width - len(line.margin), 2))
         last_row = Text() if ends else rows.pop()
-        self._line = (
-            None if ends else line._replace(margin=line.later_margin if rows else line.margin, last_row=last_row)
-        )
+        margin = line.later_margin if rows else line.margin
+        self._line = None if ends else line._replace(margin=margin, last_row=last_row)
         return [(line.later_margin if index else line.margin) + row for index, row in enumerate(rows)]
 
     def _wrapped(self, text: Text, width: int) -> list[Text]:

@@ -10,7 +10,7 @@ from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.token import Comment, String, is_token_subtype
 from pygments.util import ClassNotFound
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
@@ -43,9 +43,10 @@ def _shown_stars(found: re.Match[str], count: int) -> str:
 def inline(source: str, colours: bool) -> Text:
     text = Text()
     styles: list[str] = []
-    marked = _SLANTED.sub(
-        partial(_shown_stars, count=1), _STRONG.sub(partial(_shown_stars, count=2), source.replace("*", _STAR))
-    )
+    # Hide every star from the parser, then bring back those that are emphasis.
+    marked = source.replace("*", _STAR)
+    marked = _STRONG.sub(partial(_shown_stars, count=2), marked)
+    marked = _SLANTED.sub(partial(_shown_stars, count=1), marked)
     for token in _PARSER.parseInline(marked)[0].children or ():
         shown = token.content
         style = ""
@@ -89,6 +90,13 @@ class Highlighter:
         return replace(self, open_code=kept), text
 
 
+def _alignment(delimiter: str) -> JustifyMethod:
+    """From a cell of the row under the header, such as `:--:`."""
+    if not delimiter.endswith(":"):
+        return "left"
+    return "center" if delimiter.startswith(":") else "right"
+
+
 def table_rows(lines: tuple[str, ...], terminal: Console, width: int) -> list[Text]:
     """Empty if the lines make no table, or none that fits."""
     rows = [[cell.strip() for cell in _CELL.findall(line.strip().removesuffix("|"))] for line in lines]
@@ -99,11 +107,7 @@ def table_rows(lines: tuple[str, ...], terminal: Console, width: int) -> list[Te
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, border_style="dim")
     for index in range(columns):
         marks = rows[1][index] if index < len(rows[1]) else ""
-        table.add_column(
-            header[index] if index < len(header) else "",
-            justify="left" if not marks.endswith(":") else "center" if marks.startswith(":") else "right",
-            overflow="fold",
-        )
+        table.add_column(header[index] if index < len(header) else "", justify=_alignment(marks), overflow="fold")
     for cells in body:
         table.add_row(*cells)
     drawn = terminal.render_lines(table, terminal.options.update_width(width), pad=False)
