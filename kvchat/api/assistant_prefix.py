@@ -1,4 +1,4 @@
-"""The start of a reply that is to go on."""
+"""The text and tokens from which a reply is continued."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ NO_PREFIX = AssistantPrefix("", [])
 
 
 def prefix_of(reply: str, written: list[int], tokenizer: Tokenizer) -> AssistantPrefix:
-    """Tokenizing a reply need not give the tokens that were `written`. These serve for as long as they spell it."""
+    """Reuses the tokens that the model wrote if they spell `reply`, since tokenizing it anew may give others."""
     decoder = StreamDecoder(tokenizer)
     length = 0
     count = 0

@@ -39,7 +39,7 @@ class Batch:
             self._frontend.abandon(self._unfinished)
 
     def _top_up(self) -> None:
-        """Reading a prompt may block, so while others are under way it waits for `ready`."""
+        """Fills the free seats. Reading a prompt may block, so while others run, one is read only if `ready()`."""
         self._unfinished = [each for each in self._unfinished if not each.is_done and not each.is_abandoned]
         while len(self._unfinished) < self._frontend.strategy.max_batch:
             if self._in_order and self._submit_next_sample(self._in_order[-1]):
@@ -91,7 +91,7 @@ class Batch:
 
 
 def as_result(error: KvchatError) -> UsageError:
-    """The one type that callers look for among the results."""
+    """Wraps any other error, because callers of complete_many() test its results for UsageError alone."""
     if isinstance(error, UsageError):
         return error
     result = UsageError(str(error))

@@ -26,7 +26,7 @@ class Downloaded:
 
 
 def describe(model: str) -> Downloaded:
-    """With :QUANT after the id, it is that file which is judged."""
+    """With :QUANT after the id, `runs` and `problem` are about that GGUF file."""
     repo = model.partition(":")[0]
     gguf_files = {}
     with suppress(OSError):
@@ -67,7 +67,7 @@ def _open_downloaded(model: str, gguf_files: dict[str, Path]) -> Checkpoint:
 
 
 def _explain_incomplete(snapshot: Path) -> None:
-    """Raises if more files would not help."""
+    """Raises the real problem if the model could not run even with the rest downloaded."""
     if (snapshot / "config.json").exists():
         read_config(snapshot, str(snapshot))
     names = [path.name for path in snapshot.iterdir()]
@@ -87,7 +87,7 @@ def pull(name: str) -> Downloaded:
 
 
 def require_downloaded(repo: str) -> None:
-    """A part of a name is too little to delete by."""
+    """Deleting takes the whole id, because a part of a name could match the wrong model."""
     if repo in downloads.downloaded():
         return
     if ":" in repo:
@@ -111,7 +111,7 @@ def derived_files(repo: str) -> list[Path]:
 
 
 def delete(repo: str) -> None:
-    """With what kvchat has derived from it."""
+    """Deletes the download, and the weights that kvchat has made from it."""
     try:
         for path in derived_files(repo):
             remove(path)

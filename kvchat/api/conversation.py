@@ -37,7 +37,7 @@ class Conversation:
     """
 
     def __init__(self, engine: _Engine, system: str | None = None, *, transcript: Transcript | None = None) -> None:
-        self._frontend = engine._frontend  # noqa: SLF001 (the engine's other half, which users have no need of)
+        self._frontend = engine._frontend  # noqa: SLF001 (private only to keep it from users)
         self._frontend.prompter.require_template()
         if not isinstance(transcript, Transcript | None):
             raise UsageError("transcript must be a kvchat.Transcript. Transcript.load() reads one from a file.")
@@ -138,7 +138,10 @@ class Conversation:
         sample: int = 0,
         keeps_part: bool = True,
     ) -> Stream:
-        """Replies to the last of `messages`. With the reply, they replace the transcript's."""
+        """Replies to the last of `messages`. With the reply, they replace the transcript's.
+
+        `keeps_part` says whether that also happens if the reply is interrupted after some text.
+        """
         frontend = self._frontend
         # The stream must not refer to this object, or a dropped chat would wait for the garbage collector.
         transcript = self._transcript
@@ -160,7 +163,7 @@ class Conversation:
             request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system, tools)
         owner = self._owner
         request.owner = owner
-        # Its ids may differ even so: a reply can be tokenized otherwise than it was sampled, or lose its reasoning.
+        # Messages are compared, not ids: a reply may be tokenized differently the next time, or lose its reasoning.
         request.follows_on = owner.seen == _fingerprint(transcript.system, messages[:-1])
         messages_before = list(transcript.messages)
 

@@ -60,7 +60,7 @@ class Engine:
 
     def advance(self, streams: Iterable[Stream]) -> None:
         """One round of work for those who poll() their streams. They get free seats in this order."""
-        self._frontend.advance([stream._request for stream in streams])  # noqa: SLF001 (users have no need of it)
+        self._frontend.advance([stream._request for stream in streams])  # noqa: SLF001 (private only to keep it from users)
 
     def count_replies(self) -> tuple[int, int]:
         """How many are running, and how many wait for a seat."""
@@ -217,6 +217,7 @@ class Engine:
 
 
 def _with_own(prompt: Prompt, options: Options) -> Options:
+    """A prompt that is a mapping may bring options, which override the call's."""
     if isinstance(prompt, Mapping) and prompt.get("options") is not None:
         return overridden(options, prompt["options"])
     return options

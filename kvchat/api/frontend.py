@@ -41,7 +41,7 @@ class Frontend:
         self.scheduler = scheduler
         self.lock = scheduler.strategy.model.lock  # guards the tokenizer and the scheduler too
         self._load_s = load_s
-        self._warned_of = (0, 0)
+        self._warned_of = (0, 0)  # the sizes in the last warning about a long system prompt
         self._shaper = Shaper(prompter)
         self._bans = published_bans(prompter.checkpoint)
         self._published_stops = published_stops(prompter.checkpoint.generation)
@@ -102,7 +102,8 @@ class Frontend:
         if not isinstance(strategy, ForgettingStrategy):
             return 0
         opening = list(takewhile(lambda message: message["role"] != "user", messages))
-        # A template may add a system prompt of its own, or write it into the first question.
+        # A template may add a system prompt of its own, or write it into the first question. So render two
+        # different questions: what both have in common with the prompt comes before any question.
         chats = [[*opening, {"role": "user", "content": text}] for text in "a0"]
         probes = [self.prompter.encode(chat, system, tools=tools) for chat in chats]
         count = min(common_prefix(ids, probe) for probe in probes)

@@ -79,7 +79,7 @@ def load_engine(settings: Settings) -> "Engine":
         return sizing.choose_batch(slot_bytes, slots, settings.max_batch, room)
 
     def fit(config: "Config", stored_bytes: float = 2) -> int:
-        """Before any weight is loaded."""
+        """Refuses what cannot fit, before any weight is downloaded or loaded. Returns `max_batch`."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
             slots_per_sequence(each, context, config)
@@ -115,7 +115,7 @@ def load_engine(settings: Settings) -> "Engine":
 
 
 def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
-    """What was decided for the user."""
+    """Gives a notice for each choice that was made on the user's behalf."""
     if checkpoint.file:
         is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
         if not is_named:

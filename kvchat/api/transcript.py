@@ -25,9 +25,9 @@ class Overflow(NamedTuple):
     """A moment at which old turns left the model's view. It stands while the texts up to then are unchanged."""
 
     hidden: int  # how many first messages did not fit
-    context: int  # in this many tokens
-    texts: int  # the system prompt and the messages, up to the question that did not fit
-    checksum: int  # of those
+    context: int  # the context's size at that time, in tokens
+    texts: int  # how many texts there were: the system prompt, and the messages up to the question that did not fit
+    checksum: int  # of those texts
 
 
 @dataclass
@@ -81,14 +81,14 @@ class Transcript:
         return standing[-1].hidden if standing else 0
 
     def standing_overflows(self) -> list[Overflow]:
-        """Without those that an undo or an edit has overtaken."""
+        """The overflows that still apply. An undo or an edit of earlier texts cancels one."""
         standing = self.overflows[-MAX_OVERFLOWS:]
         while standing and _checksum(self._texts()[: standing[-1].texts]) != standing[-1].checksum:
             standing.pop()
         return standing
 
     def overflow(self, hidden: int, context: int) -> Overflow:
-        """One that happens at the last message."""
+        """Describes an overflow that happens at the last message."""
         return Overflow(hidden, context, self.text_count, _checksum(self._texts()))
 
     @property
@@ -179,7 +179,7 @@ def _from_fields(stored: dict[str, Any]) -> Transcript:
 
 
 def _from_version_1(stored: dict[str, Any]) -> Transcript:
-    """It has one `hidden` and `context`, which count as an overflow at its last question."""
+    """Version 1 has one `hidden` and `context`, which count as an overflow at its last question."""
     transcript = Transcript(stored["model"], stored["system"], stored["messages"], stored["settings"])
     _check(transcript)
     hidden = stored["hidden"]

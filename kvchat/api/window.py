@@ -41,7 +41,7 @@ def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None,
     ids = _within(encode_from, starts[0], limit=context - room_for_reply)
     if ids:
         return Window(ids, overflows)
-    # Dropping means computing all the rest again, so free half the context while at it.
+    # Dropping a turn means computing all later ones again. Free half the context, so that this happens seldom.
     dropped = _first_turn_that_fits(encode_from, starts, limit=context // 2)
     ids = encode_from(starts[dropped])
     if not dropped:

@@ -80,7 +80,7 @@ class ForgettingStrategy(SlabStrategy):
 
     def fit(self, context: int, config: Config) -> int:
         """Settles the sizes that were left to the context, and checks them all. Returns the budget."""
-        # Tokens go once they are out of reach, so scores matter only as far as that exceeds the budget.
+        # A token out of the model's reach goes whatever its score. A budget of half the reach leaves a real choice.
         self.capacity: int = self.budget or min(context, config.reach // 2)
         self.evicted_at_once: int = self.block or max(self.capacity // 8, 1)
         half = self.capacity // 2
@@ -219,14 +219,14 @@ class ForgettingStrategy(SlabStrategy):
         return np.nonzero(stays)[2].reshape(*scores.shape[:2], -1)
 
     def _scores(self, sequence: Sequence, layer: int, indices: Numpy) -> Numpy:
-        """Finite, so that the infinities outrank them."""
+        """Made finite, because _choose() uses infinities for the tokens that must stay or go."""
         config = self.model.config
         group = config.heads // config.kv_heads
         observed = np.empty(0, dtype=np.float32) if sequence.queries is None else sequence.queries[layer]
         queries = observed.reshape(-1, config.kv_heads, group, config.head_dim)
         slots = range(self.first_slot(sequence), self.first_slot(sequence) + self.capacity)
         try:
-            # Copies, which a score may write to.
+            # score() gets copies, so it does no harm if it writes to them.
             given = self.score(Held(layer, indices.copy(), queries.transpose(1, 2, 0, 3).copy(), self.cache, slots))
             scores = np.asarray(given, dtype=np.float64)
             if scores.shape[-1:] != (self.capacity,):

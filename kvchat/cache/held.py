@@ -31,5 +31,5 @@ class Held:
 
     @cached_property
     def values(self) -> Numpy:
-        """As the keys."""
+        """float32 [KV heads, slots, head_dim]."""
         return convert(self._content[:, 1], np.float32).swapaxes(0, 1)

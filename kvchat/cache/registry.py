@@ -66,7 +66,7 @@ def strategy_class(name: str) -> type["Strategy"]:
 
 
 class _NotThereError(Exception):
-    """The name is at fault, and not the code."""
+    """The user named a file, module or class that does not exist. No plugin is broken."""
 
 
 def _class_at(class_path: str) -> object:
@@ -82,14 +82,14 @@ def _import(source: str) -> ModuleType:
     try:
         return importlib.import_module(source)
     except ModuleNotFoundError as error:
-        if not f"{source}.".startswith(f"{error.name}."):  # it is there, and lacks another
+        if not f"{source}.".startswith(f"{error.name}."):  # the module exists, but one that it imports does not
             raise
         hint = suggestion(source, registered(), "Install it, or give its file as file.py:Class.")
         raise _NotThereError(f"There is no strategy or module {source}. {hint}") from None
 
 
 def _run_file(source: str) -> ModuleType:
-    """Anew each time, so that a chat can switch to the file as it is now."""
+    """Runs the file anew each time, so that a chat can switch to the file as it is now."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
     if not path.is_file():
         raise _NotThereError(f"There is no file {source}. Check the path.")

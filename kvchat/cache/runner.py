@@ -84,14 +84,14 @@ class Runner:
 
     @property
     def sequences(self) -> list[Sequence]:
-        """A strategy that looked for free slots and did not see the idle sequences would overwrite them."""
+        """Includes the idle ones while a strategy places tokens, or it could take their slots for free ones."""
         if self.idle and self._lock.is_held_here and not self._is_reporting:
             return self._in_use + self.idle
         return self._in_use
 
     @property
     def available_seats(self) -> int:
-        """Those of idle sequences included."""
+        """An idle sequence's seat counts as available."""
         return self._strategy.max_batch - len(self._in_use)
 
     def open(self) -> Sequence:
@@ -101,7 +101,7 @@ class Runner:
                 keeper.make_empty_seat()
             if not self.available_seats:
                 raise self.no_seat_error()
-            if self.available_seats == len(self.idle):  # their scheduler has gone
+            if self.available_seats == len(self.idle):  # every free seat is idle, and no scheduler is left to clear one
                 self._strategy.close(self.wake(self.idle[0]))
             taken = {sequence.seat for sequence in self._in_use + self.idle}
             seat = next(seat for seat in range(len(taken) + 1) if seat not in taken)
@@ -134,7 +134,7 @@ class Runner:
                 self._release(sequence, length)
 
     def rewind(self, sequence: Sequence, length: int) -> None:
-        """To a length that reusable() gave, so nothing is computed."""
+        """Truncates to a length that reusable() gave. Unlike truncate(), it never computes evicted tokens again."""
         if 0 < length < sequence.earliest_truncation:
             self._release(sequence, length)
         else:
@@ -151,7 +151,7 @@ class Runner:
             self._in_use.remove(sequence)
 
     def park(self, sequence: Sequence) -> None:
-        """It keeps its tokens until its seat is needed."""
+        """Makes the sequence idle. It keeps its tokens until its seat is needed."""
         self._in_use.remove(sequence)
         self.idle.append(sequence)
 
@@ -249,7 +249,7 @@ class Runner:
         return max(self._strategy.max_pass_tokens, self._strategy.joint_prefix)
 
     def room_in_one_pass(self, sequence: Sequence) -> int:
-        """So many more tokens can also be taken back without computing any."""
+        """How many tokens the next pass can append. A truncation can take these back without computing any."""
         return self.chunk
 
     def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:

@@ -24,6 +24,7 @@ class Sequence:
         return len(self.tokens)
 
     def __bool__(self) -> bool:
+        """An empty sequence is true too, so that `if sequence` tests only for None."""
         return True
 
     @property
@@ -38,14 +39,15 @@ class Sequence:
 
     @property
     def earliest_truncation(self) -> int:
-        """A truncation to fewer tokens, other than none, computes them again."""
+        """The length at the latest eviction. Truncating below it, except to 0, computes the text again."""
         return self.survivors.length if self.survivors else 0
 
 
 def reusable(sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:
     """How many of a text's first tokens the sequence can give without computing any.
 
-    `loosely` goes back past an eviction, through the newest tokens. What it evicted then stays forgotten.
+    With `loosely`, the match may end before the latest eviction, if every head holds all tokens from there on.
+    What that eviction dropped stays forgotten.
     """
     shared = common_prefix(sequence.tokens, tokens)
     if shared >= sequence.earliest_truncation:

@@ -152,7 +152,7 @@ class Strategy(ABC):
         """Called once a span is in the cache."""
 
     def forget(self) -> None:
-        """Drops whatever is kept only for reuse. One that keeps tokens for adopt() calls this first."""
+        """Drops whatever is kept only for reuse. An override calls super().forget(), then drops its own."""
         self._runner.forget()
 
     def draw(self, width: int) -> list[str]:
@@ -201,5 +201,5 @@ class SlabStrategy(Strategy):
 
     @property
     def max_pass_tokens(self) -> int:
-        """A mask has a byte for each token and slot, and is copied a few times."""
+        """Keeps a pass's mask within 32 MB. It has a byte for each token and slot, and is copied a few times."""
         return min(self.model.backend.chunk, max((1 << 25) // self.context, 16))

@@ -49,7 +49,7 @@ class Survivors:
         return self.length - int(in_order.all(axis=(0, 1))[::-1].cumprod().sum())
 
     def cut_to(self, length: int) -> "Survivors":
-        """No shorter than `unbroken_from`."""
+        """Without the newest tokens. `length` must be at least `unbroken_from`."""
         removed = self.length - length
         return replace(
             self,

@@ -15,7 +15,7 @@ class Bans:
     phrases: list[list[int]]  # the last token of each is forbidden after the others
 
     def allowed_after(self, tokens: list[int], is_first: bool) -> Mask | None:
-        """None if all are."""
+        """The tokens that may come next, or None if none is banned."""
         banned = list(self.always)
         if is_first:
             banned += self.at_first

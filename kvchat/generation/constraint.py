@@ -23,7 +23,7 @@ _SPECIAL_MARK = b"\xff"  # llguidance takes a token that begins with it for a co
 class Speller:
     """A vocabulary as llguidance's TokenizerWrapper takes it.
 
-    Every token is the bytes that it adds to a reply, so a control token is none, and is never allowed.
+    A token is spelled as the bytes that it adds to a reply. A control token adds none, so it is never allowed.
     """
 
     bos_token_id = None
@@ -57,7 +57,7 @@ class Speller:
         return all(pieces) and b"".join(pieces) == data
 
     def greedily(self, data: bytes) -> list[int]:
-        """As far as there are tokens for it."""
+        """Takes the longest token that fits, again and again. It stops early if none spells the next byte."""
         ids = []
         start = 0
         while pieces := [piece for length in range(1, 17) if (piece := data[start : start + length]) in self._ids]:
@@ -90,7 +90,7 @@ class Grammars:
 
 
 class Constraint:
-    """Each mask is computed as soon as its token is known, so a failure is that of its own request."""
+    """One reply's place in a grammar. Each mask is computed ahead, so a failure ends this request and no batch."""
 
     allowed: Mask
 

@@ -48,7 +48,7 @@ class Demands:
 
     @property
     def needs_grammar(self) -> bool:
-        """Otherwise calls are only read, so that tools whose schemas cannot be enforced still work."""
+        """Without a grammar, calls are only parsed, so tools whose schemas cannot be enforced still work."""
         if self.is_exact:
             return True
         return any(tool["function"].get("strict") or not self.allows_several_calls for tool in self.tools)

@@ -15,7 +15,7 @@ from kvchat.cache.strategy import Strategy, feed, runner_of
 from kvchat.models.llama import Model
 from kvchat_weights.arrays import Array, library_of
 
-MAX_DRAFTED = 5  # with the token before them, one register tile of the native kernels
+MAX_DRAFTED = 5  # with the token before them, these fill one register tile of the native kernels
 WORTH_CHECKING = 0.3  # the chance of acceptance at which one more row costs what it saves
 ROWS_PER_WEIGHT_READ = 4  # on a CPU, computing this many rows takes about as long as reading the weights
 
@@ -139,7 +139,7 @@ class ModelDrafter(Drafter):
             for row, chance, token in zip(rows, chances.tolist(), tokens.tolist()):
                 row.draft.guesses.append(token)
                 row.pending = [token]
-                row.confidence *= math.sqrt(chance)  # its doubt overstates the risk
+                row.confidence *= math.sqrt(chance)  # guesses are right more often than the draft model thinks
             rows = [row for row in rows if row.confidence > WORTH_CHECKING and self._has_room(row.draft)]
 
     def _has_room(self, draft: Draft) -> bool:

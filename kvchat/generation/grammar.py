@@ -102,7 +102,7 @@ def _pattern(options: Options) -> str:
 
 
 def _optional(padding: str) -> str:
-    """Any beginning of a run of one character."""
+    """Matches any part of `padding`, or nothing. `padding` repeats one character."""
     return f"/{json.dumps(padding[0])[1:-1]}{{1,{len(padding)}}}/?" if padding else ""
 
 
@@ -111,7 +111,7 @@ def _not_starting_with(patterns: list[str]) -> str:
 
 
 def _padded(pattern: str, padding: str) -> str:
-    """As much of the padding as is there gets dropped. So a text that begins alike must follow all of it."""
+    """Padding is stripped from a reply, so a text that begins with the same character must follow all of it."""
     if not padding:
         return pattern
     unlike = pattern + _not_starting_with([_quoted(padding[0])])

@@ -23,17 +23,17 @@ class IdleSequences:
             self._owned[owner] = sequence
 
     def of(self, owner: Owner | None) -> Sequence | None:
-        """The one that it used last, if no other request has taken it since."""
+        """The sequence that the owner used last, if no other request has taken it since."""
         if owner and self._owned.get(owner) in self._runner.idle:
             return self._owned[owner]
         return None
 
     def longest_match(self, tokens: list[int]) -> Sequence | None:
-        """Of equals, the first, which is the least recently used."""
+        """The idle sequence that can give most of `tokens`. In a tie, the least recently used."""
         return max(self._runner.idle, key=lambda sequence: reusable(sequence, tokens), default=None)
 
     def holding(self, tokens: list[int]) -> Sequence | None:
-        """One that has all of these, and could also give up the last, as a request for them needs."""
+        """An idle sequence with all of `tokens`. It must be able to drop the last, which a request computes again."""
         has_all = [sequence for sequence in self._runner.idle if reusable(sequence, tokens) == len(tokens)]
         return next((sequence for sequence in has_all if sequence.earliest_truncation < len(tokens)), None)
 
@@ -43,7 +43,7 @@ class IdleSequences:
         return max((len(opening) for opening in openings if tokens[: len(opening)] == opening), default=0)
 
     def take(self, tokens: list[int], owner: Owner | None, follows_on: bool = False) -> Sequence:
-        """One that holds as much of `tokens` as any does, and nothing else."""
+        """An open sequence that holds as long a beginning of `tokens` as is worth reusing, and nothing else."""
         own = self.of(owner)
         if own and follows_on and own.forgotten and (length := reusable(own, tokens, loosely=True)):
             sequence = self._wake(own)
@@ -60,7 +60,8 @@ class IdleSequences:
         best = self.longest_match(tokens)
         overwritten = self.of(owner) or self._next_to_go()
         if best is not None and best in self._unowned() and shared(best) == len(best) > shared(overwritten):
-            return self._wake(best)  # nothing of it is lost
+            return self._wake(best)  # the prompt extends it, so taking it loses nothing
+        # A fork may copy all of `best`, which pays only if it saves enough prefill.
         if best is None or (shared(best) - shared(overwritten)) * COPIES_PER_PREFILL <= best.held:
             return self._wake(overwritten) if overwritten else self._strategy.open()
         if overwritten:
@@ -76,7 +77,7 @@ class IdleSequences:
         return [sequence for sequence in self._runner.idle if sequence not in owned]
 
     def _next_to_go(self) -> Sequence | None:
-        """None while a seat is empty. Then the least recently used, but a live conversation's last."""
+        """The least recently used, sparing live conversations' if it can. None while a seat is empty."""
         if not self._runner.idle or self._runner.available_seats > len(self._runner.idle):
             return None
         return (self._unowned() or self._runner.idle)[0]

@@ -132,7 +132,7 @@ def without_rivals(changes: Mapping[str, Any], earlier: Mapping[str, Any]) -> di
 
 
 def _checked_schema(given: object) -> Any:
-    """A copy."""
+    """Returns a copy, so that later changes by the caller do not reach the options."""
     if not isinstance(given, Mapping):
         raise UsageError(f'`schema` must be a JSON object, such as {{"type": "object"}}; got {given!r:.40}.')
     return json.loads(as_json(given, "`schema`"))

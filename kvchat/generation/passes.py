@@ -33,6 +33,7 @@ class Row(NamedTuple):
 
     @property
     def is_ahead(self) -> bool:
+        """Whether its last token has been through the model already, as on a GPU."""
         return self.request.next_logits is not None and len(self.sequence) == len(self.request.tokens)
 
     @property
@@ -41,7 +42,10 @@ class Row(NamedTuple):
 
 
 class NextTokens:
-    """Begin and finish without interruption: a random number that was drawn and lost would change a seeded reply."""
+    """One token for each request, which a GPU may still be drawing.
+
+    Callers create it uninterrupted and always finish it: a random number that was lost would change a seeded reply.
+    """
 
     def __init__(self, strategy: Strategy, requests: list[Request], logits: abc.Sequence[Array]) -> None:
         samplers = [request.sampler for request in requests]
@@ -61,7 +65,7 @@ class NextTokens:
                 choices = self.draw.result()
                 self._tokens = [token for token, _ in choices]
                 for request, (token, logprob), likeliest in zip(self._requests, choices, self._likeliest):
-                    # The sampler rounds otherwise, and users compare the two.
+                    # The sampler rounds differently, and a token's logprob should equal its entry in top_logprobs.
                     request.accept(token, dict(likeliest).get(token, logprob), likeliest)
             return self._tokens
 
@@ -81,7 +85,7 @@ def skip_cached(strategy: Strategy, rows: list[Row]) -> None:
 
 
 def prefill(strategy: Strategy, rows: list[Row]) -> None:
-    """At most a chunk for each row. One that reaches its last token gets the next."""
+    """Computes at most a chunk for each row. A row that reaches the end of its tokens samples the next one."""
     started = time.perf_counter()
     chunk = runner_of(strategy).chunk
     computed_before = [row.sequence.computed for row in rows]

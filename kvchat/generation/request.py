@@ -61,7 +61,7 @@ class Request:
         self.prefilled_tokens = 0  # how far the prefill has come
         self.computed_tokens = 0  # how many of the prompt's went through the model
         self.forgotten_tokens = 0  # how many had been evicted when it last left its seat
-        self.strategy = ""  # the last that ran it
+        self.strategy = ""  # the name of the last strategy that ran it
         self.prefill_s = 0.0
         self.decode_s = 0.0
         self._pieces_read = 0
@@ -83,7 +83,7 @@ class Request:
 
     @property
     def reusable_tokens(self) -> list[int]:
-        """Logits are not cached, so the last token is always computed, and so is one whose successor lacks a score."""
+        """Those that may come from the cache. It has no logits, so the last token and unscored ones are computed."""
         return self.tokens[: len(self.prompt_scores or ()) if self.is_scoring else -1]
 
     @property

@@ -82,7 +82,7 @@ class Scheduler:
                 self._unseat(request)
 
     def restore(self, saved: snapshot.Snapshot, owner: Owner | None) -> list[int]:
-        """Makes an idle sequence of it. Returns the tokens that fit."""
+        """Loads the snapshot into an idle sequence. Returns the tokens that fit."""
         self._pause_if_full()
         sequence = self.idle.take([], owner)
         try:
@@ -99,12 +99,12 @@ class Scheduler:
         self.idle.forget()
 
     def _pause_if_full(self) -> None:
-        """A paused request waits for attend()."""
+        """Frees a seat by pausing the request that is furthest ahead of its reader. attend() resumes it."""
         if self.running and not self._runner.available_seats:
             self._unseat(max(self.running, key=_unread_tokens))
 
     def _require_seats(self) -> None:
-        """The user's own sequences are never closed, so a request could wait for ever."""
+        """Raises if sequences that the user opened fill every seat, since a request would then wait for ever."""
         if not self.running and not self._runner.available_seats:
             raise self._runner.no_seat_error()
 
@@ -217,7 +217,7 @@ class Scheduler:
         if self._chunks % 2:
             rows.sort(key=lambda row: len(row.pending))
         chosen = rows[:1]
-        if rows[0].request.is_scoring:  # that is another kind of pass
+        if rows[0].request.is_scoring:  # scoring needs every token's logits, so it has a pass to itself
             return chosen
         room = self._runner.chunk - len(rows[0].pending)
         for row in rows[1:]:
@@ -235,7 +235,7 @@ class Scheduler:
         except Exception as error:
             if len(rows) == 1 or isinstance(error, ModelError):  # with a ModelError, no row can run
                 for row in rows:
-                    if not row.request.is_done:  # else the pass that failed was one that it did not need
+                    if not row.request.is_done:  # a finished request did not need the pass that failed
                         row.request.error = error
                 return
             self.retire()

@@ -18,7 +18,7 @@ _ON_CONTENTS = {"properties", "patternProperties", "required", "minProperties", 
 def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     result = copy.deepcopy(dict(schema))
     parts = list(_parts(result))
-    can_close = not any(map(_combines, parts))  # else each may name only some of the properties
+    can_close = not any(map(_combines, parts))  # each of several combined parts may name only some properties
     for part in parts:
         _refuse_inexact(part)
         _round_bounds_inwards(part)
@@ -33,14 +33,14 @@ def _required(part: dict[str, Any]) -> set[str]:
 
 
 def _close(part: dict[str, Any]) -> None:
-    """A small model would invent further properties, and might never finish."""
+    """Forbids properties that are not named. A small model would invent some, and might never finish."""
     named = part.get("properties")
     if isinstance(named, dict) and named and _required(part) <= named.keys() and "minProperties" not in part:
         part.setdefault("additionalProperties", False)
 
 
 def _refuse_inexact(part: dict[str, Any]) -> None:
-    """What llguidance accepts but would not enforce."""
+    """Refuses what llguidance accepts but would not enforce."""
     for keyword in ("const", "enum", "multipleOf"):
         if _has_large_integer(part.get(keyword)):
             raise UsageError(f"Cannot enforce a schema's {keyword} with an integer beyond 2^53. Make that a string.")
@@ -57,7 +57,7 @@ def _has_large_integer(value: object) -> bool:
 
 
 def _round_bounds_inwards(part: dict[str, Any]) -> None:
-    """A 64-bit integer's own bounds are common, and no float is the upper one."""
+    """llguidance holds bounds as floats, which would round a common one such as 2^63 - 1 outwards."""
     for keyword, inwards in _BOUNDS.items():
         bound = part.get(keyword)
         if isinstance(bound, int) and 2**53 < abs(bound) < 1e308:

@@ -72,7 +72,7 @@ class BlockMaskSliced(SlabStrategy):
         if not self.context / 4096 <= self.block_size <= max(self.context, 128):
             raise UsageError(f"block_size={self.block_size} must cut the context into 1 to 4096 blocks. Change it.")
         self._masks = {window: self._build(self._visibility(window)) for window in self.model.windows}
-        vars(self).pop("masks", None)  # those of the strategy that this one is a copy of
+        vars(self).pop("masks", None)  # attach() copies a strategy, and with it this cached property
         return super().set_up()
 
     @cached_property
