@@ -18,7 +18,7 @@ class Contender:
     def __init__(self, strategy: Strategy, batch: int) -> None:
         self.strategy = strategy
         self.sequences = [strategy.open() for _ in range(batch)]
-        # A truncation past an eviction would compute the whole context again.
+        # Each run restores its context from here, since truncating past an eviction would compute it again.
         self._contexts: dict[Sequence, snapshot.Snapshot] = {}
 
     @classmethod
@@ -57,7 +57,7 @@ class Contender:
         return prefilled - started, finished - prefilled
 
     def recall(self, quiz: Quiz) -> float:
-        """The share of questions that greedy decoding would answer rightly. None sees another."""
+        """The share of questions that greedy decoding would answer rightly. Each is asked on its own."""
         (sequence,) = self.sequences
         right = 0
         for question, answer in quiz.questions:

@@ -1,4 +1,4 @@
-"""Puts the self-check before a back end's fast paths. One that has none does not wait for torch."""
+"""Puts the self-check before a back end's fast paths. A back end that has none never imports torch here."""
 
 from kvchat.backends.base import AnyBackend
 from kvchat_weights import Config

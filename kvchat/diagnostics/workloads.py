@@ -80,7 +80,7 @@ def scored(ids: list[int], depth: int, prompt_tokens: int, steps: int) -> Worklo
 
 
 def greedy_continuation(strategy: Strategy, prompt: list[int], count: int) -> list[int]:
-    """What all strategies are then fed: left to themselves, their texts could part at a near-tie."""
+    """All strategies are fed these tokens. If each chose its own, their texts could diverge at a near-tie."""
     sequence = strategy.open()
     try:
         tokens = [int(strategy.prefill([sequence], [prompt]).argmax())]

@@ -29,7 +29,7 @@ class CacheShard(Cache):
     """The whole cache, as every rank sees it. All must make the same calls; rank 0 gives and gets the contents."""
 
     local: Cache
-    heads = kv_heads = slice(None)  # that this rank holds
+    heads = kv_heads = slice(None)  # the heads that this rank holds
     has_own_heads = True  # False if an earlier rank holds the same
 
     def __init__(self, shape: CacheShape, slots: int, group: Group) -> None:

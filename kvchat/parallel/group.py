@@ -144,7 +144,9 @@ class Group:
         try:
             yield
         except (RuntimeError, ValueError) as error:
-            reason = " ".join(str(error).rpartition("] ")[2].partition(". ")[0].split())[:200]  # less a source line
+            message = str(error).rpartition("] ")[2]  # gloo begins with its own source line, in brackets
+            first_sentence = message.partition(". ")[0]
+            reason = " ".join(first_sentence.split())[:200]
             raise ModelError(f"{problem} ({reason}).\nSee its messages, then start all ranks again.") from error
 
     # The end. torchrun stops only the ranks on a failed rank's own node, so each rank also watches for itself.

@@ -106,7 +106,7 @@ class Rank:
 
 
 class SplitCache(Cache):
-    """What a strategy on rank 0 has for a cache."""
+    """The cache that a strategy on rank 0 sees. Each call becomes an order to all ranks."""
 
     def __init__(self, rank: Rank, number: int, own: CacheShard) -> None:
         super().__init__(own.shape, own.slots)
@@ -143,7 +143,8 @@ class SplitLlama(Llama[Any, Any]):
     def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Tensor]]:
         number = next(self._numbers)
         cache = SplitCache(self._rank, number, self._rank.order("allocate", number, slots, kv_dtype, sequences))
-        weakref.finalize(cache, self._rank.unused.append, number)  # an order from here could land inside another
+        # A finaliser may run in the middle of an order, so it only notes the cache, to be freed before the next.
+        weakref.finalize(cache, self._rank.unused.append, number)
         return cache, cache.run
 
     def room_for_cache(self) -> float:

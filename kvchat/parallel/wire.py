@@ -54,7 +54,7 @@ def _decode_mask(shape: list[int], flips: list[int]) -> Tensor:
 
 
 def _encode_row(row: BlockRow) -> list[Any]:
-    """mask_mod is code, so its results go instead."""
+    """mask_mod is code and cannot be sent, so the table of its results is sent instead."""
     mask = row.numpy_mask
     visible = _encode_mask(row.visible(torch.arange(mask.seq_lengths[1])))
     return [row.slab, mask.BLOCK_SIZE, visible, *(each.tolist() for each in mask.lists)]

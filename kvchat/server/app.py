@@ -55,7 +55,7 @@ class Service:
         ]
         middleware = [
             Middleware(Guard, access.check_source),
-            # Foreign pages do not get this far. A browser asks for leave without the key.
+            # The check above refuses foreign pages. The key comes after CORS, since a preflight request has none.
             Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]),
             Middleware(Guard, access.check_key),
         ]
@@ -88,7 +88,7 @@ class Service:
         return partial(self._run, Job(order))
 
     async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        """uvicorn cancels nothing when a client leaves, so that is waited for beside the reply."""
+        """uvicorn cancels nothing when a client leaves, so a second task watches for the disconnect."""
         if sum(each.order.choices for each in self._admitted) >= self._max_queue:
             raise ApiError(429, f"{self._max_queue} replies are under way or waiting. Try again, or raise --max-queue.")
         self._admitted.add(job)

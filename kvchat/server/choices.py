@@ -21,7 +21,7 @@ class ChatChoice:
         self._index = index
 
     def opening(self) -> Json | None:
-        """Of a stream. OpenAI's package would count a first chunk's log-probabilities twice, so it has none."""
+        """A stream's first chunk. It has no log-probabilities, because OpenAI's package would count them twice."""
         delta = {"role": "assistant", "content": ""}
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 

@@ -16,7 +16,7 @@ BACKLOG = 256
 
 
 class Connection(H11Protocol):
-    """uvicorn waits for ever for a first request, and for a client to read."""
+    """Drops a stalled client. uvicorn would wait for ever for a first request, and for a client to read."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -39,7 +39,7 @@ class Connection(H11Protocol):
 
 
 async def until_disconnected(receive: Callable[[], Any]) -> None:
-    """After the body. Stray bytes make uvicorn stop reading, and so miss the end, until it is asked again."""
+    """Call it after the body is read. It asks every second, since stray bytes make uvicorn stop reading until then."""
     while True:
         try:
             async with asyncio.timeout(1):

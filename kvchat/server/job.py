@@ -16,11 +16,11 @@ _LIKELY_TOKENS = 4096  # of a reply that has no limit
 
 @dataclass(frozen=True)
 class Progress:
-    """What the HTTP side is told. That the first has come says that the request is sound."""
+    """What the HTTP side is told. A job's first one means that the engine has accepted the request."""
 
     choices: list[Json]
     usage: Json | None = None  # only in the last
-    is_urgent: bool = True  # not so the middle of a reply
+    is_urgent: bool = True  # False in the middle of a reply, where delivery may wait a little
 
     @property
     def is_last(self) -> bool:

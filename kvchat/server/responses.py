@@ -27,7 +27,7 @@ class Responder:
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
     async def respond(self) -> None:
-        """Raises an ApiError for as long as it can still be the status."""
+        """An ApiError is raised if the status is not sent yet. Later, it becomes the stream's last event."""
         first = await self._next_progress()
         await (self._stream(first) if self._order.streams else self._send_whole(first))
 

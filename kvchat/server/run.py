@@ -19,7 +19,7 @@ from .connections import BACKLOG, Connection, Stoppable
 from .guard import Access
 from .worker import Worker
 
-GRACE_S = 1  # for the last words to reach clients
+GRACE_S = 1  # for final responses to reach clients at shutdown
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -29,7 +29,7 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise KvchatError(f"Cannot listen on {host} port {port}: {reason}. Give another --host or --port.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio leaves that to a given socket's maker
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does not set it on this socket
     return listener
 
 

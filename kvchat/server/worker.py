@@ -19,7 +19,7 @@ Mailbox: TypeAlias = "asyncio.Queue[Progress | ApiError]"
 Result = TypeVar("Result")
 
 DELIVERY_S = 0.05  # waking the event loop and the client for each token would take their cores from the model
-_IDLE_WAIT_S = 0.5  # a signal that lands on another thread does not end a wait
+_IDLE_WAIT_S = 0.5  # waits are short, because a signal that lands on another thread does not end one
 
 
 class Worker:

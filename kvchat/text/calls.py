@@ -20,7 +20,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class CallForm:
-    """The last three are in llguidance's Lark syntax, and say what follows the first marker."""
+    """How a model writes calls. `call`, `one` and `several` are Lark rules for what follows the first marker."""
 
     markers: tuple[str, ...]  # texts that open calls
     may_be_bare: bool  # an answer that is one JSON object may be a call without a marker
@@ -40,7 +40,7 @@ HERMES = CallForm(
 LLAMA = CallForm(
     markers=("<|python_tag|>",),
     may_be_bare=True,
-    # Cut as JSON is, because the lexer never goes back, and an answer in JSON may begin alike.
+    # Split into JSON's own lexemes, because the lexer never goes back, and a JSON answer may begin the same way.
     call=r'"{" "\"name\"" ":" " " "\"" NAME "\", \"parameters\": " ARGUMENTS "}"',
     one="call",
     several="call",  # its template takes no more

@@ -40,7 +40,7 @@ class ReplyParser:
         self._layout = layout
         self._held = layout.before
         self._closing_tag = ""
-        self._given = len(layout.before)  # so much of the held text is the prompt's
+        self._given = len(layout.before)  # how many characters of the held text came from the prompt
         self._state: State = self._start
         self._is_last = False
         self._parts = Parts()
@@ -54,19 +54,19 @@ class ReplyParser:
         return self._parts
 
     def _take(self, length: int) -> str:
-        """Without what is the prompt's."""
+        """Removes `length` characters from the held text. Returns those that did not come from the prompt."""
         taken = self._held[self._given : length]
         self._held = self._held[length:]
         self._given = max(self._given - length, 0)
         return taken
 
     def _drop_space(self) -> bool:
-        """Returns whether anything follows it."""
+        """Drops leading white space. Returns whether any text is left."""
         self._take(len(self._held) - len(self._held.lstrip()))
         return bool(self._held)
 
     def _certain(self, markers: Iterable[str]) -> int:
-        """The length before the first marker, or what may become one, and before the white space there."""
+        """How much can be given out: all before a marker or the start of one, less the white space before that."""
         held = self._held
         end = len(held)
         for marker in markers:

@@ -27,7 +27,7 @@ class Prompter:
         self.context = context
         source = template or template_of(checkpoint)
         if source and not expects_raw:
-            renderer.start()  # beside the tokenizer, which loads on one core
+            renderer.start()  # its process starts while the tokenizer loads
         self.tokenizer = tokenizer_of(checkpoint)
         self.template = ChatTemplate(source, self.tokenizer, variables) if source else None
         if variables:

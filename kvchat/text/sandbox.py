@@ -24,7 +24,10 @@ class Sandbox:
             os.register_at_fork(after_in_child=self._leave_worker_to_parent)
 
     def _leave_worker_to_parent(self) -> None:
-        """Two processes on one pipe would read each other's answers. Closing it could flush half a request."""
+        """After a fork, the child needs its own worker: two processes on one pipe would read each other's answers.
+
+        The parent's is kept from the garbage collector, since closing its pipe could flush half a request.
+        """
         self._parents_workers.append(self._worker)
         self._worker = None
         self._lock = threading.Lock()
@@ -65,7 +68,7 @@ class Sandbox:
         return answer["problem"] if answer else f"it is nested too deeply, or takes over {GRAMMAR_SECONDS} s to compile"
 
     def _ask(self, request: dict[str, Any]) -> dict[str, str] | None:
-        """None if the worker died of it."""
+        """None if the worker died or timed out before it answered."""
         with self._lock:
             worker = self._running_worker()
             line = b""

@@ -56,7 +56,7 @@ class StopFilter:
             self.stopped = True
             self._held = ""
             return text[: min(found)]
-        # A place that fails here is given out, and so is never tried again.
+        # Hold back the longest ending that could still become a stop string.
         starts = range(max(len(text) - self._longest, 0), len(text) + 1)
         cut = next(start for start in starts if self._may_become_a_stop(text[start:]))
         self._held = text[cut:]

@@ -170,7 +170,7 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None} | self.tokenizer.named
         return renderer.render(self.source, {**defaults, **variables, **given})
 
-    # What the template shows of itself, when it is given probes.
+    # What is learnt about the template by rendering probe messages.
 
     def require_messages_written(self) -> None:
         answer = self._ask([{"role": "user", "content": _PROBE}], self.variables, opens_reply=True)
@@ -225,7 +225,7 @@ def _with_calls_in_content(message: Message) -> Message:
 def _left_out(
     messages: Sequence[Message], answer: dict[str, str], ask: Callable[[Sequence[Message]], dict[str, str]]
 ) -> list[int]:
-    """Templates may edit a message, so only one that also loses a probe in its place is left out."""
+    """Which messages the template drops. It may also just edit one, so each suspect is tried again as a probe."""
     if "text" not in answer:
         return []
     probes = {}

@@ -99,7 +99,7 @@ class Tokenizer(ABC):
         return self._bytes[token, is_first]
 
     def spell(self, token: int, is_first: bool = False) -> bytes:
-        """A text's first token may lose a leading space, so any other is decoded after a letter."""
+        """The token's bytes. Decoders may drop a first token's leading space, so any other is put after a letter."""
         piece = self._piece(token)
         if piece is None:
             return b""
@@ -115,7 +115,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def drops_first_space(self) -> bool:
-        """As SentencePiece does."""
+        """Whether decoding drops the space before a text's first word, as SentencePiece does."""
         return any(self.spell(token, is_first=True) != self.spell(token) for token in self.encode("a the"))
 
     @cached_property

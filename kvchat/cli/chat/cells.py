@@ -7,7 +7,7 @@ from rich.text import Text
 
 
 def cells(text: Text) -> int:
-    """The most that it may take: rich counts by grapheme, and many terminals count each character of one."""
+    """The larger of two widths, since rich counts by grapheme and many terminals count by character."""
     if text.plain.isascii():
         return text.cell_len
     return max(text.cell_len, sum(map(_cells_alone, text.plain)))

@@ -74,7 +74,7 @@ def run_line(session: Session, line: str) -> None:
 
 
 def recap(session: Session) -> None:
-    """Of a conversation that was opened."""
+    """Shows where a resumed or loaded conversation left off."""
     transcript = session.transcript
     if transcript.messages:
         question, reply = (message["content"] for message in transcript.messages[-2:])

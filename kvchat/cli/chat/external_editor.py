@@ -38,7 +38,7 @@ def _run(command: list[str]) -> int:
     process = None
 
     def end_with_the_chat() -> None:
-        """Ctrl-C is the editor's own affair."""
+        """Ctrl-C is left to the editor. Only a signal that ends the chat ends the editor too."""
         if process and interrupts.ending:
             process.terminate()
 

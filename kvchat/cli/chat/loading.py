@@ -1,4 +1,4 @@
-"""Loads the model behind the prompt."""
+"""Loads the model on another thread, so that the user can already type."""
 
 import gc
 import os
@@ -20,7 +20,7 @@ class Loading:
         self._load = load
         self._engine: Future[Engine] = Future()
         self._started = False
-        self.prepare: Callable[[Engine], object] = lambda engine: None  # more to do behind the prompt
+        self.prepare: Callable[[Engine], object] = lambda engine: None  # runs after the load, on its thread
 
     @property
     def on_disk(self) -> bool:

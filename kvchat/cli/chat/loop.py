@@ -76,7 +76,7 @@ def _run_typed(session: Session, under_torchrun: bool) -> None:
 def _answer_lines(session: Session, read: Callable[[], str], under_torchrun: bool) -> None:
     while not interrupts.ending:
         try:
-            interrupts.forbid()  # until there is a line to stop
+            interrupts.forbid()  # the prompt handles Ctrl-C by itself
             line = read()
             interrupts.allow()
             if line.strip() and not interrupts.ending:

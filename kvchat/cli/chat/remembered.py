@@ -34,7 +34,7 @@ def recall(
 
 
 def is_installed(strategy: str) -> bool:
-    """A file may choose only among these, never a module to import."""
+    """A saved chat may name only an installed strategy, because a module or file name would run code."""
     return strategy.partition(":")[0] in strategy_names()
 
 

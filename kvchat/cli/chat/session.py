@@ -49,7 +49,7 @@ class Session:
         return replace(self._model_flags, model=model).loader(strategy, sequences=1, draft=self._draft)
 
     def _open_conversation(self, engine: "Engine") -> "Conversation":
-        """First on the loading thread, while a command may be opening another transcript."""
+        """The first call is on the loading thread. If /load comes meanwhile, `conversation` calls it again."""
         conversation = engine.converse(transcript=self.transcript)
         saved_cache = self.record.saved_cache
         if saved_cache and size_of(saved_cache):
@@ -160,7 +160,7 @@ class Session:
                 display.show(stream)
         finally:
             if not stream.error:
-                with uninterrupted():  # what marks a turn as finished comes after it is saved
+                with uninterrupted():  # save the turn before the status line says that it is over
                     self.last = stream.completion
                     self.transcript.model_settings = dict(self.model_settings)
                     self.record.changed()

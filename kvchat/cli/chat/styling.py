@@ -73,7 +73,7 @@ def _lexer(language: str) -> Lexer:
 
 @dataclass(frozen=True)
 class Highlighter:
-    """Lexes each line after the start of any string or comment that is still open, and nothing older."""
+    """Lexes a line at a time. Earlier lines are kept only while a string or comment in them is still open."""
 
     language: str
     open_code: str = ""
