@@ -50,7 +50,7 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
     import gguf
     import torch
 
-    from kvchat.text.template import template_of
+    from kvchat.text.load_template import template_of
     from kvchat_weights.tensors import HEAD, expected_shapes
     from tests.gguf_files import byte_level_keys
 

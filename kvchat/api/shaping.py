@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.generation.demands import Demands
-from kvchat.generation.grammar import reply_grammar, require_enforceable
+from kvchat.generation.enforceable import require_enforceable
+from kvchat.generation.grammar import reply_grammar
 from kvchat.text.calls import CallForm
 from kvchat.text.parsing import Layout
 from kvchat.text.prompts import Prompter

@@ -12,11 +12,11 @@ from kvchat.system.interrupts import interrupts
 
 from .cache import cache
 from .chat import ChatCommand, chat
+from .command import Command, with_flag_groups
 from .compare import compare
 from .complete import complete
 from .conversations import conversations
 from .doctor import doctor
-from .flags import Command, with_flag_groups
 from .help import Group
 from .models import models
 from .output import explained, notice, set_up_output, write_line

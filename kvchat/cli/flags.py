@@ -1,51 +1,24 @@
 """The groups of flags that several commands share."""
 
-import functools
-import inspect
 import json
 from collections.abc import Callable
-from dataclasses import Field, asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from kvchat import UsageError
 from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
 from kvchat.core.place import Place
 from kvchat.core.strict_json import parse_json
 
-from .help import HelpLayout, write_flags
 from .inputs import as_text, read_text
 from .output import notice
 
 if TYPE_CHECKING:
     from kvchat import Engine
     from kvchat.plugin import Strategy
-
-_NAMING_TEXT = (
-    *("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text"),
-    *("--schema", "--regex", "--tools"),
-)
-
-
-class Command(HelpLayout, TyperCommand):
-    """As in any program, the last of a repeated flag counts. Where that drops a text or a file, it is said."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        write_flags(self.get_params(ctx), ctx, formatter)
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if not ctx.resilient_parsing:
-            _, _, given = self.make_parser(ctx).parse_args(list(args))
-            names = [flag.opts[-1] for flag in given]
-            if names.count("--batch") > 1:
-                raise UsageError("--batch takes one file. Join them first: cat a b | kvchat complete --batch -")
-            for name in _NAMING_TEXT:
-                if names.count(name) > 1:
-                    notice(f"{name} is given more than once; the last counts.")
-        return super().parse_args(ctx, args)
 
 
 def option(names: str, metavar: str | None, help: str, **more: Any) -> Any:
@@ -204,31 +177,3 @@ def _variable(setting: str) -> tuple[str, Any]:
         return name, parse_json(text.lower() if text in ("True", "False") else text)
     except json.JSONDecodeError:
         return name, text
-
-
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer each field of a dataclass parameter as a flag, and hands the command the dataclass.
-
-    To make a group's flag repeatable, a command has a list of the same name. The group then gets the first value.
-    """
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
-    plain = {name: each for name, each in own.items() if name not in groups}
-    grouped = [each for group in groups.values() for each in inspect.signature(group).parameters.values()]
-    flags = [*plain.values(), *(each for each in grouped if each.name not in plain)]
-
-    @functools.wraps(command)
-    def flat(**values: Any) -> None:
-        def take(flag: Field[Any]) -> Any:
-            if flag.name in plain:
-                return values[flag.name][0] if values[flag.name] else flag.default
-            return values.pop(flag.name)
-
-        built = {name: group(**{flag.name: take(flag) for flag in fields(group)}) for name, group in groups.items()}
-        if isinstance(model := built.get("model"), ModelFlags):
-            model.follow_unless_first()
-        command(**values, **built)
-
-    flat.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    flat.__annotations__ = {each.name: each.annotation for each in flags}
-    return flat

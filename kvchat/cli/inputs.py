@@ -130,7 +130,7 @@ def read_lines(path: Path | None) -> Iterator[tuple[int, str | UsageError]]:
                     yield number, text
 
 
-def _read_file(path: Path) -> str:
+def read_filled_file(path: Path) -> str:
     text = read_text(path)
     if not text:
         raise UsageError(f"{name_of(path)} is empty. Give a file with some text.")
@@ -142,9 +142,9 @@ def read_prompt(argument: str | None, files: list[Path] | None, input_first: boo
     instruction = as_text(argument or "", "The prompt")
     material = ""
     if files and len(files) > 1:
-        material = "\n\n".join(quoted(label_of(path), _read_file(path)) for path in files)
+        material = "\n\n".join(quoted(label_of(path), read_filled_file(path)) for path in files)
     elif files:
-        material = _read_file(files[0])
+        material = read_filled_file(files[0])
     elif piped and not sys.stdin.isatty():
         material = read_text(None)
     return joined(instruction, material, input_first)

@@ -63,7 +63,7 @@ class ReplyFlags:
 
     def options(self, as_json: bool) -> Options:
         """Refuses what it can before a model is loaded."""
-        from kvchat.generation.grammar import require_enforceable
+        from kvchat.generation.enforceable import require_enforceable
 
         if not as_json and (self.top_logprobs is not None or self.prompt_logprobs):
             raise UsageError("Log-probabilities are printed only as JSON. Add --json.")

@@ -29,4 +29,6 @@ def strategies() -> None:
             for key, kind in option_types(cls).items()
         ]
         summary = (inspect.getdoc(cls) or "").partition("\n")[0]
-        write_line(f"{name:<18} {summary}{f' [{chr(44).join(options)}]' if options else ''}")
+        if options:
+            summary += f" [{','.join(options)}]"
+        write_line(f"{name:<18} {summary}")

@@ -9,7 +9,7 @@ from kvchat import UsageError
 from kvchat.core.errors import require_at_least
 
 from .flags import option
-from .inputs import name_of, read_text
+from .inputs import name_of, read_filled_file
 
 if TYPE_CHECKING:
     from kvchat import Engine
@@ -74,10 +74,7 @@ class WorkloadFlags:
         """The text to score, or none."""
         if self.text is None:
             return ""
-        text = read_text(self.text)
-        if not text:
-            raise UsageError(f"{name_of(self.text)} is empty. Give a file with some text.")
-        return text
+        return read_filled_file(self.text)
 
     def workloads(self, engine: "Engine", text: str, steps: int, room: int) -> list["Workload"]:
         """`room` is how many tokens every strategy can take."""

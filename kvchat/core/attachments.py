@@ -10,3 +10,8 @@ def quoted(label: str, text: str) -> str:
 
 def is_quoted_in(message: str, label: str) -> bool:
     return f"\n\n{label}:\n```" in f"\n\n{message}"
+
+
+def typed_part(message: str) -> str:
+    """What follows the files at its start. A file's fence is longer than any run of backticks inside it."""
+    return re.sub(r"\A(?:[^\n]*:\n(`{3,})\n(?s:.*?)\n\1\n\n)+", "", message)

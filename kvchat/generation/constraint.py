@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from kvchat.core.errors import UsageError
 from kvchat.text.tokenizer import Tokenizer
 
-from .grammar import reason_of
+from .enforceable import reason_of
 from .sampling import Mask
 
 # A small model can write zeros for ever, and a long exponent reads as infinity.

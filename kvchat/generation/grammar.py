@@ -1,22 +1,17 @@
 """From what a reply must obey to a grammar, in llguidance's Lark syntax. Names in capitals are regular patterns."""
 
 import json
-import re
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
-from kvchat.core.errors import UsageError
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.text.calls import CallForm
 from kvchat.text.parsing import GAP, Layout
-from kvchat.text.sandbox import grammar_tester
 
 from .demands import Demands
 from .options import Options
 from .schemas import narrowed
 
-MAX_CHARACTERS = 1_000_000
 # With unbounded white space a small model can pad for ever. This also replaces a schema's own such settings.
 _JSON_SETTINGS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
 _ANYTHING = "/(?s:.*)/"
@@ -62,10 +57,10 @@ def _answer_rules(demands: Demands, layout: Layout) -> list[str]:
     options = demands.options
     form = layout.call_form
     if options.schema is not None:
-        return [f"answer: {_json(options.schema)}"]
+        return [f"answer: {schema_rule(options.schema)}"]
     if demands.constrains_answer:
         markers = form.markers if form else ()
-        return [f"ANSWER: ({_pattern(options)}){_not_starting_with(list(map(_quoted, markers)))}"]
+        return [f"ANSWER: ({pattern_rule(options)}){_not_starting_with(list(map(_quoted, markers)))}"]
     if form and form.may_be_bare:  # free text, which must not pass for a call
         marker = " | ".join(map(_quoted, form.markers))
         return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({_ANYTHING} ({marker}) {_ANYTHING})"]
@@ -79,7 +74,7 @@ def _call_rules(demands: Demands, form: CallForm | None) -> list[str]:
     rules = []
     for number, (name, schema) in enumerate(schemas.items()):
         call = form.call.replace("ARGUMENTS", f"arguments_{number}").replace("NAME", _quoted(name))
-        rules += [f"call_{number}: {call}", f"arguments_{number}: {_json(schema)}"]
+        rules += [f"call_{number}: {call}", f"arguments_{number}: {schema_rule(schema)}"]
     rules.append(f"call: {' | '.join(f'call_{number}' for number in range(len(schemas)))}")
     rules.append(f"calls: {form.several if demands.allows_several_calls else form.one}")
     return rules
@@ -89,11 +84,11 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _json(schema: Mapping[str, Any]) -> str:
+def schema_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**narrowed(schema), **_JSON_SETTINGS})}"
 
 
-def _pattern(options: Options) -> str:
+def pattern_rule(options: Options) -> str:
     from llguidance import regex_to_lark
 
     if options.regex is not None:
@@ -116,51 +111,3 @@ def _padded(pattern: str, padding: str) -> str:
         return pattern
     unlike = pattern + _not_starting_with([_quoted(padding[0])])
     return f"{_quoted(padding)} ({pattern}) | {_optional(padding[1:])} ({unlike})"
-
-
-# Refusing what cannot be enforced.
-
-
-def require_enforceable(options: Options) -> None:
-    """It needs no model. Some schemas hang or crash llguidance, so each is first tried in a child process."""
-    demands = Demands(options)
-    if not demands.needs_grammar:
-        return
-    rules = {f"the parameters of {name} in `tools`": _json(each) for name, each in demands.argument_schemas().items()}
-    if options.schema is not None:
-        rules["`schema`"] = _json(options.schema)
-    elif demands.constrains_answer:
-        rules["`choice`" if options.choice else "`regex`"] = _pattern(options)
-    lines = [f"part_{number}: {rule}" for number, rule in enumerate(rules.values())]
-    lines.append(f"start: {' | '.join(f'part_{number}' for number in range(len(rules)))}")
-    grammar = "\n".join(lines)
-    if len(grammar) > MAX_CHARACTERS:
-        raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-    try:
-        _try(grammar)
-    except ValueError as error:
-        # llguidance's message begins with the line at fault.
-        line = re.match(r"at (\d+)", str(error))
-        culprit = dict(enumerate(rules, 1)).get(int(line[1]) if line else 0, "the constraint")
-        raise UsageError(f"Cannot enforce {culprit}: {reason_of(str(error))}. Remove or simplify that.") from None
-
-
-@lru_cache(maxsize=32)
-def _try(grammar: str) -> None:
-    if problem := grammar_tester.try_grammar(grammar):
-        raise ValueError(problem)
-
-
-def reason_of(message: str) -> str:
-    """One line of an error of llguidance's, without the grammar that it quotes."""
-    if regex_error := re.search(r"^error: (.*)", message, re.MULTILINE):
-        return f"in a pattern, {regex_error[1][:200]}"
-    reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message.partition("\n")[0])
-    reason = reason.replace("Unimplemented keys:", "unsupported keywords")
-    if reason.startswith("oneOf"):
-        return "the branches of a oneOf may overlap (anyOf is supported)"
-    if "NoExtensionBias" in reason:
-        return "no text obeys it"
-    if reason.startswith("Resource"):
-        return "a $ref points outside the schema"
-    return reason[:200].rstrip(". ")

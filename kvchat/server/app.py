@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvchat import Engine, KvchatError
 from kvchat.core.strict_json import parse_json
 from kvchat.generation.demands import Demands
-from kvchat.generation.grammar import require_enforceable
+from kvchat.generation.enforceable import require_enforceable
 
 from .connections import STALL_S, until_disconnected
 from .errors import ApiError, as_api_error

@@ -7,10 +7,11 @@ from typing import Any
 from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_characters
 from kvchat_weights import Checkpoint
 
+from .load_template import template_of
 from .load_tokenizer import tokenizer_of
 from .messages import Message, check_messages
 from .sandbox import renderer
-from .template import ChatTemplate, template_of
+from .template import ChatTemplate
 from .tools import Tool
 
 

@@ -4,14 +4,11 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.strict_json import as_json
 from kvchat.core.tags import REPLY_TAGS
-from kvchat_weights import Checkpoint
-from kvchat_weights.files import damaged, read_json, require_content
 
 from .calls import HERMES, UNKNOWN, as_hermes, form_of
 from .messages import OPTIONAL_FIELDS, Message
@@ -22,28 +19,6 @@ from .tools import Tool, name_of
 log = logging.getLogger(__name__)
 
 _PROBE = "73190462"  # stands for a message; no template would change these digits, or write them by itself
-
-
-def template_of(checkpoint: Checkpoint) -> str | None:
-    return checkpoint.vocabulary.template if checkpoint.vocabulary else find_template(checkpoint.folder)
-
-
-def find_template(folder: Path) -> str | None:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        try:
-            return require_content(path).read_text("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise damaged(path, "it is not UTF-8") from error
-    stored = (read_json(folder / name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json"))
-    found = next(filter(None, stored), None)
-    if isinstance(found, list):
-        found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
-    if isinstance(found, dict):
-        if "default" not in found:
-            log.warning("None of the checkpoint's chat templates is its default. Give one with `chat_template`.")
-        found = found.get("default")
-    return found if isinstance(found, str) else None
 
 
 class ChatTemplate:

@@ -5,9 +5,10 @@ import transformers
 
 import kvchat
 from kvchat.text import sandbox
+from kvchat.text.load_template import find_template
 from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.streaming import decode
-from kvchat.text.template import ChatTemplate, find_template
+from kvchat.text.template import ChatTemplate
 from tests.support import TEMPLATE, edit_json
 
 MESSAGES = [

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from kvchat import UsageError
+from kvchat.cli.command import Command
 from kvchat.cli.flags import (
-    Command,
     DraftFlag,
     JsonFlag,
     ModelFlags,

@@ -10,7 +10,8 @@ from kvchat.api.settings import model_name
 from kvchat.cli import saved_caches, saved_chats
 from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, excerpt, explained, notice, width
-from kvchat.generation.grammar import require_enforceable
+from kvchat.core.attachments import typed_part
+from kvchat.generation.enforceable import require_enforceable
 from kvchat.generation.options import without_rivals
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
@@ -149,7 +150,7 @@ class Session:
             question = self.transcript.undo()
             self.record.changed()
         if files:
-            question = question.rpartition("```\n\n")[2]
+            question = typed_part(question)
         return question, files
 
     def _show(self, stream: "Stream") -> None:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from kvchat.core.attachments import quoted, typed_part
 from tests.support import STRATEGIES
 
 SHORT = ["-n", 6, "--ignore-eos", "--seed", 1, "--json"]
@@ -152,3 +153,8 @@ def test_an_undo_after_an_overflow_brings_turns_back_even_in_a_later_run(chat):
     chat("/undo", flags=["--resume"])
     after = chat("short", flags=["--resume"])
     assert after.objects[0]["prompt_ids"] == before.objects[-1]["prompt_ids"] and "no longer sees" not in before.err
+
+
+def test_the_typed_part_of_a_message_may_have_fences_of_its_own():
+    typed = "Why\n```\ncode\n```\n\nthis?"
+    assert typed_part("\n\n".join([quoted("a.md", "```\n\nx"), quoted("b", "y"), typed])) == typed
