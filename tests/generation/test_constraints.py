@@ -46,11 +46,11 @@ def test_every_finished_reply_validates(shared):
 
 
 @pytest.mark.parametrize("kind", ["llama 2", "legacy", "yi", "sentencepiece", "gguf"])
-def test_every_kind_of_tokenizer_obeys(tiny, tmp_path, kind):
+def test_every_kind_of_tokenizer_obeys(editable, tmp_path, kind):
     if kind == "gguf":
-        model = convert(tiny, tmp_path / "tiny.gguf")
+        model = convert(editable, tmp_path / "tiny.gguf")
     else:
-        model = write_checkpoint(tmp_path, vocab_size=32800 if kind == "sentencepiece" else 320)
+        model = write_checkpoint(tmp_path / "other", vocab_size=32800 if kind == "sentencepiece" else 320)
         (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}))
         (model / "tokenizer.json").unlink()
         if kind == "sentencepiece":
