@@ -18,6 +18,8 @@ from kvchat.cli import run
 from tests.support import write_checkpoint, write_parrot
 from tests.terminal import Terminal, stop_fork_server
 
+NEED_ALL_CORES = ("tests/backends/native", "tests/parallel", "tests/system", "test_families", "thread", "packaging")
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
@@ -31,6 +33,20 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish():
     stop_fork_server()
+
+
+@pytest.fixture(autouse=True)
+def own_core(request):
+    """With a worker on every core, kvchat's threads would spin on one another's. Some tests are about threads."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    is_crowded = 0 < len(cores) <= int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))
+    if not is_crowded or any(name in request.node.nodeid for name in NEED_ALL_CORES):
+        yield
+        return
+    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    os.sched_setaffinity(0, {cores[worker % len(cores)]})
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture(autouse=True)
