@@ -3,9 +3,12 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 QEMU ?= qemu-aarch64
 CSRC := kvchat/backends/native/csrc
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# pip compiles no bytecode for an editable install.
-COMPILE := $(BIN)/python -m compileall -q kvchat strategies weights
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile bytecode on one core, and none for an editable install. Packages' own tests are left out, and so
+# are transformers' hundreds of models. A file for a later Python fails, and is never imported.
+UNUSED := /tests/|/torch/testing/|/transformers/models/(?!auto/)
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib || true; \
+	$(BIN)/python -m compileall -q kvchat strategies weights
 IK := build/ik_llama.cpp
 IK_VERSION := 0.1.5
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard $(CSRC)/*)
