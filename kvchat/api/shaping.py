@@ -80,7 +80,7 @@ class Shaper:
 
         require_enforceable(demands.options)
         grammars = self._grammars
-        grammar = reply_grammar(demands, layout, grammars.drops_first_space and not text_before)
+        grammar = reply_grammar(demands, layout, self._tokenizer.drops_first_space and not text_before)
         before = layout.before.encode() + StreamDecoder(self._tokenizer, text_before).partial_character
         has_json = demands.options.schema is not None or bool(demands.tools)
         return Constraint(grammars, grammar, eos_ids, before, has_json)

@@ -72,12 +72,11 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.speller = Speller(tokenizer, vocab_size)
         vocabulary = LLTokenizer(TokenizerWrapper(self.speller))
-        self.drops_first_space = tokenizer.drops_first_space
         # As a text's first token, a run of spaces may lose more or less than the one that a grammar expects.
         self.unfit_at_first = [
             token
             for token, data in enumerate(self.speller.tokens)
-            if self.drops_first_space and (data == b" " or b" " in data[1:])
+            if tokenizer.drops_first_space and (data == b" " or b" " in data[1:])
             if tokenizer.bytes_of(token, is_first=True) != data.removeprefix(b" ")
         ]
         self.digit_counts = {token: len(data) for token, data in enumerate(self.speller.tokens) if data.isdigit()}

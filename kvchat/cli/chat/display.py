@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from kvchat.cli.output import aside, can_redraw, report_calls, report_limit, write, write_completion, write_line
 from kvchat.cli.reply_flags import shown_text
 from kvchat.core.tags import REASONING_TAGS
+from kvchat.generation.demands import Demands
 
 if TYPE_CHECKING:
     from kvchat import Completion, Engine, Options, Stream
@@ -20,8 +21,7 @@ class Display:
 
     def for_options(self, options: "Options") -> "Display":
         """A constrained answer is data, which Markdown would change."""
-        is_constrained = options.schema is not None or options.regex or options.choice
-        return replace(self, markdown=False) if is_constrained else self
+        return replace(self, markdown=False) if Demands(options).constrains_answer else self
 
     def show(self, stream: "Stream") -> None:
         pieces = shown_text(stream, self.hide_reasoning)
