@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import zlib
 from dataclasses import replace
@@ -77,11 +78,13 @@ class RandomTensors(Tensors):
 
     def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
         """Always the same for one name."""
+        if len(self.shapes[name]) == 1:  # the peer reads its norms here, and must get the same as kvchat
+            return torch.tensor(self.floats(name), dtype=torch.bfloat16, device=DEVICE)
         generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(name.encode()))
         return torch.randn(self.shapes[name], generator=generator, dtype=torch.bfloat16, device=DEVICE) * 0.02
 
     def floats(self, name: str, rows: slice = slice(None)) -> Numpy:
-        """Only norms are read so."""
+        """kvchat reads its norms here."""
         return np.ones(self.shapes[name], dtype=np.float32)
 
     def head_is_embedding(self, rows: slice = slice(None)) -> bool:
@@ -111,13 +114,13 @@ def _random_quantized(part: Slice, quantization: str) -> Weight:
     inputs = len(part.columns)
     balance = torch.ones(inputs + -inputs % RUN)
     panel = pack(quantize(torch.randn(PANEL, inputs) * 0.02, format_of(part.weight, quantization), balance))
-    panels = -(-len(part.rows) // PANEL)
+    panels = math.ceil(len(part.rows) / PANEL)
     planes = {name: as_tensor(plane).to(DEVICE).repeat(panels, 1) for name, plane in panel.planes.items()}
     return replace(panel, outputs=len(part.rows), planes=planes)
 
 
 def load_model(shape: str, quantization: str, backend: CudaBackend, checked: bool = ON_GPU) -> Model:
-    """`checked` turns the self-check on, over which the interpreter would take minutes."""
+    """`checked` runs the kernels' self-check, which would take minutes in the interpreter."""
     checkpoint = checkpoint_of(shape)
     if checked:
         guard(backend, checkpoint.config, "auto")

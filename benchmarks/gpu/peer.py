@@ -37,7 +37,7 @@ def peer_rates(model: transformers.PreTrainedModel) -> tuple[float, float]:
             logits = forward(ids, position_ids=positions, past_key_values=cache, logits_to_keep=1).logits
             ids = logits.argmax(-1)
             positions = positions[:, -1:] + 1
-            ids.item()  # a chat must show it
+            ids.item()  # waits for each token, as a chat must to show it
 
     return rates(generate, batch=1)
 

@@ -22,12 +22,12 @@ COLUMNS = ("Shape", "What", "Weights", "Batch", "Prefill, tok/s", "Decode, tok/s
 def bytes_per_step(shape: str, quantization: str, batch: int) -> float:
     """The matrices, and the keys and values that hold tokens halfway through the reply."""
     config = config_of(shape)
-    total = 4.0 * config.layers * config.kv_heads * config.head_dim * (PROMPT + STEPS // 2) * batch
+    token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * 2  # a key and a value, in 16 bits
+    total = float(token_bytes * (PROMPT + STEPS // 2) * batch)
     for name, size in expected_shapes(config).items():
         if len(size) == 2 and name != EMBEDDING:
-            total += (
-                size[0] * size[1] * (2 if quantization == "none" else format_of(name, quantization).bytes_per_weight)
-            )
+            weight_bytes = 2 if quantization == "none" else format_of(name, quantization).bytes_per_weight
+            total += size[0] * size[1] * weight_bytes
     return total
 
 

@@ -18,18 +18,19 @@ from kvchat.cache.strategy import Strategy
 from .models import DEVICE, ON_GPU
 
 PROMPT, STEPS, REPEATS = (512, 128, 3) if ON_GPU else (4, 2, 1)
+WARM_UPS = 1 if ON_GPU else 0
 
 
 def seconds(work: Callable[[], object]) -> float:
     """The median of a few runs, after one that compiles and captures."""
     times = []
-    for _ in range(ON_GPU + REPEATS):
+    for _ in range(WARM_UPS + REPEATS):
         started = time.perf_counter()
         work()
         if ON_GPU:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[-REPEATS:])
+    return statistics.median(times[WARM_UPS:])
 
 
 @functools.cache
