@@ -1,6 +1,8 @@
 """Prints the tables of docs/performance.md. Run nothing else meanwhile.
 
-python -m benchmarks [360M|depth|135M|1.7B|gguf|transformers|features [NAME ...]]
+python -m benchmarks [360M|depth|135M|1.7B|gguf|transformers|features ...]
+
+Parts of `features`: memory, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling, contention.
 """
 
 import sys
@@ -23,10 +25,11 @@ CASES = {
 }
 
 chosen = sys.argv[1:] or ["features", *CASES]
-if unknown := set(chosen) - {"features", *CASES, *(measure.__name__ for measure in features.MEASURES)}:
+named_features = [measure.__name__ for measure in features.MEASURES if measure.__name__ in chosen]
+if unknown := set(chosen) - {"features", *CASES, *named_features}:
     sys.exit(f"Unknown: {', '.join(unknown)}\n{__doc__}")
 print(f"{processor()}; {NativeBackend(usable_cores()).describe()}")
-if "features" in chosen:
-    features.table([name for name in chosen if name != "features" and name not in CASES])
+if named_features or "features" in chosen:
+    features.table(named_features)
 if cases := [case for name in chosen for case in CASES.get(name, ())]:
     paired.table(cases)

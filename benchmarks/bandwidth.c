@@ -9,6 +9,7 @@
 
 typedef uint64_t Line __attribute__((vector_size(32)));
 enum { BYTES = 1 << 30, PASSES = 20, LANES = 4 };  // one stream alone does not saturate a core
+enum { STAGGER = 138 };  // lanes that lie a power of two apart would compete for the same cache sets
 static size_t lane_lines;
 
 static void *read_share(void *share) {
@@ -35,7 +36,7 @@ int main(int count, char **arguments) {
   madvise(memory, BYTES, MADV_HUGEPAGE);
 #endif
   memset(memory, 7, BYTES);
-  lane_lines = BYTES / sizeof(Line) / threads / LANES - 138;
+  lane_lines = BYTES / sizeof(Line) / threads / LANES - STAGGER;
 
   pthread_t readers[threads];
   const double started = now();

@@ -1,6 +1,6 @@
 """The chat's figures, through a pseudo-terminal. Run nothing else meanwhile.
 
-python -m benchmarks.chat [NAME ...]
+python -m benchmarks.chat [prompt|resume|markdown|memory ...]
 """
 
 import os
@@ -14,7 +14,7 @@ import psutil
 
 from tests.terminal import Terminal
 
-from .running import KVCHAT, PASSAGE, header, row, smol
+from .running import KVCHAT, PASSAGE, choose, header, row, smol
 
 MODEL = ["-m", smol("360M")]
 
@@ -47,7 +47,8 @@ def prompt() -> None:
 
 
 def resume() -> None:
-    (text := Path(os.environ["KVCHAT_HOME"], "long.txt")).write_text("\n\n".join([PASSAGE] * 14))
+    text = Path(os.environ["KVCHAT_HOME"], "long.txt")
+    text.write_text("\n\n".join([PASSAGE] * 14))
 
     def first_token(strategy: str, flags: list[str], command: str) -> float:
         with start(*MODEL, *flags, "--no-save", "-s", strategy, "-n", 1, "--json") as screen:
@@ -68,7 +69,7 @@ def resume() -> None:
         for loader in loaders:
             ways = {"`--resume`": (["--resume", saver], ""), "`/load`": ([], f"/load {saver}\r")}
             times = {name: spread([first_token(loader, *way) for _ in range(5)]) for name, way in ways.items()}
-            row(f"First token after them under `{loader}`", "; ".join(f"{way} {text}" for way, text in times.items()))
+            row(f"First token after them under `{loader}`", "; ".join(f"{way} {taken}" for way, taken in times.items()))
 
 
 def markdown() -> None:
@@ -82,9 +83,11 @@ def markdown() -> None:
                 tail = tail[-20:] + os.read(screen.master, 1 << 16)
             return 1500 / (time.perf_counter() - started)
 
-    orders = [[(), ("--json",)], [("--json",), ()]] * 3
+    as_markdown: tuple[str, ...] = ()
+    as_json: tuple[str, ...] = ("--json",)
+    orders = [(as_markdown, as_json), (as_json, as_markdown)] * 3
     pairs = [{flags: rate(*flags) for flags in order} for order in orders]
-    ratios = [pair[()] / pair["--json",] for pair in pairs]
+    ratios = [pair[as_markdown] / pair[as_json] for pair in pairs]
     row(
         "A 1,500-token reply as Markdown against `--json`",
         f"**{statistics.median(ratios):.2f}x** (pairs from {min(ratios):.2f} to {max(ratios):.2f})",
@@ -104,8 +107,9 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["KVCHAT_HOME"]:
+    measures = choose((prompt, resume, markdown, memory), sys.argv[1:], __doc__)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["KVCHAT_HOME"] = home  # keeps these chats from among the user's
         header("What", "Result")
-        for measure in (prompt, resume, markdown, memory):
-            if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
-                measure()
+        for measure in measures:
+            measure()

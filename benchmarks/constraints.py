@@ -44,7 +44,7 @@ def validity() -> None:
 
 @contextmanager
 def masking_time() -> Iterator[list[float]]:
-    """Of each call that computes or applies a mask. Whole runs differ by more than that."""
+    """Times each call that computes or applies a mask, since the noise between whole runs would hide the cost."""
     seconds: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,10 +8,11 @@ import statistics
 import subprocess
 import sys
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
-from .running import KVCHAT, PASSAGE, header, row, run, smol
+from .running import KVCHAT, PASSAGE, choose, header, row, run, smol
 
 
 def command(mode: str | None, ranks: int, *arguments: object) -> list[object]:
@@ -19,6 +20,12 @@ def command(mode: str | None, ranks: int, *arguments: object) -> list[object]:
         return [*KVCHAT, *arguments]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", ranks]
     return [*torchrun, "-m", "kvchat", *arguments, "--parallel", mode]
+
+
+def _median_rates(results: tuple[dict[str, Any], ...]) -> str:
+    decode = statistics.median(each["decode_tok_s"] for each in results)
+    prefill = statistics.median(each["prefill_tok_s"] for each in results)
+    return f"{decode:.1f} / {prefill:.1f}"
 
 
 def speed() -> None:
@@ -32,13 +39,7 @@ def speed() -> None:
         sides = [command(None, 1, *arguments, "-t", 2), command(None, 1, *arguments, "-t", 1)]
         sides.append(command(mode, 2, *arguments, "-t", 1))
         rounds = [[run(side).objects[0]["results"][0] for side in sides] for _ in range(3)]
-        medians = [
-            " / ".join(
-                f"{statistics.median(each[rate] for each in side):.1f}" for rate in ("decode_tok_s", "prefill_tok_s")
-            )
-            for side in zip(*rounds)
-        ]
-        row(size, f"`{mode}`, `{flags[1]}`", *medians)
+        row(size, f"`{mode}`, `{flags[1]}`", *map(_median_rates, zip(*rounds)))
 
 
 def _watched(arguments: list[object]) -> tuple[int, list[int]]:
@@ -55,6 +56,8 @@ def _watched(arguments: list[object]) -> tuple[int, list[int]]:
                     peaks[rank] = max(peaks.get(rank, 0), memory.rss - memory.shared)
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.1)
+    if process.returncode:
+        sys.exit(f"{arguments} failed.")
     return psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before, [peaks[rank] for rank in sorted(peaks)]
 
 
@@ -74,30 +77,20 @@ def traffic() -> None:
 def agreement() -> None:
     """Each context puts a slice boundary at position 310, which decoding crosses."""
     header("Split", "Ranks", "native", "torch")
-    arguments: list[object] = [
-        "complete",
-        "--raw",
-        PASSAGE,
-        "-m",
-        smol("135M"),
-        "-s",
-        "static-masked",
-        "--kv-dtype",
-        "f32",
-    ]
-    arguments += ["--temp", 0, "-n", 40, "--ignore-eos", "--json"]
+    arguments: list[object] = ["complete", "--raw", PASSAGE, "-m", smol("135M"), "-s", "static-masked"]
+    arguments += ["--kv-dtype", "f32", "--temp", 0, "-n", 40, "--ignore-eos", "--json"]
     for mode, ranks, context in (("tensor", 2, 620), ("tensor", 3, 465), ("sequence", 2, 620), ("sequence", 3, 465)):
         worst = []
         for backend in ("native", "torch"):
             flags = [*arguments, "-c", context, "--backend", backend]
             alone, split = (run(command(each, ranks, *flags)).objects[0] for each in (None, mode))
-            assert alone["token_ids"] == split["token_ids"] and len(alone["prompt_ids"]) in range(271, 310)
+            assert alone["token_ids"] == split["token_ids"]
+            assert len(alone["prompt_ids"]) in range(271, 310), "decoding must cross the boundary"
             worst.append(f"{max(abs(a - b) for a, b in zip(alone['logprobs'], split['logprobs'])):.6f}")
         row(mode, ranks, *worst)
 
 
 if __name__ == "__main__":
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
-    for measure in (speed, traffic, agreement):
-        if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
-            measure()
+    for measure in choose((speed, traffic, agreement), sys.argv[1:], __doc__):
+        measure()

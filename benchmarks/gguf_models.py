@@ -1,6 +1,6 @@
 """kvchat and llama.cpp on the same GGUF files: token ids, accuracy, memory and start. `make bench ARGS=gguf` has speed.
 
-python -m benchmarks.gguf_models TEXT_FILE [accuracy|start ...]
+python -m benchmarks.gguf_models TEXT_FILE [start|accuracy ...]
 """
 
 import sys
@@ -18,8 +18,8 @@ from kvchat.models.load_weights import load_llama
 from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 
-from .peers import gguf_file
-from .running import KVCHAT, header, row, run, smol
+from .conversion import gguf_file
+from .running import KVCHAT, choose, header, row, run, smol
 
 FILES = {"360M": ["f16", "Q8_0", "Q4_0", "Q4_K_M"], "1.7B": ["Q4_K_M"]}
 TOKENS = 1024
@@ -68,7 +68,7 @@ def accuracy(text: str) -> None:
 
 
 def start(_: str) -> None:
-    """From process start to exit, for one token. A file's first run here also stores its packed copy."""
+    """From process start to exit, for one token. The first run stores a packed copy, unless KVCHAT_HOME has it."""
     header("Model", "Weights", "First run", "Later runs", "Their peak memory")
     for size, formats in FILES.items():
         models = {"safetensors": smol(size)} | {format: str(file_of(size, format)) for format in formats}
@@ -80,10 +80,10 @@ def start(_: str) -> None:
             row(size, name, f"{first.seconds:.1f} s", f"{seconds:.2f} s", f"{later[0].peak_bytes / 1e6:,.0f} MB")
 
 
-MEASURES = {each.__name__: each for each in (start, accuracy)}  # a child's peak memory starts from its parent's
+MEASURES = (start, accuracy)  # in this order, since Linux counts this process's size in a child's peak memory
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or set(sys.argv[2:]) - MEASURES.keys():
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for chosen in sys.argv[2:] or MEASURES:
-        MEASURES[chosen](Path(sys.argv[1]).read_text())
+    for measure in choose(MEASURES, sys.argv[2:], __doc__):
+        measure(Path(sys.argv[1]).read_text())

@@ -20,8 +20,9 @@ from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 
-from .peers import BUILD_FOLDER, DECODE, PREFILL, gguf_file
-from .running import header, row, smol
+from .conversion import gguf_file
+from .peers import DECODE, PREFILL
+from .running import BUILD_FOLDER, VOCAB, header, row, smol
 
 PEER_FORMATS = {"none": "f16", "q8": "Q8_0", "q4": "Q4_0"}
 
@@ -101,8 +102,8 @@ class OurSide:
     def __init__(self, case: Case) -> None:
         engine = kvchat.load(case.model, quantize=case.quantize, max_batch=1)
         self.contender = Contender(engine.strategy, batch=1)
-        self.workload = synthetic(30000, PREFILL, DECODE, case.depth)
-        self.contender.run(synthetic(30000, 8, 8, case.depth))  # fills the context, and warms up
+        self.workload = synthetic(VOCAB, PREFILL, DECODE, case.depth)
+        self.contender.run(synthetic(VOCAB, 8, 8, case.depth))  # fills the context, and warms up
 
     def measure(self) -> Rates:
         prefill, decode = self.contender.run(self.workload)

@@ -16,20 +16,23 @@ from .running import header, row, smol
 SETTINGS = [("none", "f16"), ("none", "q8"), ("q8", "f16"), ("q4", "f16")]
 
 
-def main(text: str, size: str = "360M") -> None:
-    ids = transformers.AutoTokenizer.from_pretrained(smol(size))(Path(text).read_text()[:8192]).input_ids[:1024]
+def main(text_file: str, size: str = "360M") -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol(size))
+    ids = tokenizer(Path(text_file).read_text()[:8192]).input_ids[:1024]
     with torch.inference_mode():
-        exact = transformers.AutoModelForCausalLM.from_pretrained(smol(size), dtype=torch.float32)
-        p = exact(torch.tensor([ids])).logits[0].log_softmax(-1)
-    del exact
+        model = transformers.AutoModelForCausalLM.from_pretrained(smol(size), dtype=torch.float32)
+        exact = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+    del model
     header("Weights", "Cache", "KL, nats", "Top-1 agreement")
     for quantize, kv_dtype in SETTINGS:
         cache = kvchat.load(smol(size), quantize=quantize, kv_dtype=kv_dtype, max_batch=1).strategy
-        q = cache.step([cache.open()], [ids])[0].cpu().log_softmax(-1)
-        kl = (p.exp() * (p - q)).sum(-1).mean()
-        top1 = (p.argmax(-1) == q.argmax(-1)).float().mean()
+        ours = cache.step([cache.open()], [ids])[0].cpu().log_softmax(-1)
+        kl = (exact.exp() * (exact - ours)).sum(-1).mean()
+        top1 = (exact.argmax(-1) == ours.argmax(-1)).float().mean()
         row(quantize, kv_dtype, f"{kl:.2g}", f"{top1:.1%}")
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
     main(*sys.argv[1:])

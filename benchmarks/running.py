@@ -8,12 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Measure = TypeVar("Measure", bound=Callable[..., None])
 
 KVCHAT = [sys.executable, "-m", "kvchat"]
+BUILD_FOLDER = Path(__file__).parent.parent / "build"
+VOCAB = 30000  # random tokens have ids below this
 PASSAGE = """\
 The old lighthouse at Karn Point was built in 1874, after three ships were lost on the reef in a single winter. \
 Its first keeper, Thomas Weir, lived there with his wife and four children, and kept a diary for thirty years. \
@@ -32,6 +36,13 @@ The museum is open from April to October, and the tea room sells cakes that are 
 
 def smol(size: str) -> str:
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def choose(measures: Sequence[Measure], names: list[str], usage: str | None) -> list[Measure]:
+    """All, if none is named. They keep their own order, on which a figure of memory may depend."""
+    if set(names) - {measure.__name__ for measure in measures}:
+        sys.exit(usage)
+    return [measure for measure in measures if not names or measure.__name__ in names]
 
 
 def processor_facts() -> dict[str, str]:
@@ -59,9 +70,9 @@ def run(command: list[object]) -> Run:
     started = time.perf_counter()
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=err)
-        _, status, usage = os.wait4(process.pid, 0)
+        _, status, usage = os.wait4(process.pid, 0)  # unlike wait(), it gives the peak memory
         seconds = time.perf_counter() - started
-        process.returncode = status
+        process.returncode = status  # or Popen would think that it still runs
         out.seek(0)
         err.seek(0)
         if status:
@@ -89,13 +100,9 @@ def header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def paired(first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> tuple[float, float, float]:
-    """The median of each side, and of their ratios."""
-    results = [(first(), second()) for _ in range(pairs)]
-    firsts, seconds = zip(*results)
-    return statistics.median(firsts), statistics.median(seconds), statistics.median(a / b for a, b in results)
-
-
 def ratio(what: str, first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> None:
-    first_rate, second_rate, quotient = paired(first, second, pairs)
+    """Prints the median of the pairs' ratios, and of each side's rates."""
+    results = [(first(), second()) for _ in range(pairs)]
+    first_rate, second_rate = map(statistics.median, zip(*results))
+    quotient = statistics.median(one / other for one, other in results)
     row(what, f"**{quotient:.2f}x** ({first_rate:.1f} against {second_rate:.1f} tok/s)")

@@ -26,12 +26,13 @@ import psutil
 import kvchat
 from kvchat.system.machine import usable_cores
 
-from .running import KVCHAT, PASSAGE, header, processor, ratio, row, smol
+from .conversion import gguf_file
+from .running import KVCHAT, PASSAGE, choose, header, processor, ratio, row, smol
 from .schemas import SCHEMAS
 
 Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
-_numbers = count()
+_story_numbers = count()
 
 
 @dataclass
@@ -54,7 +55,8 @@ class Server:
     def stream(self, body: Json) -> int:
         """Reads each event as a client would. Returns how many tokens the reply had."""
         with self.request(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}}) as connection:
-            events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
+            lines = connection.getresponse()
+            events = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
         return int(events[-1]["usage"]["completion_tokens"])
 
 
@@ -82,7 +84,7 @@ def _is_healthy(server: Server) -> bool:
 
 def _story(tokens: int) -> Json:
     """Each prompt is new, so that only the template's opening is found cached."""
-    messages = [{"role": "user", "content": f"{next(_numbers)}. Write a long story about a fox in the city."}]
+    messages = [{"role": "user", "content": f"{next(_story_numbers)}. Write a long story about a fox in the city."}]
     return {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
@@ -98,8 +100,6 @@ def clients() -> None:
     with ExitStack() as stack:
         servers = {"kvchat": stack.enter_context(started(*KVCHAT, "serve", "-m", smol("360M"), "-q", "q8"))}
         if program := os.environ.get("LLAMA_SERVER"):
-            from .peers import gguf_file
-
             file = gguf_file(smol("360M"), "Q8_0", with_tokenizer=True)
             for attention in ("on", "off"):
                 flags = ["-m", file, "-t", usable_cores(), "-np", 8, "-c", 8192, "--flash-attn", attention]
@@ -156,7 +156,7 @@ def _text_of(answer: Json) -> str:
 
 
 def _visit(server: Server, solo: list[str], number: int) -> str:
-    """Returns what came of one client's request."""
+    """Returns what came of one client's request. Of every six, four are sound, one is dropped and one malformed."""
     chance = random.Random(number)
     case = chance.randrange(len(solo))
     body = _sound_request(case)
@@ -192,12 +192,9 @@ def soak() -> None:
         row("Afterwards", "{running} running, {waiting} waiting, {usage[used]} bytes in use".format(**state))
 
 
-MEASURES = {each.__name__: each for each in (clients, overhead, prefix, soak)}
-
 if __name__ == "__main__":
-    if set(sys.argv[1:]) - MEASURES.keys():
-        sys.exit(__doc__)
+    measures = choose((clients, overhead, prefix, soak), sys.argv[1:], __doc__)
     print(processor())
     header("What", "Result")
-    for chosen in sys.argv[1:] or MEASURES:
-        MEASURES[chosen]()
+    for measure in measures:
+        measure()

@@ -32,12 +32,13 @@ def window() -> None:
     row("`window=512,sinks=4`, decode at depth 7,000 against 512", f"{far / near:.2f}x ({far:.1f}, {near:.1f} tok/s)")
 
 
-def long_batch(context: int = 8192) -> None:
+def long_batch(context: int) -> None:
     """The pool, of `max_batch` contexts, bounds the pages that are kept."""
     runs = []
     for count in (200, 2000):
         with tempfile.TemporaryDirectory() as folder:
-            (prompts := Path(folder, "prompts.txt")).write_text("".join(f"What is {n} + 1?\n" for n in range(count)))
+            prompts = Path(folder, "prompts.txt")
+            prompts.write_text("".join(f"What is {n} + 1?\n" for n in range(count)))
             runs.append(kvchat("complete", "-m", smol("135M"), "--batch", prompts, "-n", 8, "--seed", 0, "-c", context))
     few, many = runs
     row(
@@ -49,5 +50,8 @@ def long_batch(context: int = 8192) -> None:
 
 if __name__ == "__main__":
     header("Workload", "Result")
-    for measure in (shared_prefix, page_waste, window, long_batch, lambda: long_batch(256)):
-        measure()
+    shared_prefix()
+    page_waste()
+    window()
+    long_batch(context=8192)
+    long_batch(context=256)

@@ -1,0 +1,61 @@
+"""What a whole process costs: the time from its start to its exit, and its peak memory."""
+
+import statistics
+import sys
+from importlib.util import find_spec
+
+from kvchat.system.machine import usable_cores
+
+from .conversion import gguf_file
+from .running import KVCHAT, PASSAGE, row, run, smol
+
+# Of the default model, SmolLM2-360M.
+WEIGHT_BYTES = 723.6e6
+CACHE_BYTES_PER_TOKEN = 40960
+
+
+def seconds(*command: object) -> float:
+    return run(list(command)).seconds
+
+
+def llama_cpp_starts() -> dict[str, tuple[object, ...]]:
+    """Its files have no tokenizer, so it is spared the loading of one."""
+    if not find_spec("llama_cpp"):
+        return {}
+    program = (
+        "import sys, llama_cpp\n"
+        "model = llama_cpp.Llama(sys.argv[1], n_ctx=8192, n_threads=int(sys.argv[2]), verbose=False)\n"
+        "print(next(model.generate([19556])))"
+    )
+    commands: dict[str, tuple[object, ...]] = {}
+    for format in ("f16", "Q4_0"):
+        path = gguf_file(smol("360M"), format)
+        commands[f"One token from llama-cpp-python, {format}"] = (sys.executable, "-c", program, path, usable_cores())
+    return commands
+
+
+def start_up() -> None:
+    """From process start to exit. Each round runs every command once."""
+    one_token = (*KVCHAT, "complete", "Hello", "-n", 1)
+    commands: dict[str, tuple[object, ...]] = {
+        '`python -c "import torch"`': (sys.executable, "-c", "import torch"),
+        "`kvchat --help`": (*KVCHAT, "--help"),
+    }
+    for quantize in ("none", "q4"):
+        commands[f"One token, `--raw -q {quantize}`"] = (*one_token, "--raw", "-q", quantize)
+        commands[f"One token with the chat template, `-q {quantize}`"] = (*one_token, "-q", quantize)
+    commands |= llama_cpp_starts()
+    for command in commands.values():
+        seconds(*command)  # fills the caches
+    rounds = [[seconds(*command) for command in commands.values()] for _ in range(15)]
+    for index, what in enumerate(commands):
+        taken = statistics.median(each[index] for each in rounds)
+        share = statistics.median(each[index] / each[0] for each in rounds)
+        row(what, f"{taken:.2f} s, {share:.2f} of `import torch`" if index else f"{taken:.2f} s")
+
+
+def memory() -> None:
+    result = run([*KVCHAT, "complete", "--raw", PASSAGE * 4, "-n", 64, "--json"])
+    tokens = len(result.objects[0]["prompt_ids"] + result.objects[0]["token_ids"])
+    rest = result.peak_bytes - WEIGHT_BYTES - tokens * CACHE_BYTES_PER_TOKEN
+    row(f"Peak memory, {tokens} tokens", f"{result.peak_bytes / 1e6:.0f} MB: weights + cache + {rest / 1e6:.0f} MB")
