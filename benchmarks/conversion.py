@@ -1,7 +1,9 @@
 """Converts a checkpoint to the GGUF files that the peers read. Each is made once, and kept in build/gguf."""
 
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from kvchat_weights import open_checkpoint
 
@@ -36,7 +38,6 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
 
     from kvchat.text.load_template import template_of
     from kvchat_weights.tensors import HEAD, expected_shapes
-    from tests.gguf_files import byte_level_keys
 
     checkpoint = open_checkpoint(model)
     writer = gguf.GGUFWriter(path, "llama")
@@ -55,6 +56,10 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
     writer.add_float32("llama.rope.freq_base", config.rope.theta)
     keys = {"tokenizer.ggml.model": "none"}
     if with_tokenizer:
+        # Importing the tests sets OMP_WAIT_POLICY, which a peer that starts later must not inherit.
+        with patch.dict(os.environ):
+            from tests.gguf_files import byte_level_keys
+
         keys = byte_level_keys((checkpoint.folder / "tokenizer.json").read_text(), pre="smollm")
         keys["tokenizer.chat_template"] = template_of(checkpoint) or ""
     for key, value in keys.items():
