@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from kvchat.cache.registry import parse_strategy
 from kvchat.core.errors import ModelError
@@ -68,7 +68,7 @@ def load_engine(settings: Settings) -> "Engine":
     caches = [(chosen, settings.kv_dtype), *settings.beside]
     for each, _ in caches:
         refuse_if_split(each, bool(settings.parallel))
-    backend = _backend(settings)
+    backend = backend_for(settings)
     draft_model = None
 
     def seats(config: "Config", room: float) -> int:
@@ -84,17 +84,17 @@ def load_engine(settings: Settings) -> "Engine":
         for each, kv_dtype in caches:
             slots_per_sequence(each, context, config)
             cache_shape(config, backend, kv_dtype)
-        shard = _shard(config, settings)
+        shard = shard_for(config, settings)
         room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes)
         return seats(config, room * cache_parts(shard, settings.parallel, settings.place.ranks))
 
-    with _as_model_errors():
+    with as_model_errors():
         checkpoint = open_checkpoint(os.fspath(settings.model), approve=fit)
         context = sizing.choose_context(checkpoint.config, settings.context)
         checkpoint = checkpoint.at_context(context)
         config = checkpoint.config
         _tell_choices(checkpoint, settings)
-        shard = _shard(config, settings)
+        shard = shard_for(config, settings)
         prompter = Prompter(
             checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw
         )
@@ -129,40 +129,7 @@ def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
         )
 
 
-@contextmanager
-def join_ranks() -> Iterator[None]:
-    """Under torchrun, around all that a rank does."""
-    from kvchat.parallel.group import joined
-
-    with joined():
-        yield
-
-
-def follow(settings: Settings) -> NoReturn:
-    """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
-    from kvchat.cache.sizing import room_beside_weights
-    from kvchat.diagnostics.guard import guard
-    from kvchat.parallel.group import joined
-    from kvchat.parallel.roles import Rank, agreement, require_agreement
-    from kvchat_weights import open_checkpoint
-
-    assert settings.parallel
-    group = joined()
-    model, reach, expected = group.next_order()
-    backend = _backend(settings)
-    with _as_model_errors():
-        # A node may have its copy in another folder. Without -m, a resumed chat chooses the model.
-        checkpoint = open_checkpoint(model if settings.model == DEFAULT_MODEL else os.fspath(settings.model))
-        checkpoint = checkpoint.at_context(reach)
-        require_agreement(agreement(checkpoint, backend, settings.quantize, settings.parallel), expected)
-        shard = _shard(checkpoint.config, settings)
-        room_beside_weights(shard.config, backend, settings.quantize, checkpoint.tensors.item_bytes)
-        guard(backend, shard.config, settings.kv_dtype)
-        rank = Rank(group, settings.parallel, checkpoint, backend, settings.quantize, shard)
-    rank.follow()
-
-
-def _backend(settings: Settings) -> "AnyBackend":
+def backend_for(settings: Settings) -> "AnyBackend":
     from kvchat.backends.choose import choose_backend
 
     place = settings.place
@@ -173,7 +140,7 @@ def _backend(settings: Settings) -> "AnyBackend":
     return backend
 
 
-def _shard(config: "Config", settings: Settings) -> "Shard":
+def shard_for(config: "Config", settings: Settings) -> "Shard":
     from kvchat.models.shard import Shard
 
     if settings.parallel == "tensor":
@@ -182,7 +149,7 @@ def _shard(config: "Config", settings: Settings) -> "Shard":
 
 
 @contextmanager
-def _as_model_errors() -> Iterator[None]:
+def as_model_errors() -> Iterator[None]:
     from kvchat_weights import CheckpointError
 
     try:

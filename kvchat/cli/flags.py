@@ -154,7 +154,7 @@ class ModelFlags(MachineFlags):
     def follow_unless_first(self) -> None:
         """On any rank but 0, this never returns: the command itself is rank 0's alone."""
         if self.parallel in SPLITS and Place.from_torchrun().rank:
-            from kvchat.api.loader import follow
+            from kvchat.api.ranks import follow
 
             follow(Settings(**{name: value for name, value in asdict(self).items() if "template" not in name}))
 

@@ -25,7 +25,7 @@ def among_ranks(arguments: list[str]) -> Iterator[None]:
         if place.rank == place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one in order to save
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    from kvchat.api.loader import join_ranks
+    from kvchat.api.ranks import join_ranks
 
     with join_ranks():
         yield

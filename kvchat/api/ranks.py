@@ -1,0 +1,42 @@
+"""What a process does under torchrun, besides loading the engine on rank 0."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from .loader import as_model_errors, backend_for, shard_for
+from .settings import DEFAULT_MODEL, Settings
+
+
+@contextmanager
+def join_ranks() -> Iterator[None]:
+    """Under torchrun, around all that a rank does."""
+    from kvchat.parallel.group import joined
+
+    with joined():
+        yield
+
+
+def follow(settings: Settings) -> NoReturn:
+    """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
+    from kvchat.cache.sizing import room_beside_weights
+    from kvchat.diagnostics.guard import guard
+    from kvchat.parallel.group import joined
+    from kvchat.parallel.roles import Rank, agreement, require_agreement
+    from kvchat_weights import open_checkpoint
+
+    assert settings.parallel
+    group = joined()
+    model, reach, expected = group.next_order()
+    backend = backend_for(settings)
+    with as_model_errors():
+        # A node may have its copy in another folder. Without -m, a resumed chat chooses the model.
+        checkpoint = open_checkpoint(model if settings.model == DEFAULT_MODEL else os.fspath(settings.model))
+        checkpoint = checkpoint.at_context(reach)
+        require_agreement(agreement(checkpoint, backend, settings.quantize, settings.parallel), expected)
+        shard = shard_for(checkpoint.config, settings)
+        room_beside_weights(shard.config, backend, settings.quantize, checkpoint.tensors.item_bytes)
+        guard(backend, shard.config, settings.kv_dtype)
+        rank = Rank(group, settings.parallel, checkpoint, backend, settings.quantize, shard)
+    rank.follow()
