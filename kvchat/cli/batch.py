@@ -5,6 +5,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,16 @@ _FIELDS = (*_PROMPT_FIELDS, "options")
 _MAX_HEADING_LINES = 10  # of comment or title, before the first object
 
 
+@dataclass
+class Origin:
+    """Where a prompt came from."""
+
+    label: dict[str, Any]  # its line and id, which its result repeats
+    own_options: tuple[str, ...] = ()  # an error in one of these is no flag's fault
+
+
 class BatchFile(Iterator[Prompt | UsageError]):
-    """The prompts of a file. `labels` holds the line and id of each that was taken and not yet answered."""
+    """The prompts of a file. `origins` has an entry for each that was taken and not yet answered."""
 
     def __init__(self, path: Path, instruction: str = "", input_first: bool = False) -> None:
         self._instruction = instruction
@@ -41,7 +50,7 @@ class BatchFile(Iterator[Prompt | UsageError]):
         self._lines = _with_final_error(lines)
         self._arrived: queue.Queue[Line | None] | None = None
         self._unused: set[str] = set()
-        self.labels: deque[dict[str, Any]] = deque()
+        self.origins: deque[Origin] = deque()
         if str(path) == "-" or not path.is_file():  # a pipe's writer may be waiting for our answers
             self._arrived = queue.Queue(maxsize=64)
             threading.Thread(target=_read_ahead, args=[self._lines, self._arrived], daemon=True).start()
@@ -58,7 +67,7 @@ class BatchFile(Iterator[Prompt | UsageError]):
             self._has_begun = True
             self._look_for_json()
         number, text = self._taken.popleft() if self._taken else next(self._lines)
-        self.labels.append({"line": number} if number else {})
+        self.origins.append(Origin({"line": number} if number else {}))
         if isinstance(text, UsageError):
             return text
         if self._is_json:
@@ -85,7 +94,9 @@ class BatchFile(Iterator[Prompt | UsageError]):
         if not isinstance(row, dict):
             return UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
         if "id" in row:
-            self.labels[-1]["id"] = row["id"]
+            self.origins[-1].label["id"] = row["id"]
+        if isinstance(row.get("options"), dict):
+            self.origins[-1].own_options = tuple(row["options"])
         for key in sorted(row.keys() - {"id", *_FIELDS} - self._unused):
             self._unused.add(key)
             notice(f"The field {excerpt(key, 40)!r} is not used: a batch line has only id, {', '.join(_FIELDS)}.")

@@ -127,11 +127,12 @@ def _run_batch(
     cut_off = 0
     sample = 0
     for result in engine.complete_many(prompts, options, system=system, raw=raw, samples=samples, ready=prompts.ready):
-        label = prompts.labels[0]
+        origin = prompts.origins[0]
+        label = origin.label
         if isinstance(result, UsageError):
             failed += 1
             sample = 0
-            message = explained(result)
+            message = explained(result, not_flags=origin.own_options)
             notice(f"Error in line {label['line']}: {message}" if label else f"Error: {message}")
             write_json(label | {"error": message})
         else:
@@ -139,7 +140,7 @@ def _run_batch(
             write_completion(result, **label, **({"sample": sample} if samples > 1 else {}))
             sample = (sample + 1) % samples
         if sample == 0:
-            prompts.labels.popleft()
+            prompts.origins.popleft()
     if cut_off:
         notice(f"{cut_off} of the replies reached --max-tokens or the end of the context.")
     if failed:

@@ -10,7 +10,7 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TextIO
@@ -46,12 +46,12 @@ _ARGUMENT = re.compile(
 )
 
 
-def explained(error: object, prefix: str = "--") -> str:
+def explained(error: object, prefix: str = "--", not_flags: Container[str] = ()) -> str:
     """A message of the library's, with a flag in the place of each argument that it names."""
 
     def flag(match: re.Match[str]) -> str:
         argument, value = match.groups()
-        name = prefix + argument.replace("_", "-")
+        name = f"the option {argument}" if argument in not_flags else prefix + argument.replace("_", "-")
         return f"{name} {value}" if value else name
 
     return _ARGUMENT.sub(flag, str(error))

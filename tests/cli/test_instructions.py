@@ -62,6 +62,8 @@ def test_a_bad_option_fails_only_its_line(cli):
         "ignore_eos must be": {"ignore_eos": "yes"},
         "no option 'model'": {"model": "x"},
         "must be an object": [],
+        "enforce the option regex": {"regex": "("},
+        "the option top_logprobs exceeds": {"top_logprobs": 10**6},
     }
     rows = [{"prompt": "hi", "options": options} for options in (*bad.values(), None)]
     outcome = cli("complete", "--batch", "-", "-n", 1, stdin=lines(*rows))
