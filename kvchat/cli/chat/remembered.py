@@ -29,7 +29,10 @@ def recall(
     if stored_strategy == strategy or is_installed(stored_strategy):
         strategy = stored_strategy
     else:
-        notice(f"The strategy {stored_strategy} is not installed; {strategy} takes over. -s can name it.")
+        notice(
+            f"The strategy {stored_strategy} is not installed, and a saved chat may not run a file or module. "
+            f"{strategy} takes over. If you trust that code, name it with -s."
+        )
     return replace(flags, **stored), strategy
 
 
