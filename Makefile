@@ -65,7 +65,7 @@ $(BIN)/python:
 
 .venv/.bench: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Compiling llama.cpp for this processor; this takes about six minutes."
-	$(INSTALL) --editable ".[bench]"
+	$(INSTALL) --editable ".[test,bench]"
 	$(COMPILE)
 	@touch $@ .venv/.kvchat
 

@@ -2,7 +2,8 @@
 
 python -m benchmarks [360M|depth|135M|1.7B|gguf|transformers|features ...]
 
-Parts of `features`: memory, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling, contention.
+Parts of `features`: memory, first_run, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling,
+contention.
 """
 
 import sys

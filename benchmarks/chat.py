@@ -6,7 +6,6 @@ python -m benchmarks.chat [prompt|resume|markdown|memory ...]
 import os
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import psutil
 
 from tests.terminal import Terminal
 
-from .running import KVCHAT, PASSAGE, choose, header, row, smol
+from .running import KVCHAT, PASSAGE, choose, empty_home, header, row, smol
 
 MODEL = ["-m", smol("360M")]
 
@@ -108,8 +107,7 @@ def memory() -> None:
 
 if __name__ == "__main__":
     measures = choose((prompt, resume, markdown, memory), sys.argv[1:], __doc__)
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["KVCHAT_HOME"] = home  # keeps these chats from among the user's
+    with empty_home():
         header("What", "Result")
         for measure in measures:
             measure()

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from .running import KVCHAT, PASSAGE, choose, header, row, run, smol
+from .running import BUILD_FOLDER, KVCHAT, PASSAGE, choose, header, row, run, smol
 
 
 def command(mode: str | None, ranks: int, *arguments: object) -> list[object]:
@@ -63,8 +63,13 @@ def _watched(arguments: list[object]) -> tuple[int, list[int]]:
 
 def traffic() -> None:
     header("Split", "Ranks", "Over loopback, a token", "Private memory of each rank, MB")
+    # For a single prompt, one process would map its weights, which then count as shared. For a batch it copies them.
+    BUILD_FOLDER.mkdir(exist_ok=True)
+    prompts = BUILD_FOLDER / "hello.txt"
+    prompts.write_text("Hello\n")
+    arguments: list[object] = ["complete", "--batch", prompts, "--max-batch", 1, "-m", smol("360M"), "--ignore-eos"]
+    arguments += ["-s", "static-masked", "-c", 8192]
     for mode, ranks in ((None, 1), ("tensor", 2), ("tensor", 3), ("sequence", 2), ("sequence", 3)):
-        arguments = ["complete", "Hello", "-m", smol("360M"), "-s", "static-masked", "-c", 8192, "--ignore-eos"]
         (few, _), (many, peaks) = (_watched(command(mode, ranks, *arguments, "-n", count)) for count in (1, 101))
         row(
             mode or "none",

@@ -14,7 +14,7 @@ from kvchat.diagnostics.workloads import synthetic
 
 from .running import PASSAGE, VOCAB, choose, header, ratio, row, smol
 from .scheduling import batch_lookup, stall, streams
-from .start_up import memory, start_up
+from .start_up import first_run, memory, start_up
 
 
 def decode_rate(engine: kvchat.Engine, prompt: str, tokens: int) -> float:
@@ -102,7 +102,7 @@ def contention() -> None:
 
 
 # Memory goes first: Linux counts this process's size in a child's peak.
-MEASURES = (memory, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling, contention)
+MEASURES = (memory, first_run, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling, contention)
 
 
 def table(names: list[str]) -> None:

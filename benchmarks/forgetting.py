@@ -16,7 +16,7 @@ import kvchat
 from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import synthetic
 
-from .running import compare, header, ratio, row, smol
+from .running import VOCAB, choose, compare, header, ratio, row, smol
 
 METHODS = ["streaming", "keydiff", "snapkv"]
 RANDOM = f"{Path(__file__).parent.parent / 'examples/forgetful/forgetful.py'}:Random"
@@ -83,15 +83,15 @@ def speed(_: Path) -> None:
 
     def decoding(spec: str, depth: int, kv_dtype: str = "f16") -> Callable[[], float]:
         contender = Contender.beside(loaded, spec, 1, kv_dtype)
-        workload = synthetic(30000, 1, 256, depth)
+        workload = synthetic(VOCAB, 1, 256, depth)
         return lambda: 256 / contender.run(workload)[1]
 
     header("Decode", "Result")
     ratio("q4 against f16, at depth 4,096", decoding("paged", 4096, "q4"), decoding("paged", 4096), pairs=5)
-    near = decoding("paged", 1024)
+    near = decoding("paged", 768)  # so that it never reads more than the budget
     for name in METHODS:
         far = decoding(f"{name}:budget=1024", 7000)
-        ratio(f"`{name}:budget=1024` at depth 7,000 against `paged` at 1,024", far, near, pairs=5)
+        ratio(f"`{name}:budget=1024` at depth 7,000 against `paged` up to 1,024", far, near, pairs=5)
 
 
 def endless_chat(text: Path) -> None:
@@ -123,10 +123,10 @@ def recall(text: Path) -> None:
         row(short(each["strategy"]), round(16 * each["recall"]))
 
 
-MEASURES = {each.__name__: each for each in (prose, perplexity, endless_text, speed, endless_chat, recall)}
+MEASURES = (prose, perplexity, endless_text, speed, endless_chat, recall)
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or set(sys.argv[2:]) - MEASURES.keys():
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for chosen in sys.argv[2:] or MEASURES:
-        MEASURES[chosen](Path(sys.argv[1]))
+    for measure in choose(MEASURES, sys.argv[2:], __doc__):
+        measure(Path(sys.argv[1]))

@@ -19,7 +19,8 @@ from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 
 from .conversion import gguf_file
-from .running import KVCHAT, choose, header, row, run, smol
+from .quality import kl
+from .running import KVCHAT, choose, empty_home, header, row, run, smol
 
 FILES = {"360M": ["f16", "Q8_0", "Q4_0", "Q4_K_M"], "1.7B": ["Q4_K_M"]}
 TOKENS = 1024
@@ -27,11 +28,6 @@ TOKENS = 1024
 
 def file_of(size: str, format: str) -> Path:
     return gguf_file(smol(size), format, with_tokenizer=True)
-
-
-def kl(exact: Tensor, logits: Tensor) -> float:
-    """In float64, since float32's own rounding is as large as an f16 file's error."""
-    return float((exact.exp() * (exact - logits.double().log_softmax(-1))).sum(-1).mean())
 
 
 def peer_logits(path: Path, ids: list[int], flash_attn: bool) -> Tensor:
@@ -67,8 +63,9 @@ def accuracy(text: str) -> None:
             row(size, format, verdict, f"{ours:.3g}", f"{theirs:.3g}", f"{ours / theirs:.3f}", share)
 
 
+@empty_home()
 def start(_: str) -> None:
-    """From process start to exit, for one token. The first run stores a packed copy, unless KVCHAT_HOME has it."""
+    """From process start to exit, for one token. The first run stores a packed copy."""
     header("Model", "Weights", "First run", "Later runs", "Their peak memory")
     for size, formats in FILES.items():
         models = {"safetensors": smol(size)} | {format: str(file_of(size, format)) for format in formats}

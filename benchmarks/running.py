@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 Measure = TypeVar("Measure", bound=Callable[..., None])
 
@@ -57,6 +59,13 @@ def processor() -> str:
     facts = processor_facts()
     name = facts.get("model name") or platform.processor() or platform.machine()
     return f"{name} (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else name
+
+
+@contextmanager
+def empty_home() -> Iterator[None]:
+    """No saved chat, packed copy or quantised weights are there, and none are left behind."""
+    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, KVCHAT_HOME=home):
+        yield
 
 
 @dataclass

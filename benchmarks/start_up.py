@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from kvchat.system.machine import usable_cores
 
 from .conversion import gguf_file
-from .running import KVCHAT, PASSAGE, row, run, smol
+from .running import KVCHAT, PASSAGE, empty_home, row, run, smol
 
 # Of the default model, SmolLM2-360M.
 WEIGHT_BYTES = 723.6e6
@@ -54,7 +54,19 @@ def start_up() -> None:
         row(what, f"{taken:.2f} s, {share:.2f} of `import torch`" if index else f"{taken:.2f} s")
 
 
+def first_run() -> None:
+    """It stores the packed copy, and with -q it quantises first."""
+    for size, quantize in (("360M", "none"), ("1.7B", "q8"), ("1.7B", "q4")):
+        command: list[object] = [*KVCHAT, "complete", "Hi", "-n", 1, "-m", smol(size), "-q", quantize]
+        with empty_home():
+            first, *later = (run(command) for _ in range(4))
+        typical = sorted(later, key=lambda each: each.seconds)[1]
+        costs = [f"{each.seconds:.1f} s and {each.peak_bytes / 1e9:.1f} GB" for each in (first, typical)]
+        row(f"The first run of {size} at `-q {quantize}`", ", then ".join(costs))
+
+
 def memory() -> None:
+    run([*KVCHAT, "complete", "Hi", "-n", 1])  # stores the packed copy
     result = run([*KVCHAT, "complete", "--raw", PASSAGE * 4, "-n", 64, "--json"])
     tokens = len(result.objects[0]["prompt_ids"] + result.objects[0]["token_ids"])
     rest = result.peak_bytes - WEIGHT_BYTES - tokens * CACHE_BYTES_PER_TOKEN
