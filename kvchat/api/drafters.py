@@ -12,7 +12,7 @@ from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
 from kvchat.text.load_tokenizer import tokenizer_of
 from kvchat.text.tokenizer import Tokenizer
-from kvchat_weights import Config, open_checkpoint
+from kvchat_weights import CheckpointError, Config, open_checkpoint
 
 from .settings import Settings
 
@@ -24,7 +24,10 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     def fit(config: Config, stored_bytes: float = 2) -> None:
         room_beside_weights(config, backend, settings.quantize, stored_bytes)
 
-    checkpoint = open_checkpoint(settings.draft, approve=fit)
+    try:
+        checkpoint = open_checkpoint(settings.draft, approve=fit)
+    except CheckpointError as error:
+        raise CheckpointError(f"`draft` takes none, lookup or a model. {error}") from error
     if not _are_alike(tokenizer_of(checkpoint), tokenizer):
         raise UsageError(
             f"{settings.draft} has another tokenizer than the model. Draft with one of its own family, or lookup."

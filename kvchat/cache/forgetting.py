@@ -228,6 +228,11 @@ class ForgettingStrategy(SlabStrategy):
         try:
             # score() gets copies, so it does no harm if it writes to them.
             given = self.score(Held(layer, indices.copy(), queries.transpose(1, 2, 0, 3).copy(), self.cache, slots))
+        except Exception as error:
+            raise ModelError(
+                f"{self} failed to score tokens: {error!r:.200}. Correct its score(); KVCHAT_DEBUG=1 shows where."
+            ) from error
+        try:
             scores = np.asarray(given, dtype=np.float64)
             if scores.shape[-1:] != (self.capacity,):
                 raise ValueError(f"it returned {type(given).__name__} of shape {list(scores.shape)}")

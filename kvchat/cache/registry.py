@@ -43,6 +43,8 @@ def split_spec(spec: str) -> tuple[str, str]:
     if name.endswith(".py"):
         raise UsageError(f"Name the class too, as in {name}:MyStrategy.")
     hint = suggestion(name, entries, f"Choose from: {', '.join(entries)}; or give file.py:Class.")
+    if "," in name:
+        hint = "Give one name at a time, with any options after a colon: NAME:key=value,key=value."
     raise UsageError(f"Unknown strategy {name!r:.40}. {hint}")
 
 
@@ -134,7 +136,12 @@ def parse_strategy(spec: "str | Strategy") -> "Strategy":
     for item in filter(None, listed.split(",")):
         key, _, text = (part.strip() for part in item.partition("="))
         if key not in kinds:
-            raise UsageError(f"{name} has no option {key!r:.40}. Its options: {', '.join(kinds) or 'none'}.")
+            remedy = f"Its options: {', '.join(kinds) or 'none'}."
+            if key in cls.__annotations__ and key not in cls.__dataclass_fields__:
+                remedy = "Mark its class with @dataclass(eq=False)."
+            elif kinds and "=" not in item:
+                remedy += " Write each as key=value."
+            raise UsageError(f"{name} has no option {key!r:.40}. {remedy}")
         if key in options:
             raise UsageError(f"{name} was given {key} twice. Keep one.")
         try:

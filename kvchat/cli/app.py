@@ -21,6 +21,7 @@ from .help import Group
 from .models import models
 from .output import explained, notice, set_up_output, write_line
 from .ranks import among_ranks
+from .remedies import explain_refusal
 from .serve import serve
 from .strategies import strategies
 
@@ -65,8 +66,7 @@ def run_command(arguments: list[str]) -> int:
     except typer.Abort:
         raise KeyboardInterrupt from None
     except typer.TyperException as error:
-        command_path = getattr(getattr(error, "ctx", None), "command_path", "kvchat")
-        notice(f"Error: {error.format_message()} See `{command_path} --help`.")
+        notice(f"Error: {explain_refusal(error)}")
         return error.exit_code
     except Exception as error:
         if os.environ.get("KVCHAT_DEBUG") == "1":

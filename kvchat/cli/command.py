@@ -13,6 +13,7 @@ from kvchat import UsageError
 from .flags import ModelFlags
 from .help import HelpLayout, write_flags
 from .output import notice
+from .remedies import explain_stray_words
 
 _NAMING_TEXT = (
     *("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text"),
@@ -22,6 +23,8 @@ _NAMING_TEXT = (
 
 class Command(HelpLayout, TyperCommand):
     """As in any program, the last of a repeated flag counts. Where that drops a text or a file, it is said."""
+
+    allow_extra_args = True  # so that parse_args() can refuse them with a remedy
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         write_flags(self.get_params(ctx), ctx, formatter)
@@ -35,7 +38,10 @@ class Command(HelpLayout, TyperCommand):
             for name in _NAMING_TEXT:
                 if names.count(name) > 1:
                     notice(f"{name} is given more than once; the last counts.")
-        return super().parse_args(ctx, args)
+        stray_words = super().parse_args(ctx, args)
+        if stray_words and not ctx.resilient_parsing:
+            raise UsageError(explain_stray_words(stray_words, ctx))
+        return stray_words
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -10,7 +10,7 @@ from kvchat import ModelError, UsageError
 from kvchat.api.settings import KV_DTYPES
 from kvchat.core.errors import require_at_least
 
-from .flags import FileFlag, JsonFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, choice, option, strategy_names
+from .flags import FileFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, choice, option, strategy_names
 from .inputs import as_text, read_prompt
 from .output import can_redraw, console, notice, write_line
 from .workload_flags import WorkloadFlags
@@ -44,7 +44,7 @@ def compare(
     max_tokens: Annotated[int, option("-n --max-tokens", "N", "Timed decode steps.")] = 64,
     repeats: Annotated[int | None, option("--repeats", "N", "Timed runs. Default: 3; 1 of a text.")] = None,
     show_cache: Annotated[bool, option("--show-cache", None, "Draw what each strategy holds and reads.")] = False,
-    as_json: JsonFlag = False,
+    as_json: Annotated[bool, option("--json", None, "Print one JSON object, with a list of results.")] = False,
     as_csv: Annotated[bool, option("--csv", None, "Print CSV.")] = False,
 ) -> None:
     """Compare strategies on speed, memory and agreement.
@@ -69,6 +69,8 @@ def compare(
     needs_exact_model = workload.text is not None and model.quantize != "none"
     if needs_exact_model and model.parallel:
         raise UsageError("--text loads the exact weights beside quantised ones, which a split cannot. Drop -q.")
+    if strategy and prompt and prompt.partition(":")[0] in strategy_names():
+        notice(f"{prompt!r} is taken as the prompt. To compare that strategy too, give it a -s of its own.")
     shaped = workload != WorkloadFlags()
     given = prompt is not None or file
     if given and shaped:

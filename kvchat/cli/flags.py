@@ -120,7 +120,7 @@ class ModelFlags(MachineFlags):
     ] = None
     max_batch: Annotated[
         int | None,
-        option("--max-batch", "N", "Replies that run together. Default: up to 16, as memory allows."),
+        option("--max-batch", "N", "Replies that run together. Default: up to 16, where there are several."),
     ] = None
     chat_template: Annotated[Path | None, option("--chat-template", "FILE", "Use this Jinja template.")] = None
     template_var: Annotated[

@@ -140,6 +140,8 @@ def read_filled_file(path: Path) -> str:
 def read_prompt(argument: str | None, files: list[Path] | None, input_first: bool = False, piped: bool = True) -> str:
     """The argument, and the files or whatever is piped in."""
     instruction = as_text(argument or "", "The prompt")
+    if os.path.isfile(instruction):  # noqa: PTH113 (Path's own raises for a long text)
+        notice(f"The prompt is the name {instruction!r}, not that file's text. To read the file, use --file.")
     material = ""
     if files and len(files) > 1:
         material = "\n\n".join(quoted(label_of(path), read_filled_file(path)) for path in files)

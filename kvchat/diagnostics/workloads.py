@@ -94,7 +94,8 @@ def greedy_continuation(strategy: Strategy, prompt: list[int], count: int) -> li
 def require_fits(length: int, context: int) -> None:
     if length > context:
         raise CacheFullError(
-            f"The workload has {length} tokens, but the context is {context}. Raise it, or lower them."
+            f"The workload has {length} tokens, but the context is {context}. "
+            "Raise `context`, or lower --depth, --prompt-tokens or `max_tokens`."
         )
 
 

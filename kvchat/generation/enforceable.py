@@ -38,7 +38,7 @@ def require_enforceable(options: Options) -> None:
         # llguidance's message begins with the line at fault.
         line = re.match(r"at (\d+)", str(error))
         culprit = dict(enumerate(rules, 1)).get(int(line[1]) if line else 0, "the constraint")
-        raise UsageError(f"Cannot enforce {culprit}: {reason_of(str(error))}. Remove or simplify that.") from None
+        raise UsageError(f"Cannot enforce {culprit}: {reason_of(str(error))}. Correct or remove that.") from None
 
 
 @lru_cache(maxsize=32)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kvchat.core.errors import suggestion
+
 from .errors import ApiError
 
 _KIND_NAMES = {
@@ -13,6 +15,7 @@ _KIND_NAMES = {
     list: "a list",
     dict: "an object",
 }
+_REMEDIES = {"chat_template_kwargs": "Drop it, and start the server with --template-var."}
 
 
 class Fields:
@@ -20,10 +23,12 @@ class Fields:
         if not isinstance(content, dict):
             raise ApiError(400, f"{name or 'The body'} must be a JSON object.", name or None)
         self._unread = {field: value for field, value in content.items() if value is not None}
+        self._known: list[str] = []
         self._prefix = f"{name}." if name else ""
 
     def take(self, field: str, *kinds: type, required: bool = False) -> Any:
         """None if it is absent or null."""
+        self._known.append(field)
         value = self._unread.pop(field, None)
         is_right = type(value) in kinds or (type(value) is int and float in kinds)
         if not is_right and (required or value is not None):
@@ -44,4 +49,5 @@ class Fields:
         """`harmless` fields change no reply, and `neutral` ones do not at the given value."""
         for field, value in self._unread.items():
             if field not in harmless and value != neutral.get(field):
-                raise self.error(field, "is not supported. Drop it.", "unsupported_parameter")
+                remedy = _REMEDIES.get(field) or f"Drop it. {suggestion(field[:60], self._known, '')}".rstrip()
+                raise self.error(field, f"is not supported. {remedy}", "unsupported_parameter")

@@ -64,6 +64,8 @@ def render(request: dict[str, Any]) -> dict[str, str]:
         text = compiled(request["source"]).render(request["variables"])
     except RejectedError as error:
         return {"rejected": str(error)[:200]}
+    except jinja2.TemplateSyntaxError as error:
+        return {"broken": f"{type(error).__name__} in line {error.lineno}: {error.message}"[:200]}
     except Exception as error:
         return {"broken": f"{type(error).__name__}: {error}"[:200]}
     return {"text": text} if len(text) <= request["longest"] else {"broken": f"it wrote {len(text)} characters"}

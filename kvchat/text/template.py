@@ -185,7 +185,8 @@ def _unwritten_error() -> ModelError:
 
 def _no_tools_error() -> UsageError:
     return UsageError(
-        "The chat template does not show `tools` to the model. Use a model that calls tools, or give a `chat_template`."
+        "The chat template does not show `tools` to the model. "
+        "Load a model that calls tools, or load this one with another `chat_template`."
     )
 
 

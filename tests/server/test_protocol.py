@@ -146,6 +146,8 @@ def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
         ({"strategy": "file.py:Class"}, "strategy"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"temprature": 0}, "Did you mean temperature?"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "--template-var"),
         ({"temperature": True}, "temperature"),
         ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"max_tokens": 0}, "max_tokens"),

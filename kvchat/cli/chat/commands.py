@@ -100,9 +100,9 @@ def _clear(session: Session) -> None:
 
 @command("/system [TEXT]", lambda: ["default"])
 def _system(session: Session, text: str) -> None:
-    """Show or set the system prompt; `default` removes it."""
+    """Show or set the system prompt; `off` or `default` removes it."""
     if text:
-        session.transcript.system = None if text == "default" else text
+        session.transcript.system = None if text in ("off", "default") else text
         session.record.changed()
     system = session.transcript.system
     notice("System prompt: the chat template's own, if it has one." if system is None else f"System prompt: {system}")
@@ -113,9 +113,7 @@ def _set(session: Session, text: str) -> None:
     """Show or change sampling; `default` undoes a change."""
     name, value = settings.split(text) if text else (None, "")
     if name and value:
-        changed = {name: settings.parse(name, value)}
-        session.change_setting(name, changed[name])
-        return aside(settings.describe(changed))
+        return aside(settings.describe(session.change_setting(name, settings.parse(name, value))))
     resolved = vars(session.engine.with_defaults(session.options))
     names = [name] if name else [each.replace("-", "_") for each in settings.PARSERS]
     return notice(settings.describe({each: resolved[each] for each in names}, separator="\n"))
@@ -267,7 +265,7 @@ def _cache(session: Session) -> None:
 
 @command("/compare")
 def _compare(session: Session) -> None:
-    """Run the last turn through every strategy."""
+    """Run the last turn through this strategy, and those that keep every token."""
     reports.comparison(session)
     gc.collect()  # its caches may be in cycles, and are large
 

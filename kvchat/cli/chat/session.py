@@ -170,7 +170,8 @@ class Session:
 
     # All else that a command can change.
 
-    def change_setting(self, name: str, value: Any) -> None:
+    def change_setting(self, name: str, value: Any) -> dict[str, Any]:
+        """Returns all that changed: a constraint takes the place of an earlier one."""
         changes = without_rivals({name: value}, self.settings)
         try:
             require_enforceable(Options(**self.settings | changes))
@@ -179,6 +180,7 @@ class Session:
         self.transcript.settings |= changes
         self._overrides = {name: value for name, value in self._overrides.items() if name not in changes}
         self.record.changed()
+        return changes
 
     def switch_strategy(self, strategy: str) -> tuple[int, int]:
         """Returns how many tokens were cached, and how many came along."""

@@ -35,6 +35,9 @@ PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "choice": _TEXTS,
     "ignore-eos": ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
 }
+_SET_ELSEWHERE = {name: f"Use /{name}." for name in ("schema", "system", "model", "strategy")} | {
+    name: f"Start the chat with --{name}." for name in ("context", "quantize", "kv-dtype", "threads", "tools")
+}
 
 
 def split(text: str) -> tuple[str, str]:
@@ -43,7 +46,7 @@ def split(text: str) -> tuple[str, str]:
     name = name.lower().lstrip("-").replace("_", "-")
     name = "temperature" if name == "temp" else name
     if name not in PARSERS:
-        hint = suggestion(name, PARSERS, f"Choose from: {', '.join(PARSERS)}.")
+        hint = _SET_ELSEWHERE.get(name) or suggestion(name, [*PARSERS, "temp"], f"Choose from: {', '.join(PARSERS)}.")
         raise UsageError(f"There is no setting {name[:40]!r}. {hint}")
     return name.replace("-", "_"), value
 

@@ -1,0 +1,42 @@
+"""What to do about a command line that the parser refuses."""
+
+from typing import Any
+
+import typer
+
+from .output import excerpt
+
+
+def explain_refusal(error: typer.TyperException) -> str:
+    message = error.format_message().rstrip(".")
+    message += "" if message.endswith("?") else "."
+    context = getattr(error, "ctx", None)
+    if context is None:
+        return f"{message} See `kvchat --help`."
+    commands = context.find_root().command.commands
+    flag = getattr(error, "option_name", None)
+    owners = [name for name, command in commands.items() if flag in _flags_of(command)]
+    if context.parent is None and owners:
+        message = f"{flag} goes after the command, as in `kvchat {owners[0]} {flag} ...`."
+    elif context.parent is None and not flag:
+        message += f" The commands are {', '.join(commands)}."
+    elif owners and context.info_name not in owners:
+        message = f"{flag} is not a flag of {context.info_name}, but of {', '.join(owners)}."
+    return f"{message} See `{context.command_path} --help`."
+
+
+def explain_stray_words(words: list[str], context: Any) -> str:
+    """For arguments that belong to no flag."""
+    flags = _flags_of(context.command)
+    remedy = "Drop that, or put its flag before it."
+    if "prompt" in context.params:
+        remedy = "Put the whole prompt in quotes, and repeat a flag for each of its values."
+    elif f"--{words[0]}" in flags:
+        remedy = f"Did you mean --{words[0]}?"
+    elif "--model" in flags:
+        remedy = "A model goes after -m, and a single question after `kvchat complete`."
+    return f"Unexpected {excerpt(' '.join(words), 60)!r}. {remedy} See `{context.command_path} --help`."
+
+
+def _flags_of(command: Any) -> set[str]:
+    return {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
