@@ -171,7 +171,9 @@ def report_limit(
     if len(completion.prompt_ids) + len(completion.token_ids) >= context:
         notice(f"The reply was cut off at the end of the context ({context} tokens). {at_the_end}")
     else:
-        notice(f"The reply was cut off after {len(completion.token_ids)} tokens. {at_max_tokens}")
+        count = len(completion.token_ids)
+        unit = "token" if count == 1 else "tokens"
+        notice(f"The reply was cut off after {count} {unit}. {at_max_tokens}")
 
 
 def write_completion(completion: "Completion", **extra: Any) -> None:

@@ -189,7 +189,7 @@ def test_a_stop_string_is_never_shown_but_its_beginning_is(terminal, parrot, pie
 
 def test_limits_and_overflow_are_announced_and_a_failed_turn_leaves_no_trace(chat, saved):
     screen = chat("-c", 128, "-n", 1, "--system", "be brief", "--json", "--save", "full")
-    assert "cut off after 1 tokens" in screen.enter("turn 0")
+    assert "cut off after 1 token." in screen.enter("turn 0")
     refusal = screen.enter(pasted("q" * 150))
     assert "context of 128" in refusal and "The prompt has 1" in refusal and len(saved()) == 2
     dropped = ["no longer sees" in screen.enter(f"turn {turn}") for turn in range(1, 16)]
