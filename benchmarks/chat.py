@@ -19,7 +19,9 @@ MODEL = ["-m", smol("360M")]
 
 
 def start(*arguments: object) -> Terminal:
-    return Terminal("chat", *arguments, launcher=KVCHAT)
+    screen = Terminal("chat", *arguments, launcher=KVCHAT)
+    screen.patience_s = 1800  # a slow processor takes minutes over a long prompt
+    return screen
 
 
 def spread(seconds: list[float]) -> str:

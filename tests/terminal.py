@@ -71,6 +71,8 @@ class _Screen(pyte.Screen):
 class Terminal:
     """With a `launcher`, such as [python, -m, kvchat], the process starts from nothing. Else it calls `prepare`."""
 
+    patience_s = 90
+
     def __init__(self, *arguments, rows=24, columns=100, environment=(), stdout=None, launcher=None, prepare=None):
         self.master, self._slave = os.openpty()
         termios.tcsetwinsize(self.master, (rows, columns))
@@ -111,8 +113,8 @@ class Terminal:
         """What --json has printed."""
         return [json.loads(found) for found in re.findall(r'(\{"(?:text|line|sample)":.*\})\r\n', self.raw)]
 
-    def wait_until(self, condition, seconds=90):
-        deadline = time.monotonic() + seconds
+    def wait_until(self, condition):
+        deadline = time.monotonic() + self.patience_s
         while not condition():
             alive = self.process.is_alive()
             if not self.read() and not condition():
