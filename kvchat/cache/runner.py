@@ -12,6 +12,7 @@ from weakref import ref
 from kvchat.backends.cache import Cache
 from kvchat.core.errors import CacheFullError, UsageError
 from kvchat.core.plan import Plan, View
+from kvchat.core.wording import counted
 from kvchat.models.llama import Model
 from kvchat.system.interrupts import uninterrupted
 from kvchat_weights.arrays import Array, library_of
@@ -221,7 +222,9 @@ class Runner:
         if length > context:
             raise CacheFullError(f"{length} tokens exceed the context of {context}. Raise `context`.")
         if length < prefix:
-            raise UsageError(f"The prompt has {length} tokens, fewer than prefix={prefix}. Lower the prefix.")
+            raise UsageError(
+                f"The prompt has {counted(length, 'token')}, fewer than prefix={prefix}. Lower the prefix."
+            )
 
     def _require_open(self, sequence: Sequence) -> None:
         if sequence not in self._in_use:

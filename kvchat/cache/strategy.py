@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Self, cast
 from kvchat.backends.base import cache_shape
 from kvchat.backends.cache import Cache
 from kvchat.core.plan import View
+from kvchat.core.wording import counted
 from kvchat.models.llama import Model
 from kvchat_weights.arrays import Array, as_tensor
 
@@ -157,7 +158,7 @@ class Strategy(ABC):
 
     def draw(self, width: int) -> list[str]:
         """Lines of plain text that show what is held and read."""
-        return [f"sequence {each.seat}: {len(each)} tokens" for each in self.sequences]
+        return [f"sequence {each.seat}: {counted(len(each), 'token')}" for each in self.sequences]
 
 
 def runner_of(strategy: Strategy) -> Runner:

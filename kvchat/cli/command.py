@@ -8,12 +8,12 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from kvchat import UsageError
+from kvchat import KvchatError, UsageError
 
 from .flags import ModelFlags
 from .help import HelpLayout, write_flags
-from .output import notice
-from .remedies import explain_stray_words
+from .output import explained, notice
+from .remedies import explain_environment, explain_stray_words
 
 _NAMING_TEXT = (
     *("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text"),
@@ -42,6 +42,14 @@ class Command(HelpLayout, TyperCommand):
         if stray_words and not ctx.resilient_parsing:
             raise UsageError(explain_stray_words(stray_words, ctx))
         return stray_words
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KvchatError as error:
+            if origin := explain_environment(explained(error), ctx):
+                error.args = (f"{error} {origin}",)
+            raise
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

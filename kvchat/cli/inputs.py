@@ -149,6 +149,8 @@ def read_prompt(argument: str | None, files: list[Path] | None, input_first: boo
         material = read_filled_file(files[0])
     elif piped and not sys.stdin.isatty():
         material = read_text(None)
+    if input_first and bool(instruction) != bool(material):
+        notice("--input-first changes nothing, since it needs both an argument and a file or piped text.")
     return joined(instruction, material, input_first)
 
 

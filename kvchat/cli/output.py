@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import typer
 
 from kvchat import KvchatError
+from kvchat.core.wording import counted
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -171,9 +172,7 @@ def report_limit(
     if len(completion.prompt_ids) + len(completion.token_ids) >= context:
         notice(f"The reply was cut off at the end of the context ({context} tokens). {at_the_end}")
     else:
-        count = len(completion.token_ids)
-        unit = "token" if count == 1 else "tokens"
-        notice(f"The reply was cut off after {count} {unit}. {at_max_tokens}")
+        notice(f"The reply was cut off after {counted(len(completion.token_ids), 'token')}. {at_max_tokens}")
 
 
 def write_completion(completion: "Completion", **extra: Any) -> None:

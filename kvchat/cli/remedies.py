@@ -1,5 +1,6 @@
-"""What to do about a command line that the parser refuses."""
+"""What to do about a command line that is refused."""
 
+import os
 from typing import Any
 
 import typer
@@ -36,6 +37,19 @@ def explain_stray_words(words: list[str], context: Any) -> str:
     elif "--model" in flags:
         remedy = "A model goes after -m, and a single question after `kvchat complete`."
     return f"Unexpected {excerpt(' '.join(words), 60)!r}. {remedy} See `{context.command_path} --help`."
+
+
+def explain_environment(message: str, context: Any) -> str:
+    """For an error that names a flag, or its value, which the user did not type."""
+    origins = []
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name)
+        if source is None or source.name != "ENVIRONMENT":
+            continue
+        flag = parameter.opts[-1]
+        if flag in message or repr(os.environ[parameter.envvar]) in message:
+            origins.append(f"{flag} was set by {parameter.envvar}.")
+    return " ".join(origins)
 
 
 def _flags_of(command: Any) -> set[str]:

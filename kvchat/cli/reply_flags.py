@@ -69,6 +69,8 @@ class ReplyFlags:
             raise UsageError("Log-probabilities are printed only as JSON. Add --json.")
         if as_json and self.hide_reasoning:
             notice("--hide-reasoning does not change JSON, whose `answer` has no reasoning.")
+        if not self.parallel_tool_calls and self.tools is None:
+            notice("--one-tool-call changes nothing for a prompt without tools. Give them with --tools.")
         if any(stop.startswith("\\n") for stop in self.stop or ()):
             notice("--stop takes \\n as a backslash and an n. For a line break, write $'\\n' in bash.")
         given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Options)}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from kvchat import UsageError
 from kvchat.core.errors import require_at_least
+from kvchat.core.wording import counted
 
 from .flags import option
 from .inputs import name_of, read_filled_file
@@ -93,7 +94,7 @@ class WorkloadFlags:
         ids = first_tokens(text or recall.filler(needed), needed, encode)
         if len(ids) < needed:
             raise UsageError(
-                f"{name_of(self.text)} has {len(ids)} tokens, but --depth and -n need {needed}. Lower them."
+                f"{name_of(self.text)} has {counted(len(ids), 'token')}, but --depth and -n need {needed}. Lower them."
             )
         workloads = []
         for depth in self.depths:

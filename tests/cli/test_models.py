@@ -111,5 +111,5 @@ def test_variables_are_defaults_that_flags_overrule(cli, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(f"KVCHAT_{name}", value)
     shown = cli("chat", "--no-save", stdin="/stats").err
-    assert all(each in shown for each in ("static-masked, bf16", "q8 weights", "of 77 tokens", "1 threads"))
+    assert all(each in shown for each in ("static-masked, bf16", "q8 weights", "of 77 tokens", "1 thread\n"))
     assert "paged, bf16" in cli("chat", "--no-save", "-s", "paged", stdin="/stats").err

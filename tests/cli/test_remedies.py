@@ -74,3 +74,33 @@ def test_the_chat_says_where_a_setting_is_and_what_a_change_drops(cli):
     said = cli("chat", "--no-save", stdin="\n".join(lines)).err
     for words in ("Use /schema", "with --context", "mean temp?", 'choice default, regex "a"', "template's own"):
         assert words in said
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "flag"),
+    [
+        ("KVCHAT_STRATEGY", "absent", "--strategy"),
+        ("KVCHAT_KV_DTYPE", "absent", "--kv-dtype"),
+        ("KVCHAT_CONTEXT", "99999", "--context"),
+        ("KVCHAT_THREADS", "0", "--threads"),
+    ],
+)
+def test_an_error_names_the_variable_that_set_the_bad_value(cli, monkeypatch, variable, value, flag):
+    monkeypatch.setenv(variable, value)
+    cli("complete", "hi").assert_refused(2, f"{flag} was set by {variable}.")
+    typed = cli("complete", "hi", flag, value)
+    assert typed.status == 2 and "KVCHAT_" not in typed.err
+    unrelated = cli("complete", " ", "--samples", 0)
+    assert unrelated.status == 2 and "KVCHAT_" not in unrelated.err
+
+
+@pytest.mark.parametrize("flag", ["--input-first", "--one-tool-call"])
+def test_a_flag_with_nothing_to_act_on_says_so(cli, flag):
+    outcome = cli("complete", "hi", "-n", 1, flag)
+    assert outcome.status == 0 and f"{flag} changes nothing" in outcome.err
+
+
+def test_those_flags_are_quiet_when_they_act(cli):
+    assert "changes nothing" not in cli("complete", "hi", "-n", 1, "--input-first", stdin="text").err
+    tools = '[{"type": "function", "function": {"name": "now"}}]'
+    assert "changes nothing" not in cli("complete", "hi", "-n", 1, "--one-tool-call", "--tools", tools).err

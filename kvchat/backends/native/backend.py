@@ -14,6 +14,7 @@ from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
 from kvchat.core.formats import Panels, Weight
 from kvchat.core.plan import Plan
+from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, as_numpy, as_tensor
 from kvchat_weights.config import Gain
 
@@ -93,7 +94,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
 
     def describe(self) -> str:
         forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
-        return f"{self.variant} kernels, {self.threads} threads{forced}"
+        return f"{self.variant} kernels, {counted(self.threads, 'thread')}{forced}"
 
     def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Parts:
         return pack_parts([self.lay_out(part) for part in parts], bias)

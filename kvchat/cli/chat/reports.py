@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kvchat import Transcript, UsageError
 from kvchat.cli.compare import exact_strategies, run_with_progress
 from kvchat.cli.output import aside, notice, width
+from kvchat.core.wording import counted
 from kvchat.system.machine import format_bytes
 
 from .display import capacity_of, decode_rate
@@ -69,7 +70,7 @@ def statistics(session: Session) -> None:
         computed = len(last.prompt_ids) - last.cached_tokens
         rate = decode_rate(last)
         lines["last prompt"] = f"{last.cached_tokens:,} reused, {computed:,} computed in {last.timings.prefill_s:.2f} s"
-        lines["last reply"] = f"{len(last.token_ids):,} tokens{f' at {rate:.1f} tok/s' if rate else ''}"
+        lines["last reply"] = counted(len(last.token_ids), "token") + (f" at {rate:.1f} tok/s" if rate else "")
     notice("\n".join(f"{topic:<13}{text}" for topic, text in lines.items()))
 
 
