@@ -1,6 +1,7 @@
 """What to do about a command line that is refused."""
 
 import os
+import re
 from typing import Any
 
 import typer
@@ -47,9 +48,21 @@ def explain_environment(message: str, context: Any) -> str:
         if source is None or source.name != "ENVIRONMENT":
             continue
         flag = parameter.opts[-1]
-        if flag in message or repr(os.environ[parameter.envvar]) in message:
+        if any(_mentions(message, word) for word in _words_for(flag, os.environ[parameter.envvar])):
             origins.append(f"{flag} was set by {parameter.envvar}.")
     return " ".join(origins)
+
+
+def _words_for(flag: str, value: str) -> list[str]:
+    """Errors name a model or a strategy by itself or by its options, and any other setting by its flag."""
+    if flag not in ("--model", "--strategy"):
+        return [flag]
+    names = [part.partition("=")[0] for part in re.split("[:,]", value)]
+    return [flag, *filter(None, names)]
+
+
+def _mentions(message: str, word: str) -> bool:
+    return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", message) is not None
 
 
 def _flags_of(command: Any) -> set[str]:

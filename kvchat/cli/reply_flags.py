@@ -61,7 +61,7 @@ class ReplyFlags:
     prompt_logprobs: Annotated[bool, option("--prompt-logprobs", None, "With --json: score the prompt too.")] = False
     hide_reasoning: Annotated[bool, option("--hide-reasoning", None, "Print the answer alone.")] = False
 
-    def options(self, as_json: bool) -> Options:
+    def options(self, as_json: bool, is_batch: bool = False) -> Options:
         """Refuses what it can before a model is loaded."""
         from kvchat.generation.enforceable import require_enforceable
 
@@ -69,8 +69,6 @@ class ReplyFlags:
             raise UsageError("Log-probabilities are printed only as JSON. Add --json.")
         if as_json and self.hide_reasoning:
             notice("--hide-reasoning does not change JSON, whose `answer` has no reasoning.")
-        if not self.parallel_tool_calls and self.tools is None:
-            notice("--one-tool-call changes nothing for a prompt without tools. Give them with --tools.")
         if any(stop.startswith("\\n") for stop in self.stop or ()):
             notice("--stop takes \\n as a backslash and an n. For a line break, write $'\\n' in bash.")
         given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Options)}
@@ -84,6 +82,8 @@ class ReplyFlags:
             given["tools"] = read_json(self.tools, "--tools")
         options = Options(**given)
         require_enforceable(options)
+        if not (self.parallel_tool_calls or options.tools or is_batch):  # a batch's lines may bring their own tools
+            notice("--one-tool-call changes nothing without tools. Give them with --tools.")
         return options
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import UsageError
+from kvchat.core.wording import counted
 
 from .workloads import Encode, Quiz
 
@@ -41,7 +42,7 @@ def plant(text: list[int], encode: Encode, decode: Callable[[list[int]], str]) -
         questions.append((_following(".", question, encode), _following(opening, number, encode)))
     room = len(text) - sum(map(len, facts))
     if not facts or room < len(facts):
-        raise UsageError(f"{len(text)} tokens are too few to plant facts in. Raise --depth.")
+        raise UsageError(f"A text of {counted(len(text), 'token')} is too short to plant facts in. Raise --depth.")
 
     planted: list[int] = []
     taken = 0

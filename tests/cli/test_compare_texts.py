@@ -115,7 +115,7 @@ def test_a_real_model_recalls_only_what_is_held(cli):
         (["--text", "TEXT", "hello"], "prompt"),
         (["--text", "nowhere.txt"], "Cannot read"),
         (["--text", "/dev/null"], "empty"),
-        (["--recall", "--depth", 20], "too few"),
+        (["--recall", "--depth", 20], "too short"),
         (["--kv-dtype", "f16", "--kv-dtype", "q3"], "q3"),
     ],
 )

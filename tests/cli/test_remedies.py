@@ -80,6 +80,8 @@ def test_the_chat_says_where_a_setting_is_and_what_a_change_drops(cli):
     ("variable", "value", "flag"),
     [
         ("KVCHAT_STRATEGY", "absent", "--strategy"),
+        ("KVCHAT_STRATEGY", "paged:page_size=0", "--strategy"),
+        ("KVCHAT_STRATEGY", "absent.py:Mine", "--strategy"),
         ("KVCHAT_KV_DTYPE", "absent", "--kv-dtype"),
         ("KVCHAT_CONTEXT", "99999", "--context"),
         ("KVCHAT_THREADS", "0", "--threads"),
@@ -94,6 +96,13 @@ def test_an_error_names_the_variable_that_set_the_bad_value(cli, monkeypatch, va
     assert unrelated.status == 2 and "KVCHAT_" not in unrelated.err
 
 
+def test_a_variable_is_not_blamed_for_another_flag_with_its_value(cli, monkeypatch):
+    monkeypatch.setenv("KVCHAT_KV_DTYPE", "f16")
+    monkeypatch.setenv("KVCHAT_API_KEY", "f16")
+    outcome = cli("serve", "-q", "f16")
+    assert outcome.status == 2 and "KVCHAT_" not in outcome.err
+
+
 @pytest.mark.parametrize("flag", ["--input-first", "--one-tool-call"])
 def test_a_flag_with_nothing_to_act_on_says_so(cli, flag):
     outcome = cli("complete", "hi", "-n", 1, flag)
@@ -104,3 +113,4 @@ def test_those_flags_are_quiet_when_they_act(cli):
     assert "changes nothing" not in cli("complete", "hi", "-n", 1, "--input-first", stdin="text").err
     tools = '[{"type": "function", "function": {"name": "now"}}]'
     assert "changes nothing" not in cli("complete", "hi", "-n", 1, "--one-tool-call", "--tools", tools).err
+    assert "changes nothing" not in cli("complete", "--batch", "-", "-n", 1, "--one-tool-call", stdin="hi").err
