@@ -14,6 +14,20 @@ _BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.i
 _ALTERNATIVES = {"anyOf", "$ref", "const", "enum"}
 _ON_CONTENTS = {"properties", "patternProperties", "required", "minProperties", "prefixItems", *_SINGLES}
 
+# llguidance's formats allow 29 February in any year, and what parsers reject: the year 0000 and a 60th second.
+# These patterns exclude only that, and leave the rest of the shape to the format.
+_MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_LEAP_DAY = f"([0-9]{{2}}{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)-02-29"
+_OTHER_DAY = "0*[1-9][0-9]*-((0[13-9]|1[0-2])-[0-9]{2}|02-([01][0-9]|2[0-8]))"
+_DAY = f"({_LEAP_DAY}|{_OTHER_DAY})"
+_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
+_FORMAT_LIMITS: dict[str, dict[str, Any]] = {
+    "date": {"pattern": f"^{_DAY}"},
+    "time": {"pattern": f"^{_TIME}"},
+    "date-time": {"pattern": f"^{_DAY}[Tt]{_TIME}"},
+    "hostname": {"maxLength": 253},
+}
+
 
 def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     result = copy.deepcopy(dict(schema))
@@ -22,6 +36,7 @@ def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     for part in parts:
         _refuse_inexact(part)
         _round_bounds_inwards(part)
+        _limit_format(part)
         if can_close:
             _close(part)
     return result
@@ -62,6 +77,15 @@ def _round_bounds_inwards(part: dict[str, Any]) -> None:
         bound = part.get(keyword)
         if isinstance(bound, int) and 2**53 < abs(bound) < 1e308:
             part[keyword] = int(math.nextafter(bound, inwards))
+
+
+def _limit_format(part: dict[str, Any]) -> None:
+    """The limit goes under allOf, so that the part's own pattern or length holds too."""
+    limit = _FORMAT_LIMITS.get(str(part.get("format")))
+    others = part.get("allOf", [])
+    lists_its_values = "const" in part or "enum" in part
+    if limit and isinstance(others, list) and not lists_its_values:
+        part["allOf"] = [*others, limit]
 
 
 def _combines(part: dict[str, Any]) -> bool:

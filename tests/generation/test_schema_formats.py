@@ -1,0 +1,66 @@
+"""What a schema's `format` lets through, against Python's own parsers."""
+
+import json
+import random
+from datetime import date, datetime, time
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+import kvchat
+from kvchat.generation.grammar import schema_rule
+
+PARSERS = {"date": date.fromisoformat, "time": time.fromisoformat, "date-time": datetime.fromisoformat}
+
+
+def allowed_by(schema):
+    start = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(f"start: {schema_rule(schema)}"), log_level=0)
+
+    def allows(value):
+        matcher = start.deep_copy()
+        ids = list(json.dumps(value).encode())
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+    return allows
+
+
+def parses(name, text):
+    try:
+        PARSERS[name](text)
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_dates_and_times_are_allowed_exactly_when_they_exist(name):
+    allows = allowed_by({"type": "string", "format": name})
+    draw = random.Random(0)
+    for _ in range(3000):
+        year = draw.choice([0, 100 * draw.randrange(100), draw.randrange(10_000)])
+        month, day = draw.choice([(2, 29), (draw.randrange(14), draw.randrange(33))])
+        second = draw.choice([60, draw.randrange(60)])
+        calendar = f"{year:04}-{month:02}-{day:02}"
+        clock = f"{draw.randrange(24):02}:{draw.randrange(60):02}:{second:02}{draw.choice(['Z', '.5+01:00'])}"
+        text = {"date": calendar, "time": clock, "date-time": f"{calendar}T{clock}"}[name]
+        assert allows(text) == parses(name, text), text
+
+
+def test_a_host_name_has_at_most_253_characters():
+    allows = allowed_by({"type": "string", "format": "hostname"})
+    assert allows("a." * 126 + "a") and not allows("a." * 126 + "ab")
+
+
+def test_the_schema_s_own_keywords_still_hold():
+    allows = allowed_by({"type": ["string", "null"], "format": "date", "pattern": "^20", "allOf": [{"pattern": "9$"}]})
+    assert allows("2024-02-29") and allows(None)
+    assert not any(map(allows, ["2023-02-29", "1924-02-29", "2024-02-28"]))
+    assert allowed_by({"format": "time", "const": "23:59:60Z"})("23:59:60Z")
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("date", "-02-2"), ("date-time", "^0.0.-02-2"), ("time", "^23:59")])
+def test_sampling_meets_no_dead_end(engine, name, pattern):
+    schema = {"type": "string", "format": name, "pattern": pattern}
+    options = kvchat.Options(schema=schema, temperature=9, min_p=0, seed=0, max_tokens=100)
+    for reply in engine.complete_many(["hi"], options, samples=40):
+        assert reply.finish_reason == "stop" and parses(name, json.loads(reply.text).upper()), reply.text
