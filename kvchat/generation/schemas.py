@@ -4,29 +4,18 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from kvchat.core.errors import UsageError
 
+from .string_formats import narrow_format
+
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")  # of names to schemas
-_LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")
-_SINGLES = ("items", "additionalProperties")
+_LISTS = ("prefixItems", "items", "anyOf", "oneOf", "allOf")  # `items` is a list in draft 7's tuples
+_SINGLES = ("items", "additionalItems", "additionalProperties")
 _BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 _ALTERNATIVES = {"anyOf", "$ref", "const", "enum"}
 _ON_CONTENTS = {"properties", "patternProperties", "required", "minProperties", "prefixItems", *_SINGLES}
-
-# llguidance's formats allow 29 February in any year, and what parsers reject: the year 0000 and a 60th second.
-# These patterns exclude only that, and leave the rest of the shape to the format.
-_MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_LEAP_DAY = f"([0-9]{{2}}{_MULTIPLE_OF_FOUR}|{_MULTIPLE_OF_FOUR}00)-02-29"
-_OTHER_DAY = "0*[1-9][0-9]*-((0[13-9]|1[0-2])-[0-9]{2}|02-([01][0-9]|2[0-8]))"
-_DAY = f"({_LEAP_DAY}|{_OTHER_DAY})"
-_TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
-_FORMAT_LIMITS: dict[str, dict[str, Any]] = {
-    "date": {"pattern": f"^{_DAY}"},
-    "time": {"pattern": f"^{_TIME}"},
-    "date-time": {"pattern": f"^{_DAY}[Tt]{_TIME}"},
-    "hostname": {"maxLength": 253},
-}
 
 
 def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -36,7 +25,7 @@ def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     for part in parts:
         _refuse_inexact(part)
         _round_bounds_inwards(part)
-        _limit_format(part)
+        narrow_format(part)
         if can_close:
             _close(part)
     return result
@@ -79,15 +68,6 @@ def _round_bounds_inwards(part: dict[str, Any]) -> None:
             part[keyword] = int(math.nextafter(bound, inwards))
 
 
-def _limit_format(part: dict[str, Any]) -> None:
-    """The limit goes under allOf, so that the part's own pattern or length holds too."""
-    limit = _FORMAT_LIMITS.get(str(part.get("format")))
-    others = part.get("allOf", [])
-    lists_its_values = "const" in part or "enum" in part
-    if limit and isinstance(others, list) and not lists_its_values:
-        part["allOf"] = [*others, limit]
-
-
 def _combines(part: dict[str, Any]) -> bool:
     if "allOf" in part or "oneOf" in part:
         return True
@@ -95,17 +75,35 @@ def _combines(part: dict[str, Any]) -> bool:
     return alternatives + bool(_ON_CONTENTS & part.keys()) > 1
 
 
-def _parts(schema: object) -> Iterator[dict[str, Any]]:
-    """The schema and all inside it. What is malformed is skipped, for llguidance to refuse."""
-    if not isinstance(schema, dict):
-        return
-    yield schema
-    for keyword, value in schema.items():
+def _parts(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schema and all that it holds or refers to, once each. What is malformed is left for llguidance to refuse."""
+    seen = set()
+    pending: list[object] = [root]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, dict) and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            pending.extend(_inside(part))
+            pending.append(_target_of(part.get("$ref"), root))
+
+
+def _inside(part: dict[str, Any]) -> Iterator[object]:
+    for keyword, value in part.items():
         if keyword in _MAPS and isinstance(value, dict):
-            inner = list(value.values())
+            yield from value.values()
         elif keyword in _LISTS and isinstance(value, list):
-            inner = value
-        else:
-            inner = [value] if keyword in _SINGLES else []
-        for each in inner:
-            yield from _parts(each)
+            yield from value
+        elif keyword in _SINGLES:
+            yield value
+
+
+def _target_of(reference: object, root: dict[str, Any]) -> object:
+    """Finds what stands outside `$defs`, such as OpenAPI's #/components/schemas/NAME."""
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return None
+    target: object = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target

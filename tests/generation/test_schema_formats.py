@@ -64,3 +64,21 @@ def test_sampling_meets_no_dead_end(engine, name, pattern):
     options = kvchat.Options(schema=schema, temperature=9, min_p=0, seed=0, max_tokens=100)
     for reply in engine.complete_many(["hi"], options, samples=40):
         assert reply.finish_reason == "stop" and parses(name, json.loads(reply.text).upper()), reply.text
+
+
+@pytest.mark.parametrize("bounds", [{"minLength": 32}, {"pattern": r"\.\d{6}", "maxLength": 40}])
+def test_a_format_compiles_beside_lengths_and_patterns(bounds):
+    assert allowed_by({"type": "string", "format": "date-time", **bounds})("2024-01-01T12:00:00.123456+01:00")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"items": {"$ref": "#/components/a~1b%20c"}, "components": {"a/b c": {"format": "date"}}},
+        {"items": [{"format": "date"}], "additionalItems": {"format": "date"}},
+    ],
+)
+def test_a_format_holds_wherever_it_stands(schema):
+    allows = allowed_by({"type": "array", **schema})
+    good, bad = "2024-02-29", "2023-02-29"
+    assert allows([good, good]) and not allows([bad, good]) and not allows([good, bad])
