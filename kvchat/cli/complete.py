@@ -63,7 +63,7 @@ def complete(
       kvchat complete "Translate this into French." --batch sentences.txt
       kvchat complete "How do I reset it?" -f manual.txt --input-first --prompt-cache manual.kv
     """
-    options = reply.options(as_json or bool(batch), is_batch=bool(batch))
+    options = reply.options(as_json, is_batch=bool(batch))
     system = system and as_text(system, "--system")
     require_at_least("samples", samples, 1)
     sequences = 1 if samples == 1 and not batch else None

@@ -65,9 +65,10 @@ class ReplyFlags:
         """Refuses what it can before a model is loaded."""
         from kvchat.generation.enforceable import require_enforceable
 
-        if not as_json and (self.top_logprobs is not None or self.prompt_logprobs):
+        prints_json = as_json or is_batch
+        if not prints_json and (self.top_logprobs is not None or self.prompt_logprobs):
             raise UsageError("Log-probabilities are printed only as JSON. Add --json.")
-        if as_json and self.hide_reasoning:
+        if prints_json and self.hide_reasoning:
             notice("--hide-reasoning does not change JSON, whose `answer` has no reasoning.")
         if any(stop.startswith("\\n") for stop in self.stop or ()):
             notice("--stop takes \\n as a backslash and an n. For a line break, write $'\\n' in bash.")
