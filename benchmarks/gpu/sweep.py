@@ -1,7 +1,9 @@
 """Times the alternatives to each choice in kvchat/backends/cuda/tuning.py, with the others as they stand."""
 
 import random
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from kvchat.backends.cuda.tuning import Tile
@@ -23,6 +25,7 @@ class Choice(NamedTuple):
     depth: int = PROMPT
     prefills: bool = False
     strategy: str = "paged"
+    beside: Mapping[str, Any] = MappingProxyType({})  # other choices, without which it does nothing
 
 
 def _tiles(*tiles: tuple[int, int, int, int, int]) -> list[Tile | None]:
@@ -30,11 +33,15 @@ def _tiles(*tiles: tuple[int, int, int, int, int]) -> list[Tile | None]:
 
 
 _ONE = _tiles((1, 2, 2048, 4, 1), (1, 4, 1024, 4, 1), (1, 4, 2048, 8, 1), (1, 16, 512, 4, 1), (1, 16, 1024, 8, 1))
+_ONE_QUANTIZED = _tiles((1, 4, 2048, 2, 1), (1, 8, 1024, 1, 1), (1, 8, 4096, 4, 1), (1, 16, 1024, 1, 1))
 _FEW = _tiles((16, 32, 256, 2, 4), (16, 64, 128, 4, 5), (16, 64, 512, 4, 2), (16, 128, 128, 4, 3), (16, 128, 256, 8, 2))
 _MANY = _tiles((64, 128, 64, 4, 4), (128, 64, 128, 4, 3), (256, 128, 64, 8, 3))
 CHOICES = {
+    "overlaps": Choice([True, False]),
+    "prefetch_bytes": Choice([0, 8192, 131072], "q4", beside={"overlaps": True}),
     "exact_one": Choice([None, *_ONE, *_FEW[:2]]),
-    "quantized_one": Choice([*_FEW, *_ONE[:2]], "q4"),
+    "quantized_one": Choice([*_ONE_QUANTIZED, *_FEW[:2]], "q4"),
+    "one_row_registers": Choice([None, 128], "q4"),
     "product_programs": Choice([1, 4, 8], "q4"),
     "exact_few": Choice([None, *_FEW], batch=8),
     "quantized_few": Choice(_FEW, "q4", batch=8),
@@ -51,6 +58,7 @@ CHOICES = {
 def measure(shape: str, name: str, value: Any) -> list[str]:
     choice = CHOICES[name]
     backend = new_backend()
+    backend.gpu.tuning = backend.gpu.tuning._replace(**choice.beside)
     if value != AS_IT_STANDS:
         backend.gpu.tuning = backend.gpu.tuning._replace(**{name: value})
     model = load_model(shape, choice.quantization, backend, checked=False)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvchat.backends.torch_cache import CacheLayer
 
+from .overlap import wait_for_inputs
 from .splits import Gpu, is_last_to_arrive
 
 
@@ -33,7 +34,7 @@ def attention_kernel(
     mask: tl.tensor, out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, arrivals: tl.tensor,
     pool_slots: tl.tensor, table_width: tl.tensor, window: tl.tensor, softmax_scale: tl.tensor,
     PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one KV head, a share of its keys, and BLOCK_M rows that run [query][head of the group]."""
     tile = tl.program_id(0) // SPLITS
@@ -51,7 +52,6 @@ def attention_kernel(
     inside = live[:, None] & (dims < DIM)[None, :]
     tokens = (first_token + rows // GROUP).to(tl.int64)
     heads = (tokens * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    queries = tl.load(q + heads[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
 
     oldest = 0
     newest = length
@@ -62,6 +62,9 @@ def attention_kernel(
     share = tl.cdiv(newest - oldest, SPLITS * BLOCK_N) * BLOCK_N
     stop = tl.minimum(oldest + (split + 1) * share, newest)
 
+    wait_for_inputs(OVERLAPS)  # the host wrote all that was read so far
+
+    queries = tl.load(q + heads[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
     top = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a row that sees nothing makes no NaN
     total = tl.zeros((BLOCK_M,), tl.float32)
     summed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
@@ -152,6 +155,7 @@ def attend(gpu: Gpu, pages: Pages, q: Tensor, cache: CacheLayer) -> Tensor:
     attention_kernel[(tiles * splits, kv_heads, sequences)](
         q.contiguous(), cache.data, cache.scales, pages.table, pages.lengths, pages.starts, mask,
         out, parts, log_totals, gpu.arrivals, pool_slots, table_width, window, dim**-0.5,
-        pages.page_size, kv_heads, group, dim, splits, block_m, block_n, block_d, num_stages=tuning.attention_stages,
+        pages.page_size, kv_heads, group, dim, splits, block_m, block_n, block_d,
+        num_stages=tuning.attention_stages, **gpu.overlap,
     )  # fmt: skip
     return out

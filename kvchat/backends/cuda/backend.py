@@ -95,7 +95,7 @@ class CudaBackend(TorchBackend):
                 "On CUDA only the paged kernel reads a q8 cache. Use `strategy='paged'`, or drop `kv_dtype`."
             )
         if isinstance(view, PagedView) and (kernel := self._paged_kernel(view, cache)):
-            table = view.table.to(self.device).contiguous()
+            table = view.table.contiguous().to(self.device)
             return kernel(replace(view, table=table, lengths=view.lengths.to(self.device)))
         if isinstance(view, MaskView) and max(view.counts) <= FEW_QUERIES and self.trusts("masked attention"):
             return self._masked(self._int32(view.slabs), view.counts, view.mask.to(self.device).contiguous())

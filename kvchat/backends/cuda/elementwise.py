@@ -12,6 +12,9 @@ from torch import Tensor
 
 from kvchat.backends.torch_cache import CacheLayer
 
+from .overlap import wait_for_inputs
+from .splits import Gpu
+
 TILE = 2048  # elements for one program; narrow rows share one
 
 
@@ -31,8 +34,9 @@ def _tile(width: int) -> tuple[int, int]:
 @triton.jit(do_not_specialize=["rows"])
 def add_norm_kernel(
     x: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < WIDTH)
@@ -46,13 +50,13 @@ def add_norm_kernel(
     tl.store(out + at, normed.to(out.dtype.element_ty), mask=inside)
 
 
-def add_norm(normed: Normed, delta: Tensor | None, dtype: torch.dtype) -> Tensor:
+def add_norm(gpu: Gpu, normed: Normed, delta: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Adds `delta` to the float32 `x` in place, and returns the norm of the sum."""
     x, weight, eps = normed
     out = torch.empty_like(x, dtype=dtype)
     rows, block = _tile(x.shape[1])
     add_norm_kernel[(triton.cdiv(len(x), rows),)](
-        x, delta, weight, out, len(x), eps, x.shape[1], rows, block, num_warps=8
+        x, delta, weight, out, len(x), eps, x.shape[1], rows, block, num_warps=8, **gpu.overlap
     )
     return out
 
@@ -62,8 +66,10 @@ def rotate_store_kernel(
     qkv: tl.tensor, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, slots: tl.tensor, q: tl.tensor,
     cache: tl.tensor, scales: tl.tensor, tokens: tl.tensor, pool_slots: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token. A token's heads run queries, keys, values."""
+    wait_for_inputs(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     pairs = tl.arange(0, BLOCK)[None, :]
     token = row // (HEADS + 2 * KV_HEADS)
@@ -109,6 +115,7 @@ def _store_halves(to: tl.tensor, low: tl.tensor, high: tl.tensor, inside: tl.ten
 
 
 def rotate_store(
+    gpu: Gpu,
     qkv: Tensor,
     angles: Tensor | None,
     norms: tuple[Tensor, Tensor] | None,
@@ -123,7 +130,7 @@ def rotate_store(
     q = qkv.new_empty(len(qkv), heads * dim, dtype=dtype)
     rotate_store_kernel[(triton.cdiv(qkv.numel() // dim, rows),)](
         qkv, angles, *(norms or (None, None)), slots, q, cache.data, cache.scales, len(qkv), pool_slots, eps,
-        heads, kv_heads, dim // 2, rows, block, num_warps=8,
+        heads, kv_heads, dim // 2, rows, block, num_warps=8, **gpu.overlap,
     )  # fmt: skip
     return q
 
@@ -137,8 +144,9 @@ def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["rows"])
 def gate_kernel(
     gate_up: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_inputs(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < WIDTH)
@@ -147,10 +155,10 @@ def gate_kernel(
     tl.store(out + row * WIDTH + columns, (activate(gate, GELU) * up).to(out.dtype.element_ty), mask=inside)
 
 
-def gate(gate_up: Tensor, activation: str = "silu") -> Tensor:
+def gate(gpu: Gpu, gate_up: Tensor, activation: str = "silu") -> Tensor:
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(len(gate_up), width)
     rows, block = _tile(min(width, TILE))
     grid = (triton.cdiv(len(out), rows), triton.cdiv(width, block))
-    gate_kernel[grid](gate_up, out, len(out), width, activation == "gelu", rows, block)
+    gate_kernel[grid](gate_up, out, len(out), width, activation == "gelu", rows, block, **gpu.overlap)
     return out

@@ -58,7 +58,7 @@ class CudaOps(TorchOps):
             self._settle()
             return product.product(self.gpu, x, matrix, self.dtype, gate=activation)
         if "gate" in self.kernels:
-            return elementwise.gate(self.linear(x, matrix), activation)
+            return elementwise.gate(self.gpu, self.linear(x, matrix), activation)
         return super().gated_linear(x, matrix, activation)
 
     def _is_fused(self, x: Tensor | Normed, matrix: Linear) -> bool:
@@ -74,18 +74,19 @@ class CudaOps(TorchOps):
         if isinstance(x, Normed) and "norm" in self.kernels and self._owed and self._owed[0] is x.x:
             _, owed = self._owed
             self._owed = None
-            return elementwise.add_norm(x, owed, self.dtype)
+            return elementwise.add_norm(self.gpu, x, owed, self.dtype)
         self._settle()
         if not isinstance(x, Normed):
             return x.to(self.dtype)
-        return elementwise.add_norm(x, None, self.dtype) if "norm" in self.kernels else super().norm(*x)
+        return elementwise.add_norm(self.gpu, x, None, self.dtype) if "norm" in self.kernels else super().norm(*x)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
         if "rotate and store" not in self.kernels:
             return super().rotate_and_store(qkv, angles, layer, norms, eps)
-        return elementwise.rotate_store(qkv, angles, norms, eps, self.slots, self.cache.layers[layer], self.dtype)
+        cache = self.cache.layers[layer]
+        return elementwise.rotate_store(self.gpu, qkv, angles, norms, eps, self.slots, cache, self.dtype)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         self._settle()

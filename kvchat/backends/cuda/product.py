@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvchat.backends.reference import Linear, Part
-from kvchat.core.formats import RUN
-from kvchat.core.quantized import Quantized, table
+from kvchat.core.quantized import Quantized
 
 from .elementwise import Normed, activate, add_norm
-from .quantized import load_blocks, load_levels, prepare
+from .overlap import prefetch_rows, wait_for_inputs
+from .prepare import prepare
+from .quantized import Layout, Runs, load_levels, multiply_codes
 from .splits import Gpu, is_last_to_arrive
 from .tuning import FEW_ROWS, Tile
 
@@ -20,50 +21,66 @@ from .tuning import FEW_ROWS, Tile
 @triton.jit(do_not_specialize=["rows"])
 def product_kernel(
     x: tl.tensor, norm: tl.tensor, row_scales: tl.tensor, weights: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    steps: tl.tensor, offsets: tl.tensor, offset_steps: tl.tensor, table: tl.tensor,
+    steps: tl.tensor, offsets: tl.tensor, offset_steps: tl.tensor,
     bias: tl.tensor, out: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, rows: tl.tensor, eps: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUT_STRIDE: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
-    BLOCK_BITS: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, ADDS: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUT_STRIDE: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, TABLE: tl.constexpr,
+    GATED: tl.constexpr, GELU: tl.constexpr, ADDS: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes BLOCK_M rows, BLOCK_N outputs, and one of SPLITS stretches of the inputs."""
+    """A program takes BLOCK_M rows, BLOCK_N outputs, and one of SPLITS stretches of the inputs.
+
+    It prefetches the weights of its first AHEAD inputs.
+    """
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    live = ((m < rows) | (BLOCK_M == 1))[:, None]
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     n = tl.minimum(n, OUTPUTS - 1)
     if OUTPUTS * INPUTS >= 2**31:
         n = n.to(tl.int64)
     if GATED:  # each output of the gate lies beside its partner
         n = n // 2 + n % 2 * (OUTPUTS // 2)
-
-    total = tl.zeros((BLOCK_N, BLOCK_K if BLOCK_M == 1 else BLOCK_M), tl.float32)
-    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     STEPS: tl.constexpr = (INPUTS + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K)
+    IS_WHOLE: tl.constexpr = STEPS * SPLITS * BLOCK_K == INPUTS  # then no load needs a mask
+
+    if AHEAD:
+        start = tl.program_id(2) * (STEPS * BLOCK_K)
+        if scales is None:
+            prefetch_rows(weights, n, start, AHEAD, INPUTS)
+        else:
+            prefetch_rows(weights, n, start // 8 * BITS, AHEAD // 8 * BITS, INPUTS // 8 * BITS)
+            prefetch_rows(scales, n, start // GROUP, AHEAD // GROUP, (INPUTS + GROUP - 1) // GROUP)
+            prefetch_rows(zeros, n, start // GROUP, AHEAD // GROUP, (INPUTS + GROUP - 1) // GROUP)
+    wait_for_inputs(OVERLAPS)
+
+    IN_INTEGERS: tl.constexpr = x.dtype.element_ty == tl.int16
+    LAYOUT: tl.constexpr = Layout(BITS, TABLE, INPUTS // 32, GROUP // 32, BLOCK_K // 32, IS_WHOLE, IN_INTEGERS)
+    PARTIAL_SUMS: tl.constexpr = BLOCK_K // (32 if IN_INTEGERS else 4)  # for one row; each stays in one thread
+    total = tl.zeros((BLOCK_N, PARTIAL_SUMS if BLOCK_M == 1 else BLOCK_M), tl.float32)
+    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     for step in range(STEPS):
         block = tl.program_id(2) * STEPS + step
-        k = block * BLOCK_K + tl.arange(0, BLOCK_K)
-        if BLOCK_M == 1 and norm is not None:
-            # A thread loads four float32 inputs. With eight weights, each tile would pass through shared memory.
-            k = tl.max_contiguous(k, 4)
-        present = k[None, :] < INPUTS
-        left = tl.load(x + m[:, None] * INPUTS + k[None, :], mask=(m < rows)[:, None] & present, other=0.0)
-        if scales is None:
-            right = tl.load(weights + n[:, None] * INPUTS + k[None, :], mask=present, other=0.0)
+        runs = Runs(weights, scales, zeros, steps, offsets, offset_steps, n[:, None], block * (BLOCK_K // 32))
+        if IN_INTEGERS:
+            total += multiply_codes(runs, x + tl.program_id(0) * INPUTS, LAYOUT)
         else:
-            runs = block * (BLOCK_K // 32) + tl.arange(0, BLOCK_K // 32)
-            if BLOCK_BITS:
-                right = load_blocks(
-                    weights, scales, steps, offsets, offset_steps, table, n, runs,
-                    left.dtype, INPUTS // 32, RUNS_PER_GROUP, BLOCK_BITS,
-                )  # fmt: skip
+            k = block * BLOCK_K + tl.arange(0, BLOCK_K)
+            if BLOCK_M == 1 and norm is not None:
+                # A thread loads four float32 inputs. With eight weights, each tile would pass through shared memory.
+                k = tl.max_contiguous(k, 4)
+            present = (k[None, :] < INPUTS) | IS_WHOLE
+            left = tl.load(x + m[:, None] * INPUTS + k[None, :], mask=live & present, other=0.0)
+            if scales is None:
+                right = tl.load(weights + n[:, None] * INPUTS + k[None, :], mask=present, other=0.0)
             else:
-                right = load_levels(weights, scales, zeros, n, runs, left.dtype, INPUTS // 32, RUNS_PER_GROUP)
-        if norm is not None:  # a whole row has the same divisor, so the division comes after the loop
-            squares += left * left
-            left *= tl.load(norm + k[None, :], mask=present, other=0.0)
-        if BLOCK_M == 1:
-            total += right.to(tl.float32) * left.to(tl.float32)
-        else:
-            total = tl.dot(right, tl.trans(left.to(right.dtype)), total, input_precision="ieee")
+                right = load_levels(runs, left.dtype, LAYOUT)
+            if norm is not None:  # a whole row has the same divisor, so the division comes after the loop
+                squares += left * left
+                left *= tl.load(norm + k[None, :], mask=present, other=0.0)
+            if BLOCK_M == 1:
+                total += tl.sum(tl.reshape(right.to(tl.float32) * left.to(tl.float32), (BLOCK_N, PARTIAL_SUMS, 4)), 2)
+            else:
+                total = tl.dot(right, tl.trans(left.to(right.dtype)), total, input_precision="ieee")
     if BLOCK_M == 1:
         total = tl.sum(total, 1, keep_dims=True)
     total = tl.trans(total)  # [rows, outputs]
@@ -75,7 +92,6 @@ def product_kernel(
         SIZE: tl.constexpr = BLOCK_M * (BLOCK_N + 4)
         first = parts + tile * (SPLITS * SIZE) + tl.arange(0, BLOCK_M)[:, None] * (BLOCK_N + 4)
         columns = tl.arange(0, BLOCK_N)[None, :]
-        live = (m < rows)[:, None]
         tl.store(first + tl.program_id(2) * SIZE + columns, total, mask=live)
         tl.store(first + tl.program_id(2) * SIZE + BLOCK_N, square, mask=live)
         if not is_last_to_arrive(arrivals + tile, SPLITS):
@@ -89,7 +105,7 @@ def product_kernel(
     if norm is not None:
         total *= tl.rsqrt(square / INPUTS + eps)
     if row_scales is not None:
-        total *= tl.load(row_scales + m, mask=m < rows, other=0.0)[:, None]
+        total *= tl.load(row_scales + m[:, None], mask=live, other=0.0)
     if bias is not None:
         total += tl.load(bias + n).to(tl.float32)[None, :]
     if GATED:
@@ -97,7 +113,7 @@ def product_kernel(
         total = activate(gate, GELU) * up
     place = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     to = out + m[:, None] * OUT_STRIDE + place
-    inside = (m < rows)[:, None] & (place < OUTPUTS // (1 + GATED))
+    inside = live & (place < OUTPUTS // (1 + GATED))
     if ADDS:
         total += tl.load(to, mask=inside, other=0.0)
     tl.store(to, total.to(out.dtype.element_ty), mask=inside)
@@ -132,42 +148,45 @@ def product(
         assert tile, "this product is for cuBLAS"
         key = id(part.weight.balance) if isinstance(part.weight, Quantized) else 0
         if key not in operands:
-            operands[key] = _operand(source, part.weight, tile, dtype)
+            operands[key] = _operand(gpu, source, part.weight, tile, dtype)
         _launch(gpu, tile, operands[key], part, own_out, gate, adds=residual is not None)
     return out
 
 
-def _operand(source: Tensor | Normed, weight: Tensor | Quantized, tile: Tile, dtype: torch.dtype) -> Operand:
+def _operand(gpu: Gpu, source: Tensor | Normed, weight: Tensor | Quantized, tile: Tile, dtype: torch.dtype) -> Operand:
     if isinstance(weight, Quantized):
-        rows, row_scales = prepare(source, weight, dtype)
+        narrow = torch.int16 if tile.rows == 1 else torch.float16
+        rows, row_scales = prepare(gpu, source, weight, dtype if dtype == torch.float32 else narrow)
         return Operand(rows, row_scales=row_scales)
     if not isinstance(source, Normed):
         return Operand(source.contiguous())
     if dtype == torch.float16 and tile.rows > 1:  # tensor cores would need the undivided row, which can overflow it
-        return Operand(add_norm(source, None, dtype))
+        return Operand(add_norm(gpu, source, None, dtype))
     return Operand(*source)
 
 
 def _launch(gpu: Gpu, tile: Tile, operand: Operand, part: Part, out: Tensor, gate: str | None, adds: bool) -> None:
     rows, inputs = operand.x.shape
     weight = part.weight
-    planes: list[Tensor | Quantized | None] = [weight, *[None] * 6]
-    runs_per_group = block_bits = 0
+    planes: list[Tensor | Quantized | None] = [weight, *[None] * 5]
+    bits, group, has_table = 16, 0, False
     if isinstance(weight, Quantized):
         format = weight.format
-        levels = table(out.device) if format.coding == "table" else None
-        planes = [weight.codes, weight.scales, weight.zeros, weight.steps, weight.offsets, weight.offset_steps, levels]
-        runs_per_group = format.group // RUN
-        block_bits = format.bits if format.is_blocks else 0
-    stages = min(tile.stages, 2) if block_bits else tile.stages  # their many loads would overfill shared memory
+        planes = [weight.codes, weight.scales, weight.zeros, weight.steps, weight.offsets, weight.offset_steps]
+        bits, group, has_table = format.bits, format.group, format.coding == "table"
     grid = (triton.cdiv(rows, tile.rows), triton.cdiv(part.outputs, tile.outputs))
     tiles = grid[0] * grid[1]
     splits = 1
     if rows <= FEW_ROWS:
         splits = gpu.splits(tiles, triton.cdiv(inputs, tile.inputs), gpu.tuning.product_programs)
     parts = out.new_empty(tiles, splits, tile.rows, tile.outputs + 4, dtype=torch.float32) if splits > 1 else None
+    ahead = 0
+    if gpu.tuning.overlaps and rows <= FEW_ROWS:
+        ahead = min(gpu.tuning.prefetch_bytes * 8 // (tile.outputs * bits), inputs // splits)
+    registers = gpu.tuning.one_row_registers if tile.rows == 1 else None
     product_kernel[(*grid, splits)](
         operand.x, operand.norm, operand.row_scales, *planes, part.bias, out, parts, gpu.arrivals, rows, operand.eps,
-        part.outputs, inputs, out.stride(0), runs_per_group, block_bits, gate is not None, gate == "gelu", adds, splits,
-        tile.rows, tile.outputs, tile.inputs, num_warps=tile.warps, num_stages=stages,
+        part.outputs, inputs, out.stride(0), bits, group, has_table, gate is not None, gate == "gelu", adds, splits,
+        tile.rows, tile.outputs, tile.inputs, ahead,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers, **gpu.overlap,
     )  # fmt: skip

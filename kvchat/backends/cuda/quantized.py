@@ -1,125 +1,172 @@
-"""The two sides of a product with quantised weights (see formats.py), both as float16.
+"""Reads quantised weights (see formats.py) inside a product. Four codes at a time, since unpacking limits the speed.
 
-Even a bfloat16 model uses float16 here: codes become float16 by bit operations alone, and the scales are stored so.
+    level = scale * (code - zero) + offset
+
+Tensor cores get the levels in float16, even in a bfloat16 model: codes become that by moving bytes alone. A single row
+is faster without them, as int16 against the codes themselves.
 """
 
-import torch
+from typing import NamedTuple
+
+import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from kvchat.core.formats import RUN
-from kvchat.core.quantized import Quantized
+from kvchat_weights.blocks import TABLE
 
-from .elementwise import Normed
+from .ptx import dot_four, pick_bytes, subtract_in_pairs
+
+TABLE_0, TABLE_1, TABLE_2, TABLE_3 = map(tl.constexpr, (TABLE.view(np.uint8) ^ 128).view(np.uint32).tolist())
+
+
+class Runs(NamedTuple):
+    """What one step of a product reads: a few runs of some outputs, from the planes of a Quantized."""
+
+    codes: tl.tensor
+    scales: tl.tensor
+    zeros: tl.tensor
+    steps: tl.tensor
+    offsets: tl.tensor
+    offset_steps: tl.tensor
+    outputs: tl.tensor  # [outputs, 1]
+    first: tl.tensor
+
+
+class Layout(NamedTuple):
+    """What the compiler knows of them."""
+
+    bits: int
+    has_table: bool
+    runs_in_row: int
+    runs_in_group: int
+    runs_in_step: int
+    is_whole: bool  # no step reaches past the end of a row
+    one_run_a_thread: bool
 
 
 @triton.jit
-def load_levels(
-    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, outputs: tl.tensor, runs: tl.tensor,
-    dtype: tl.constexpr, RUNS: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[outputs, runs * 32]"""
-    GROUPS: tl.constexpr = (RUNS + RUNS_PER_GROUP - 1) // RUNS_PER_GROUP
-    present = runs[None, :] < RUNS
-    run_at = (outputs[:, None] * RUNS + runs[None, :])[:, :, None]
-    group_at = outputs[:, None] * GROUPS + (runs if RUNS_PER_GROUP == 1 else runs // RUNS_PER_GROUP)[None, :]
-    if zeros is None:
-        stored = tl.load(codes + run_at * 32 + tl.arange(0, 32)[None, None, :], mask=present[:, :, None])
-        steps = _as_float16(stored, 0x6400) - (1024 + 128)  # 0x6400 is 1024, and its last bit is worth 1
+def load_levels(runs: Runs, dtype: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, runs * 32], with each half of a run in the order that prepare_kernel() gives the inputs."""
+    words = tl.join(_load_codes(runs, 0, LAYOUT), _load_codes(runs, 1, LAYOUT))
+    words = tl.permute(words, (0, 1, 3, 2))  # [outputs, runs, half, word]
+    if runs.zeros is None:
+        zero = tl.full((1, 1, 1, 1), 1024 + _fixed_zero(runs.offsets is not None, LAYOUT), tl.float16)
+        levels = subtract_in_pairs(_as_float16(words, 0x64), zero)
     else:
-        stored = tl.load(codes + run_at * 16 + tl.arange(0, 16)[None, None, :], mask=present[:, :, None])
-        halves = tl.permute(tl.join(stored << 4, stored & 0xF0), (0, 1, 3, 2))
-        sixteenths = tl.reshape(halves, (outputs.shape[0], runs.shape[0], 32))
-        zero = tl.load(zeros + group_at, mask=present)[:, :, None]
-        steps = _as_float16(sixteenths, 0x5400) - _as_float16(zero, 0x5400)  # 64, whose last bit is worth 1/16
-    levels = steps.to(dtype) * tl.load(scales + group_at, mask=present, other=0.0)[:, :, None].to(dtype)
-    return tl.reshape(levels, (outputs.shape[0], runs.shape[0] * 32))
+        zero = _load_by_run(runs.zeros, runs, LAYOUT, LAYOUT.runs_in_group).to(tl.uint16) | 0x5400
+        levels = subtract_in_pairs(_as_float16(words << 4, 0x54), zero.to(tl.float16, bitcast=True)[:, :, None, None])
+    scale = _factor(runs.scales, runs.steps, runs, 0, dtype, LAYOUT)[:, :, None]
+    if LAYOUT.bits == 6:  # each half has its own step
+        second_scale = _factor(runs.scales, runs.steps, runs, 1, dtype, LAYOUT)[:, :, None]
+        scale = tl.where(tl.arange(0, 2) == 0, scale, second_scale)
+    levels = levels.to(dtype) * scale[:, :, :, None]
+    if runs.offsets is not None:
+        levels += _factor(runs.offsets, runs.offset_steps, runs, 0, dtype, LAYOUT)[:, :, None, None]
+    return tl.reshape(levels, (levels.shape[0], LAYOUT.runs_in_step * 32))
 
 
 @triton.jit
-def load_blocks(
-    codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, offsets: tl.tensor, offset_steps: tl.tensor,
-    table: tl.tensor, outputs: tl.tensor, runs: tl.tensor,
-    dtype: tl.constexpr, RUNS: tl.constexpr, RUNS_PER_GROUP: tl.constexpr, BITS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """As load_levels(), for GGUF's blocks. Their factors are multiplied in float32."""
-    GROUPS: tl.constexpr = (RUNS + RUNS_PER_GROUP - 1) // RUNS_PER_GROUP
-    present = (runs < RUNS)[None, :, None]
-    run_at = (outputs[:, None] * RUNS + runs[None, :])[:, :, None]
-    group_at = (outputs[:, None] * GROUPS + runs[None, :] // RUNS_PER_GROUP)[:, :, None]
-    index = tl.arange(0, 32)[None, None, :]
-    run = codes + run_at * (4 * BITS)
+def multiply_codes(runs: Runs, row: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, runs]: each run's levels times a row of int16, as prepare_kernel() lays it out."""
+    pairs = row.to(tl.pointer_type(tl.int32))
+    QUARTER: tl.constexpr = 4 * LAYOUT.runs_in_row
+    if runs.zeros is None:
+        zero = _fixed_zero(runs.offsets is not None, LAYOUT)
+    else:
+        zero = _load_by_run(runs.zeros, runs, LAYOUT, LAYOUT.runs_in_group).to(tl.float32) * 0.0625
+    total = 0.0
+    products = 0
+    inputs = 0
+    for half in tl.static_range(2):
+        first = _load_words(pairs + 2 * half * QUARTER, runs, 4, LAYOUT)
+        second = _load_words(pairs + (2 * half + 1) * QUARTER, runs, 4, LAYOUT)
+        products = dot_four(_load_codes(runs, half, LAYOUT), first, second, products)
+        inputs = dot_four(0x01010101, first, second, inputs)
+        if half == 1 or LAYOUT.bits == 6:
+            input_sum = tl.sum(inputs, 2).to(tl.float32)
+            scale = _factor(runs.scales, runs.steps, runs, half, tl.float32, LAYOUT)
+            total += scale * (tl.sum(products, 2).to(tl.float32) - zero * input_sum)
+            if runs.offsets is not None:
+                total += _factor(runs.offsets, runs.offset_steps, runs, half, tl.float32, LAYOUT) * input_sum
+            products = 0
+            inputs = 0
+    return total
+
+
+@triton.jit
+def _load_codes(runs: Runs, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, runs, 4]: 16 codes of each run, one in each byte. A table's codes become 128 more than its entries."""
+    BITS: tl.constexpr = LAYOUT.bits  # and so many words hold a run
+    codes = runs.codes.to(tl.pointer_type(tl.uint32))
+    rows = codes + runs.outputs * (LAYOUT.runs_in_row * BITS)
     if BITS == 8:
-        code = tl.load(run + index, mask=present, other=0).to(tl.int32)
-    else:
-        code = (tl.load(run + index % 16, mask=present, other=0).to(tl.int32) >> index // 16 * 4) & 15
+        words = _load_words(rows + 4 * HALF, runs, BITS, LAYOUT)
+    elif BITS == 4 or not LAYOUT.one_run_a_thread:
+        words = _load_words(rows, runs, BITS, LAYOUT)
+    else:  # such a run is not aligned for one load, so Triton would share it among threads
+        even = tl.join(_load_by_run(codes, runs, LAYOUT, 1, BITS), _load_by_run(codes + 2, runs, LAYOUT, 1, BITS))
+        odd = tl.join(_load_by_run(codes + 1, runs, LAYOUT, 1, BITS), _load_by_run(codes + 3, runs, LAYOUT, 1, BITS))
+        words = tl.reshape(tl.join(even, odd), (even.shape[0], LAYOUT.runs_in_step, 4))
+    if BITS < 8:
+        words = (words >> 4 * HALF) & 0x0F0F0F0F
     if BITS == 5 or BITS == 6:
-        place = index // 4 * (BITS - 4)
-        high = tl.load(run + 16 + place // 8 * 4 + index % 4, mask=present, other=0).to(tl.int32)
-        code |= ((high >> place % 8) & ((1 << (BITS - 4)) - 1)) << 4
+        high = _load_by_run(codes + 4 + HALF * (BITS - 5), runs, LAYOUT, 1, BITS)[:, :, None]
+        shift = ((4 * HALF + tl.arange(0, 4)) * (BITS - 4) % 8).to(tl.uint32)
+        words |= ((high >> shift) & (0x01010101 if BITS == 5 else 0x03030303)) << 4
+    if LAYOUT.has_table:
+        nibbles = pick_bytes(0, words | words >> 4, 0x64)
+        below_8 = pick_bytes(TABLE_0, TABLE_1, nibbles & 0x7777)
+        from_8 = pick_bytes(TABLE_2, TABLE_3, nibbles & 0x7777)
+        words = pick_bytes(below_8, from_8, nibbles >> 1 & 0x4444 | 0x3210)
+    return words
 
-    step_at = run_at * 2 + index // 16 if BITS == 6 else run_at
-    scale = _factor(scales, steps, group_at, step_at, present)
-    if offsets is not None:
-        levels = scale * code + _factor(offsets, offset_steps, group_at, step_at, present)
-    elif table is not None:
-        levels = scale * tl.load(table + code)
-    else:
-        levels = scale * (code - (1 << (BITS - 1)))
-    return tl.reshape(levels.to(dtype), (outputs.shape[0], runs.shape[0] * 32))
+
+@triton.jit
+def _load_words(rows: tl.tensor, runs: Runs, STRIDE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[rows, runs, 4]. Given three dimensions to load, Triton would give neighbouring threads different rows."""
+    word = tl.arange(0, 4 * LAYOUT.runs_in_step)[None, :]
+    run = runs.first + word // 4
+    words = tl.load(rows + run * STRIDE + word % 4, mask=(run < LAYOUT.runs_in_row) | LAYOUT.is_whole, other=0)
+    return tl.reshape(words, (words.shape[0], LAYOUT.runs_in_step, 4))
+
+
+@triton.jit
+def _load_by_run(
+    plane: tl.tensor, runs: Runs, LAYOUT: tl.constexpr, SHARED_BY: tl.constexpr, STRIDE: tl.constexpr = 1
+) -> tl.tensor:
+    """[outputs, runs]"""
+    ENTRIES: tl.constexpr = (LAYOUT.runs_in_row + SHARED_BY - 1) // SHARED_BY
+    run = runs.first + tl.arange(0, LAYOUT.runs_in_step)[None, :]
+    entry = runs.outputs * ENTRIES + (run if SHARED_BY == 1 else run // SHARED_BY)
+    present = tl.broadcast_to((run < LAYOUT.runs_in_row) | LAYOUT.is_whole, entry.shape)
+    if LAYOUT.one_run_a_thread:  # in one dimension, each entry goes to the thread that has the run's codes
+        return tl.reshape(tl.load(plane + tl.ravel(entry * STRIDE), mask=tl.ravel(present), other=0), entry.shape)
+    return tl.load(plane + entry * STRIDE, mask=present, other=0)
 
 
 @triton.jit
 def _factor(
-    by_group: tl.tensor, steps: tl.tensor, group_at: tl.tensor, step_at: tl.tensor, present: tl.tensor
+    by_group: tl.tensor, steps: tl.tensor, runs: Runs, HALF: tl.constexpr, dtype: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    factor = tl.load(by_group + group_at, mask=present, other=0.0).to(tl.float32)
+    """A scale or an offset."""
+    factor = _load_by_run(by_group, runs, LAYOUT, LAYOUT.runs_in_group).to(dtype)
     if steps is not None:
-        factor = factor * tl.load(steps + step_at, mask=present, other=0)
+        STEPS: tl.constexpr = 2 if LAYOUT.bits == 6 else 1
+        factor *= _load_by_run(steps + HALF % STEPS, runs, LAYOUT, 1, STEPS).to(dtype)
     return factor
 
 
-@triton.jit
-def _as_float16(byte: tl.tensor, BASE: tl.constexpr) -> tl.tensor:
-    """The float16 number BASE, with this byte as its last bits."""
-    return (byte.to(tl.uint16) | BASE).to(tl.float16, bitcast=True)
+@triton.constexpr_function
+def _fixed_zero(has_offsets: bool, layout: Layout) -> int:
+    if has_offsets:
+        return 0
+    return 128 if layout.has_table else 2 ** (layout.bits - 1)
 
 
 @triton.jit
-def prepare_kernel(
-    x: tl.tensor, norm: tl.tensor, balance: tl.tensor, out: tl.tensor, row_scales: tl.tensor, eps: tl.tensor,
-    INPUTS: tl.constexpr, RUNS: tl.constexpr, BLOCK_R: tl.constexpr,
-) -> None:  # fmt: skip
-    """out * row_scale = rotate(norm(x) * balance), for one row. The scale keeps it within the range of float16."""
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, BLOCK_R)[:, None] * 32 + tl.arange(0, 32)[None, :]
-    values = tl.load(x + row * INPUTS + columns, mask=columns < INPUTS, other=0.0).to(tl.float32)
-    row_scale = 1.0
-    if norm is not None:
-        row_scale = tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
-        values *= tl.load(norm + columns, mask=columns < INPUTS, other=0.0)
-    if balance is not None:
-        values *= tl.load(balance + columns, mask=columns < INPUTS, other=0.0) * 32**-0.5
-        for _ in tl.static_range(5):  # the fast Hadamard transform
-            even, odd = tl.split(tl.reshape(values, (BLOCK_R, 16, 2)))
-            values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCK_R, 32))
-    unit = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 1024
-    tl.store(
-        out + row * (RUNS * 32) + columns, (values * (1 / unit)).to(out.dtype.element_ty), mask=columns < RUNS * 32
-    )
-    tl.store(row_scales + row, row_scale * unit)
-
-
-def prepare(source: Tensor | Normed, weight: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rows that this matrix's levels multiply, and a factor for each."""
-    x, norm, eps = source if isinstance(source, Normed) else (source.contiguous(), None, 0.0)
-    runs = triton.cdiv(weight.inputs, RUN)
-    block = triton.next_power_of_2(runs)
-    out = x.new_empty(len(x), runs * RUN, dtype=torch.float32 if dtype == torch.float32 else torch.float16)
-    row_scales = x.new_empty(len(x), dtype=torch.float32)
-    warps = min(max(block // 16, 1), 16)
-    prepare_kernel[(len(x),)](
-        x, norm, weight.balance, out, row_scales, eps, weight.inputs, runs, block, num_warps=warps
-    )
-    return out, row_scales
+def _as_float16(words: tl.tensor, HIGH_BYTE: tl.constexpr) -> tl.tensor:
+    """[outputs, runs, 2, 16]. Under 0x64 a byte b gives 1024 + b, and under 0x54 it gives 64 + b / 16."""
+    pairs = tl.join(pick_bytes(HIGH_BYTE, words, 0x0504), pick_bytes(HIGH_BYTE, words, 0x0706))
+    pairs = tl.permute(pairs, (0, 1, 2, 4, 3))  # so that each thread of a tensor core needs a word of its own
+    numbers = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
+    return tl.reshape(numbers, (words.shape[0], words.shape[1], 2, 16))

@@ -20,6 +20,11 @@ class Gpu:
         self.multiprocessors = multiprocessors
         self.arrivals = torch.zeros(4096, dtype=torch.int32, device=device)  # one for each tile of a split launch
 
+    @property
+    def overlap(self) -> dict[str, bool]:
+        """The arguments of a kernel that calls wait_for_inputs()."""
+        return {"OVERLAPS": self.tuning.overlaps, "launch_pdl": self.tuning.overlaps}
+
     def splits(self, tiles: int, steps: int, programs_per_multiprocessor: int) -> int:
         """A power of two, which leaves each program at least two of its loop's `steps`."""
         if tiles > len(self.arrivals):

@@ -23,15 +23,19 @@ class Tuning(NamedTuple):
     exact_one: Tile | None = Tile(rows=1, outputs=8, inputs=1024, warps=4, stages=1)
     exact_few: Tile | None = Tile(rows=16, outputs=64, inputs=128, warps=4, stages=4)
     exact_many: Tile | None = None
-    quantized_one: Tile | None = Tile(rows=16, outputs=64, inputs=256, warps=4, stages=3)
+    quantized_one: Tile | None = Tile(rows=1, outputs=8, inputs=2048, warps=2, stages=1)
     quantized_few: Tile | None = Tile(rows=16, outputs=64, inputs=256, warps=4, stages=3)
     quantized_many: Tile | None = Tile(rows=128, outputs=128, inputs=64, warps=8, stages=3)
+    # Without a limit, ptxas saves registers in a product of one row by waiting for its loads in several rounds.
+    one_row_registers: int | None = 168
     # A kernel with fewer programs than this for each multiprocessor splits its inputs, or its keys.
     product_programs: int = 2
     attention_programs: int = 2
     attention_keys: int = 64  # in one tile, for heads of up to 128; wider ones get half
     attention_stages: int = 2
     attention_prefills: bool = True  # otherwise SDPA does
+    overlaps: bool = False  # whether a kernel starts before the last has ended, which needs Hopper or later
+    prefetch_bytes: int = 32768  # of its weights, which a program asks for meanwhile
     flex_stages: int | None = None  # of FlexAttention's prefill; None is inductor's choice
 
     def tile(self, rows: int, quantized: bool) -> Tile | None:
@@ -46,8 +50,7 @@ DATA_CENTRE = Tuning()  # A100 and H100
 SMALL_SHARED_MEMORY = Tuning(flex_stages=2)  # RTX 30 to 50, A10 and L4 give a program 99 kB
 BEFORE_AMPERE = Tuning(  # Triton leaves their tensor cores unused
     exact_few=None,
-    quantized_one=Tile(rows=1, outputs=8, inputs=1024, warps=4, stages=1),
-    quantized_few=Tile(rows=1, outputs=8, inputs=1024, warps=4, stages=1),
+    quantized_few=Tile(rows=1, outputs=8, inputs=2048, warps=2, stages=1),
     quantized_many=None,
     attention_keys=16,
     attention_stages=1,
@@ -56,7 +59,7 @@ BEFORE_AMPERE = Tuning(  # Triton leaves their tensor cores unused
 INTERPRETER = Tuning(  # it takes milliseconds for each program
     exact_one=Tile(rows=1, outputs=256, inputs=128, warps=4, stages=1),
     exact_few=Tile(rows=16, outputs=256, inputs=128, warps=4, stages=1),
-    quantized_one=Tile(rows=16, outputs=256, inputs=128, warps=4, stages=1),
+    quantized_one=Tile(rows=1, outputs=256, inputs=128, warps=4, stages=1),
     quantized_few=Tile(rows=16, outputs=256, inputs=128, warps=4, stages=1),
     quantized_many=Tile(rows=512, outputs=512, inputs=128, warps=4, stages=1),
     attention_keys=128,

@@ -25,16 +25,17 @@ from kvchat_weights.blocks import BLOCK_TYPES
 # hidden, intermediate, heads, KV heads, head_dim
 MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560, 15, 5, 64)}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int8: "i8", torch.uint8: "u8"}
-TYPES |= {torch.int32: "i32", torch.int64: "i64"}
+TYPES |= {torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 BLOCKS = {75: ["Q6_K"], 80: ["Q8_0", "Q5_0"], 86: ["Q5_K", "Q6_K", "IQ4_XS"], 90: ["Q4_K"]}  # all would take minutes
 ARCHITECTURE = int(sys.argv[1])
 META = torch.device("meta")
-GPU = Gpu(META, tuning_for(divmod(ARCHITECTURE, 10)), multiprocessors=132)
+GPU = Gpu(META, tuning_for(divmod(ARCHITECTURE, 10))._replace(overlaps=ARCHITECTURE >= 90), multiprocessors=132)
 compiled = {}
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
     signature, constants, hints = {}, {}, {}
+    arguments += tuple(options.pop(parameter.name) for parameter in kernel.params[len(arguments) :])
     for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
@@ -57,7 +58,8 @@ def launch_attention(precision, heads, kv_heads, dim, kv_dtype):
     dtype, norm, table = DTYPES[precision], empty(dim), empty(1, 512, dtype=torch.int32)
     cache = TorchCache(CacheShape(1, kv_heads, dim, kv_dtype), 8192, META).layers[0]
     qkv, slots = empty(1, (heads + 2 * kv_heads) * dim), empty(1, dtype=torch.int64)
-    elementwise.rotate_store(qkv, empty(1, dim), (norm, norm) if kv_dtype == "q8" else None, 1e-5, slots, cache, dtype)
+    norms = (norm, norm) if kv_dtype == "q8" else None
+    elementwise.rotate_store(GPU, qkv, empty(1, dim), norms, 1e-5, slots, cache, dtype)
     for tokens in (1, 2048) if GPU.tuning.attention_prefills else (1,):
         pages = attention.Pages(16, table, table, table, tokens)
         attention.attend(GPU, pages, empty(tokens, heads, dim, dtype=dtype), cache)
@@ -85,8 +87,8 @@ def launch_products(precision, hidden, inner, format):
                 GPU, normed, matrix(2 * inner, hidden), dtype, gate="gelu" if isinstance(format, str) else "silu"
             )
             product.product(GPU, gated, matrix(hidden, inner), dtype, residual=normed.x)
-    elementwise.add_norm(normed, empty(1, hidden, dtype=dtype), dtype)
-    elementwise.gate(empty(1, 2 * inner, dtype=dtype))
+    elementwise.add_norm(GPU, normed, empty(1, hidden, dtype=dtype), dtype)
+    elementwise.gate(GPU, empty(1, 2 * inner, dtype=dtype))
 
 
 if __name__ == "__main__":

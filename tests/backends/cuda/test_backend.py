@@ -90,7 +90,7 @@ def test_every_fast_path_passes_its_self_check_once(monkeypatch, only):
     assert not SelfCheck(cuda_backend("f32"), HEADS, "auto").passes("gate")  # another type is checked anew
 
 
-def broken_gate(both, activation):
+def broken_gate(gpu, both, activation):
     raise RuntimeError("PTX assembly aborted")
 
 
@@ -103,8 +103,8 @@ def stale_upload(self, tensors, upload=graphs.Buffers.upload):
 @pytest.mark.parametrize(
     ("name", "owner", "attribute", "fault"),
     [
-        ("gate", elementwise, "gate", lambda both, _: both[:, : both.shape[1] // 2].contiguous()),
-        ("gate", elementwise, "gate", lambda both, _: both[:, : both.shape[1] // 2] * torch.nan),
+        ("gate", elementwise, "gate", lambda gpu, both, _: both[:, : both.shape[1] // 2].contiguous()),
+        ("gate", elementwise, "gate", lambda gpu, both, _: both[:, : both.shape[1] // 2] * torch.nan),
         ("gate", elementwise, "gate", broken_gate),
         ("paged graph", graphs.Buffers, "upload", stale_upload),
     ],

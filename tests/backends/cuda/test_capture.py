@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import kvchat
 from kvchat import Options
 from kvchat.backends import flex
-from kvchat.backends.cuda import attention, elementwise, graphs, product, quantized, sampler
+from kvchat.backends.cuda import attention, elementwise, graphs, prepare, product, sampler
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.tiny import tiny_model
@@ -67,7 +67,7 @@ def traces(monkeypatch, uploads):
         if traces:
             traces[-1].note(name, (grid, arguments))
 
-    for module in (attention, elementwise, product, quantized, sampler):
+    for module in (attention, elementwise, prepare, product, sampler):
         for name in [name for name in vars(module) if name.endswith("_kernel")]:
             kernel = mock.MagicMock()
             kernel.__getitem__ = lambda _, grid, name=name: lambda *args, **kw: launch(name, grid, *args, **kw)

@@ -46,29 +46,29 @@ def int32(values):
 
 @pytest.mark.parametrize("width", [1, 44, 960, 4099])
 @pytest.mark.parametrize("with_residual", [False, True])
-def test_norm(precision, width, with_residual):
+def test_norm(gpu, precision, width, with_residual):
     x, delta, weight = randn(3, width), randn(3, width, dtype=DTYPES[precision]), randn(width)
     total = x + delta if with_residual else x.clone()
-    out = elementwise.add_norm(Normed(x, weight, 1e-5), delta if with_residual else None, DTYPES[precision])
+    out = elementwise.add_norm(gpu, Normed(x, weight, 1e-5), delta if with_residual else None, DTYPES[precision])
     assert_close(out, F.rms_norm(total, (width,), weight, 1e-5), precision)
     assert_close(x, total, "f32")
 
 
 @pytest.mark.parametrize("width", [1, 75, 2560])
-def test_gate(precision, width):
+def test_gate(gpu, precision, width):
     both = randn(3, 2 * width, dtype=DTYPES[precision]) * 4
-    assert_close(elementwise.gate(both), F.silu(both[:, :width].float()) * both[:, width:], precision)
+    assert_close(elementwise.gate(gpu, both), F.silu(both[:, :width].float()) * both[:, width:], precision)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (6, 2, 24), (7, 1, 128)])
 @pytest.mark.parametrize(("normed", "rotated", "q8"), [(0, 1, 0), (1, 1, 0), (1, 0, 0), (0, 1, 1)])
-def test_rotate_and_store(precision, heads, kv_heads, dim, normed, rotated, q8):
+def test_rotate_and_store(gpu, precision, heads, kv_heads, dim, normed, rotated, q8):
     qkv, slots = randn(3, (heads + 2 * kv_heads) * dim, dtype=DTYPES[precision]), int32([9, 0, 4]).long()
     angles, norms = randn(3, dim) if rotated else None, (randn(dim), randn(dim)) if normed else None
     ours, theirs = (TorchCache(CacheShape(2, kv_heads, dim, "q8" if q8 else precision), 10, DEVICE) for _ in range(2))
     reference = TorchOps(Inputs(slots.expand(3, 3), slots, {}), theirs, DTYPES[precision])
     expected = reference.rotate_and_store(qkv, angles, 1, norms, 1e-6)
-    q = elementwise.rotate_store(qkv, angles, norms, 1e-6, slots, ours.layers[1], DTYPES[precision])
+    q = elementwise.rotate_store(gpu, qkv, angles, norms, 1e-6, slots, ours.layers[1], DTYPES[precision])
     assert_close(q, expected, precision)
     assert_close(ours.read(0, 11), theirs.read(0, 11), precision)
 
@@ -107,6 +107,19 @@ def test_product(gpu, precision, format, balanced, rows, outputs, inputs, fused)
         expected = F.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
         actual = product(gpu, normed, (part,), dtype, gate="silu")
     assert_close(actual, expected, precision)
+
+
+@pytest.mark.parametrize("outlier", [3000, torch.nan, torch.inf])
+def test_one_row_in_integers_survives_an_outlier_and_hides_no_nan(gpu, precision, outlier):
+    part, weights = random_part(40, 512, Q4, False, DTYPES[precision])
+    x = randn(1, 512, dtype=DTYPES[precision])
+    x[0, 7] = outlier
+    actual = product(gpu, x, (part,), x.dtype)
+    expected = F.linear(x.float(), weights, part.bias.float())
+    if outlier == 3000:
+        assert (actual - expected).norm() < 1e-3 * expected.norm()
+    else:
+        assert not actual.isfinite().any()
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
@@ -183,7 +196,7 @@ def test_offsets_past_2_to_the_31_do_not_overflow(gpu, precision):
         pytest.skip("more address space than a small machine grants; the arithmetic is the same")
     cache = TorchCache(CacheShape(1, 1, 128, precision), slots, DEVICE).layers[0]
     qkv, written = randn(20, 3 * 128, dtype=DTYPES[precision]), torch.arange(slots - 32, slots - 12, device=DEVICE)
-    q = elementwise.rotate_store(qkv, None, None, 0.0, written, cache, qkv.dtype).view(20, 1, 128)
+    q = elementwise.rotate_store(gpu, qkv, None, None, 0.0, written, cache, qkv.dtype).view(20, 1, 128)
     keys, values = qkv[:, None, 128:256], qkv[:, None, 256:]
     assert cache.take(written).equal(torch.stack((keys, values)))
     table = int32([[slots // 16 - 2, slots // 16 - 1]])
