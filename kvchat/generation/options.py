@@ -60,6 +60,7 @@ class Options:
     parallel_tool_calls: bool = True  # False allows at most one call
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
+    cache_salt: str | None = field(default=None, repr=False)  # only requests with the same salt share cached tokens
 
     def __post_init__(self) -> None:
         for name, (expected, allows) in _RANGES.items():
@@ -74,7 +75,12 @@ class Options:
             if getattr(self, name) not in (True, False, None):
                 raise UsageError(f"{name} must be true or false; got {getattr(self, name)!r:.40}.")
         object.__setattr__(self, "stop", stop_strings(self.stop))
-        checks = {"schema": _checked_schema, "regex": _checked_regex, "choice": _checked_choice, "tools": check_tools}
+        checks: dict[str, Callable[[Any], object]] = {
+            "schema": _checked_schema,
+            "regex": _checked_regex,
+            "choice": _checked_choice,
+        }
+        checks |= {"tools": check_tools, "cache_salt": _checked_salt}
         for name, check in checks.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check(getattr(self, name)))
@@ -152,6 +158,13 @@ def _checked_choice(given: object) -> tuple[str, ...]:
         raise UsageError(f"`choice` takes a list of texts, none of them empty; got {given!r:.40}.")
     require_characters("".join(given), "`choice`")
     return tuple(given)
+
+
+def _checked_salt(given: object) -> str:
+    if not isinstance(given, str) or not given:
+        raise UsageError("`cache_salt` must be a text that is not empty.")
+    require_characters(given, "`cache_salt`")
+    return given
 
 
 def stop_strings(given: object) -> tuple[str, ...]:
