@@ -72,7 +72,7 @@ class ReplyFlags:
             notice("--hide-reasoning does not change JSON, whose `answer` has no reasoning.")
         if any(stop.startswith("\\n") for stop in self.stop or ()):
             notice("--stop takes \\n as a backslash and an n. For a line break, write $'\\n' in bash.")
-        given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Options)}
+        given: dict[str, Any] = {field.name: getattr(self, field.name, None) for field in fields(Options)}
         given["stop"] = [as_text(stop, "--stop") for stop in self.stop or ()]
         given["choice"] = [as_text(text, "--choice") for text in self.choice] if self.choice else None
         if self.regex is not None:
