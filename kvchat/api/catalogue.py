@@ -1,14 +1,16 @@
 """What kvchat knows of each downloaded model, without loading it."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from kvchat.core.errors import KvchatError, ModelError, UsageError, without_backticks
 from kvchat.models.panel_store import stored_panels
 from kvchat.models.quantization.store import stored_folders
 from kvchat.system.storage import remove
-from kvchat_weights import Checkpoint, CheckpointError, downloads, hub, open_checkpoint
+from kvchat_weights import CheckpointError, downloads, fetching, hub, open_checkpoint
 from kvchat_weights.checkpoint import read_config
 from kvchat_weights.files import listed, read_json, require_files
 from kvchat_weights.gguf.names import models_under
@@ -23,64 +25,70 @@ class Downloaded:
     problem: str | None  # why it does not run
     path: str
     gguf_files: list[str]  # the first part of each whole model
+    revision: str | None  # the commit of what runs, or else of what is begun
 
 
 def describe(model: str) -> Downloaded:
-    """With :QUANT after the id, `runs` and `problem` are about that GGUF file."""
-    repo = model.partition(":")[0]
+    """With @REVISION or :QUANT after the id, `runs` and `problem` are about that."""
+    repo = re.split("[@:]", model)[0]
     gguf_files = {}
-    with suppress(OSError):
-        gguf_files = hub.cached_gguf(repo)
-    family = _family(repo)
-    problem = None
+    snapshot = family = problem = None
     try:
-        checkpoint = _open_downloaded(model, gguf_files)
+        revision = hub.parse_id(model).revision
+        gguf_files = hub.cached_gguf(repo, revision)
+        snapshots = hub.snapshots(repo, revision)
+        snapshot = next(iter(snapshots), None)
+        path = hub.cached(model) or next(iter(gguf_files.values()), None)
+        if not path:
+            _explain_incomplete(snapshot)
+        snapshot = next(filter(path.is_relative_to, snapshots))
+        checkpoint = open_checkpoint(str(path))  # never asks the hub
         if checkpoint.file:
             family = checkpoint.config.family
     except CheckpointError as error:
-        problem = without_backticks(error).replace(str(hub.main_snapshot(repo)), repo)
+        problem = without_backticks(error).replace(str(snapshot or repo), repo)
     except OSError as error:
         problem = f"Cannot read it: {error.strerror}. Check its permissions."
-    size = downloads.size_on_disk(repo)
-    return Downloaded(repo, family, size, problem is None, problem, str(hub.folder_of(repo)), list(gguf_files))
+    return Downloaded(
+        id=repo,
+        family=family or (_family(snapshot) if snapshot else None),
+        size_bytes=downloads.size_on_disk(repo),
+        runs=problem is None,
+        problem=problem,
+        path=str(hub.folder_of(repo)),
+        gguf_files=list(gguf_files),
+        revision=snapshot.name if snapshot else None,
+    )
 
 
 def describe_all() -> list[Downloaded]:
     return list(map(describe, downloads.downloaded()))
 
 
-def _family(repo: str) -> str | None:
+def _family(snapshot: Path) -> str | None:
     with suppress(CheckpointError, OSError):
-        snapshot = hub.main_snapshot(repo)
-        family = snapshot and read_json(snapshot / "config.json").get("model_type")
+        family = read_json(snapshot / "config.json").get("model_type")
         return " ".join(family.split())[:40] if isinstance(family, str) else None
     return None
 
 
-def _open_downloaded(model: str, gguf_files: dict[str, Path]) -> Checkpoint:
-    """Never asks the hub."""
-    if snapshot := hub.main_snapshot(model.partition(":")[0]):
-        if path := hub.cached(model) or next(iter(gguf_files.values()), None):
-            return open_checkpoint(str(path))
-        _explain_incomplete(snapshot)
-    raise CheckpointError("It is only partly downloaded. --pull fetches the rest.")
-
-
-def _explain_incomplete(snapshot: Path) -> None:
+def _explain_incomplete(snapshot: Path | None) -> NoReturn:
     """Raises the real problem if the model could not run even with the rest downloaded."""
-    if (snapshot / "config.json").exists():
+    names = [path.name for path in snapshot.iterdir()] if snapshot else []
+    if snapshot and "config.json" in names:
         read_config(snapshot, str(snapshot))
-    names = [path.name for path in snapshot.iterdir()]
     if any(name.endswith((".bin", ".pth", ".pt")) or name == "adapter_config.json" for name in names):
         require_files(str(snapshot), names)
+    raise CheckpointError("It is only partly downloaded. --pull fetches the rest.")
 
 
 def pull(name: str) -> Downloaded:
     """Fetches what kvchat needs of it. A model that kvchat cannot run is refused before its weights."""
     try:
         repo = downloads.full_id(name)
-        if not hub.cached(repo):
-            hub.download(repo, approve=lambda folder: read_config(folder, repo))
+        path = hub.cached(repo)
+        if not path or hub.stands_in_for_main(repo, path):
+            fetching.download(repo, approve=lambda folder: read_config(folder, repo))
     except CheckpointError as error:
         raise ModelError(str(error)) from error
     return describe(repo)
@@ -90,9 +98,9 @@ def require_downloaded(repo: str) -> None:
     """Deleting takes the whole id, because a part of a name could match the wrong model."""
     if repo in downloads.downloaded():
         return
-    if ":" in repo:
+    if ":" in repo or "@" in repo:
         raise UsageError(
-            "--delete removes a repository with all its GGUF files, and cannot spare one. Drop the :QUANT."
+            "--delete removes a repository with all its GGUF files and revisions. Drop the @REVISION or :QUANT."
         )
     similar = downloads.matching(repo)
     remedy = f"Give its whole id: {listed(similar)}." if similar else "`kvchat models` lists them."

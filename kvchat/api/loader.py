@@ -116,6 +116,14 @@ def load_engine(settings: Settings) -> "Engine":
 
 def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
     """Gives a notice for each choice that was made on the user's behalf."""
+    from kvchat_weights.hub import stands_in_for_main
+
+    if stands_in_for_main(checkpoint.name, checkpoint.folder) and not checkpoint.file:
+        log.warning(
+            "Using revision %.7s, the newest that is whole on disk. `kvchat models --pull %s` fetches the latest.",
+            checkpoint.folder.name,
+            checkpoint.name,
+        )
     if checkpoint.file:
         is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
         if not is_named:

@@ -24,13 +24,13 @@ def test_each_model_is_listed_with_its_family_size_and_whether_it_runs(cli, hub_
     hub_cache("bert-base", editable)
 
     found = {row["id"]: row for row in cli("models", "--json").objects}
-    assert [name for name, row in found.items() if row["runs"]] == ["acme/good"]
+    assert [name for name, row in found.items() if row["runs"]] == ["acme/good", "acme/refless"]
     size = sum(path.stat().st_size for path in tiny.iterdir()) + 40
     assert (found["acme/good"]["family"], found["acme/good"]["size_bytes"]) == ("llama", size)
-    reasons = {"acme/half": "partly", "acme/refless": "partly", "acme/cut": "damaged", "bert-base": "architecture"}
+    reasons = {"acme/half": "partly", "acme/cut": "damaged", "bert-base": "architecture"}
     assert all(reason in found[name]["problem"] for name, reason in reasons.items())
     shown = cli("models").out
-    assert len(shown.splitlines()) == 5 and "\x1b" not in shown and shown.count("does not run:") == 4
+    assert len(shown.splitlines()) == 5 and "\x1b" not in shown and shown.count("does not run:") == 3
 
 
 @pytest.mark.parametrize(

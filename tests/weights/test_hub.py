@@ -3,14 +3,17 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
-from kvchat_weights.hub import may_get_token
+from kvchat_weights.fetching import may_get_token
 from tests.conftest import Outcome
 from tests.gguf_files import convert
 from tests.support import exhaustive
@@ -24,19 +27,24 @@ class Hub(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", **headers):
         self.send_response(status)
-        for name, value in {"Content_Length": len(body), "X_Repo_Commit": "a" * 40, **headers}.items():
+        for name, value in {"Content_Length": len(body), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
 
     def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
+        path = self.path.partition("?")[0]
         self.server.requests.append((self.command, path.rpartition("/")[2], self.headers.get("Range")))
         if "/acme/misspelt" in path:
             return self.answer(404, X_Error_Code="RepoNotFound")
-        if "/tree/" in path:
-            listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+        revision = unquote(re.search("/(?:revision|resolve)/([^/]+)", path)[1])
+        commit = self.server.branches.get(revision, revision)
+        if (files := {"a" * 40: self.server.files, **self.server.later}.get(commit)) is None:
+            return self.answer(404, X_Error_Code="RevisionNotFound")
+        if "/revision/" in path:
+            self.server.after_listing()
+            listing = {"id": "acme/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.answer(200, json.dumps(listing).encode())
         if "/acme/gated" in path:
             return self.answer(401, X_Error_Code="GatedRepo")
@@ -46,7 +54,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.command == "GET" and path.endswith(".safetensors") and self.server.stalls:
             self.answer(200, data[: len(data) * 3 // 4], Content_Length=len(data), ETag=etag)
             return self.server.released.wait(60)
-        return self.answer(206 if start else 200, data[start:], ETag=etag)
+        return self.answer(206 if start else 200, data[start:], ETag=etag, X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -56,13 +64,14 @@ def hub(tiny, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {path.name: path.read_bytes() for path in tiny.iterdir()} | {"onnx.bin": b"unwanted"}
     server.requests, server.stalls, server.released = [], False, threading.Event()
+    server.branches, server.later, server.after_listing = {"main": "a" * 40}, {}, lambda: None
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hf")}
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1"}
 
-    def start(repo, **more):
+    def start(repo, before="", **more):
         # The checkpoint reader alone, which spares each case the import of torch.
-        script = "import sys, kvchat_weights as w\ntry: w.open_checkpoint(sys.argv[1])\n"
+        script = f"{before}\nimport sys, kvchat_weights as w\ntry: print(w.open_checkpoint(sys.argv[1]).folder.name)\n"
         script += "except w.CheckpointError as error: sys.exit(str(error))"
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([sys.executable, "-c", script, repo], env=environment | more, **pipes)
@@ -104,6 +113,27 @@ def test_a_model_is_pulled_and_then_runs_by_a_short_name_without_the_hub(hub):
     assert kvchat("models", "--pull", "acme/model").status == 0 and hub.requests == []
     missing = kvchat("models", "--pull", "acme/misspelt")
     assert missing.status == 1 and "Check the spelling" in missing.err
+
+
+def test_a_download_stays_on_one_commit_and_a_revision_can_be_named(hub, tmp_path):
+    first, second = "a" * 40, "b" * 40
+    hub.later[second] = hub.files | {"tokenizer_config.json": b"{}"}
+    hub.branches["refs/pr/1"] = second
+    assert hub.run("acme/model@refs/pr/1").out.strip() == second
+    hub.after_listing = lambda: hub.branches.update(main=second)
+    assert hub.run("acme/model").out.strip() == first  # the other branch does not stand in for it
+    snapshot = tmp_path / "hf/hub/models--acme--model/snapshots" / first
+    assert {path.name: path.read_bytes() for path in snapshot.iterdir()} | {"onnx.bin": b"unwanted"} == hub.files
+    hub.run("acme/model@v9").assert_refused(1, "no such revision")
+    hub.requests.clear()
+    assert hub.run("mod@refs/pr/1").out.strip() == second and hub.requests == []
+
+
+def test_a_file_too_large_for_plain_http_is_left_to_the_library(hub):
+    limit = len(hub.files["model.safetensors"]) - 1
+    lower_the_limit = f"import huggingface_hub.constants as c; c.MAX_HTTP_DOWNLOAD_SIZE = {limit}"
+    hub.run("acme/model", before=lower_the_limit).assert_refused(1, "too large", "hf_xet")  # this hub has no Xet
+    assert not any(Path(hub.environment["HF_HOME"]).rglob("*.kvchat.*"))
 
 
 @pytest.mark.parametrize("symlinks", ["0", exhaustive("1")])

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from . import downloads, hub
+from . import downloads, fetching, hub
 from .config import Config, parse_config
 from .families import FAMILIES
 from .fields import Fields
@@ -61,7 +61,7 @@ def read_config(folder: Path, name: str) -> Config:
 
 
 def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda config: None) -> Checkpoint:
-    """`model` is a folder, a GGUF file, a hub id, or a part of a downloaded model's id. An id may end in :QUANT.
+    """`model` is a folder, a GGUF file, a hub id, or a part of a downloaded model's id. See hub.parse_id().
 
     `approve` may raise to spare a download of safetensors that the caller could not use.
     """
@@ -69,7 +69,7 @@ def open_checkpoint(model: str, approve: Callable[[Config], object] = lambda con
     try:
         if not path.is_file() and not path.is_dir():
             model = downloads.full_id(model)
-            path = hub.cached(model) or hub.download(model, lambda partial: approve(read_config(partial, model)))
+            path = hub.cached(model) or fetching.download(model, lambda partial: approve(read_config(partial, model)))
         if path.is_file():
             return _open_gguf(path, model)
         names = [each.name for each in path.iterdir()]

@@ -1,6 +1,7 @@
 """The models in the Hugging Face cache: listing them, finding one by a part of its name, and deleting one."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -22,11 +23,11 @@ def matching(part: str) -> list[str]:
 
 def full_id(name: str) -> str:
     """A name with a slash is a hub id as it stands: a base model's id is often part of its Instruct version's."""
-    if "/" in name:
+    part = re.split("[@:]", name)[0]
+    if "/" in part:
         return name
-    if ":" in name:
-        part, _, quantization = name.partition(":")
-        return f"{full_id(part)}:{quantization}"
+    if part != name:
+        return full_id(part) + name.removeprefix(part)
     found = matching(name)
     whole_names = [repo for repo in found if repo.rpartition("/")[2].casefold() == name.casefold()]
     found = whole_names or found

@@ -8,8 +8,8 @@ from ..files import CheckpointError, listed, stays_inside
 
 PREFERRED = ("Q4_K_M", "Q8_0")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-# An image encoder, or the statistics for a quantisation, whose own name has no type in it.
-_NO_MODEL = re.compile(r"mmproj|^(?!.*(q\d_|f16|f32)).*imatrix", re.IGNORECASE)
+# An image encoder, a head that drafts for the model, or the statistics for a quantisation, which name no type.
+_NO_MODEL = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$|^(?!.*(q\d_|f16|f32)).*imatrix", re.IGNORECASE)
 _TOO_FEW_BITS = re.compile(r"(?<![a-z0-9])([it]?q[123]_\w+|(mx|nv)fp4)", re.IGNORECASE)
 
 
