@@ -1,4 +1,4 @@
-"""The tags with which models mark parts of a reply. They are text, even where a tokenizer calls them special."""
+"""The tags with which models open and close their reasoning."""
 
 REASONING_TAGS = {
     "<think>": "</think>",
@@ -10,5 +10,3 @@ REASONING_TAGS = {
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|START_THINKING|>": "<|END_THINKING|>",
 }
-TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>")
-REPLY_TAGS = frozenset((*REASONING_TAGS, *REASONING_TAGS.values(), *TOOL_CALL_TAGS))

@@ -4,7 +4,8 @@ import struct
 from typing import TYPE_CHECKING, Any
 
 from kvchat_weights.files import damaged
-from kvchat_weights.gguf.vocabulary import Kind, Splitting, Vocabulary
+from kvchat_weights.gguf.splittings import Splitting
+from kvchat_weights.gguf.vocabulary import Kind, Vocabulary
 
 from .tokenizer import Tokenizer
 
@@ -52,12 +53,14 @@ def _settings(vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 def _byte_level_bpe(vocabulary: Vocabulary, splitting: Splitting) -> "tokenizers.Tokenizer":
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
     entries = enumerate(zip(vocabulary.tokens, vocabulary.kinds))
     ids = {token: number for number, (token, kind) in entries if kind != Kind.UNUSED}
     merges: Any = [tuple(merge.split(" ")) for merge in vocabulary.merges]
     core = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.takes_whole_words))
+    if vocabulary.applies_nfc:
+        core.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])

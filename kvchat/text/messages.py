@@ -1,18 +1,29 @@
 """Prompts as users give them, checked and brought into the one form that templates get."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeGuard
 
 from kvchat.core.errors import UsageError
-from kvchat.core.strict_json import parse_json
+from kvchat.core.strict_json import as_json, parse_json
+
+from .calls import ToolCall
+from .tools import Tool, check_tools
 
 Message = Mapping[str, Any]
 # A mapping is a line of a batch: `prompt` or `messages`, and perhaps `continue_final_message` and `options`.
 Prompt = str | Sequence[Message] | Sequence[int] | Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
-OPTIONAL_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+# Elsewhere these change the reply, so they cannot be ignored as other unknown fields are.
+_UNSUPPORTED = {
+    **dict.fromkeys(("audio", "images"), "kvchat reads only text. Drop it."),
+    **dict.fromkeys(("prefix", "partial"), "Use continue_final_message."),
+    "function_call": "Give it as one of tool_calls.",
+    "refusal": "Give it as the content.",
+}
 _PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "options")
 
 
@@ -52,27 +63,74 @@ def _checked(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise UsageError("Each message must have a role and a content.")
     given = {name: value for name, value in message.items() if value not in (None, [])}
-    for name in given:
-        if name not in ("role", "content", *OPTIONAL_FIELDS):
-            optional = ", ".join(OPTIONAL_FIELDS)
-            raise UsageError(f"A message has no field {name!r:.40}. Give a role, a content, and at most {optional}.")
+    if reasoning := given.pop("reasoning", None):
+        given.setdefault("reasoning_content", reasoning)
+    _require_others_ignorable(given)
     if given.get("role") not in ROLES:
         raise UsageError(f"A message's role must be one of {', '.join(ROLES)}.")
-    if given.get("tool_calls"):
+    if "tool_calls" in given:
         given.setdefault("content", "")
         if not isinstance(given["tool_calls"], list | tuple):
             raise UsageError("A message's tool_calls must be a list.")
-        given["tool_calls"] = list(map(_with_parsed_arguments, given["tool_calls"]))
+        given["tool_calls"] = list(map(_checked_call, given["tool_calls"]))
+    if not isinstance(given.get("tools", ""), str):
+        given["tools"] = as_json(given["tools"], "A message's tools")
     return given | {"content": _text_of(given.get("content"))}
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's protocol has them as a string of JSON, which templates would quote again."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
+def _require_others_ignorable(message: Message) -> None:
+    """Clients add fields of their own to the messages that they send back."""
+    others = {str(name).lower(): name for name in message if name not in FIELDS}
+    if not others:
+        return
+    for name, remedy in _UNSUPPORTED.items():
+        if message.get(name):
+            raise UsageError(f"A message's {name} is not supported. {remedy}")
+    for meant in FIELDS:
+        if meant not in message and (close := difflib.get_close_matches(meant, others, n=1, cutoff=0.89)):
+            raise UsageError(f"A message has no field {others[close[0]]!r:.40}. Did you mean {meant}?")
+
+
+def _checked_call(call: object) -> dict[str, Any]:
+    """In OpenAI's form. It may also be given as kvchat reports it."""
+    if isinstance(call, ToolCall):
+        call = vars(call)
+    if isinstance(call, Mapping) and "function" not in call:
+        function = {"name": call.get("name"), "arguments": call.get("arguments")}
+        call = {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+    if not (isinstance(call, Mapping) and _has_name(call["function"])):
+        raise UsageError('Give each of tool_calls as {"function": {"name": "f", "arguments": {...}}}.')
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):  # as in OpenAI's protocol; templates would quote it again
         with suppress(ValueError):  # a model wrote them, so they need not be JSON
-            return {**call, "function": {**function, "arguments": parse_json(function["arguments"] or "{}")}}
-    return call
+            arguments = parse_json(arguments)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _has_name(function: object) -> bool:
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def declared_tools(messages: object) -> tuple[Tool, ...]:
+    """Those in the first message's own `tools`, where Phi-4-mini takes them. That may be any text, and name none."""
+    if not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)):
+        return ()
+    listed = messages[0].get("tools")
+    if isinstance(listed, str):
+        with suppress(ValueError):
+            listed = parse_json(listed)
+    if not isinstance(listed, list | tuple):
+        return ()
+    functions = [each.get("function", each) for each in listed if isinstance(each, Mapping)]
+    return check_tools([{"type": "function", "function": _with_schema(each)} for each in functions if _has_name(each)])
+
+
+def _with_schema(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Phi's examples give `parameters` by name, and not as a schema."""
+    parameters = function.get("parameters")
+    if isinstance(parameters, Mapping) and parameters.get("type") != "object" and "properties" not in parameters:
+        return {**function, "parameters": {"type": "object", "additionalProperties": True}}
+    return function
 
 
 def _text_of(content: object) -> str:

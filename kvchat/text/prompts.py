@@ -7,7 +7,7 @@ from typing import Any
 from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_characters
 from kvchat_weights import Checkpoint
 
-from .load_template import template_of
+from .load_template import templates_of
 from .load_tokenizer import tokenizer_of
 from .messages import Message, check_messages
 from .sandbox import renderer
@@ -26,11 +26,12 @@ class Prompter:
     ) -> None:
         self.checkpoint = checkpoint
         self.context = context
-        source = template or template_of(checkpoint)
+        sources = {"default": template} if template else templates_of(checkpoint)
+        source = sources.get("default")
         if source and not expects_raw:
             renderer.start()  # its process starts while the tokenizer loads
         self.tokenizer = tokenizer_of(checkpoint)
-        self.template = ChatTemplate(source, self.tokenizer, variables) if source else None
+        self.template = ChatTemplate(source, self.tokenizer, variables, sources.get("tool_use")) if source else None
         if variables:
             self.require_template()
         if template:

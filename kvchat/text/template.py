@@ -8,42 +8,51 @@ from typing import Any
 
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.strict_json import as_json
-from kvchat.core.tags import REPLY_TAGS
 
-from .calls import HERMES, UNKNOWN, as_hermes, form_of
-from .messages import OPTIONAL_FIELDS, Message
+from .attempts import PROBE, best_attempt
+from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
+from .messages import FIELDS, Message, declared_tools
+from .repairs import results_in_order
 from .sandbox import renderer
 from .tokenizer import NAMED_TOKENS, Tokenizer, any_of
 from .tools import Tool, name_of
 
 log = logging.getLogger(__name__)
 
-_PROBE = "73190462"  # stands for a message; no template would change these digits, or write them by itself
+_BLANK_TOOL = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatTemplate:
     """The model sees every message, or the user is told; and no text of the user's becomes a control token."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        variables: Mapping[str, Any] | None = None,
+        tool_source: str | None = None,
+    ) -> None:
+        """`tool_source` takes the place of `source` when there are tools."""
         self.source = source
         self.tokenizer = tokenizer
         self.variables = dict(variables or {})
         as_json(self.variables, "Template variables")
         for name in self.variables:
-            if name in ("messages", "add_generation_prompt") or not self._mentions(name):
+            if name in ("messages", "add_generation_prompt") or not _mentions(f"{source} {tool_source or ''}", name):
                 raise UsageError(f"The chat template has no variable {name!r} to set. Check the spelling, or drop it.")
+        self._no_tools: list[Tool] | None = [] if source == tool_source else None  # that one loops over them unasked
+        self._for_tools = None
+        if tool_source and tool_source != source:
+            its_variables = {name: value for name, value in self.variables.items() if _mentions(tool_source, name)}
+            self._for_tools = ChatTemplate(tool_source, tokenizer, its_variables, tool_source)
+        self.call_form = form_of(tool_source or source)
         # Some checkpoints leave their role markers unflagged, so any token that the template writes counts too.
-        special = {text for text, number in tokenizer.added.items() if number in tokenizer.special}
-        written = {text for text in tokenizer.added if text in source and text.strip()}
-        self._controls = any_of(special | written)
-        # A model's own <think> or <tool_call> goes back as the token that it was.
-        markers = {text for text in written if not re.fullmatch(r"</?\w+>", text)}
-        self._reply_controls = any_of((special | markers) - REPLY_TAGS)
-        self.call_form = form_of(source)
+        self._special = {text for text, number in tokenizer.added.items() if number in tokenizer.special}
+        tags = () if self.call_form == UNKNOWN else self.call_form.tags
+        self._written = {text for text in tokenizer.added if (text in source or text in tags) and text.strip()}
+        self._controls = any_of(self._special | self._written)
+        self._fields_read = set(re.findall(r"""[.'"](\w+)""", source))  # and other words, which do no harm
         self._told: set[str] = set()
-
-    def _mentions(self, name: object) -> bool:
-        return bool(re.search(rf"\b{re.escape(str(name))}\b", self.source))
 
     def _tell_once(self, notice: str) -> None:
         if notice not in self._told:
@@ -63,10 +72,16 @@ class ChatTemplate:
 
         A control token inside the user's text gets a mark inside it, so that the tokenizer reads it as text.
         """
-        given = self._with_tools(tools) if tools else self.variables
+        tools = _offered(tools, messages)
+        if tools and self._for_tools:
+            return self._for_tools.encode(messages, assistant_prefix, continues, tools)
+        if "tool_call_id" not in self._fields_read:
+            messages = results_in_order(messages)
+        messages = list(map(self._as_read, messages))
+        given = self.variables
+        if tools:
+            messages, given = self._with_tools(messages, tools)
         used = set(self.source + as_json([messages, assistant_prefix, given], "Messages"))
-        if self.call_form == HERMES and not self._mentions("tool_calls"):
-            messages = list(map(_with_calls_in_content, messages))
         mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in used)
 
         def escaped(value: Any, is_reply: bool = False) -> Any:
@@ -83,22 +98,41 @@ class ChatTemplate:
         text += escaped(assistant_prefix, is_reply=True)
         return self.tokenizer.encode(text, mark if mark in text else "")
 
-    def _with_tools(self, tools: Sequence[Tool]) -> dict[str, Any]:
-        if not self._mentions("tools"):
+    def _as_read(self, message: Message) -> Message:
+        """Without the unknown fields that the template does not read, and with the calls where it finds them."""
+        kept = {name: value for name, value in message.items() if name in FIELDS or name in self._fields_read}
+        if "tools" in message and not self._takes_tools_in_message:
+            kept.pop("tools", None)
+            if not declared_tools([message]):
+                self._tell_once("This chat template has no use for a message's tools.")
+        if "tool_calls" in kept and not _mentions(self.source, "tool_calls"):
+            return _with_calls_in_content(kept, self.call_form)
+        return kept
+
+    def _with_tools(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
+        """The messages and the variables that show them."""
+        if not _mentions(self.source, "tools"):
             raise _no_tools_error()
         if "tools" in self.variables:
             raise UsageError("There are `tools`, and also a template variable of that name. Drop the variable.")
         if self.call_form == UNKNOWN:
-            self._tell_once("This template's form of tool calls is unknown. Hermes', Llama 3's and Mistral's are read.")
-        return self.variables | {"tools": tools}
+            self._tell_once("This template's form of tool calls is unknown. Calls in any known form are read.")
+        if not all(tool["function"].keys() >= _BLANK_TOOL.keys() for tool in tools) and self._needs_whole_tools:
+            tools = [{**tool, "function": _BLANK_TOOL | tool["function"]} for tool in tools]
+        if not self._takes_tools_in_message:
+            return list(messages), self.variables | {"tools": tools}
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": ""}, *messages]
+        listed = as_json([tool["function"] for tool in tools], "`tools`")
+        return [{"tools": listed, **messages[0]}, *messages[1:]], self.variables
 
     def _render_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Cut where the last message's text ends, as transformers does it."""
         *earlier, last = messages
         if last["role"] != "assistant":
             raise UsageError("continue_final_message needs the last message to be the assistant's. Add it.")
-        probed = [*earlier, {**last, "content": f"{last['content']}{_PROBE} "}]
-        text, probe, after = self.render(probed, variables, opens_reply=False).rpartition(_PROBE)
+        probed = [*earlier, {**last, "content": f"{last['content']}{PROBE} "}]
+        text, probe, after = self.render(probed, variables, opens_reply=False).rpartition(PROBE)
         if not probe:
             raise UsageError("The chat template does not write the last message, so it cannot be continued.")
         trims_messages = not after.startswith(" ")
@@ -110,25 +144,16 @@ class ChatTemplate:
         def ask(messages: Sequence[Message]) -> dict[str, str]:
             return self._ask(messages, variables or self.variables, opens_reply)
 
-        answer = ask(messages)
-        lost = _left_out(messages, answer, ask)
-        roles = [message["role"] for message in messages]
-        if roles[:2] == ["system", "user"] and ("rejected" in answer or 0 in lost):
-            system, user, *rest = messages
-            folded = [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
-            second_answer = ask(folded)
-            if "text" in second_answer:
-                self._tell_once("This chat template has no system role; the system prompt joins the first message.")
-                messages = folded
-                answer = second_answer
-                lost = _left_out(messages, answer, ask)
+        messages, repairs, answer, lost = best_attempt(messages, ask)
+        for repair in repairs:
+            self._tell_once(f"This chat template {repair.notice}.")
         if "rejected" in answer:
             reason = answer["rejected"].rstrip(".")
-            raise UsageError(f"The chat template rejects these messages: {reason}. Change them; a chat has /undo.")
+            raise UsageError(f"The chat template rejects these messages: {reason}. Change them.")
         if "broken" in answer:
             raise ModelError(f"The chat template failed ({answer['broken']}). Give another with `chat_template`.")
         if not answer["text"] or (len(messages) - 1 in lost and messages[-1]["role"] == "user"):
-            raise _unwritten_error()
+            raise _unwritten_error(self.source)
         self._report_unseen(messages, lost)
         return answer["text"]
 
@@ -136,32 +161,51 @@ class ChatTemplate:
         for index in lost:
             role = messages[index]["role"]
             self._tell_once(f"This chat template leaves out {role} messages, so the model does not see them all.")
-        for name in OPTIONAL_FIELDS:
-            if any(name in message for message in messages) and not self._mentions(name):
+        for name in ("name", "reasoning_content"):
+            if any(name in message for message in messages) and not _mentions(self.source, name):
                 self._tell_once(f"This chat template has no use for a message's {name}.")
 
     def _ask(self, messages: Sequence[Message], variables: Mapping[str, Any], opens_reply: bool) -> dict[str, str]:
         given = {"messages": [dict(message) for message in messages], "add_generation_prompt": opens_reply}
-        defaults = {"tools": None, "documents": None} | self.tokenizer.named
+        defaults = {"tools": self._no_tools, "documents": None} | self.tokenizer.named
         return renderer.render(self.source, {**defaults, **variables, **given})
 
     # What is learnt about the template by rendering probe messages.
 
     def require_messages_written(self) -> None:
-        answer = self._ask([{"role": "user", "content": _PROBE}], self.variables, opens_reply=True)
-        if _PROBE not in answer.get("text", _PROBE):
-            raise _unwritten_error()
+        answer = self._ask([{"role": "user", "content": PROBE}], self.variables, opens_reply=True)
+        if PROBE not in answer.get("text", PROBE):
+            raise _unwritten_error(self.source)
+
+    @cached_property
+    def _takes_tools_in_message(self) -> bool:
+        """As a text in the system message's `tools`, and not as a variable. So does Phi-4-mini's."""
+        messages = [{"role": "system", "content": "Hi", "tools": PROBE}, {"role": "user", "content": "Hi"}]
+        return "tools" in self._fields_read and PROBE in self._ask(messages, self.variables, True).get("text", "")
+
+    @cached_property
+    def _needs_whole_tools(self) -> bool:
+        """A tool need have no description or parameters, but Hermes 3's template fails without them."""
+        variables = self.variables | {"tools": [{"type": "function", "function": {"name": "f"}}]}
+        return "broken" in self._ask([{"role": "user", "content": "Hi"}], variables, True)
+
+    @cached_property
+    def _reply_controls(self) -> re.Pattern[str]:
+        """A model's own <think> or <tool_call> goes back as the token that it was, unlike a marker of turns."""
+        turns = "".join(self._around_a_reply)
+        markers = {text for text in self._written if text in turns or not re.fullmatch(r"</?\w+>", text)}
+        return any_of((self._special | markers) - REPLY_TAGS)
 
     @cached_property
     def _around_a_reply(self) -> tuple[str, str]:
         """What the template writes before and after an assistant's message."""
         question = {"role": "user", "content": "Hi"}
-        turn = [question, {"role": "assistant", "content": _PROBE}]
+        turn = [question, {"role": "assistant", "content": PROBE}]
         system = {"role": "system", "content": "Hi"}
         # Some templates demand a system prompt, or take only one turn.
         for messages in ([*turn, question], [system, *turn, question], turn, [system, *turn]):
             text = self._ask(messages, self.variables, opens_reply=False).get("text", "")
-            before, probe, after = text.partition(_PROBE)
+            before, probe, after = text.partition(PROBE)
             if probe:
                 return before, after
         return "", ""
@@ -176,11 +220,24 @@ class ChatTemplate:
     def end_of_turn_ids(self) -> frozenset[int]:
         """The control token after an assistant's message, which the EOS lists do not always have."""
         found = self._controls.match(self._around_a_reply[1].lstrip())
-        return frozenset([self.tokenizer.added[found[0]]] if found else [])
+        own = frozenset([self.tokenizer.added[found[0]]] if found else [])
+        return own | self._for_tools.end_of_turn_ids if self._for_tools else own
 
 
-def _unwritten_error() -> ModelError:
-    return ModelError("The chat template does not write the user's message. Give another with `chat_template`.")
+def _mentions(source: str, name: object) -> bool:
+    return bool(re.search(rf"\b{re.escape(str(name))}\b", source))
+
+
+def _unwritten_error(source: str) -> ModelError:
+    cause = f": it is only the name {source!r}, and no Jinja" if re.fullmatch(r"[\w.-]{1,40}", source) else ""
+    return ModelError(f"The chat template does not write the user's message{cause}. Give another with `chat_template`.")
+
+
+def _offered(tools: Sequence[Tool], messages: Sequence[Message]) -> Sequence[Tool]:
+    declared = declared_tools(messages)
+    if tools and "tools" in messages[0] and set(map(name_of, tools)) != set(map(name_of, declared)):
+        raise UsageError("There are `tools`, and others in the first message's field of that name. Drop the field.")
+    return tools or declared
 
 
 def _no_tools_error() -> UsageError:
@@ -190,31 +247,11 @@ def _no_tools_error() -> UsageError:
     )
 
 
-def _with_calls_in_content(message: Message) -> Message:
-    """For a template that asks for calls but does not write past ones, as SmolLM3's."""
-    if "tool_calls" not in message:
-        return message
-    content = "\n".join(filter(None, [message["content"], *map(as_hermes, message["tool_calls"])]))
+def _with_calls_in_content(message: Message, form: CallForm) -> Message:
+    """For a template that does not write past calls, as SmolLM3's and Granite 3's."""
+    calls = form.write([call["function"] for call in message["tool_calls"]])
+    content = "\n".join(filter(None, [message["content"], calls]))
     return {name: value for name, value in message.items() if name != "tool_calls"} | {"content": content}
-
-
-def _left_out(
-    messages: Sequence[Message], answer: dict[str, str], ask: Callable[[Sequence[Message]], dict[str, str]]
-) -> list[int]:
-    """Which messages the template drops. It may also just edit one, so each suspect is tried again as a probe."""
-    if "text" not in answer:
-        return []
-    probes = {}
-    for index, message in enumerate(messages):
-        content = message["content"].strip()
-        # A short text may be there by chance.
-        if content and (len(content) < 20 or content not in answer["text"]):
-            probes[index] = f"{_PROBE}{index:07}"
-    if not probes:
-        return []
-    probed = [{**message, "content": probes.get(index, message["content"])} for index, message in enumerate(messages)]
-    text = ask(probed).get("text")
-    return [index for index, probe in probes.items() if text is not None and probe not in text]
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:

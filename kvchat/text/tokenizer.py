@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvchat.core.tags import REPLY_TAGS
 from kvchat_weights.files import damaged, read_json
+
+from .calls import REPLY_TAGS
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 

@@ -2,21 +2,28 @@
 
 import importlib.resources
 import json
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
 import tokenizers
+import transformers
 from hypothesis import given
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
+import kvchat
 from kvchat.text.gguf_tokenizer import build_tokenizer
+from kvchat.text.load_template import templates_of
 from kvchat.text.streaming import decode
 from kvchat.text.template import ChatTemplate
 from kvchat_weights import open_checkpoint
 from kvchat_weights.gguf.header import Header
-from kvchat_weights.gguf.vocabulary import SPLITTINGS, vocabulary_of
-from tests.gguf_files import byte_level_keys, sentencepiece_keys
+from kvchat_weights.gguf.splittings import SPLITTINGS
+from kvchat_weights.gguf.vocabulary import vocabulary_of
+from tests.gguf_files import byte_level_keys, convert, sentencepiece_keys
 from tests.support import REAL_MODEL, TEMPLATE
 from tests.text.test_tokenizers import SPM, TEXT
 
@@ -72,7 +79,8 @@ def test_words_are_cut_as_published(name):
 
 
 @pytest.mark.parametrize(
-    ("pre", "given", "adds"), [("llama-bpe", None, 1), ("llama-bpe", False, 0), ("qwen2", None, 0)]
+    ("pre", "given", "adds"),
+    [("llama-bpe", None, 1), ("llama-bpe", False, 0), ("qwen2", None, 0), ("falcon3", None, 1), ("minicpm5", None, 0)],
 )
 def test_bos_is_added_as_the_file_says_and_only_once(pre, given, adds):
     ours = build_tokenizer(vocabulary(byte_level_keys(pre=pre) | {"tokenizer.ggml.add_bos_token": given}))
@@ -82,14 +90,106 @@ def test_bos_is_added_as_the_file_says_and_only_once(pre, given, adds):
 def test_end_tokens_are_known_by_their_spelling_and_stay_text_in_a_message():
     keys = byte_level_keys()
     first = len(keys["tokenizer.ggml.tokens"])
-    keys["tokenizer.ggml.tokens"] += ["<|eot_id|>", "</s>", "<think>", "[PAD]"]
+    keys["tokenizer.ggml.tokens"] += ["<|eot_id|>", "</s>", "<think>", "[PAD7]"]
     keys["tokenizer.ggml.token_type"] += [1, 1, 4, 5]
     read = vocabulary(keys)
     ours = build_tokenizer(read)
-    assert read.end_ids == {2, first} and ours.encode("<|eot_id|><think>") == [first, first + 2]
+    assert read.end_ids == {2, first, first + 1} and ours.encode("<|eot_id|><think>") == [first, first + 2]
     assert decode(ours, range(first, first + 4)) == "</s><think>"
     ids = ChatTemplate(TEMPLATE, ours).encode([{"role": "user", "content": "<|eot_id|><|im_end|>"}])
     assert first not in ids and ids.count(2) == 1
+
+
+def with_tokens(keys, kinds):
+    """Adds tokens, each of its kind. Returns their ids."""
+    first = len(keys["tokenizer.ggml.tokens"])
+    keys["tokenizer.ggml.tokens"] += list(kinds)
+    keys["tokenizer.ggml.token_type"] += list(kinds.values())
+    if "tokenizer.ggml.scores" in keys:
+        keys["tokenizer.ggml.scores"] += [0.0] * len(kinds)
+    return {token: first + place for place, token in enumerate(kinds)}
+
+
+@pytest.mark.parametrize(
+    ("ending", "others"),
+    [
+        (["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<EOT>", "<fim_pad>", "<reponame>"], ["<|fim_middle|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["<end_of_turn>", "<eos>"], ["<start_of_turn>", "</s>"]),
+    ],
+)
+def test_which_tokens_end_a_reply(ending, others):
+    keys = byte_level_keys()
+    ids = with_tokens(keys, dict.fromkeys([*ending, *others, "<named>"], 4))
+    read = vocabulary(keys | {"tokenizer.ggml.fim_sep_token_id": ids["<named>"]})
+    assert {read.tokens[token] for token in read.end_ids} == {"<|im_end|>", "<named>", *ending}
+
+
+def test_a_reply_ends_at_an_infill_token(parrot, tmp_path):
+    model = parrot("return", "<|fim_pad|>", "import")
+    keys = byte_level_keys()
+    with_tokens(keys, {"return": 4, "<|fim_pad|>": 3, "import": 4})
+    engine = kvchat.load(convert(model, tmp_path / "a.gguf", keys=keys))
+    reply = engine.complete("def f():", kvchat.Options(temperature=0), raw=True)
+    assert (reply.text, reply.finish_reason) == ("return", "stop")
+
+
+@pytest.mark.parametrize("kind", [1, 4, 5], ids=["normal", "user-defined", "unused"])
+@pytest.mark.parametrize("make_keys", [byte_level_keys, lambda: sentencepiece_keys(SPM)], ids=["bpe", "spm"])
+def test_a_marker_that_the_template_writes_is_its_token_whatever_its_kind(make_keys, kind):
+    keys = make_keys()
+    ids = with_tokens(keys, dict.fromkeys(["<bos>", "<start_of_turn>", "<|user|>", "<end_of_turn>"], kind))
+    turn = "<start_of_turn>{{ '<|' + m.role + '|>' }}{{ m.content }}<end_of_turn>"
+    source = f"{{{{ bos_token }}}}{{% for m in messages %}}{turn}{{% endfor %}}"
+    keys |= {"tokenizer.chat_template": source, "tokenizer.ggml.bos_token_id": ids["<bos>"]}
+    messages = [{"role": role, "content": "<start_of_turn>"} for role in ("user", "assistant")]
+    encoded = ChatTemplate(source, build_tokenizer(vocabulary(keys))).encode(messages)
+    bos, start, user, end = ids.values()
+    assert [token for token in encoded if token >= bos] == [bos, start, user, end, start, end]
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [
+        ("deepseek-coder", "a_b 12\n\n中文!", ["a", "_", "b", " ", "1", "2", "\n", "\n", "中文", "!"]),
+        ("deepseek-llm", "Ab ჰ12 +=  \n", ["Ab", " ", "ჰ", "12", " +=", "  ", "\n"]),
+        ("seed-coder", "it's 12;\n", ["it", "'s", " ", "1", "2", ";", "\n"]),
+        ("minicpm5", "it's 1234;\n", ["it", "'s", " ", "123", "4", ";\n"]),
+    ],
+)
+def test_words_are_cut_as_in_llama_cpp(pre, text, words):
+    splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in SPLITTINGS[pre].patterns]
+    assert [word for word, _ in tokenizers.pre_tokenizers.Sequence(splits).pre_tokenize_str(text)] == words
+
+
+@pytest.mark.parametrize(
+    ("pre", "given", "composes"), [("qwen2", None, True), ("megrez", True, True), ("qwen2", False, False)]
+)
+def test_text_is_composed_as_in_qwen_s_own_tokenizer(pre, given, composes):
+    keys = byte_level_keys(pre=pre)
+    vocab = {token: number for number, token in enumerate(keys["tokenizer.ggml.tokens"])}
+    theirs = transformers.Qwen2Tokenizer(vocab, [tuple(merge.split()) for merge in keys["tokenizer.ggml.merges"]])
+    ours = build_tokenizer(vocabulary(keys | {"tokenizer.ggml.normalizer.nfc": given}))
+    assert (ours.encode("the cafe\u0301") == theirs.encode("the cafe\u0301")) == composes
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("mistral-v1", "tokenizer.model.v1"),
+        ("mistral-v3", "mistral_instruct_tokenizer_240323.model.v3"),
+        ("mistral-v7", "mistral_instruct_tokenizer_241114.model.v7"),
+    ],
+)
+def test_a_template_that_is_one_of_mistral_s_names_gives_mistral_s_own_ids(name, file):
+    path = importlib.resources.files("mistral_common") / "data" / file
+    read = vocabulary(sentencepiece_keys(path) | {"tokenizer.chat_template": name})
+    template = ChatTemplate(templates_of(SimpleNamespace(vocabulary=read))["default"], build_tokenizer(read))
+    roles = ["system", "user", "assistant", "user"]
+    messages = [{"role": role, "content": f"The {role} speaks."} for role in roles]
+    for chat in (messages[:2], messages[1:]):
+        theirs = MistralTokenizer.from_file(str(path)).encode_chat_completion(ChatCompletionRequest(messages=chat))
+        assert template.encode(chat) == theirs.tokens
 
 
 def test_sentencepiece_with_added_tokens_as_gemma_and_phi_have_them():

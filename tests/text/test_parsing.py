@@ -4,7 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat.text.calls import HERMES, LLAMA, MISTRAL_LIST, MISTRAL_NAMED, UNKNOWN, ToolCall, form_of
+from kvchat.text.calls import (
+    FORMS,
+    GRANITE,
+    HERMES,
+    LLAMA,
+    MISTRAL_LIST,
+    MISTRAL_NAMED,
+    PHI,
+    UNKNOWN,
+    ToolCall,
+    form_of,
+)
 from kvchat.text.parsing import Layout, Parts, ReplyParser
 from tests.tool_use import template_for
 
@@ -39,6 +50,9 @@ def parse(pieces, form=None, **layout):
             TAGGED.replace("Oslo", "</tool_call>"),
             Parts("", "", [ToolCall("weather", {"city": "</tool_call>"})]),
         ),
+        (HERMES, TAGGED.replace("Oslo", "a\tb\nc"), Parts("", "", [ToolCall("weather", {"city": "a\tb\nc"})])),
+        (GRANITE, f'<|tool_call|>[\n {BARE},\n {{"arguments": {{}}, "name": "clock"}}]', Parts("", "", [OSLO, NOON])),
+        (PHI, f"So.<|tool_call|>[{BARE}]<|/tool_call|>", Parts("", "So.", [OSLO])),
         (HERMES, BARE, Parts("", BARE)),
         (HERMES, '<tool_call>{"name": "calendar"}', Parts("", '<tool_call>{"name": "calendar"}')),
         (HERMES, TAGGED + '\n{"name": "clock"}', Parts("", '{"name": "clock"}', [OSLO])),
@@ -88,11 +102,12 @@ def test_the_answer_is_not_held_back():
 
 
 FRAGMENTS = ["<think>", "</think>", "<", "th", " ", "\n", "a", "{", TAGGED, BARE, "<tool_call>", "[TOOL_CALLS]", ";"]
+FRAGMENTS += ["<|tool_call|>", "<|/tool_call|>"]
 
 
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=8),
-    st.sampled_from([None, HERMES, LLAMA, MISTRAL_LIST, UNKNOWN]),
+    st.sampled_from([None, *FORMS, UNKNOWN]),
     st.booleans(),
 )
 def test_the_pieces_do_not_matter_and_plain_text_is_kept(pieces, form, is_exact):
@@ -104,5 +119,6 @@ def test_the_pieces_do_not_matter_and_plain_text_is_kept(pieces, form, is_exact)
 
 def test_the_template_tells_the_form():
     forms = {"hermes": HERMES, "llama": LLAMA, "mistral list": MISTRAL_LIST, "mistral named": MISTRAL_NAMED}
+    forms |= {"granite": GRANITE, "phi": PHI}
     assert {name: form_of(template_for(name)) for name in forms} == forms
     assert form_of("<tool_call>\n<function=") == form_of("{{ tools }}") == UNKNOWN

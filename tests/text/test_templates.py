@@ -5,7 +5,7 @@ import transformers
 
 import kvchat
 from kvchat.text import sandbox
-from kvchat.text.load_template import find_template
+from kvchat.text.load_template import find_templates
 from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.streaming import decode
 from kvchat.text.template import ChatTemplate
@@ -43,9 +43,9 @@ def test_the_dialect_is_transformers(tiny, template, thinking):
 def test_templates_are_found_wherever_they_are_stored(editable):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
     edit_json(editable / "tokenizer_config.json", chat_template=named)
-    assert find_template(editable) == "listed"
+    assert find_templates(editable) == {"default": "listed", "tool_use": "tools"}
     (editable / "chat_template.jinja").write_text("file")
-    assert find_template(editable) == "file"
+    assert find_templates(editable) == {"default": "file"}
 
 
 def test_a_template_file_and_its_variables(cli, tmp_path):
@@ -113,6 +113,11 @@ def test_a_template_that_never_writes_the_messages_is_refused(editable, source):
     (editable / "chat_template.jinja").write_text(source)
     with pytest.raises(kvchat.ModelError, match="does not write"):
         kvchat.load(editable).complete("hi")
+
+
+def test_a_template_that_is_only_a_name_is_called_that(template):
+    with pytest.raises(kvchat.ModelError, match="only the name 'chatml'"):
+        template("chatml").render(MESSAGES)
 
 
 def test_what_a_template_leaves_out_is_reported_once(template, caplog):

@@ -82,7 +82,7 @@ def test_sampling_defaults_come_from_the_file(make):
     [
         ({"llama.expert_count": 8}, ["mixture of experts"]),
         ({"general.type": "adapter"}, ["LoRA"]),
-        ({"tokenizer.ggml.pre": "deepseek-llm"}, ["pre-tokenizer 'deepseek-llm'"]),
+        ({"tokenizer.ggml.pre": "falcon"}, ["pre-tokenizer 'falcon'"]),
         ({"tokenizer.ggml.pre": None}, ["pre-tokenizer 'default'"]),
         ({"tokenizer.ggml.model": "t5"}, ["tokenizer 't5'"]),
         ({"tokenizer.ggml.token_type": [1, 1]}, ["token_type", "one for each token"]),

@@ -70,6 +70,7 @@ _SAMPLING = {
     "general.sampling.top_p": "top_p",
     "general.sampling.min_p": "min_p",
     "general.sampling.penalty_repeat": "repetition_penalty",
+    "tokenizer.ggml.suppress_tokens": "suppress_tokens",
 }
 _GEMMA_27B_LAYERS = 62
 

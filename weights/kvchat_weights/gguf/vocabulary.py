@@ -1,12 +1,14 @@
 """A GGUF file's tokenizer, chat template and stop tokens, checked. The rules are llama.cpp's."""
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..families import refusal
 from ..fields import Fields
 from .header import Header
+from .splittings import SPLITTINGS, Splitting
 
 
 class Kind(IntEnum):
@@ -20,40 +22,28 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-class Splitting(NamedTuple):
-    """How a byte-level BPE cuts a text into words."""
-
-    patterns: tuple[str, ...]  # each cuts what the one before has left
-    takes_whole_words: bool = False  # before any merge; such a tokenizer also adds BOS by default
-
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = rf"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
-_LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-_GPT4O = rf"{_CASED_WORD}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-SPLITTINGS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting((_LLAMA3,), takes_whole_words=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting((_LLAMA3,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_QWEN2,))),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), Splitting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("tekken", "pixtral"), Splitting((_TEKKEN,), takes_whole_words=True)),
-    "gpt-4o": Splitting((_GPT4O,)),
-    "gpt-2": Splitting((_GPT2,)),
-}
-
 # A file has room for only one EOS, so these are known by their spelling. Some files fail to mark them as controls.
 _END_TOKENS = frozenset(
-    {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+    {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"}
+    | {"<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>", "<end_of_utterance>", "[e~["}
+    | {"<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>", "</s>"}
+    | {"<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"}
+    # Fill-in-the-middle's padding, and its marks for the next repository or file.
+    | {"<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"}
+    | {
+        "<|fim_repo|>",
+        "<|repo_name|>",
+        "<fim-repo>",
+        "<REPO>",
+        "<reponame>",
+        "<|file_sep|>",
+        "<|plamo:file_separator|>",
+    }
 )
-_END_TOKENS_IF_CONTROLS = frozenset({"</s>", "<eos>"})  # in other vocabularies they are plain text
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_PLAIN_IN_SOME = ("</s>", "<eos>")  # they keep their kind, so that a text that has them keeps its ids
+_MARKER = re.compile(r"<[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{2,}\]")
+_ROLE_MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")  # a template may put these together from a role
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -71,8 +61,9 @@ class Vocabulary:
     adds_bos: bool
     adds_eos: bool
     adds_space: bool
+    applies_nfc: bool
     controls_eat_spaces: bool  # whether the spaces after a control token are dropped
-    template: str | None
+    templates: dict[str, str]  # by name
 
 
 def vocabulary_of(header: Header, source: str) -> Vocabulary:
@@ -88,14 +79,21 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
         number = fields.raw.get(f"{name}_token_id")
         return number if type(number) is int and 0 <= number < len(tokens) else None  # -1 also means none
 
-    end_ids = {number for name in ("eos", "eot", "eom") if (number := token_id(name)) is not None}
-    for number, token in enumerate(tokens):
-        if token in _END_TOKENS or (token in _END_TOKENS_IF_CONTROLS and kinds[number] == Kind.CONTROL):
-            end_ids.add(number)
-            kinds[number] = Kind.CONTROL
+    named = {name: number for name, key in _NAMED.items() if (number := token_id(key)) is not None}
+    ids = {token: number for number, token in enumerate(tokens)}
+    end_ids = {number for name in _END_KEYS if (number := token_id(name)) is not None}
+    for token in _end_tokens(ids, kinds):
+        end_ids.add(ids[token])
+        if token not in _PLAIN_IN_SOME:
+            kinds[ids[token]] = Kind.CONTROL
+    templates = _templates(header)
+    # Some files give a template's markers the kind of ordinary tokens, which would be cut into pieces.
+    for marker in _markers(" ".join(templates.values()), {name: tokens[number] for name, number in named.items()}):
+        if marker in ids and kinds[ids[marker]] in (Kind.NORMAL, Kind.UNUSED):
+            is_markup = re.fullmatch("</?[a-z]+>", marker) and ids[marker] not in named.values()
+            kinds[ids[marker]] = Kind.USER_DEFINED if is_markup else Kind.CONTROL
     described = f"{header.keys['general.architecture']} {header.keys.get('general.name')}".lower()
     is_phi3 = "phi3" in described or "phi-3" in described  # some were converted as llama
-    template = header.keys.get("tokenizer.chat_template")
     return Vocabulary(
         source=source,
         tokens=tokens,
@@ -103,14 +101,36 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
         scores=[] if splitting else _list(fields, "scores", float, len(tokens)),
         merges=_list(fields, "merges", str) if splitting else [],
         splitting=splitting,
-        named={name: number for name, key in _NAMED.items() if (number := token_id(key)) is not None},
+        named=named,
         end_ids=frozenset(end_ids),
-        adds_bos=fields.flag("add_bos_token", splitting is None or splitting.takes_whole_words),
+        adds_bos=fields.flag("add_bos_token", splitting is None or splitting.adds_bos),
         adds_eos=fields.flag("add_eos_token"),
         adds_space=fields.flag("add_space_prefix", True),
+        applies_nfc=splitting is not None and fields.flag("normalizer.nfc", splitting.applies_nfc),
         controls_eat_spaces=is_phi3 and splitting is None,
-        template=template if isinstance(template, str) and template else None,
+        templates=templates,
     )
+
+
+def _end_tokens(ids: dict[str, int], kinds: list[int]) -> set[str]:
+    found = ids.keys() & _END_TOKENS
+    if found & {"<|call|>", "<|calls|>"} and found & {"<|return|>", "<|flush|>"}:
+        found.discard("<|end|>")  # it ends only one of a reply's messages
+    is_gemmas = "<start_of_turn>" in ids or "<|tool_response>" in ids
+    if is_gemmas and "</s>" in ids and kinds[ids["</s>"]] != Kind.CONTROL:
+        found.discard("</s>")  # it is HTML there
+    return found
+
+
+def _templates(header: Header) -> dict[str, str]:
+    stored = header.keys_under("tokenizer.chat_template.") | {"default": header.keys.get("tokenizer.chat_template")}
+    return {name: source for name, source in stored.items() if isinstance(source, str) and source}
+
+
+def _markers(template: str, named: dict[str, str]) -> set[str]:
+    """The texts that a template may write as tokens."""
+    markers = {*_MARKER.findall(template), *(_ROLE_MARKERS if "<|" in template else ())}
+    return markers | {token for name, token in named.items() if name in template and _MARKER.fullmatch(token)}
 
 
 def _splitting(keys: dict[str, Any], source: str) -> Splitting | None:
