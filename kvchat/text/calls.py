@@ -81,7 +81,8 @@ PHI = CallForm(
 )
 GRANITE = CallForm(
     sign=r"<\|tool_call\|>",
-    markers=("<|tool_call|>",),
+    markers=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 spells it in plain text
+    closers=("</tool_call>",),
     call=_OBJECT,
     one=_LIST_OF_ONE,
     several=_LIST,

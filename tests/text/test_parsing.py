@@ -52,6 +52,7 @@ def parse(pieces, form=None, **layout):
         ),
         (HERMES, TAGGED.replace("Oslo", "a\tb\nc"), Parts("", "", [ToolCall("weather", {"city": "a\tb\nc"})])),
         (GRANITE, f'<|tool_call|>[\n {BARE},\n {{"arguments": {{}}, "name": "clock"}}]', Parts("", "", [OSLO, NOON])),
+        (GRANITE, f"<tool_call>[{BARE}]", Parts("", "", [OSLO])),
         (PHI, f"So.<|tool_call|>[{BARE}]<|/tool_call|>", Parts("", "So.", [OSLO])),
         (HERMES, BARE, Parts("", BARE)),
         (HERMES, '<tool_call>{"name": "calendar"}', Parts("", '<tool_call>{"name": "calendar"}')),

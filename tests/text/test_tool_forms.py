@@ -41,6 +41,7 @@ def test_a_list_of_calls_is_read_constrained_and_written_back(parrot, template, 
     engine = kvchat.load(make_special(parrot(*pieces), "<|tool_call|>", closer), chat_template=template)
     reply = engine.complete([{"role": "system", "content": "Help."}, HI], GREEDY)
     assert (reply.answer, reply.tool_calls) == ("", CALLS)
+    assert engine.complete("hi", replace(GREEDY, tool_choice="required")).text == reply.text
     forced = engine.complete("hi", replace(GREEDY, tool_choice="clock"))
     assert forced.text.startswith("<|tool_call|>") and forced.text.endswith("]" + closer) and not forced.answer
     (call,) = forced.tool_calls
@@ -51,6 +52,12 @@ def test_a_list_of_calls_is_read_constrained_and_written_back(parrot, template, 
     assert f"assistant\n{written}<|im_end|>\n<|im_start|>tool\nthree" in prompt_of(engine, messages)
     marker = reply.token_ids[0]
     assert marker in engine.encode(messages) and marker not in engine.encode("<|tool_call|>")
+
+
+def test_a_real_tab_in_an_argument_is_kept(parrot):
+    model = parrot("<tool_call>", '\n{"name": "weather", "arguments": {"city": "Os', "\t\t", 'lo"}}\n</tool_call>')
+    reply = kvchat.load(model, chat_template=template_for("hermes")).complete("hi", GREEDY)
+    assert (reply.answer, reply.tool_calls) == ("", [ToolCall("weather", {"city": "Os\t\tlo"})])
 
 
 def test_phi_s_tools_go_into_the_system_message_as_text(parrot):
