@@ -6,17 +6,23 @@ from typing import Any
 
 import typer
 
+from kvchat.core.errors import suggestion
+
 from .output import excerpt
 
 
 def explain_refusal(error: typer.TyperException) -> str:
-    message = error.format_message().rstrip(".")
-    message += "" if message.endswith("?") else "."
     context = getattr(error, "ctx", None)
+    flag = getattr(error, "option_name", None)
+    if context and getattr(error, "possibilities", None):  # typer's guesses include opposites
+        message = f"There is no flag {excerpt(str(flag), 40)}. {suggestion(str(flag), _flags_of(context.command), '')}"
+    else:
+        message = error.format_message()
+    message = message.rstrip(". ")
+    message += "" if message.endswith("?") else "."
     if context is None:
         return f"{message} See `kvchat --help`."
     commands = context.find_root().command.commands
-    flag = getattr(error, "option_name", None)
     owners = [name for name, command in commands.items() if flag in _flags_of(command)]
     if context.parent is None and owners:
         message = f"{flag} goes after the command, as in `kvchat {owners[0]} {flag} ...`."

@@ -3,6 +3,7 @@
 An argument is written as `context` or `quantize='q8'`, which the command line turns into its flag.
 """
 
+import re
 from collections.abc import Iterable
 
 
@@ -45,9 +46,29 @@ def require_characters(text: str, name: str) -> None:
 
 
 def suggestion(typed: str, known: Iterable[str], otherwise: str) -> str:
-    import difflib
+    """Guesses only at a misspelling. A name that is merely similar may mean the opposite, as redo and undo do."""
+    names = list(known)
+    respelled = [name for name in names if "".join(_words(name)) == "".join(_words(typed))]
+    meant = respelled or [name for name in names if _is_misspelling(typed, name)]
+    return f"Did you mean {meant[0]}?" if len(meant) == 1 else otherwise
 
-    close = difflib.get_close_matches(typed, known, n=1)
-    if close:
-        return f"Did you mean {close[0]}?"
-    return otherwise
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", name.casefold())
+
+
+def _is_misspelling(typed: str, name: str) -> bool:
+    """One letter in a short word, or one digit, makes another name: top_k and top_p, trip1 and trip2."""
+    typed_words = _words(typed)
+    words = _words(name)
+    keeps_short_words = all(word in typed_words for word in words if len(word) < 4)
+    keeps_numbers = re.findall(r"\d+", typed) == re.findall(r"\d+", name)
+    return keeps_short_words and keeps_numbers and _is_one_slip("".join(typed_words), "".join(words))
+
+
+def _is_one_slip(typed: str, name: str) -> bool:
+    """A letter is wrong, missing or extra, or two neighbours are swapped."""
+    while typed and name and typed[0] == name[0]:
+        typed, name = typed[1:], name[1:]
+    is_swap = typed[:2] == name[:2][::-1] and typed[2:] == name[2:]
+    return is_swap or typed[1:] == name[1:] or typed == name[1:] or typed[1:] == name
