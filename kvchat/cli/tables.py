@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -107,14 +108,33 @@ def _describe(workload: Workload) -> str:
 
 
 def _notes(results: list[Result]) -> list[str]:
-    limit = max((each.kl_limit for each in results if each.kl_limit), default=None)
-    timing = "Medians ± half the range" if any(each.decode_spread for each in results) else "One timed run each"
-    notes = [f"{timing}. Agreement is with recomputation{f' (KL limit {limit:g})' if limit else ''}."]
-    if (weights := results[0].quantize) != "none":
-        notes.append(f"That uses the same {weights} weights, so the KL leaves out what quantising them loses.")
-    if results[-1].kl is None:
+    """What each row of errors is measured against."""
+    timing = "Medians ± half the range." if any(each.decode_spread for each in results) else "One timed run each."
+    notes = [timing]
+    weights = results[0].quantize
+    if any(each.kl is not None for each in results):
+        notes.append(_agreement_note(results))
+    if any(each.kl_from_exact is not None for each in results):
+        if weights in ("none", "gguf"):
+            notes.append("KL from exact is against the checkpoint's own weights, with a whole f32 cache.")
+        else:
+            notes.append(f"KL from exact is against unquantised weights, so it includes what -q {weights} loses.")
+    if any(each.kl is None for each in results):
         notes.append("A text that is longer than a whole cache can be is not recomputed, and has no KL.")
-    return notes
+    return [textwrap.fill(note, width()) for note in notes]
+
+
+def _agreement_note(results: list[Result]) -> str:
+    first = results[0]
+    limit = max((each.kl_limit for each in results if each.kl_limit), default=None)
+    weights = "weights" if first.quantize == "none" else f"{first.quantize} weights"
+    note = f"Logit diff, KL and top-1 are against recomputation with the same {weights}"
+    note += f" (KL limit {limit:g})." if limit else "."
+    if first.quantize != "none":
+        note += " They do not show what quantising the weights loses."
+    if first.quantize != "none" and first.backend == "native":
+        note += " But quantised weights round activations to 8 bits, which magnifies any error of the cache."
+    return note
 
 
 def _table(results: list[Result], name: Callable[[Result], str]) -> str:

@@ -121,3 +121,16 @@ def test_a_real_model_recalls_only_what_is_held(cli):
 )
 def test_wrong_calls(cli, text, arguments, word):
     cli("compare", *(text if each == "TEXT" else each for each in arguments)).assert_refused(2, word)
+
+
+def test_the_notes_say_what_each_row_is_against_and_what_quantising_adds(cli, text):
+    flags = ["--text", text, "--depth", 30, "-n", 10, "-s", "paged", "-q", "q4"]
+
+    def notes(backend):
+        return " ".join(cli("compare", *flags, "--backend", backend).out.split())
+
+    said = notes("native")
+    assert "top-1 are against recomputation with the same q4 weights" in said and "includes what -q q4 loses" in said
+    assert "magnifies" in said and "magnifies" not in notes("torch")
+    (native,), (in_torch,) = (results(cli, *flags, "--backend", backend) for backend in ("native", "torch"))
+    assert native["kl"] > 10 * in_torch["kl"]
