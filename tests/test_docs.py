@@ -40,7 +40,7 @@ def examples(page):
 
 def run(cli, command):
     """kvchat runs in this process, and the rest of a pipeline in a shell. Returns all that the user sees."""
-    piped = ""
+    piped = "yes" if re.search("--delete|--clear", command) else ""
     said = ""
     for part in command.split(" | "):
         if part.startswith("kvchat "):

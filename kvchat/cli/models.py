@@ -1,6 +1,5 @@
 """`kvchat models`"""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +8,7 @@ from kvchat import UsageError
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import size_of
 
+from .confirmation import YesFlag, confirm_deletion, require_deletion
 from .flags import JsonFlag, model_names, option
 from .output import notice, write_json, write_line
 
@@ -22,7 +22,7 @@ def models(
         list[str] | None,
         option("--delete", "ID", "Delete it, and what was made from it. Repeatable.", autocompletion=model_names),
     ] = None,
-    yes: Annotated[bool, option("-y --yes", None, "Do not ask before deleting, even on a terminal.")] = False,
+    yes: YesFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List, download or delete models.
@@ -39,10 +39,9 @@ def models(
 
     if pull and delete:
         raise UsageError("--pull and --delete do not go together. Run them one after the other.")
-    if yes and not delete:
-        raise UsageError("--yes only answers the question of --delete. Drop it.")
+    require_deletion(yes, "--delete", is_given=bool(delete))
     if delete:
-        _delete(list(dict.fromkeys(delete)), asks=sys.stdin.isatty() and not yes, as_json=as_json)
+        _delete(list(dict.fromkeys(delete)), yes, as_json)
     elif pull:
         for name in pull:
             _show([catalogue.pull(name)], as_json)
@@ -66,7 +65,7 @@ def _show(found: list["Downloaded"], as_json: bool) -> None:
             write_line(f"  {name}")
 
 
-def _delete(repos: list[str], asks: bool, as_json: bool) -> None:
+def _delete(repos: list[str], yes: bool, as_json: bool) -> None:
     from kvchat.api import catalogue
 
     for repo in repos:  # all or none
@@ -78,16 +77,9 @@ def _delete(repos: list[str], asks: bool, as_json: bool) -> None:
         notice(f"This deletes {model.id}: {format_bytes(model.size_bytes)}, {where}")
         for path in catalogue.derived_files(model.id):
             notice(f"and weights that kvchat made from it: {format_bytes(size_of(path))}, in {path}")
-    if asks and not _is_confirmed():
-        notice("Nothing was deleted.")
-        return
+    confirm_deletion(yes)
     for model in doomed:
         catalogue.delete(model.id)
         notice(f"Deleted {model.id}.")
         if as_json:
             write_json(asdict(model))
-
-
-def _is_confirmed() -> bool:
-    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")

@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 
 _ON_TERMINAL = (
     {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
-    | {0x7F: "␡"}
-    | {code: f"\\x{code:x}" for code in range(0x80, 0xA0)}
-    | {code: f"\\u{code:x}" for code in (0x202D, 0x202E)}  # these overrides would reverse the letters after them
+    # A JSON string may hold these unescaped, and keeps its value in this spelling. The last two reverse letters.
+    | {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x202D, 0x202E)}
 )
 _IN_FILE = {code: shown for code, shown in _ON_TERMINAL.items() if chr(code) != "\r"}
 
@@ -129,18 +128,48 @@ def _dimmed(text: str) -> str:
     return f"\x1b[2m{inert(text)}\x1b[0m" if can_redraw(sys.stderr) else inert(text)
 
 
+def _fitted(text: str) -> str:
+    """Wrapped at spaces if stderr is a terminal, which would break lines inside words."""
+    try:
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns
+    except OSError:
+        return text
+    if not columns:  # as a serial console reports
+        return text
+    return "\n".join(row for line in text.split("\n") for row in _rows(line, columns))
+
+
+def _rows(line: str, columns: int) -> Iterator[str]:
+    """textwrap would count a wide character as one column. A long word stays whole, so that a path can be copied."""
+    from rich.cells import cell_len
+
+    row = ""
+    for spaced_word in re.findall(" *[^ ]+", line):
+        if row and cell_len((row + spaced_word).expandtabs()) > columns:
+            yield row
+            row = spaced_word.lstrip(" ")
+        else:
+            row += spaced_word
+    yield row
+
+
 def label_notices(label: str) -> None:
     global _label
     _label = label
 
 
 def notice(text: str) -> None:
-    _to_stderr(_label + inert(text) + "\n")
+    _to_stderr(_fitted(_label + inert(text)) + "\n")
+
+
+def question(text: str) -> None:
+    """The answer is typed on the same line."""
+    _to_stderr(inert(text))
 
 
 def aside(text: str) -> None:
     """A notice that need not catch the eye."""
-    _to_stderr(_dimmed(text) + "\n")
+    _to_stderr(_dimmed(_fitted(inert(text))) + "\n")
 
 
 @contextmanager

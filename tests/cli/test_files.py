@@ -106,7 +106,7 @@ def test_only_kvchats_own_files_are_deleted_from_its_folders(cli, home, monkeypa
     monkeypatch.setenv("KVCHAT_KV_BUDGET_MB", "0.01")
     assert cli("chat", "-q", "q8", *SHORT, stdin="hello").status == 0
     cli("chat", "--save", "adapter").assert_refused(2, "another name")
-    assert cli("doctor").status == cli("cache", "--clear").status == 0
+    assert cli("doctor").status == cli("cache", "--clear", "-y").status == 0
     assert all(path.read_text() == "x" * 10_000 for path in theirs) and cli("cache").out.split()[:2] == ["0", "B"]
 
 
@@ -136,7 +136,7 @@ def test_beside_a_conversation_a_damaged_cache_is_replaced_but_other_tensors_are
     assert cli("chat", "--resume", *SHORT, stdin="three").objects[0]["cached_tokens"] > 0
     path.write_bytes(weights := (tiny / "model.safetensors").read_bytes())
     assert "not a KV cache" in cli("chat", "--resume", *SHORT, stdin="four").err
-    assert cli("cache", "--clear").status == cli("conversations", "--delete", "a").status == 0
+    assert cli("cache", "--clear", "-y").status == cli("conversations", "--delete", "a", stdin="y").status == 0
     assert path.read_bytes() == weights
 
 

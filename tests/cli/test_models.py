@@ -77,7 +77,7 @@ def test_deleting_touches_only_that_model(cli, hub_cache, home, tmp_path):
         cli("models", "--delete", "b/model", "--delete", bad).assert_refused(2, "No downloaded model")
     assert folders["b/model"].exists()
 
-    done = cli("models", "--delete", "b/model")
+    done = cli("models", "--delete", "b/model", "--yes")
     assert done.status == 0 and done.err.count(" kB, in ") == 2 and str(folders["b/model"]) in done.err
     assert files_under(tmp_path / "hub") == kept
     assert len(list((home / "cache/weights").iterdir())) == 1
@@ -90,9 +90,22 @@ def test_a_damaged_model_is_deleted_and_a_linked_one_only_unlinked(cli, hub_cach
     linked = hub_cache("a/linked").parent.parent
     linked.symlink_to(elsewhere := linked.rename(tmp_path / "elsewhere"))
     before = files_under(elsewhere)
-    done = cli("models", "--delete", "a/damaged", "--delete", "a/linked")
+    done = cli("models", "--delete", "a/damaged", "--delete", "a/linked", "-y")
     assert done.status == 0 and "only its link" in done.err
     assert list((tmp_path / "hub").iterdir()) == [] and files_under(elsewhere) == before
+
+
+@pytest.mark.parametrize("command", [["models", "--delete", "a/model"], ["cache", "--clear"]], ids=str)
+def test_only_a_yes_deletes(cli, hub_cache, home, command):
+    hub_cache("a/model")
+    cli("complete", "hi", "-n", 1, "-q", "q8", "-m", "a/model")
+    stored = files_under(home / "cache/weights")
+    for answer in ("n\n", "", "\n", "yesterday\n", "no\nyes\n", b"\xff"):
+        outcome = cli(*command, stdin=answer)
+        assert outcome.status == 2 and "add --yes" in outcome.err
+        assert files_under(home / "cache/weights") == stored != {} and "runs" in cli("models").out
+    assert cli(*command, stdin="Yes\r\n").status == 0 and not files_under(home / "cache/weights")
+    cli(command[0], "--yes").assert_refused(2, command[1])
 
 
 @pytest.mark.slow
