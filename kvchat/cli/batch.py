@@ -2,17 +2,18 @@
 
 import json
 import queue
+import re
 import threading
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kvchat import UsageError
 from kvchat.core.strict_json import parse_json
 
-from .inputs import joined, name_of, read_lines
+from .inputs import Instruction, name_of, read_lines
 from .output import excerpt, notice
 
 Prompt = str | dict[str, Any]
@@ -21,6 +22,7 @@ Line = tuple[int | None, str | UsageError]  # an error without a number ends the
 _PROMPT_FIELDS = ("prompt", "messages", "continue_final_message")
 _FIELDS = (*_PROMPT_FIELDS, "options")
 _MAX_HEADING_LINES = 10  # of comment or title, before the first object
+_MAX_COLUMN_WORDS = 3
 
 
 @dataclass
@@ -28,15 +30,14 @@ class Origin:
     """Where a prompt came from."""
 
     label: dict[str, Any]  # its line and id, which its result repeats
-    own_options: tuple[str, ...] = ()  # an error in one of these is no flag's fault
+    own_options: dict[str, Any] = field(default_factory=dict)  # an error in one of these is no flag's fault
 
 
 class BatchFile(Iterator[Prompt | UsageError]):
     """The prompts of a file. `origins` has an entry for each that was taken and not yet answered."""
 
-    def __init__(self, path: Path, instruction: str = "", input_first: bool = False) -> None:
+    def __init__(self, path: Path, instruction: Instruction) -> None:
         self._instruction = instruction
-        self._input_first = input_first
         lines = read_lines(path)
         first = next(lines, None)
         if first is None:
@@ -44,6 +45,8 @@ class BatchFile(Iterator[Prompt | UsageError]):
         start = first[1].strip() if isinstance(first[1], str) else ""
         if start == "[" or start.replace(" ", "").startswith("[{"):
             raise UsageError(f"{name_of(path)} is one JSON list. Give one object a line, as `jq -c '.[]'` does.")
+        if _is_heading(start, instruction.argument):
+            raise UsageError(f"{name_of(path)} begins with a table's heading. Give it as a file named *.csv or *.tsv.")
         self._is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
         self._has_begun = False
         self._taken: deque[Line] = deque([first])
@@ -74,7 +77,7 @@ class BatchFile(Iterator[Prompt | UsageError]):
             return self._parse(text)
         if _is_batch_object(text):
             return UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
-        return joined(self._instruction, text, self._input_first)
+        return self._instruction.applied_to(text)
 
     def _look_for_json(self) -> None:
         """Among the lines that came while the model loaded."""
@@ -96,14 +99,14 @@ class BatchFile(Iterator[Prompt | UsageError]):
         if "id" in row:
             self.origins[-1].label["id"] = row["id"]
         if isinstance(row.get("options"), dict):
-            self.origins[-1].own_options = tuple(row["options"])
+            self.origins[-1].own_options = row["options"]
         for key in sorted(row.keys() - {"id", *_FIELDS} - self._unused):
             self._unused.add(key)
             notice(f"The field {excerpt(key, 40)!r} is not used: a batch line has only id, {', '.join(_FIELDS)}.")
         prompt = {key: row[key] for key in _FIELDS if key in row}
         if isinstance(prompt.get("prompt"), str):
             prompt["prompt"] = self._instructed(prompt["prompt"])
-        elif self._instruction and isinstance(prompt.get("messages"), list):
+        elif self._instruction.text and isinstance(prompt.get("messages"), list):
             questions = [each for each in prompt["messages"] if isinstance(each, dict) and each.get("role") == "user"]
             if not questions:
                 return UsageError("The instruction goes with the user's last message, and there is none. Add one.")
@@ -112,15 +115,24 @@ class BatchFile(Iterator[Prompt | UsageError]):
 
     def _instructed(self, content: Any) -> Any:
         """What is empty or of a wrong type stays so, for the engine to refuse."""
-        if not self._instruction:
+        instruction = self._instruction
+        if not instruction.text:
             return content
         if isinstance(content, str) and content.strip():
-            return joined(self._instruction, content, self._input_first)
+            return instruction.applied_to(content)
         if isinstance(content, list) and content:
-            if self._input_first:
-                return [*content, {"type": "text", "text": f"\n\n{self._instruction}"}]
-            return [{"type": "text", "text": f"{self._instruction}\n\n"}, *content]
+            if instruction.input_first:
+                return [*content, {"type": "text", "text": f"\n\n{instruction.text}"}]
+            return [{"type": "text", "text": f"{instruction.text}\n\n"}, *content]
         return content
+
+
+def _is_heading(line: str, argument: str) -> bool:
+    """Whether it lists short names, among them one that a table's prompts would come from."""
+    names = [cell.strip(' "').casefold() for cell in re.split("[,;\t]", line)]
+    if line.startswith("{") or any(len(name.split()) > _MAX_COLUMN_WORDS for name in names):
+        return False
+    return any(name == "prompt" or f"{{{name}}}" in argument.casefold() for name in names if name)
 
 
 def _is_batch_object(text: str) -> bool:

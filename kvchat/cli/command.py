@@ -52,10 +52,11 @@ class Command(HelpLayout, TyperCommand):
             raise
 
 
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+def with_flag_groups(command: Callable[..., int | None]) -> Callable[..., int | None]:
     """Shows typer each field of a dataclass parameter as a flag, and hands the command the dataclass.
 
     To make a group's flag repeatable, a command has a list of the same name. The group then gets the first value.
+    A command may return its exit status.
     """
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
@@ -64,7 +65,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     flags = [*plain.values(), *(each for each in grouped if each.name not in plain)]
 
     @functools.wraps(command)
-    def flat(**values: Any) -> None:
+    def flat(**values: Any) -> int | None:
         def take(flag: Field[Any]) -> Any:
             if flag.name in plain:
                 return values[flag.name][0] if values[flag.name] else flag.default
@@ -73,7 +74,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         built = {name: group(**{flag.name: take(flag) for flag in fields(group)}) for name, group in groups.items()}
         if isinstance(model := built.get("model"), ModelFlags):
             model.follow_unless_first()
-        command(**values, **built)
+        return command(**values, **built)
 
     flat.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     flat.__annotations__ = {each.name: each.annotation for each in flags}

@@ -13,6 +13,7 @@ from kvchat.core.errors import require_at_least
 from .flags import FileFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, choice, option, strategy_names
 from .inputs import as_text, read_prompt
 from .output import can_redraw, console, notice, write_line
+from .unread_stdin import unread_stdin_reported
 from .workload_flags import WorkloadFlags
 
 if TYPE_CHECKING:
@@ -107,7 +108,8 @@ def compare(
     if needs_exact_model and engine.strategy.model.quantize != "gguf":
         exact = replace(model, quantize="none", max_batch=1).loader("paged")()
         comparison = replace(comparison, exact_model=exact.strategy.model)
-    results = run_with_progress(comparison, workloads)
+    with unread_stdin_reported([workload.text] if workload.text else file or []):
+        results = run_with_progress(comparison, workloads)
 
     if as_json:
         tables.write_results_json(results)

@@ -1,13 +1,14 @@
 """`kvchat complete`"""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from kvchat import ModelError, Options, UsageError
 from kvchat.core.errors import require_at_least
+from kvchat.generation.demands import Demands
+from kvchat.generation.options import overridden
 
 from .flags import (
     DraftFlag,
@@ -21,15 +22,20 @@ from .flags import (
     SystemFlag,
     option,
 )
-from .inputs import as_text, name_of, read_prompt
+from .inputs import Instruction, as_text, name_of, read_prompt
 from .output import explained, notice, report_calls, report_limit, write, write_completion, write_json, write_line
 from .reply_flags import ReplyFlags, shown_text
 from .saved_caches import PromptCache
+from .unread_stdin import unread_stdin_reported
 
 if TYPE_CHECKING:
-    from kvchat import Engine, Stream
+    from kvchat import Completion, Engine, Stream
 
     from .batch import BatchFile
+    from .batch_table import BatchTable
+
+BAD_INPUT = 2
+CUT_SHORT = 3  # what was printed need not obey its constraint
 
 
 def complete(
@@ -41,7 +47,7 @@ def complete(
     raw: RawFlag = False,
     system: SystemFlag = None,
     batch: Annotated[
-        Path | None, option("--batch", "FILE", "JSON Lines with prompt or messages, or a prompt a line; - is stdin.")
+        Path | None, option("--batch", "FILE", "A prompt a line, JSON Lines, or a .csv or .tsv table; - is stdin.")
     ] = None,
     samples: Annotated[int, option("--samples", "N", "Replies to each prompt, from one prefill.")] = 1,
     prompt_cache: Annotated[
@@ -50,8 +56,10 @@ def complete(
     as_json: JsonFlag = False,
     strategy: StrategyFlag = "paged",
     draft: DraftFlag = "none",
-) -> None:
+) -> int:
     """Print one reply, or one for each line of a batch.
+
+    The exit status is 3 if a constrained answer or a required call is cut short.
 
     \b
       kvchat complete "Why is the sky blue?"
@@ -61,6 +69,7 @@ def complete(
       kvchat complete "Describe Oslo in JSON." --schema city.json
       kvchat complete --batch prompts.jsonl > replies.jsonl
       kvchat complete "Translate this into French." --batch sentences.txt
+      kvchat complete "Is {city} in {country}?" --batch places.csv
       kvchat complete "How do I reset it?" -f manual.txt --input-first --prompt-cache manual.kv
     """
     options = reply.options(as_json, is_batch=bool(batch))
@@ -72,38 +81,55 @@ def complete(
         raise UsageError("--prompt-cache serves one reply at a time. Drop it, or --batch and --samples.")
     if raw:
         model.require_no_template(system)
-    if batch:
-        from .batch import BatchFile
+    files = file or []
+    if batch in files:
+        raise UsageError(f"{name_of(batch)} is both --file and --batch. Drop one of them.")
+    with unread_stdin_reported([*files, batch] if batch else files):
+        if batch:
+            prompts = _batch_prompts(batch, Instruction.read(prompt, files, input_first))
+            return _run_batch(load(), prompts, options, system, raw, samples)
+        text = read_prompt(prompt, files, input_first)
+        if not (text if raw else text.strip()):
+            raise UsageError("The prompt is empty. Give it as an argument, with --file, or on stdin.")
+        cache = PromptCache(prompt_cache) if prompt_cache else None
+        engine = load()
+        context = engine.strategy.max_text_tokens
+        if samples == 1:
+            stream = engine.stream(text, options, system=system, raw=raw)
+            with cache.used_for(engine, stream) if cache else nullcontext():
+                _print_reply(stream, as_json, reply.hide_reasoning, context)
+            is_cut_off = stream.completion.finish_reason == "length"
+        else:
+            results = engine.complete_many([text], options, system=system, raw=raw, samples=samples)
+            is_cut_off = _print_samples(results, samples, as_json, reply.hide_reasoning, context)
+    return CUT_SHORT if is_cut_off and Demands(options).is_exact else 0
 
-        if batch in (file or []):
-            raise UsageError(f"{name_of(batch)} is both --file and --batch. Drop one of them.")
-        instruction = read_prompt(prompt, file, piped=False)
-        if not instruction.strip() and (prompt is not None or input_first):
-            raise UsageError("The instruction for the batch is empty. Give it as the argument or with --file.")
-        prompts = BatchFile(batch, instruction, input_first)
-        return _run_batch(load(), prompts, options, system, raw, samples)
 
-    text = read_prompt(prompt, file, input_first)
-    if not (text if raw else text.strip()):
-        raise UsageError("The prompt is empty. Give it as an argument, with --file, or on stdin.")
-    cache = PromptCache(prompt_cache) if prompt_cache else None
-    engine = load()
-    if samples == 1:
-        stream = engine.stream(text, options, system=system, raw=raw)
-        with cache.used_for(engine, stream) if cache else nullcontext():
-            return _print_reply(stream, as_json, reply.hide_reasoning, engine.strategy.max_text_tokens)
-    for number, result in enumerate(engine.complete_many([text], options, system=system, raw=raw, samples=samples)):
+def _batch_prompts(path: Path, instruction: Instruction) -> "BatchFile | BatchTable":
+    from .batch import BatchFile
+    from .batch_table import BatchTable, is_table
+
+    return BatchTable(path, instruction) if is_table(path) else BatchFile(path, instruction)
+
+
+def _print_samples(
+    results: Iterator["Completion | UsageError"], samples: int, as_json: bool, hide_reasoning: bool, context: int
+) -> bool:
+    """Returns whether any was cut off."""
+    is_any_cut_off = False
+    for number, result in enumerate(results):
         if isinstance(result, UsageError):
             raise result.__cause__ if isinstance(result.__cause__, ModelError) else result
         if as_json:
             write_completion(result, sample=number)
         else:
             notice(f"--- sample {number + 1} of {samples}")
-            write_line(result.answer if reply.hide_reasoning else result.text)
-            if reply.hide_reasoning:
+            write_line(result.answer if hide_reasoning else result.text)
+            if hide_reasoning:
                 report_calls(result)
-        report_limit(result, engine.strategy.max_text_tokens)
-    return None
+        report_limit(result, context)
+        is_any_cut_off |= result.finish_reason == "length"
+    return is_any_cut_off
 
 
 def _print_reply(stream: "Stream", as_json: bool, hide_reasoning: bool, context: int) -> None:
@@ -121,10 +147,12 @@ def _print_reply(stream: "Stream", as_json: bool, hide_reasoning: bool, context:
 
 
 def _run_batch(
-    engine: "Engine", prompts: "BatchFile", options: Options, system: str | None, raw: bool, samples: int
-) -> None:
+    engine: "Engine", prompts: "BatchFile | BatchTable", options: Options, system: str | None, raw: bool, samples: int
+) -> int:
+    """Returns the exit status."""
     failed = 0
     cut_off = 0
+    cut_short = 0
     sample = 0
     for result in engine.complete_many(prompts, options, system=system, raw=raw, samples=samples, ready=prompts.ready):
         origin = prompts.origins[0]
@@ -136,7 +164,9 @@ def _run_batch(
             notice(f"Error in line {label['line']}: {message}" if label else f"Error: {message}")
             write_json(label | {"error": message})
         else:
-            cut_off += result.finish_reason == "length"
+            if result.finish_reason == "length":
+                cut_off += 1
+                cut_short += Demands(overridden(options, origin.own_options)).is_exact
             write_completion(result, **label, **({"sample": sample} if samples > 1 else {}))
             sample = (sample + 1) % samples
         if sample == 0:
@@ -144,4 +174,5 @@ def _run_batch(
     if cut_off:
         notice(f"{cut_off} of the replies reached --max-tokens or the end of the context.")
     if failed:
-        raise typer.Exit(2)
+        return BAD_INPUT
+    return CUT_SHORT if cut_short else 0

@@ -65,7 +65,9 @@ JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line
 PromptArgument = Annotated[
     str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is put after it.")
 ]
-FileFlag = Annotated[list[Path] | None, option("-f --file", "FILE", "Put this file after the argument. Repeatable.")]
+FileFlag = Annotated[
+    list[Path] | None, option("-f --file", "FILE", "Put this file after the argument; - is stdin. Repeatable.")
+]
 InputFirstFlag = Annotated[bool, option("--input-first", None, "Put the file or piped text before the argument.")]
 RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
 

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvchat import UsageError
@@ -17,6 +18,7 @@ from .output import notice
 MAX_CHARACTERS = 16_000_000  # in a prompt or one line; about four million tokens
 _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", *_WIDE_ENCODINGS)
+_LEAST_CONFIDENCE = 0.003  # chardet gives Western words in Windows-1252 more, and other alphabets less
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _RARE_IN_TEXT = re.compile("[\x01-\x06\x0e-\x19\x1c-\x1f]")
 
@@ -30,7 +32,8 @@ def _encoding_of(data: bytes) -> str:
     found = chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding=None
     )
-    return found["encoding"] or "utf-8"  # it names none for a text that is full of escapes
+    encoding = found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
+    return encoding or "utf-8"  # which refuses what it cannot read
 
 
 def _decoded(data: bytes, name: str, told: set[str]) -> str:
@@ -49,7 +52,9 @@ def _checked(text: str, name: str, encoding: str) -> str:
     if _is_binary(text):
         raise _FatalError(f"{name} is binary data, or UTF-16 without a BOM. Convert it to UTF-8 text first.")
     if _SURROGATE.search(text) or text.startswith("\ufffe"):  # a BOM, read in the wrong byte order
-        raise UsageError(f"{name} is cut short, binary, or not valid {encoding.upper()}. Save it as UTF-8.")
+        raise UsageError(
+            f"{name} is damaged, binary, or in another encoding than {encoding.upper()}. Save it as UTF-8."
+        )
     return text.removeprefix("\ufeff")
 
 
@@ -137,21 +142,51 @@ def read_filled_file(path: Path) -> str:
     return text
 
 
-def read_prompt(argument: str | None, files: list[Path] | None, input_first: bool = False, piped: bool = True) -> str:
-    """The argument, and the files or whatever is piped in."""
-    instruction = as_text(argument or "", "The prompt")
-    if os.path.isfile(instruction):  # noqa: PTH113 (Path's own raises for a long text)
-        notice(f"The prompt is the name {instruction!r}, not that file's text. To read the file, use --file.")
-    material = ""
-    if files and len(files) > 1:
-        material = "\n\n".join(quoted(label_of(path), read_filled_file(path)) for path in files)
-    elif files:
-        material = read_filled_file(files[0])
-    elif piped and not sys.stdin.isatty():
+def read_prompt(argument: str | None, files: list[Path] | None, input_first: bool = False) -> str:
+    """The argument, and the files or else whatever is piped in."""
+    instruction = _read_argument(argument)
+    material = _read_files(files or [])
+    if not files and not sys.stdin.isatty():
         material = read_text(None)
     if input_first and bool(instruction) != bool(material):
         notice("--input-first changes nothing, since it needs both an argument and a file or piped text.")
     return joined(instruction, material, input_first)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """What goes with each prompt of a batch."""
+
+    argument: str
+    files: str
+    input_first: bool
+
+    @classmethod
+    def read(cls, argument: str | None, files: list[Path], input_first: bool) -> "Instruction":
+        instruction = cls(_read_argument(argument), _read_files(files), input_first)
+        if not instruction.text.strip() and (argument is not None or input_first):
+            raise UsageError("The instruction for the batch is empty. Give it as the argument or with --file.")
+        return instruction
+
+    @property
+    def text(self) -> str:
+        return joined(self.argument, self.files, input_first=False)
+
+    def applied_to(self, prompt: str) -> str:
+        return joined(self.text, prompt, self.input_first)
+
+
+def _read_argument(argument: str | None) -> str:
+    text = as_text(argument or "", "The prompt")
+    if os.path.isfile(text):  # noqa: PTH113 (Path's own raises for a long text)
+        notice(f"The prompt is the name {text!r}, not that file's text. To read the file, use --file.")
+    return text
+
+
+def _read_files(files: list[Path]) -> str:
+    if len(files) == 1:
+        return read_filled_file(files[0])
+    return "\n\n".join(quoted(label_of(path), read_filled_file(path)) for path in files)
 
 
 def joined(instruction: str, material: str, input_first: bool) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from kvchat import UsageError
 from kvchat.core.strict_json import parse_json
 
-from .inputs import as_text, read_text
+from .inputs import as_text, read_filled_file
 from .output import notice
 
 _TYPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "not", "if", "$ref"}
@@ -18,8 +18,11 @@ def read_json(given: str, flag: str) -> Any:
         raise UsageError(f"{flag} is empty. Give a file, or JSON.")
     is_inline = given.lstrip().startswith(("{", "["))
     source = flag if is_inline else given
+    text = as_text(given, flag) if is_inline else read_filled_file(Path(given))
     try:
-        value = parse_json(as_text(given, flag) if is_inline else read_text(Path(given)))
+        value = parse_json(text)
+    except UsageError as error:
+        raise UsageError(f"In {source}: {error}") from error
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise UsageError(f"{source} is not JSON ({error.msg}, {place}). Correct it.") from error

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import pytest
 
 from kvchat.cli.inputs import MAX_CHARACTERS, read_text
 from kvchat.cli.output import inert
+from kvchat.cli.unread_stdin import unread_stdin_reported
 
 PROMPT = "  Café “menu”:\n\n\t2 € \nC:\\new [bold]"
 BATCH = '{"id": 1, "prompt": "Café"}\n{"id": 2, "prompt": "“menu”"}'
@@ -50,6 +52,11 @@ def test_every_way_of_saving_gives_the_clean_result(cli, tmp_path, encoding, end
         ("日本語のテキスト".encode("shift_jis") + b"\x81", "Save it as UTF-8"),
         ("naïve café ".encode() + b"\xe9", "Save it as UTF-8"),
         ("cut".encode("utf-16")[:-1], "UTF-16"),
+        ("Привет".encode("cp1251"), "Save it as UTF-8"),
+        ("Привет, как дела? Расскажи о погоде.".encode("cp1251"), "Save it as UTF-8"),
+        ("Καλημέρα κόσμε".encode("cp1253"), "Save it as UTF-8"),
+        ("请解释为什么天空是蓝色的。".encode("gbk"), "Save it as UTF-8"),
+        ("café ".encode() + b"\xff ok", "Save it as UTF-8"),
     ],
 )
 def test_what_is_not_text_is_refused(cli, data, word):
@@ -78,7 +85,7 @@ def test_output_survives_an_ascii_locale(tiny, cli):
 
 
 def test_no_text_can_drive_the_terminal(cli):
-    assert inert("\x1b[2J\x9b\a\r[bold]\tC:\\new\n") == "␛[2J\\x9b␇␍[bold]\tC:\\new\n"
+    assert inert("\x1b[2J\x9b\a\r[bold]\tC:\\new\n") == "␛[2J\\u009b␇␍[bold]\tC:\\new\n"
     assert inert("a\u202etxt.exe") == "a\\u202etxt.exe" and inert("שלום\u200f می\u200cروم") == "שלום\u200f می\u200cروم"
     assert "\x1b" not in cli("complete", "hi", "-m", "\x1b[2J/x").err
 
@@ -168,3 +175,42 @@ def test_a_hail_of_ctrl_c_ends_a_command_cleanly(parrot, moment):
 def test_the_first_accent_may_come_late_in_a_file(tmp_path):
     (tmp_path / "late").write_bytes((text := "plain words " * 30_000 + "café au lait").encode("cp1252"))
     assert read_text(tmp_path / "late") == text
+
+
+def test_json_keeps_its_value_when_it_is_made_inert():
+    value = "".join(map(chr, range(0x2100)))
+    assert json.loads(inert(json.dumps(value, ensure_ascii=False))) == value
+
+
+@pytest.mark.parametrize("flag", ["-f", "--batch"])
+def test_beside_a_file_stdin_is_read_only_if_it_is_named_and_never_dropped_in_silence(cli, engine, tmp_path, flag):
+    (tmp_path / "a").write_text("text")
+    run = ["complete", "Compare", flag, tmp_path / "a", "--json", "-n", 1]
+    unread = cli(*run, stdin="Piped")
+    assert prompts(unread) == [engine.encode("Compare\n\ntext")] and unread.err.count("as in -f -") == 1
+    named = cli(*run, "-f", "-", stdin="Piped")
+    assert "Piped" in engine.decode(prompts(named)[0]) and "stdin" not in named.err + cli(*run).err
+
+
+def test_text_that_comes_late_on_a_pipe_is_reported_and_left_for_the_next_reader(tmp_path, capfd):
+    reading, writing = os.pipe()
+    saved = os.dup(0)
+    os.dup2(reading, 0)
+    try:
+        with unread_stdin_reported([tmp_path / "a"]):
+            assert capfd.readouterr().err == ""
+            os.write(writing, b"late")
+        assert "not read" in capfd.readouterr().err and os.read(0, 10) == b"late"
+    finally:
+        os.dup2(saved, 0)
+        for each in (reading, writing, saved):
+            os.close(each)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("word", ["message", "消息消息"])
+def test_on_a_terminal_a_notice_is_wrapped_at_spaces(terminal, cli, word):
+    arguments = ["complete", "hi", *[word] * 7]
+    screen = terminal(*arguments, columns=30)
+    assert screen.status() == 2 and len(screen.text.splitlines()) > 3
+    assert screen.text.split() == cli(*arguments).err.split()

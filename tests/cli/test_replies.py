@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import edit_json
 from tests.tool_use import TOOLS, template_for
 
 SCHEMA = {"type": "object", "properties": {"é": {"const": 1}}, "required": ["é"], "additionalProperties": False}
@@ -100,3 +101,36 @@ def test_a_saved_schema_that_conflicts_with_a_flag_can_be_removed(cli):
     cli("chat", stdin='/schema {"const": 1}\nhi')
     outcome = cli("chat", "--resume", "--stop", "x", "-n", 2, "--json", stdin="/schema off\nho")
     assert (outcome.status, len(outcome.objects)) == (0, 1)
+
+
+@pytest.mark.parametrize("how", [[], ["--json"], ["--samples", 2], ["--batch", "-"]], ids=str)
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        (["--schema", '{"type": "array", "minItems": 9}', "-n", 2], 3),
+        (["--regex", "q{50}", "-n", 2], 3),
+        (["--regex", "q{500}", "-c", 64], 3),
+        (["--choice", "q" * 50, "-n", 2], 3),
+        (["--choice", "q", "-n", 1], 0),
+        (["--ignore-eos", "-n", 2], 0),
+    ],
+    ids=str,
+)
+def test_a_constrained_answer_that_is_cut_short_has_its_own_exit_status(cli, how, flags, status):
+    outcome = cli("complete", *how, *flags, stdin="hi")
+    assert outcome.status == status and outcome.out
+
+
+def test_in_a_batch_a_line_s_own_constraint_counts_and_a_bad_line_counts_more(cli):
+    run = ["complete", "--batch", "-", "-n", 2]
+    constrained = '{"prompt": "hi", "options": {"regex": "q{50}"}}\n'
+    assert cli(*run, stdin=constrained + '{"prompt": "hi"}').status == 3
+    assert cli(*run, stdin=constrained + "{}").status == 2
+    assert cli(*run, "--regex", "q{50}", stdin='{"prompt": "hi", "options": {"regex": null}}').status == 0
+
+
+def test_a_required_call_that_is_cut_short_has_that_status_too(cli, editable):
+    edit_json(editable / "tokenizer_config.json", chat_template=template_for("hermes"))
+    tools = '[{"type": "function", "function": {"name": "weather"}}]'
+    run = ["complete", "hi", "-m", editable, "--tools", tools, "-n", 2]
+    assert (cli(*run, "--tool-choice", "required").status, cli(*run).status) == (3, 0)

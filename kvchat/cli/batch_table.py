@@ -1,0 +1,157 @@
+"""`complete --batch FILE.csv` or `.tsv`: a table with a heading, and a prompt for each row."""
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvchat import UsageError
+from kvchat.core.errors import suggestion
+from kvchat.core.wording import counted
+
+from .batch import Origin
+from .inputs import MAX_CHARACTERS, Instruction, joined, read_filled_file
+from .output import excerpt, notice
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the first counts if the heading has one cell
+_MAX_TITLE_ROWS = 10
+# {{name}} stands for {name} itself. JSON's braces are left alone, since a quote follows them.
+_PLACEHOLDER = re.compile(r"\{(\{ *\w[^{}\n]*\})\}|\{ *(\w[^{}\n]*)\}")
+
+Row = tuple[int, list[str]]  # the line on which it begins, and its cells
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _SEPARATORS
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    is_padded: bool  # a space follows each separator
+    heading_line: int
+    columns: list[str]
+
+
+class BatchTable(Iterator[str | UsageError]):
+    """Like BatchFile. The file is parsed whole first, since after a stray quote no row can be trusted."""
+
+    def __init__(self, path: Path, instruction: Instruction) -> None:
+        self._instruction = instruction
+        self._placeholders = [match[2] for match in _PLACEHOLDER.finditer(instruction.argument) if match[2]]
+        self._needed = list(map(_folded, self._placeholders)) or ["prompt"]
+        text = read_filled_file(path)
+        layout = _find_heading(path, text, self._needed)
+        self._columns = layout.columns
+        self._rows = deque(_rows_below(path, text, layout))
+        self.origins: deque[Origin] = deque()
+        used = {"id", *self._needed}
+        for name in used:
+            if self._columns.count(name) > 1:
+                raise UsageError(f"{path} has two columns named {name!r}. Rename one.")
+        if not self._rows:
+            raise UsageError(f"{path} has a heading, but no rows. Give a prompt in each.")
+        self._report_gaps(used)
+
+    def _report_gaps(self, used: set[str]) -> None:
+        if unused := [name for name in self._columns if name and name not in used]:
+            notice(f"Columns that are not used: {excerpt(', '.join(unused), 80)}. {{NAME}} in the argument uses one.")
+        for name in dict.fromkeys(map(_folded, self._placeholders)):
+            place = self._columns.index(name)
+            lines = [line for line, cells in self._rows if place < len(cells) and not cells[place].strip()]
+            if lines:
+                notice(f"The column {name!r} is empty in {counted(len(lines), 'row')}, first in line {lines[0]}.")
+
+    def ready(self) -> bool:
+        return True
+
+    def __next__(self) -> str | UsageError:
+        if not self._rows:
+            raise StopIteration
+        line, cells = self._rows.popleft()
+        row = dict(zip(self._columns, cells))
+        self.origins.append(Origin({"line": line} | ({"id": row["id"]} if "id" in row else {})))
+        count = len(self._columns)
+        if len(cells) < count or any(cell.strip() for cell in cells[count:]):
+            return UsageError(
+                f"The heading has {count} cells, and this row has {len(cells)}. "
+                'Put "quotes" around a cell that holds a separator or a line break.'
+            )
+        if not any(row[name].strip() for name in self._needed):
+            return UsageError(f"This row has nothing under {', '.join(self._needed)}. Fill it in, or remove the row.")
+        return self._prompt(row)
+
+    def _prompt(self, row: dict[str, str]) -> str:
+        instruction = self._instruction
+        argument = _PLACEHOLDER.sub(lambda match: match[1] or row[_folded(match[2])], instruction.argument)
+        if self._placeholders:
+            return joined(argument, instruction.files, instruction.input_first)
+        return Instruction(argument, instruction.files, instruction.input_first).applied_to(row["prompt"])
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def _reader(text: str, separator: str, is_padded: bool, strict: bool) -> "Reader":
+    csv.field_size_limit(MAX_CHARACTERS)
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=is_padded, strict=strict)
+
+
+def _find_heading(path: Path, text: str, needed: list[str]) -> _Layout:
+    """The first row that has the needed columns, which also shows the separator. csv.Sniffer guesses wrong on prose."""
+    candidates = []
+    for separator in _SEPARATORS[path.suffix.lower()]:
+        reader = _reader(text, separator, is_padded=True, strict=False)
+        for cells in islice(reader, _MAX_TITLE_ROWS + 1):
+            columns = list(map(_folded, cells))
+            while columns and not columns[-1]:
+                columns.pop()
+            heading = text.split("\n", reader.line_num)[reader.line_num - 1]
+            is_padded = separator != "\t" and f"{separator} " in heading
+            candidates.append(_Layout(separator, is_padded, reader.line_num, columns))
+
+    def fit(layout: _Layout) -> tuple[int, bool, int, int]:
+        return len(set(needed) & set(layout.columns)), bool(layout.columns), -layout.heading_line, len(layout.columns)
+
+    best = max(candidates, key=fit)
+    for name in needed:
+        if name not in best.columns:
+            raise UsageError(_no_column(path, name, best.columns, is_placeholder=needed != ["prompt"]))
+    return best
+
+
+def _no_column(path: Path, name: str, columns: list[str], is_placeholder: bool) -> str:
+    if is_placeholder:
+        remedy = "Correct the argument, or double the braces that name no column."
+    else:
+        remedy = "Add that heading, or name a column in the argument, as in 'Translate: {text}'."
+    heading = excerpt(", ".join(columns), 80)
+    return f"{path} has no column {name!r:.40}; its heading is {heading!r}. {suggestion(name, columns, remedy)}"
+
+
+def _rows_below(path: Path, text: str, layout: _Layout) -> Iterator[Row]:
+    """Without empty rows, which spreadsheets leave."""
+    *above, _, body = (text + "\n").split("\n", layout.heading_line)
+    if any(line.strip(f" {layout.separator}") and not line.startswith("sep=") for line in above):
+        notice(f"The heading of {path} is in line {layout.heading_line}. What stands above it is not read.")
+    reader = _reader(body, layout.separator, layout.is_padded, strict=True)
+    line = layout.heading_line + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = layout.heading_line + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"The row in line {line} of {path} has a stray or unclosed quote. "
+            'Put "quotes" around the whole cell, and double those inside it.'
+        ) from error
