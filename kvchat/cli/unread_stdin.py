@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .output import notice
 
-_MESSAGE = "The text on stdin is not read, since a file is given. As a file, its name is -, as in -f -."
+_MESSAGE = "The text on stdin is not read, since a file is given. To read it, name it as a file, as in -f -."
 
 
 @contextmanager
