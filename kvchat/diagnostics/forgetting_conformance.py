@@ -1,5 +1,6 @@
 """The checks for strategies that evict. Texts outgrow the budget, and logits are compared with a replay."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,11 +33,13 @@ class ForgettingBench(Bench):
 
     def __init__(self, strategy: Strategy, backend: AnyBackend) -> None:
         assert isinstance(strategy, ForgettingStrategy), f"{strategy} is no ForgettingStrategy; use CHECKS alone"
+        self._as_given = strategy
         super().__init__(strategy, backend, max_position_embeddings=3 * (strategy.budget or CONTEXT))
         self.budget = strategy.budget or CONTEXT
         self._evictions: dict[int, _Eviction] = {}  # by the id of what they left, which forks and snapshots share
 
     def attach(self, context: int | None = None, max_batch: int = 3) -> Strategy:
+        self._unattached = _new_instance(self._as_given)
         strategy = super().attach(context or self.budget, max_batch)
         assert isinstance(strategy, ForgettingStrategy)
         evict = strategy.evict
@@ -58,6 +61,16 @@ class ForgettingBench(Bench):
 
     def expected(self, sequence: Sequence, outputs: int) -> Tensor:
         return replay(self.reference, sequence.tokens, self.evictions(sequence))[-outputs:]
+
+
+def _new_instance(strategy: Strategy) -> Strategy:
+    """What it writes into its own containers or into its class's reaches no other instance."""
+    new = deepcopy(strategy)
+    for name in dir(type(new)):
+        inherited = getattr(type(new), name, None)
+        if isinstance(inherited, dict | list | set) and not name.startswith("__"):
+            vars(new).setdefault(name, deepcopy(inherited))
+    return new
 
 
 def _check_choice(left: Survivors, previous: Survivors | None) -> None:
@@ -99,13 +112,18 @@ def a_text_may_outgrow_the_models_context_in_the_same_memory(bench: ForgettingBe
 @_check
 def the_same_text_keeps_the_same_tokens(bench: ForgettingBench) -> None:
     """So score() may keep no state, and draw nothing that the text does not seed."""
-    bench.attach()
     text = bench.tokens(2 * bench.budget)
-    first = bench.start(text)
-    bench.start(bench.tokens(bench.budget + 5))
-    second = bench.start(text)
-    assert first.survivors and second.survivors
-    assert np.array_equal(first.survivors.indices, second.survivors.indices), "the choice depends on other calls"
+    other = bench.tokens(3 * bench.budget + 5)
+    kept: dict[int, list[Survivors]] = {}  # by the text's length
+    for order in ([text, other, text], [other, text]):
+        bench.attach()
+        for tokens in order:
+            evictions = bench.evictions(bench.start(tokens))
+            for now, before in zip(evictions, kept.setdefault(len(tokens), evictions), strict=True):
+                is_same = np.array_equal(now.indices, before.indices) and np.array_equal(
+                    now.positions, before.positions
+                )
+                assert is_same, "the choice depends on other calls"
 
 
 @_check

@@ -1,7 +1,11 @@
+from dataclasses import dataclass, field
+
 import pytest
 
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.diagnostics.conformance import CHECKS, random_programs_agree_with_recomputation
+from kvchat.plugin import ForgettingStrategy
+from kvchat.testing import FORGETTING_CHECKS
 from kvchat_strategies.paged import Paged
 from kvchat_strategies.static_masked import StaticMasked
 from tests.support import STRATEGIES, exhaustive
@@ -50,3 +54,32 @@ def test_the_suite_catches_faults(faulty):
     with pytest.raises(AssertionError):
         for check in CHECKS:
             check(faulty, "native")
+
+
+class KeepsFirstMean(ForgettingStrategy):
+    def score(self, held):
+        mean = self.means.setdefault(held.layer, held.keys.mean(axis=1, keepdims=True))
+        return -(held.keys * mean).sum(axis=2)
+
+
+class FromSetUp(KeepsFirstMean):
+    def set_up(self):
+        self.means = {}
+        return super().set_up()
+
+
+@dataclass(eq=False)
+class InAField(KeepsFirstMean):
+    means: dict = field(default_factory=dict)
+
+
+class InItsClass(KeepsFirstMean):
+    means = {}  # noqa: RUF012 (the fault)
+
+
+@pytest.mark.parametrize("faulty", [FromSetUp, InAField, InItsClass])
+def test_a_score_with_state_fails(faulty):
+    strategy = faulty()
+    with pytest.raises(AssertionError, match="depends on other calls"):
+        for check in FORGETTING_CHECKS:
+            check(strategy, "native")
