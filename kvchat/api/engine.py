@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvchat.cache.sizing import attach_beside
-from kvchat.cache.strategy import Strategy
+from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
 from kvchat.generation.demands import Demands
 from kvchat.generation.options import Options, overridden
@@ -59,7 +59,7 @@ class Engine:
             return [Stream(self._frontend, request) for request in requests]
 
     def advance(self, streams: Iterable[Stream]) -> None:
-        """One round of work for those who poll() their streams. They get free seats in this order."""
+        """One round of work for those who poll() their streams. The first get the seats, and later ones are paused."""
         self._frontend.advance([stream._request for stream in streams])  # noqa: SLF001 (private only to keep it from users)
 
     def count_replies(self) -> tuple[int, int]:
@@ -171,9 +171,9 @@ class Engine:
         with self._frontend.lock:
             return tokenizer.bytes_of(token), token in tokenizer.hidden
 
-    def with_defaults(self, options: Options | None = None) -> Options:
-        """Fills in the sampling options that were left to the checkpoint."""
-        return self._frontend.with_defaults(options)
+    def with_defaults(self, options: Options | None = None, *, fallback: Mapping[str, float] | None = None) -> Options:
+        """Fills in the sampling options that were left open: from the checkpoint, `fallback`, or kvchat's defaults."""
+        return self._frontend.with_defaults(options, fallback)
 
     # The cache.
 
@@ -193,22 +193,34 @@ class Engine:
         """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
         self.strategy = attach_beside(self.strategy, strategy, self.strategy.max_batch)
 
-    def save_cache(self, path: str | os.PathLike[str], ids: Sequence[int]) -> None:
+    def draw_cache(self, width: int, *, cache_salt: str | None = None) -> list[str]:
+        """The strategy's drawing of the open sequences that have this salt."""
+        with self._frontend.lock, runner_of(self.strategy).showing(only=lambda sequence: sequence.salt == cache_salt):
+            return self.strategy.draw(width)
+
+    @property
+    def paused_bytes(self) -> int:
+        """What the replies that have lost their seats take outside the cache."""
+        with self._frontend.lock:
+            return self._frontend.scheduler.paused.slots * self.strategy.cache.shape.slot_bytes
+
+    def save_cache(self, path: str | os.PathLike[str], ids: Sequence[int], *, cache_salt: str | None = None) -> None:
         """Writes the keys and values of `ids`, such as a reply's `prompt_ids`. What is not cached is computed."""
         frontend = self._frontend
         ids = frontend.checked_ids(ids)
+        options = Options(max_tokens=1, cache_salt=cache_salt)
         with frontend.lock:
-            sequence = frontend.scheduler.idle.holding(ids)
+            sequence = frontend.scheduler.idle.holding(ids, cache_salt)
             if ids and sequence is None:
-                request = frontend.request(ids, Options(max_tokens=1), raw=True)
+                request = frontend.request(ids, options, raw=True)
                 request.protected_tokens = frontend.scheduler.idle.protected_in(ids)
                 Stream(frontend, request).finish()
-                sequence = frontend.scheduler.idle.holding(ids)
+                sequence = frontend.scheduler.idle.holding(ids, cache_salt)
             frontend.save_cache(Path(path), sequence, len(ids))
 
-    def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
+    def load_cache(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> list[int]:
         """Returns the ids that a prompt now need not compute: none, with a warning, if the file does not fit."""
-        return self._frontend.load_cache(Path(path), owner=None)
+        return self._frontend.load_cache(Path(path), owner=None, salt=Options(cache_salt=cache_salt).cache_salt)
 
     @staticmethod
     def can_save_cache(path: str | os.PathLike[str]) -> bool:

@@ -52,14 +52,15 @@ class Frontend:
     def strategy(self) -> Strategy:
         return self.scheduler.strategy
 
-    def with_defaults(self, options: Options | None) -> Options:
+    def with_defaults(self, options: Options | None, fallback: abc.Mapping[str, float] | None = None) -> Options:
         if not isinstance(options, Options | None):
             raise UsageError(f"options must be a kvchat.Options; got {options!r:.40}.")
         options = options or Options()
         vocab = self.prompter.checkpoint.config.vocab_size
         if (options.top_logprobs or 0) > vocab:
             raise UsageError(f"`top_logprobs` exceeds this model's vocabulary of {vocab} tokens. Lower it.")
-        return options.with_defaults(self.prompter.checkpoint.generation)
+        published = {name: value for name, value in self.prompter.checkpoint.generation.items() if value is not None}
+        return options.with_defaults({**(fallback or {}), **published})
 
     def request(
         self,
@@ -162,14 +163,14 @@ class Frontend:
 
     # Cache files.
 
-    def load_cache(self, path: Path, owner: Owner | None) -> list[int]:
+    def load_cache(self, path: Path, owner: Owner | None, salt: str | None = None) -> list[int]:
         if not path.is_file():
             raise UsageError(f"There is no file {path}. Give one that save_cache() wrote.")
         with self.lock:
             found = snapshot_file.read(path, self.prompter.checkpoint, self.strategy)
             if found is None:
                 return []
-            return self.scheduler.restore(found, owner)
+            return self.scheduler.restore(found, owner, salt)
 
     def save_cache(self, path: Path, sequence: Sequence | None, length: int) -> None:
         """The caller holds the lock."""

@@ -118,6 +118,9 @@ class ForgettingStrategy(SlabStrategy):
     def max_protected(self) -> int:
         return self.capacity // 2
 
+    def pinned_tokens(self, protected: int) -> int:
+        return max(self.sinks, min(protected, self.max_protected))
+
     @property
     def approximate(self) -> bool:
         return True
@@ -180,8 +183,7 @@ class ForgettingStrategy(SlabStrategy):
         before = self._all_held(sequence)
         originals = before.originals
         if not sequence.survivors:
-            count = max(self.sinks, min(sequence.protected, self.max_protected))
-            originals = as_numpy(self.cache.fetch(first, first + count))
+            originals = as_numpy(self.cache.fetch(first, first + self.pinned_tokens(sequence.protected)))
         protected = len(originals)
         kept = self._choose(sequence, before.indices, protected)
         indices = np.take_along_axis(before.indices, kept, axis=2)
@@ -195,7 +197,9 @@ class ForgettingStrategy(SlabStrategy):
                 self.cache.write(first, originals)
                 shifts[:, :, :protected] = positions[:, :, :protected] - np.arange(protected)
             self.cache.rotate(first, shifts)
-            sequence.survivors = Survivors(len(sequence), next_position, indices, positions, originals)
+            sequence.survivors = Survivors(
+                len(sequence), next_position, indices, positions, originals, is_cut=before.is_cut
+            )
 
     def _positions(self, indices: Numpy, protected: int, length: int) -> tuple[Numpy, int]:
         try:

@@ -3,6 +3,7 @@
 Tokens count as cached only once their pass has succeeded, and Ctrl-C never lands inside a strategy's bookkeeping.
 """
 
+import logging
 from collections import abc
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,8 @@ from kvchat.system.interrupts import uninterrupted
 from kvchat_weights.arrays import Array, library_of
 
 from .sequence import Sequence, Span, Usage
+
+log = logging.getLogger(__name__)
 
 Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each sequence
 
@@ -44,6 +47,8 @@ class Hooks(Protocol):
     def max_pass_tokens(self) -> int: ...
     @property
     def max_text_tokens(self) -> int: ...
+    @property
+    def reuse_step(self) -> int: ...
     def open(self) -> Sequence: ...
     def truncate(self, sequence: Sequence, length: int) -> None: ...
     def close(self, sequence: Sequence) -> None: ...
@@ -57,6 +62,7 @@ class Hooks(Protocol):
     def release(self, sequence: Sequence, start: int, stop: int) -> None: ...
     def share(self, parent: Sequence, child: Sequence) -> None: ...
     def reserved_slots(self) -> int: ...
+    def kept_slots(self) -> int: ...
 
 
 class Keeper(Protocol):
@@ -72,11 +78,13 @@ class Runner:
         self._lock = strategy.model.lock
         self._in_use: list[Sequence] = []
         self.idle: list[Sequence] = []  # kept only for their tokens; the least recently used first
-        self._is_reporting = False
+        self._reported: abc.Callable[[Sequence], bool] | None = None  # during a report: which open ones it covers
+        self._may_adopt = True
         self.keeper: ref[Keeper] | None = None
 
     def allocate(self, slots: int) -> Cache:
         strategy = self._strategy
+        self.slots = slots
         with self._lock:
             cache, self.forward = strategy.model.with_cache(slots, strategy.kv_dtype, strategy.max_batch)
         return cache
@@ -86,9 +94,11 @@ class Runner:
     @property
     def sequences(self) -> list[Sequence]:
         """Includes the idle ones while a strategy places tokens, or it could take their slots for free ones."""
-        if self.idle and self._lock.is_held_here and not self._is_reporting:
-            return self._in_use + self.idle
-        return self._in_use
+        if not self._lock.is_held_here:
+            return self._in_use
+        if self._reported:
+            return list(filter(self._reported, self._in_use))
+        return self._in_use + self.idle if self.idle else self._in_use
 
     @property
     def available_seats(self) -> int:
@@ -122,6 +132,7 @@ class Runner:
         with self._lock, self._placing():
             self._require_open(sequence)
             child = self._strategy.open()
+            child.salt = sequence.salt
             child.tokens.extend(sequence.tokens)
             self._strategy.share(sequence, child)
             return child
@@ -165,26 +176,28 @@ class Runner:
     def _placing(self) -> abc.Iterator[None]:
         """Around a strategy's bookkeeping, which must see the idle sequences even in the middle of a report."""
         with uninterrupted():
-            was_reporting = self._is_reporting
-            self._is_reporting = False
+            reported = self._reported
+            self._reported = None
             try:
                 yield
             finally:
-                self._is_reporting = was_reporting
+                self._reported = reported
 
     @contextmanager
-    def showing(self, sequence: Sequence | None = None) -> abc.Iterator[None]:
+    def showing(
+        self, sequence: Sequence | None = None, only: abc.Callable[[Sequence], bool] = lambda _: True
+    ) -> abc.Iterator[None]:
         """For reports. Inside the block this idle sequence counts as open, and the strategy sees no other idle one."""
-        was_reporting = self._is_reporting
+        reported = self._reported
         try:
             with uninterrupted():
-                self._is_reporting = True
+                self._reported = only
                 if sequence:
                     self.wake(sequence)
             yield
         finally:
             with uninterrupted():
-                self._is_reporting = was_reporting
+                self._reported = reported
                 if sequence and sequence in self._in_use:
                     self.park(sequence)
 
@@ -195,7 +208,15 @@ class Runner:
                 reserved=self._strategy.reserved_slots() * slot_bytes,
                 used=self._slots_used() * slot_bytes,
                 read=self._slots_read_by_all_layers() * slot_bytes // self._strategy.model.config.layers,
+                kept=self.kept_slots() * slot_bytes,
             )
+
+    def kept_slots(self) -> int:
+        """Those that only idle sequences hold, and those that the strategy keeps for adopt()."""
+        with self.showing():
+            for_open = self._strategy.reserved_slots()
+        with self._placing():
+            return self._strategy.reserved_slots() - for_open + self._strategy.kept_slots()
 
     def _slots_used(self) -> int:
         slots: set[int] = set()
@@ -311,12 +332,29 @@ class Runner:
 
         Logits come only from computing, so the last `outputs` tokens are always left.
         """
-        if len(row) <= outputs:
+        self._note_salt(sequence)
+        if len(row) <= outputs or not self._may_adopt:
             return row
+        start = len(sequence)
         with self._placing():
             count = self._strategy.adopt(sequence, row[:-outputs])
             sequence.tokens.extend(row[:count])
-        return row[count:]
+            in_whole_steps = max(len(sequence) - len(sequence) % self._strategy.reuse_step, start)
+            if in_whole_steps < len(sequence):
+                self._release(sequence, in_whole_steps)
+        return row[len(sequence) - start :]
+
+    def _note_salt(self, sequence: Sequence) -> None:
+        """An adopt() that knows no salts could hand this text to anyone, and so is never called again."""
+        if sequence.salt is None or not self._may_adopt:
+            return
+        for ancestor in self._strategy.__class__.__mro__:
+            if vars(ancestor).get("adopts_by_salt"):
+                return
+            if "adopt" in vars(ancestor):
+                break
+        self._may_adopt = False
+        log.warning("%s does not declare adopts_by_salt, so its adopt() is no longer used.", self._strategy)
 
     def _feed(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Array:
         """Packs short rows into one pass and cuts long ones into several, so that memory stays bounded."""
@@ -360,6 +398,7 @@ class Runner:
         try:
             with self._placing():
                 for span in spans:
+                    self._note_salt(span.sequence)
                     strategy.reserve(span)
             yield
             with self._placing():

@@ -7,6 +7,8 @@ from kvchat_weights.arrays import Numpy
 
 from .survivors import Survivors
 
+_COMPARED_AT_ONCE = 512  # comparing slices is far quicker than a loop over tokens
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -15,6 +17,7 @@ class Sequence:
     seat: int  # unique among open sequences, and below max_batch
     tokens: list[int] = field(default_factory=list)
     computed: int = 0  # how many tokens have ever gone through the model for it
+    salt: str | None = field(default=None, repr=False)  # only sequences with one salt share. Set it while empty
     # These three matter only to a strategy that evicts.
     protected: int = 0  # how many first tokens are a system prompt. Set it before the first eviction
     survivors: Survivors | None = field(default=None, repr=False)
@@ -50,16 +53,21 @@ def reusable(sequence: Sequence, tokens: list[int], loosely: bool = False) -> in
     What that eviction dropped stays forgotten.
     """
     shared = common_prefix(sequence.tokens, tokens)
-    if shared >= sequence.earliest_truncation:
-        return shared
-    return shared if loosely and sequence.survivors and shared >= sequence.survivors.unbroken_from else 0
+    return shared if can_rewind(sequence, shared, loosely) else 0
+
+
+def can_rewind(sequence: Sequence, length: int, loosely: bool = False) -> bool:
+    survivors = sequence.survivors
+    return not survivors or length >= survivors.length or (loosely and length >= survivors.unbroken_from)
 
 
 def common_prefix(first: list[int], second: list[int]) -> int:
     shorter = min(len(first), len(second))
-    if first[:shorter] == second[:shorter]:  # the usual case, and far quicker
-        return shorter
-    return next(index for index in range(shorter) if first[index] != second[index])
+    for start in range(0, shorter, _COMPARED_AT_ONCE):
+        stop = min(start + _COMPARED_AT_ONCE, shorter)
+        if first[start:stop] != second[start:stop]:
+            return next(index for index in range(start, stop) if first[index] != second[index])
+    return shorter
 
 
 class Span(NamedTuple):
@@ -84,8 +92,9 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes, over all open sequences."""
+    """Bytes."""
 
-    reserved: int  # set aside for them
+    reserved: int  # set aside for the open sequences
     used: int  # holding tokens; shared ones count once
     read: int  # by attention, in one step of each
+    kept: int = 0  # besides `reserved`: set aside for finished texts, in case a prompt begins alike

@@ -33,6 +33,9 @@ class Strategy(ABC):
     # True says that no hook reads a span's token ids before committed(). A GPU then starts each step while the
     # token for it is still being drawn, without a call to step(). A subclass must say it again.
     places_by_position = False
+    # True says that adopt() gives only what was computed under the sequence's `salt`. Otherwise it is not called once
+    # a salt is in use. A subclass with an adopt() of its own must say it again.
+    adopts_by_salt = True
     _runner_class = Runner
 
     def attach(self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto") -> Self:
@@ -147,6 +150,27 @@ class Strategy(ABC):
 
     def adopt(self, sequence: Sequence, tokens: list[int]) -> int:
         """Gives the sequence as many of these next tokens as are already cached. Returns the count."""
+        return 0
+
+    @property
+    def reuse_step(self) -> int:
+        """A prompt reuses another's in steps of this many tokens, so that it cannot be guessed a token at a time."""
+        return 16
+
+    def kept_slots(self) -> int:
+        """How many belong to no sequence, and are kept for adopt()."""
+        return 0
+
+    @property
+    def max_kept_slots(self) -> int:
+        """The most that those and the idle sequences may take together."""
+        return self._runner.slots
+
+    def drop_kept(self, slots: int) -> None:
+        """Frees so many of kept_slots(), or all."""
+
+    def pinned_tokens(self, protected: int) -> int:
+        """How many first tokens its evictions spare, in a sequence with this `protected`."""
         return 0
 
     def committed(self, span: Span) -> None:

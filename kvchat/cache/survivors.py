@@ -1,6 +1,6 @@
 """Which tokens a sequence holds after an eviction, and at which positions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Survivors:
     # The protected first tokens as they were computed, [slots, layers, 2, heads, head_dim].
     # They move at every eviction. Starting from this copy each time, their rounding errors do not add up.
     originals: Numpy
+    # Tokens that have since been taken back had a say, so a new cache would hold other rows.
+    is_cut: bool = field(default=False, kw_only=True)
 
     @classmethod
     def none(cls, layers: int, heads: int) -> "Survivors":
@@ -57,4 +59,5 @@ class Survivors:
             next_position=self.next_position - removed,
             indices=self.indices[:, :, : self.slots - removed],
             positions=self.positions[:, :, : self.slots - removed],
+            is_cut=True,
         )

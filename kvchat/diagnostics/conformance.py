@@ -58,6 +58,18 @@ def a_repeated_prompt_gets_the_same_answer(bench: Bench) -> None:
 
 
 @_check
+def texts_with_different_salts_share_nothing(bench: Bench) -> None:
+    prompt = bench.tokens(40)
+    for salts in ((None, "a", "b"), ("a", None)):
+        strategy = bench.attach()
+        for salt in salts:
+            sequence = strategy.open()
+            sequence.salt = salt
+            bench.prefill([sequence], [prompt])
+            assert salt is salts[0] or sequence.computed == len(prompt), "adopt() gave tokens of another salt"
+
+
+@_check
 def forks_do_not_disturb_each_other(bench: Bench) -> None:
     strategy = bench.attach()
     parent = bench.start(bench.tokens(37))

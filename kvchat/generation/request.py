@@ -36,6 +36,7 @@ class Request:
         self.max_tokens = ending.max_tokens
         self.sampler = Sampler(options, prompt_ids, sample)
         self.acceptance = Acceptance()
+        self.salt = options.cache_salt
         self.owner: Owner | None = None
         self.shared_prompt: SharedPrompt | None = None
         self.protected_tokens = 0  # the system prompt's, which a strategy that evicts must keep
@@ -58,6 +59,7 @@ class Request:
         self.error: Exception | None = None
         self.is_abandoned = False  # nobody will read it
         self.attended_at = 0  # how many tokens it had when its reader last waited for one
+        self.was_dropped = False  # it has lost both its seat and its keys and values
         self.prefilled_tokens = 0  # how far the prefill has come
         self.computed_tokens = 0  # how many of the prompt's went through the model
         self.forgotten_tokens = 0  # how many had been evicted when it last left its seat
@@ -82,9 +84,9 @@ class Request:
         return self.prompt_scores is not None and len(self.prompt_scores) < len(self.prompt_ids) - 1
 
     @property
-    def reusable_tokens(self) -> list[int]:
-        """Those that may come from the cache. It has no logits, so the last token and unscored ones are computed."""
-        return self.tokens[: len(self.prompt_scores or ()) if self.is_scoring else -1]
+    def reusable_length(self) -> int:
+        """How many may come from the cache. It has no logits, so the last token and unscored ones are computed."""
+        return len(self.prompt_scores or ()) if self.is_scoring else len(self.tokens) - 1
 
     @property
     def reply_length(self) -> int:

@@ -8,6 +8,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from kvchat.cache import snapshot
@@ -20,6 +21,7 @@ from . import passes
 from .drafting import Drafter
 from .idle import IdleSequences
 from .passes import Row
+from .paused import PausedReplies
 from .request import Owner, Request
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class Scheduler:
     def _use(self, strategy: Strategy, idle: IdleSequences) -> None:
         self.strategy = strategy
         self.idle = idle
+        self.paused = PausedReplies(strategy)
         self._runner = runner_of(strategy)
         self._runner.keeper = weakref.ref(self)
 
@@ -61,30 +64,58 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         with uninterrupted():
             request.interrupt()
+            self.paused.pop(request)
             if request in self.running:
                 self._unseat(request)
             elif request in self.waiting:
                 self.waiting.remove(request)
 
     def attend(self, requests: list[Request]) -> None:
-        """Says that a reader waits for these. They go first, and one may take the seat of an unread request."""
+        """Says that a reader waits for these. The first get the seats, from later ones or from unread requests."""
         for request in requests:
             request.attended_at = request.reply_length
-        unseated = [request for request in requests if request not in self.running and not request.is_done]
+        requests = [request for request in requests if not request.is_done]
+        unseated = [request for request in requests if request not in self.running]
         if not unseated:
             return
         self._require_seats()
+        seats = len(self.running) + self._runner.available_seats
+        first, later = requests[:seats], requests[seats:]
+        lacking = sum(request not in self.running for request in first) - self._runner.available_seats
+        for _ in range(lacking):
+            if giving_way := self._next_to_pause(later):
+                self._pause(giving_way)
+        unseated = [request for request in requests if request not in self.running]
         self.waiting = deque(dict.fromkeys([*unseated, *self.waiting]))
-        if len(unseated) == len(requests) and not self._runner.available_seats:
-            # Its text will have to be computed again, so a long request gets a long turn.
-            request = max(self.running, key=_unread_tokens)
-            if _unread_tokens(request) >= max(MIN_TURN, len(request.tokens) // 8):
-                self._unseat(request)
 
-    def restore(self, saved: snapshot.Snapshot, owner: Owner | None) -> list[int]:
+    def _next_to_pause(self, later: list[Request]) -> Request | None:
+        unread = max(self.running, key=_unread_tokens, default=None)
+        # Its text may have to be computed again, so a long request gets a long turn.
+        if unread and _unread_tokens(unread) >= max(MIN_TURN, len(unread.tokens) // 8):
+            return unread
+        for request in reversed(later):
+            sequence = self.running.get(request)
+            # One that is being read is computed again once at most.
+            if sequence and (self.paused.has_room_for(sequence) or not request.was_dropped):
+                return request
+        return None
+
+    def _pause(self, request: Request) -> None:
+        """It goes on when a reader waits for it and there is a seat."""
+        sequence = self.running[request]
+        if not (request.is_done or request.is_abandoned) and sequence in self._runner.sequences:
+            if self.paused.has_room_for(sequence):
+                self.paused.add(request, sequence)
+            else:
+                request.was_dropped = True
+        self._unseat(request)
+
+    def restore(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None) -> list[int]:
         """Loads the snapshot into an idle sequence. Returns the tokens that fit."""
+        if owner and saved.survivors:  # a file does not say whether its chat was ever cut back
+            saved = replace(saved, survivors=replace(saved.survivors, is_cut=True))
         self._pause_if_full()
-        sequence = self.idle.take([], owner)
+        sequence = self.idle.take_empty(owner, salt)
         try:
             snapshot.restore(self.strategy, sequence, saved)
         finally:
@@ -101,7 +132,7 @@ class Scheduler:
     def _pause_if_full(self) -> None:
         """Frees a seat by pausing the request that is furthest ahead of its reader. attend() resumes it."""
         if self.running and not self._runner.available_seats:
-            self._unseat(max(self.running, key=_unread_tokens))
+            self._pause(max(self.running, key=_unread_tokens))
 
     def _require_seats(self) -> None:
         """Raises if sequences that the user opened fill every seat, since a request would then wait for ever."""
@@ -121,7 +152,7 @@ class Scheduler:
             else:
                 shared = common_prefix(sequence.tokens, request.tokens)
                 self.strategy.truncate(sequence, max(shared, sequence.earliest_truncation))
-                self.idle.put(sequence, request.owner)
+                self.idle.put(sequence, request.owner, len(request.prompt_ids))
             if request.is_done:
                 request.shared_prompt = None
 
@@ -176,8 +207,11 @@ class Scheduler:
     def _seat(self, request: Request) -> None:
         request.strategy = str(self.strategy)
         try:
-            if not self._start_as_sample(request):
-                self.running[request] = self.idle.take(request.reusable_tokens, request.owner, request.follows_on)
+            if saved := self.paused.pop(request):
+                self.running[request] = self.idle.take_empty(request.owner, request.salt)
+                snapshot.restore(self.strategy, self.running[request], saved)
+            elif not self._start_as_sample(request):
+                self.running[request] = self.idle.take(request, request.reusable_length)
             self.running[request].protected = request.protected_tokens
         except Exception as error:
             request.error = error
@@ -188,14 +222,13 @@ class Scheduler:
         prompt = request.prompt_ids
         if shared is None or shared.logits is None or request.reply_length:
             return False
-        finished = self.idle.longest_match(prompt)
         siblings = [
             sequence
             for other, sequence in self.running.items()
             if other.shared_prompt is shared and not other.error and reusable(sequence, prompt) == len(prompt)
         ]
-        if finished and reusable(finished, prompt) == len(prompt):
-            self.running[request] = self.idle.take(prompt, request.owner)
+        if len(prompt) in self.idle.offers(request, len(prompt)).values():
+            self.running[request] = self.idle.take(request, len(prompt))
         elif siblings:
             self.running[request] = self.strategy.fork(siblings[0])
         else:

@@ -5,7 +5,8 @@ from collections import Counter, OrderedDict
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, max_kept: int) -> None:
+        self.max_kept = max_kept
         self.holders: Counter[int] = Counter()
         self.kept: OrderedDict[int, None] = OrderedDict()  # published, but held by nobody; oldest first
         self.published: dict[bytes, int] = {}
@@ -25,7 +26,7 @@ class PagePool:
         """A kept page goes only when there is no other."""
         page = heapq.heappop(self._freed) if self._freed else next(self._untouched, None)
         if page is None:
-            self.unpublish(next(iter(self.kept)))
+            self.drop_kept(1)
             page = heapq.heappop(self._freed)
         self.hold(page)
         return page
@@ -41,8 +42,14 @@ class PagePool:
         del self.holders[page]
         if self.is_published(page):
             self.kept[page] = None
+            self.drop_kept(len(self.kept) - self.max_kept)
         else:
             heapq.heappush(self._freed, page)
+
+    def drop_kept(self, count: int) -> None:
+        """The oldest first."""
+        for _ in range(min(count, len(self.kept))):
+            self.unpublish(next(iter(self.kept)))
 
     def publish(self, page: int, digest: bytes) -> None:
         if digest not in self.published and not self.is_published(page):

@@ -4,8 +4,8 @@ Lengths are always an int32 vector with one entry per sequence. Its size is the 
 nothing to do with the number of pages in the pool.
 
 Pages are shared in two ways. A fork holds its parent's pages, and whoever writes to a shared page
-first gets a copy. And each full page is published under a digest of all tokens up to its end, so
-that any later prompt with the same beginning adopts it instead of computing it.
+first gets a copy. And each full page is published under a digest of the salt and all tokens up to its
+end, so that any later prompt with the same beginning adopts it instead of computing it.
 """
 
 import hashlib
@@ -22,6 +22,8 @@ from .page_pool import PagePool
 
 __all__ = ["Paged"]
 
+KEPT_CONTEXTS = 4
+
 
 @dataclass(eq=False)
 class Paged(Strategy):
@@ -29,7 +31,9 @@ class Paged(Strategy):
 
     name = "paged"
     places_by_position = True
+    adopts_by_salt = True
     page_size: int | None = None  # None: what the back end likes
+    max_kept: int | None = None  # the most tokens kept only for reuse. None: four contexts
 
     def __post_init__(self) -> None:
         require_at_least("page_size", self.page_size, 1)
@@ -37,10 +41,13 @@ class Paged(Strategy):
     def set_up(self) -> int:
         if self.page_size and self.page_size > max(self.context, 256):
             raise UsageError(f"page_size={self.page_size} exceeds the context of {self.context}. Lower it.")
+        if self.max_kept is not None and self.max_kept < self.context:
+            raise UsageError(f"max_kept={self.max_kept} cannot hold one context of {self.context} tokens. Raise it.")
         self.size = self.page_size or self.model.backend.page_size(self.kv_dtype)
         # Enough for every sequence to fill its context alone, so a page can always be found.
         pages = self.max_batch * self._pages_for(self.context)
-        self.pool = PagePool(pages)
+        max_kept = self._pages_for(self.max_kept) if self.max_kept else KEPT_CONTEXTS * self._pages_for(self.context)
+        self.pool = PagePool(pages, min(max_kept, pages))
         self.tables: list[list[int]] = [[] for _ in range(self.max_batch)]
         self.digests: list[list[bytes]] = [[] for _ in range(self.max_batch)]  # of each full page
         return pages * self.size
@@ -108,11 +115,25 @@ class Paged(Strategy):
 
     # Sharing by content.
 
+    @property
+    def reuse_step(self) -> int:
+        return self.size
+
+    def kept_slots(self) -> int:
+        return len(self.pool.kept) * self.size
+
+    @property
+    def max_kept_slots(self) -> int:
+        return self.pool.max_kept * self.size
+
+    def drop_kept(self, slots: int) -> None:
+        self.pool.drop_kept(self._pages_for(slots))
+
     def _next_digests(self, sequence: Sequence, more: list[int]) -> Iterator[tuple[int, bytes]]:
         """For each page that the sequence and `more` fill, and that has no digest yet."""
         known = self.digests[sequence.seat]
         first = len(known)
-        digest = known[-1] if known else b""
+        digest = known[-1] if known else hashlib.sha256(f"salt {sequence.salt!a}".encode()).digest()
         tokens = sequence.tokens[first * self.size :] + more
         for index in range(len(tokens) // self.size):
             page = array("q", tokens[index * self.size : (index + 1) * self.size])

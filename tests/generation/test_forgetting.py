@@ -55,6 +55,29 @@ def test_a_system_prompt_is_kept_and_one_that_is_too_long_is_reported(tiny, capl
     assert "only the first 20 are safe" in caplog.text
 
 
+@pytest.mark.parametrize("name", FORGETTING)
+def test_what_was_evicted_under_another_system_prompt_is_not_reused(tiny, name):
+    engine = kvchat.load(tiny, **settings(name))
+    one = replace(OPTIONS, max_tokens=1)
+    ids = engine.encode(PROMPTS[0], system="fine")
+    before_the_question = len(engine.encode("<|im_start|>system\nfine<|im_end|>\n<|im_start|>user\n", raw=True))
+    for is_repeated in (False, True):
+        raw, chat = engine.complete(ids, one), engine.complete(PROMPTS[0], one, system="fine")
+        assert_is_the_methods(tiny, name, raw)
+        assert_is_the_methods(tiny, name, chat, protected=before_the_question)
+        assert raw.cached_tokens == chat.cached_tokens == (len(ids) - 1) * is_repeated
+
+
+def test_a_chat_s_cache_that_was_cut_back_serves_no_other_request(tiny):
+    template = "{% for m in messages %}{{ m.content if m.role == 'user' else 'ok' }}|{% endfor %}"
+    engine = kvchat.load(tiny, chat_template=template, **settings("streaming"))
+    chat = engine.converse()
+    chat.send(PROMPTS[0], replace(OPTIONS, max_tokens=12))
+    second = chat.send(PROMPTS[2], replace(OPTIONS, max_tokens=1))
+    assert second.cached_tokens
+    assert_is_the_methods(tiny, "streaming", engine.complete(second.prompt_ids, OPTIONS))
+
+
 def test_a_reply_ends_at_the_length_of_the_context_unless_told_otherwise(tiny):
     engine = kvchat.load(tiny, **settings("streaming"))
     assert len(engine.complete("hi", Options(ignore_eos=True)).token_ids) == 64

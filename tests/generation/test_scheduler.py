@@ -118,7 +118,56 @@ def test_streams_take_turns_at_one_seat(tiny):
     for _ in range(61):
         texts = [text + next(stream, "") for text, stream in zip(texts, streams)]
     assert texts == expected
-    assert sum(tokens > 1 for tokens, _ in seen) <= 8, "each change of turn computes a text again"
+    assert sum(tokens > 1 for tokens, _ in seen) == 2, "a change of turn computes a text again"
+
+
+@pytest.mark.parametrize(
+    ("load", "settings"),
+    [
+        *((kvchat.load, {"strategy": name}) for name in (*STRATEGIES, "snapkv:budget=40,block=8")),
+        (kvchat.load, {"kv_dtype": "q4"}),
+        (load_running_ahead, {"strategy": "paged"}),
+        (load_running_ahead, {"strategy": "snapkv:budget=40,block=8"}),
+    ],
+)
+def test_replies_that_keep_losing_their_seats_end_the_same_and_are_not_computed_again(tiny, load, settings):
+    engine = load(tiny, **{"kv_dtype": "f32", "max_batch": 2} | settings)
+    prompts = [LONG[:400], "hi", "the user", "END"]
+    options = [replace(SEEDED, cache_salt=prompt) for prompt in prompts]
+    expected = [engine.complete(*each) for each in zip(prompts, options)]
+    engine.strategy.forget()
+    seen = passes_of(engine)
+    streams = [engine.stream(*each) for each in zip(prompts, options)]
+    chance = random.Random(0)
+    most_paused = 0
+    while not all(stream.is_done for stream in streams):
+        order = chance.sample(streams, len(streams))
+        engine.advance(order)
+        engine.advance(order)
+        most_paused = max(most_paused, engine.paused_bytes)
+    for stream, alone in zip(streams, expected):
+        assert stream.finish().token_ids == alone.token_ids
+        assert stream.completion.logprobs == pytest.approx(alone.logprobs, abs=1e-3)
+    assert most_paused and not engine.paused_bytes
+    needed = sum(len(reply.prompt_ids + reply.token_ids) for reply in expected)
+    assert sum(tokens for tokens, _ in seen) <= needed + 16  # a GPU's step ahead is lost, and so are snapkv's queries
+
+
+def test_without_room_for_a_copy_a_reply_is_computed_again_only_once(tiny):
+    engine = kvchat.load(tiny, strategy="static-masked", kv_dtype="f32", max_batch=1, context=100)
+    options = replace(SEEDED, max_tokens=30)
+    prompts = [[token] * 60 for token in (5, 6, 7)]
+    expected = [engine.complete(prompt, options).token_ids for prompt in prompts]
+    engine.strategy.forget()
+    seen = passes_of(engine)
+    streams = [engine.stream(prompt, options) for prompt in prompts]
+    while not all(stream.is_done for stream in streams):
+        streams.append(streams.pop(0))
+        engine.advance(streams)
+        engine.advance(streams)
+        assert engine.paused_bytes <= 100 * engine.strategy.cache.shape.slot_bytes
+    assert sorted(stream.finish().token_ids for stream in streams) == sorted(expected)
+    assert 3 < sum(tokens > 1 for tokens, _ in seen) <= 6
 
 
 def test_a_closed_stream_holds_only_what_was_read(engine):
@@ -273,6 +322,7 @@ def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, 
     cache = machine.engine.strategy
     assert machine.checked > 20
     assert not machine.scheduler.waiting and not machine.scheduler.running
-    assert asdict(cache.usage()) == {"reserved": 0, "used": 0, "read": 0}
+    cache.forget()
+    assert asdict(cache.usage()) == {"reserved": 0, "used": 0, "read": 0, "kept": 0}
     assert sorted(cache.open().seat for _ in range(3)) == [0, 1, 2]
     assert strategy != "paged" or not cache.pool.holders

@@ -55,6 +55,20 @@ def test_kept_pages_give_way_when_the_pool_is_full(tiny):
     assert [computed_for(strategy, random_ids(64, seed=seed)) for seed in (0, 1, 1, 0)] == [64, 64, 16, 64]
 
 
+@pytest.mark.parametrize(("strategy", "bound"), [("paged", 4 * 128), ("paged:max_kept=160", 160)])
+def test_what_is_kept_for_reuse_is_reported_and_bounded(tiny, strategy, bound):
+    engine = kvchat.load(tiny, strategy=strategy, context=128, max_batch=16)
+    paged, one = engine.strategy, kvchat.Options(max_tokens=1)
+    for count in range(1, 20):
+        engine.complete(random_ids(100, seed=count), one)
+        assert engine.complete(random_ids(100, seed=count), one).cached_tokens == 99
+        taken = len(paged.pool.holders) + len(paged.pool.kept)
+        assert paged.usage().kept == taken * 16 * paged.cache.shape.slot_bytes
+        assert min(count * 96, bound - 16) <= taken * 16 <= bound
+    paged.forget()
+    assert paged.usage().kept == 0
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_memory_is_committed_only_as_it_is_used(backend):
     backend, process = choose_backend(backend, None, 1), psutil.Process()
