@@ -1,6 +1,6 @@
 """`kvchat serve` under load, beside llama.cpp's server if LLAMA_SERVER names its program.
 
-python -m benchmarks.serving [clients|overhead|prefix|soak ...]
+python -m benchmarks.serving [clients|overhead|prefix|newcomer|soak ...]
 """
 
 import http.client
@@ -141,6 +141,21 @@ def prefix() -> None:
             row(f"{question!r} after the system prompt", f"{computed:,} of {usage['prompt_tokens']:,}, {seconds:.2f} s")
 
 
+def newcomer() -> None:
+    with started(*KVCHAT, "serve", "-m", smol("135M")) as server:
+
+        def seconds() -> float:
+            begun = time.perf_counter()
+            server.ask(CHAT, _story(1))
+            return time.perf_counter() - begun
+
+        alone = statistics.median(seconds() for _ in range(9))
+        with server.request(CHAT, _story(900) | {"n": 16}):
+            time.sleep(3)
+            beside = statistics.median(seconds() for _ in range(9))
+        row("One token while another client holds all 16 seats", f"{beside:.2f} s, against {alone:.2f} s alone")
+
+
 def _sound_request(number: int) -> Json:
     chance = random.Random(number)
     what, schema = chance.choice(list(SCHEMAS.items()))
@@ -193,7 +208,7 @@ def soak() -> None:
 
 
 if __name__ == "__main__":
-    measures = choose((clients, overhead, prefix, soak), sys.argv[1:], __doc__)
+    measures = choose((clients, overhead, prefix, newcomer, soak), sys.argv[1:], __doc__)
     print(processor())
     header("What", "Result")
     for measure in measures:

@@ -21,7 +21,10 @@ def serve(
     host: Annotated[str, option("--host", "ADDRESS", "0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, option("--port", "N", "0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
-        str | None, option("--api-key", "KEY", "Clients must send it as a bearer token.", envvar="KVCHAT_API_KEY")
+        list[str] | None,
+        option(
+            "--api-key", "KEY", "Clients must send it as a bearer token. Repeatable, as are KVCHAT_API_KEY's lines."
+        ),
     ] = None,
     allow_host: Annotated[
         list[str] | None, option("--allow-host", "NAME", "Another name by which clients reach it. Repeatable.")
@@ -30,7 +33,7 @@ def serve(
         list[str] | None, option("--allow-origin", "URL", "A web page elsewhere that may call it. Repeatable.")
     ] = None,
     max_queue: Annotated[
-        int, option("--max-queue", "N", "Replies running or waiting, from which on requests get a 429.", min=1)
+        int, option("--max-queue", "N", "The most replies running or waiting for each key.", min=1)
     ] = 256,
     strategy: StrategyFlag = "paged",
     draft: DraftFlag = "none",
@@ -44,8 +47,10 @@ def serve(
     from kvchat.server.guard import Access, host_name
     from kvchat.server.run import is_local, listen, serving, url_of
 
-    if api_key is not None and not api_key.strip():
-        raise UsageError("--api-key is empty. Give a key, or drop the flag.")
+    # click would split the variable at spaces, and so make a key of each word of one.
+    keys = [key.strip() for key in api_key or os.environ.get("KVCHAT_API_KEY", "").splitlines()]
+    if not all(keys):
+        raise UsageError("An --api-key, or a line of KVCHAT_API_KEY, is empty. Give a key, or drop it.")
     load = model.loader(strategy, draft=draft)
     name = model_name(model.model)
     with _until_terminated(), listen(host, port) as listener:
@@ -53,10 +58,10 @@ def serve(
             is_local=is_local(listener),
             hosts=frozenset(map(host_name, [host, socket.gethostname(), *(allow_host or ())])),
             origins=frozenset(origin.lower().rstrip("/") for origin in allow_origin or ()),
-            key=os.fsencode(api_key.strip()) if api_key else None,
+            keys=tuple(map(os.fsencode, dict.fromkeys(keys))),
         )
         url = url_of(listener)
-        if not access.is_local and not api_key:
+        if not access.is_local and not keys:
             notice(f"Warning: anyone who can reach {url} can use this server. Set --api-key or KVCHAT_API_KEY.")
         with serving(listener, name, access, max_queue) as worker:
             engine = load()

@@ -1,6 +1,7 @@
 """The routes, and the life of a request on the event loop."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from kvchat.generation.enforceable import require_enforceable
 
 from .connections import STALL_S, until_disconnected
 from .errors import ApiError, as_api_error
-from .guard import Access, Guard
+from .guard import Access, Guard, salt_for
 from .job import Job
 from .orders import Order, chat_order, text_order
 from .responses import Responder
@@ -37,14 +38,15 @@ DRAWING_WIDTH = 100
 
 
 class Service:
-    def __init__(self, model: str, worker: Worker, max_queue: int) -> None:
+    def __init__(self, model: str, worker: Worker, access: Access, max_queue: int) -> None:
         self._model = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvchat"}
         self._worker = worker
+        self._access = access
         self._max_queue = max_queue
         self._admitted: set[Job] = set()
         self._trials = ThreadPoolExecutor(1, "kvchat-grammars")
 
-    def app(self, access: Access) -> ASGIApp:
+    def app(self) -> ASGIApp:
         routes = [
             Route("/health", self._health),
             Route("/cache", self._cache),
@@ -54,10 +56,10 @@ class Service:
             Route("/v1/completions", partial(self._completions, text_order), methods=["POST"]),
         ]
         middleware = [
-            Middleware(Guard, access.check_source),
+            Middleware(Guard, self._access.check_source),
             # The check above refuses foreign pages. The key comes after CORS, since a preflight request has none.
             Middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]),
-            Middleware(Guard, access.check_key),
+            Middleware(Guard, self._access.check_key),
         ]
         handlers = dict.fromkeys((HTTPException, ApiError, KvchatError, Exception), _error_response)
         return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
@@ -78,19 +80,30 @@ class Service:
 
     async def _cache(self, request: Request) -> Response:
         self._require_model()
-        return json_response(await self._worker.ask(_describe_cache))
+        salt = salt_for(self._access.client_of(request.scope), None)
+        return json_response(await self._worker.ask(partial(_describe_cache, salt)))
 
     async def _completions(self, read_order: Callable[[object], Order], request: Request) -> ASGIApp:
         body = await _read_body(request)
         order = read_order(_as_json(body))
         if len(body) * order.samples > MAX_SAMPLED_BYTES:  # each sample has a copy of its prompt
             raise ApiError(400, f"The body's size times n is over {MAX_SAMPLED_BYTES >> 20} MiB. Lower n.", "n")
-        return partial(self._run, Job(order))
+        return partial(self._run, Job(order, self._access.client_of(request.scope)))
+
+    def _require_room(self, job: Job) -> None:
+        """Each key has a queue. Several people may share one, so a request takes at most half of what is left."""
+
+        def places(each: Job) -> int:
+            return min(each.order.choices, math.ceil(self._max_queue / 2))
+
+        left = self._max_queue - sum(places(each) for each in self._admitted if each.client == job.client)
+        if places(job) > math.ceil(left / 2):
+            remedy = "Try again, lower n, or raise --max-queue." if left else "Try again, or raise --max-queue."
+            raise ApiError(429, f"Too many replies are under way or waiting. {remedy}")
 
     async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         """uvicorn cancels nothing when a client leaves, so a second task watches for the disconnect."""
-        if sum(each.order.choices for each in self._admitted) >= self._max_queue:
-            raise ApiError(429, f"{self._max_queue} replies are under way or waiting. Try again, or raise --max-queue.")
+        self._require_room(job)
         self._admitted.add(job)
         responding = asyncio.create_task(self._respond(job, send))
         leaving = asyncio.create_task(until_disconnected(receive))
@@ -137,7 +150,7 @@ def _as_json(body: bytearray) -> object:
         raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from error
 
 
-def _describe_cache(engine: Engine) -> Json:
+def _describe_cache(salt: str | None, engine: Engine) -> Json:
     strategy = engine.strategy
     running, waiting = engine.count_replies()
     return {
@@ -147,7 +160,9 @@ def _describe_cache(engine: Engine) -> Json:
         "max_batch": strategy.max_batch,
         "context": strategy.context,
         "usage": asdict(strategy.usage()),
-        "drawing": strategy.draw(DRAWING_WIDTH),
+        "max_kept": strategy.max_kept_slots * strategy.cache.shape.slot_bytes,
+        "paused": engine.paused_bytes,
+        "drawing": engine.draw_cache(DRAWING_WIDTH, cache_salt=salt),
     }
 
 

@@ -15,7 +15,10 @@ _KIND_NAMES = {
     list: "a list",
     dict: "an object",
 }
-_REMEDIES = {"chat_template_kwargs": "Drop it, and start the server with --template-var."}
+_REMEDIES = {
+    "chat_template_kwargs": "Drop it, and start the server with --template-var.",
+    "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
+}
 
 
 class Fields:

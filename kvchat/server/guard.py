@@ -22,7 +22,7 @@ class Access:
     is_local: bool  # it listens only on loopback
     hosts: frozenset[str]  # further names by which it is reached, in lower case
     origins: frozenset[str]  # further web pages, likewise
-    key: bytes | None
+    keys: tuple[bytes, ...]  # with none, anyone may ask
 
     def check_source(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
@@ -36,14 +36,26 @@ class Access:
                 raise ApiError(403, f"Pages from {origin!r:.100} are refused. Start the server with --allow-origin.")
 
     def check_key(self, scope: Scope) -> None:
-        if self.key is None or scope["path"] == "/health":
-            return
+        if scope["path"] != "/health":
+            self.client_of(scope)
+
+    def client_of(self, scope: Scope) -> int | None:
+        """The number of the request's key. None unless there are several, since nothing else tells clients apart."""
+        if not self.keys:
+            return None
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         # Digests, so that the time does not tell the key's length either.
-        digests = [hashlib.sha256(key).digest() for key in (given.strip().encode("latin-1"), self.key)]
-        if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
+        digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
+        matches = [hmac.compare_digest(digest, hashlib.sha256(key).digest()) for key in self.keys]
+        if not any(matches) or scheme.lower() != "bearer":
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
+        return matches.index(True) if len(self.keys) > 1 else None
+
+
+def salt_for(client: int | None, cache_salt: str | None) -> str | None:
+    """No `cache_salt` can lead to another key's."""
+    return cache_salt if client is None else f"{client}:{cache_salt or ''}"
 
 
 class Guard:

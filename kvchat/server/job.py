@@ -1,13 +1,14 @@
 """One request's replies, on the model's thread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvchat import Engine, ModelError, Stream
 from kvchat.core.errors import without_backticks
 
 from .choices import ChatChoice, TextChoice
 from .errors import ApiError
-from .orders import Order
+from .guard import salt_for
+from .orders import NO_LIMIT, PROTOCOL_SAMPLING, Order
 from .wire import Json
 
 MAX_LOGPROBS = 1_000_000  # in one answer, where each takes about 300 bytes of memory
@@ -28,8 +29,9 @@ class Progress:
 
 
 class Job:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, client: int | None = None) -> None:
         self.order = order
+        self.client = client
         self.is_withdrawn = False  # the HTTP side sets it
         self.unfinished: dict[Stream, ChatChoice | TextChoice] = {}
         self._samples: list[list[Stream]] = []  # for each prompt
@@ -37,9 +39,11 @@ class Job:
 
     def start(self, engine: Engine) -> Progress:
         order = self.order
+        options = engine.with_defaults(order.options, fallback=PROTOCOL_SAMPLING)
+        options = replace(options, cache_salt=salt_for(self.client, options.cache_salt))
         for prompt in order.prompts:
             try:
-                streams = engine.stream_samples(prompt, order.options, raw=not order.is_chat, samples=order.samples)
+                streams = engine.stream_samples(prompt, options, raw=not order.is_chat, samples=order.samples)
             except ModelError as error:  # the model has not run yet, so the template failed on these messages
                 raise ApiError(400, without_backticks(error)) from error
             self._samples.append(streams)
@@ -57,7 +61,8 @@ class Job:
         options = self.order.options
         if options.top_logprobs is None:
             return
-        tokens = len(self.unfinished) * (options.max_tokens or _LIKELY_TOKENS)
+        limit = options.max_tokens or NO_LIMIT
+        tokens = len(self.unfinished) * (_LIKELY_TOKENS if limit == NO_LIMIT else limit)
         if self.order.echoes:
             tokens += sum(len(stream.prompt_ids) for stream in self.unfinished)
         if tokens * (options.top_logprobs + 1) > MAX_LOGPROBS:

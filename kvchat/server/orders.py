@@ -16,8 +16,10 @@ MAX_MESSAGES = 4096
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 TEXT_MAX_TOKENS = 16  # the protocol's default for /v1/completions
+NO_LIMIT = sys.maxsize
+PROTOCOL_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
-# These have the same name in kvchat.Options. The last six are not OpenAI's.
+# These have the same name in kvchat.Options. The last seven are not OpenAI's.
 _OPTIONS: dict[str, tuple[type, ...]] = {
     "temperature": (float,),
     "top_p": (float,),
@@ -31,6 +33,7 @@ _OPTIONS: dict[str, tuple[type, ...]] = {
     "ignore_eos": (bool,),
     "regex": (str,),
     "choice": (list,),
+    "cache_salt": (str,),
 }
 _HARMLESS = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
@@ -64,8 +67,8 @@ def chat_order(body: object) -> Order:
         "messages": list(map(_message, messages)),
         "continue_final_message": fields.take("continue_final_message", bool),
     }
-    older_limit = fields.take("max_tokens", int)
-    limit = fields.take_count("max_completion_tokens", 1, sys.maxsize)
+    older_limit = _limit(fields, "max_tokens", least=1)
+    limit = _limit(fields, "max_completion_tokens", least=1)
     wants_logprobs = fields.take("logprobs", bool)
     top_logprobs = fields.take_count("top_logprobs", 0, MAX_TOP_LOGPROBS)
     if top_logprobs and not wants_logprobs:
@@ -88,8 +91,8 @@ def text_order(body: object) -> Order:
     if not prompts or not all(isinstance(prompt, str) or _are_ids(prompt) for prompt in prompts):
         raise fields.error("prompt", "must be a string, a list of token ids, or a list of either.")
     echoes = bool(fields.take("echo", bool))
-    limit = fields.take("max_tokens", int)
-    only_echoes = echoes and limit == 0
+    limit = _limit(fields, "max_tokens", least=0 if echoes else 1)
+    only_echoes = limit == 0
     if only_echoes:
         limit = 1  # the engine writes at least one token, which is dropped
     top_logprobs = fields.take_count("logprobs", 0, MAX_TOP_LOGPROBS)
@@ -99,6 +102,15 @@ def text_order(body: object) -> Order:
         "prompt_logprobs": echoes and top_logprobs is not None,
     }
     return _order(fields, prompts, options, is_chat=False, echoes=echoes, only_echoes=only_echoes)
+
+
+def _limit(fields: Fields, name: str, least: int) -> int | None:
+    limit: int | None = fields.take(name, int)
+    if limit == -1:
+        return NO_LIMIT
+    if limit is not None and limit < least:
+        raise fields.error(name, f"must be at least {least}, or -1 for no limit.")
+    return limit
 
 
 def _order(fields: Fields, prompts: list[Any], options: dict[str, Any], **switches: bool) -> Order:

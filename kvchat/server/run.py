@@ -47,7 +47,7 @@ def serving(listener: socket.socket, model: str, access: Access, max_queue: int)
     """Requests wait until the caller runs the worker."""
     loop = asyncio.new_event_loop()
     worker = Worker(loop)
-    app = Stoppable(Service(model, worker, max_queue).app(access))
+    app = Stoppable(Service(model, worker, access, max_queue).app())
     config = uvicorn.Config(
         app,
         http=Connection,

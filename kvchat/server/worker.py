@@ -7,13 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import chain, zip_longest
 from typing import TypeAlias, TypeVar
 
-from kvchat import Engine, Stream
+from kvchat import Engine
 
 from .errors import ApiError, as_api_error
 from .job import Job, Progress
+from .turns import Turns
 
 Mailbox: TypeAlias = "asyncio.Queue[Progress | ApiError]"
 Result = TypeVar("Result")
@@ -54,18 +54,14 @@ class Worker:
 
     def run(self, engine: Engine) -> None:
         """Until a signal interrupts it. An error in a strategy's bookkeeping ends it too: the cache is then unsafe."""
+        turns = Turns(engine.strategy.max_batch)
         while True:
             self._read_inbox(engine)
             for job in list(self._jobs):
                 self._report(job, job.poll)
             self._deliver()
             if self._jobs:
-                engine.advance(self._in_turn())
-
-    def _in_turn(self) -> list[Stream]:
-        """Each job's first reply, then each one's second. So a large `n` does not keep the seats from others."""
-        ranks = zip_longest(*(job.unfinished for job in self._jobs))
-        return [stream for stream in chain.from_iterable(ranks) if stream is not None]
+                engine.advance(turns.next_round(self._jobs))
 
     def _read_inbox(self, engine: Engine) -> None:
         """Only what is there now, so that a flood of requests cannot stop those under way."""

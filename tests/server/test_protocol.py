@@ -7,16 +7,19 @@ import openai
 import pydantic
 import pytest
 
+import kvchat
 from kvchat import Options
+from kvchat.server.job import Job
+from kvchat.server.orders import text_order
 from tests.models.test_published import GRANITE
 from tests.server.conftest import CHAT, HI, TEXT
-from tests.support import oracle_logprobs, random_ids
+from tests.support import edit_json, oracle_logprobs, random_ids
 from tests.tool_use import TOOLS, template_for
 
 
 def test_chat_gives_the_library_s_replies_whole_or_streamed(server, engine, tiny):
     settings = {"seed": 3, "temperature": 1.2, "top_p": 0.9, "presence_penalty": 0.5, "stop": ["e"]}
-    expected = list(engine.complete_many([HI], Options(max_tokens=40, **settings), samples=6))
+    expected = list(engine.complete_many([HI], Options(max_tokens=40, min_p=0, **settings), samples=6))
     request = {"model": "any", "messages": HI, "n": 6, "max_completion_tokens": 40, **settings}
     request |= {"logprobs": True, "top_logprobs": 2}
     whole = server.client.chat.completions.create(**request)
@@ -76,7 +79,32 @@ def test_a_shared_system_prompt_is_computed_once_and_messages_stay_text(server, 
     _, usage = (server.client.chat.completions.create(model="", messages=each, max_tokens=1).usage for each in chats)
     first, second = (engine.encode([system | {"role": "system"}, each[1]]) for each in chats)
     assert usage.prompt_tokens == len(second) and second.count(2) == 2
-    assert usage.prompt_tokens_details.cached_tokens == [a == b for a, b in zip(first, second)].index(False)
+    shared = [a == b for a, b in zip(first, second)].index(False)
+    assert usage.prompt_tokens_details.cached_tokens == shared // 16 * 16
+
+
+def test_sampling_defaults_are_the_protocol_s_unless_the_checkpoint_has_its_own(editable):
+    def texts(engine, **given):
+        job = Job(text_order({"prompt": "hi", "n": 32, "seed": 0, "max_tokens": 2} | given))
+        job.start(engine)
+        return [stream.finish().token_ids for stream in job.unfinished]
+
+    def expected(engine, **options):
+        replies = engine.complete_many(["hi"], Options(seed=0, max_tokens=2, **options), raw=True, samples=32)
+        return [reply.token_ids for reply in replies]
+
+    engine = kvchat.load(editable)
+    assert texts(engine) == expected(engine, temperature=1, min_p=0) != expected(engine, temperature=1)
+    edit_json(editable / "generation_config.json", do_sample=True, temperature=0.3, min_p=None)
+    engine = kvchat.load(editable)
+    assert texts(engine) == expected(engine, temperature=0.3, min_p=0)
+    assert texts(engine, temperature=2) == expected(engine, temperature=2, min_p=0)
+
+
+def test_minus_one_is_no_limit(server):
+    body = {"max_tokens": -1, "ignore_eos": True}
+    for path, prompt in ((TEXT, {"prompt": [5] * 700, "logprobs": 0}), (CHAT, {"messages": [HI[0]] * 90})):
+        assert server.ask(path, body | prompt)[1]["usage"]["total_tokens"] == 1024
 
 
 class Pet(pydantic.BaseModel):
@@ -151,6 +179,9 @@ def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
         ({"temperature": True}, "temperature"),
         ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"max_completion_tokens": -2}, "-1 for no limit"),
+        ({"min_tokens": 5}, "Drop it. With ignore_eos"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"n": 129}, "from 1 to 128"),
         ({"stop": ["a"] * 65}, "up to 64"),
         ({"top_logprobs": 2}, "needs logprobs"),

@@ -42,7 +42,7 @@ def test_foreign_origins_and_hosts_are_refused(server, headers, status):
 
 
 def test_on_a_network_addresses_and_allowed_names_pass():
-    access = Access(is_local=False, hosts=frozenset({"box"}), origins=frozenset({"https://app.example"}), key=None)
+    access = Access(is_local=False, hosts=frozenset({"box"}), origins=frozenset({"https://app.example"}), keys=())
     access.check_source({"headers": [(b"host", b"192.0.2.1:80"), (b"origin", b"https://app.example")]})
     access.check_source({"headers": [(b"host", b"BOX:80")]})
     with pytest.raises(ApiError, match="--allow-host"):
@@ -50,13 +50,34 @@ def test_on_a_network_addresses_and_allowed_names_pass():
 
 
 def test_a_key_guards_all_but_health_and_its_absence_is_warned_of(serve, tiny):
-    server = serve(tiny, "--api-key", "sésame")
+    server = serve(tiny, "--api-key", "sésame", "--api-key", "another")
     assert server.ask("/health")[0] == 200
     for given_key in ("", "Bearer", "Bearer sésam", "Basic sésame"):
         assert server.ask("/v1/models", headers={"Authorization": given_key.encode()})[0] == 401
     assert server.ask(CHAT, SHORT, {"Authorization": "Bearer sésame".encode()})[0] == 200
     as_if_open = "import kvchat.server.run as run; run.is_local = lambda listener: False"
     assert "anyone" in serve(tiny, setup=as_if_open).said and "anyone" not in server.said
+
+
+def test_keys_and_salts_share_nothing_and_each_key_has_a_queue(serve, parrot, monkeypatch):
+    monkeypatch.setenv("KVCHAT_API_KEY", "open sesame\nbob\n")
+    server = serve(parrot("a ", endless=True), "--max-batch", 4, "--max-queue", 1, "-c", 100_000, "-t", 1)
+    ann, bob = ({"Authorization": f"Bearer {key}"} for key in ("open sesame", "bob"))
+    assert server.ask("/cache", headers={"Authorization": "Bearer open"})[0] == 401
+
+    def cached(headers, salt):
+        usage = server.ask(TEXT, {"prompt": [5] * 40, "max_tokens": 1, "cache_salt": salt}, headers)[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    clients = [(ann, None), (bob, None), (bob, "0:"), (ann, "0:")]
+    assert [cached(*client) for client in clients * 2] == [0] * 4 + [39] * 4
+    state = server.ask("/cache", headers=ann)[1]
+    assert 0 < state["usage"]["kept"] <= state["max_kept"]
+    with server.client.with_options(api_key="bob").chat.completions.create(model="", **ENDLESS, stream=True) as stream:
+        next(stream), next(stream)
+        assert [server.ask(CHAT, SHORT, headers)[0] for headers in (bob, ann)] == [429, 200]
+        drawings = [str(server.ask("/cache", headers=headers)[1]["drawing"]) for headers in (bob, ann)]
+        assert ["table" in drawing for drawing in drawings] == [True, False]
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(cli):
@@ -106,7 +127,8 @@ def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
     def request(number):
         chance = random.Random(number)
         messages = [{"role": "user", "content": "the weather " * chance.randrange(1, 60)}]
-        options = {"seed": number, "max_tokens": chance.randrange(1, 30)} | ({"regex": "[a-f]+"} if number % 5 else {})
+        options = {"seed": number, "max_tokens": chance.randrange(1, 30), "temperature": 0.6, "min_p": 0.05}
+        options |= {"regex": "[a-f]+"} if number % 5 else {}
         if number % 3:
             return messages, options, server.ask(CHAT, {"messages": messages} | options)[1]
         with server.begin({"messages": messages, "stream": bool(number % 2), "n": 3, "ignore_eos": True}):
@@ -141,12 +163,11 @@ def test_clients_that_stop_reading_or_never_ask_stall_no_other_and_are_dropped(s
         assert silent.recv(1) == b""
 
 
-def test_a_large_n_keeps_no_other_client_waiting(server):
-    with server.begin({"messages": HI, "n": 128, "max_tokens": 300, "ignore_eos": True}):
-        while not server.ask("/cache")[1]["waiting"]:
-            pass
-        assert server.ask(CHAT, SHORT)[0] == 200 and server.ask("/cache")[1]["waiting"]
-    server.wait_for_counts(0, 0)
+def test_large_requests_fill_neither_the_queue_nor_the_seats(serve, parrot):
+    server = serve(parrot("a ", endless=True), "--max-batch", 2, "-c", 100_000, "-t", 1)
+    with server.begin(ENDLESS | {"n": 128}):
+        server.wait_for_counts(2, 126)
+        assert [server.ask(CHAT, SHORT | {"n": n})[0] for n in (128, 1, 64)] == [429, 200, 200]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
