@@ -36,7 +36,7 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
     import gguf
     import torch
 
-    from kvchat.text.load_template import template_of
+    from kvchat.text.load_template import templates_of
     from kvchat_weights.tensors import HEAD, expected_shapes
 
     checkpoint = open_checkpoint(model)
@@ -61,7 +61,7 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
             from tests.gguf_files import byte_level_keys
 
         keys = byte_level_keys((checkpoint.folder / "tokenizer.json").read_text(), pre="smollm")
-        keys["tokenizer.chat_template"] = template_of(checkpoint) or ""
+        keys["tokenizer.chat_template"] = templates_of(checkpoint).get("default", "")
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from kvchat.core.errors import KvchatError, UsageError, require_at_least
 from kvchat.generation.demands import Demands
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
-from kvchat.text.messages import Prompt, are_ids, check_messages, unpack
+from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack
 from kvchat.text.streaming import decode
 from kvchat.text.tools import Tool
 
@@ -229,7 +230,9 @@ class Engine:
 
 
 def _with_own(prompt: Prompt, options: Options) -> Options:
-    """A prompt that is a mapping may bring options, which override the call's."""
+    """A prompt that is a mapping may bring options, which override the call's. Messages may bring tools."""
     if isinstance(prompt, Mapping) and prompt.get("options") is not None:
-        return overridden(options, prompt["options"])
+        options = overridden(options, prompt["options"])
+    if not options.tools and (declared := declared_tools(unpack(prompt)[0])):
+        options = replace(options, tools=declared)
     return options

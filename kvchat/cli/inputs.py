@@ -40,6 +40,8 @@ def _decoded(data: bytes, name: str, told: set[str]) -> str:
     """`told` keeps a notice from repeating."""
     encoding = _encoding_of(data)
     text = _checked(data.decode(encoding, "kvchat-mark"), name, encoding)
+    if encoding == "cp1252" and not data.decode("utf-8", "ignore").isascii():
+        raise UsageError(f"{name} is UTF-8 with damaged bytes, or mixes encodings. Save it as UTF-8.")
     if encoding == "cp1252" and not data.isascii() and encoding not in told:
         told.add(encoding)
         notice(f"{name} is not UTF-8; reading it as Windows-1252.")

@@ -52,6 +52,7 @@ class Draft:
     max_length: int
     acceptance_rate: float
     guesses: list[int] = field(default_factory=list)
+    salt: str | None = None
 
 
 def guesses_worth_checking(drafts: list[Draft]) -> int:
@@ -154,7 +155,9 @@ class ModelDrafter(Drafter):
         rows = []
         for draft in drafts:
             sequence = self._sequences[draft.seat]
-            runner.rewind(sequence, reusable(sequence, draft.tokens[:-1], loosely=True))
+            is_same_salt = sequence.salt == draft.salt  # the time that a draft takes would show what was reused
+            runner.rewind(sequence, reusable(sequence, draft.tokens[:-1], loosely=True) if is_same_salt else 0)
+            sequence.salt = draft.salt
             pending = runner.skip_cached(sequence, draft.tokens[len(sequence) :])
             if max(pending) >= strategy.model.config.vocab_size:  # vocabularies are padded differently
                 continue

@@ -200,4 +200,4 @@ def _empty_draft(row: Row) -> Draft:
     request = row.request
     room = request.max_tokens - request.reply_length - 1
     length = min(request.acceptance.promising_length, room)
-    return Draft(row.sequence.seat, request.tokens, length, request.acceptance.rate)
+    return Draft(row.sequence.seat, request.tokens, length, request.acceptance.rate, salt=request.salt)

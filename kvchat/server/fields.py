@@ -48,6 +48,9 @@ class Fields:
         name = self._prefix + field[:60]
         return ApiError(400, f"{name} {problem}", name, code)
 
+    def rest(self) -> dict[str, Any]:
+        return dict(self._unread)
+
     def refuse_rest(self, harmless: tuple[str, ...] = (), neutral: Mapping[str, Any] = {}) -> None:
         """`harmless` fields change no reply, and `neutral` ones do not at the given value."""
         for field, value in self._unread.items():

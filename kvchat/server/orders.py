@@ -169,21 +169,20 @@ def _schema(response_format: object) -> Any:
 
 
 def _message(given: object) -> dict[str, Any]:
-    """Clients send back a reply as they got it, with fields of their own."""
+    """Clients send back a reply as they got it, with fields of their own, which the library judges."""
     fields = Fields(given, "messages[]")
     role = fields.take("role", str, required=True)
     content = fields.take("content", str, list)
-    reasoning = fields.take("reasoning", str)
     message = {
         "role": "system" if role == "developer" else role,
         "content": "" if content == [] or (content is None and role == "assistant") else content,
         "name": fields.take("name", str),
         "tool_call_id": fields.take("tool_call_id", str),
-        "reasoning_content": fields.take("reasoning_content", str) or reasoning or None,
+        "reasoning_content": fields.take("reasoning_content", str) or None,
+        "reasoning": fields.take("reasoning", str),
         "tool_calls": [_call(each) for each in fields.take("tool_calls", list) or ()],
     }
-    fields.refuse_rest(harmless=("parsed", "annotations", "cache_control"), neutral={"refusal": ""})
-    return message
+    return fields.rest() | message
 
 
 def _call(given: object) -> dict[str, Any]:

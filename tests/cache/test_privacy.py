@@ -93,6 +93,15 @@ def test_the_checks_catch_an_adopt_that_only_claims_to_know_salts():
         texts_with_different_salts_share_nothing(Boasting(), "native")
 
 
+def test_a_draft_model_reuses_nothing_of_another_salt(tiny):
+    engine = kvchat.load(tiny, draft=str(tiny), max_batch=1)
+    (sequence,) = engine._frontend.scheduler._drafter._sequences
+    for salt in ("a", "b"):
+        before = sequence.computed
+        engine.complete(SECRET, Options(max_tokens=4, ignore_eos=True, cache_salt=salt))
+        assert sequence.computed - before > len(SECRET)
+
+
 def test_a_cache_file_is_saved_and_loaded_under_a_salt(tiny, tmp_path):
     saving, loading = kvchat.load(tiny), kvchat.load(tiny)
     saving.save_cache(tmp_path / "a.kv", SECRET, cache_salt="a")

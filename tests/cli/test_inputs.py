@@ -57,6 +57,7 @@ def test_every_way_of_saving_gives_the_clean_result(cli, tmp_path, encoding, end
         ("Καλημέρα κόσμε".encode("cp1253"), "Save it as UTF-8"),
         ("请解释为什么天空是蓝色的。".encode("gbk"), "Save it as UTF-8"),
         ("café ".encode() + b"\xff ok", "Save it as UTF-8"),
+        ("What is the weather in Bogotá today? It".encode() + b"\x92s warm.", "damaged"),
     ],
 )
 def test_what_is_not_text_is_refused(cli, data, word):

@@ -91,5 +91,5 @@ def test_it_goes_with_the_cache_or_with_its_model(answer, cli, packed, hub_cache
     for command in (["cache", "--clear"], ["models", "--delete", "acme/model"]):
         answer("-m", "acme/model")
         (path,) = packed()
-        outcome = cli(*command)
+        outcome = cli(*command, "--yes")
         assert path.name in outcome.out + outcome.err and packed() == []

@@ -239,4 +239,4 @@ def test_a_home_that_cannot_be_made_only_costs_time(load_q4, home, caplog):
 def test_users_can_see_and_clear_the_cache(cli, home):
     assert cli("compare", "-q", "q8", "--prompt-tokens", 4, "-n", 1).out.count("approximate") == 3
     assert "weights/tiny" in cli("cache").out
-    assert cli("cache", "--clear").status == 0 and not list(home.rglob("*.safetensors"))
+    assert cli("cache", "--clear", "-y").status == 0 and not list(home.rglob("*.safetensors"))

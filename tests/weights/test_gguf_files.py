@@ -199,7 +199,7 @@ def test_downloaded_files_are_listed_found_and_deleted(make, hub_cache, cli, sam
     assert "Using" not in same_reply("model-gg:f32").err
     cli("complete", "hi", "-m", "acme/Model-GGUF:Q4_0").assert_refused(1, "acme/Model-GGUF:Q4_0 is not cached")
     assert cli(*RUN, "acme/Model-GGUF:F32", "-q", "q8").status == 0 and list(home.rglob("*.q8.safetensors"))
-    assert cli("models", "--delete", "acme/Model-GGUF").status == 0
+    assert cli("models", "--delete", "acme/Model-GGUF", "-y").status == 0
     assert not snapshot.exists() and not list(home.rglob("*.q8.safetensors"))
 
 

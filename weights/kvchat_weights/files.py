@@ -18,6 +18,7 @@ METADATA = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     INDEX,
 )
 
