@@ -1,16 +1,19 @@
 """The chat's figures, through a pseudo-terminal. Run nothing else meanwhile.
 
-python -m benchmarks.chat [prompt|resume|markdown|memory ...]
+python -m benchmarks.chat [prompt|resume|markdown|memory|turns ...]
 """
 
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+import kvchat
+from tests.support import write_checkpoint
 from tests.terminal import Terminal
 
 from .running import KVCHAT, PASSAGE, choose, empty_home, header, row, smol
@@ -107,8 +110,39 @@ def memory() -> None:
     )
 
 
+def turns() -> None:
+    """On a tiny model, so that the model's own time hides nothing."""
+    model = write_checkpoint(Path(os.environ["KVCHAT_HOME"], "tiny"))
+    strategy = "streaming:budget=256"
+
+    def cpu_seconds(process: psutil.Process) -> float:
+        """With the template's sandbox. psutil counts in hundredths of a second, and Linux in nanoseconds."""
+        tasks = [Path(f"/proc/{each.pid}/task") for each in (process, *process.children(recursive=True))]
+        return sum(int(file.read_text().split()[0]) for task in tasks for file in task.glob("*/schedstat")) / 1e9
+
+    def report(what: str, send: Callable[[str], object], process: psutil.Process) -> None:
+        costs = {}
+        for turn in range(1, 1005):
+            before = cpu_seconds(process) if turn < 15 or turn > 995 else None
+            send(f"Tell me a fact about the number {turn:04}.")
+            if before is not None:
+                costs[turn] = 1000 * (cpu_seconds(process) - before)
+        early, late = (statistics.median(costs[turn] for turn in range(near - 4, near + 5)) for near in (10, 1000))
+        row(
+            f"CPU time of turn 1,000 against turn 10, {what}",
+            f"**{late / early:.2f}x** ({late:.1f} and {early:.1f} ms)",
+        )
+
+    flags = ["-m", model, "-s", strategy, "-t", 1, "-n", 16, "--ignore-eos", "--seed", 0]
+    with start(*flags) as screen:
+        report("`kvchat chat`, saving", screen.enter, psutil.Process(screen.process.pid))
+    chat = kvchat.load(model, strategy=strategy, threads=1).converse()
+    options = kvchat.Options(max_tokens=16, ignore_eos=True, seed=0)
+    report("Python", lambda text: chat.send(text, options), psutil.Process())
+
+
 if __name__ == "__main__":
-    measures = choose((prompt, resume, markdown, memory), sys.argv[1:], __doc__)
+    measures = choose((prompt, resume, markdown, memory, turns), sys.argv[1:], __doc__)
     with empty_home():
         header("What", "Result")
         for measure in measures:

@@ -9,18 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from kvchat.cache.sequence import Sequence
+from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.core.errors import UsageError
 from kvchat.generation.demands import Demands
 from kvchat.generation.options import Options
 from kvchat.generation.request import Owner
 
 from .assistant_prefix import NO_PREFIX, AssistantPrefix, prefix_of
+from .chat_encoder import ChatEncoder
 from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Messages, Transcript
-from .window import fit
+from .window import fit, visible
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Conversation:
         if system is not None:
             self._transcript.system = system
         self._owner = Owner()
+        self._encoder = ChatEncoder(self._frontend.prompter)
         self._current: Stream | None = None
         self._retries = 0
 
@@ -87,7 +89,7 @@ class Conversation:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The message is empty. Give it some text.")
         self._retries = 0
-        return self._answer([*earlier, {"role": "user", "content": text}], options)
+        return self._answer([*earlier, _question(text)], options)
 
     def retry(self, options: Options | None = None) -> Completion:
         return self.stream_retry(options).finish()
@@ -112,14 +114,16 @@ class Conversation:
     def stream_continuation(self, options: Options | None = None) -> Stream:
         """Goes on with the last reply. The stream has only the new text."""
         self._close_current()
-        *earlier, reply = self._transcript.require_turn("continue")
+        earlier = self._transcript.require_turn("continue")[:-1]
+        return self._answer(earlier, options, self._last_reply())
+
+    def _last_reply(self) -> AssistantPrefix:
         ids = self._transcript.reply_ids
         vocab_size = self._frontend.strategy.model.config.vocab_size
         if self._transcript.model != self._frontend.model_name or max(ids, default=0) >= vocab_size:
             ids = []
         with self._frontend.lock:
-            prefix = prefix_of(reply["content"], ids, self._frontend.prompter.tokenizer)
-        return self._answer(earlier, options, prefix)
+            return prefix_of(self.messages[-1]["content"], ids, self._frontend.prompter.tokenizer)
 
     def undo(self) -> str:
         """Takes back the last turn, and returns its question."""
@@ -148,10 +152,13 @@ class Conversation:
         options = frontend.with_defaults(options or transcript.options())
         tools = Demands(options).shown_tools
 
-        def encode(visible: Messages) -> list[int]:
-            if prefix.ids:
-                return frontend.prompter.encode(visible, transcript.system, tools=tools) + prefix.ids
-            return frontend.prompter.encode(visible, transcript.system, assistant_prefix=prefix.text, tools=tools)
+        encoder = self._encoder
+
+        def encode(seen: Messages) -> list[int]:
+            if prefix.text and not prefix.ids:
+                return frontend.prompter.encode(seen, transcript.system, assistant_prefix=prefix.text, tools=tools)
+            ids = encoder.encode(seen, transcript.system, tools)
+            return ids + prefix.ids if prefix.ids else ids
 
         with frontend.lock:
             draft = replace(transcript, messages=messages)
@@ -165,6 +172,7 @@ class Conversation:
         request.owner = owner
         # Messages are compared, not ids: a reply may be tokenized differently the next time, or lose its reasoning.
         request.follows_on = owner.seen == _fingerprint(transcript.system, messages[:-1])
+        owner.seen = None  # unless the turn joins the messages, the cache has text that they lack
         messages_before = list(transcript.messages)
 
         def record(completion: Completion) -> None:
@@ -175,6 +183,8 @@ class Conversation:
                 return
             reply = {"role": "assistant", "content": prefix.text + completion.text}
             transcript.messages[:] = [*messages, reply]
+            if len(transcript.messages) <= len(messages_before):
+                transcript.drop_unused_files()
             owner.seen = _fingerprint(transcript.system, transcript.messages)
             transcript.model = frontend.model_name
             transcript.overflows = window.overflows
@@ -193,20 +203,57 @@ class Conversation:
         return self._frontend.showing(self._owner)
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
-        """Writes the chat's keys and values. The messages are saved by `transcript.save()`."""
-        self._close_current()
-        with self._frontend.lock:
-            sequence = self._frontend.scheduler.idle.of(self._owner)
-            self._frontend.save_cache(Path(path), sequence, len(sequence) if sequence else 0)
+        """Writes the chat's keys and values, and none of text that was taken back.
+
+        If an eviction came after that text began, the rest is computed again first.
+        The messages are saved by `transcript.save()`.
+        """
+        with self.cached() as sequence:
+            length = self._length_in_use(sequence) if sequence else 0
+            if sequence and length < sequence.earliest_truncation:
+                self._frontend.strategy.truncate(sequence, length)
+            self._frontend.save_cache(Path(path), sequence, length)
+
+    @property
+    def savable_tokens(self) -> int:
+        """How many tokens' keys and values save_cache() writes; 0 if it would have to compute them."""
+        with self.cached() as sequence:
+            if sequence is None:
+                return 0
+            length = self._length_in_use(sequence)
+            return length - sequence.forgotten if length >= sequence.earliest_truncation else 0
+
+    def _length_in_use(self, sequence: Sequence) -> int:
+        """How many of the sequence's first tokens belong to the conversation as it is now."""
+        if self._owner.seen == _fingerprint(self.system, self.messages):
+            return len(sequence)
+        tools = Demands(self._transcript.options()).shown_tools
+        # One question alone might begin as the text that was taken back does.
+        drafts = [replace(self._transcript, messages=[*self.messages, _question(text)]) for text in "a0"]
+        probes = [self._encoder.encode(visible(draft), self.system, tools) for draft in drafts]
+        return min(common_prefix(sequence.tokens, probe) for probe in probes)
 
     def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
         """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
         self._close_current()
         ids = self._frontend.load_cache(Path(path), self._owner)
-        if ids and self._transcript.reply_ids:  # after an undo there are none, and the cache has a turn too many
-            self._owner.seen = _fingerprint(self.system, self.messages)
+        if ids:
+            self._owner.seen = _fingerprint(self.system, self.messages) if self._ends_with_last_reply(ids) else None
         return ids
+
+    def _ends_with_last_reply(self, ids: list[int]) -> bool:
+        """A file may be older than the transcript, and have a turn that was taken back since."""
+        written = self._transcript.reply_ids
+        if not (written and self.messages and self._last_reply().ids):
+            return False
+        # A reply's last token is as a rule not cached.
+        return any(ids[len(ids) - len(end) :] == end for end in (written, written[:-1]))
+
+
+def _question(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
 def _fingerprint(system: str | None, messages: Messages) -> int:
-    return hash((system, repr(messages)))
+    """A string keeps its hash, so this reads no text twice."""
+    return hash((system, *[str(value) for message in messages for value in message.values()]))

@@ -57,10 +57,16 @@ class Transcript:
         return self.messages
 
     def undo(self) -> str:
-        """Takes back the last turn, and returns its question."""
+        """Takes back the last turn, and returns its question. No field keeps anything of it."""
         question: str = self.require_turn("undo")[-2]["content"]
         del self.messages[-2:]
+        self.reply_ids = []
+        self.overflows = self.standing_overflows()  # a checksum gives a short secret away
+        self.drop_unused_files()
         return question
+
+    def drop_unused_files(self) -> None:
+        self.files = self.files_in(self.messages) if self.files else []
 
     def files_in(self, messages: Messages) -> list[str]:
         questions = [str(message["content"]) for message in messages if message["role"] == "user"]

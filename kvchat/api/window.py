@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvchat.core.errors import CacheFullError
@@ -30,17 +30,17 @@ def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None,
     if not continues:  # an earlier reply to this question may have overflowed, and is gone
         overflows = [each for each in overflows if each.texts < draft.text_count]
     hidden = overflows[-1].hidden if overflows else 0
-    check_messages(messages[hidden:])
-    first_question = next(index for index, message in enumerate(messages) if message["role"] == "user")
-    starts = [index for index in range(first_question + hidden, len(messages)) if messages[index]["role"] == "user"]
+    first_question = next(_questions(messages, 0))
+    first_seen = next(_questions(messages, first_question + hidden))
 
     def encode_from(start: int) -> list[int]:
         return encode(messages[:first_question] + messages[start:])
 
     room_for_reply = min(max_tokens or context, context // 16)
-    ids = _within(encode_from, starts[0], limit=context - room_for_reply)
+    ids = _within(encode_from, first_seen, limit=context - room_for_reply)
     if ids:
         return Window(ids, overflows)
+    starts = list(_questions(messages, first_seen))
     # Dropping a turn means computing all later ones again. Free half the context, so that this happens seldom.
     dropped = _first_turn_that_fits(encode_from, starts, limit=context // 2)
     ids = encode_from(starts[dropped])
@@ -53,6 +53,20 @@ def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None,
             _describe(dropped, draft.files_in(messages[starts[0] : starts[dropped]])),
         )
     return Window(ids, [*overflows, draft.overflow(starts[dropped] - first_question, context)])
+
+
+def visible(draft: Transcript) -> Messages:
+    """The messages that the model still sees. `draft` ends with a question."""
+    first_question = next(_questions(draft.messages, 0))
+    return draft.messages[:first_question] + draft.messages[first_question + draft.hidden :]
+
+
+def _questions(messages: Messages, start: int) -> Iterator[int]:
+    """Their places. It checks only the messages that it passes, so that a turn need not look at the whole chat."""
+    for index in range(start, len(messages)):
+        (message,) = check_messages([messages[index]])
+        if message["role"] == "user":
+            yield index
 
 
 def _describe(turns: int, files: list[str]) -> str:

@@ -75,7 +75,10 @@ def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> S
             parts = quantize_pairs(np.moveaxis(content, 2, 0), shape.dtype)
             content, scales[start:stop] = (np.moveaxis(part, 0, 2) for part in parts)
         kv[start:stop] = content
-    queries = sequence.queries.copy() if sequence.survivors and sequence.queries is not None else None
+    queries = None
+    if isinstance(strategy, ForgettingStrategy) and sequence.survivors and sequence.queries is not None:
+        queries = sequence.queries.copy()
+        queries[:, max(slots - _room(strategy), 0) :] = 0  # free slots may have those of text that was taken back
     return Snapshot(tokens, kv, scales, sequence.survivors, queries)
 
 

@@ -1,0 +1,114 @@
+"""A chat's token ids, at a cost that does not grow with its length.
+
+A template may rewrite earlier turns, so a new turn's ids cannot simply be appended. The chat is encoded with its
+middle left out instead, as it was and as it is now. If the two differ only near their ends, so do the whole chats.
+
+    was          first  ·  ·  ·  x  y  z            the ids of the last call
+    was, short   first           x  y  z
+    is, short    first           x  y  z' new
+    is           first  ·  ·  ·  x  y  z' new
+
+Whenever the short chats do not fit that picture, the whole one is encoded.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from kvchat.cache.sequence import common_prefix
+from kvchat.core.errors import KvchatError
+from kvchat.text.prompts import Prompter
+from kvchat.text.tools import Tool
+
+from .transcript import Messages
+
+_SPARE_TURNS = 3  # the last two, which a template may rewrite, and one that must show no change
+_MIN_TURNS_LEFT_OUT = 8  # for fewer, one whole chat is quicker than two short ones
+
+
+class _Encoded(NamedTuple):
+    messages: Messages
+    system: str | None
+    tools: Sequence[Tool]
+    ids: list[int]
+
+
+class ChatEncoder:
+    def __init__(self, prompter: Prompter) -> None:
+        self._prompter = prompter
+        self._last = _Encoded([], None, (), [])
+
+    def encode(self, messages: Messages, system: str | None, tools: Sequence[Tool]) -> list[int]:
+        """What Prompter.encode() gives. The caller must not change the list."""
+        last = self._last
+        shared = _shared_messages(last.messages, messages)
+        ids = None
+        if (system, tools) == (last.system, last.tools):
+            with suppress(KvchatError):  # the whole chat gives the error, if it has it too
+                ids = self._spliced(messages, shared)
+        ids = ids or self._prompter.encode(messages, system, tools=tools)
+        # Copies, since messages may be edited in place.
+        self._last = _Encoded(last.messages[:shared] + deepcopy(messages[shared:]), system, deepcopy(tools), ids)
+        return ids
+
+    def _spliced(self, messages: Messages, shared: int) -> list[int] | None:
+        last = self._last
+        middle = self._middle(shared)
+        if middle is None:
+            return None
+        left_out = last.messages[middle]
+        # Mistral's template writes the tools before every question that equals the last.
+        if last.tools and (messages[-1] in left_out or last.messages[-1] in left_out):
+            return None
+
+        def encode(end: Messages) -> list[int]:
+            return self._prompter.encode(last.messages[: middle.start] + end, last.system, tools=last.tools)
+
+        was = encode(last.messages[middle.stop :])
+        now = encode(messages[middle.stop :])
+        same_start = common_prefix(was, last.ids[: len(was)])
+        same_end = common_prefix(was[::-1], last.ids[: -len(was) - 1 : -1])
+        lacks_only_the_middle = same_start + same_end >= len(was)
+        unchanged = common_prefix(was, now)
+        # A change in the first turn after the middle may be one of many that go further back.
+        second_question = _question(last.messages, range(middle.stop, shared), count=2)
+        one_turn_on = encode(last.messages[middle.stop : second_question + 1])
+        if not lacks_only_the_middle or unchanged < max(len(one_turn_on), len(was) - same_end):
+            return None
+        ids = last.ids[: len(last.ids) - len(was) + unchanged]
+        ids += now[unchanged:]
+        return ids
+
+    def _middle(self, shared: int) -> slice | None:
+        """The whole turns that can be left out, among the first `shared` messages."""
+        if shared < 2 * (_SPARE_TURNS + _MIN_TURNS_LEFT_OUT):
+            return None
+        messages = self._last.messages
+        start = _question(messages, range(shared), count=2)
+        stop = _question(messages, range(shared - 1, -1, -1), count=min(self._largest_count + _SPARE_TURNS, shared))
+        return slice(start, stop) if stop - start >= 2 * _MIN_TURNS_LEFT_OUT else None
+
+    @cached_property
+    def _largest_count(self) -> int:
+        """How far the template may count. One that treats the last 20 turns apart has that number in it."""
+        from jinja2 import Environment
+
+        template = self._prompter.require_template()
+        numbers = [int(text, 0) for _, kind, text in Environment().lex(template.source) if kind == "integer"]
+        numbers += [value for value in template.variables.values() if isinstance(value, int)]
+        return max(map(abs, numbers), default=0)
+
+
+def _question(messages: Messages, places: range, count: int) -> int:
+    """The place of the question that is `count`-th among these places, or the last place."""
+    questions = (place for place in places if messages[place]["role"] == "user")
+    return next(islice(questions, count - 1, None), places[-1])
+
+
+def _shared_messages(first: Messages, second: Messages) -> int:
+    if second[: len(first)] == first:  # the usual case, and far quicker
+        return len(first)
+    return next((place for place, (one, other) in enumerate(zip(first, second)) if one != other), len(second))
