@@ -1,23 +1,28 @@
 """`kvchat conversations`"""
 
+import sys
 import unicodedata
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
 from kvchat import UsageError
+from kvchat.core.attachments import typed_part
 from kvchat.system.storage import modified
 
-from . import saved_chats
+from . import input_history, saved_chats
 from .flags import conversation_names, option
 from .inputs import as_text
 from .output import excerpt, notice, width, write_line
-from .transcripts import all_messages, as_markdown
+from .transcripts import all_messages, as_markdown, typed_texts
 
 
 def conversations(
     delete: Annotated[
         list[str] | None,
-        option("--delete", "NAME", "Delete it, and its KV cache. Repeatable.", autocompletion=conversation_names),
+        option(
+            "--delete", "NAME", "Delete it, and all that is kept of it. Repeatable.", autocompletion=conversation_names
+        ),
     ] = None,
     show: Annotated[
         str | None, option("--show", "NAME", "Print it as Markdown.", autocompletion=conversation_names)
@@ -56,41 +61,65 @@ def _search(text: str) -> None:
     wanted = _folded(text)
     if not wanted:
         raise UsageError("--search is empty. Give it some text.")
-    found = 0
+    found = {}
     for name in saved_chats.names():
         try:
             messages = all_messages(saved_chats.read(name))
         except UsageError as error:
             notice(f"Not searched: {error}")
             continue
-        if any(wanted in _folded(message["content"]) for message in messages):
-            write_line(name)
-            found += 1
+        matching = [message["content"] for message in messages if wanted in _folded(message["content"])]
+        if matching:
+            found[name] = matching[0]
+    for name, start in zip(found, _names_and_dates(list(found))):
+        line = start + _around(wanted, found[name], width() - len(start))
+        write_line(line if sys.stdout.isatty() else name)
     if not found:
         notice(f"No saved conversation has {excerpt(text, 60)!r}.")
+
+
+def _around(wanted: str, text: str, length: int) -> str:
+    """One line of the text as it was written, from a little before the match."""
+    words = text.split()
+    folded = _folded(text)
+    first = folded.count(" ", 0, folded.index(wanted))
+    room = (length - len(wanted)) // 3
+    while first and len(words[first - 1]) < room:
+        first -= 1
+        room -= len(words[first]) + 1
+    return excerpt(("…" if first else "") + " ".join(words[first:]), length)
 
 
 def _delete(names: list[str]) -> None:
     for name in names:  # all or none
         saved_chats.require_saved(name)
     for claim in [saved_chats.Claim(name) for name in dict.fromkeys(names)]:
+        typed = [claim.name]
+        with suppress(UsageError):  # a damaged one can be deleted too
+            typed += typed_texts(saved_chats.read(claim.name))
+        input_history.forget(claim.name, 0, typed)
         claim.delete()
         claim.release()
         notice(f"Deleted {claim.name}.")
 
 
+def _names_and_dates(names: list[str]) -> list[str]:
+    """The first columns of a listing."""
+    longest = max(map(len, names), default=0)
+    dates = [datetime.fromtimestamp(modified(saved_chats.folder() / f"{name}.json")) for name in names]
+    return [f"{name:<{longest}}  {date:%Y-%m-%d %H:%M}  " for name, date in zip(names, dates)]
+
+
 def listing() -> list[str]:
     lines = []
     names = saved_chats.names()
-    longest = max(map(len, names), default=0)
-    for name in names:
-        when = datetime.fromtimestamp(modified(saved_chats.folder() / f"{name}.json"))
-        start = f"{name:<{longest}}  {when:%Y-%m-%d %H:%M}  "
+    for name, start in zip(names, _names_and_dates(names)):
         try:
             saved = saved_chats.read(name)
         except UsageError as error:
             lines.append(f"{start}{error}")
             continue
         start += f"{saved.turns:>3} {'turn ' if saved.turns == 1 else 'turns'}  "
-        lines.append(start + excerpt(saved.messages[0]["content"] if saved.messages else "", width() - len(start)))
+        title = typed_part(saved.messages[0]["content"]) if saved.messages else ""
+        lines.append(start + excerpt(title, width() - len(start)))
     return lines

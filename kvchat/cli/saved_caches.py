@@ -34,13 +34,16 @@ def beside_conversations() -> list[Path]:
     return sorted(filter(saved_chats.is_own_cache, paths), key=modified)
 
 
-def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation", tokens: int) -> None:
+def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation") -> None:
     """Losing a cache costs only time, so a failure is a notice."""
     allowed = budget()
     if not allowed:
         return
-    needed = tokens * (engine.strategy.cache.shape.slot_bytes + 8) + 1000  # with the ids and the header
     try:
+        tokens = conversation.savable_tokens
+        if not tokens:
+            return
+        needed = tokens * (engine.strategy.cache.shape.slot_bytes + 8) + 1000  # with the ids and the header
         if needed > allowed:
             size = format_bytes(needed)
             notice(f"Not saving the KV cache: {size} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")

@@ -82,6 +82,7 @@ def _explained(action: str, remedy: str) -> Iterator[None]:
 
 
 _CANNOT_SAVE = "save", "Make room, set KVCHAT_HOME, or use --no-save."
+_CANNOT_DELETE = "delete", "Check its permissions."
 
 
 class InUseError(UsageError):
@@ -131,10 +132,17 @@ class Claim:
             transcript.save(self.path)
 
     def delete(self) -> None:
-        with _explained("delete", "Check its permissions."):
-            if is_own_cache(self.cache_path):
-                self.cache_path.unlink()
+        self.delete_cache()
+        with _explained(*_CANNOT_DELETE):
             self.path.unlink(missing_ok=True)
 
+    def delete_cache(self) -> None:
+        with _explained(*_CANNOT_DELETE):
+            if is_own_cache(self.cache_path):
+                self.cache_path.unlink(missing_ok=True)
+
     def release(self) -> None:
+        with suppress(OSError):  # Windows deletes no open file, but there the release does it
+            if not self.path.exists():  # the lock's file would keep the name
+                Path(self._lock.lock_file).unlink()
         self._lock.release()

@@ -1,5 +1,7 @@
 """`kvchat chat`: its flags. All that is slow to import waits until it runs."""
 
+import json
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -68,16 +70,19 @@ def chat(
     from .remembered import recall
     from .session import Session
 
-    options = reply.options(as_json)
+    is_given = partial(_is_given, invocation)
     system = system and as_text(system, "--system")
     if no_save and save is not None:
         raise UsageError("--save and --no-save contradict each other. Drop one.")
     with Record(autosave=not no_save) as record:
         if resume is not None:
             record.open(latest_name() if resume == LATEST else resume)
-            model, strategy = recall(record.transcript, model, strategy, partial(_is_given, invocation))
+            model, strategy = recall(record.transcript, model, strategy, is_given)
+        if reply.tools is None and (tools := record.transcript.settings.get("tools")):
+            reply = replace(reply, tools=json.dumps(tools))  # --tool-choice may name one of them
+        flagged = {name: value for name, value in vars(reply.options(as_json)).items() if is_given(name)}
         display = choose_display(as_json, plain, reply.hide_reasoning)
-        session = Session(model, strategy, draft, record, options, display)
+        session = Session(model, strategy, draft, record, flagged, display)
         if save is not None:
             record.rename(save)
         if system is not None:

@@ -14,6 +14,7 @@ from kvchat.cli.conversations import listing
 from kvchat.cli.flags import model_names, strategy_names
 from kvchat.cli.json_inputs import read_schema
 from kvchat.cli.output import aside, excerpt, notice, width
+from kvchat.core.attachments import typed_part
 from kvchat.core.errors import suggestion
 
 from . import clipboard, files, reports, settings
@@ -25,7 +26,13 @@ Ctrl-R                Search what you typed before.
 Ctrl-X Ctrl-E         Write the message in $EDITOR.
 Ctrl-C                Stop a reply, or clear the line.
 //                    Begin a message with a /."""
-_OTHER_NAMES = {"/quit": "/exit", "/bye": "/exit", "/q": "/exit", "/?": "/help", "/reset": "/clear", "/new": "/clear"}
+_OTHER_NAMES = {
+    **dict.fromkeys(["/quit", "/bye", "/q"], "/exit"),
+    **dict.fromkeys(["/redo", "/again", "/regen", "/regenerate"], "/retry"),
+    **dict.fromkeys(["/reset", "/new"], "/clear"),
+    **{f"/{name}": f"/set {name}" for name in [*settings.PARSERS, "temp"]},
+    "/?": "/help",
+}
 
 
 class EndOfChat(Exception):
@@ -64,13 +71,20 @@ def run_line(session: Session, line: str) -> None:
     if line.startswith("//"):
         return session.send(line[1:])
     if not found:
-        hint = suggestion(_OTHER_NAMES.get(name, name.lower()), COMMANDS, "/help lists them.")
-        raise UsageError(f"{excerpt(name, 40)} is not a command. {hint} Begin a message with // to send a /.")
+        raise UsageError(f"{excerpt(name, 40)} is not a command. {_hint(name)} Begin a message with // to send a /.")
     if argument and not found.argument:
         raise UsageError(f"{name} takes nothing after it. Give it alone.")
     if not argument and found.argument and not found.argument.startswith("["):
         raise UsageError(f"{name} needs more: {name} {found.argument}")
     return found.run(session, *([argument.strip()] if found.argument else []))
+
+
+def _hint(typed: str) -> str:
+    name = typed.lower().replace("_", "-")
+    if name in _OTHER_NAMES:
+        return f"Did you mean {_OTHER_NAMES[name]}?"
+    harmless = [each for each in COMMANDS if each != "/undo"]  # following a wrong guess must lose nothing
+    return suggestion(name, harmless, "/help lists them.")
 
 
 def recap(session: Session) -> None:
@@ -82,7 +96,8 @@ def recap(session: Session) -> None:
         if transcript.system is not None:
             aside(f"System prompt: {excerpt(transcript.system, width() - 16)}")
         aside(f"Going on after turn {transcript.turns}{changed}:")
-        aside(f"> {excerpt(question, width() - 3)}\n{excerpt(reply, 3 * width() - 1)}")
+        aside(f"> {excerpt(typed_part(question), width() - 3)}")
+        session.display.for_options(session.options).show_again(reply)
 
 
 @command("/help")
@@ -125,8 +140,7 @@ def _schema(session: Session, text: str) -> None:
     if text in ("off", "default"):
         session.change_setting("schema", None)
     elif text:
-        source = text if text.startswith(("{", "[")) else str(files.expanded(files.unquoted(text)))
-        session.change_setting("schema", read_schema(source, "The schema"))
+        session.change_setting("schema", read_schema(files.json_or_path(text), "The schema"))
     schema = session.options.schema
     notice("Answers obey no schema." if schema is None else f"Answers obey {json.dumps(schema, ensure_ascii=False)}")
 
@@ -148,11 +162,19 @@ def _edit(session: Session) -> None:
 
 @command("/undo")
 def _undo(session: Session) -> None:
-    """Take back the last message and its reply."""
+    """Take back the last message and its reply, or a /file that came after it."""
+    if unanswered := session.drop_unanswered():
+        aside(f"Took back, unanswered: {excerpt(unanswered, width() - 24)}")
+        return
+    if labels := session.detach():
+        notice(f"No longer attached: {', '.join(labels)}.")
+        return
     question, attached = session.undo()
     aside(f"Took back: {excerpt(question, width() - 12)}")
     if attached:
         notice(f"No longer attached: {', '.join(attached)}. /file attaches a file again.")
+    if not session.record.autosave and session.record.name:
+        notice(f"Because of --no-save, {session.record.name} stays as it was saved. /save writes it again.")
 
 
 @command("/continue")
@@ -170,7 +192,7 @@ def _file(session: Session, text: str) -> None:
     attachments = session.attachments | found
     label = next(iter(found)) if len(found) == 1 else f"{text} ({len(found)} files)"
     tokens = files.require_room(session.engine, label, list(attachments.values()))
-    session.attachments = attachments
+    session.attach(found)
     if len(found) > 1:
         aside("\n".join(found))
     aside(f"{label} goes with your next message, which makes {tokens:,} tokens so far.")

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kvchat.cli.output import aside, can_redraw, report_calls, report_limit, write, write_completion, write_line
+from kvchat.cli.output import aside, can_redraw, notice, report_calls, report_limit, write, write_completion, write_line
 from kvchat.cli.reply_flags import shown_text
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.generation.demands import Demands
@@ -33,6 +33,20 @@ class Display:
         for text in pieces:
             if not self.as_json:
                 write(text)
+
+    def show_again(self, reply: str) -> None:
+        """A saved reply. Only a terminal gets it on stdout, where a script expects new replies alone."""
+        # The tag that opens the reasoning may have been in the prompt.
+        tag = next((tag for tag, closing_tag in REASONING_TAGS.items() if closing_tag in reply), "")
+        if tag and self.hide_reasoning:
+            reply = reply.partition(REASONING_TAGS[tag])[2].lstrip()
+        if not self.markdown:
+            notice(reply)
+            return
+        from .screen import show_markdown
+
+        is_opened_in_prompt = tag and not self.hide_reasoning and tag not in reply
+        show_markdown(iter([reply]), before=f"{tag}\n" if is_opened_in_prompt else "")
 
     def _shown_before(self, opening: str) -> str:
         for tag, closing_tag in REASONING_TAGS.items():

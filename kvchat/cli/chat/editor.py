@@ -1,7 +1,7 @@
 """The prompt: editing, history, pastes and completion."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from prompt_toolkit.application.current import set_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
-from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.input import create_input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
@@ -20,38 +20,36 @@ from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.styles import Style
 
+from kvchat.cli import input_history
 from kvchat.cli.output import notice
 from kvchat.cli.progress import loading_status
 from kvchat.system.interrupts import interrupts
-from kvchat.system.storage import data_folder
 
 from .commands import COMMANDS
 from .loading import Loading
+from .record import Record
 
 _STYLE = {"prompt": "bold ansigreen", "placeholder": "ansibrightblack"}
 
 
-class PrivateHistory(FileHistory):
-    """prompt_toolkit's format, in a file that only its owner can read."""
+class PrivateHistory(History):
+    """The input history, as prompt_toolkit wants it."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, store: Callable[[str], object] = lambda line: None) -> None:
+        super().__init__()
         self._path = path
+        self._store = store
         self._writable = True
 
     def load_history_strings(self) -> Iterable[str]:
         with suppress(OSError):  # storing will say so
-            return super().load_history_strings()
+            return reversed(input_history.read(self._path))
         return []
 
     def store_string(self, string: str) -> None:
         try:
             if self._writable:
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with suppress(FileExistsError):
-                    self._path.touch(0o600, exist_ok=False)
-                    self._path.write_text("# kvchat input history, format version 1\n")
-                super().store_string(string.encode(errors="replace").decode())
+                self._store(string)
         except OSError as error:
             self._writable = False
             run_in_terminal(partial(notice, f"Cannot save the input history in {self._path}: {error.strerror}."))
@@ -77,7 +75,7 @@ class CommandCompleter(Completer):
 
 
 class Editor:
-    def __init__(self, loading: Loading, keeps_history: bool) -> None:
+    def __init__(self, loading: Loading, record: Record) -> None:
         self._loading = loading
         keys = KeyBindings()
 
@@ -91,7 +89,9 @@ class Editor:
             self._output.enable_cpr = False  # only a toolbar needs it, and not every terminal answers
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", "> ")],
-            history=PrivateHistory(data_folder("history")) if keeps_history else InMemoryHistory(),
+            history=PrivateHistory(input_history.path(), record.remember_typed)
+            if record.autosave
+            else InMemoryHistory(),
             key_bindings=keys,
             completer=CommandCompleter(),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),

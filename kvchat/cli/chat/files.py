@@ -34,6 +34,10 @@ def expanded(path: str) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
+def json_or_path(text: str) -> str:
+    return text if text.startswith(("{", "[")) else str(expanded(unquoted(text)))
+
+
 def attachments(typed: str) -> dict[str, str]:
     """For each file: its label, which is the path as it was typed, and how it stands in the message."""
     path = unquoted(typed)

@@ -116,7 +116,7 @@ def _prompt(session: Session) -> Iterator[Callable[[], str]]:
         return
     from .editor import Editor
 
-    editor = Editor(session.loading, session.record.autosave)
+    editor = Editor(session.loading, session.record)
     try:
         with keys_held_back():
             yield editor.read

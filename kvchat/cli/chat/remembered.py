@@ -1,8 +1,10 @@
 """The model flags that --resume brings back."""
 
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from kvchat import Transcript
@@ -17,12 +19,14 @@ def recall(
     """What the conversation was last held with, wherever no flag or variable says otherwise."""
     stored = {name: value for name, value in transcript.model_settings.items() if not is_given(name)}
     template_flags = stored.pop("template_flags", "")
-    if template_flags and not _template_flags(flags):
-        notice(f"This conversation was held with {template_flags}, which --resume does not bring back.")
     if transcript.model and not is_given("model"):
         flags = replace(flags, model=transcript.model)
-    if model_name(flags.model) != transcript.model:  # another model has other limits
+    if model_name(flags.model) == transcript.model:
+        flags = _with_template_flags(flags, template_flags)
+    else:  # another model has other limits, and another template
         stored.pop("context", None)
+        if template_flags and not _template_flags(flags):
+            notice(f"This conversation was held with {template_flags}, which is not applied to another model.")
     if flags.parallel and stored.get("quantize", "none") != "none":
         notice(f"Not resuming with --quantize {stored.pop('quantize')}: every rank must be given that flag.")
     stored_strategy = stored.pop("strategy", strategy)
@@ -51,10 +55,29 @@ def settings_of(flags: ModelFlags, strategy: str) -> dict[str, Any]:
 
 
 def _template_flags(flags: ModelFlags) -> str:
-    words = ["--chat-template", str(flags.chat_template)] if flags.chat_template else []
+    words = ["--chat-template", str(flags.chat_template.absolute())] if flags.chat_template else []
     for setting in flags.template_var or ():
         words += ["--template-var", setting]
     return shlex.join(words)
+
+
+def _with_template_flags(flags: ModelFlags, stored: str) -> ModelFlags:
+    """The stored variables belong to the stored template, so a flag that names another drops them too."""
+    if flags.chat_template:
+        return flags
+    try:
+        words = shlex.split(stored)
+    except ValueError as error:
+        notice(f"The saved template flags are damaged ({error}), and are not applied.")
+        return flags
+    pairs = list(zip(words[::2], words[1::2]))
+    template = dict(pairs).get("--chat-template")
+    if template and not os.path.isfile(template):  # noqa: PTH113 (Path's own raises for a name that is too long)
+        notice(f"The chat template {template} is gone, so the model's own takes over. --chat-template names another.")
+        return flags
+    variables = [value for flag, value in pairs if flag == "--template-var"] + (flags.template_var or [])
+    latest = {setting.partition("=")[0]: setting for setting in variables}
+    return replace(flags, chat_template=Path(template) if template else None, template_var=list(latest.values()))
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

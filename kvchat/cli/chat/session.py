@@ -1,7 +1,8 @@
 """A running chat: a conversation, with its display and its files."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,10 @@ from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, excerpt, explained, notice, width
 from kvchat.core.attachments import typed_part
 from kvchat.generation.enforceable import require_enforceable
-from kvchat.generation.options import without_rivals
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
 
-from . import external_editor
+from . import external_editor, settings
 from .display import Display
 from .loading import Loading
 from .record import Record
@@ -30,8 +30,9 @@ class Session:
     """Only what uses `engine` waits for the model."""
 
     def __init__(
-        self, flags: ModelFlags, strategy: str, draft: str, record: Record, options: Options, display: Display
+        self, flags: ModelFlags, strategy: str, draft: str, record: Record, flagged: dict[str, Any], display: Display
     ) -> None:
+        """`flagged` has the options that reply flags gave."""
         saved_caches.budget()  # refuses a bad one now, not at exit
         self._model_flags = flags
         self._draft = draft
@@ -40,8 +41,9 @@ class Session:
         self.display = display
         self.model_settings = settings_of(flags, strategy)
         self.has_lost_turns = False  # of a conversation that the user named
-        self._flags = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
-        self._overrides = dict(self._flags)  # they hold for this run, or until /set changes one
+        self._reports = {name: value for name, value in flagged.items() if name in settings.REPORTS}
+        self._flagged = {name: value for name, value in flagged.items() if name not in settings.REPORTS}
+        self.transcript.settings = settings.overruled(self.transcript.settings, self._flagged)
         self._conversation: Conversation | None = None
         self._adopt_transcript()
         self.loading.prepare = self._open_conversation
@@ -54,7 +56,8 @@ class Session:
         conversation = engine.converse(transcript=self.transcript)
         saved_cache = self.record.saved_cache
         if saved_cache and size_of(saved_cache):
-            conversation.load_cache(saved_cache)
+            with suppress(UsageError):  # a new system prompt may have deleted it meanwhile
+                conversation.load_cache(saved_cache)
         self._conversation = conversation
         return conversation
 
@@ -66,7 +69,8 @@ class Session:
         self._conversation = None
         self._cache_is_new = False
         self.last: Completion | None = None
-        self.attachments: dict[str, str] = {}  # label -> how it is quoted in the next message
+        self._attached: list[dict[str, str]] = []  # for each /file
+        self._unanswered: str | None = None  # the last message, if it failed or was stopped before any reply
         self._unsent_edits: dict[str, str] = {}  # the message -> an edit of it that got no reply
 
     @property
@@ -75,11 +79,16 @@ class Session:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.transcript.settings | without_rivals(self._overrides, self.transcript.settings)
+        return self.transcript.settings
+
+    @property
+    def attachments(self) -> dict[str, str]:
+        """Label -> how the file is quoted in the next message."""
+        return {label: text for files in self._attached for label, text in files.items()}
 
     @property
     def options(self) -> Options:
-        return Options(**self.settings)
+        return Options(**self.settings | self._reports)
 
     @property
     def engine(self) -> "Engine":
@@ -102,18 +111,19 @@ class Session:
     def send(self, text: str) -> None:
         before = len(self.transcript.messages)
         content = "\n\n".join([*self.attachments.values(), text])
-        self.transcript.files += [label for label in self.attachments if label not in self.transcript.files]
         try:
-            self._show(self.conversation.stream(content, self.options))
+            self._show(self.conversation.stream(content, self.options), files=list(self.attachments))
         except UsageError as error:
             if not self.attachments:
                 raise
             names = ", ".join(self.attachments)
-            self.attachments = {}  # were they kept, every later message would fail too
+            self._attached = []  # were they kept, every later message would fail too
             raise UsageError(f"{error}\nNo longer attached: {names}.") from error
         finally:
             if len(self.transcript.messages) > before:
-                self.attachments = {}
+                self._attached = []
+            else:
+                self._unanswered = text
 
     def retry(self) -> None:
         self.transcript.require_turn("retry")
@@ -143,17 +153,43 @@ class Session:
         self.transcript.require_turn("continue")
         self._show(self.conversation.stream_continuation(self.options))
 
+    def attach(self, files: dict[str, str]) -> None:
+        self._attached.append(files)
+        self._unanswered = None
+
+    def drop_unanswered(self) -> str | None:
+        """Takes back the last message if it got no reply, and returns it."""
+        text = self._unanswered
+        self._unanswered = None
+        if text is not None:
+            self.record.forget_typed(self.transcript.turns + 1, [text])
+        return text
+
+    def detach(self) -> list[str]:
+        """Takes back the last /file that no message has followed. Returns its labels."""
+        if not self._attached:
+            return []
+        labels = list(self._attached.pop())
+        self.record.forget_typed(self.transcript.turns + 1, labels)
+        return labels
+
     def undo(self) -> tuple[str, list[str]]:
         """Returns what was typed of the question that was taken back, and its files."""
         files = self.transcript.files_in(self.transcript.require_turn("undo")[-2:])
+        if self.record.saved_cache and size_of(self.record.saved_cache):
+            _ = self.conversation  # reads that file before it is deleted, so that the earlier turns stay cached
         with uninterrupted():
+            self._cache_is_new = True
             question = self.transcript.undo()
             self.record.changed()
         if files:
             question = typed_part(question)
         return question, files
 
-    def _show(self, stream: "Stream") -> None:
+    def _show(self, stream: "Stream", files: Sequence[str] = ()) -> None:
+        """`files` are the labels of those that the question brings."""
+        turns = self.transcript.turns
+        self._unanswered = None
         display = self.display.for_options(self.options)
         self._cache_is_new = True
         try:
@@ -163,6 +199,8 @@ class Session:
             if not stream.error:
                 with uninterrupted():  # save the turn before the status line says that it is over
                     self.last = stream.completion
+                    if self.transcript.turns > turns:
+                        self.transcript.files += [label for label in files if label not in self.transcript.files]
                     self.transcript.model_settings = dict(self.model_settings)
                     self.record.changed()
                 sees_older_turns = len(self.transcript.messages) - self.transcript.hidden > 2
@@ -172,13 +210,12 @@ class Session:
 
     def change_setting(self, name: str, value: Any) -> dict[str, Any]:
         """Returns all that changed: a constraint takes the place of an earlier one."""
-        changes = without_rivals({name: value}, self.settings)
+        changes = settings.with_consequences({name: value}, self.settings)
         try:
             require_enforceable(Options(**self.settings | changes))
         except UsageError as error:
             raise UsageError(explained(error, prefix="")) from error
         self.transcript.settings |= changes
-        self._overrides = {name: value for name, value in self._overrides.items() if name not in changes}
         self.record.changed()
         return changes
 
@@ -225,11 +262,11 @@ class Session:
         return name
 
     def load(self, name: str) -> None:
-        saved_chats.read(name)  # a bad name must change nothing
+        settings.overruled(saved_chats.read(name).settings, self._flagged)  # an error must change nothing
         self.leave()
         self.record.open(name)
         self._adopt_transcript()
-        self._overrides = dict(self._flags)
+        self.transcript.settings = settings.overruled(self.settings, self._flagged)
         stored = self.transcript.model_settings
         others = {setting: value for setting, value in stored.items() if value != self.model_settings.get(setting)}
         if others:
@@ -254,8 +291,8 @@ class Session:
             return
         path = record.claim.cache_path
         is_saved = path == record.saved_cache and not self._cache_is_new
-        if is_saved or not self._conversation or not self.loading.done or not self.cached_tokens:
+        if is_saved or not self._conversation or not self.loading.done:
             return
-        saved_caches.keep_within_budget(path, self.engine, self.conversation, self.cached_tokens)
+        saved_caches.keep_within_budget(path, self.engine, self.conversation)
         self._cache_is_new = False
         record.saved_cache = path

@@ -1,4 +1,4 @@
-"""What /set takes: the reply flags, by the same names."""
+"""What /set takes: the reply flags, by the same names. A conversation keeps them, whichever way they were given."""
 
 import json
 import re
@@ -6,9 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvchat import Options, UsageError
-from kvchat.cli.output import excerpt
+from kvchat.cli.json_inputs import read_json
+from kvchat.cli.output import excerpt, explained
 from kvchat.core.errors import suggestion
 from kvchat.core.strict_json import parse_json
+from kvchat.generation.options import without_rivals
+
+from . import files
+
+REPORTS = ("top_logprobs", "prompt_logprobs")  # they change no reply, and hold for one run
 
 
 def _texts(text: str) -> list[str]:
@@ -17,6 +23,11 @@ def _texts(text: str) -> list[str]:
     return value if isinstance(value, list) else [value]
 
 
+def _tools(text: str) -> Any:
+    return read_json(files.json_or_path(text), "tools")
+
+
+_SWITCH = ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off")
 _NUMBER = (float, "a number")
 _WHOLE = (int, "a whole number")
 _TEXTS = (_texts, "a text, or a JSON list of texts")
@@ -33,10 +44,13 @@ PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "presence-penalty": _NUMBER,
     "regex": (str, "a pattern"),
     "choice": _TEXTS,
-    "ignore-eos": ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
+    "ignore-eos": _SWITCH,
+    "tools": (_tools, "a file, or a JSON list"),
+    "tool-choice": (str, "auto, none, required or a tool's name"),
+    "parallel-tool-calls": _SWITCH,
 }
 _SET_ELSEWHERE = {name: f"Use /{name}." for name in ("schema", "system", "model", "strategy")} | {
-    name: f"Start the chat with --{name}." for name in ("context", "quantize", "kv-dtype", "threads", "tools")
+    name: f"Start the chat with --{name}." for name in ("context", "quantize", "kv-dtype", "threads")
 }
 
 
@@ -55,8 +69,28 @@ def parse(field: str, value: str) -> Any:
     convert, expected = PARSERS[name := field.replace("_", "-")]
     try:
         return getattr(Options(), field) if value == "default" else convert(value)
+    except UsageError:
+        raise
     except (ValueError, KeyError):
         raise UsageError(f"{name} takes {expected}, or `default`; got {value[:40]!r}.") from None
+
+
+def with_consequences(changes: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """A constraint takes the place of an earlier one, and a choice among tools goes with those tools."""
+    drops_choice = "tools" in changes and earlier.get("tool_choice") is not None
+    return ({"tool_choice": None} if drops_choice else {}) | without_rivals(changes, earlier)
+
+
+def overruled(saved: Mapping[str, Any], flagged: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(saved) | with_consequences(flagged, saved)
+    try:
+        Options(**settings)
+    except UsageError as error:
+        raise UsageError(
+            f"{explained(error)}\nThe conversation has one of them saved. "
+            "Open it without the flag, and remove that one with /set NAME default."
+        ) from error
+    return settings
 
 
 def describe(settings: Mapping[str, Any], separator: str = ", ") -> str:

@@ -20,6 +20,11 @@ def chat(cli):
     [
         ("/claer", "Did you mean /clear?"),
         ("/quit", "Did you mean /exit?"),
+        ("/redo", "Did you mean /retry?"),
+        ("/temp 0", "Did you mean /set temp?"),
+        ("/top_p 1", "Did you mean /set top-p?"),
+        *((name, "/help lists them") for name in ("/search", "/delete", "/unload", "/unto")),
+        ("/set min-tokens 5", "Choose from"),
         ("/usr/bin/env is missing", "//"),
         ("/", "not a command"),
         ("/undo twice", "takes nothing"),
@@ -145,6 +150,15 @@ def test_files_are_labelled_by_their_paths_and_an_undo_says_that_they_went(chat,
     assert saved()[0] == "a/plan.md:\n```\na\n```\n\nb/plan.md:\n```\nb\n```\n\nWhich?"
     said = chat("/undo", flags=["--resume"]).err
     assert "Took back: Which?" in said and "No longer attached: a/plan.md, b/plan.md" in said
+
+
+def test_an_undo_takes_back_the_last_file_before_any_turn(chat, cli, tmp_path, monkeypatch, saved):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / name).write_text(f"Text {name}")
+    assert "No longer attached: b." in chat("/file a", "Hi", "/file a", "/file b", "/undo", "So?").err
+    assert saved()[::2] == [f"{quoted('a', 'Text a')}\n\n{typed}" for typed in ("Hi", "So?")]
+    assert cli("conversations").out.endswith("2 turns  Hi\n")
 
 
 def test_an_undo_after_an_overflow_brings_turns_back_even_in_a_later_run(chat):

@@ -155,6 +155,26 @@ def test_saved_conversations_are_searched_and_shown(cli, parrot, home):
 
 
 @pytest.mark.slow
+def test_a_search_on_a_terminal_shows_the_date_and_the_words(cli, terminal):
+    cli("chat", "--save", "art", "-n", 1, stdin=f"{'Straße ' * 40}in a gilded Frame of oak {'and so on ' * 40}")
+    screen = terminal("conversations", "--search", "frame", columns=70)
+    assert screen.status() == 0
+    assert re.fullmatch(r"art  \d{4}-\d\d-\d\d \d\d:\d\d  ….*gilded Frame of oak.*…", screen.text)
+
+
+@pytest.mark.slow
+def test_resuming_shows_the_last_reply_as_it_was_shown(terminal, parrot):
+    model = parrot("<think>Hm</think>", "**So:**\n```python\ndef f(x):\n    if x:\n", "        return 1\n```")
+    flags = ["-m", model, "--hide-reasoning"]
+    first = terminal("chat", *flags)
+    *reply, _ = first.enter("Code?").rstrip().splitlines()
+    assert first.leave() == 0 and "        return 1" in "\n".join(reply)
+    second = terminal("chat", "--resume", *flags)
+    second.wait_for_prompt()
+    assert "\n".join(["> Code?", *reply]) in second.text
+
+
+@pytest.mark.slow
 def test_the_commands_on_a_terminal(terminal, parrot, editor, tmp_path, saved):
     editor('printf "new text: "; read text; echo "$text" > "$1"')  # it needs a terminal in the usual mode
     (tmp_path / "a.txt").write_text("ay")

@@ -62,6 +62,21 @@ def test_a_resumed_chat_goes_on_as_if_it_had_not_stopped(cli, home, kv_dtype):
     assert resumed["logprobs"] == pytest.approx(whole["logprobs"], abs=1e-4)
 
 
+@pytest.mark.parametrize("name", FORGETTING)
+@pytest.mark.parametrize("undone", ["so?", "the weather in the north is fine. " * 3], ids=["short", "evicts"])
+def test_an_undo_has_the_same_effect_after_leaving(cli, home, name, undone):
+    flags = ["-s", f"{name}:budget=96", *EXACT]
+    unbroken = cli("chat", "--no-save", *flags, stdin=f"{LONG}\n{undone}\n/undo\nnext").objects[-1]
+    cli("chat", "--save", "a", *flags, stdin=f"{LONG}\n{undone}")
+    cache = home / "data/conversations/a.safetensors"
+    with_the_turn = cache.read_bytes()
+    cli("chat", "--resume", stdin="/undo")
+    for _ in range(2):
+        (resumed,) = cli("chat", "--resume", "--no-save", "--json", stdin="next").objects
+        assert resumed["logprobs"] == pytest.approx(unbroken["logprobs"], abs=1e-4)
+        cache.write_bytes(with_the_turn)  # as earlier versions left it
+
+
 @pytest.mark.parametrize("other", ["paged", "keydiff:budget=48", "streaming:budget=40"])
 def test_a_cache_that_has_forgotten_serves_no_other_strategy(cli, tiny, other):
     cli("chat", "--save", "a", "-s", "keydiff:budget=40", *EXACT, stdin=LONG)

@@ -2,11 +2,13 @@ import errno
 import json
 import os
 import shutil
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
-from tests.support import edit_json
+import kvchat
+from tests.support import TEMPLATE, edit_json
 
 SHORT = ["-n", 4, "--ignore-eos", "--seed", 1, "--json"]
 VERSION_1 = {
@@ -227,11 +229,52 @@ def test_a_file_can_choose_only_an_installed_strategy(chat, folder):
     assert outcome.objects[0]["strategy"] == "paged" and "not installed" in outcome.err
 
 
-def test_a_reply_flag_holds_for_one_run_or_until_set_changes_it(cli):
-    def lengths(*flags, stdin="more"):
-        outcome = cli("chat", "--json", "--ignore-eos", *flags, stdin=stdin)
-        return [len(reply["token_ids"]) for reply in outcome.objects]
+TOOLS = json.dumps([{"type": "function", "function": {"name": name}} for name in ("north", "south")])
+TOOL_TEMPLATE = "{{ tools | tojson }}{{ greeting }}<tool_call>" + TEMPLATE
 
-    assert lengths(stdin="/set max-tokens 3\nhello") == [3]
-    assert lengths("--resume", "-n", 6) == [6] and lengths("--resume") == [3]
-    assert lengths("--resume", "-n", 6, stdin="more\n/set max-tokens 2\nmore") == [6, 2]
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--choice", "yes", "--choice", "no"],
+        ["--schema", '{"type": "boolean"}'],
+        ["--regex", "[0-9]{3}"],
+        ["--tools", TOOLS, "--tool-choice", "south", "--one-tool-call"],
+        ["--temp", 2, "--top-k", 9, "--presence-penalty", 2, "--stop", "e", "--ignore-eos"],
+        ["--template-var", "greeting=Hello there"],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_flags_that_shape_replies_come_back(cli, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    Path("template").write_text(TOOL_TEMPLATE)
+    flags = ["--json", "-n", 12, "--seed", 1, "--chat-template", "template", *flags]
+    unbroken = cli("chat", "--no-save", *flags, stdin="one\ntwo").objects[1]
+    cli("chat", "--save", "c", *flags, stdin="one")
+    monkeypatch.chdir("/")
+    (resumed,) = cli("chat", "--resume", "c", "--json", stdin="two").objects
+    assert (resumed["prompt_ids"], resumed["token_ids"]) == (unbroken["prompt_ids"], unbroken["token_ids"])
+
+
+def test_a_flag_or_set_overrules_a_saved_one_from_then_on(cli):
+    def resume(*flags, stdin="more"):
+        return cli("chat", "--resume", *flags, stdin=stdin)
+
+    cli("chat", "--choice", "yes", "--json", "--top-logprobs", 1, stdin="hello")
+    assert resume("--regex", "no").out == resume().out == "no\n"
+    resume("--stop", "x").assert_refused(2, "--regex", "/set")
+    assert resume("--choice", "a", stdin="more\n/set choice b\nmore").out == "a\nb\n"
+    assert "top_logprobs" not in resume("--json").objects[0]
+
+
+def test_saved_tools_can_be_chosen_among_and_removed(cli, folder, tmp_path):
+    def settings(*flags, stdin="more"):
+        assert cli("chat", "-n", 1, *flags, stdin=stdin).status == 0
+        return kvchat.Transcript.load(folder / "c.json").options()
+
+    (template := tmp_path / "template").write_text(TOOL_TEMPLATE)
+    settings("--save", "c", "--chat-template", template, "--tools", TOOLS, "--one-tool-call")
+    changed = settings("--resume", "--tool-choice", "north", "--parallel-tool-calls")
+    assert (changed.tool_choice, changed.parallel_tool_calls, len(changed.tools)) == ("north", True, 2)
+    template.unlink()
+    assert not settings("--resume", stdin="/set tools default\nmore").tools
