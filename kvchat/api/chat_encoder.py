@@ -94,10 +94,13 @@ class ChatEncoder:
     @cached_property
     def _largest_count(self) -> int:
         """How far the template may count. One that treats the last 20 turns apart has that number in it."""
-        from jinja2 import Environment
+        from jinja2 import Environment, TemplateSyntaxError
 
         template = self._prompter.require_template()
-        numbers = [int(text, 0) for _, kind, text in Environment().lex(template.source) if kind == "integer"]
+        numbers = []
+        for source in (template.source, template.tool_source or ""):
+            with suppress(TemplateSyntaxError):  # then it is never rendered
+                numbers += [int(text, 0) for _, kind, text in Environment().lex(source) if kind == "integer"]
         numbers += [value for value in template.variables.values() if isinstance(value, int)]
         return max(map(abs, numbers), default=0)
 

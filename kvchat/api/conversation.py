@@ -233,10 +233,10 @@ class Conversation:
         probes = [self._encoder.encode(visible(draft), self.system, tools) for draft in drafts]
         return min(common_prefix(sequence.tokens, probe) for probe in probes)
 
-    def load_cache(self, path: str | os.PathLike[str]) -> list[int]:
+    def load_cache(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> list[int]:
         """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
         self._close_current()
-        ids = self._frontend.load_cache(Path(path), self._owner)
+        ids = self._frontend.load_cache(Path(path), self._owner, Options(cache_salt=cache_salt).cache_salt)
         if ids:
             self._owner.seen = _fingerprint(self.system, self.messages) if self._ends_with_last_reply(ids) else None
         return ids

@@ -67,6 +67,8 @@ def write(path: Path, snapshot: Snapshot, checkpoint: Checkpoint, strategy: Stra
     if survivors := snapshot.survivors:
         tensors["evicted at"] = np.array([survivors.length, survivors.next_position], dtype=np.int64)
         tensors |= {"indices": survivors.indices, "positions": survivors.positions, "originals": survivors.originals}
+        if survivors.is_cut:
+            tensors["cut"] = np.ones(1, dtype=np.int64)
     labels = {"format": KV_CACHE_FORMAT, "version": str(VERSION)}
     write_tensors(path, tensors, labels | _conditions(checkpoint, strategy, has_forgotten=survivors is not None))
 
@@ -90,5 +92,5 @@ def read(path: Path, checkpoint: Checkpoint, strategy: Strategy) -> Snapshot | N
         length, next_position = tensors["evicted at"].tolist()
         # Copies, since they outlive the file.
         arrays = [tensors[name].copy() for name in ("indices", "positions", "originals")]
-        survivors = Survivors(length, next_position, *arrays)
+        survivors = Survivors(length, next_position, *arrays, is_cut="cut" in tensors)
     return Snapshot(tensors["tokens"].tolist(), tensors["kv"], tensors.get("scales"), survivors, tensors.get("queries"))

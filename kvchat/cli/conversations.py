@@ -11,6 +11,7 @@ from kvchat.core.attachments import typed_part
 from kvchat.system.storage import modified
 
 from . import input_history, saved_chats
+from .confirmation import YesFlag, confirm_deletion, require_deletion
 from .flags import conversation_names, option
 from .inputs import as_text
 from .output import excerpt, notice, width, write_line
@@ -28,6 +29,7 @@ def conversations(
         str | None, option("--show", "NAME", "Print it as Markdown.", autocompletion=conversation_names)
     ] = None,
     search: Annotated[str | None, option("--search", "TEXT", "Name those that have this text, in any case.")] = None,
+    yes: YesFlag = False,
 ) -> None:
     """List, show, search or delete saved conversations.
 
@@ -39,12 +41,13 @@ def conversations(
     """
     if sum(each is not None for each in (delete, show, search)) > 1:
         raise UsageError("--show, --search and --delete do not go together. Give one of them.")
+    require_deletion(yes, "--delete", is_given=bool(delete))
     if show is not None:
         write_line(as_markdown(saved_chats.read(show)))
     elif search is not None:
         _search(as_text(search, "--search"))
     elif delete:
-        _delete(delete)
+        _delete(delete, yes)
     else:
         lines = listing()
         for line in lines:
@@ -90,9 +93,11 @@ def _around(wanted: str, text: str, length: int) -> str:
     return excerpt(("…" if first else "") + " ".join(words[first:]), length)
 
 
-def _delete(names: list[str]) -> None:
+def _delete(names: list[str], yes: bool) -> None:
     for name in names:  # all or none
         saved_chats.require_saved(name)
+    notice(f"This deletes {', '.join(dict.fromkeys(names))} for good.")
+    confirm_deletion(yes)
     for claim in [saved_chats.Claim(name) for name in dict.fromkeys(names)]:
         typed = [claim.name]
         with suppress(UsageError):  # a damaged one can be deleted too

@@ -34,6 +34,7 @@ class ChatTemplate:
     ) -> None:
         """`tool_source` takes the place of `source` when there are tools."""
         self.source = source
+        self.tool_source = tool_source
         self.tokenizer = tokenizer
         self.variables = dict(variables or {})
         as_json(self.variables, "Template variables")

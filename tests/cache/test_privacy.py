@@ -110,6 +110,17 @@ def test_a_cache_file_is_saved_and_loaded_under_a_salt(tiny, tmp_path):
         assert [cached(engine, SECRET, salt) for salt in (None, "a")] == [0, 45]
 
 
+def test_a_chat_s_cache_file_is_loaded_under_a_salt(tiny, tmp_path):
+    options = Options(max_tokens=1, cache_salt="a")
+    chat = kvchat.load(tiny).converse()
+    ids = chat.send("the weather " * 20, options).prompt_ids
+    chat.save_cache(tmp_path / "a.kv")
+    engine = kvchat.load(tiny)
+    later = engine.converse(transcript=chat.transcript)
+    later.load_cache(tmp_path / "a.kv", cache_salt="a")
+    assert cached(engine, ids) == 0 and later.send("more", options).cached_tokens >= len(ids)
+
+
 def test_a_drawing_shows_only_one_salt_s_open_texts(tiny):
     engine = kvchat.load(tiny, strategy=Hoarding(), context=128)
     cached(engine, [4, 4])

@@ -119,7 +119,7 @@ def test_two_chats_at_once_never_overwrite_each_other(terminal, cli, saved, fold
     second, third, fourth = (terminal("chat", *flags, *SHORT) for flags in (["--resume", "shared"], [], []))
     for screen, text in ((second, "second"), (first, "first"), (third, "third"), (fourth, "fourth")):
         screen.enter(text)
-    cli("conversations", "--delete", "shared").assert_refused(2, "open in another chat")
+    cli("conversations", "--delete", "shared", "-y").assert_refused(2, "open in another chat")
     assert "goes on as shared-2" in second.text
     questions = sorted(saved(path.stem)[::2] for path in folder.glob("*.json"))
     assert questions == [["fourth"], ["start", "first"], ["start", "second"], ["third"]]
@@ -172,9 +172,11 @@ def test_conversations_are_listed_and_deleted(chat, cli, folder):
         chat("--save", name, stdin=f"about {name}")
     assert [line.split()[::4] for line in cli("conversations").out.splitlines()] == [["work", "turn"], ["trip", "turn"]]
     cli("conversations", "--delete", "work", "--delete", "trpi").assert_refused(2, "Did you mean trip?")
-    assert cli("conversations", "--delete", "work").status == 0
+    assert cli("conversations", "--delete", "work", stdin="n").status == 2 and (folder / "work.json").exists()
+    assert cli("conversations", "--delete", "work", "--yes").status == 0
     assert sorted(path.name for path in folder.glob("[!.]*")) == ["trip.json", "trip.safetensors"]
-    assert "trip.safetensors" in cli("cache", "--clear").out and [p.name for p in folder.glob("[!.]*")] == ["trip.json"]
+    assert "trip.safetensors" in cli("cache", "--clear", "-y").out
+    assert [p.name for p in folder.glob("[!.]*")] == ["trip.json"]
 
 
 def test_saved_caches_keep_to_their_budget(chat, folder, monkeypatch):
