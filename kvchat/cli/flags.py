@@ -88,7 +88,7 @@ class ModelFlags(MachineFlags):
         option(
             "-m --model",
             "ID|PATH|NAME",
-            "A hub id, ID:QUANT, a folder, a GGUF file, or a part of a name in `kvchat models`.",
+            "A hub id, ID@REVISION, ID:QUANT, a folder, a GGUF file, or a part of a name in `kvchat models`.",
             envvar="KVCHAT_MODEL",
             autocompletion=model_names,
         ),

@@ -60,7 +60,10 @@ def _show(found: list["Downloaded"], as_json: bool) -> None:
             continue
         verdict = "runs" if model.runs else f"does not run: {model.problem}"
         size = format_bytes(model.size_bytes)
-        write_line(f"{model.id:<{id_width}}  {model.family or '?':<{family_width}}  {size:>8}  {verdict}")
+        family = model.family or "?"
+        write_line(
+            f"{model.id:<{id_width}}  {model.revision or '':7.7}  {family:<{family_width}}  {size:>8}  {verdict}"
+        )
         for name in model.gguf_files:
             write_line(f"  {name}")
 
