@@ -1,11 +1,15 @@
 """From a request's progress to what users get of it."""
 
+import json
+from dataclasses import asdict
+
 from kvchat.generation.request import Request
 from kvchat.generation.scoring import Likeliest
-from kvchat.text.parsing import ReplyParser
+from kvchat.text.parsing import Parts, ReplyParser
 from kvchat.text.tokenizer import Tokenizer
 
 from .completion import Delta, TopLogprob
+from .shaping import Shape
 
 
 class Reader:
@@ -29,6 +33,7 @@ class Reader:
         start = self._tokens_read
         self._tokens_read = request.reply_length
         parts = self._parser.push(text, is_last=request.finish_reason is not None)
+        self._demote_invalid_calls(parts)
         wants_top = request.top_count is not None
         prompt_logprobs: list[float | None] | None = None
         prompt_top_logprobs: list[list[TopLogprob] | None] | None = None
@@ -48,6 +53,13 @@ class Reader:
             prompt_top_logprobs=prompt_top_logprobs,
             finish_reason=request.finish_reason,
         )
+
+    def _demote_invalid_calls(self, parts: Parts) -> None:
+        """A call that breaks its tool's schema is text, as a malformed one is."""
+        shape = self._request.layout
+        for call in [call for call in parts.tool_calls if isinstance(shape, Shape) and not shape.accepts(call)]:
+            parts.tool_calls.remove(call)
+            parts.answer += "\n" + json.dumps(asdict(call), ensure_ascii=False)
 
     def _spelled(self, likeliest: Likeliest) -> list[TopLogprob]:
         spell = self._tokenizer.bytes_of

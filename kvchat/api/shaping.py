@@ -1,25 +1,43 @@
 """What a request's reply may consist of, and the constraint that holds it to that."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from functools import cached_property
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from kvchat.core.errors import UsageError
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.generation.demands import Demands
-from kvchat.generation.enforceable import require_enforceable
-from kvchat.generation.grammar import reply_grammar
-from kvchat.text.calls import CallForm
-from kvchat.text.parsing import Layout
+from kvchat.generation.enforceable import Enforcement, require_enforceable
+from kvchat.generation.validity import is_valid_call, require_valid
+from kvchat.text.calls import CallForm, ToolCall
+from kvchat.text.parsing import Layout, ReplyParser
 from kvchat.text.prompts import Prompter
+from kvchat.text.sandbox import judge
 from kvchat.text.streaming import StreamDecoder, decode
 from kvchat.text.tools import name_of
 
 if TYPE_CHECKING:
     from kvchat.generation.constraint import Constraint, Grammars
 
+log = logging.getLogger(__name__)
+
 _TAIL_TOKENS = 16  # enough to spell a tag and the white space after it
+
+
+@dataclass(frozen=True)
+class Shape(Layout):
+    """A layout that knows which calls are valid."""
+
+    argument_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    _verdicts: dict[str, bool] = field(default_factory=dict)  # a reply is read twice, and one warning will do
+
+    def accepts(self, call: ToolCall) -> bool:
+        if repr(call) not in self._verdicts:
+            self._verdicts[repr(call)] = is_valid_call(call, self.argument_schemas[call.name])
+        return self._verdicts[repr(call)]
 
 
 class Shaper:
@@ -28,20 +46,22 @@ class Shaper:
         self._tokenizer = prompter.tokenizer
 
     def layout(self, prompt_ids: list[int], demands: Demands, assistant_prefix: str) -> Layout:
+        require_enforceable(demands.options)
         opening = self._before_reply(prompt_ids, assistant_prefix).rstrip()
         opened = next((tag for tag in self._known_tags if opening.endswith(tag)), "")
         tags = tuple(REASONING_TAGS)
-        if demands.needs_grammar and opened:
+        if demands.is_exact and opened:
             tags = (opened,)
-        elif demands.needs_grammar:
+        elif demands.is_exact:
             # A template that turns reasoning off writes an empty block.
             tags = () if opening.endswith(tuple(REASONING_TAGS.values())) else self._known_tags
-        return Layout(
+        return Shape(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
             call_form=self._call_form(demands),
             tool_names=frozenset(map(name_of, demands.tools)),
             is_exact=demands.is_exact,
+            argument_schemas=demands.argument_schemas(),
         )
 
     def _call_form(self, demands: Demands) -> CallForm | None:
@@ -60,10 +80,10 @@ class Shaper:
 
     @cached_property
     def _known_tags(self) -> tuple[str, ...]:
-        """Those that this model may have been trained to write."""
+        """Those that this model reasons in. A vocabulary may have a tag that only its siblings were trained on."""
         template = self._prompter.template
-        known = " ".join([template.source if template else "", *self._tokenizer.added])
-        return tuple(tag for tag in REASONING_TAGS if tag in known)
+        known = template.source if template else " ".join(self._tokenizer.added)
+        return tuple(tag for tag, closing in REASONING_TAGS.items() if tag in known or closing in known)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -74,13 +94,49 @@ class Shaper:
     def constraint(
         self, demands: Demands, layout: Layout, eos_ids: Collection[int], text_before: Sequence[int]
     ) -> "Constraint | None":
-        if not demands.needs_grammar:
+        form = layout.call_form
+        has_schema = demands.options.schema is not None
+        if has_schema or form:
+            judge.start()
+        # Where a call may be bare, a grammar would turn every answer in JSON into one. Such calls are only checked.
+        if not demands.insists and (form is None or form.may_be_bare):
             return None
-        from kvchat.generation.constraint import Constraint
+        from kvchat.generation.constraint import Constraint, followers_in
+        from kvchat.generation.grammar import reply_grammar
+        from kvchat.generation.keys import KeyGuard
 
-        require_enforceable(demands.options)
-        grammars = self._grammars
-        grammar = reply_grammar(demands, layout, self._tokenizer.drops_first_space and not text_before)
+        enforcement = require_enforceable(demands.options)
+        self._refuse_stops(demands, enforcement, form)
+        for gap in sorted({gap for each in enforcement.grammars for gap in each.gaps}):
+            log.warning("This reply cannot take every valid value: %s.", gap)
+        grammar = reply_grammar(demands, enforcement, layout, self._tokenizer.drops_first_space and not text_before)
         before = layout.before.encode() + StreamDecoder(self._tokenizer, text_before).partial_character
-        has_json = demands.options.schema is not None or bool(demands.tools)
-        return Constraint(grammars, grammar, eos_ids, before, has_json)
+        keys = None
+        if enforcement.grammars:
+            may_run_out = any(each.keys_may_run_out for each in enforcement.grammars)
+            followers = followers_in(grammar) if may_run_out else None
+            keys = KeyGuard(self._grammars.key_tokens, layout, has_schema, followers)
+        check = partial(self._check, demands, layout, is_padded=self._tokenizer.drops_first_space and not text_before)
+        return Constraint(self._grammars, grammar, eos_ids, before, keys, check)
+
+    @staticmethod
+    def _check(demands: Demands, layout: Layout, reply: str, is_padded: bool) -> None:
+        if demands.options.schema is not None:
+            parser = ReplyParser(replace(layout, before=""))
+            parts = parser.push(reply.removeprefix(" " * is_padded), is_last=True)
+            if not parts.tool_calls:
+                require_valid(parts.answer, demands.options.schema)
+
+    def stop_tokens(self, stops: Sequence[str]) -> frozenset[int]:
+        """The control tokens that stop strings name. Only these can end a constrained reply, and only if it obeys."""
+        return frozenset(token for token, text in self._tokenizer.hidden.items() if text in stops)
+
+    def _refuse_stops(self, demands: Demands, enforcement: Enforcement, form: CallForm | None) -> None:
+        from kvchat.generation.grammar import may_occur
+
+        controls = self._tokenizer.hidden.values()
+        for stop in demands.options.stop or () if demands.is_exact else ():
+            if not any(control in stop for control in controls) and may_occur(stop, demands, enforcement, form):
+                raise UsageError(
+                    f"`stop` could end the reply at {stop!r:.40}, before it obeys its constraint. Drop one."
+                )

@@ -1,23 +1,23 @@
 """Holds a reply to a grammar, by allowing only the tokens that fit it. llguidance does the matching."""
 
-import re
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache
+from os.path import commonprefix
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvchat.core.errors import UsageError
+from kvchat.text.sandbox import GRAMMAR_LIMITS
 from kvchat.text.tokenizer import Tokenizer
 
 from .enforceable import reason_of
+from .keys import Followers, KeyGuard, KeyTokens
 from .sampling import Mask
 
-# A small model can write zeros for ever, and a long exponent reads as infinity.
-MAX_DIGITS = 24
-MAX_EXPONENT_DIGITS = 2
-_NUMBER_END = re.compile(rb"(?:\d[eE][+-]?(?P<exponent>\d*)|\d+)\Z")
 _SPECIAL_MARK = b"\xff"  # llguidance takes a token that begins with it for a control token. No UTF-8 has it.
+_NO_KEY_LEFT = "The reply could only go on by repeating a key. Ask again, or allow more keys in the schema."
+_LIMITS = LLParserLimits(verbose_errors=False, **GRAMMAR_LIMITS)
 
 
 class Speller:
@@ -79,13 +79,37 @@ class Grammars:
             if tokenizer.drops_first_space and (data == b" " or b" " in data[1:])
             if tokenizer.bytes_of(token, is_first=True) != data.removeprefix(b" ")
         ]
-        self.digit_counts = {token: len(data) for token, data in enumerate(self.speller.tokens) if data.isdigit()}
 
         @lru_cache(maxsize=16)
         def compiled(grammar: str) -> LLMatcher:
-            return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            return LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
 
         self.compiled = compiled
+
+    @cached_property
+    def key_tokens(self) -> KeyTokens:
+        return KeyTokens(self.speller.tokens[:-1])
+
+
+def followers_in(grammar: str) -> Followers:
+    matcher = _bytewise(grammar).deep_copy()
+    taken = b""
+
+    def followers(text: bytes) -> set[int]:
+        nonlocal taken
+        shared = len(commonprefix([taken, text]))  # noqa: RUF071 (these are no paths)
+        matcher.rollback(len(taken) - shared)
+        taken = text[: shared + matcher.try_consume_tokens(list(text[shared:]))]
+        if taken != text:
+            return set()
+        return {byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias}
+
+    return followers
+
+
+@lru_cache(maxsize=16)
+def _bytewise(grammar: str) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS)
 
 
 class Constraint:
@@ -94,17 +118,24 @@ class Constraint:
     allowed: Mask
 
     def __init__(
-        self, grammars: Grammars, grammar: str, eos_ids: Collection[int], before: bytes, has_json: bool
+        self,
+        grammars: Grammars,
+        grammar: str,
+        eos_ids: Collection[int],
+        before: bytes,
+        keys: KeyGuard | None,
+        check: Callable[[str], None],
     ) -> None:
-        """`before` is the reply's beginning, if the prompt has that."""
-        self._grammars = grammars
-        self._has_json = has_json
-        self._tail = before[-MAX_DIGITS:]
+        """`before` is the reply's beginning, if the prompt has that. `check` is given the finished reply."""
+        self._tokens = grammars.speller.tokens
+        self._keys = keys
+        self._check = check
+        self._text = bytearray(before)
         self._matcher = grammars.compiled(grammar).deep_copy()
         self._vocab_size = grammars.speller.eos_token_id
         self._eos_ids = [token for token in eos_ids if token < self._vocab_size]
         self._require_sound()
-        if not self._matcher.consume_tokens(grammars.speller.greedily(before)):
+        if not self._matcher.consume_tokens(grammars.speller.greedily(before)) or (keys and not keys.push(before)):
             raise UsageError("The reply so far does not obey the constraint, so it cannot be continued. Ask anew.")
         self._compute_mask()
         if not before:
@@ -116,28 +147,16 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def advance(self, token: int) -> None:
-        if token in self._eos_ids:
-            return
-        self._matcher.consume_token(token)
-        self._require_sound()
-        if not self.is_complete:
+        if token not in self._eos_ids:
+            self._matcher.consume_token(token)
+            self._require_sound()
+            self._text += self._tokens[token]
+            if self._keys and not self._keys.push(self._tokens[token]):
+                raise UsageError(_NO_KEY_LEFT)
+        if token in self._eos_ids or self.is_complete:
+            self._check(self._text.decode(errors="replace"))
+        else:
             self._compute_mask()
-            self._tail = (self._tail + self._grammars.speller.tokens[token])[-MAX_DIGITS:]
-            if self._has_json and (number := _NUMBER_END.search(self._tail)):
-                self._bound(number)
-
-    def _bound(self, number: re.Match[bytes]) -> None:
-        """Forbids too many digits, unless they are in a string, or the schema demands them."""
-        room = MAX_DIGITS - len(number[0])
-        if number["exponent"] is not None:
-            room = MAX_EXPONENT_DIGITS - len(number["exponent"])
-        too_long = [token for token, count in self._grammars.digit_counts.items() if count > room]
-        if not too_long or self._matcher.validate_tokens(self._grammars.speller.greedily(b'"')):
-            return
-        bounded = self.allowed.copy()
-        bounded[too_long] = False
-        if bounded.any():
-            self.allowed = bounded
 
     def _compute_mask(self) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
@@ -146,6 +165,8 @@ class Constraint:
         for token in self._eos_ids:
             allowed[token] = allowed[self._vocab_size]
         self.allowed = allowed[: self._vocab_size]
+        if self._keys and self._keys.restrict(self.allowed) and not self.allowed.any():
+            raise UsageError(_NO_KEY_LEFT)
 
     def _require_sound(self) -> None:
         """llguidance never raises: a matcher that has failed allows only the end."""

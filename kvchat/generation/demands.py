@@ -9,6 +9,7 @@ from kvchat.text.tools import Tool, callable_tools, name_of, requires_call
 from .options import Options
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_KEYS_OF_CALLS = {"name", "arguments", "parameters", "id", "type"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ class Demands:
 
     @property
     def needs_grammar(self) -> bool:
-        """Without a grammar, calls are only parsed, so tools whose schemas cannot be enforced still work."""
+        return self.is_exact or bool(self.tools)
+
+    @property
+    def insists(self) -> bool:
+        """The options ask for more than that calls obey their tools' schemas where that does no harm."""
         if self.is_exact:
             return True
         return any(tool["function"].get("strict") or not self.allows_several_calls for tool in self.tools)
@@ -56,18 +61,19 @@ class Demands:
     @property
     def answer_may_look_like_call(self) -> bool:
         """Llama 3 writes a call as bare JSON, with the key `parameters`."""
-        if self.options.schema is None:
+        schema = self.options.schema
+        if schema is None:
             return self.options.regex is not None
-        named = self.options.schema.get("properties")
-        is_closed = not self.options.schema.get("additionalProperties")
-        return not (isinstance(named, Mapping) and named and is_closed and "parameters" not in named)
+        if set(schema.get("required", ())) - _KEYS_OF_CALLS:
+            return False
+        is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+        return not is_closed or "parameters" in schema.get("properties", {})
 
     def argument_schemas(self) -> dict[str, Mapping[str, Any]]:
-        """By the tool's name. A tool's own schema holds if it is strict, or if a call is required."""
+        """By the tool's name."""
         schemas: dict[str, Mapping[str, Any]] = {}
         for tool in self.tools:
             function = tool["function"]
-            is_enforced = function.get("strict") or self.requires_call
-            schema = function.get("parameters", _NO_ARGUMENTS) if is_enforced else {}
-            schemas[name_of(tool)] = {**schema, "type": "object"}
+            unstated = _NO_ARGUMENTS if function.get("strict") or self.requires_call else {}
+            schemas[name_of(tool)] = {**function.get("parameters", unstated), "type": "object"}
         return schemas

@@ -1,50 +1,164 @@
-"""Refuses a constraint that llguidance cannot enforce, and says why."""
+"""Decides how far a constraint can be enforced. What must be and cannot is refused, with the reason.
 
+It needs no model. Some schemas hang or crash llguidance, so each is first tried in a child process.
+"""
+
+import json
 import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from kvchat.core.errors import UsageError
-from kvchat.text.sandbox import grammar_tester
+from kvchat.text.sandbox import GRAMMAR_SECONDS, grammar_tester
+from kvchat.text.tools import name_of
 
 from .demands import Demands
-
-# With unbounded white space a small model can pad for ever. This also replaces a schema's own such settings.
-from .grammar import pattern_rule, schema_rule
+from .lark import ANYTHING, quoted
 from .options import Options
+from .schemas import Part, Schema, own_keywords
+from .string_formats import FORMATS
+
+if TYPE_CHECKING:
+    from .json_grammar import JsonGrammar
 
 MAX_CHARACTERS = 1_000_000
+_SECONDS_FOR_ALL_TOOLS = 5 * GRAMMAR_SECONDS
+_ON_NUMBERS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_NO_TEXT = "no text obeys it"
 
 
-def require_enforceable(options: Options) -> None:
-    """It needs no model. Some schemas hang or crash llguidance, so each is first tried in a child process."""
+@dataclass(frozen=True)
+class Enforcement:
+    answer: "JsonGrammar | None"
+    arguments: dict[str, "JsonGrammar"]  # by the tool's name
+
+    @property
+    def grammars(self) -> list["JsonGrammar"]:
+        return [*filter(None, [self.answer]), *self.arguments.values()]
+
+
+def require_enforceable(options: Options) -> Enforcement:
     demands = Demands(options)
-    if not demands.needs_grammar:
-        return
-    rules = {
-        f"the parameters of {name} in `tools`": schema_rule(each) for name, each in demands.argument_schemas().items()
-    }
-    if options.schema is not None:
-        rules["`schema`"] = schema_rule(options.schema)
-    elif demands.constrains_answer:
-        rules["`choice`" if options.choice else "`regex`"] = pattern_rule(options)
-    lines = [f"part_{number}: {rule}" for number, rule in enumerate(rules.values())]
-    lines.append(f"start: {' | '.join(f'part_{number}' for number in range(len(rules)))}")
-    grammar = "\n".join(lines)
-    if len(grammar) > MAX_CHARACTERS:
+    if len(json.dumps([options.schema, options.regex, options.choice], ensure_ascii=False)) > MAX_CHARACTERS:
         raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    answer = None
+    if options.schema is not None:
+        answer = _compiled(json.dumps(options.schema), False)
+        if isinstance(answer, str):
+            raise _refusal("`schema`", answer)
+    elif demands.constrains_answer and (problem := _problem_of(f"start: {pattern_rule(options)}")):
+        raise _refusal("`choice`" if options.choice else "`regex`", problem)
+    return Enforcement(answer, _argument_grammars(demands))
+
+
+def _argument_grammars(demands: Demands) -> dict[str, "JsonGrammar"]:
+    """A tool that is not strict, and whose schema cannot be enforced, takes any object. Its calls are checked later."""
+    deadline = time.monotonic() + _SECONDS_FOR_ALL_TOOLS
+    schemas = demands.argument_schemas()
+    grammars = {}
+    for tool in demands.tools:
+        name = name_of(tool)
+        grammar: JsonGrammar | str = f"the tools take over {_SECONDS_FOR_ALL_TOOLS} s to compile"
+        if time.monotonic() < deadline:
+            grammar = _compiled(json.dumps(schemas[name]), not demands.insists)
+        if isinstance(grammar, str) and not tool["function"].get("strict"):
+            grammar = _compiled('{"type": "object"}', not demands.insists)
+        if isinstance(grammar, str):
+            raise _refusal(f"the parameters of {name} in `tools`", grammar)
+        grammars[name] = grammar
+    return grammars
+
+
+def _refusal(culprit: str, reason: str) -> UsageError:
+    return UsageError(f"Cannot enforce {culprit}: {reason}. Correct or remove that.")
+
+
+@lru_cache(maxsize=256)
+def _compiled(text: str, allows_raw_breaks: bool) -> "JsonGrammar | str":
+    """A schema's grammar, or why it has none."""
+    from .json_grammar import JsonCompiler
+
+    if len(text) > MAX_CHARACTERS:
+        return f"it is over the limit of {MAX_CHARACTERS:,} characters"
+    left_out = ""
     try:
-        _try(grammar)
-    except ValueError as error:
-        # llguidance's message begins with the line at fault.
-        line = re.match(r"at (\d+)", str(error))
-        culprit = dict(enumerate(rules, 1)).get(int(line[1]) if line else 0, "the constraint")
-        raise UsageError(f"Cannot enforce {culprit}: {reason_of(str(error))}. Correct or remove that.") from None
+        schema = Schema(json.loads(text))
+        if problem := _vet(schema.root):
+            left_out = _leave_out_branches(schema)
+            if problem := _vet(schema.root) if left_out else problem:
+                return problem
+        grammar = JsonCompiler(schema, allows_raw_breaks).compile()
+    except RecursionError:
+        return "it is nested too deeply"
+    except ValueError as error:  # also a malformed address
+        return str(error)
+    problem = _problem_of("\n".join([f"start: {grammar.start}", *grammar.lines]))
+    if left_out:
+        grammar = replace(grammar, gaps=grammar.gaps | {f"a branch of an anyOf is left out ({left_out})"})
+    return problem or grammar
 
 
-@lru_cache(maxsize=32)
-def _try(grammar: str) -> None:
-    if problem := grammar_tester.try_grammar(grammar):
-        raise ValueError(problem)
+def _vet(root: Part) -> str:
+    """What llguidance finds malformed or unsupported. It is not shown what only its own grammar could not take."""
+    schema = Schema(json.loads(json.dumps(root)))
+    for part in list(schema.parts(schema.root)):
+        for keyword, value in list(part.items()):
+            is_bound = keyword in _ON_NUMBERS and type(value) in (int, float)
+            is_count = keyword in ("minProperties", "maxProperties") and type(value) is int and value >= 0
+            if is_bound or is_count or (keyword == "format" and str(value) in FORMATS):
+                del part[keyword]
+            elif keyword in ("const", "enum"):
+                part[keyword] = json.loads(json.dumps(value), parse_int=lambda _: 0, parse_float=lambda _: 0)
+    return _problem_of(f"start: %json {json.dumps(schema.root | {'x-guidance': {}})}")
+
+
+def _leave_out_branches(schema: Schema) -> str:
+    """Removes each branch of an anyOf that cannot be enforced, while another remains. Returns why, if it did."""
+    deadline = time.monotonic() + GRAMMAR_SECONDS
+
+    def problem_in(branch: object) -> str:
+        for part in schema.parts(branch):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            own = {key: value for key, value in own_keywords(part).items() if key not in ("$defs", "definitions")}
+            if (problem := _vet(own)) and not problem.startswith("Unsatisfiable"):
+                return problem
+        return ""
+
+    reasons = []
+    with suppress(TimeoutError):
+        for part in reversed(list(schema.parts(schema.root))):  # inner ones first, which may save an outer branch
+            branches = part.get("anyOf")
+            problems = list(map(problem_in, branches)) if isinstance(branches, list) else []
+            if not all(problems):
+                # False keeps the others' places, at which a $ref may point.
+                part["anyOf"] = [not problem and branch for branch, problem in zip(part["anyOf"], problems)]
+                reasons += filter(None, problems)
+    return reasons[0] if reasons else ""
+
+
+@lru_cache(maxsize=64)
+def _problem_of(grammar: str) -> str:
+    problem = grammar_tester.try_grammar(grammar)
+    return problem and reason_of(problem)
+
+
+def pattern_rule(options: Options) -> str:
+    from llguidance import regex_to_lark
+
+    if options.regex is not None:
+        return f"/{regex_to_lark(options.regex, 'dw')}/"  # \d and \w are ASCII, as in a schema
+    return " | ".join(map(quoted, options.choice or ()))
+
+
+def may_hold(definitions: Iterable[str], pattern: str, text: str) -> bool:
+    """Whether something that matches a terminal's pattern may have `text` in it."""
+    holding = f"({pattern}) & ({ANYTHING} {quoted(text)} {ANYTHING})"
+    return _problem_of("\n".join(["start: HOLDING", f"HOLDING: {holding}", *definitions])) != _NO_TEXT
 
 
 def reason_of(message: str) -> str:
@@ -56,7 +170,7 @@ def reason_of(message: str) -> str:
     if reason.startswith("oneOf"):
         return "the branches of a oneOf may overlap (anyOf is supported)"
     if "NoExtensionBias" in reason:
-        return "no text obeys it"
+        return _NO_TEXT
     if reason.startswith("Resource"):
         return "a $ref points outside the schema"
     return reason[:200].rstrip(". ")

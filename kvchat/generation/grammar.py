@@ -1,33 +1,34 @@
 """From what a reply must obey to a grammar, in llguidance's Lark syntax. Names in capitals are regular patterns."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+import re
 
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.text.calls import CallForm
 from kvchat.text.parsing import GAP, Layout
 
 from .demands import Demands
-from .options import Options
-from .schemas import narrowed
+from .enforceable import Enforcement, may_hold, pattern_rule
+from .json_grammar import SPACE
+from .lark import ANYTHING, either, quoted
 
-# With unbounded white space a small model can pad for ever. This also replaces a schema's own such settings.
-_JSON_SETTINGS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
-_ANYTHING = "/(?s:.*)/"
+_LITERAL = r'"(?:\\.|[^"\\])*"'
+# llguidance would hold a model to the usual tokens for a text that is certain, such as the rest of `true`.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}'
 
 
-def reply_grammar(demands: Demands, layout: Layout, drops_first_space: bool) -> str:
+def reply_grammar(demands: Demands, enforcement: Enforcement, layout: Layout, drops_first_space: bool) -> str:
     """It allows only replies from which the parser takes an answer or calls that obey."""
     tags = layout.reasoning_tags
     space = " " if drops_first_space else ""
-    rules = _answer_rules(demands, layout) + _call_rules(demands, layout.call_form)
+    rules = _answer_rules(demands, enforcement, layout) + _call_rules(demands, enforcement, layout.call_form)
+    rules += _json_rules(enforcement)
     lead = _optional(space) if layout.is_exact else r"/\s*/"  # what the parser skips before a tag
-    openings = [f"{lead} {_quoted(tag)}" for tag in tags]
+    openings = [f"{lead} {quoted(tag)}" for tag in tags]
     rules += _body_rules("at_once", demands, layout, padding=space, forbidden=openings)
     if not tags:
         return "\n".join(["start: at_once", *rules])
-    blocks = " | ".join(f"{_quoted(tag)} {_ANYTHING} {_quoted(REASONING_TAGS[tag])}" for tag in tags)
+    blocks = " | ".join(f"{quoted(tag)} {ANYTHING} {quoted(REASONING_TAGS[tag])}" for tag in tags)
     rules.append(f"reasoning[lazy]: {lead} ({blocks})")
     rules += _body_rules("afterwards", demands, layout, padding="\n" * GAP, forbidden=[])
     return "\n".join(["start: at_once | reasoning afterwards", *rules])
@@ -45,55 +46,67 @@ def _body_rules(name: str, demands: Demands, layout: Layout, padding: str, forbi
         rules.append(f"{pattern}: {_padded('ANSWER' + _not_starting_with(forbidden), padding)}")
         bodies.append(pattern)
     if form and (demands.is_exact or form.may_be_bare):
-        bodies.append(f"{_optional(padding)} {_quoted(form.markers[0])}{'?' * form.may_be_bare} calls")
+        bodies.append(f"{_optional(padding)} {quoted(form.markers[0])}{'?' * form.may_be_bare} calls")
     elif form:
-        text = _padded(_ANYTHING + _not_starting_with(forbidden), padding)
-        rules.append(f"{name}_text[lazy]: ({text}) {_quoted(form.markers[0])}")
+        text = _padded(ANYTHING + _not_starting_with(forbidden), padding)
+        rules.append(f"{name}_text[lazy]: ({text}) {quoted(form.markers[0])}")
         bodies.append(f"{name}_text calls")
     return [*rules, f"{name}: {' | '.join(bodies)}"]
 
 
-def _answer_rules(demands: Demands, layout: Layout) -> list[str]:
+def _answer_rules(demands: Demands, enforcement: Enforcement, layout: Layout) -> list[str]:
     options = demands.options
     form = layout.call_form
-    if options.schema is not None:
-        return [f"answer: {schema_rule(options.schema)}"]
+    if enforcement.answer:
+        return [f"answer: {enforcement.answer.start}"]
     if demands.constrains_answer:
         markers = form.markers if form else ()
-        return [f"ANSWER: ({pattern_rule(options)}){_not_starting_with(list(map(_quoted, markers)))}"]
+        return [f"ANSWER: ({pattern_rule(options)}){_not_starting_with(list(map(quoted, markers)))}"]
     if form and form.may_be_bare:  # free text, which must not pass for a call
-        marker = " | ".join(map(_quoted, form.markers))
-        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({_ANYTHING} ({marker}) {_ANYTHING})"]
-    return [f"ANSWER: {_ANYTHING}"]
+        marker = " | ".join(map(quoted, form.markers))
+        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({ANYTHING} ({marker}) {ANYTHING})"]
+    return [f"ANSWER: {ANYTHING}"]
 
 
-def _call_rules(demands: Demands, form: CallForm | None) -> list[str]:
+def _call_rules(demands: Demands, enforcement: Enforcement, form: CallForm | None) -> list[str]:
     if form is None:
         return []
-    schemas = demands.argument_schemas()
-    rules = []
-    for number, (name, schema) in enumerate(schemas.items()):
-        call = form.call.replace("ARGUMENTS", f"arguments_{number}").replace("NAME", _quoted(name))
-        rules += [f"call_{number}: {call}", f"arguments_{number}: {schema_rule(schema)}"]
-    rules.append(f"call: {' | '.join(f'call_{number}' for number in range(len(schemas)))}")
-    rules.append(f"calls: {form.several if demands.allows_several_calls else form.one}")
-    return rules
+    calls = []
+    for name, grammar in enforcement.arguments.items():
+        before, after = (side.replace("NAME", quoted(name)) for side in form.call.split("ARGUMENTS"))
+        calls.append(f"{_in_lexemes_of_json(before) if form.may_be_bare else before} {grammar.start} {after}")
+    calls_rule = form.several if demands.allows_several_calls else form.one
+    if not demands.insists:  # text may follow, as it may without a grammar
+        more = f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}"
+        return [f"call: {' | '.join(calls)}", f"calls: ({calls_rule}) (more_text calls | ANSWER)?", more]
+    return [f"call: {' | '.join(calls)}", f"calls: {calls_rule}"]
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+def _in_lexemes_of_json(rule: str) -> str:
+    """Cuts literals where JSON is cut, since the lexer never goes back, and an answer may begin as a call does."""
+
+    def cut(literals: re.Match[str]) -> str:
+        text = "".join(map(json.loads, re.findall(_LITERAL, literals[0])))
+        return " ".join(map(quoted, re.findall(rf"{_LITERAL}|[^\"]", text))) + " "
+
+    return re.sub(rf"(?:{_LITERAL} *)+", cut, rule)
 
 
-def schema_rule(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**narrowed(schema), **_JSON_SETTINGS})}"
+def _json_rules(enforcement: Enforcement) -> list[str]:
+    lines = dict.fromkeys(line for grammar in enforcement.grammars for line in grammar.lines)
+    return [*lines, _ANY_TOKENS] if lines else []
 
 
-def pattern_rule(options: Options) -> str:
-    from llguidance import regex_to_lark
-
-    if options.regex is not None:
-        return f"/{regex_to_lark(options.regex, 'dw')}/"  # \d and \w are ASCII, as in a schema
-    return " | ".join(map(_quoted, options.choice or ()))
+def may_occur(stop: str, demands: Demands, enforcement: Enforcement, form: CallForm | None) -> bool:
+    """Whether a constrained answer or call may hold a stop string. In JSON, any order of its lexemes counts."""
+    pieces = [lexeme for grammar in enforcement.grammars for lexeme in grammar.lexemes]
+    if form:
+        pieces += map(quoted, [*form.markers, *enforcement.arguments])
+        pieces += re.findall(rf"{_LITERAL}|/(?:\\.|[^/\\])+/", f"{form.call} {form.one} {form.several}")
+    patterns = [f"({SPACE}? {either(pieces)})*"] if pieces else []
+    if demands.constrains_answer and not enforcement.answer:
+        patterns.append(pattern_rule(demands.options))
+    return may_hold(_json_rules(enforcement), either(patterns), stop)
 
 
 def _optional(padding: str) -> str:
@@ -102,12 +115,12 @@ def _optional(padding: str) -> str:
 
 
 def _not_starting_with(patterns: list[str]) -> str:
-    return "".join(f" & ~({pattern} {_ANYTHING})" for pattern in patterns)
+    return "".join(f" & ~({pattern} {ANYTHING})" for pattern in patterns)
 
 
 def _padded(pattern: str, padding: str) -> str:
     """Padding is stripped from a reply, so a text that begins with the same character must follow all of it."""
     if not padding:
         return pattern
-    unlike = pattern + _not_starting_with([_quoted(padding[0])])
-    return f"{_quoted(padding)} ({pattern}) | {_optional(padding[1:])} ({unlike})"
+    unlike = pattern + _not_starting_with([quoted(padding[0])])
+    return f"{quoted(padding)} ({pattern}) | {_optional(padding[1:])} ({unlike})"

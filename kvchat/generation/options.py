@@ -94,8 +94,6 @@ class Options:
             raise UsageError(f"An answer obeys either `{given[0]}` or `{given[1]}`. Drop one.")
         if requires_call(self.tool_choice):
             given.append("tool_choice")
-        if given and self.stop:
-            raise UsageError(f"`stop` could end the reply before it obeys `{given[0]}`. Drop one.")
         if given and self.ignore_eos:
             raise UsageError(f"A reply ends once it obeys `{given[0]}`, so `ignore_eos` cannot hold. Drop one.")
 

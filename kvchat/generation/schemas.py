@@ -1,109 +1,114 @@
-"""Narrows a JSON schema for llguidance. What obeys the result obeys the schema."""
+"""Walks a JSON schema: its parts, what they refer to, and the cases into which they split a value."""
 
-import copy
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urldefrag, urljoin
 
-from kvchat.core.errors import UsageError
+from .lark import UnenforceableError
 
-from .string_formats import narrow_format
+Part = dict[str, Any]
+Case = tuple[Part, ...]  # a value obeys the own keywords of all of these
 
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # of names to schemas
+MAX_CASES = 5_000
+_MAPS = ("properties", "patternProperties")  # of names to schemas
 _LISTS = ("prefixItems", "items", "anyOf", "oneOf", "allOf")  # `items` is a list in draft 7's tuples
 _SINGLES = ("items", "additionalItems", "additionalProperties")
-_BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
-_ALTERNATIVES = {"anyOf", "$ref", "const", "enum"}
-_ON_CONTENTS = {"properties", "patternProperties", "required", "minProperties", "prefixItems", *_SINGLES}
+_BASE = "http://schema.invalid/"  # for a schema without an $id. Nothing is ever fetched.
 
 
-def narrowed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    result = copy.deepcopy(dict(schema))
-    parts = list(_parts(result))
-    can_close = not any(map(_combines, parts))  # each of several combined parts may name only some properties
-    for part in parts:
-        _refuse_inexact(part)
-        _round_bounds_inwards(part)
-        narrow_format(part)
-        if can_close:
-            _close(part)
-    return result
+class Schema:
+    """What is malformed is skipped here, and left for llguidance to refuse."""
+
+    def __init__(self, root: Part) -> None:
+        self.root = root
+        self._bases: dict[int, str] = {}
+        self._named: dict[str, object] = {_BASE: root}
+        self._index(root, _BASE)
+
+    def _index(self, value: object, base: str) -> None:
+        if isinstance(value, dict):
+            name = value.get("$id", value.get("id") if "draft-04" in str(self.root.get("$schema")) else None)
+            if isinstance(name, str):
+                self._named.setdefault(urljoin(base, name).rstrip("#"), value)
+                base = urldefrag(urljoin(base, name)).url
+            if isinstance(value.get("$anchor"), str):
+                self._named[f"{base}#{value['$anchor']}"] = value
+            self._bases[id(value)] = base
+            value = list(value.values())
+        for each in value if isinstance(value, list) else ():
+            self._index(each, base)
+
+    def target_of(self, part: Part) -> object:
+        """None if it has no $ref, or one that points outside."""
+        reference = part.get("$ref")
+        if not isinstance(reference, str):
+            return None
+        address, fragment = urldefrag(reference)
+        address = urljoin(self._bases[id(part)], address)
+        if fragment and not fragment.startswith("/"):
+            return self._named.get(f"{address}#{fragment}")
+        target = self._named.get(address)
+        for step in unquote(fragment).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(place): each for place, each in enumerate(target)}
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        return target
+
+    def parts(self, start: object) -> Iterator[Part]:
+        """`start` and all that it holds or refers to, once each."""
+        seen = set()
+        pending = [start]
+        while pending:
+            part = pending.pop()
+            if isinstance(part, dict) and id(part) not in seen:
+                seen.add(id(part))
+                yield part
+                for keyword, value in part.items():
+                    pending += _inside(keyword, value)
+                pending.append(self.target_of(part))
+
+    def cases(self, parts: Sequence[object], within: tuple[int, ...] = ()) -> list[Case]:
+        """The ways to obey all of `parts`. llguidance has checked that the branches of a oneOf do not overlap."""
+        cases: list[Case] = [()]
+        for part in parts:
+            cases = _combined(cases, self._cases_of(part, within))
+        return cases
+
+    def _cases_of(self, part: object, within: tuple[int, ...]) -> list[Case]:
+        if not isinstance(part, dict):
+            return [()] if part else []
+        if id(part) in within:
+            raise UnenforceableError("a $ref leads back to itself")
+        within = (*within, id(part))
+        also = list(part.get("allOf", ()))
+        if "$ref" in part:
+            if (target := self.target_of(part)) is None:
+                raise UnenforceableError("a $ref points outside the schema")
+            also.append(target)
+        cases = _combined([(part,)], self.cases(also, within))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in part:
+                cases = _combined(cases, [case for each in part[keyword] for case in self._cases_of(each, within)])
+        return cases
 
 
-def _required(part: dict[str, Any]) -> set[str]:
-    names = part.get("required")
-    return set(map(str, names)) if isinstance(names, list) else set()
+def _combined(cases: list[Case], others: list[Case]) -> list[Case]:
+    if len(cases) * len(others) > MAX_CASES:
+        raise UnenforceableError(f"its alternatives combine in over {MAX_CASES:,} ways")
+    return [tuple({id(part): part for part in case + other}.values()) for case in cases for other in others]
 
 
-def _close(part: dict[str, Any]) -> None:
-    """Forbids properties that are not named. A small model would invent some, and might never finish."""
-    named = part.get("properties")
-    if isinstance(named, dict) and named and _required(part) <= named.keys() and "minProperties" not in part:
-        part.setdefault("additionalProperties", False)
+def _inside(keyword: str, value: object) -> list[object]:
+    if keyword in _MAPS and isinstance(value, dict):
+        return list(value.values())
+    if keyword in _LISTS and isinstance(value, list):
+        return value
+    return [value] if keyword in _SINGLES else []
 
 
-def _refuse_inexact(part: dict[str, Any]) -> None:
-    """Refuses what llguidance accepts but would not enforce."""
-    for keyword in ("const", "enum", "multipleOf"):
-        if _has_large_integer(part.get(keyword)):
-            raise UsageError(f"Cannot enforce a schema's {keyword} with an integer beyond 2^53. Make that a string.")
-    least = part.get("minProperties")
-    if isinstance(least, int | float) and least > len(_required(part)) + 1:
-        raise UsageError("Cannot enforce a schema's minProperties, since a key could repeat. Use required instead.")
-
-
-def _has_large_integer(value: object) -> bool:
-    """llguidance holds numbers as floats."""
-    if isinstance(value, dict | list):
-        return any(map(_has_large_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > 2**53
-
-
-def _round_bounds_inwards(part: dict[str, Any]) -> None:
-    """llguidance holds bounds as floats, which would round a common one such as 2^63 - 1 outwards."""
-    for keyword, inwards in _BOUNDS.items():
-        bound = part.get(keyword)
-        if isinstance(bound, int) and 2**53 < abs(bound) < 1e308:
-            part[keyword] = int(math.nextafter(bound, inwards))
-
-
-def _combines(part: dict[str, Any]) -> bool:
-    if "allOf" in part or "oneOf" in part:
-        return True
-    alternatives = len(_ALTERNATIVES & part.keys())
-    return alternatives + bool(_ON_CONTENTS & part.keys()) > 1
-
-
-def _parts(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The schema and all that it holds or refers to, once each. What is malformed is left for llguidance to refuse."""
-    seen = set()
-    pending: list[object] = [root]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, dict) and id(part) not in seen:
-            seen.add(id(part))
-            yield part
-            pending.extend(_inside(part))
-            pending.append(_target_of(part.get("$ref"), root))
-
-
-def _inside(part: dict[str, Any]) -> Iterator[object]:
-    for keyword, value in part.items():
-        if keyword in _MAPS and isinstance(value, dict):
-            yield from value.values()
-        elif keyword in _LISTS and isinstance(value, list):
-            yield from value
-        elif keyword in _SINGLES:
-            yield value
-
-
-def _target_of(reference: object, root: dict[str, Any]) -> object:
-    """Finds what stands outside `$defs`, such as OpenAPI's #/components/schemas/NAME."""
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    target: object = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
+def own_keywords(part: Part) -> Part:
+    """Without the schemas that it holds or refers to."""
+    own = {key: value for key, value in part.items() if key not in (*_LISTS, *_SINGLES, "$ref", "properties")}
+    if isinstance(own.get("patternProperties"), dict):
+        own["patternProperties"] = dict.fromkeys(own["patternProperties"], True)
+    return own

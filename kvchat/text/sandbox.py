@@ -1,4 +1,4 @@
-"""Child processes for what a stranger wrote and could make hang or crash: chat templates and grammars."""
+"""Child processes for what a stranger wrote and could make hang or crash: chat templates, grammars, schemas."""
 
 import atexit
 import json
@@ -6,16 +6,26 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 SECONDS = 5
 GRAMMAR_SECONDS = 2
+# Above llguidance's own, since each character has several spellings and any key may come next.
+GRAMMAR_LIMITS: dict[str, Any] = {
+    "initial_lexer_fuel": 20_000_000,
+    "step_lexer_fuel": 5_000_000,
+    "max_items_in_row": 20_000,
+    "step_max_items": 500_000,
+}
 
 
 class Sandbox:
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
+        """The worker imports `modules` as it starts."""
+        self._modules = modules
         self._worker: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._parents_workers: list[subprocess.Popen[bytes] | None] = []
@@ -42,7 +52,7 @@ class Sandbox:
             self.stop()
         if self._worker is None:
             self._worker = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("sandbox_worker.py"))],
+                [sys.executable, "-P", str(Path(__file__).with_name("sandbox_worker.py")), *self._modules],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -64,8 +74,13 @@ class Sandbox:
 
     def try_grammar(self, grammar: str) -> str:
         """Why llguidance cannot compile it; empty if it can."""
-        answer = self._ask({"grammar": grammar, "seconds": GRAMMAR_SECONDS})
+        answer = self._ask({"grammar": grammar, "limits": GRAMMAR_LIMITS, "seconds": GRAMMAR_SECONDS})
         return answer["problem"] if answer else f"it is nested too deeply, or takes over {GRAMMAR_SECONDS} s to compile"
+
+    def validate(self, text: str, schema: Mapping[str, Any], formats: Mapping[str, str]) -> dict[str, str]:
+        """Empty if the JSON text is valid. Else it has a `flaw`, or says why something is `unchecked`."""
+        answer = self._ask({"json": text, "schema": schema, "formats": formats, "seconds": GRAMMAR_SECONDS})
+        return {"unchecked": f"it took over {GRAMMAR_SECONDS} s"} if answer is None else answer
 
     def _ask(self, request: dict[str, Any]) -> dict[str, str] | None:
         """None if the worker died or timed out before it answered."""
@@ -86,3 +101,4 @@ class Sandbox:
 
 renderer = Sandbox()
 grammar_tester = Sandbox()  # of its own, so that a slow grammar delays no prompt
+judge = Sandbox("jsonschema", "llguidance", "regex")  # and no reply

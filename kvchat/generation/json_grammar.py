@@ -1,0 +1,353 @@
+"""From a JSON schema to Lark rules that allow every valid value, however it is spelled and its keys are ordered.
+
+llguidance's %json allows only some spellings of some values, so it only serves to vet a schema.
+No grammar can keep an unnamed key from coming twice. `keys` does that.
+"""
+
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from itertools import count
+from typing import Any
+
+import regex
+from llguidance import LLMatcher, regex_to_lark
+
+from kvchat.text.sandbox import GRAMMAR_SECONDS
+
+from .json_multiples import MAX_FACTOR, factored, has_multiple, multiples, plain_multiples
+from .json_numbers import Bound, Numbers, number_pattern
+from .json_strings import Strings
+from .lark import NOTHING, Terminals, UnenforceableError, either, fingerprint, repeated
+from .schemas import Case, Part, Schema
+from .string_formats import FORMATS, LONGEST_HOST_NAME
+
+# With unbounded white space a small model can pad for ever.
+SPACE = r"/[ \t]{1,16}|[ \t]{0,16}(\r?\n[ \t]{0,80}){1,2}/"
+_COMMA = '","'
+# An object's rule has a parameter of 64 bits: one for each of its first keys, and two counts.
+_KEY_BITS = 36
+_REQUIRED_COUNT = "[36:50]"
+_OPTIONAL_COUNT = "[50:64]"
+_MAX_COUNT = 2**14 - 1
+
+
+@dataclass(frozen=True)
+class JsonGrammar:
+    start: str
+    lines: tuple[str, ...]
+    lexemes: tuple[str, ...]  # with white space between them, they make up any value
+    keys_may_run_out: bool  # it can reach a place where only a key that has been used fits
+    gaps: frozenset[str]  # which valid values it does not allow
+
+
+class JsonCompiler:
+    def __init__(self, schema: Schema, allows_raw_breaks: bool) -> None:
+        self._schema = schema
+        self._prefix = f"json_{fingerprint(json.dumps(schema.root))}"
+        self._names = count()
+        self._lines: list[str] = []
+        self._terminals = Terminals()
+        self._strings = Strings(self._terminals, allows_raw_breaks)
+        self._space = self._terminals.add(SPACE) + "?"
+        self._rules: dict[frozenset[int], str | None] = {}
+        self._lexemes: dict[str, None] = {}
+        self._made_parts: list[Part] = []  # kept alive, since a part is known by its id
+        self._keys_may_run_out = False
+        self._gaps: set[str] = set()
+        self._deadline = time.thread_time() + GRAMMAR_SECONDS
+
+    def compile(self) -> JsonGrammar:
+        start = self._value([self._schema.root])
+        if start is None:
+            raise UnenforceableError("no value obeys it")
+        terminals = [f"{name}: {body}" for body, name in self._terminals.names.items()]
+        lines = (*self._lines, *terminals)
+        return JsonGrammar(start, lines, tuple(self._lexemes), self._keys_may_run_out, frozenset(self._gaps))
+
+    def _value(self, parts: Sequence[object]) -> str | None:
+        """The name of a rule for what obeys all of `parts`, or None if nothing does."""
+        parts = [part for part in parts if part not in (True, {})]
+        key = frozenset(map(id, parts))
+        if key not in self._rules:
+            name = self._rules[key] = self._new_name()
+            bodies = dict.fromkeys(body for case in self._schema.cases(parts) for body in self._bodies(case))
+            self._lines.append(f"{name}: {' | '.join(bodies) or NOTHING}")
+            if not bodies:
+                self._rules[key] = None
+        return self._rules[key]
+
+    def _new_name(self) -> str:
+        if time.thread_time() > self._deadline:
+            raise UnenforceableError(f"it takes over {GRAMMAR_SECONDS} s to compile")
+        return f"{self._prefix}_{next(self._names)}"
+
+    def _lexeme(self, body: str) -> str:
+        name = self._terminals.add(body)
+        self._lexemes[name] = None
+        return name
+
+    def _bodies(self, case: Case) -> Iterator[str]:
+        lists = [*_all(case, "enum"), *([value] for value in _all(case, "const"))]
+        if not lists:
+            yield from self._of_any_type(case)
+            return
+        values = [value for value in lists[0] if all(any(_same(value, each) for each in own) for own in lists[1:])]
+        texts = [value for value in values if isinstance(value, str) and _allows(case, "string") and _fits(value, case)]
+        if texts:  # as one lexeme, since there may be thousands
+            literals = (self._strings.literal(text) or '""' for text in texts)
+            yield self._lexeme(self._strings.enclosed(either(literals)))
+        for value in values:
+            if isinstance(value, bool):
+                yield from [self._lexeme(f'"{json.dumps(value)}"')] * _allows(case, "boolean")
+            elif not isinstance(value, str):
+                self._made_parts.append(_only(value))
+                yield from self._of_any_type((*case, self._made_parts[-1]))
+
+    def _of_any_type(self, case: Case) -> Iterator[str]:
+        if _allows(case, "null"):
+            yield self._lexeme('"null"')
+        if _allows(case, "boolean"):
+            yield self._lexeme('"true" | "false"')
+        if _allows(case, "integer"):
+            yield from self._number(_numbers(case))
+        if _allows(case, "string"):
+            yield from self._string(case)
+        if _allows(case, "array"):
+            yield from self._array(case)
+        if _allows(case, "object"):
+            yield from self._object(case)
+
+    def _number(self, numbers: Numbers) -> Iterator[str]:
+        if not has_multiple(numbers):
+            return
+        if numbers.step is None:
+            yield self._lexeme(number_pattern(numbers, None))
+        elif factored(numbers.step)[0] <= MAX_FACTOR:
+            yield self._lexeme(multiples(numbers, self._terminals))
+        else:
+            self._gaps.add(f"a multiple of {float(numbers.step):g} can be written only plainly, with no exponent")
+            self._lexeme("/[-.0-9]+/")
+            yield plain_multiples(numbers)
+
+    def _string(self, case: Case) -> Iterator[str]:
+        least, most = _lengths(case)
+        patterns = _patterns(case)
+        if most is not None and least > most:
+            return
+        contents = list(map(self._strings.matching, patterns))
+        if least or most is not None or not contents:
+            contents.append(self._strings.of_length(least, most))
+        if len(contents) == 1 or not _exclude_each_other(patterns, least, most):
+            yield self._lexeme(self._strings.enclosed(*contents))
+
+    def _array(self, case: Case) -> Iterator[str]:
+        least, most = _limits(case, "minItems", "maxItems")
+        tuples = list(map(_tuple_of, case))
+        length = max((len(first) for first, _ in tuples), default=0)
+        items = []
+        for place in range(length + 1):
+            item = self._value([first[place] if place < len(first) else rest for first, rest in tuples])
+            if item is None or place == most:
+                most = place
+                break
+            items.append(f"{item} {self._space}")
+        if most is not None and least > most:
+            return
+        comma = f"{self._lexeme(_COMMA)} {self._space}"
+        following = ""
+        if len(items) > length:
+            more = None if most is None else most - len(items)
+            following = repeated(f"({comma} {items[-1]})", max(least - len(items), 0), more)
+        for place in reversed(range(len(items))):
+            name = self._new_name()
+            self._lines.append(f"{name}: {comma if place else ''} {items[place]} {following}")
+            following = name + "?" * (place >= least)
+        opening, closing = map(self._lexeme, ('"["', '"]"'))
+        yield f"{opening} {self._space} {following} {closing}"
+
+    def _object(self, case: Case) -> Iterator[str]:
+        required = dict.fromkeys(name for names in _all(case, "required") for name in names)
+        names = required | dict.fromkeys(name for named in _all(case, "properties") for name in named)
+        keys = {name: self._strings.enclosed(self._strings.literal(name)) for name in names}
+        pairs = {name: self._pair(key, _schemas_of(name, case)) for name, key in keys.items()}
+        if not all(pairs[name] for name in required):
+            return
+        optional = [pair for name, pair in pairs.items() if pair and name not in required]
+        unnamed = self._unnamed_pairs(case, list(keys.values()))
+        least, most = _limits(case, "minProperties", "maxProperties")
+        room = math.inf if unnamed else len(required) + len(optional)
+        if max(least, len(required)) > min(room, math.inf if most is None else most):
+            return
+        if max(least, len(required)) > _MAX_COUNT:
+            raise UnenforceableError(f"an object needs over {_MAX_COUNT:,} properties")
+        fewest = max(least - len(required), 0)
+        limit = None if most is None or most - len(required) > _MAX_COUNT else most - len(required)
+        yield self._in_any_order([str(pairs[name]) for name in required], optional, unnamed, fewest, limit)
+
+    def _pair(self, key: str, parts: Sequence[object]) -> str | None:
+        value = self._value(parts)
+        if value is None:
+            return None
+        name = self._new_name()
+        pieces = (self._lexeme(key), self._lexeme('":"'), value)
+        self._lines.append(f"{name}: {' '.join(f'{piece} {self._space}' for piece in pieces)}")
+        return name
+
+    def _unnamed_pairs(self, case: Case, named_keys: list[str]) -> list[str]:
+        """llguidance has checked that no key matches two patterns."""
+        strings = self._strings
+        patterns = dict.fromkeys(pattern for each in _all(case, "patternProperties") for pattern in each)
+        keys = {pattern: strings.enclosed(strings.matching(pattern)) for pattern in patterns}
+        pairs = []
+        for pattern, key in keys.items():
+            parts = [part.get("patternProperties", {}).get(pattern, _additional(part)) for part in case]
+            pairs.append(self._pair(_without(key, named_keys), parts))
+        any_key = _without(strings.enclosed(strings.of_length()), [*named_keys, *keys.values()])
+        pairs.append(self._pair(any_key, list(map(_additional, case))))
+        self._keys_may_run_out |= any(pairs) and not pairs[-1]
+        return [pair for pair in pairs if pair]
+
+    def _in_any_order(
+        self, required: list[str], optional: list[str], unnamed: list[str], fewest: int, limit: int | None
+    ) -> str:
+        """An object. `fewest` and `limit` bound how many of its pairs are not required."""
+        is_counted = fewest > 0 or limit is not None
+        marked = (required if is_counted else required + optional)[:_KEY_BITS]
+        self._keys_may_run_out |= len(marked) < len(required) + len(optional)
+        steps = [(pair, f"set_bit({bit})", f"bit_clear({bit})") for bit, pair in enumerate(marked)]
+        late = required[_KEY_BITS:]
+        steps += [(pair, f"incr({_REQUIRED_COUNT})", f"lt({_REQUIRED_COUNT}, {len(late)})") for pair in late]
+        has_room = "true" if limit is None else f"lt({_OPTIONAL_COUNT}, {limit})"
+        others = optional[max(len(marked) - len(required), 0) :] + unnamed
+        steps += [(pair, f"incr({_OPTIONAL_COUNT})" if is_counted else "_", has_room) for pair in others]
+        is_whole = f"and(ge({_REQUIRED_COUNT}, {len(late)}), ge({_OPTIONAL_COUNT}, {fewest}))"
+        if required:
+            is_whole = f"and(is_ones([0:{len(required) - len(late)}]), {is_whole})"
+        opening, comma, closing = map(self._lexeme, ('"{"', _COMMA, '"}"'))
+        first, rest = self._new_name(), self._new_name()
+        for name, lead in ((first, ""), (rest, f"{comma} {self._space}")):
+            ways = [f"{lead} {pair} {rest}::{change} %if {condition}" for pair, change, condition in steps]
+            self._lines.append(f"{name}::_: {' | '.join([*ways, f'{closing} %if {is_whole}'])}")
+        return f"{opening} {self._space} {first}::0x0"
+
+
+def _all(case: Case, keyword: str) -> list[Any]:
+    return [part[keyword] for part in case if keyword in part]
+
+
+def _allows(case: Case, kind: str) -> bool:
+    names = {"integer", "number"} if kind == "integer" else {kind}
+    return all(names & set([types] if isinstance(types, str) else types) for types in _all(case, "type"))
+
+
+def _limits(case: Case, lower: str, upper: str) -> tuple[int, int | None]:
+    return max(_all(case, lower), default=0), min(_all(case, upper), default=None)
+
+
+def _without(terminal: str, others: list[str]) -> str:
+    return f"{terminal} & ~{either(others)}" if others else terminal
+
+
+def _only(value: object) -> Part:
+    """A schema that only this value obeys."""
+    if isinstance(value, dict):
+        named = {name: {"const": each} for name, each in value.items()}
+        return {"type": "object", "properties": named, "required": list(value), "additionalProperties": False}
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "minItems": len(value), "items": False}
+    if value is None:
+        return {"type": "null"}
+    return {"type": "integer" if isinstance(value, int) else "number", "minimum": value, "maximum": value}
+
+
+def _same(value: Any, other: Any) -> bool:
+    """As JSON, in which true is not 1."""
+    if isinstance(value, dict) and isinstance(other, dict):
+        return value.keys() == other.keys() and all(_same(each, other[name]) for name, each in value.items())
+    if isinstance(value, list) and isinstance(other, list):
+        return len(value) == len(other) and all(map(_same, value, other))
+    return value == other and isinstance(value, bool) == isinstance(other, bool)
+
+
+def _numbers(case: Case) -> Numbers:
+    steps = [abs(Fraction(repr(step))) for step in _all(case, "multipleOf")]
+    if not all(steps):
+        raise UnenforceableError("multipleOf is 0")
+    if not _allows(case, "number"):
+        steps.append(Fraction(1))
+    lows = tuple(_bounds(case, "minimum", "exclusiveMinimum"))
+    highs = tuple(_bounds(case, "maximum", "exclusiveMaximum"))
+    return Numbers(lows, highs, reduce(_common_multiple, steps) if steps else None)
+
+
+def _bounds(case: Case, inclusive: str, exclusive: str) -> Iterable[Bound]:
+    for part in case:
+        if inclusive in part:
+            yield part[inclusive], part.get(exclusive) is True  # as draft 4 writes it
+        if not isinstance(part.get(exclusive, False), bool):
+            yield part[exclusive], True
+
+
+def _common_multiple(one: Fraction, other: Fraction) -> Fraction:
+    return Fraction(math.lcm(one.numerator, other.numerator), math.gcd(one.denominator, other.denominator))
+
+
+def _lengths(case: Case) -> tuple[int, int | None]:
+    of_host = ({"maxLength": LONGEST_HOST_NAME},) if "hostname" in _all(case, "format") else ()
+    return _limits(case + of_host, "minLength", "maxLength")
+
+
+def _patterns(case: Case) -> list[str]:
+    return list(dict.fromkeys(_all(case, "pattern") + [f"^{FORMATS[name]}$" for name in _all(case, "format")]))
+
+
+def _exclude_each_other(patterns: list[str], least: int, most: int | None) -> bool:
+    lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
+    schema = {"type": "string", "allOf": [{"pattern": pattern} for pattern in patterns], **lengths}
+    return "Unsatisfiable" in LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}")
+
+
+def _matches(pattern: str, text: str) -> bool:
+    try:
+        return bool(regex.search(regex_to_lark(pattern, "dw"), text, timeout=GRAMMAR_SECONDS))
+    except (regex.error, TimeoutError) as error:
+        raise UnenforceableError(f"in a pattern, {error}") from None
+
+
+def _fits(text: str, case: Case) -> bool:
+    """A format is not held against the values that are listed beside it."""
+    formats = tuple(part for part in case if "enum" not in part and "const" not in part)
+    least, most = _limits(case, "minLength", "maxLength")
+    is_short = most is None or len(text) <= most
+    return (
+        least <= len(text)
+        and is_short
+        and all(_matches(pattern, text) for pattern in _all(case, "pattern") + _patterns(formats))
+    )
+
+
+def _tuple_of(part: Part) -> tuple[list[object], object]:
+    """The schemas of an array's first items, and that of the rest."""
+    if isinstance(part.get("items"), list):
+        return part["items"], part.get("additionalItems", True)
+    return part.get("prefixItems", []), part.get("items", True)
+
+
+def _additional(part: Part) -> object:
+    return part.get("additionalProperties", True)
+
+
+def _schemas_of(name: str, case: Case) -> list[object]:
+    schemas = []
+    for part in case:
+        own = [each for pattern, each in part.get("patternProperties", {}).items() if _matches(pattern, name)]
+        if name in part.get("properties", {}):
+            own.append(part["properties"][name])
+        schemas += own or [_additional(part)]
+    return schemas

@@ -1,0 +1,229 @@
+"""Keeps a key from coming twice in a JSON object, which no grammar can.
+
+It follows the reply, and tries on a copy of its place those few tokens that could repeat a key.
+"""
+
+import json
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from kvchat.core.tags import REASONING_TAGS
+from kvchat.text.parsing import Layout
+
+from .sampling import Mask
+
+Followers = Callable[[bytes], set[int]]  # the bytes that the grammar allows after a text
+
+_QUOTE, _BACKSLASH, _COMMA, _BRACE = b'"\\,{'
+_UNIT = re.compile(rb"\\u....|\\?.", re.DOTALL)
+_WHOLE_ESCAPE = re.compile(rb"\\([^u]|u(?![dD][89abAB])....|u....\\u....)")
+
+
+class KeyTokens:
+    """Finds tokens by what they could add to a key."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self.tokens = tokens
+        self._sorted = sorted(range(len(tokens)), key=tokens.__getitem__)
+        self._after_quote: dict[bytes, set[int]] = defaultdict(set)
+        self.quotes = self._having(rb'"', range(len(tokens)))
+        for token in self.quotes:
+            for quote in re.finditer(b'"', tokens[token]):
+                for end in range(quote.end() + 1, len(tokens[token]) + 1):
+                    self._after_quote[tokens[token][quote.end() : end]].add(token)
+        self.commas = self._having(rb",", range(len(tokens)))
+        self.commas_after_quote = self._having(rb'".*,', self.quotes)
+        self.whole_values = self._having(rb":.*[\d\"\]}el]\s*,", self.commas)
+        self.unforeseeable = self._having(rb'\\[u/].*"|".*":.*,\s*"', self.quotes)
+        self.escapes = self._having(rb"\\[u/]|\A(u|/)?[0-9a-fA-F]{0,4}\Z", range(len(tokens)))
+
+    def _having(self, pattern: bytes, among: Iterable[int]) -> list[int]:
+        search = re.compile(pattern, re.DOTALL).search
+        return [token for token in among if self.tokens[token] and search(self.tokens[token])]
+
+    def starting_with(self, data: bytes) -> list[int]:
+        start, end = (bisect_left(self._sorted, each, key=self.tokens.__getitem__) for each in (data, data + b"\xff"))
+        return self._sorted[start:end]
+
+    def opening(self, key: bytes) -> set[int]:
+        """Those that have a quote, and then `key`."""
+        return self._after_quote.get(key, set())
+
+
+@dataclass(frozen=True)
+class _Object:
+    """Keys are held in their shortest spelling, with the closing quote."""
+
+    opening: bytes  # the reply up to its brace
+    spent: frozenset[bytes] = frozenset()  # used keys, and beginnings that only used keys have
+    left: dict[bytes, set[bytes]] = field(
+        default_factory=dict
+    )  # what may still follow a beginning that is partly spent
+    suspects: frozenset[int] = frozenset()  # tokens that hold an opening quote and something spent
+
+
+@dataclass
+class _Place:
+    containers: tuple[_Object | None, ...] = ()  # None is an array
+    outside: bytes = b""  # the text since the last JSON value
+    is_first: bool = True  # there has been none
+    in_string: bool = False
+    expects_key: bool = False
+    key: bytes | None = None  # what there is of the one that is being written
+    escape: bytes = b""  # one that is not yet whole
+
+
+class KeyGuard:
+    def __init__(self, tokens: KeyTokens, layout: Layout, has_schema: bool, followers: Followers | None) -> None:
+        """With `followers`, it also keeps the reply from a place where only used keys are left."""
+        self._tokens = tokens
+        self._layout = layout
+        self._form = layout.call_form
+        self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_bare)
+        self._followers = followers
+        self._text = b""
+        self._place = _Place()
+
+    def push(self, data: bytes) -> bool:
+        """Whether the reply may go on so."""
+        is_allowed = self._read(self._place, data)
+        self._text += data
+        return is_allowed
+
+    def restrict(self, allowed: Mask) -> bool:
+        """Returns whether it forbade any token."""
+        tokens = self._tokens.tokens
+        suspects = {token for token in self._suspects() if allowed[token]}
+        forbidden = [token for token in suspects if not self._read(replace(self._place), tokens[token])]
+        for token in forbidden:
+            allowed[token] = False
+        return bool(forbidden)
+
+    def _suspects(self) -> Iterator[int]:
+        place = self._place
+        tokens = self._tokens
+        objects = [each for each in place.containers if each]
+        yield from tokens.unforeseeable
+        for each in objects:
+            yield from each.suspects
+        if any(b"" in each.spent for each in objects):
+            yield from tokens.commas_after_quote if place.in_string else tokens.commas
+        if self._followers and (place.key is not None or not place.in_string):
+            yield from tokens.whole_values
+        if place.key is None:
+            return
+        rests = [spent[len(place.key) :] for spent in objects[-1].spent if spent.startswith(place.key)]
+        for rest in rests:
+            yield from tokens.starting_with(rest)
+        if rests and place.escape:
+            yield from tokens.quotes
+            yield from tokens.escapes if self._followers else ()
+
+    def _read(self, place: _Place, data: bytes) -> bool:
+        """Moves `place` over `data`. False if that repeats a key, or leaves no other way."""
+        for position, byte in enumerate(data):
+            if place.in_string:
+                if not self._read_in_string(place, byte):
+                    return False
+            elif not place.containers and not (byte in b"{[" and self._opens_json(place, byte)):
+                place.outside += data[position : position + 1]
+            elif byte == _QUOTE:
+                place.in_string = True
+                place.key = b"" if place.expects_key else None
+                place.expects_key = False
+            elif byte in b"{[":
+                place.expects_key = byte == _BRACE
+                opening = self._text + data[: position + 1] if self._followers else b""
+                place.containers += (_Object(opening) if byte == _BRACE else None,)
+            elif byte in b"]}":
+                place.containers = place.containers[:-1]
+                place.expects_key = False
+                place.outside = b""
+                place.is_first = False
+            elif byte == _COMMA and (inner := place.containers[-1]):
+                place.expects_key = True
+                if b"" in inner.spent:
+                    return False
+        return True
+
+    def _read_in_string(self, place: _Place, byte: int) -> bool:
+        if byte == _QUOTE and not place.escape:
+            place.in_string = False
+        elif place.key is None:
+            place.escape = b"\\" if byte == _BACKSLASH and not place.escape else b""
+        if place.key is None:
+            return True
+        inner = place.containers[-1]
+        assert inner
+        data = bytes([byte])
+        if place.escape or byte == _BACKSLASH:
+            place.escape += data
+            if not _WHOLE_ESCAPE.fullmatch(place.escape):
+                return place.key not in inner.left or _may_spell(place.escape, inner.left[place.key])
+            data = _shortest(place.escape)
+            place.escape = b""
+        elif byte < 0x20:
+            data = _shortest(data)
+        place.key += data
+        if place.key in inner.spent:
+            return False
+        if not place.in_string:
+            place.containers = (*place.containers[:-1], self._with_key(inner, place.key))
+            place.key = None
+        return True
+
+    def _with_key(self, inner: _Object, key: bytes) -> _Object:
+        spent = {key, *inner.spent}
+        left = dict(inner.left)
+        starts = [key[: unit.start()] for unit in _UNIT.finditer(key)] if self._followers else []
+        for start in reversed(starts):
+            left[start] = {
+                unit for unit in self._units_after(inner.opening + b'"' + start) if start + unit not in spent
+            }
+            if left[start]:
+                break
+            spent.add(start)
+        suspects = inner.suspects.union(*map(self._tokens.opening, spent - inner.spent))
+        return _Object(inner.opening, frozenset(spent), left, suspects)
+
+    def _units_after(self, text: bytes) -> Iterator[bytes]:
+        """The bytes and shortest escapes with which a key may go on."""
+        assert self._followers
+        yield from (bytes([byte]) for byte in self._followers(text) - {_BACKSLASH})
+        for start in (b"\\", b"\\u000", b"\\u001"):
+            yield from (_shortest(start + bytes([byte])) for byte in self._followers(text + start) - set(b"u"))
+
+    def _opens_json(self, place: _Place, byte: int) -> bool:
+        """Brackets also stand in reasoning, in free text and in the markers of calls."""
+        text = place.outside.decode(errors="replace")
+        if place.is_first:
+            for tag in self._layout.reasoning_tags:
+                if text.lstrip().startswith(tag):
+                    _, closing, text = text.partition(REASONING_TAGS[tag])
+                    if not closing:
+                        return False
+                    break
+            if not text.strip() and (byte == _BRACE or not self._form or self._layout.is_exact):
+                return self._may_begin_with_json
+        if self._form is None or byte != _BRACE:
+            return False
+        if self._layout.is_exact:
+            return not place.is_first or text.lstrip().startswith(self._form.markers)
+        return (not place.is_first and text.strip() == ",") or any(marker in text for marker in self._form.markers)
+
+
+def _shortest(spelling: bytes) -> bytes:
+    character = json.loads(b'"' + spelling + b'"', strict=False)
+    return json.dumps(character, ensure_ascii=False)[1:-1].encode()
+
+
+def _may_spell(escape: bytes, units: set[bytes]) -> bool:
+    """Whether an escape that begins so may stand for a character that begins with one of `units`."""
+    digits = escape[2:6].decode().lower()
+    if int(digits.ljust(4, "f"), 16) >= 0x80 and not all(map(bytes.isascii, units)):
+        return True
+    characters = (json.loads(b'"' + unit + b'"') for unit in units - {b'"'} if unit.isascii())
+    return any(f"{ord(character):04x}".startswith(digits) for character in characters)
