@@ -15,6 +15,7 @@ from jsonschema import Draft202012Validator as Validator
 import kvchat
 from kvchat.generation.constraint import Constraint
 from kvchat.generation.sampling import Sampler
+from kvchat.text.sandbox import judge
 
 from .running import header, processor, row, smol
 from .schemas import SCHEMAS
@@ -36,15 +37,15 @@ def validity() -> None:
         valid = 0
         for reply, schema in replies(engine, 10, temperature=1.5, min_p=min_p, max_tokens=400):
             if reply.finish_reason == "stop":
-                judge = Validator(schema, format_checker=Validator.FORMAT_CHECKER)
+                validator = Validator(schema, format_checker=Validator.FORMAT_CHECKER)
                 finished += 1
-                valid += judge.is_valid(json.loads(reply.text))
+                valid += validator.is_valid(json.loads(reply.text))
         row(f"200 replies at temperature 1.5 and min-p {min_p}", f"{finished} finish in 400 tokens; {valid} validate")
 
 
 @contextmanager
-def masking_time() -> Iterator[list[float]]:
-    """Times each call that computes or applies a mask, since the noise between whole runs would hide the cost."""
+def time_in(*places: tuple[Any, str]) -> Iterator[list[float]]:
+    """Times each call of these methods, since the noise between whole runs would hide the cost."""
     seconds: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,7 +58,7 @@ def masking_time() -> Iterator[list[float]]:
         return call
 
     with ExitStack() as stack:
-        for owner, name in ((Constraint, "advance"), (Sampler, "_scores")):
+        for owner, name in places:
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         yield seconds
 
@@ -67,15 +68,18 @@ def cost() -> None:
     for model, quantize in ((smol("135M"), "none"), (smol("135M"), "q4"), (smol("360M"), "q8"), (granite, "none")):
         engine = kvchat.load(model, quantize=quantize, max_batch=1)
         started = time.perf_counter()
-        engine.stream("Hello", kvchat.Options(choice=["Hello"])).close()
+        engine.complete("Hello", kvchat.Options(schema={"const": 1}))
         first_use = time.perf_counter() - started
-        with masking_time() as seconds:
+        with time_in((Constraint, "advance"), (Sampler, "_scores")) as seconds, time_in((judge, "validate")) as checks:
             done = [reply for reply, _ in replies(engine, 2, max_tokens=100)]
-        masking = sum(seconds) / sum(len(reply.token_ids) for reply in done)
-        step = sum(reply.timings.decode_s for reply in done) / sum(len(reply.token_ids) - 1 for reply in done)
+        masking = (sum(seconds) - sum(checks)) / sum(len(reply.token_ids) for reply in done)
+        step = (sum(reply.timings.decode_s for reply in done) - sum(checks)) / sum(
+            len(reply.token_ids) - 1 for reply in done
+        )
         row(
             f"Cost, {model.partition('/')[2]} at `-q {quantize}`",
-            f"**{masking / (step - masking):.1%}** ({masking * 1e6:.0f} µs a token); {first_use:.1f} s at first use",
+            f"**{masking / (step - masking):.1%}** ({masking * 1e6:.0f} µs a token); {first_use:.1f} s at first use;"
+            f" {sum(checks) / len(checks) * 1e3:.1f} ms to check a finished answer",
         )
 
 

@@ -45,7 +45,7 @@ class Examples:
         kinds: list[Callable[[], Example]] = [self._string, self._string, self._number, self._integer, self._plain]
         if depth:
             nested = (self._object, self._object, self._object, self._array, self._combined, self._listed)
-            kinds += [lambda kind=kind: kind(depth - 1) for kind in nested]  # type: ignore[misc]
+            kinds += [lambda kind=kind: kind(depth - 1) for kind in nested]
         return self.random.choice(kinds)()
 
     def _some(self, **keywords: Any) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Examples:
             case 2:
                 schema |= {"patternProperties": {"^k[é/1]$": more}, "additionalProperties": False}
                 value |= {f"k{end}": each for end in draw.sample("é/1", draw.randrange(4))}
-        return schema | self._some(minProperties=len(value), maxProperties=len(value)), value
+        return schema | self._some(minProperties=len(value), maxProperties=len(value) + draw.randrange(2)), value
 
     def _array(self, depth: int) -> Example:
         first = [self.example(depth) for _ in range(self.random.randrange(3))]
@@ -180,7 +180,7 @@ class Examples:
         spellings = [repr(value)] * 2
         if isinstance(value, float) or abs(value) < 2**53:
             significant = exact.normalize()
-            shifts = [0, 0] + ([-1, 2] if isinstance(value, float) else [])
+            shifts = [0, 0, -1, 2]
             for shift in shifts:
                 exponent = significant.adjusted() - shift
                 written = self.random.choice([f"e{exponent}", f"E{exponent:+03}"])

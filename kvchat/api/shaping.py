@@ -109,14 +109,15 @@ class Shaper:
         self._refuse_stops(demands, enforcement, form)
         for gap in sorted({gap for each in enforcement.grammars for gap in each.gaps}):
             log.warning("This reply cannot take every valid value: %s.", gap)
-        grammar = reply_grammar(demands, enforcement, layout, self._tokenizer.drops_first_space and not text_before)
+        is_padded = self._tokenizer.drops_first_space and not text_before
+        grammar = reply_grammar(demands, enforcement, layout, is_padded)
         before = layout.before.encode() + StreamDecoder(self._tokenizer, text_before).partial_character
         keys = None
         if enforcement.grammars:
             may_run_out = any(each.keys_may_run_out for each in enforcement.grammars)
             followers = followers_in(grammar) if may_run_out else None
             keys = KeyGuard(self._grammars.key_tokens, layout, has_schema, followers)
-        check = partial(self._check, demands, layout, is_padded=self._tokenizer.drops_first_space and not text_before)
+        check = partial(self._check, demands, layout, is_padded=is_padded)
         return Constraint(self._grammars, grammar, eos_ids, before, keys, check)
 
     @staticmethod
@@ -137,6 +138,4 @@ class Shaper:
         controls = self._tokenizer.hidden.values()
         for stop in demands.options.stop or () if demands.is_exact else ():
             if not any(control in stop for control in controls) and may_occur(stop, demands, enforcement, form):
-                raise UsageError(
-                    f"`stop` could end the reply at {stop!r:.40}, before it obeys its constraint. Drop one."
-                )
+                raise UsageError(f"`stop` could cut the constrained reply short at {stop!r:.40}. Drop one.")

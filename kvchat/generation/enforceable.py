@@ -47,9 +47,10 @@ def require_enforceable(options: Options) -> Enforcement:
         raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
     answer = None
     if options.schema is not None:
-        answer = _compiled(json.dumps(options.schema), False)
-        if isinstance(answer, str):
-            raise _refusal("`schema`", answer)
+        compiled = _compiled(json.dumps(options.schema), False)
+        if isinstance(compiled, str):
+            raise _refusal("`schema`", compiled)
+        answer = compiled
     elif demands.constrains_answer and (problem := _problem_of(f"start: {pattern_rule(options)}")):
         raise _refusal("`choice`" if options.choice else "`regex`", problem)
     return Enforcement(answer, _argument_grammars(demands))
@@ -129,7 +130,7 @@ def _leave_out_branches(schema: Schema) -> str:
                 return problem
         return ""
 
-    reasons = []
+    reasons: list[str] = []
     with suppress(TimeoutError):
         for part in reversed(list(schema.parts(schema.root))):  # inner ones first, which may save an outer branch
             branches = part.get("anyOf")

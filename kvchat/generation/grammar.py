@@ -73,8 +73,10 @@ def _call_rules(demands: Demands, enforcement: Enforcement, form: CallForm | Non
         return []
     calls = []
     for name, grammar in enforcement.arguments.items():
-        before, after = (side.replace("NAME", quoted(name)) for side in form.call.split("ARGUMENTS"))
-        calls.append(f"{_in_lexemes_of_json(before) if form.may_be_bare else before} {grammar.start} {after}")
+        sides = [side.replace("NAME", quoted(name)) for side in form.call.split("ARGUMENTS")]
+        if form.may_be_bare or not demands.insists:
+            sides = [_in_lexemes_of_json(side, is_lax=not demands.insists) for side in sides]
+        calls.append(f" {grammar.start} ".join(sides))
     calls_rule = form.several if demands.allows_several_calls else form.one
     if not demands.insists:  # text may follow, as it may without a grammar
         more = f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}"
@@ -82,12 +84,19 @@ def _call_rules(demands: Demands, enforcement: Enforcement, form: CallForm | Non
     return [f"call: {' | '.join(calls)}", f"calls: {calls_rule}"]
 
 
-def _in_lexemes_of_json(rule: str) -> str:
-    """Cuts literals where JSON is cut, since the lexer never goes back, and an answer may begin as a call does."""
+def _in_lexemes_of_json(rule: str, is_lax: bool) -> str:
+    """Cuts literals where JSON is cut, since the lexer never goes back, and an answer may begin as a call does.
+
+    If it `is_lax`, any white space may stand between them.
+    """
 
     def cut(literals: re.Match[str]) -> str:
         text = "".join(map(json.loads, re.findall(_LITERAL, literals[0])))
-        return " ".join(map(quoted, re.findall(rf"{_LITERAL}|[^\"]", text))) + " "
+        lexemes = re.findall(rf'{_LITERAL}|[^\s"{{}}:,]+|.', text, re.DOTALL)
+        if not is_lax:
+            return "".join(f"{quoted(lexeme)} " for lexeme in lexemes)
+        spaced = "".join(f"{SPACE}? {quoted(lexeme)} " for lexeme in lexemes if not lexeme.isspace())
+        return spaced + f"{SPACE}? " * text[-1].isspace()
 
     return re.sub(rf"(?:{_LITERAL} *)+", cut, rule)
 

@@ -19,8 +19,9 @@ from llguidance import LLMatcher, regex_to_lark
 
 from kvchat.text.sandbox import GRAMMAR_SECONDS
 
-from .json_multiples import MAX_FACTOR, factored, has_multiple, multiples, plain_multiples
-from .json_numbers import Bound, Numbers, number_pattern
+from .json_members import KEY_BITS, MAX_COUNT, Members
+from .json_multiples import MAX_FACTOR, has_multiple, multiples, plain_multiples
+from .json_numbers import Bound, Numbers, factored, number_pattern
 from .json_strings import Strings
 from .lark import NOTHING, Terminals, UnenforceableError, either, fingerprint, repeated
 from .schemas import Case, Part, Schema
@@ -29,11 +30,6 @@ from .string_formats import FORMATS, LONGEST_HOST_NAME
 # With unbounded white space a small model can pad for ever.
 SPACE = r"/[ \t]{1,16}|[ \t]{0,16}(\r?\n[ \t]{0,80}){1,2}/"
 _COMMA = '","'
-# An object's rule has a parameter of 64 bits: one for each of its first keys, and two counts.
-_KEY_BITS = 36
-_REQUIRED_COUNT = "[36:50]"
-_OPTIONAL_COUNT = "[50:64]"
-_MAX_COUNT = 2**14 - 1
 
 
 @dataclass(frozen=True)
@@ -183,11 +179,17 @@ class JsonCompiler:
         room = math.inf if unnamed else len(required) + len(optional)
         if max(least, len(required)) > min(room, math.inf if most is None else most):
             return
-        if max(least, len(required)) > _MAX_COUNT:
-            raise UnenforceableError(f"an object needs over {_MAX_COUNT:,} properties")
+        if max(least, len(required)) > MAX_COUNT:
+            raise UnenforceableError(f"an object needs over {MAX_COUNT:,} properties")
         fewest = max(least - len(required), 0)
-        limit = None if most is None or most - len(required) > _MAX_COUNT else most - len(required)
-        yield self._in_any_order([str(pairs[name]) for name in required], optional, unnamed, fewest, limit)
+        limit = None if most is None or most - len(required) > MAX_COUNT else most - len(required)
+        self._keys_may_run_out |= len(required) + len(optional) > KEY_BITS
+        members = Members([str(pairs[name]) for name in required], optional, unnamed, fewest, limit)
+        opening, comma, closing = map(self._lexeme, ('"{"', _COMMA, '"}"'))
+        first, rest = self._new_name(), self._new_name()
+        self._lines.append(members.rule(first, "", rest, closing))
+        self._lines.append(members.rule(rest, f"{comma} {self._space}", rest, closing))
+        yield f"{opening} {self._space} {first}::0x0"
 
     def _pair(self, key: str, parts: Sequence[object]) -> str | None:
         value = self._value(parts)
@@ -211,29 +213,6 @@ class JsonCompiler:
         pairs.append(self._pair(any_key, list(map(_additional, case))))
         self._keys_may_run_out |= any(pairs) and not pairs[-1]
         return [pair for pair in pairs if pair]
-
-    def _in_any_order(
-        self, required: list[str], optional: list[str], unnamed: list[str], fewest: int, limit: int | None
-    ) -> str:
-        """An object. `fewest` and `limit` bound how many of its pairs are not required."""
-        is_counted = fewest > 0 or limit is not None
-        marked = (required if is_counted else required + optional)[:_KEY_BITS]
-        self._keys_may_run_out |= len(marked) < len(required) + len(optional)
-        steps = [(pair, f"set_bit({bit})", f"bit_clear({bit})") for bit, pair in enumerate(marked)]
-        late = required[_KEY_BITS:]
-        steps += [(pair, f"incr({_REQUIRED_COUNT})", f"lt({_REQUIRED_COUNT}, {len(late)})") for pair in late]
-        has_room = "true" if limit is None else f"lt({_OPTIONAL_COUNT}, {limit})"
-        others = optional[max(len(marked) - len(required), 0) :] + unnamed
-        steps += [(pair, f"incr({_OPTIONAL_COUNT})" if is_counted else "_", has_room) for pair in others]
-        is_whole = f"and(ge({_REQUIRED_COUNT}, {len(late)}), ge({_OPTIONAL_COUNT}, {fewest}))"
-        if required:
-            is_whole = f"and(is_ones([0:{len(required) - len(late)}]), {is_whole})"
-        opening, comma, closing = map(self._lexeme, ('"{"', _COMMA, '"}"'))
-        first, rest = self._new_name(), self._new_name()
-        for name, lead in ((first, ""), (rest, f"{comma} {self._space}")):
-            ways = [f"{lead} {pair} {rest}::{change} %if {condition}" for pair, change, condition in steps]
-            self._lines.append(f"{name}::_: {' | '.join([*ways, f'{closing} %if {is_whole}'])}")
-        return f"{opening} {self._space} {first}::0x0"
 
 
 def _all(case: Case, keyword: str) -> list[Any]:

@@ -4,24 +4,17 @@ import json
 import math
 from fractions import Fraction
 
-from .json_numbers import Numbers, as_decimal, number_pattern, rounded_inwards
+from .json_numbers import Numbers, factored, number_pattern, rounded_inwards
 from .lark import Terminals, UnenforceableError
 
 MAX_FACTOR = 128  # a terminal is needed for each remainder at each digit
 _DIGITS = 20  # significant ones: enough for 64 bits
 
 
-def factored(step: Fraction) -> tuple[int, int]:
-    """A whole factor, and a power of ten: (25, -2) for 0.25."""
-    _, digits, exponent = as_decimal(step).as_tuple()
-    significant = "".join(map(str, digits)).rstrip("0")
-    return int(significant), int(exponent) + len(digits) - len(significant)
-
-
 def has_multiple(numbers: Numbers) -> bool:
-    spans = (numbers.real_limits, numbers.whole_limits)
-    whole_step = Fraction((numbers.step or 1).numerator)
-    return any(low <= high for low, high in map(rounded_inwards, *zip(*spans), (numbers.step, whole_step)))
+    low, high = rounded_inwards(*numbers.real_limits, numbers.step)
+    least, most = rounded_inwards(*numbers.whole_limits, Fraction((numbers.step or 1).numerator))
+    return low <= high or least <= most
 
 
 def multiples(numbers: Numbers, terminals: Terminals) -> str:
@@ -56,15 +49,14 @@ def _divisible(factor: int, terminals: Terminals) -> str:
 def plain_multiples(numbers: Numbers) -> str:
     """llguidance's rule, for a step whose factor is too large."""
     assert numbers.step
-    limit = 2**53 // numbers.step * numbers.step  # it holds bounds as doubles
     low, high = rounded_inwards(*numbers.real_limits, numbers.step)
-    if low > limit or high < -limit:
-        raise UnenforceableError("beside this multipleOf, a bound is beyond 2^53")
+    if low > high:
+        raise UnenforceableError("beside this multipleOf, a bound has over 15 digits")
     schema = {
         "type": "integer" if numbers.step.denominator == 1 else "number",
         "multipleOf": float(numbers.step),
-        "minimum": float(max(low, -limit)),
-        "maximum": float(min(high, limit)),
+        "minimum": float(low),
+        "maximum": float(high),
         "x-guidance": {"whitespace_flexible": False},
     }
     return f"%json {json.dumps(schema)}"

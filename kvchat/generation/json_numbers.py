@@ -19,7 +19,7 @@ MAX_DIGITS = 40  # significant ones in a fraction. 17 tell all doubles apart, an
 _DOUBLE_DIGITS = 17
 _MANTISSA_ORDERS = range(-5, _DOUBLE_DIGITS)
 _SMALLEST = Decimal("5e-324")
-_ZEROS = f"0{{0,{MAX_DIGITS}}}"
+_ZEROS = f"0{{0,{_DOUBLE_DIGITS}}}"
 _POINT_ZERO = rf"(\.0{_ZEROS})?"
 
 Bound = tuple[int | float, bool]  # a number, and whether that itself is excluded
@@ -42,11 +42,29 @@ class Numbers:
     @property
     def real_limits(self) -> tuple[Fraction, Fraction]:
         """For any other, which must still obey once it is rounded to a double."""
-        low = max(_least_double(*bound) for bound in [(-sys.float_info.max, False), *self.lows])
-        high = max(
-            _least_double(-value, is_excluded) for value, is_excluded in [(sys.float_info.max, False), *self.highs]
-        )
+        largest = (self._largest_real, False)
+        low = max(_least_double(*bound) for bound in [(-self._largest_real, False), *self.lows])
+        high = max(_least_double(-value, is_excluded) for value, is_excluded in [largest, *self.highs])
         return low, -high
+
+    @property
+    def _largest_real(self) -> float:
+        """Beyond 15 digits, rounding can turn a multiple into a number that is none."""
+        if self.step is None:
+            return sys.float_info.max
+        factor, grain = factored(self.step)
+        return sys.float_info.max if factor == 1 and grain <= 0 else 10.0 ** (15 + min(grain, 0))
+
+
+def factored(step: Fraction) -> tuple[int, int]:
+    """A whole factor, and a power of ten: (25, -2) for 0.25."""
+    exact = _decimal(step)
+    significant = _significant_digits(exact)
+    return int(significant), exact.adjusted() + 1 - len(significant)
+
+
+def _significant_digits(number: Decimal) -> str:
+    return "".join(map(str, number.as_tuple().digits)).rstrip("0")
 
 
 def _least_double(bound: int | float, is_excluded: bool) -> Fraction:
@@ -66,7 +84,7 @@ def number_pattern(numbers: Numbers, grain: int | None) -> str:
     by_sign = {"": (low, high, least, most), "-": (-high, -low, -most, -least)}
     signs = defaultdict(list)
     for sign, limits in by_sign.items():
-        signs[tuple(max(limit, 0) for limit in limits)].append(sign)
+        signs[tuple(limit if limit > 0 else Fraction(0) for limit in limits)].append(sign)
     for (small, large, first, last), own in signs.items():
         if sizes := [*_whole(first, last, grain), *_real(small, large, grain)]:
             patterns.append(either(own) + either(sizes))
@@ -79,7 +97,7 @@ def rounded_inwards(low: Fraction | int, high: Fraction | int, step: Fraction | 
     return math.ceil(low / step) * step, math.floor(high / step) * step
 
 
-def as_decimal(value: Fraction) -> Decimal:
+def _decimal(value: Fraction) -> Decimal:
     """Exactly, which Decimal's division would not be."""
     places = value.denominator.bit_length()
     return Decimal(f"{int(value * 10**places)}e-{places}")
@@ -98,9 +116,9 @@ def _bands(low: Fraction, high: Fraction, grain: int | None, widest: int) -> Ite
     if high <= 0 or low > high:
         return
     floor = _SMALLEST if grain is None else Decimal(f"1e{grain}")
-    bottom = max(as_decimal(low), floor)
-    top = as_decimal(high)
-    first, last = ("".join(map(str, each.as_tuple().digits)).rstrip("0") for each in (bottom, top))
+    bottom = max(_decimal(low), floor)
+    top = _decimal(high)
+    first, last = map(_significant_digits, (bottom, top))
 
     def width_at(order: int) -> int:
         return widest if grain is None else min(order - grain + 1, widest)
@@ -160,7 +178,6 @@ def _in_a_row(digits: list[str]) -> str:
 
 def _real(low: Fraction, high: Fraction, grain: int | None) -> Iterator[str]:
     """Those with a point or an exponent."""
-    is_whole = grain is not None and grain >= 0
     for band in _bands(low, high, grain, MAX_DIGITS if grain is None else _DOUBLE_DIGITS):
         orders = band.orders
         if orders[0] < 0:
@@ -172,10 +189,7 @@ def _real(low: Fraction, high: Fraction, grain: int | None) -> Iterator[str]:
         elif orders[0] >= _DOUBLE_DIGITS:
             yield rf"{_whole_part(band._replace(width=max(band.width, len(band.digits))), orders[0])}\.0{_ZEROS}"
         for shift in _MANTISSA_ORDERS:
-            # Under a negative exponent, a model that overshoots a whole number's maximum could go on to any length.
-            lowest = max(orders[0] - shift, 0) if is_whole else orders[0] - shift
-            if lowest <= orders[-1] - shift:
-                yield _mantissa(band, shift) + _exponent(lowest, orders[-1] - shift)
+            yield _mantissa(band, shift) + _exponent(orders[0] - shift, orders[-1] - shift)
 
 
 def _fraction_of_large(grain: int | None) -> str:

@@ -5,19 +5,26 @@ It follows the reply, and tries on a copy of its place those few tokens that cou
 
 import json
 import re
+import sys
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.text.parsing import Layout
 
 from .sampling import Mask
 
+Ids = NDArray[np.intp]
 Followers = Callable[[bytes], set[int]]  # the bytes that the grammar allows after a text
 
 _QUOTE, _BACKSLASH, _COMMA, _BRACE = b'"\\,{'
+_STRUCTURE = re.compile(rb'["\\\\,\[\]{}]')
 _UNIT = re.compile(rb"\\u....|\\?.", re.DOTALL)
 _WHOLE_ESCAPE = re.compile(rb"\\([^u]|u(?![dD][89abAB])....|u....\\u....)")
 
@@ -28,29 +35,30 @@ class KeyTokens:
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = tokens
         self._sorted = sorted(range(len(tokens)), key=tokens.__getitem__)
-        self._after_quote: dict[bytes, set[int]] = defaultdict(set)
+        self._after_quote: dict[bytes, list[int]] = defaultdict(list)
         self.quotes = self._having(rb'"', range(len(tokens)))
         for token in self.quotes:
             for quote in re.finditer(b'"', tokens[token]):
                 for end in range(quote.end() + 1, len(tokens[token]) + 1):
-                    self._after_quote[tokens[token][quote.end() : end]].add(token)
+                    self._after_quote[tokens[token][quote.end() : end]].append(token)
         self.commas = self._having(rb",", range(len(tokens)))
         self.commas_after_quote = self._having(rb'".*,', self.quotes)
         self.whole_values = self._having(rb":.*[\d\"\]}el]\s*,", self.commas)
-        self.unforeseeable = self._having(rb'\\[u/].*"|".*":.*,\s*"', self.quotes)
-        self.escapes = self._having(rb"\\[u/]|\A(u|/)?[0-9a-fA-F]{0,4}\Z", range(len(tokens)))
+        self.unforeseeable: list[int] = self._having(rb'\\[u/].*"|".*":.*,\s*"', self.quotes).tolist()
+        self.escapes = self._having(rb"\\[u/]|\\\Z", range(len(tokens)))
+        self.escape_ends = self._having(rb"\A[u/]?[0-9a-fA-F]{0,4}\Z", range(len(tokens)))
 
-    def _having(self, pattern: bytes, among: Iterable[int]) -> list[int]:
+    def _having(self, pattern: bytes, among: Iterable[int]) -> Ids:
         search = re.compile(pattern, re.DOTALL).search
-        return [token for token in among if self.tokens[token] and search(self.tokens[token])]
+        return np.array([token for token in among if self.tokens[token] and search(self.tokens[token])], dtype=np.intp)
 
     def starting_with(self, data: bytes) -> list[int]:
         start, end = (bisect_left(self._sorted, each, key=self.tokens.__getitem__) for each in (data, data + b"\xff"))
         return self._sorted[start:end]
 
-    def opening(self, key: bytes) -> set[int]:
+    def opening(self, key: bytes) -> list[int]:
         """Those that have a quote, and then `key`."""
-        return self._after_quote.get(key, set())
+        return self._after_quote.get(key, [])
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class _Object:
     left: dict[bytes, set[bytes]] = field(
         default_factory=dict
     )  # what may still follow a beginning that is partly spent
-    suspects: frozenset[int] = frozenset()  # tokens that hold an opening quote and something spent
+    suspects: tuple[int, ...] = ()  # tokens that hold an opening quote and something spent
 
 
 @dataclass
@@ -84,43 +92,55 @@ class KeyGuard:
         self._form = layout.call_form
         self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_bare)
         self._followers = followers
-        self._text = b""
+        self._text = bytearray()
         self._place = _Place()
 
     def push(self, data: bytes) -> bool:
         """Whether the reply may go on so."""
-        is_allowed = self._read(self._place, data)
+        place = self._place
+        is_plain = place.containers and place.key is None and not place.escape and not _STRUCTURE.search(data)
+        is_allowed = bool(is_plain) or self._read(place, data)
         self._text += data
         return is_allowed
 
     def restrict(self, allowed: Mask) -> bool:
         """Returns whether it forbade any token."""
         tokens = self._tokens.tokens
-        suspects = {token for token in self._suspects() if allowed[token]}
-        forbidden = [token for token in suspects if not self._read(replace(self._place), tokens[token])]
+        suspects = [token for token in self._few_suspects() if allowed[token]]
+        for group in self._many_suspects() if self._followers or self._place.escape else ():
+            suspects += group[allowed[group]].tolist()
+        forbidden = [token for token in suspects if not self._read(copy(self._place), tokens[token])]
         for token in forbidden:
             allowed[token] = False
         return bool(forbidden)
 
-    def _suspects(self) -> Iterator[int]:
+    def _few_suspects(self) -> list[int]:
+        """The tokens that would write something spent."""
+        suspects = self._tokens.unforeseeable.copy()
+        for each in self._place.containers:
+            suspects += each.suspects if each else ()
+        for rest in self._rests():
+            suspects += self._tokens.starting_with(rest)
+        return suspects
+
+    def _many_suspects(self) -> Iterator[Ids]:
         place = self._place
         tokens = self._tokens
-        objects = [each for each in place.containers if each]
-        yield from tokens.unforeseeable
-        for each in objects:
-            yield from each.suspects
-        if any(b"" in each.spent for each in objects):
-            yield from tokens.commas_after_quote if place.in_string else tokens.commas
+        if any(each and b"" in each.spent for each in place.containers):
+            yield tokens.commas_after_quote if place.in_string else tokens.commas
         if self._followers and (place.key is not None or not place.in_string):
-            yield from tokens.whole_values
-        if place.key is None:
-            return
-        rests = [spent[len(place.key) :] for spent in objects[-1].spent if spent.startswith(place.key)]
-        for rest in rests:
-            yield from tokens.starting_with(rest)
-        if rests and place.escape:
-            yield from tokens.quotes
-            yield from tokens.escapes if self._followers else ()
+            yield tokens.whole_values
+        if place.escape and self._rests():
+            yield tokens.quotes
+        if self._followers and self._rests():
+            yield tokens.escape_ends if place.escape else tokens.escapes
+
+    def _rests(self) -> list[bytes]:
+        """What would make the present key a spent one."""
+        key = self._place.key
+        if key is None or (inner := self._place.containers[-1]) is None:
+            return []
+        return [spent[len(key) :] for spent in inner.spent if spent.startswith(key)]
 
     def _read(self, place: _Place, data: bytes) -> bool:
         """Moves `place` over `data`. False if that repeats a key, or leaves no other way."""
@@ -136,7 +156,7 @@ class KeyGuard:
                 place.expects_key = False
             elif byte in b"{[":
                 place.expects_key = byte == _BRACE
-                opening = self._text + data[: position + 1] if self._followers else b""
+                opening = bytes(self._text) + data[: position + 1] if self._followers else b""
                 place.containers += (_Object(opening) if byte == _BRACE else None,)
             elif byte in b"]}":
                 place.containers = place.containers[:-1]
@@ -162,7 +182,7 @@ class KeyGuard:
         if place.escape or byte == _BACKSLASH:
             place.escape += data
             if not _WHOLE_ESCAPE.fullmatch(place.escape):
-                return place.key not in inner.left or _may_spell(place.escape, inner.left[place.key])
+                return place.key not in inner.left or _may_spell(place.escape, inner, place.key)
             data = _shortest(place.escape)
             place.escape = b""
         elif byte < 0x20:
@@ -186,7 +206,7 @@ class KeyGuard:
             if left[start]:
                 break
             spent.add(start)
-        suspects = inner.suspects.union(*map(self._tokens.opening, spent - inner.spent))
+        suspects = inner.suspects + tuple(token for each in spent - inner.spent for token in self._tokens.opening(each))
         return _Object(inner.opening, frozenset(spent), left, suspects)
 
     def _units_after(self, text: bytes) -> Iterator[bytes]:
@@ -211,19 +231,42 @@ class KeyGuard:
         if self._form is None or byte != _BRACE:
             return False
         if self._layout.is_exact:
-            return not place.is_first or text.lstrip().startswith(self._form.markers)
-        return (not place.is_first and text.strip() == ",") or any(marker in text for marker in self._form.markers)
+            return not place.is_first or text.lstrip().startswith(self._form.markers[0])
+        return (not place.is_first and text.strip() == ",") or self._form.markers[0] in text
 
 
 def _shortest(spelling: bytes) -> bytes:
-    character = json.loads(b'"' + spelling + b'"', strict=False)
-    return json.dumps(character, ensure_ascii=False)[1:-1].encode()
+    try:
+        return json.dumps(json.loads(b'"' + spelling + b'"', strict=False), ensure_ascii=False)[1:-1].encode()
+    except ValueError:  # free text after a call, which only looks like one more
+        return spelling
 
 
-def _may_spell(escape: bytes, units: set[bytes]) -> bool:
-    """Whether an escape that begins so may stand for a character that begins with one of `units`."""
-    digits = escape[2:6].decode().lower()
-    if int(digits.ljust(4, "f"), 16) >= 0x80 and not all(map(bytes.isascii, units)):
-        return True
-    characters = (json.loads(b'"' + unit + b'"') for unit in units - {b'"'} if unit.isascii())
-    return any(f"{ord(character):04x}".startswith(digits) for character in characters)
+def _may_spell(escape: bytes, inner: _Object, key: bytes) -> bool:
+    """Whether an escape that begins so may stand for a character that is left after `key`."""
+    digits = escape.decode().lower().replace("\\", "").replace("u", "")
+    for low, high in _characters_left(inner, key, b""):
+        first, last = (chr(code).encode("utf-16-be", "surrogatepass").hex()[: len(digits)] for code in (low, high))
+        if first <= digits <= last:
+            return True
+    return False
+
+
+def _characters_left(inner: _Object, key: bytes, begun: bytes) -> Iterator[tuple[int, int]]:
+    """Ranges of code points. `begun` is the first bytes of a character."""
+    for unit in inner.left[key + begun] - {b'"'}:
+        data = begun + unit
+        if data.isascii():
+            code = ord(json.loads(b'"' + data + b'"'))
+            yield code, code
+            continue
+        length = 2 + (data[0] >= 0xE0) + (data[0] >= 0xF0)  # of its UTF-8
+        if len(data) < length and key + data in inner.left:
+            yield from _characters_left(inner, key, data)
+            continue
+        code = data[0] & 0x7F >> length
+        for byte in data[1:]:
+            code = code << 6 | byte & 0x3F
+        unknown_bits = 6 * (length - len(data))
+        least = (0x80, 0x800, 0x10000)[length - 2]
+        yield max(code << unknown_bits, least), min(((code + 1) << unknown_bits) - 1, sys.maxunicode)

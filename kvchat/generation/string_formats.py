@@ -11,10 +11,11 @@ _THE_29TH_OR_30TH = "(0[13-9]|1[0-2])-(29|30)"
 _THE_31ST = "(0[13578]|1[02])-31"
 _DATE = f"({_YEAR}-({_UP_TO_THE_28TH}|{_THE_29TH_OR_30TH}|{_THE_31ST})|{_LEAP_YEAR}-02-29)"
 
+_COUNT = "[0-9]{1,40}"  # a small model would go on for ever
 _HOUR_AND_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.[0-9]+)?([Zz]|[+-]{_HOUR_AND_MINUTE})"
-_HOURS = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_DAYS = "([0-9]+Y([0-9]+M)?([0-9]+D)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_TIME = rf"{_HOUR_AND_MINUTE}:[0-5][0-9](\.{_COUNT})?([Zz]|[+-]{_HOUR_AND_MINUTE})"
+_HOURS = f"T({_COUNT}H({_COUNT}M)?({_COUNT}S)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
+_DAYS = f"({_COUNT}Y({_COUNT}M)?({_COUNT}D)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -43,18 +44,19 @@ def _uri_text(more: str) -> str:
 
 _AUTHORITY = rf"({_uri_text(':')}*@)?(\[({_IPV6}|v{_HEX}+\.{_uri_text(':')}+)\]|{_uri_text('')}*)(:[0-9]*)?"
 _PATH = f"{_uri_text(':@/')}*"
+_LOCATION = f"//{_AUTHORITY}(/{_PATH})?|/?({_uri_text(':@')}{_PATH})?"
 _QUERY = f"{_uri_text(':@/?')}*"
 
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[Tt]{_TIME}",
-    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|{_COUNT}W)",
     "email": rf"{_MAILBOX}@({_HOST_NAME}|\[({_IPV4}|IPv6:{_IPV6})\])",
     "hostname": _HOST_NAME,
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:(//{_AUTHORITY}(/{_PATH})?|/?({_uri_text(':@')}{_PATH})?)(\?{_QUERY})?(#{_QUERY})?",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_LOCATION})(\?{_QUERY})?(#{_QUERY})?",
 }
 LONGEST_HOST_NAME = 253

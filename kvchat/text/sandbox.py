@@ -23,9 +23,8 @@ GRAMMAR_LIMITS: dict[str, Any] = {
 
 
 class Sandbox:
-    def __init__(self, *modules: str) -> None:
-        """The worker imports `modules` as it starts."""
-        self._modules = modules
+    def __init__(self, script: str = "sandbox_worker.py") -> None:
+        self._script = Path(__file__).with_name(script)
         self._worker: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._parents_workers: list[subprocess.Popen[bytes] | None] = []
@@ -52,7 +51,7 @@ class Sandbox:
             self.stop()
         if self._worker is None:
             self._worker = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("sandbox_worker.py")), *self._modules],
+                [sys.executable, "-P", str(self._script)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -101,4 +100,4 @@ class Sandbox:
 
 renderer = Sandbox()
 grammar_tester = Sandbox()  # of its own, so that a slow grammar delays no prompt
-judge = Sandbox("jsonschema", "llguidance", "regex")  # and no reply
+judge = Sandbox("sandbox_judge.py")  # and no reply

@@ -1,19 +1,16 @@
 """The sandbox's process: one JSON request a line, one JSON answer a line. It imports nothing of kvchat.
 
 It renders chat templates in transformers' Jinja dialect. Jinja's sandbox keeps a template from Python, but not from
-looping for ever or filling memory. It also tries grammars, some of which hang llguidance or overflow its stack,
-and validates JSON against schemas, whose patterns may take for ever.
+looping for ever or filling memory. It also tries grammars, some of which hang llguidance or overflow its stack.
 """
 
 import faulthandler
-import importlib
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
@@ -85,54 +82,7 @@ def try_grammar(request: dict[str, Any]) -> dict[str, str]:
     return {"problem": matcher.get_error()}
 
 
-def validate(request: dict[str, Any]) -> dict[str, str]:
-    import jsonschema
-    import referencing
-    import regex
-    from llguidance import regex_to_lark
-
-    verdict = {}
-
-    def matching(_: Any, pattern: str, value: Any, part: Any) -> Iterator[Exception]:
-        """In the grammar's dialect, which is not Python's."""
-        if isinstance(value, str) and not regex.search(regex_to_lark(pattern, "dw"), value):
-            yield jsonschema.ValidationError(f"{value!r:.60} does not match {pattern!r}")
-
-    def formatted(_: Any, name: str, value: Any, part: Any) -> Iterator[Exception]:
-        pattern = None if "enum" in part or "const" in part else request["formats"].get(name)
-        if pattern and isinstance(value, str) and not regex.fullmatch(pattern, value):
-            yield jsonschema.ValidationError(f"{value!r:.60} is no {name}")
-
-    def multiple(_: Any, step: float, value: Any, part: Any) -> Iterator[Exception]:
-        """In decimals: as doubles, 0.07 is no multiple of 0.01."""
-        if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(step)):
-            yield jsonschema.ValidationError(f"{value!r:.60} is no multiple of {step}")
-
-    def tolerant(keyword: str, check: Callable[..., Any]) -> Callable[..., Any]:
-        """A keyword that is malformed must not hide a flaw that another finds."""
-
-        def checked(*arguments: Any) -> Iterator[Exception]:
-            try:
-                yield from check(*arguments) or ()
-            except Exception:
-                verdict["unchecked"] = f"the schema's {keyword} is malformed or not supported"
-
-        return checked
-
-    schema = request["schema"]
-    draft = jsonschema.validators.validator_for(
-        {"$schema": str(schema.get("$schema"))}, jsonschema.Draft202012Validator
-    )
-    checks = draft.VALIDATORS | {"pattern": matching, "format": formatted, "multipleOf": multiple}
-    judge = jsonschema.validators.extend(draft, {keyword: tolerant(keyword, each) for keyword, each in checks.items()})
-    schema.pop("$schema", None)  # a $ref to the root would bring back jsonschema's own checks
-    # With an empty registry, no $ref is fetched.
-    errors = judge(schema, registry=referencing.Registry()).iter_errors(json.loads(request["json"]))
-    error = next(errors, None)
-    return {"flaw": f"at {error.json_path!a:.60}, {error.message:.200}"} if error else verdict
-
-
-def main() -> None:
+def serve(job: Callable[[dict[str, Any]], dict[str, str]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows it shares the console, and so gets Ctrl-C
     if sys.platform != "win32":
         import resource
@@ -142,15 +92,12 @@ def main() -> None:
         for kind, limit in limits.items():
             with suppress(ValueError, OSError):  # already lower, or macOS
                 resource.setrlimit(kind, (limit, limit))
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
     for line in sys.stdin:
         request = json.loads(line)
         faulthandler.dump_traceback_later(request["seconds"], exit=True)  # fires even inside one long C call
-        job = try_grammar if "grammar" in request else validate if "json" in request else render
         print(json.dumps(job(request)), flush=True)
         faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":
-    main()
+    serve(lambda request: try_grammar(request) if "grammar" in request else render(request))

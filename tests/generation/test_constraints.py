@@ -13,7 +13,7 @@ import pytest
 import kvchat
 from benchmarks.schemas import SCHEMAS
 from kvchat import Options, UsageError
-from kvchat.generation.constraint import MAX_DIGITS
+from kvchat.generation.json_numbers import MAX_DIGITS
 from tests.gguf_files import convert
 from tests.support import TEMPLATE, assert_logprobs_match, load_running_ahead, make_special, write_checkpoint
 from tests.text.test_tokenizers import KINDS, SPM
@@ -84,12 +84,15 @@ def test_drafts_and_other_ways_to_step_give_the_same_replies(tiny, shared, way):
     assert_logprobs_match(tiny, asdict(actual[0]))
 
 
-def test_white_space_and_digits_are_bounded(parrot):
+def test_white_space_and_digits_are_bounded(parrot, caplog):
     padder = kvchat.load(parrot("\n ", endless=True))
     assert json.loads(padder.complete("hi", Options(schema=SCHEMAS["a rating"], max_tokens=20)).text)
     assert padder.complete("hi", replace(WILD, schema=SCHEMAS["a shape"])).finish_reason == "stop"
     counter = kvchat.load(parrot("11", endless=True))
-    assert counter.complete("hi", replace(WILD, schema={"type": "integer"})).text == "1" * MAX_DIGITS
+    assert counter.complete("hi", replace(WILD, schema={"type": "integer"})).finish_reason == "stop"
+    fraction = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "0."}]}
+    rest = counter.complete(fraction | {"continue_final_message": True}, replace(WILD, schema={"type": "number"}))
+    assert re.match("1*", rest.text).end() == MAX_DIGITS and "may be cut" in caplog.text
     for longer in ({"const": "1" * 60}, {"type": "string", "pattern": "^1{40,50}$"}):
         assert len(json.loads(counter.complete("hi", replace(WILD, schema=longer)).text)) >= 50
     assert counter.complete("hi", replace(WILD, regex="1+", max_tokens=30)).finish_reason == "length"
@@ -99,7 +102,9 @@ def test_numbers_stay_what_a_parser_can_hold(shared):
     texts = [reply.text for reply in finished(shared, replace(WILD, temperature=9, schema={"type": "number"}), 60)]
     assert any("e" in text.lower() for text in texts) and all(math.isfinite(json.loads(text)) for text in texts)
     top = {"type": "integer", "minimum": 2**63 - 5001, "maximum": 2**63 - 1}
-    assert all(top["minimum"] <= int(reply.text) < 2**63 for reply in finished(shared, replace(WILD, schema=top)))
+    assert all(
+        top["minimum"] <= json.loads(reply.text) < 2**63 for reply in finished(shared, replace(WILD, schema=top))
+    )
     choices = ["1" * 30, "1" * 24]
     assert {reply.text for reply in finished(shared, replace(WILD, temperature=99, choice=choices), 20)} == {*choices}
 
@@ -117,16 +122,6 @@ def test_beside_a_strict_tool_reasoning_is_read_as_ever(parrot):
     stream = engine.stream("hi", Options(tools=[tool("f", strict=True)], temperature=0))
     assert [next(stream), next(stream)] == ["\n\n", "<think>"]
     assert "".join(delta.answer for delta in stream.deltas()) == stream.completion.answer == "Yes"
-
-
-def test_only_named_properties_are_written_unless_the_schema_wants_more(shared):
-    named = {"type": "object", "properties": {"a": {"const": 1}}}
-    nested = {"type": "array", "items": {"$ref": "#/$defs/x"}, "minItems": 1, "$defs": {"x": named}}
-    for reply in finished(shared, replace(WILD, schema=nested)):
-        assert all(each.keys() <= {"a"} for each in json.loads(reply.text))
-    other = {"properties": {"b": {"const": 2}}, "required": ["b"]}
-    for wider in (named | {"required": ["b"]}, {"allOf": [named, other]}, named | {"anyOf": [other]}):
-        assert shared.complete("hi", Options(schema=wider | {"required": ["b"]}, max_tokens=2)).text.startswith("{")
 
 
 def test_a_cut_reply_says_so_and_can_be_continued(shared):
@@ -151,11 +146,16 @@ def test_a_reply_that_is_complete_at_the_limit_is_not_cut(shared):
 @pytest.mark.parametrize("opened", [False, True])
 def test_reasoning_is_free(parrot, opened):
     model = make_special(parrot(*["<think>"] * (not opened), "Hm, {no.", "</think>", "\n\n", "Maybe"), "</think>")
-    engine = kvchat.load(model, chat_template=TEMPLATE + "<think>" * opened)
+    engine = kvchat.load(model, chat_template=TEMPLATE + ("<think>" if opened else "{# </think> #}"))
     reply = engine.complete("hi", Options(choice=["yes", "no"], temperature=0))
     assert reply.reasoning == "Hm, {no." and reply.answer in ("yes", "no")
     assert json.loads(engine.complete("hi", Options(schema={"const": [1]}, temperature=0)).answer) == [1]
     assert engine.complete("hi", Options(regex=r"\n x", temperature=0)).answer == "\n x"
+
+
+def test_a_tag_in_the_vocabulary_alone_opens_no_reasoning(parrot):
+    engine = kvchat.load(parrot("<think>", "Rain", endless=True))
+    assert engine.complete("hi", Options(choice=["yes", "no"], max_tokens=9)).answer in ("yes", "no")
 
 
 def test_neither_a_message_nor_a_closed_block_opens_reasoning(parrot):
@@ -175,7 +175,7 @@ def assert_valid_call(call):
 def test_a_required_call_is_made_in_the_template_s_form(tiny, form):
     engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=8)
     options = replace(WILD, tools=TOOLS, tool_choice="required")
-    replies = finished(engine, options, 16)
+    replies = finished(engine, replace(options, temperature=9), 16)
     assert {call.name for reply in replies for call in reply.tool_calls} == {"weather", "clock"}
     for reply in replies:
         assert reply.tool_calls and not reply.answer
@@ -205,7 +205,8 @@ def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(parrot, form, op
     reply = engine.complete("hi", replace(WILD, tools=[strict], parallel_tool_calls=False))
     assert reply.answer == "".join(opening[:-1]).strip() and len(reply.tool_calls) == 1
     assert_valid_call(reply.tool_calls[0])
-    assert engine.complete("hi", replace(WILD, tools=[CLOCK])).answer == "".join(opening) + "nonsense"
+    by_default = engine.complete("hi", replace(WILD, tools=[CLOCK]))
+    assert bool(by_default.tool_calls) == (form != "llama")
     talker = kvchat.load(parrot("Just", " text"), chat_template=template_for(form))
     assert talker.complete("hi", replace(WILD, tools=[strict])).answer == "Just text"
 
@@ -237,11 +238,12 @@ def chain_of_references(length):
         ({"schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
         ({"schema": {"$ref": "other.json"}}, r"\$ref"),
         ({"schema": {"type": "string", "format": "colour"}}, "format: colour"),
-        ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "no value obeys"),
         ({"schema": chain_of_references(20_000)}, "nested too deeply"),  # it overflows llguidance's stack
         ({"schema": {"enum": ["a" * 1_000_000]}}, "over the limit"),
-        ({"schema": {"enum": [[1234567890123456789]]}}, "enum with an integer"),
-        ({"schema": {"minProperties": 2}}, "minProperties"),
+        ({"schema": {"anyOf": [{"not": {}}, {"pattern": "(?=a)"}]}}, "unsupported|look-around"),
+        ({"schema": {"$ref": "#"}}, "no text obeys"),
+        ({"schema": {"type": "string"}, "stop": "END"}, "Drop one"),
         ({"regex": r"[^\s\S]"}, "no text obeys"),
         ({"tools": TOOLS, "tool_choice": "required", "stop": "\n"}, "Drop one"),
         ({"schema": [1]}, "JSON object"),
@@ -249,7 +251,7 @@ def chain_of_references(length):
         ({"regex": "a\\"}, "backslash"),
         ({"choice": "yes"}, "list of texts"),
         ({"choice": ["a"], "regex": "a"}, "Drop one"),
-        ({"choice": ["a"], "stop": "b"}, "Drop one"),
+        ({"choice": ["a"], "stop": "a"}, "Drop one"),
         ({"choice": ["a"], "ignore_eos": True}, "Drop one"),
         ({"tools": [WEATHER, WEATHER]}, "Rename"),
         ({"tools": [{"name": "f"}]}, "must have the form"),

@@ -1,5 +1,6 @@
 """What a schema's `format` lets through, against Python's own parsers."""
 
+import ipaddress
 import json
 import random
 from datetime import date, datetime, time
@@ -8,17 +9,18 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 import kvchat
-from kvchat.generation.grammar import schema_rule
+from kvchat.generation.enforceable import require_enforceable
 
 PARSERS = {"date": date.fromisoformat, "time": time.fromisoformat, "date-time": datetime.fromisoformat}
 
 
 def allowed_by(schema):
-    start = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(f"start: {schema_rule(schema)}"), log_level=0)
+    grammar = require_enforceable(kvchat.Options(schema=schema)).answer
+    start = LLMatcher(LLTokenizer("byte"), "\n".join([f"start: {grammar.start}", *grammar.lines]), log_level=0)
 
-    def allows(value):
+    def allows(value, write=json.dumps):
         matcher = start.deep_copy()
-        ids = list(json.dumps(value).encode())
+        ids = list(write(value).encode())
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
     return allows
@@ -26,7 +28,7 @@ def allowed_by(schema):
 
 def parses(name, text):
     try:
-        PARSERS[name](text)
+        (PARSERS | {"ipv6": ipaddress.IPv6Address})[name](text)
     except ValueError:
         return False
     return True
@@ -44,6 +46,17 @@ def test_dates_and_times_are_allowed_exactly_when_they_exist(name):
         clock = f"{draw.randrange(24):02}:{draw.randrange(60):02}:{second:02}{draw.choice(['Z', '.5+01:00'])}"
         text = {"date": calendar, "time": clock, "date-time": f"{calendar}T{clock}"}[name]
         assert allows(text) == parses(name, text), text
+
+
+def test_addresses_are_allowed_exactly_when_python_reads_them():
+    allows = allowed_by({"type": "string", "format": "ipv6"})
+    draw = random.Random(0)
+    verdicts = set()
+    for _ in range(3000):
+        groups = draw.choices(["0", "aB12", "", "1.2.3.4", "12345"], [20, 20, 8, 2, 1], k=draw.randrange(3, 10))
+        verdicts.add(is_valid := parses("ipv6", ":".join(groups)))
+        assert allows(":".join(groups)) == is_valid, groups
+    assert verdicts == {True, False}
 
 
 def test_a_host_name_has_at_most_253_characters():
