@@ -46,7 +46,6 @@ class Shaper:
         self._tokenizer = prompter.tokenizer
 
     def layout(self, prompt_ids: list[int], demands: Demands, assistant_prefix: str) -> Layout:
-        require_enforceable(demands.options)
         opening = self._before_reply(prompt_ids, assistant_prefix).rstrip()
         opened = next((tag for tag in self._known_tags if opening.endswith(tag)), "")
         tags = tuple(REASONING_TAGS)

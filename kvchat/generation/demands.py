@@ -64,10 +64,12 @@ class Demands:
         schema = self.options.schema
         if schema is None:
             return self.options.regex is not None
-        if set(schema.get("required", ())) - _KEYS_OF_CALLS:
+        required = schema.get("required")
+        if isinstance(required, list) and set(map(str, required)) - _KEYS_OF_CALLS:
             return False
         is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
-        return not is_closed or "parameters" in schema.get("properties", {})
+        named = schema.get("properties", {})
+        return not (is_closed and isinstance(named, Mapping) and "parameters" not in named)
 
     def argument_schemas(self) -> dict[str, Mapping[str, Any]]:
         """By the tool's name."""
