@@ -1,6 +1,6 @@
 """Holds a reply to a grammar, by allowing only the tokens that fit it. llguidance does the matching."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from os.path import commonprefix
 
@@ -12,6 +12,7 @@ from kvchat.text.sandbox import GRAMMAR_LIMITS
 from kvchat.text.tokenizer import Tokenizer
 
 from .enforceable import reason_of
+from .escapes import Escapes
 from .keys import Followers, KeyGuard, KeyTokens
 from .sampling import Mask
 
@@ -90,6 +91,10 @@ class Grammars:
     def key_tokens(self) -> KeyTokens:
         return KeyTokens(self.speller.tokens[:-1])
 
+    @cached_property
+    def escapes(self) -> Escapes:
+        return Escapes(self.speller.tokens[:-1], self.speller.greedily)
+
 
 def followers_in(grammar: str) -> Followers:
     matcher = _bytewise(grammar).deep_copy()
@@ -116,6 +121,7 @@ class Constraint:
     """One reply's place in a grammar. Each mask is computed ahead, so a failure ends this request and no batch."""
 
     allowed: Mask
+    discouraged: Sequence[int] = ()  # allowed, but others say the same more plainly
 
     def __init__(
         self,
@@ -129,6 +135,7 @@ class Constraint:
         """`before` is the reply's beginning, if the prompt has that. `check` is given the finished reply."""
         self._tokens = grammars.speller.tokens
         self._keys = keys
+        self._escapes = grammars.escapes if keys else None
         self._check = check
         self._text = bytearray(before)
         self._matcher = grammars.compiled(grammar).deep_copy()
@@ -167,6 +174,8 @@ class Constraint:
         self.allowed = allowed[: self._vocab_size]
         if self._keys and self._keys.restrict(self.allowed) and not self.allowed.any():
             raise UsageError(_NO_KEY_LEFT)
+        if self._escapes:
+            self.discouraged = self._escapes.needless(self.allowed, self._matcher)
 
     def _require_sound(self) -> None:
         """llguidance never raises: a matcher that has failed allows only the end."""

@@ -131,6 +131,16 @@ def test_an_object_closes_when_its_keys_run_out(shared, more):
         jsonschema.validate(parse_json(wander(shared, seed, schema=schema)), schema)
 
 
+def test_an_escape_is_avoided_only_where_that_changes_nothing(shared):
+    options = Options(schema={"enum": ["north", "xx\n", "xxy"]}, temperature=1, min_p=0, seed=0)
+    texts = {reply.text for reply in shared.complete_many(["hi"], options, samples=30)}
+    assert {text[-5:] for text in texts if json.loads(text) == "north"} == {'orth"'}
+    constraint = constraint_of(shared, schema=options.schema)
+    for character, is_discouraged in zip('"xx', (False, True, False)):
+        constraint.advance(*shared._frontend.prompter.tokenizer.encode(character))
+        assert bool(constraint.discouraged) == is_discouraged
+
+
 def test_the_finished_answer_is_checked():
     require_valid("0.07", {"multipleOf": 0.01})
     with pytest.raises(UsageError, match=r"breaks `schema`: at '\$.a'"):
