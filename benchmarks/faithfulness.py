@@ -17,6 +17,7 @@ from .schemas import AWKWARD
 from .values import Examples
 
 GRANITE = "ibm-granite/granite-4.0-350m"
+REQUEST = "Repeat this JSON exactly, and write nothing else:\n"  # to a terser one, Granite mostly apologises
 
 
 def constraint_of(engine: kvchat.Engine, **options: Any) -> Constraint:
@@ -65,7 +66,7 @@ def copies() -> None:
         is_right = {}
         for way in right:
             options = kvchat.Options(temperature=0, max_tokens=120, schema=schema if way == "held" else None)
-            copy = engine.complete(f"Repeat exactly: {text}", options).answer
+            copy = engine.complete(REQUEST + text, options).answer
             is_right[way] = _value_in(copy) == json.loads(text)
             right[way] += is_right[way]
         if is_right["free"] and not is_right["held"]:
