@@ -8,6 +8,7 @@ import faulthandler
 import json
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -72,14 +73,16 @@ def render(request: dict[str, Any]) -> dict[str, str]:
 
 
 def try_grammar(request: dict[str, Any]) -> dict[str, str]:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-    matcher = LLMatcher(LLTokenizer("byte"), request["grammar"], log_level=0)
+    matcher = LLMatcher(
+        LLTokenizer("byte"), request["grammar"], log_level=0, limits=LLParserLimits(**request["limits"])
+    )
     matcher.compute_bitmask()
     return {"problem": matcher.get_error()}
 
 
-def main() -> None:
+def serve(job: Callable[[dict[str, Any]], dict[str, str]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows it shares the console, and so gets Ctrl-C
     if sys.platform != "win32":
         import resource
@@ -92,10 +95,9 @@ def main() -> None:
     for line in sys.stdin:
         request = json.loads(line)
         faulthandler.dump_traceback_later(request["seconds"], exit=True)  # fires even inside one long C call
-        job = try_grammar if "grammar" in request else render
         print(json.dumps(job(request)), flush=True)
         faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":
-    main()
+    serve(lambda request: try_grammar(request) if "grammar" in request else render(request))
