@@ -88,6 +88,9 @@ class Frontend:
             eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
             if prompter.template and not raw:
                 eos_ids |= prompter.template.end_of_turn_ids
+        if demands.is_exact:  # the shaper refuses any stop string that the constrained text could hold
+            eos_ids |= self._shaper.stop_tokens(stops)
+            stops = []
         max_tokens = min(options.max_tokens or default_max_tokens, room)
         ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
         request = Request(ids, options, ending, self._bans, sample)

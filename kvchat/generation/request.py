@@ -123,6 +123,7 @@ class Request:
             except UsageError as error:
                 self.error = error
                 return
+            self.sampler.discouraged = self.constraint.discouraged
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.likeliest.append(likeliest)

@@ -21,6 +21,7 @@ from kvchat_weights.arrays import Array, as_numpy, as_tensor, library_of
 from .options import Options
 
 Mask = NDArray[np.bool_]  # [vocab], true for the tokens that may come next
+DISCOURAGEMENT = 20  # off a logit
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Sampler:
         self._penalties = Penalties(
             prompt_ids, options.repetition_penalty or 1, options.frequency_penalty or 0, options.presence_penalty or 0
         )
+        self.discouraged: Sequence[int] = ()  # what a constraint allows next, but would rather not have
         self._random = random.Random(None if options.seed is None else f"{options.seed}/{sample}")
 
     def drawing(self, logits: Array, allowed: Mask | None) -> Drawing:
@@ -90,11 +92,15 @@ class Sampler:
         scores = self._penalties.apply(logits)
         if allowed is None:
             return scores
+        masked: Array
         if isinstance(scores, np.ndarray):
             masked = np.full_like(scores, -math.inf)
             np.copyto(masked, scores, where=allowed)  # it copies whole runs, and so is faster than np.where
-            return masked
-        return scores.where(upload(as_tensor(allowed), scores.device), -math.inf)
+        else:
+            masked = scores.where(upload(as_tensor(allowed), scores.device), -math.inf)
+        for token in self.discouraged:
+            masked[token : token + 1] -= DISCOURAGEMENT  # a slice, so that a GPU is not waited for
+        return masked
 
 
 class Draw:
