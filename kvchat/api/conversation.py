@@ -6,6 +6,8 @@ import zlib
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
+from itertools import chain
+from operator import methodcaller
 from pathlib import Path
 from typing import Protocol
 
@@ -256,4 +258,5 @@ def _question(text: str) -> dict[str, str]:
 
 def _fingerprint(system: str | None, messages: Messages) -> int:
     """A string keeps its hash, so this reads no text twice."""
-    return hash((system, *[str(value) for message in messages for value in message.values()]))
+    values = chain.from_iterable(map(methodcaller("values"), messages))
+    return hash((system, *map(str, values)))

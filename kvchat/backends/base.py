@@ -29,8 +29,15 @@ Activation = TypeVar("Activation")
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")
 
-# (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in drawing.py
-SampleKernel = Callable[[NDArray[np.float32], NDArray[np.float32], float, int, float, float, float], tuple[int, float]]
+_Floats = NDArray[np.float32]
+
+
+class SampleKernels(NamedTuple):
+    """For one row, on the host."""
+
+    mask: Callable[[_Floats, bytearray], _Floats]  # new scores, which are -inf wherever a token's bit is clear
+    # (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in drawing.py
+    draw: Callable[[_Floats, _Floats, float, int, float, float, float], tuple[int, float]]
 
 
 class Ops(ABC, Generic[Activation, Matrix, Vector]):
@@ -124,7 +131,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     has_collectives = False  # whether passes exchange anything with other ranks
     runs_ahead = False  # whether passes are asynchronous, so that the next can start before a token is read
     ranks_on_host = 1  # which share its memory
-    sample_kernel: SampleKernel | None = None  # on the host; without one, draw_tokens() samples
+    sample_kernels: SampleKernels | None = None  # without them, draw_tokens() samples
     lay_out: Callable[[Weight], Panels] | None = None  # if pack_matrix() takes Panels, this makes them
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
     trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # diagnostics/guard.py replaces it

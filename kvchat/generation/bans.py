@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .sampling import Mask
+from .mask import Mask
 
 
 @dataclass(frozen=True)
@@ -26,4 +26,4 @@ class Bans:
             return None
         allowed = np.ones(self.vocab_size, dtype=np.bool_)
         allowed[[token for token in banned if token < self.vocab_size]] = False
-        return allowed
+        return Mask.of(allowed)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from os.path import commonprefix
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvchat.core.errors import UsageError
@@ -14,7 +13,7 @@ from kvchat.text.tokenizer import Tokenizer
 from .enforceable import reason_of
 from .escapes import Escapes
 from .keys import Followers, KeyGuard, KeyTokens
-from .sampling import Mask
+from .mask import Mask
 
 _SPECIAL_MARK = b"\xff"  # llguidance takes a token that begins with it for a control token. No UTF-8 has it.
 _NO_KEY_LEFT = "The reply could only go on by repeating a key. Ask again, or allow more keys in the schema."
@@ -145,8 +144,8 @@ class Constraint:
         if not self._matcher.consume_tokens(grammars.speller.greedily(before)) or (keys and not keys.push(before)):
             raise UsageError("The reply so far does not obey the constraint, so it cannot be continued. Ask anew.")
         self._compute_mask()
-        if not before:
-            self.allowed[grammars.unfit_at_first] = False
+        for token in () if before else grammars.unfit_at_first:
+            self.allowed[token] = False
 
     @property
     def is_complete(self) -> bool:
@@ -166,13 +165,12 @@ class Constraint:
             self._compute_mask()
 
     def _compute_mask(self) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        allowed = self.allowed = Mask(self._matcher.compute_bitmask(), self._vocab_size)
         self._require_sound()
-        allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         for token in self._eos_ids:
             allowed[token] = allowed[self._vocab_size]
-        self.allowed = allowed[: self._vocab_size]
-        if self._keys and self._keys.restrict(self.allowed) and not self.allowed.any():
+        allowed[self._vocab_size] = False
+        if self._keys and self._keys.restrict(allowed) and allowed.is_empty:
             raise UsageError(_NO_KEY_LEFT)
         if self._escapes:
             self.discouraged = self._escapes.needless(self.allowed, self._matcher)

@@ -5,10 +5,9 @@ A model that is led to a key which it did not have in mind often likes a backsla
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from llguidance import LLMatcher
 
-from .sampling import Mask
+from .mask import Mask
 
 _NEEDED = (rb"\"", rb"\\", rb"\u000", rb"\u001")  # how characters begin that have no plain spelling
 
@@ -17,8 +16,9 @@ class Escapes:
     def __init__(self, tokens: Sequence[bytes], tokenize: Callable[[bytes], list[int]]) -> None:
         single = {data: token for token, data in enumerate(tokens) if len(data) == 1}
         self._backslash = single.pop(b"\\", None)
-        self._others = np.array(list(single.values()), dtype=np.intp)
-        self._is_ascii = np.array([data.isascii() and data != b'"' for data in single])
+        # Sets of tokens, as the bits of a number.
+        self._others = sum(1 << token for token in single.values())
+        self._plain = sum(1 << token for data, token in single.items() if data.isascii() and data != b'"')
         self._openers = [token for token, data in enumerate(tokens) if data == b"\\" or data.startswith(rb"\u")]
         self._needed = list(map(tokenize, _NEEDED))
 
@@ -26,8 +26,8 @@ class Escapes:
         """The tokens that begin an escape, if avoiding them cannot change the value."""
         if self._backslash is None or not allowed[self._backslash]:
             return ()
-        (ways,) = allowed[self._others].nonzero()
-        if len(ways) != 1 or not self._is_ascii[ways[0]]:
+        ways = int.from_bytes(allowed.bits[: self._others.bit_length() // 8 + 1], "little") & self._others
+        if ways.bit_count() != 1 or not ways & self._plain:
             return ()
         if any(matcher.validate_tokens(ids) == len(ids) for ids in self._needed):
             return ()

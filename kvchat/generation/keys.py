@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.text.parsing import Layout
 
-from .sampling import Mask
+from .mask import Mask
 
 Ids = NDArray[np.intp]
 Followers = Callable[[bytes], set[int]]  # the bytes that the grammar allows after a text
@@ -108,7 +108,7 @@ class KeyGuard:
         tokens = self._tokens.tokens
         suspects = [token for token in self._few_suspects() if allowed[token]]
         for group in self._many_suspects() if self._followers or self._place.escape else ():
-            suspects += group[allowed[group]].tolist()
+            suspects += allowed.among(group)
         forbidden = [token for token in suspects if not self._read(copy(self._place), tokens[token])]
         for token in forbidden:
             allowed[token] = False

@@ -10,8 +10,9 @@ from kvchat_weights.arrays import Array
 from .bans import Bans
 from .drafting import Acceptance
 from .ending import Ending, ReplyText
+from .mask import Mask
 from .options import Options
-from .sampling import Mask, Sampler
+from .sampling import Sampler
 from .scoring import Likeliest, Score
 
 if TYPE_CHECKING:

@@ -6,21 +6,21 @@ own, one number a token, so its draws never depend on its neighbours.
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.backends.base import AnyBackend, SampleKernel
+from kvchat.backends.base import AnyBackend, SampleKernels
 from kvchat.backends.sampling_rule import Drawing, Rule
 from kvchat.backends.transfers import Download, upload
 from kvchat.core.errors import UsageError
 from kvchat_weights.arrays import Array, as_numpy, as_tensor, library_of
 
+from .mask import Mask
 from .options import Options
 
-Mask = NDArray[np.bool_]  # [vocab], true for the tokens that may come next
 DISCOURAGEMENT = 20  # off a logit
 
 
@@ -75,32 +75,34 @@ class Sampler:
 
     def drawing(self, logits: Array, allowed: Mask | None) -> Drawing:
         logits = as_tensor(logits)
-        return Drawing(logits, self._scores(logits, allowed), self._rule, self._draw())
+        return Drawing(logits, self._scores(logits, allowed, _masked_in_torch), self._rule, self._draw())
 
     def count(self, token: int) -> None:
         """Says which token the last drawing gave."""
         self._penalties.count(token)
 
-    def choose_with(self, kernel: SampleKernel, logits: NDArray[np.float32], allowed: Mask | None) -> tuple[int, float]:
-        return kernel(logits, self._scores(logits, allowed), *self._rule, self._draw())
+    def choose_with(
+        self, kernels: SampleKernels, logits: NDArray[np.float32], allowed: Mask | None
+    ) -> tuple[int, float]:
+        scores = self._scores(logits, allowed, lambda scores, mask: kernels.mask(scores, mask.bits))
+        return kernels.draw(logits, scores, *self._rule, self._draw())
 
     def _draw(self) -> float:
         """In (0, 1], so that the first running total to reach it belongs to a token with some weight."""
         return 1 - self._random.random()
 
-    def _scores(self, logits: Array, allowed: Mask | None) -> Array:
+    def _scores(self, logits: Array, allowed: Mask | None, apply_mask: Callable[[Array, Mask], Array]) -> Array:
         scores = self._penalties.apply(logits)
         if allowed is None:
             return scores
-        masked: Array
-        if isinstance(scores, np.ndarray):
-            masked = np.full_like(scores, -math.inf)
-            np.copyto(masked, scores, where=allowed)  # it copies whole runs, and so is faster than np.where
-        else:
-            masked = scores.where(upload(as_tensor(allowed), scores.device), -math.inf)
+        masked = apply_mask(scores, allowed)
         for token in self.discouraged:
             masked[token : token + 1] -= DISCOURAGEMENT  # a slice, so that a GPU is not waited for
         return masked
+
+
+def _masked_in_torch(scores: Array, allowed: Mask) -> Array:
+    return scores.where(upload(as_tensor(allowed.as_bools()), scores.device), -math.inf)
 
 
 class Draw:
@@ -112,11 +114,11 @@ class Draw:
         self._samplers = samplers
         self._choices: list[tuple[int, float]] = []
         self._download: Download | None = None
-        if any(mask is not None and not mask.any() for mask in masks):  # before any row spends its random number
+        if any(mask is not None and mask.is_empty for mask in masks):  # before any row spends its random number
             raise UsageError("The mask allows no token. Loosen the constraint.")
         rows = zip(samplers, logits, masks)
-        if kernel := backend.sample_kernel:
-            self._choices = [sampler.choose_with(kernel, as_numpy(row), mask) for sampler, row, mask in rows]
+        if kernels := backend.sample_kernels:
+            self._choices = [sampler.choose_with(kernels, as_numpy(row), mask) for sampler, row, mask in rows]
         else:
             self.on_device = backend.draw_tokens([sampler.drawing(row, mask) for sampler, row, mask in rows])
             self._download = Download(self.on_device)

@@ -48,7 +48,7 @@ def wander(engine, seed, **options):
         if len(ids) > 600:
             return None
         favourites = [token for token in liked if constraint.allowed[token] and draw.random() < 0.4]
-        ids.append(int(draw.choice(favourites or np.flatnonzero(constraint.allowed))))
+        ids.append(int(draw.choice(favourites or np.flatnonzero(constraint.allowed.as_bools()))))
         constraint.advance(ids[-1])
     return engine.decode([token for token in ids if token not in tokenizer.eos_ids])
 

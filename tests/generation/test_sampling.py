@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kvchat import Options, UsageError
 from kvchat.backends.drawing import draw_in_torch
+from kvchat.generation.mask import Mask
 from kvchat.generation.sampling import Draw, Sampler
 from tests.backends.native.test_kernels import NATIVE, each_variant
 
@@ -18,12 +19,12 @@ LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 PROMPT = LOGITS.argsort()[[0, 20, -1, -3]].tolist()
 
-each_way = pytest.mark.parametrize("kernel", [NATIVE[0].sample_kernel, None], ids=["native", "torch"])
+each_way = pytest.mark.parametrize("kernel", [NATIVE[0].sample_kernels, None], ids=["native", "torch"])
 
 
 def draw(samplers, logits, kernel, masks=None):
     """One row after another, so that a sampler may come more than once."""
-    backend = SimpleNamespace(sample_kernel=kernel, draw_tokens=draw_in_torch)
+    backend = SimpleNamespace(sample_kernels=kernel, draw_tokens=draw_in_torch)
     rows = zip(samplers, logits, masks or [None] * len(samplers))
     return [Draw(backend, [sampler], [row], [mask]).result()[0] for sampler, row, mask in rows]
 
@@ -76,14 +77,28 @@ def test_the_kernel_and_torch_draw_the_same_tokens(backend, vocab, masked, **set
     if settings["temperature"] > 1e3:  # all weights tie, so no order is defined
         settings["top_p"] = 1
     logits = torch.randn(8, vocab, generator=torch.Generator().manual_seed(vocab)) * 3
-    masks = [np.arange(vocab) % 40 == 0] * 8 if masked else None
+    masks = [Mask.of(np.arange(vocab) % 40 == 0)] * 8 if masked else None
     options = Options(seed=vocab, repetition_penalty=1.2, frequency_penalty=0.5, presence_penalty=0.25, **settings)
     native, plain = (
-        draw([Sampler(options, [0])] * 8, logits, kernel, masks) for kernel in (backend.sample_kernel, None)
+        draw([Sampler(options, [0])] * 8, logits, kernel, masks) for kernel in (backend.sample_kernels, None)
     )
     assert [token for token, _ in native] == [token for token, _ in plain]
     for (token, logprob), row in zip(native, logits.log_softmax(1)):
         assert logprob == pytest.approx(row[token].item(), abs=1e-5) and (not masked or token % 40 == 0)
+
+
+@pytest.mark.parametrize("vocab", [1, 3, 4, 9, 31, 1002])
+def test_a_mask_does_what_its_booleans_would(vocab):
+    generator = np.random.default_rng(vocab)
+    allowed, other = generator.random((2, vocab)) < 0.5
+    scores = generator.standard_normal(vocab, dtype=np.float32)
+    mask = Mask.of(allowed)
+    for token, is_allowed in zip(generator.integers(vocab, size=9).tolist(), [True, False, False] * 3):
+        mask[token] = allowed[token] = is_allowed
+    assert np.array_equal(NATIVE[0].sample_kernels.mask(scores, mask.bits), np.where(allowed, scores, -np.inf))
+    assert mask.among(np.arange(vocab)) == np.flatnonzero(allowed).tolist()
+    assert np.array_equal((mask & Mask.of(other)).as_bools(), allowed & other)
+    assert mask.is_empty == (not allowed.any())
 
 
 @each_way
@@ -104,7 +119,7 @@ def test_top_p_ends_with_the_token_that_reaches_it_exactly(kernel):
 @each_way
 def test_a_mask_that_allows_nothing_is_an_error(kernel):
     with pytest.raises(UsageError, match="allows no token"):
-        draw([Sampler(Options(), [])], LOGITS[None], kernel, [np.zeros(40, dtype=bool)])
+        draw([Sampler(Options(), [])], LOGITS[None], kernel, [Mask.of(np.zeros(40, dtype=bool))])
 
 
 @each_way

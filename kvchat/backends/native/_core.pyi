@@ -12,6 +12,7 @@ PANEL: int
 
 def variants() -> list[tuple[str, bool]]: ...  # each that is built, and whether it runs here
 def find_difference(variant: str, /) -> str: ...
+def mask(scores: _Floats, bits: bytearray, out: _Floats) -> None: ...
 def sample(
     variant: str,
     logits: _Floats,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.backends.base import Backend, BackendOps, Forward
+from kvchat.backends.base import Backend, BackendOps, Forward, SampleKernels
 from kvchat.backends.cache import CacheShape
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
@@ -88,7 +88,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
     def __init__(self, threads: int, variant: str | None = None) -> None:
         self.threads = threads
         self.variant = variant or choose_variant()
-        self.sample_kernel = partial(_core.sample, self.variant)
+        self.sample_kernels = SampleKernels(_masked, partial(_core.sample, self.variant))
         self._pool = _core.Pool(threads)
         self.lay_out: Callable[[Weight], Panels] = partial(lay_out, Arena(), self._pool)
 
@@ -125,3 +125,9 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
             return logits
 
         return replay
+
+
+def _masked(scores: NDArray[np.float32], bits: bytearray) -> NDArray[np.float32]:
+    out = np.empty_like(scores)
+    _core.mask(scores, bits, out)
+    return out

@@ -56,6 +56,12 @@ void interleave_rows(Pool& pool, Bytes source, size_t element, Array<uint8_t, 2>
   else interleave<uint32_t>(pool, rows, row_bytes, out.data());
 }
 
+void mask_row(Floats scores, Array<const uint8_t, 1> bits, Array<float, 1> out) {
+  require(scores.size() < INT32_MAX && out.size() == scores.size() && 8 * bits.size() >= scores.size(),
+          "the mask does not fit the scores");
+  mask(scores.data(), bits.data(), scores.size(), out.data());
+}
+
 std::pair<int, float> sample_row(const std::string& variant, Floats logits, Floats scores, float temperature,
                                  int64_t top_k, double top_p, double min_p, double draw) {
   require(logits.size() > 0 && logits.size() < INT32_MAX && scores.size() == logits.size(),
@@ -179,6 +185,7 @@ NB_MODULE(_core, m) {
   m.def("variants", list_variants);
   m.def("find_difference",
         [](const std::string& name) { return find_difference(variant_named(name), portable_kernels); });
+  m.def("mask", mask_row, "scores"_a, "bits"_a, "out"_a.noconvert());
   m.def("sample", sample_row);
 
   nb::enum_<Format>(m, "Format")

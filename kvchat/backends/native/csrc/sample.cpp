@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -101,6 +102,22 @@ int draw_from(const std::vector<Candidate>& candidates, double draw) {
 }
 
 }  // namespace
+
+void mask(const float* scores, const uint8_t* bits, int vocab, float* out) {
+  using Four = float __attribute__((vector_size(16)));
+  Four ceilings[16];  // for four tokens, by their bits
+  for (int nibble = 0; nibble < 16; nibble++)
+    for (int lane = 0; lane < 4; lane++) ceilings[nibble][lane] = nibble >> lane & 1 ? INFINITY : -INFINITY;
+  int first = 0;
+  for (; first + 4 <= vocab; first += 4) {
+    const Four ceiling = ceilings[bits[first >> 3] >> (first & 4) & 15];
+    Four four;
+    memcpy(&four, scores + first, sizeof four);
+    four = ceiling < four ? ceiling : four;
+    memcpy(out + first, &four, sizeof four);
+  }
+  for (; first < vocab; first++) out[first] = bits[first / 8] >> first % 8 & 1 ? scores[first] : -INFINITY;
+}
 
 Choice sample(const Kernels& kernels, const float* logits, const float* adjusted, int vocab, const SamplingRule& rule,
               double draw) {

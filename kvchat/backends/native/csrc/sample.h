@@ -17,6 +17,9 @@ struct Choice {
   float logprob;  // NaN if the logits or the scores give no distribution
 };
 
+// Copies the scores whose bit is set, lowest bit first. The others become minus infinity.
+void mask(const float* scores, const uint8_t* bits, int vocab, float* out);
+
 // `scores` are the logits after penalties and masks. `draw` is a random number in (0, 1].
 Choice sample(const Kernels& kernels, const float* logits, const float* scores, int vocab, const SamplingRule& rule,
               double draw);
