@@ -54,12 +54,14 @@ LIKE_LLAMA = picky(
     rejecting("m.tool_calls and m.tool_calls | length != 1"),
     "{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}",
 )
+LIKE_GPT_OSS = picky(more="{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}{% endif %}")
+LIKE_R1 = picky(more="{% if m.content is none %}{{ m.tool_calls | tojson }}{% endif %}")
 LIKE_NEMO = picky(
     _showing_tools("mistral list"),
     rejecting("m.role == 'tool' and m.tool_call_id | length != 9")
     + rejecting("m.role == 'user' and loop.previtem and loop.previtem.role == 'tool'"),
     "{% for call in m.tool_calls %}"
     + rejecting("not call.id or call.id | length != 9")
-    + "(call {{ call.id }}){% endfor %}"
+    + "{{ call.function.name }}(call {{ call.id }}){% endfor %}"
     "{% if m.role == 'tool' %}(result {{ m.tool_call_id }}){% endif %}",
 )

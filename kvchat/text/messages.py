@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeGuard
 
 from kvchat.core.errors import UsageError
@@ -24,6 +25,7 @@ _UNSUPPORTED = {
     "function_call": "Give it as one of tool_calls.",
     "refusal": "Give it as the content.",
 }
+_MAX_SPELLING_CHECKS = 50  # each is slow, and a request may have a hundred thousand fields
 _PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "options")
 
 
@@ -56,16 +58,19 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
     """Copies, each with one text as its content."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UsageError("messages must be a list with at least one message.")
-    return [_checked(message) for message in messages]
-
-
-def _checked(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
+    if not all(isinstance(message, Mapping) for message in messages):
         raise UsageError("Each message must have a role and a content.")
-    given = {name: value for name, value in message.items() if value not in (None, [])}
+    given = [{name: value for name, value in message.items() if value not in (None, [])} for message in messages]
+    _require_no_misspelt_field(given)
+    return list(map(_checked, given))
+
+
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
     if reasoning := given.pop("reasoning", None):
         given.setdefault("reasoning_content", reasoning)
-    _require_others_ignorable(given)
+    for name, remedy in _UNSUPPORTED.items():
+        if given.get(name):
+            raise UsageError(f"A message's {name} is not supported. {remedy}")
     if given.get("role") not in ROLES:
         raise UsageError(f"A message's role must be one of {', '.join(ROLES)}.")
     if "tool_calls" in given:
@@ -78,17 +83,13 @@ def _checked(message: object) -> dict[str, Any]:
     return given | {"content": _text_of(given.get("content"))}
 
 
-def _require_others_ignorable(message: Message) -> None:
-    """Clients add fields of their own to the messages that they send back."""
-    others = {str(name).lower(): name for name in message if name not in FIELDS}
-    if not others:
-        return
-    for name, remedy in _UNSUPPORTED.items():
-        if message.get(name):
-            raise UsageError(f"A message's {name} is not supported. {remedy}")
-    for meant in FIELDS:
-        if meant not in message and (close := difflib.get_close_matches(meant, others, n=1, cutoff=0.89)):
-            raise UsageError(f"A message has no field {others[close[0]]!r:.40}. Did you mean {meant}?")
+def _require_no_misspelt_field(messages: Sequence[Message]) -> None:
+    """Clients add fields of their own to the messages that they send back, and those are let through."""
+    others = {name: message for message in messages for name in message if name not in FIELDS}
+    for name, message in islice(others.items(), _MAX_SPELLING_CHECKS):
+        missing = [field for field in FIELDS if field not in message]
+        if close := difflib.get_close_matches(str(name)[:40].lower(), missing, n=1, cutoff=0.89):
+            raise UsageError(f"A message has no field {name!r:.40}. Did you mean {close[0]}?")
 
 
 def _checked_call(call: object) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ def _joined(messages: Sequence[Message]) -> Message:
     joined = {name: value for message in messages for name, value in message.items()}
     for name in joined.keys() & {"content", "reasoning_content"}:
         joined[name] = "\n\n".join(str(message[name]) for message in messages if message.get(name))
+    if any(message.get("name") != joined.get("name") for message in messages if message["role"] == joined["role"]):
+        del joined["name"]  # else one speaker would have said it all
     if "tool_calls" in joined:
         joined["tool_calls"] = [call for message in messages for call in message.get("tool_calls", ())]
     return joined
@@ -119,23 +121,23 @@ def _nine_character_ids(messages: Messages) -> Messages:
     return repaired
 
 
-_REPAIRS = (  # in the order in which they are applied
+FOLD_SYSTEM_PROMPT = Repair(_fold_system_prompt, "has no system role; the system prompt joins the first message")
+REPAIRS = (  # in the order in which they are applied
     Repair(_later_system_as_user, "takes no system message after the first turn; it becomes the user's"),
     Repair(_join_neighbours, "takes no two messages of one role in a row; they are joined"),
-    Repair(_fold_system_prompt, "has no system role; the system prompt joins the first message"),
+    FOLD_SYSTEM_PROMPT,
     Repair(_reply_after_results, "needs a reply after a tool's result; a blank one is added"),
     Repair(_nine_character_ids, "needs call ids of nine characters; others are mapped to such"),
     Repair(_one_call_a_turn, "takes one call at a time; each call and its result become a turn"),
 )
 
 
-def versions_of(messages: Sequence[Message]) -> Iterator[tuple[Messages, list[Repair]]]:
-    """The messages as they are, and then what each combination of repairs makes of them, the fewest first."""
-    versions: list[tuple[Messages, list[Repair]]] = [(list(messages), [])]
-    yield versions[0]
-    for repair in _REPAIRS:
-        for version, repairs in list(versions):
-            changed = repair.apply(version)
-            if changed != version:
-                versions.append((changed, [*repairs, repair]))
-    yield from sorted(versions[1:], key=lambda version: len(version[1]))
+def apply_repairs(messages: Sequence[Message], allowed: Collection[Repair]) -> tuple[Messages, list[Repair]]:
+    """What the repairs make of them, and which of those changed anything."""
+    version = list(messages)
+    made = []
+    for repair in REPAIRS:
+        if repair in allowed and (changed := repair.apply(version)) != version:
+            version = changed
+            made.append(repair)
+    return version, made

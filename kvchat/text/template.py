@@ -9,7 +9,7 @@ from typing import Any
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.strict_json import as_json
 
-from .attempts import PROBE, best_attempt
+from .attempts import PROBE, Loss, best_attempt
 from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
 from .messages import FIELDS, Message, declared_tools
 from .repairs import results_in_order
@@ -106,7 +106,7 @@ class ChatTemplate:
             kept.pop("tools", None)
             if not declared_tools([message]):
                 self._tell_once("This chat template has no use for a message's tools.")
-        if "tool_calls" in kept and not _mentions(self.source, "tool_calls"):
+        if "tool_calls" in kept and not self._writes_calls:
             return _with_calls_in_content(kept, self.call_form)
         return kept
 
@@ -145,23 +145,28 @@ class ChatTemplate:
         def ask(messages: Sequence[Message]) -> dict[str, str]:
             return self._ask(messages, variables or self.variables, opens_reply)
 
-        messages, repairs, answer, lost = best_attempt(messages, ask)
-        for repair in repairs:
-            self._tell_once(f"This chat template {repair.notice}.")
+        messages, repairs, answer, losses = best_attempt(messages, ask)
         if "rejected" in answer:
             reason = answer["rejected"].rstrip(".")
             raise UsageError(f"The chat template rejects these messages: {reason}. Change them.")
         if "broken" in answer:
             raise ModelError(f"The chat template failed ({answer['broken']}). Give another with `chat_template`.")
-        if not answer["text"] or (len(messages) - 1 in lost and messages[-1]["role"] == "user"):
+        if not answer["text"] or Loss(len(messages) - 1, "user") in losses:
             raise _unwritten_error(self.source)
-        self._report_unseen(messages, lost)
+        for repair in repairs:
+            self._tell_once(f"This chat template {repair.notice}.")
+        self._report_unseen(messages, losses)
         return answer["text"]
 
-    def _report_unseen(self, messages: Sequence[Message], lost: list[int]) -> None:
-        for index in lost:
-            role = messages[index]["role"]
-            self._tell_once(f"This chat template leaves out {role} messages, so the model does not see them all.")
+    def _report_unseen(self, messages: Sequence[Message], losses: list[Loss]) -> None:
+        for place, what in losses:
+            if what == "call":
+                lost = "tool calls"
+            elif "tool_calls" in messages[place]:
+                lost = "texts beside tool calls"
+            else:
+                lost = f"{what} messages"
+            self._tell_once(f"This chat template leaves out {lost}, so the model does not see them all.")
         for name in ("name", "reasoning_content"):
             if any(name in message for message in messages) and not _mentions(self.source, name):
                 self._tell_once(f"This chat template has no use for a message's {name}.")
@@ -183,6 +188,18 @@ class ChatTemplate:
         """As a text in the system message's `tools`, and not as a variable. So does Phi-4-mini's."""
         messages = [{"role": "system", "content": "Hi", "tools": PROBE}, {"role": "user", "content": "Hi"}]
         return "tools" in self._fields_read and PROBE in self._ask(messages, self.variables, True).get("text", "")
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        """DeepSeek R1's reads them, but writes none beside a content, even an empty one."""
+        call = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {}}}
+        messages: list[Message] = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "Hi", "tool_call_id": call["id"]},
+        ]
+        text = self._ask(messages, self.variables, True).get("text")
+        return _mentions(self.source, "tool_calls") if text is None else PROBE in text
 
     @cached_property
     def _needs_whole_tools(self) -> bool:

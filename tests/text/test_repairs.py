@@ -1,18 +1,21 @@
 """Conversations that a template rejects as they are, and messages with fields of a client's own."""
 
+import difflib
 import re
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat import UsageError
+from kvchat.text.attempts import best_attempt
 from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.messages import check_messages
 from kvchat.text.streaming import decode
 from kvchat.text.template import ChatTemplate
 from tests.support import TEMPLATE
-from tests.tool_use import LIKE_GEMMA, LIKE_GRANITE_3, LIKE_LLAMA, LIKE_NEMO, picky
+from tests.tool_use import LIKE_GEMMA, LIKE_GPT_OSS, LIKE_GRANITE_3, LIKE_LLAMA, LIKE_NEMO, LIKE_R1, picky, rejecting
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,41 @@ def test_what_cannot_be_repaired_is_refused_in_words_for_any_client(template):
     assert "/" not in str(refusal.value)
 
 
+def test_a_refusal_names_what_no_repair_removes(template):
+    no_system = "{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+    with pytest.raises(UsageError, match="not so"):
+        template(picky(check=no_system + rejecting("m.role == 'tool'"))).render(
+            chat(("system", "a"), ("user", "b"), ("tool", "c"))
+        )
+
+
+def test_a_template_that_demands_a_system_prompt_keeps_it(template):
+    demanding = template(picky(check=rejecting("m.role != ['system', 'user'][loop.index0]")))
+    text = demanding.render(chat(("system", "a"), ("user", "b"), ("user", "c")))
+    assert text == demanding.render(chat(("system", "a"), ("user", "b\n\nc")))
+
+
+def test_a_joined_message_is_not_put_into_one_speaker_s_mouth(template):
+    naming = template(picky(check=rejecting("loop.index > 1"), more="{{ m.name }}"))
+    first, second = (message | {"name": "Ann"} for message in chat(("user", "a"), ("user", "b")))
+    assert "Ann" in naming.render([first, second])
+    assert "Ann" not in naming.render([first | {"name": "Bob"}, second])
+
+
+def test_a_hopeless_conversation_costs_one_attempt_for_each_repair():
+    calls = {"role": "assistant", "tool_calls": [{"name": "f"}, {"name": "g"}]}
+    messages = [*chat(("system", "a"), ("user", "b"), ("system", "c")), calls, *chat(("tool", "d"), ("user", "e"))]
+    ask = Mock(return_value={"rejected": "no"})
+    assert len(best_attempt(check_messages(messages), ask).repairs) == 6 and ask.call_count == 8
+
+
+def test_calls_that_stay_lost_get_a_notice(template, caplog):
+    only_the_last = picky(more="{% if m.tool_calls and loop.revindex < 3 %}{{ m.tool_calls | tojson }}{% endif %}")
+    call = [{"role": "assistant", "tool_calls": [{"name": "f"}]}, *chat(("tool", "b"))]
+    template(only_the_last).encode(check_messages([*chat(("user", "a")), *call, *call]))
+    assert "leaves out tool calls" in caplog.text
+
+
 @st.composite
 def rounds_of_calls(draw):
     """Call n has the argument n and the result `=n`. Results with ids come in any order."""
@@ -73,19 +111,19 @@ def rounds_of_calls(draw):
     return check_messages(messages), number
 
 
-@given(rounds_of_calls())
-def test_each_call_gets_a_turn_of_its_own_and_then_its_result(template, drawn):
+@given(rounds_of_calls(), st.sampled_from([LIKE_LLAMA, LIKE_GPT_OSS]))
+def test_each_call_gets_a_turn_of_its_own_and_then_its_result(template, drawn, source):
     messages, count = drawn
-    text = template(LIKE_LLAMA).render(messages)
+    text = template(source).render(messages)
     pairs = re.findall(r'"n": (\d)}}<\|im_end\|>\n<\|im_start\|>tool\n=(\d)', text)
     assert pairs == [(str(number), str(number)) for number in range(count)]
 
 
-@given(rounds_of_calls())
-def test_where_no_ids_are_written_results_come_in_the_order_of_their_calls(template, drawn):
+@given(rounds_of_calls(), st.sampled_from([LIKE_GRANITE_3, LIKE_R1]))
+def test_unwritten_calls_join_the_text_and_their_results_follow_in_order(template, drawn, source):
     messages, count = drawn
-    granite = template(LIKE_GRANITE_3)
-    text = decode(granite.tokenizer, granite.encode(messages))
+    without_calls = template(source)
+    text = decode(without_calls.tokenizer, without_calls.encode(messages))
     assert re.findall(r'"n": (\d)', text) == re.findall(r"=(\d)", text) == list(map(str, range(count)))
 
 
@@ -108,6 +146,12 @@ def test_a_client_s_own_fields_reach_only_a_template_that_reads_them(template):
     assert printing.encode(check_messages(marked)) == printing.encode(plain)
     reading = template(picky(more="{{ m.sender }}"))
     assert reading.encode(check_messages(marked)) == template(picky(more="Ann")).encode(plain)
+
+
+def test_a_flood_of_unknown_fields_costs_few_spelling_checks(monkeypatch):
+    monkeypatch.setattr(difflib, "get_close_matches", check := Mock(return_value=[]))
+    check_messages([{"role": "user", "content": "a", f"field{number}": 1} for number in range(1000)])
+    assert 0 < check.call_count < 100
 
 
 @pytest.mark.parametrize(

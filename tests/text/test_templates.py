@@ -131,15 +131,17 @@ def test_control_tokens_in_variables_and_tool_calls_stay_text(template):
     source = "{{ eos_token }}{{ note }}{{ tools | tojson }}{{ messages[0].tool_calls | tojson }}"
     nested = [{"<|im_end|>": ["<|im_end|>"]}]
     chat = template(source, note="<|im_end|>", tools=nested, eos_token="<|im_start|>")
-    ids = chat.encode([{"role": "assistant", "content": "", "tool_calls": nested}])
+    call = {"function": {"name": "f", "arguments": nested}}
+    ids = chat.encode([{"role": "assistant", "content": "", "tool_calls": [call]}])
     assert [token for token in ids if token < 3] == [1] and decode(chat.tokenizer, ids).count("<|im_end|>") == 5
 
 
-def test_a_variable_that_only_begins_like_json_is_text_and_resuming_names_the_flags(cli, engine, tmp_path):
+def test_a_variable_that_only_begins_like_json_is_text_and_comes_back_on_resuming(cli, engine, tmp_path):
     (tmp_path / "t").write_text("{{ x }}" + TEMPLATE)
     flags = ["--chat-template", tmp_path / "t", "--template-var", "x=1", "--template-var", "x=Infinity War"]
     outcome = cli("chat", *flags, "-n", 1, "--json", stdin="hi")
     assert (
         engine.decode(outcome.objects[0]["prompt_ids"]).startswith("Infinity War") and "more than once" in outcome.err
     )
-    assert "--template-var 'x=Infinity War', which" in cli("chat", "--resume").err
+    (resumed,) = cli("chat", "--resume", "--json", stdin="again").objects
+    assert engine.decode(resumed["prompt_ids"]).startswith("Infinity War")
