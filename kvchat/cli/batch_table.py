@@ -48,10 +48,10 @@ class BatchTable(Iterator[str | UsageError]):
         self._instruction = instruction
         self._placeholders = [match[2] for match in _PLACEHOLDER.finditer(instruction.argument) if match[2]]
         self._needed = list(map(_folded, self._placeholders)) or ["prompt"]
-        text = read_filled_file(path)
-        layout = _find_heading(path, text, self._needed)
+        lines = io.StringIO(read_filled_file(path), newline="").readlines()  # as csv counts them
+        layout = _find_heading(path, lines, self._needed)
         self._columns = layout.columns
-        self._rows = deque(_rows_below(path, text, layout))
+        self._rows = deque(_rows_below(path, lines, layout))
         self.origins: deque[Origin] = deque()
         used = {"id", *self._needed}
         for name in used:
@@ -101,22 +101,21 @@ def _folded(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def _reader(text: str, separator: str, is_padded: bool, strict: bool) -> "Reader":
+def _reader(lines: list[str], separator: str, is_padded: bool, strict: bool) -> "Reader":
     csv.field_size_limit(MAX_CHARACTERS)
-    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=is_padded, strict=strict)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=strict)
 
 
-def _find_heading(path: Path, text: str, needed: list[str]) -> _Layout:
+def _find_heading(path: Path, lines: list[str], needed: list[str]) -> _Layout:
     """The first row that has the needed columns, which also shows the separator. csv.Sniffer guesses wrong on prose."""
     candidates = []
     for separator in _SEPARATORS[path.suffix.lower()]:
-        reader = _reader(text, separator, is_padded=True, strict=False)
+        reader = _reader(lines, separator, is_padded=True, strict=False)
         for cells in islice(reader, _MAX_TITLE_ROWS + 1):
             columns = list(map(_folded, cells))
             while columns and not columns[-1]:
                 columns.pop()
-            heading = text.split("\n", reader.line_num)[reader.line_num - 1]
-            is_padded = separator != "\t" and f"{separator} " in heading
+            is_padded = separator != "\t" and f"{separator} " in lines[reader.line_num - 1]
             candidates.append(_Layout(separator, is_padded, reader.line_num, columns))
 
     def fit(layout: _Layout) -> tuple[int, bool, int, int]:
@@ -138,12 +137,12 @@ def _no_column(path: Path, name: str, columns: list[str], is_placeholder: bool) 
     return f"{path} has no column {name!r:.40}; its heading is {heading!r}. {suggestion(name, columns, remedy)}"
 
 
-def _rows_below(path: Path, text: str, layout: _Layout) -> Iterator[Row]:
+def _rows_below(path: Path, lines: list[str], layout: _Layout) -> Iterator[Row]:
     """Without empty rows, which spreadsheets leave."""
-    *above, _, body = (text + "\n").split("\n", layout.heading_line)
-    if any(line.strip(f" {layout.separator}") and not line.startswith("sep=") for line in above):
+    above = lines[: layout.heading_line - 1]
+    if any(line.strip(f" \r\n{layout.separator}") and not line.startswith("sep=") for line in above):
         notice(f"The heading of {path} is in line {layout.heading_line}. What stands above it is not read.")
-    reader = _reader(body, layout.separator, layout.is_padded, strict=True)
+    reader = _reader(lines[layout.heading_line :], layout.separator, layout.is_padded, strict=True)
     line = layout.heading_line + 1
     try:
         for cells in reader:

@@ -1,5 +1,6 @@
 """The question that every command asks before it deletes."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -18,7 +19,8 @@ def confirm_deletion(yes: bool) -> None:
     if yes:
         return
     question("Go on? [y/N] ")
-    answer = sys.stdin.buffer.readline(100)
+    with io.FileIO(0, closefd=False) as stdin:  # a buffer would swallow the lines that are the next command's
+        answer = stdin.readline(100)
     if not (sys.stdin.isatty() and answer.endswith(b"\n")):
         notice("")  # no echo has ended the question's line
     if answer.strip().lower() in (b"y", b"yes"):

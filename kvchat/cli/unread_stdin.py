@@ -1,9 +1,7 @@
 """Beside files, stdin is left alone, as `cat` leaves it for a `while read` loop. Text that waits there is reported."""
 
-import fcntl
 import os
 import sys
-import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +32,11 @@ def _is_stdin(path: Path) -> bool:
 
 def _has_text_waiting() -> bool:
     """Takes none of it."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+    import termios
+
     try:
         count = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
     except OSError:  # /dev/null cannot be asked

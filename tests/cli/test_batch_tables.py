@@ -36,8 +36,9 @@ def prompts(outcome):
         ("q.csv", f'id,prompt\r\n01,"{POEM}"\r\n2,Café?\r\n'.encode("cp1252")),
         ("q.csv", f'sep=;\nMy questions\n\nprompt; id\n"{POEM}"; 01\nCafé?; 2'),
         ("q.tsv", f'id\tprompt\r\n01\t"{POEM}"\r\n2\tCafé?\r\n'.encode("utf-16")),
+        ("q.csv", f'Title\rid,prompt\r01,"{POEM}"\r2,Café?\r'),
     ],
-    ids=["clean", "semicolons", "windows-1252", "title", "utf-16"],
+    ids=["clean", "semicolons", "windows-1252", "title", "utf-16", "old mac"],
 )
 def test_each_row_is_one_prompt_with_its_id(run, engine, name, data):
     outcome = run(data, name=name)

@@ -1,12 +1,14 @@
 """`kvchat models`, short names, and defaults from the environment."""
 
 import json
+import os
 import shutil
 import sys
 
 import pytest
 
 import kvchat
+from kvchat.api import catalogue
 from tests.support import edit_json
 
 
@@ -106,6 +108,13 @@ def test_only_a_yes_deletes(cli, hub_cache, home, command):
         assert files_under(home / "cache/weights") == stored != {} and "runs" in cli("models").out
     assert cli(*command, stdin="Yes\r\n").status == 0 and not files_under(home / "cache/weights")
     cli(command[0], "--yes").assert_refused(2, command[1])
+
+
+def test_a_question_takes_only_its_own_line_of_stdin(cli, hub_cache, monkeypatch):
+    hub_cache("a/model")
+    left = []
+    monkeypatch.setattr(catalogue, "delete", lambda repo: left.append(os.read(0, 100)))
+    assert cli("models", "--delete", "a/model", stdin="y\nnext\n").status == 0 and left == [b"next\n"]
 
 
 @pytest.mark.slow
