@@ -132,6 +132,14 @@ def test_blocks_are_not_rounded_again_but_floats_may_be(mixed, cli, editable, tm
     assert cli(*run, path).objects[0]["logprobs"] == cli(*run, editable).objects[0]["logprobs"]
 
 
+def test_the_files_suppressed_tokens_are_never_written(editable, tmp_path):
+    options = kvchat.Options(temperature=0, max_tokens=8, ignore_eos=True)
+    usual = kvchat.load(convert(editable, tmp_path / "free.gguf")).complete("hi", options).token_ids
+    path = convert(editable, tmp_path / "bound.gguf", keys={"tokenizer.ggml.suppress_tokens": usual})
+    written = kvchat.load(path).complete("hi", options).token_ids
+    assert len(written) == 8 and set(written).isdisjoint(usual)
+
+
 def test_a_saved_cache_is_reused_and_compare_names_the_weights(mixed, cli, tmp_path):
     run = ["complete", "the weather is fine " * 9, "-n", 1, "--json", "-m", mixed[1], "--prompt-cache", tmp_path / "kv"]
     assert cli(*run).objects[0]["cached_tokens"] == 0 and cli(*run).objects[0]["cached_tokens"] > 30
