@@ -1,5 +1,6 @@
 """What kvchat knows of each downloaded model, without loading it."""
 
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from kvchat.core.errors import KvchatError, ModelError, UsageError, without_back
 from kvchat.models.panel_store import stored_panels
 from kvchat.models.quantization.store import stored_folders
 from kvchat.system.storage import remove
-from kvchat_weights import CheckpointError, downloads, fetching, hub, open_checkpoint
+from kvchat_weights import Checkpoint, CheckpointError, downloads, fetching, hub, open_checkpoint
 from kvchat_weights.checkpoint import read_config
 from kvchat_weights.files import listed, read_json, require_files
 from kvchat_weights.gguf.names import models_under
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def describe(model: str) -> Downloaded:
         snapshot = next(iter(snapshots), None)
         path = hub.cached(model) or next(iter(gguf_files.values()), None)
         if not path:
+            if not revision:
+                _explain_other_revisions(repo)
             _explain_incomplete(snapshot)
         snapshot = next(filter(path.is_relative_to, snapshots))
         checkpoint = open_checkpoint(str(path))  # never asks the hub
@@ -72,6 +77,13 @@ def _family(snapshot: Path) -> str | None:
     return None
 
 
+def _explain_other_revisions(repo: str) -> None:
+    """Raises if it has a whole one."""
+    for name in sorted(hub.references(repo), key=len):
+        if name != "main" and downloads.is_complete(f"{repo}@{name}"):
+            raise CheckpointError(f"Its main is not downloaded. Name {repo}@{name}, or fetch main with --pull.")
+
+
 def _explain_incomplete(snapshot: Path | None) -> NoReturn:
     """Raises the real problem if the model could not run even with the rest downloaded."""
     names = [path.name for path in snapshot.iterdir()] if snapshot else []
@@ -87,11 +99,23 @@ def pull(name: str) -> Downloaded:
     try:
         repo = downloads.full_id(name)
         path = hub.cached(repo)
-        if not path or hub.stands_in_for_main(repo, path):
+        if not path or hub.stand_in_for_main(repo, path):
             fetching.download(repo, approve=lambda folder: read_config(folder, repo))
     except CheckpointError as error:
         raise ModelError(str(error)) from error
     return describe(repo)
+
+
+def report_stand_in(checkpoint: Checkpoint) -> None:
+    if commit := hub.stand_in_for_main(checkpoint.name, checkpoint.file or checkpoint.folder):
+        name = checkpoint.name
+        if checkpoint.file and ":" not in name:
+            name += f":{checkpoint.file.name}"
+        log.warning(
+            "Using revision %.7s, the newest that is whole on disk. `kvchat models --pull %s` fetches the latest.",
+            commit,
+            name,
+        )
 
 
 def require_downloaded(repo: str) -> None:

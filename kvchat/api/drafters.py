@@ -14,6 +14,7 @@ from kvchat.text.load_tokenizer import tokenizer_of
 from kvchat.text.tokenizer import Tokenizer
 from kvchat_weights import CheckpointError, Config, open_checkpoint
 
+from .catalogue import report_stand_in
 from .settings import Settings
 
 
@@ -28,6 +29,7 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
         checkpoint = open_checkpoint(settings.draft, approve=fit)
     except CheckpointError as error:
         raise CheckpointError(f"`draft` takes none, lookup or a model. {error}") from error
+    report_stand_in(checkpoint)
     if not _are_alike(tokenizer_of(checkpoint), tokenizer):
         raise UsageError(
             f"{settings.draft} has another tokenizer than the model. Draft with one of its own family, or lookup."

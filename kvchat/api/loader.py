@@ -116,14 +116,9 @@ def load_engine(settings: Settings) -> "Engine":
 
 def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
     """Gives a notice for each choice that was made on the user's behalf."""
-    from kvchat_weights.hub import stands_in_for_main
+    from .catalogue import report_stand_in
 
-    if stands_in_for_main(checkpoint.name, checkpoint.folder) and not checkpoint.file:
-        log.warning(
-            "Using revision %.7s, the newest that is whole on disk. `kvchat models --pull %s` fetches the latest.",
-            checkpoint.folder.name,
-            checkpoint.name,
-        )
+    report_stand_in(checkpoint)
     if checkpoint.file:
         is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
         if not is_named:

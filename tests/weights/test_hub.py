@@ -129,6 +129,15 @@ def test_a_download_stays_on_one_commit_and_a_revision_can_be_named(hub, tmp_pat
     assert hub.run("mod@refs/pr/1").out.strip() == second and hub.requests == []
 
 
+@pytest.mark.parametrize("revision", ["b" * 40, exhaustive("dev")])
+def test_what_was_fetched_by_name_never_stands_in_for_main(hub, tmp_path, revision):
+    hub.later["b" * 40] = hub.files
+    hub.branches["dev"] = "b" * 40
+    assert hub.run(f"acme/model@{revision}").status == 0
+    (tmp_path / "hf/hub/models--acme--model/refs/dev").unlink(missing_ok=True)  # as if it had moved on
+    assert hub.run("acme/model").out.strip() == "a" * 40
+
+
 def test_a_file_too_large_for_plain_http_is_left_to_the_library(hub):
     limit = len(hub.files["model.safetensors"]) - 1
     lower_the_limit = f"import huggingface_hub.constants as c; c.MAX_HTTP_DOWNLOAD_SIZE = {limit}"

@@ -32,9 +32,10 @@ def download(model: str, approve: Callable[[Path], object]) -> Path:
         path, *_ = [_fetch_weights(repo, commit, name) for name in gguf_names.parts_of(first)]
     else:
         path = _fetch_safetensors(repo, commit, names, approve)
-    if revision != commit:
-        with _explained(repo):
-            _write_reference(folder_of(repo) / "refs" / revision, commit)
+    # A commit that has a name does not stand in for main. Its own keeps it so after its branch has moved.
+    with _explained(repo):
+        for name in {revision} if revision == "main" else {revision, commit}:
+            _write_reference(folder_of(repo) / "refs" / name, commit)
     return path
 
 

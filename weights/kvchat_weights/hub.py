@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .files import TOKENIZERS, CheckpointError, shard_names, stays_inside
 from .gguf import names as gguf_names
 
+SHORT_COMMIT = 7  # the digits that are shown of a commit, and that suffice to name it
 _ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[^:@\s]+))?(:(?P<quantization>.+))?")
 
 
@@ -53,10 +54,14 @@ def snapshots(repo: str, revision: str = "") -> list[Path]:
     commits = references(repo)
     on_disk = [path for path in folder_of(repo).glob("snapshots/*") if path.is_dir()]
     if revision:
-        return [path for path in on_disk if path.name == commits.get(revision, revision)]
+        return [path for path in on_disk if _is_named(path.name, commits.get(revision, revision))]
     main = [path for path in on_disk if path.name == commits.get("main")]
     unnamed = [path for path in on_disk if path.name not in commits.values()]  # another branch may be another model
     return main + sorted(unnamed, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def _is_named(commit: str, name: str) -> bool:
+    return commit == name or (len(name) >= SHORT_COMMIT and commit.startswith(name))
 
 
 def cached(model: str) -> Path | None:
@@ -71,9 +76,14 @@ def cached(model: str) -> Path | None:
     return None
 
 
-def stands_in_for_main(model: str, path: Path) -> bool:
-    """Whether `path` is the folder of a revision that `model` did not ask for. `model` may be any name."""
-    return path.parent == folder_of(model) / "snapshots" and path.name != references(model).get("main")
+def stand_in_for_main(model: str, path: Path) -> str | None:
+    """The commit that `path` is in, if `model` means `main` and that is another. `model` may be any name."""
+    repo = model.partition(":")[0]
+    folder = folder_of(repo) / "snapshots"
+    if not path.is_relative_to(folder):  # also with an @REVISION
+        return None
+    commit = path.relative_to(folder).parts[0]
+    return None if commit == references(repo).get("main") else commit
 
 
 def _is_complete(folder: Path) -> bool:
