@@ -214,7 +214,7 @@ class Engine:
             sequence = frontend.scheduler.idle.holding(ids, cache_salt)
             if ids and sequence is None:
                 request = frontend.request(ids, options, raw=True)
-                request.protected_tokens = frontend.scheduler.idle.protected_in(ids)
+                request.protected_tokens = frontend.scheduler.idle.protected_in(ids, cache_salt)
                 Stream(frontend, request).finish()
                 sequence = frontend.scheduler.idle.holding(ids, cache_salt)
             frontend.save_cache(Path(path), sequence, len(ids))

@@ -1,7 +1,7 @@
 """A reply's text as it is written."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from kvchat.core.errors import UsageError
@@ -136,4 +136,5 @@ class Stream(Iterator[str]):
     def __del__(self) -> None:
         # This only saves work: an unread request gives up its seat in any case.
         if hasattr(self, "_completion") and self._completion is None:  # Ctrl-C may have cut __init__ short
-            self._frontend.abandon([self._request])
+            with suppress(ReferenceError):  # the engine is being collected too
+                self._frontend.abandon([self._request])

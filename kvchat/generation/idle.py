@@ -51,9 +51,9 @@ class IdleSequences:
                 return sequence
         return None
 
-    def protected_in(self, tokens: list[int]) -> int:
+    def protected_in(self, tokens: list[int], salt: str | None) -> int:
         """How many of them an earlier request has called its system prompt."""
-        openings = [sequence.tokens[: sequence.protected] for sequence in self._runner.idle]
+        openings = [sequence.tokens[: sequence.protected] for sequence in self._runner.idle if sequence.salt == salt]
         return max((len(opening) for opening in openings if tokens[: len(opening)] == opening), default=0)
 
     # What a request may reuse.
@@ -148,6 +148,7 @@ class IdleSequences:
     def moved_to(self, strategy: Strategy) -> "IdleSequences":
         """With copies of the latest ones that fit, if their keys and values are right for that strategy."""
         moved = IdleSequences(strategy)
+        moved._prompt_lengths = self._prompt_lengths  # that strategy may have idle sequences from an earlier use
         seats = runner_of(strategy).available_seats
         if not seats:
             return moved

@@ -60,6 +60,7 @@ class Request:
         self.error: Exception | None = None
         self.is_abandoned = False  # nobody will read it
         self.attended_at = 0  # how many tokens it had when its reader last waited for one
+        self.seated_at = 0  # how many it had when it last got a seat
         self.was_dropped = False  # it has lost both its seat and its keys and values
         self.prefilled_tokens = 0  # how far the prefill has come
         self.computed_tokens = 0  # how many of the prompt's went through the model

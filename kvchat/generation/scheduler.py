@@ -94,9 +94,11 @@ class Scheduler:
         if unread and _unread_tokens(unread) >= max(MIN_TURN, len(unread.tokens) // 8):
             return unread
         for request in reversed(later):
-            sequence = self.running.get(request)
+            # A resumed one writes a token first, or replies that took turns every round would never end.
+            if request not in self.running or 0 < request.reply_length == request.seated_at:
+                continue
             # One that is being read is computed again once at most.
-            if sequence and (self.paused.has_room_for(sequence) or not request.was_dropped):
+            if self.paused.has_room_for(self.running[request]) or not request.was_dropped:
                 return request
         return None
 
@@ -206,6 +208,7 @@ class Scheduler:
 
     def _seat(self, request: Request) -> None:
         request.strategy = str(self.strategy)
+        request.seated_at = request.reply_length
         try:
             if saved := self.paused.pop(request):
                 self.running[request] = self.idle.take_empty(request.owner, request.salt)
@@ -235,6 +238,7 @@ class Scheduler:
             return False
         if len(self.running[request]) >= len(prompt):
             self.strategy.truncate(self.running[request], len(prompt))
+            request.prefilled_tokens = len(prompt)
             passes.sample(self.strategy, [request], shared.logits)
         return True
 

@@ -39,7 +39,7 @@ _HARMLESS = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prediction", "prompt_cache_key", "prompt_cache_retention"),  # they ask only for speed
 )
-_NEUTRAL = {"logit_bias": {}, "best_of": 1, "suffix": "", "modalities": ["text"], "functions": []}
+_NEUTRAL = {"logit_bias": {}, "best_of": 1, "min_tokens": 0, "suffix": "", "modalities": ["text"], "functions": []}
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,13 @@ def test_a_cache_file_is_saved_and_loaded_under_a_salt(tiny, tmp_path):
         assert [cached(engine, SECRET, salt) for salt in (None, "a")] == [0, 45]
 
 
+def test_another_salt_s_system_prompt_does_not_change_a_saved_cache(tiny, tmp_path):
+    engine = kvchat.load(tiny, strategy="streaming:budget=32")
+    ids = engine.complete("the weather " * 30, Options(max_tokens=1, cache_salt="a"), system="fine").prompt_ids
+    engine.save_cache(tmp_path / "b.kv", ids, cache_salt="b")
+    assert cached(engine, ids, "b") == len(ids) - 1
+
+
 def test_a_chat_s_cache_file_is_loaded_under_a_salt(tiny, tmp_path):
     options = Options(max_tokens=1, cache_salt="a")
     chat = kvchat.load(tiny).converse()

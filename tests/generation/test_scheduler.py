@@ -1,4 +1,6 @@
+import gc
 import random
+import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
 
@@ -151,6 +153,35 @@ def test_replies_that_keep_losing_their_seats_end_the_same_and_are_not_computed_
     assert most_paused and not engine.paused_bytes
     needed = sum(len(reply.prompt_ids + reply.token_ids) for reply in expected)
     assert sum(tokens for tokens, _ in seen) <= needed + 16  # a GPU's step ahead is lost, and so are snapkv's queries
+
+
+@pytest.mark.parametrize("load", [kvchat.load, load_running_ahead])
+def test_replies_that_change_places_in_every_round_still_end(tiny, load):
+    engine = load(tiny, max_batch=1)
+    streams = [engine.stream(prompt, SEEDED) for prompt in "ab"]
+    for _ in range(2 * 12 * 4):
+        streams.reverse()
+        engine.advance(streams)
+    assert all(stream.is_done for stream in streams)
+
+
+def test_an_earlier_strategy_s_texts_are_reused_on_returning_to_it(tiny):
+    engine = kvchat.load(tiny)
+    first, prompt = engine.strategy, [5] * 30
+    engine.complete(prompt, SEEDED)
+    engine.switch_strategy("block-mask-sliced:window=8")
+    engine.strategy = first
+    assert [engine.complete(each, SEEDED).cached_tokens for each in (prompt, [*prompt[:20], 6])] == [29, 16]
+
+
+def test_an_open_stream_is_collected_with_its_engine_in_silence(tiny, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (complaints := []).append)
+    cycle = [kvchat.load(tiny).stream("hi", SEEDED)]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    assert not complaints
 
 
 def test_without_room_for_a_copy_a_reply_is_computed_again_only_once(tiny):

@@ -207,4 +207,5 @@ def test_what_cannot_be_done_gets_a_400_even_in_a_stream(server, change, word):
 
 def test_parameters_that_change_nothing_pass(server):
     body = {"prompt": "hi", "logit_bias": {}, "best_of": 1, "user": "ann", "suffix": None, "seed": -1, "top_p": 0}
+    body["min_tokens"] = 0
     assert server.ask(TEXT, body | {"ignore_eos": True})[1]["usage"]["completion_tokens"] == 16

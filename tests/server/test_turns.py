@@ -5,7 +5,7 @@ import pytest
 import kvchat
 from kvchat.server.job import Job
 from kvchat.server.orders import text_order
-from kvchat.server.turns import Turns
+from kvchat.server.turns import GUEST_ROUNDS, Turns
 
 
 class Rounds:
@@ -81,3 +81,11 @@ def test_a_long_request_under_the_same_key_begins_at_once_and_another_key_gets_h
     late = rounds.ask(900, client=0)
     assert rounds.until(lambda: rounds.texts[late]) <= 4
     assert rounds.finish(rounds.ask(100, client=1, n=4)) <= 2 * 100 + 20
+
+
+def test_a_guest_s_later_samples_count_towards_its_turn(tiny):
+    rounds = Rounds(tiny, max_batch=1)
+    first = rounds.ask(40)
+    rounds.run()
+    rounds.ask(5, n=128)
+    assert rounds.finish(first) <= 40 + 2 * GUEST_ROUNDS
