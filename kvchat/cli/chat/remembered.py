@@ -1,10 +1,8 @@
 """The model flags that --resume brings back."""
 
-import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from kvchat import Transcript
@@ -62,9 +60,7 @@ def _template_flags(flags: ModelFlags) -> str:
 
 
 def _with_template_flags(flags: ModelFlags, stored: str) -> ModelFlags:
-    """The stored variables belong to the stored template, so a flag that names another drops them too."""
-    if flags.chat_template:
-        return flags
+    """Brings back the variables, which belong to the stored template. A saved chat may not have a file read."""
     try:
         words = shlex.split(stored)
     except ValueError as error:
@@ -72,12 +68,16 @@ def _with_template_flags(flags: ModelFlags, stored: str) -> ModelFlags:
         return flags
     pairs = list(zip(words[::2], words[1::2]))
     template = dict(pairs).get("--chat-template")
-    if template and not os.path.isfile(template):  # noqa: PTH113 (Path's own raises for a name that is too long)
-        notice(f"The chat template {template} is gone, so the model's own takes over. --chat-template names another.")
+    if template and not flags.chat_template:
+        notice(
+            f"This conversation was held with the template {template}, and a saved chat may not have a file read. "
+            "The model's own takes over. If you trust that file, name it with --chat-template."
+        )
+    if template != (flags.chat_template and str(flags.chat_template.absolute())):
         return flags
     variables = [value for flag, value in pairs if flag == "--template-var"] + (flags.template_var or [])
     latest = {setting.partition("=")[0]: setting for setting in variables}
-    return replace(flags, chat_template=Path(template) if template else None, template_var=list(latest.values()))
+    return replace(flags, template_var=list(latest.values()))
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

@@ -253,9 +253,21 @@ def test_flags_that_shape_replies_come_back(cli, tmp_path, monkeypatch, flags):
     flags = ["--json", "-n", 12, "--seed", 1, "--chat-template", "template", *flags]
     unbroken = cli("chat", "--no-save", *flags, stdin="one\ntwo").objects[1]
     cli("chat", "--save", "c", *flags, stdin="one")
-    monkeypatch.chdir("/")
-    (resumed,) = cli("chat", "--resume", "c", "--json", stdin="two").objects
+    (resumed,) = cli("chat", "--resume", "c", "--json", "--chat-template", tmp_path / "template", stdin="two").objects
     assert (resumed["prompt_ids"], resumed["token_ids"]) == (unbroken["prompt_ids"], unbroken["token_ids"])
+
+
+def test_a_saved_chat_cannot_have_a_file_read(cli, folder, tiny, tmp_path):
+    (private := tmp_path / "private").write_text("zq4821" + TOOL_TEMPLATE)
+    cli("chat", "--save", "c", "-n", 1, "--chat-template", private, stdin="one")
+    resumed = cli("chat", "--resume", "--json", stdin="two")
+    assert "name it with --chat-template" in resumed.err
+    assert "zq4821" not in kvchat.load(tiny).decode(resumed.objects[0]["prompt_ids"])
+    private.write_text(TOOLS)
+    for setting in ("tools", "schema"):
+        stored = json.loads((folder / "c.json").read_text()) | {"settings": {setting: str(private)}}
+        (folder / "c.json").write_text(json.dumps(stored))
+        cli("chat", "--resume", stdin="three").assert_refused(2, "damaged")
 
 
 def test_a_flag_or_set_overrules_a_saved_one_from_then_on(cli):
@@ -276,7 +288,6 @@ def test_saved_tools_can_be_chosen_among_and_removed(cli, folder, tmp_path):
 
     (template := tmp_path / "template").write_text(TOOL_TEMPLATE)
     settings("--save", "c", "--chat-template", template, "--tools", TOOLS, "--one-tool-call")
-    changed = settings("--resume", "--tool-choice", "north", "--parallel-tool-calls")
+    changed = settings("--resume", "--chat-template", template, "--tool-choice", "north", "--parallel-tool-calls")
     assert (changed.tool_choice, changed.parallel_tool_calls, len(changed.tools)) == ("north", True, 2)
-    template.unlink()
     assert not settings("--resume", stdin="/set tools default\nmore").tools
