@@ -102,7 +102,7 @@ def _delete(names: list[str], yes: bool) -> None:
         typed = [claim.name]
         with suppress(UsageError):  # a damaged one can be deleted too
             typed += typed_texts(saved_chats.read(claim.name))
-        input_history.forget(claim.name, 0, typed)
+        input_history.forget(claim.name, typed)
         claim.delete()
         claim.release()
         notice(f"Deleted {claim.name}.")

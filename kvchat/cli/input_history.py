@@ -6,18 +6,24 @@ In the comment before an entry, kvchat notes the turn and the conversation, so t
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kvchat import KvchatError
+from kvchat import KvchatError, UsageError
 from kvchat.system.storage import data_folder, remove_drafts_of, write_atomically
+
+from . import saved_chats
+from .transcripts import typed_texts
 
 _HEADING = "# kvchat input history, format version 1\n"
 _ENTRY = re.compile(r"(?:^\n)?(?:^# (?P<comment>.*)\n)?(?P<lines>(?:^\+.*\n?)+)", re.MULTILINE)
 _COMMENT = re.compile(r"(?P<time>.*?)(?:, turn (?P<turn>[0-9]{1,9}) of (?P<conversation>.*))?")
+_GIVES_A_TEXT = re.compile(r"/(?:system|file|save|load)\s+(?P<argument>.*)", re.DOTALL)
+_OUTLASTS_ITS_TURN = re.compile(r"/(?:system|set|schema|model|strategy|save|load|export)\s")
 
 
 class Entry(NamedTuple):
@@ -53,23 +59,48 @@ def rename(old: str, new: str) -> None:
     _rewrite(lambda entry: entry._replace(conversation=new) if entry.conversation == old else entry)
 
 
-def forget(conversation: str, from_turn: int | None, texts: Collection[str]) -> None:
-    """Removes what was typed in the conversation from that turn on, and all that types one of the texts."""
-    stripped = {text.strip() for text in texts}
+def forget(conversation: str, texts: Collection[str]) -> None:
+    """Removes all that was typed in it. `texts` find the lines that are noted under another name or none."""
+    _remove(lambda entry: entry.conversation == conversation, texts, {conversation: ()})
 
-    def unless_forgotten(entry: Entry) -> Entry | None:
-        is_of_those_turns = entry.conversation == conversation and from_turn is not None and entry.turn >= from_turn
-        return None if is_of_those_turns or stripped & _readings(entry.text.strip()) else entry
 
-    _rewrite(unless_forgotten)
+def take_back(conversation: str, from_turn: int | None, texts: Collection[str], kept: Collection[str]) -> None:
+    """Removes the texts, and what was typed from that turn on. `kept` is what the conversation still has."""
+
+    def is_of_those_turns(entry: Entry) -> bool:
+        is_late = entry.conversation == conversation and from_turn is not None and entry.turn >= from_turn
+        return is_late and not _OUTLASTS_ITS_TURN.match(entry.text)
+
+    _remove(is_of_those_turns, texts, {conversation: kept})
+
+
+def _remove(is_chosen: Callable[[Entry], bool], texts: Collection[str], kept: Mapping[str, Collection[str]]) -> None:
+    """A line stays while the conversation in which it was typed has its text. `kept` overrules what is saved."""
+    gone = {text.strip() for text in texts}
+
+    @cache
+    def texts_of(conversation: str) -> set[str]:
+        return {text.strip() for text in (kept[conversation] if conversation in kept else _saved_texts(conversation))}
+
+    def unless_removed(entry: Entry) -> Entry | None:
+        readings = _readings(entry.text.strip())
+        is_removed = (is_chosen(entry) or gone & readings) and not readings & texts_of(entry.conversation)
+        return None if is_removed else entry
+
+    _rewrite(unless_removed)
+
+
+def _saved_texts(conversation: str) -> list[str]:
+    with suppress(UsageError):
+        return typed_texts(saved_chats.read(conversation))
+    return []
 
 
 def _readings(line: str) -> set[str]:
     """A line is a message, a message after a doubled slash, or a command with its argument."""
-    if not line.startswith("/"):
-        return {line}
-    argument = line.split(maxsplit=1)[-1]
-    return {line, line[1:], argument, argument.strip("'\"")}
+    if command := _GIVES_A_TEXT.fullmatch(line):
+        return {line, command["argument"], command["argument"].strip("'\"")}
+    return {line, line[1:]} if line.startswith("//") else {line}
 
 
 def _rewrite(change: Callable[[Entry], Entry | None]) -> None:

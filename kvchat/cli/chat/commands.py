@@ -71,7 +71,8 @@ def run_line(session: Session, line: str) -> None:
     if line.startswith("//"):
         return session.send(line[1:])
     if not found:
-        raise UsageError(f"{excerpt(name, 40)} is not a command. {_hint(name)} Begin a message with // to send a /.")
+        hint = _hint(name, session)
+        raise UsageError(f"{excerpt(name, 40)} is not a command. {hint} Begin a message with // to send a /.")
     if argument and not found.argument:
         raise UsageError(f"{name} takes nothing after it. Give it alone.")
     if not argument and found.argument and not found.argument.startswith("["):
@@ -79,11 +80,13 @@ def run_line(session: Session, line: str) -> None:
     return found.run(session, *([argument.strip()] if found.argument else []))
 
 
-def _hint(typed: str) -> str:
+def _hint(typed: str, session: Session) -> str:
     name = typed.lower().replace("_", "-")
     if name in _OTHER_NAMES:
         return f"Did you mean {_OTHER_NAMES[name]}?"
-    harmless = [each for each in COMMANDS if each != "/undo"]  # following a wrong guess must lose nothing
+    # Following a wrong guess must lose nothing.
+    discarding = ["/undo", "/retry", *(["/clear", "/load", "/exit"] if session.record.behind else [])]
+    harmless = [each for each in COMMANDS if each not in discarding]
     return suggestion(name, harmless, "/help lists them.")
 
 
@@ -163,11 +166,11 @@ def _edit(session: Session) -> None:
 @command("/undo")
 def _undo(session: Session) -> None:
     """Take back the last message and its reply, or a /file that came after it."""
-    if unanswered := session.drop_unanswered():
-        aside(f"Took back, unanswered: {excerpt(unanswered, width() - 24)}")
-        return
-    if labels := session.detach():
-        notice(f"No longer attached: {', '.join(labels)}.")
+    if pending := session.drop_pending():
+        if pending.files:
+            notice(f"No longer attached: {', '.join(pending.files)}.")
+        else:
+            aside(f"Took back, unanswered: {excerpt(pending.line, width() - 24)}")
         return
     question, attached = session.undo()
     aside(f"Took back: {excerpt(question, width() - 12)}")
@@ -192,7 +195,7 @@ def _file(session: Session, text: str) -> None:
     attachments = session.attachments | found
     label = next(iter(found)) if len(found) == 1 else f"{text} ({len(found)} files)"
     tokens = files.require_room(session.engine, label, list(attachments.values()))
-    session.attach(found)
+    session.attach(text, found)
     if len(found) > 1:
         aside("\n".join(found))
     aside(f"{label} goes with your next message, which makes {tokens:,} tokens so far.")

@@ -110,7 +110,7 @@ class Record:
     def forget_typed(self, from_turn: int | None, texts: list[str]) -> None:
         try:
             if self.autosave:
-                input_history.forget(self._name_in_history, from_turn, texts)
+                input_history.take_back(self._name_in_history, from_turn, texts, kept=typed_texts(self.transcript))
         except KvchatError as error:
             notice(str(error))
 

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvchat import KvchatError, Options, Transcript, UsageError
 from kvchat.api.settings import model_name
@@ -24,6 +24,13 @@ from .remembered import as_flags, settings_of
 
 if TYPE_CHECKING:
     from kvchat import Completion, Conversation, Engine, Stream
+
+
+class Pending(NamedTuple):
+    """A line that is in no turn: a /file, or a message that failed or was stopped before any reply."""
+
+    line: str
+    files: dict[str, str]  # label -> how the file is quoted in the next message
 
 
 class Session:
@@ -69,8 +76,7 @@ class Session:
         self._conversation = None
         self._cache_is_new = False
         self.last: Completion | None = None
-        self._attached: list[dict[str, str]] = []  # for each /file
-        self._unanswered: str | None = None  # the last message, if it failed or was stopped before any reply
+        self._pending: list[Pending] = []  # since the last message that got a reply
         self._unsent_edits: dict[str, str] = {}  # the message -> an edit of it that got no reply
 
     @property
@@ -84,7 +90,7 @@ class Session:
     @property
     def attachments(self) -> dict[str, str]:
         """Label -> how the file is quoted in the next message."""
-        return {label: text for files in self._attached for label, text in files.items()}
+        return {label: text for pending in self._pending for label, text in pending.files.items()}
 
     @property
     def options(self) -> Options:
@@ -117,13 +123,14 @@ class Session:
             if not self.attachments:
                 raise
             names = ", ".join(self.attachments)
-            self._attached = []  # were they kept, every later message would fail too
+            # Were they kept, every later message would fail too.
+            self._pending = [Pending(pending.line, {}) for pending in self._pending]
             raise UsageError(f"{error}\nNo longer attached: {names}.") from error
         finally:
             if len(self.transcript.messages) > before:
-                self._attached = []
+                self._pending = []
             else:
-                self._unanswered = text
+                self._pending.append(Pending(text, {}))
 
     def retry(self) -> None:
         self.transcript.require_turn("retry")
@@ -153,25 +160,16 @@ class Session:
         self.transcript.require_turn("continue")
         self._show(self.conversation.stream_continuation(self.options))
 
-    def attach(self, files: dict[str, str]) -> None:
-        self._attached.append(files)
-        self._unanswered = None
+    def attach(self, path: str, files: dict[str, str]) -> None:
+        self._pending.append(Pending(f"/file {path}", files))
 
-    def drop_unanswered(self) -> str | None:
-        """Takes back the last message if it got no reply, and returns it."""
-        text = self._unanswered
-        self._unanswered = None
-        if text is not None:
-            self.record.forget_typed(self.transcript.turns + 1, [text])
-        return text
-
-    def detach(self) -> list[str]:
-        """Takes back the last /file that no message has followed. Returns its labels."""
-        if not self._attached:
-            return []
-        labels = list(self._attached.pop())
-        self.record.forget_typed(self.transcript.turns + 1, labels)
-        return labels
+    def drop_pending(self) -> Pending | None:
+        """Takes back the last line that is in no turn."""
+        if not self._pending:
+            return None
+        pending = self._pending.pop()
+        self.record.forget_typed(None, [pending.line, pending.line.removeprefix("/file ")])
+        return pending
 
     def undo(self) -> tuple[str, list[str]]:
         """Returns what was typed of the question that was taken back, and its files."""
@@ -189,7 +187,6 @@ class Session:
     def _show(self, stream: "Stream", files: Sequence[str] = ()) -> None:
         """`files` are the labels of those that the question brings."""
         turns = self.transcript.turns
-        self._unanswered = None
         display = self.display.for_options(self.options)
         self._cache_is_new = True
         try:

@@ -172,3 +172,8 @@ def test_an_undo_after_an_overflow_brings_turns_back_even_in_a_later_run(chat):
 def test_the_typed_part_of_a_message_may_have_fences_of_its_own():
     typed = "Why\n```\ncode\n```\n\nthis?"
     assert typed_part("\n\n".join([quoted("a.md", "```\n\nx"), quoted("b", "y"), typed])) == typed
+
+
+@pytest.mark.parametrize("typed", ["/claer", "/lead", "/exist", "/retro"])
+def test_no_guess_would_lose_a_chat_that_is_not_saved(chat, typed):
+    assert "/help lists them" in chat("hello", typed, flags=["--no-save"]).err

@@ -141,3 +141,32 @@ def test_a_released_history_loses_only_the_deleted_conversations_lines(chat, cli
     oracle = FileHistory(input_history.path())
     assert list(oracle.load_history_strings()) == ["+ plus\n\n# hash\r", "two\nlines"]
     assert input_history.path().read_text().startswith("# kvchat input history, format version 1\n")
+
+
+def test_the_history_keeps_what_was_not_taken_back(chat, cli):
+    def typed(name, turn, *lines):
+        for line in lines:
+            input_history.append(line, name, turn)
+
+    def history():
+        return input_history.read(input_history.path())
+
+    chat("/system brief", "yes", "2", flags=["--save", "other"])
+    typed("other", 1, "/system brief", "yes", "/history 2")
+    chat("/system brief", "go on", "/set seed 2", "yes", "go on", "2", flags=["--save", "a"])
+    typed("a", 1, "go on")
+    typed("a", 2, "/set seed 2", "/mistyped", "yes")
+    typed("", 0, "2", "from an earlier version")
+    chat("/undo", "/undo", "/undo", "/system off", flags=["--resume", "a"])
+    assert history() == ["/system brief", "yes", "/history 2", "go on", "/set seed 2", "from an earlier version"]
+    chat("yes", flags=["--resume", "a"])
+    assert cli("conversations", "--delete", "a", "--yes").status == 0
+    assert history() == ["/system brief", "yes", "/history 2", "from an earlier version"]
+
+
+def test_each_undo_takes_back_one_line_that_is_in_no_turn(chat, saved):
+    lines = ["/file z*.txt", "a" * 99, "b" * 99, f"/file {SECRET}.txt"]
+    for line in lines:
+        input_history.append(line, "a", 2)
+    chat("kept", *lines, "/undo", "/undo", "/undo", flags=["-c", 90, "--save", "a"])
+    assert input_history.read(input_history.path()) == lines[:1] and saved("a")[0] == "kept"

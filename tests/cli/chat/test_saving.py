@@ -276,7 +276,7 @@ def test_a_flag_or_set_overrules_a_saved_one_from_then_on(cli):
 
     cli("chat", "--choice", "yes", "--json", "--top-logprobs", 1, stdin="hello")
     assert resume("--regex", "no").out == resume().out == "no\n"
-    resume("--stop", "x").assert_refused(2, "--regex", "/set")
+    resume("--ignore-eos").assert_refused(2, "--regex", "/set")
     assert resume("--choice", "a", stdin="more\n/set choice b\nmore").out == "a\nb\n"
     assert "top_logprobs" not in resume("--json").objects[0]
 
