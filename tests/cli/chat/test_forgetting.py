@@ -143,3 +143,20 @@ def test_wrong_class_paths(cli, spec, status, word):
 def test_a_class_in_a_module(cli):
     spec = "kvchat_strategies.paged:Paged:page_size=4"
     assert cli("complete", "hi", "-n", 1, "-s", spec, "--json").objects[0]["strategy"] == spec
+
+
+def test_a_saved_cache_that_was_cut_back_serves_no_prompt(tiny, tmp_path):
+    """The template rewrites each reply, so the second turn drops tokens that had a say in an eviction."""
+    template = "{% for m in messages %}{{ m.content if m.role == 'user' else 'ok' }}|{% endfor %}"
+    settings = {"strategy": "streaming:budget=40,block=8", "kv_dtype": "f32", "chat_template": template}
+    options = kvchat.Options(temperature=0, max_tokens=12, ignore_eos=True)
+    chat = kvchat.load(tiny, **settings).converse()
+    chat.send(LONG, options)
+    second = chat.send("and so?", kvchat.Options(max_tokens=1))
+    chat.save_cache(tmp_path / "kv")
+    prompt = second.prompt_ids + second.token_ids
+    engine = kvchat.load(tiny, **settings)
+    assert second.cached_tokens and engine.load_cache(tmp_path / "kv")
+    reply = engine.complete(prompt, options)
+    assert reply.logprobs == pytest.approx(kvchat.load(tiny, **settings).complete(prompt, options).logprobs, abs=1e-4)
+    assert reply.cached_tokens == 0
