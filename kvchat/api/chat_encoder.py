@@ -8,15 +8,17 @@ middle left out instead, as it was and as it is now. If the two differ only near
     is, short    first           x  y  z' new
     is           first  ·  ·  ·  x  y  z' new
 
-Whenever the short chats do not fit that picture, the whole one is encoded.
+Whenever the short chats do not fit that picture, the whole one is encoded. So it is once a question has
+a tag that the template knows: a run of <tool_response>s makes Qwen3's keep reasoning from any distance.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import KvchatError
@@ -27,6 +29,7 @@ from .transcript import Messages
 
 _SPARE_TURNS = 3  # the last two, which a template may rewrite, and one that must show no change
 _MIN_TURNS_LEFT_OUT = 8  # for fewer, one whole chat is quicker than two short ones
+_TAG = re.compile(r"[<\[/]\S{3,}")
 
 
 class _Encoded(NamedTuple):
@@ -40,13 +43,15 @@ class ChatEncoder:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter = prompter
         self._last = _Encoded([], None, (), [])
+        self._has_met_a_tag = False
 
     def encode(self, messages: Messages, system: str | None, tools: Sequence[Tool]) -> list[int]:
         """What Prompter.encode() gives. The caller must not change the list."""
         last = self._last
         shared = _shared_messages(last.messages, messages)
         ids = None
-        if (system, tools) == (last.system, last.tools):
+        self._has_met_a_tag |= any(map(self._is_tagged_question, messages[shared:]))
+        if (system, tools) == (last.system, last.tools) and not self._has_met_a_tag:
             with suppress(KvchatError):  # the whole chat gives the error, if it has it too
                 ids = self._spliced(messages, shared)
         ids = ids or self._prompter.encode(messages, system, tools=tools)
@@ -91,18 +96,32 @@ class ChatEncoder:
         stop = _question(messages, range(shared - 1, -1, -1), count=min(self._largest_count + _SPARE_TURNS, shared))
         return slice(start, stop) if stop - start >= 2 * _MIN_TURNS_LEFT_OUT else None
 
+    def _is_tagged_question(self, message: dict[str, Any]) -> bool:
+        text = str(message.get("content"))
+        may_have_one = message.get("role") == "user" and _TAG.search(text)  # most chats then never import Jinja
+        return bool(may_have_one) and any(tag in text for tag in self._tags)
+
+    @cached_property
+    def _tags(self) -> set[str]:
+        return set(filter(_TAG.fullmatch, (quoted[1:-1] for quoted in self._literals("string"))))
+
     @cached_property
     def _largest_count(self) -> int:
         """How far the template may count. One that treats the last 20 turns apart has that number in it."""
+        numbers = [int(text, 0) for text in self._literals("integer")]
+        numbers += [value for value in self._prompter.require_template().variables.values() if isinstance(value, int)]
+        return max(map(abs, numbers), default=0)
+
+    def _literals(self, kind: str) -> list[str]:
+        """As they are written in the template."""
         from jinja2 import Environment, TemplateSyntaxError
 
         template = self._prompter.require_template()
-        numbers = []
+        literals = []
         for source in (template.source, template.tool_source or ""):
             with suppress(TemplateSyntaxError):  # then it is never rendered
-                numbers += [int(text, 0) for _, kind, text in Environment().lex(source) if kind == "integer"]
-        numbers += [value for value in template.variables.values() if isinstance(value, int)]
-        return max(map(abs, numbers), default=0)
+                literals += [text for _, found, text in Environment().lex(source) if found == kind]
+        return literals
 
 
 def _question(messages: Messages, places: range, count: int) -> int:

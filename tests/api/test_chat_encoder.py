@@ -66,6 +66,20 @@ def test_ids_are_those_of_the_whole_chat(tiny, name, seed):
         assert encoder.encode(messages, system, tools) == expected
 
 
+def test_a_run_of_tagged_questions_reaches_back_to_any_turn(tiny):
+    finds_query = (
+        "{% set query = namespace(index=0) %}{% for m in messages if m.role == 'user' %}"
+        "{% if not m.content.startswith('<result>') %}{% set query.index = messages.index(m) %}{% endif %}{% endfor %}"
+    )
+    template = finds_query + with_content("m.content if loop.index0 > query.index else m.content.split('|')[-1]")
+    prompter = kvchat.load(tiny, chat_template=template)._frontend.prompter
+    texts = [*map(str, range(41)), "thought|call", *["<result>", "call"] * 8, "thanks"]
+    messages = [{"role": "assistant" if place % 2 else "user", "content": text} for place, text in enumerate(texts)]
+    encoder = ChatEncoder(prompter)
+    for asked in (messages[:-2], messages, messages[:-2]):
+        assert encoder.encode(asked, None, ()) == prompter.encode(asked)
+
+
 @pytest.mark.parametrize("name", ["plain", "drops old reasoning"])
 def test_turn_1000_renders_no_more_than_turn_10(tiny, monkeypatch, name):
     engine = kvchat.load(tiny, strategy="streaming:budget=256", chat_template=TEMPLATES[name])
