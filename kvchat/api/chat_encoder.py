@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import KvchatError
+from kvchat.text.messages import check_messages
 from kvchat.text.prompts import Prompter
 from kvchat.text.tools import Tool
 
@@ -50,7 +51,7 @@ class ChatEncoder:
         last = self._last
         shared = _shared_messages(last.messages, messages)
         ids = None
-        self._has_met_a_tag |= any(map(self._is_tagged_question, messages[shared:]))
+        self._has_met_a_tag |= any(map(self._is_tagged_question, check_messages(messages[shared:] or messages[-1:])))
         if (system, tools) == (last.system, last.tools) and not self._has_met_a_tag:
             with suppress(KvchatError):  # the whole chat gives the error, if it has it too
                 ids = self._spliced(messages, shared)
@@ -97,8 +98,8 @@ class ChatEncoder:
         return slice(start, stop) if stop - start >= 2 * _MIN_TURNS_LEFT_OUT else None
 
     def _is_tagged_question(self, message: dict[str, Any]) -> bool:
-        text = str(message.get("content"))
-        may_have_one = message.get("role") == "user" and _TAG.search(text)  # most chats then never import Jinja
+        text = message["content"]
+        may_have_one = message["role"] == "user" and _TAG.search(text)  # most chats then never import Jinja
         return bool(may_have_one) and any(tag in text for tag in self._tags)
 
     @cached_property
