@@ -40,6 +40,7 @@ def is_own_cache(path: Path) -> bool:
 
 def remove_leftovers() -> None:
     remove_drafts(folder())
+    remove_drafts(data_folder())  # the input history's
     for path in folder().glob(".tmp??????"):  # safetensors' own temporary files, which earlier versions left here
         if is_own_cache(path):
             path.unlink(missing_ok=True)

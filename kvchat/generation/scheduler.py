@@ -114,7 +114,7 @@ class Scheduler:
 
     def restore(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None) -> list[int]:
         """Loads the snapshot into an idle sequence. Returns the tokens that fit."""
-        if owner and saved.survivors:  # a file does not say whether its chat was ever cut back
+        if owner and saved.survivors:  # older files do not say whether their chat was ever cut back
             saved = replace(saved, survivors=replace(saved.survivors, is_cut=True))
         self._pause_if_full()
         sequence = self.idle.take_empty(owner, salt)

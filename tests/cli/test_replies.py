@@ -90,10 +90,10 @@ def test_a_chat_s_schema_is_set_saved_and_removed(cli, saved):
     lines = ["one", f"/schema {json.dumps(SCHEMA)}", '/schema {"type": "array", "uniqueItems": true}', "two"]
     outcome = cli("chat", "--choice", "a", stdin="\n".join(lines))
     assert outcome.status == 2 and "uniqueItems" in outcome.err
-    cli("chat", "--resume", "--regex", "b", stdin="three")
-    outcome = cli("chat", "--resume", stdin="four\n/schema off\n/set regex c\nfive")
+    outcome = cli("chat", "--resume", stdin="three\n/schema off\n/set regex b\nfour")
+    cli("chat", "--resume", "--regex", "c", stdin="five")
     first, second, third, fourth, fifth = saved()[1::2]
-    assert (first, third, fifth) == ("a", "b", "c") and json.loads(second) == json.loads(fourth) == {"é": 1}
+    assert (first, fourth, fifth) == ("a", "b", "c") and json.loads(second) == json.loads(third) == {"é": 1}
     assert "no schema" in outcome.err
 
 
