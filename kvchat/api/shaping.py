@@ -135,6 +135,7 @@ class Shaper:
         from kvchat.generation.grammar import may_occur
 
         controls = self._tokenizer.hidden.values()
-        for stop in demands.options.stop or () if demands.is_exact else ():
-            if not any(control in stop for control in controls) and may_occur(stop, demands, enforcement, form):
-                raise UsageError(f"`stop` could cut the constrained reply short at {stop!r:.40}. Drop one.")
+        stops = [stop for stop in demands.options.stop or () if not any(control in stop for control in controls)]
+        if demands.is_exact and stops and may_occur(stops, demands, enforcement, form):
+            places = " or ".join(map(repr, stops))
+            raise UsageError(f"`stop` could cut the constrained reply short at {places:.80}. Drop one.")

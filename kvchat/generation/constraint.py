@@ -1,5 +1,8 @@
 """Holds a reply to a grammar, by allowing only the tokens that fit it. llguidance does the matching."""
 
+import logging
+import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from os.path import commonprefix
@@ -15,8 +18,14 @@ from .escapes import Escapes
 from .keys import Followers, KeyGuard, KeyTokens
 from .mask import Mask
 
+log = logging.getLogger(__name__)
+
 _SPECIAL_MARK = b"\xff"  # llguidance takes a token that begins with it for a control token. No UTF-8 has it.
 _NO_KEY_LEFT = "The reply could only go on by repeating a key. Ask again, or allow more keys in the schema."
+# Where a valid value may go on as no grammar can: a number with very many digits or zeros, and a leap second.
+_AT_A_LIMIT = re.compile(rb'(?<![\w".])([\d.]{15,}|0\.0{5,}\d*)\Z|23:59:\Z')
+_LONGEST_NUMBER = 400
+_UNLIKELY = math.log(0.5)
 _LIMITS = LLParserLimits(verbose_errors=False, **GRAMMAR_LIMITS)
 
 
@@ -136,6 +145,8 @@ class Constraint:
         self._keys = keys
         self._escapes = grammars.escapes if keys else None
         self._check = check
+        self._probes = grammars.speller.greedily(b"6") + grammars.speller.greedily(b"e") if keys else []
+        self._last_logprob = 0.0
         self._text = bytearray(before)
         self._matcher = grammars.compiled(grammar).deep_copy()
         self._vocab_size = grammars.speller.eos_token_id
@@ -152,7 +163,11 @@ class Constraint:
         """Nothing can follow."""
         return self._matcher.is_stopped()
 
-    def advance(self, token: int) -> None:
+    def advance(self, token: int, logprob: float = -math.inf) -> None:
+        """`logprob` is the model's own, before the mask."""
+        if min(logprob, self._last_logprob) < _UNLIKELY:  # one token may hold several digits, and so meet a limit early
+            self._warn_at_limit()
+        self._last_logprob = logprob
         if token not in self._eos_ids:
             self._matcher.consume_token(token)
             self._require_sound()
@@ -163,6 +178,16 @@ class Constraint:
             self._check(self._text.decode(errors="replace"))
         else:
             self._compute_mask()
+
+    def _warn_at_limit(self) -> None:
+        """Says so, once, if the model may have been kept from another digit or an exponent."""
+        if all(self.allowed[token] for token in self._probes) or self._text[-1:] not in b"0123456789:":
+            return
+        if value := _AT_A_LIMIT.search(self._text, max(len(self._text) - _LONGEST_NUMBER, 0)):
+            log.warning(
+                "A value in the reply met a limit at %s, and may not be what the model meant.", value[0].decode()
+            )
+            self._probes = []
 
     def _compute_mask(self) -> None:
         allowed = self.allowed = Mask(self._matcher.compute_bitmask(), self._vocab_size)

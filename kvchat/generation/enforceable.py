@@ -6,8 +6,8 @@ It needs no model. Some schemas hang or crash llguidance, so each is first tried
 import json
 import re
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from kvchat.text.sandbox import GRAMMAR_SECONDS, grammar_tester
 from kvchat.text.tools import name_of
 
 from .demands import Demands
-from .lark import ANYTHING, quoted
+from .lark import ANYTHING, UnenforceableError, either, quoted
 from .options import Options
 from .schemas import Part, Schema, own_keywords
 from .string_formats import FORMATS
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 MAX_CHARACTERS = 1_000_000
 _SECONDS_FOR_ALL_TOOLS = 5 * GRAMMAR_SECONDS
+_CHARACTERS_FOR_ALL_TOOLS = 1_000_000  # of grammar, which the engine compiles between two steps
+_FAILURES = (ValueError, TimeoutError, RecursionError)  # a malformed address is a ValueError too
 _ON_NUMBERS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _NO_TEXT = "no text obeys it"
 
@@ -42,65 +44,75 @@ class Enforcement:
 
 
 def require_enforceable(options: Options) -> Enforcement:
-    demands = Demands(options)
     if len(json.dumps([options.schema, options.regex, options.choice], ensure_ascii=False)) > MAX_CHARACTERS:
         raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+    demands = Demands(options)
     answer = None
     if options.schema is not None:
-        compiled = _compiled(json.dumps(options.schema), False)
-        if isinstance(compiled, str):
-            raise _refusal("`schema`", compiled)
-        answer = compiled
-    elif demands.constrains_answer and (problem := _problem_of(f"start: {pattern_rule(options)}")):
-        raise _refusal("`choice`" if options.choice else "`regex`", problem)
-    return Enforcement(answer, _argument_grammars(demands))
+        with _refusing("`schema`"):
+            answer = _compiled(json.dumps(options.schema), False)
+    elif demands.constrains_answer:
+        with _refusing("`choice`" if options.choice else "`regex`"):
+            _require_sound(_problem_of(f"start: {pattern_rule(options)}"))
+    schemas = tuple((name, json.dumps(schema)) for name, schema in demands.argument_schemas().items())
+    strict = frozenset(name_of(tool) for tool in demands.tools if tool["function"].get("strict"))
+    return Enforcement(answer, _argument_grammars(schemas, strict, demands.insists))
 
 
-def _argument_grammars(demands: Demands) -> dict[str, "JsonGrammar"]:
-    """A tool that is not strict, and whose schema cannot be enforced, takes any object. Its calls are checked later."""
+@lru_cache(maxsize=32)  # as a whole, so that a server's engine repeats nothing that was tried for it
+def _argument_grammars(
+    schemas: tuple[tuple[str, str], ...], strict: frozenset[str], insists: bool
+) -> dict[str, "JsonGrammar"]:
+    """A tool that is not strict, and whose schema is not enforced, takes any object. Its calls are checked later.
+
+    Unless the options insist, that is also so if enforcing it could change a value or hold up other replies.
+    """
     deadline = time.monotonic() + _SECONDS_FOR_ALL_TOOLS
-    schemas = demands.argument_schemas()
+    lines: set[str] = set()
     grammars = {}
-    for tool in demands.tools:
-        name = name_of(tool)
-        grammar: JsonGrammar | str = f"the tools take over {_SECONDS_FOR_ALL_TOOLS} s to compile"
-        if time.monotonic() < deadline:
-            grammar = _compiled(json.dumps(schemas[name]), not demands.insists)
-        if isinstance(grammar, str) and not tool["function"].get("strict"):
-            grammar = _compiled('{"type": "object"}', not demands.insists)
-        if isinstance(grammar, str):
-            raise _refusal(f"the parameters of {name} in `tools`", grammar)
+    for name, text in schemas:
+        grammar = None
+        with _refusing(f"the parameters of {name} in `tools`") if name in strict else suppress(*_FAILURES):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the tools take over {_SECONDS_FOR_ALL_TOOLS} s to compile")
+            if insists or sum(map(len, lines)) < _CHARACTERS_FOR_ALL_TOOLS:
+                grammar = _compiled(text, not insists)
+        if grammar is None or (grammar.gaps and not insists):
+            with _refusing("`tools`"):
+                grammar = _compiled('{"type": "object"}', not insists)
+        lines.update(grammar.lines)
         grammars[name] = grammar
     return grammars
 
 
-def _refusal(culprit: str, reason: str) -> UsageError:
-    return UsageError(f"Cannot enforce {culprit}: {reason}. Correct or remove that.")
+@contextmanager
+def _refusing(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UsageError(f"Cannot enforce {culprit}: {reason}. Correct or remove that.") from None
+
+
+def _require_sound(problem: str) -> None:
+    if problem:
+        raise UnenforceableError(problem)
 
 
 @lru_cache(maxsize=256)
-def _compiled(text: str, allows_raw_breaks: bool) -> "JsonGrammar | str":
-    """A schema's grammar, or why it has none."""
+def _compiled(text: str, allows_raw_breaks: bool) -> "JsonGrammar":
     from .json_grammar import JsonCompiler
 
     if len(text) > MAX_CHARACTERS:
-        return f"it is over the limit of {MAX_CHARACTERS:,} characters"
-    left_out = ""
-    try:
-        schema = Schema(json.loads(text))
-        if problem := _vet(schema.root):
-            left_out = _leave_out_branches(schema)
-            if problem := _vet(schema.root) if left_out else problem:
-                return problem
-        grammar = JsonCompiler(schema, allows_raw_breaks).compile()
-    except RecursionError:
-        return "it is nested too deeply"
-    except ValueError as error:  # also a malformed address
-        return str(error)
-    problem = _problem_of("\n".join([f"start: {grammar.start}", *grammar.lines]))
+        raise UnenforceableError(f"it is over the limit of {MAX_CHARACTERS:,} characters")
+    schema = Schema(json.loads(text))
+    left_out = _vet(schema.root) and _leave_out_branches(schema)
+    _require_sound(_vet(schema.root))
+    grammar = JsonCompiler(schema, allows_raw_breaks).compile()
+    _require_sound(_problem_of("\n".join([f"start: {grammar.start}", *grammar.lines])))
     if left_out:
-        grammar = replace(grammar, gaps=grammar.gaps | {f"a branch of an anyOf is left out ({left_out})"})
-    return problem or grammar
+        return replace(grammar, gaps=grammar.gaps | {f"a branch of an anyOf is left out ({left_out})"})
+    return grammar
 
 
 def _vet(root: Part) -> str:
@@ -156,10 +168,12 @@ def pattern_rule(options: Options) -> str:
     return " | ".join(map(quoted, options.choice or ()))
 
 
-def may_hold(definitions: Iterable[str], pattern: str, text: str) -> bool:
-    """Whether something that matches a terminal's pattern may have `text` in it."""
-    holding = f"({pattern}) & ({ANYTHING} {quoted(text)} {ANYTHING})"
-    return _problem_of("\n".join(["start: HOLDING", f"HOLDING: {holding}", *definitions])) != _NO_TEXT
+def may_hold(definitions: Iterable[str], pattern: str, texts: list[str]) -> bool:
+    """Whether something that matches a terminal's pattern may have any of `texts` in it. One trial serves them all."""
+    holding = f"({pattern}) & ({ANYTHING} {either(map(quoted, texts))} {ANYTHING})"
+    with suppress(TimeoutError):
+        return _problem_of("\n".join(["start: HOLDING", f"HOLDING: {holding}", *definitions])) != _NO_TEXT
+    return True
 
 
 def reason_of(message: str) -> str:

@@ -80,6 +80,8 @@ def _call_rules(demands: Demands, enforcement: Enforcement, form: CallForm | Non
     calls_rule = form.several if demands.allows_several_calls else form.one
     if not demands.insists:  # text may follow, as it may without a grammar
         more = f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}"
+        if not form.call.startswith("NAME"):  # a marker that no JSON follows is only mentioned
+            calls_rule += rf" | {SPACE}? /[^\s{{\[]/"
         return [f"call: {' | '.join(calls)}", f"calls: ({calls_rule}) (more_text calls | ANSWER)?", more]
     return [f"call: {' | '.join(calls)}", f"calls: {calls_rule}"]
 
@@ -106,8 +108,8 @@ def _json_rules(enforcement: Enforcement) -> list[str]:
     return [*lines, _ANY_TOKENS] if lines else []
 
 
-def may_occur(stop: str, demands: Demands, enforcement: Enforcement, form: CallForm | None) -> bool:
-    """Whether a constrained answer or call may hold a stop string. In JSON, any order of its lexemes counts."""
+def may_occur(stops: list[str], demands: Demands, enforcement: Enforcement, form: CallForm | None) -> bool:
+    """Whether a constrained answer or call may hold any stop string. In JSON, any order of its lexemes counts."""
     pieces = [lexeme for grammar in enforcement.grammars for lexeme in grammar.lexemes]
     if form:
         pieces += map(quoted, [*form.markers, *enforcement.arguments])
@@ -115,7 +117,7 @@ def may_occur(stop: str, demands: Demands, enforcement: Enforcement, form: CallF
     patterns = [f"({SPACE}? {either(pieces)})*"] if pieces else []
     if demands.constrains_answer and not enforcement.answer:
         patterns.append(pattern_rule(demands.options))
-    return may_hold(_json_rules(enforcement), either(patterns), stop)
+    return may_hold(_json_rules(enforcement), either(patterns), stops)
 
 
 def _optional(padding: str) -> str:

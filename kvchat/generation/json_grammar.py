@@ -6,7 +6,6 @@ No grammar can keep an unnamed key from coming twice. `keys` does that.
 
 import json
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -55,7 +54,6 @@ class JsonCompiler:
         self._made_parts: list[Part] = []  # kept alive, since a part is known by its id
         self._keys_may_run_out = False
         self._gaps: set[str] = set()
-        self._deadline = time.thread_time() + GRAMMAR_SECONDS
 
     def compile(self) -> JsonGrammar:
         start = self._value([self._schema.root])
@@ -78,8 +76,7 @@ class JsonCompiler:
         return self._rules[key]
 
     def _new_name(self) -> str:
-        if time.thread_time() > self._deadline:
-            raise UnenforceableError(f"it takes over {GRAMMAR_SECONDS} s to compile")
+        self._terminals.require_time()
         return f"{self._prefix}_{next(self._names)}"
 
     def _lexeme(self, body: str) -> str:
@@ -92,8 +89,8 @@ class JsonCompiler:
         if not lists:
             yield from self._of_any_type(case)
             return
-        values = [value for value in lists[0] if all(any(_same(value, each) for each in own) for own in lists[1:])]
-        texts = [value for value in values if isinstance(value, str) and _allows(case, "string") and _fits(value, case)]
+        values = [value for value in lists[0] if self._is_listed(value, lists[1:], case)]
+        texts = [value for value in values if isinstance(value, str)]
         if texts:  # as one lexeme, since there may be thousands
             literals = (self._strings.literal(text) or '""' for text in texts)
             yield self._lexeme(self._strings.enclosed(either(literals)))
@@ -104,13 +101,20 @@ class JsonCompiler:
                 self._made_parts.append(_only(value))
                 yield from self._of_any_type((*case, self._made_parts[-1]))
 
+    def _is_listed(self, value: object, lists: list[list[object]], case: Case) -> bool:
+        """A text must also obey the other keywords. For any other value, its rule sees to that."""
+        self._terminals.require_time()
+        if isinstance(value, str) and not (_allows(case, "string") and _fits(value, case)):
+            return False
+        return all(any(_same(value, each) for each in own) for own in lists)
+
     def _of_any_type(self, case: Case) -> Iterator[str]:
         if _allows(case, "null"):
             yield self._lexeme('"null"')
         if _allows(case, "boolean"):
             yield self._lexeme('"true" | "false"')
         if _allows(case, "integer"):
-            yield from self._number(_numbers(case))
+            yield from self._number(_numbers(case), self._schema.is_draft_4 and not _allows(case, "number"))
         if _allows(case, "string"):
             yield from self._string(case)
         if _allows(case, "array"):
@@ -118,13 +122,15 @@ class JsonCompiler:
         if _allows(case, "object"):
             yield from self._object(case)
 
-    def _number(self, numbers: Numbers) -> Iterator[str]:
+    def _number(self, numbers: Numbers, is_plain: bool) -> Iterator[str]:
+        """In draft 4, only a number that `is_plain`, with no point or exponent, is an integer."""
         if not has_multiple(numbers):
             return
         if numbers.step is None:
             yield self._lexeme(number_pattern(numbers, None))
         elif factored(numbers.step)[0] <= MAX_FACTOR:
-            yield self._lexeme(multiples(numbers, self._terminals))
+            pattern = multiples(numbers, self._terminals)
+            yield self._lexeme(f"({pattern}) & /-?[0-9]+/" if is_plain else pattern)
         else:
             self._gaps.add(f"a multiple of {float(numbers.step):g} can be written only plainly, with no exponent")
             self._lexeme("/[-.0-9]+/")
@@ -294,7 +300,7 @@ def _exclude_each_other(patterns: list[str], least: int, most: int | None) -> bo
 
 def _matches(pattern: str, text: str) -> bool:
     try:
-        return bool(regex.search(regex_to_lark(pattern, "dw"), text, timeout=GRAMMAR_SECONDS))
+        return bool(regex.search(regex_to_lark(pattern, "dw"), text, regex.V1, timeout=GRAMMAR_SECONDS))
     except (regex.error, TimeoutError) as error:
         raise UnenforceableError(f"in a pattern, {error}") from None
 

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterable
+
+from kvchat.text.sandbox import GRAMMAR_SECONDS
 
 ANYTHING = "/(?s:.*)/"
 NOTHING = r"/[^\s\S]/"
@@ -17,9 +20,15 @@ class Terminals:
 
     def __init__(self) -> None:
         self.names: dict[str, str] = {}  # by body
+        self._deadline = time.thread_time() + GRAMMAR_SECONDS
+
+    def require_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise UnenforceableError(f"it takes over {GRAMMAR_SECONDS} s to compile")
 
     def add(self, body: str) -> str:
         if body not in self.names:
+            self.require_time()
             self.names[body] = f"T_{fingerprint(body).upper()}"
         return self.names[body]
 

@@ -21,13 +21,14 @@ class Schema:
 
     def __init__(self, root: Part) -> None:
         self.root = root
+        self.is_draft_4 = "draft-04" in str(root.get("$schema"))
         self._bases: dict[int, str] = {}
         self._named: dict[str, object] = {_BASE: root}
         self._index(root, _BASE)
 
     def _index(self, value: object, base: str) -> None:
         if isinstance(value, dict):
-            name = value.get("$id", value.get("id") if "draft-04" in str(self.root.get("$schema")) else None)
+            name = value.get("$id", value.get("id") if self.is_draft_4 else None)
             if isinstance(name, str):
                 self._named.setdefault(urljoin(base, name).rstrip("#"), value)
                 base = urldefrag(urljoin(base, name)).url

@@ -3,14 +3,12 @@
 import json
 import logging
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 from kvchat.core.errors import UsageError
 from kvchat.text.calls import ToolCall
 from kvchat.text.sandbox import judge
 
-from .json_numbers import MAX_DIGITS
 from .string_formats import FORMATS
 
 log = logging.getLogger(__name__)
@@ -20,12 +18,6 @@ def require_valid(answer: str, schema: Mapping[str, Any]) -> None:
     """What cannot be checked here has been enforced."""
     if flaw := judge.validate(answer, schema, FORMATS).get("flaw"):
         raise UsageError(f"The answer breaks `schema`: {flaw}. Ask again, or simplify the schema.")
-    json.loads(answer, parse_float=_warn_if_cut)
-
-
-def _warn_if_cut(number: str) -> None:
-    if len(Decimal(number).as_tuple().digits) == MAX_DIGITS:
-        log.warning("A number in the answer reached the limit of %d significant digits, and may be cut.", MAX_DIGITS)
 
 
 def is_valid_call(call: ToolCall, schema: Mapping[str, Any]) -> bool:

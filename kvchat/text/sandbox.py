@@ -72,9 +72,11 @@ class Sandbox:
         return answer or {"broken": f"it took over {SECONDS} s or ran out of memory"}
 
     def try_grammar(self, grammar: str) -> str:
-        """Why llguidance cannot compile it; empty if it can."""
+        """Why llguidance cannot compile it; empty if it can. It raises if there is no verdict, so none is cached."""
         answer = self._ask({"grammar": grammar, "limits": GRAMMAR_LIMITS, "seconds": GRAMMAR_SECONDS})
-        return answer["problem"] if answer else f"it is nested too deeply, or takes over {GRAMMAR_SECONDS} s to compile"
+        if answer is None:
+            raise TimeoutError(f"it is nested too deeply, or takes over {GRAMMAR_SECONDS} s to compile")
+        return answer["problem"]
 
     def validate(self, text: str, schema: Mapping[str, Any], formats: Mapping[str, str]) -> dict[str, str]:
         """Empty if the JSON text is valid. Else it has a `flaw`, or says why something is `unchecked`."""
@@ -93,7 +95,8 @@ class Sandbox:
                     worker.stdin.flush()
                     line = worker.stdout.readline()
             finally:
-                if not line:
+                if not line.endswith(b"\n"):
+                    line = b""
                     self.stop()
         return json.loads(line) if line else None
 

@@ -20,8 +20,8 @@ _unchecked: list[str] = []  # the keywords that could not be applied to the pres
 
 
 def matching(_: Any, pattern: str, value: Any, part: Any) -> Iterator[Exception]:
-    """In the grammar's dialect, which is not Python's."""
-    if isinstance(value, str) and not regex.search(regex_to_lark(pattern, "dw"), value):
+    """In the grammar's dialect, which is not Python's: a class may hold a class, as [\\w.] comes to."""
+    if isinstance(value, str) and not regex.search(regex_to_lark(pattern, "dw"), value, regex.V1):
         yield ValidationError(f"{value!r:.60} does not match {pattern!r}")
 
 
@@ -35,6 +35,18 @@ def multiple(_: Any, step: float, value: Any, part: Any) -> Iterator[Exception]:
     """In decimals: as doubles, 0.07 is no multiple of 0.01."""
     if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(step)):
         yield ValidationError(f"{value!r:.60} is no multiple of {step}")
+
+
+def exclusive(keyword: str, inclusive: str) -> Check:
+    """Draft 4 and OpenAPI 3.0 write true beside the inclusive bound, often without naming their draft."""
+
+    def check(validator: Any, bound: Any, value: Any, part: Any) -> Iterator[Exception]:
+        if bound is True and inclusive in part:
+            bound = part[inclusive]
+        if not isinstance(bound, bool):
+            yield from Draft202012Validator.VALIDATORS[keyword](validator, bound, value, part)
+
+    return check
 
 
 def tolerant(keyword: str, check: Check) -> Check:
@@ -52,6 +64,9 @@ def tolerant(keyword: str, check: Check) -> Check:
 @cache
 def judge_for(draft: Any) -> Any:
     checks = draft.VALIDATORS | {"pattern": matching, "format": formatted, "multipleOf": multiple}
+    for inclusive in ("minimum", "maximum"):
+        keyword = f"exclusive{inclusive.title()}"
+        checks |= {inclusive: Draft202012Validator.VALIDATORS[inclusive], keyword: exclusive(keyword, inclusive)}
     return validators.extend(draft, {keyword: tolerant(keyword, check) for keyword, check in checks.items()})
 
 

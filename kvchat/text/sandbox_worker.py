@@ -82,11 +82,22 @@ def try_grammar(request: dict[str, Any]) -> dict[str, str]:
     return {"problem": matcher.get_error()}
 
 
+def limit_time(seconds: float) -> None:
+    """Ends the process, even inside one long C call. 0 lifts the limit."""
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # processor time, so that a busy machine changes no verdict
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def serve(job: Callable[[dict[str, Any]], dict[str, str]]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows it shares the console, and so gets Ctrl-C
     if sys.platform != "win32":
         import resource
 
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the parent may have ignored it
         # With a small stack, a grammar that passes here has room to spare in kvchat's own process.
         limits = {resource.RLIMIT_AS: MEMORY_LIMIT, resource.RLIMIT_STACK: STACK_LIMIT, resource.RLIMIT_CORE: 0}
         for kind, limit in limits.items():
@@ -94,9 +105,9 @@ def serve(job: Callable[[dict[str, Any]], dict[str, str]]) -> None:
                 resource.setrlimit(kind, (limit, limit))
     for line in sys.stdin:
         request = json.loads(line)
-        faulthandler.dump_traceback_later(request["seconds"], exit=True)  # fires even inside one long C call
+        limit_time(request["seconds"])
         print(json.dumps(job(request)), flush=True)
-        faulthandler.cancel_dump_traceback_later()
+        limit_time(0)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def test_white_space_and_digits_are_bounded(parrot, caplog):
     assert counter.complete("hi", replace(WILD, schema={"type": "integer"})).finish_reason == "stop"
     fraction = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "0."}]}
     rest = counter.complete(fraction | {"continue_final_message": True}, replace(WILD, schema={"type": "number"}))
-    assert re.match("1*", rest.text).end() == MAX_DIGITS and "may be cut" in caplog.text
+    assert re.match("1*", rest.text).end() == MAX_DIGITS and "met a limit at 0.1" in caplog.text
     for longer in ({"const": "1" * 60}, {"type": "string", "pattern": "^1{40,50}$"}):
         assert len(json.loads(counter.complete("hi", replace(WILD, schema=longer)).text)) >= 50
     assert counter.complete("hi", replace(WILD, regex="1+", max_tokens=30)).finish_reason == "length"
@@ -206,7 +206,7 @@ def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(parrot, form, op
     assert reply.answer == "".join(opening[:-1]).strip() and len(reply.tool_calls) == 1
     assert_valid_call(reply.tool_calls[0])
     by_default = engine.complete("hi", replace(WILD, tools=[CLOCK]))
-    assert bool(by_default.tool_calls) == (form != "llama")
+    assert bool(by_default.tool_calls) == (form == "mistral named")  # the others need JSON to begin a call
     talker = kvchat.load(parrot("Just", " text"), chat_template=template_for(form))
     assert talker.complete("hi", replace(WILD, tools=[strict])).answer == "Just text"
 

@@ -15,6 +15,7 @@ from benchmarks.schemas import AWKWARD
 from benchmarks.values import Examples
 from kvchat import Options, UsageError
 from kvchat.core.strict_json import parse_json
+from kvchat.generation import enforceable
 from kvchat.generation.validity import require_valid
 from tests.generation.test_schema_formats import allowed_by
 from tests.support import exhaustive
@@ -147,6 +148,51 @@ def test_the_finished_answer_is_checked():
         require_valid('{"a": "x"}', {"properties": {"a": WHOLE}})
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"^[\w./-]+@[^\d\s]+$"}, '"a.b@c"', '"a.b@1"'),
+        ({"pattern": r"^[\w-]+$", "enum": ["a-b", "a b"]}, '"a-b"', '"a b"'),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 9, "exclusiveMaximum": False}, "0.5", "0"),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "type": "integer"}, "42", "42.0"),
+    ],
+)
+def test_the_masks_and_the_check_agree(shared, schema, good, bad):
+    assert gets_through(shared, good, schema=schema) and not gets_through(shared, bad, schema=schema)
+    with pytest.raises(UsageError, match="breaks"):
+        require_valid(bad, schema)
+
+
+def test_a_trial_that_gave_no_verdict_is_repeated(monkeypatch):
+    options = Options(schema={"const": "tried twice"})
+    with monkeypatch.context() as patch:
+        patch.setattr(enforceable.grammar_tester, "_ask", lambda request: None)
+        with pytest.raises(UsageError, match="takes over"):
+            enforceable.require_enforceable(options)
+    assert enforceable.require_enforceable(options).answer
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "is_at_limit"),
+    [
+        ("0." + "1" * 40, {"type": "number"}, True),
+        ("0.000001", {"type": "number"}, True),
+        ("1" * 18, WHOLE, True),
+        ("1" * 14 + ".5", {"multipleOf": 0.5}, True),
+        ('"23:59:59Z"', {"format": "time"}, True),
+        ("0.00001", {"type": "number"}, False),
+        (f'"at 23:59:59 {"1" * 50}"', {"type": "string"}, False),
+    ],
+)
+def test_a_value_that_a_limit_may_have_changed_is_named(shared, caplog, text, schema, is_at_limit):
+    call = CALLS["hermes"].replace("ARGUMENTS", f'{{"a": {text}}}')
+    for logprob in (-0.01, -5):
+        constraint = constraint_of(shared, tools=[tool("pay", a=schema)])
+        for token in shared._frontend.prompter.tokenizer.encode(call):
+            constraint.advance(token, logprob)
+        assert caplog.text.count("met a limit") == (is_at_limit and logprob == -5)
+
+
 def test_a_branch_that_cannot_be_enforced_is_left_out_and_named(shared, caplog):
     text = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
     schema = {"properties": {"a": {"anyOf": [{"type": "number"}, {"$ref": "#/$defs/text"}]}}, "$defs": {"text": text}}
@@ -192,6 +238,24 @@ def test_by_default_only_the_calls_are_held(shared):
     free = '{"a": 1, "a": 2} and a lone " '
     assert gets_through(shared, f"<think>{free}</think>{free}{call}\n{call} {free}{call} Done.", tools=paying())
     assert not gets_through(shared, free + call.replace("1", '"lots"'), tools=paying())
+    mention = "I write calls within <tool_call></tool_call> tags, and <tool_call> is the first. "
+    assert gets_through(shared, mention + call, tools=paying())
+    assert not gets_through(shared, mention + call.replace("1", '"lots"'), tools=paying())
+
+
+def test_by_default_a_tool_is_only_checked_if_enforcing_it_would_change_a_value(shared):
+    tags = {"anyOf": [{"type": "array", "uniqueItems": True}, {"type": "null"}]}  # pydantic's set[str] | None
+    call = CALLS["hermes"].replace("ARGUMENTS", '{"tags": ["a"]}')
+    assert gets_through(shared, call, tools=[tool("pay", tags=tags)])
+
+
+def test_by_default_tools_beyond_a_size_are_only_checked(shared, monkeypatch):
+    monkeypatch.setattr(enforceable, "_CHARACTERS_FOR_ALL_TOOLS", 1)
+    tools = [tool("refund", amount=WHOLE), tool("pay", amount=WHOLE)]
+    call = CALLS["hermes"].replace("ARGUMENTS", '{"amount": "lots"}')
+    assert gets_through(shared, call, tools=tools)
+    assert not gets_through(shared, call.replace("pay", "refund"), tools=tools)
+    assert not gets_through(shared, call, tools=tools, tool_choice="required")
 
 
 @pytest.mark.parametrize(("form", "more"), [("llama", {}), ("hermes", {"not": {"required": ["x"]}})])
