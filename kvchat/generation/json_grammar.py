@@ -28,6 +28,7 @@ from .string_formats import FORMATS, LONGEST_HOST_NAME
 
 # With unbounded white space a small model can pad for ever.
 SPACE = r"/[ \t]{1,16}|[ \t]{0,16}(\r?\n[ \t]{0,80}){1,2}/"
+_MAX_DEPTH = 40  # of rules under way. A walk through many references would overflow the stack.
 _COMMA = '","'
 
 
@@ -49,7 +50,9 @@ class JsonCompiler:
         self._terminals = Terminals()
         self._strings = Strings(self._terminals, allows_raw_breaks)
         self._space = self._terminals.add(SPACE) + "?"
-        self._rules: dict[frozenset[int], str | None] = {}
+        self._rules: dict[frozenset[frozenset[int]], str | None] = {}
+        self._depth = 0
+        self._postponed: list[list[Case]] = []
         self._lexemes: dict[str, None] = {}
         self._made_parts: list[Part] = []  # kept alive, since a part is known by its id
         self._keys_may_run_out = False
@@ -57,6 +60,8 @@ class JsonCompiler:
 
     def compile(self) -> JsonGrammar:
         start = self._value([self._schema.root])
+        while self._postponed:
+            self._define(self._postponed.pop())
         if start is None:
             raise UnenforceableError("no value obeys it")
         terminals = [f"{name}: {body}" for body, name in self._terminals.names.items()]
@@ -65,15 +70,28 @@ class JsonCompiler:
 
     def _value(self, parts: Sequence[object]) -> str | None:
         """The name of a rule for what obeys all of `parts`, or None if nothing does."""
-        parts = [part for part in parts if part not in (True, {})]
-        key = frozenset(map(id, parts))
+        return self._any_of(self._schema.cases(parts))
+
+    def _any_of(self, cases: list[Case]) -> str | None:
+        """Each case is compiled once, however many references lead to it."""
+        key = _key_of(cases)
         if key not in self._rules:
-            name = self._rules[key] = self._new_name()
-            bodies = dict.fromkeys(body for case in self._schema.cases(parts) for body in self._bodies(case))
-            self._lines.append(f"{name}: {' | '.join(bodies) or NOTHING}")
-            if not bodies:
-                self._rules[key] = None
+            self._rules[key] = self._new_name()
+            if self._depth < _MAX_DEPTH:
+                self._define(cases)
+            else:
+                self._postponed.append(cases)
         return self._rules[key]
+
+    def _define(self, cases: list[Case]) -> None:
+        key = _key_of(cases)
+        self._depth += 1
+        ways = self._bodies(cases[0]) if len(key) == 1 else (self._any_of([case]) for case in cases)
+        bodies = dict.fromkeys(filter(None, ways))
+        self._depth -= 1
+        self._lines.append(f"{self._rules[key]}: {' | '.join(bodies) or NOTHING}")
+        if not bodies:
+            self._rules[key] = None
 
     def _new_name(self) -> str:
         self._terminals.require_time()
@@ -219,6 +237,10 @@ class JsonCompiler:
         pairs.append(self._pair(any_key, list(map(_additional, case))))
         self._keys_may_run_out |= any(pairs) and not pairs[-1]
         return [pair for pair in pairs if pair]
+
+
+def _key_of(cases: list[Case]) -> frozenset[frozenset[int]]:
+    return frozenset(frozenset(map(id, case)) for case in cases)
 
 
 def _all(case: Case, keyword: str) -> list[Any]:

@@ -13,6 +13,7 @@ MAX_CASES = 5_000
 _MAPS = ("properties", "patternProperties")  # of names to schemas
 _LISTS = ("prefixItems", "items", "anyOf", "oneOf", "allOf")  # `items` is a list in draft 7's tuples
 _SINGLES = ("items", "additionalItems", "additionalProperties")
+_NEUTRAL = {"$ref", "allOf", "anyOf", "oneOf", "title", "description", "default", "discriminator"}  # say nothing alone
 _BASE = "http://schema.invalid/"  # for a schema without an $id. Nothing is ever fetched.
 
 
@@ -86,7 +87,7 @@ class Schema:
             if (target := self.target_of(part)) is None:
                 raise UnenforceableError("a $ref points outside the schema")
             also.append(target)
-        cases = _combined([(part,)], self.cases(also, within))
+        cases = _combined([() if part.keys() <= _NEUTRAL else (part,)], self.cases(also, within))
         for keyword in ("anyOf", "oneOf"):
             if keyword in part:
                 cases = _combined(cases, [case for each in part[keyword] for case in self._cases_of(each, within)])

@@ -15,13 +15,17 @@ from llguidance import regex_to_lark
 
 Check = Callable[[Any, Any, Any, Any], Iterator[Exception]]  # jsonschema's: validator, keyword's value, value, schema
 
+MATCH_SECONDS = 0.1  # other replies wait meanwhile
+
 _formats: dict[str, str] = {}
 _unchecked: list[str] = []  # the keywords that could not be applied to the present value
 
 
 def matching(_: Any, pattern: str, value: Any, part: Any) -> Iterator[Exception]:
     """In the grammar's dialect, which is not Python's: a class may hold a class, as [\\w.] comes to."""
-    if isinstance(value, str) and not regex.search(regex_to_lark(pattern, "dw"), value, regex.V1):
+    if isinstance(value, str) and not regex.search(
+        regex_to_lark(pattern, "dw"), value, regex.V1, timeout=MATCH_SECONDS
+    ):
         yield ValidationError(f"{value!r:.60} does not match {pattern!r}")
 
 
@@ -79,7 +83,7 @@ def validate(request: dict[str, Any]) -> dict[str, str]:
     judge = judge_for(draft)(schema, registry=referencing.Registry())  # with an empty registry, nothing is fetched
     if error := next(judge.iter_errors(json.loads(request["json"])), None):
         return {"flaw": f"at {error.json_path!a:.60}, {error.message:.200}"}
-    return {"unchecked": f"the schema's {_unchecked[0]} is malformed or not supported"} if _unchecked else {}
+    return {"unchecked": f"the schema's {_unchecked[0]} is malformed, slow or not supported"} if _unchecked else {}
 
 
 if __name__ == "__main__":

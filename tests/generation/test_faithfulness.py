@@ -163,6 +163,13 @@ def test_the_masks_and_the_check_agree(shared, schema, good, bad):
         require_valid(bad, schema)
 
 
+def test_a_union_may_refer_to_itself_from_many_places():
+    nullable = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
+    kinds = [{"type": "object", "properties": {f"k{n}": nullable}, "required": [f"k{n}"]} for n in range(150)]
+    allows = allowed_by({"anyOf": [WHOLE, *({**kind, "additionalProperties": False} for kind in kinds)]})
+    assert allows({"k149": {"k3": 1}}) and not allows({"k149": {"k3": "x"}})
+
+
 def test_a_trial_that_gave_no_verdict_is_repeated(monkeypatch):
     options = Options(schema={"const": "tried twice"})
     with monkeypatch.context() as patch:
