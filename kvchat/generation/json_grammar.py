@@ -6,7 +6,6 @@ No grammar can keep an unnamed key from coming twice. `keys` does that.
 
 import json
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -29,6 +28,7 @@ from .string_formats import FORMATS, LONGEST_HOST_NAME
 
 # With unbounded white space a small model can pad for ever.
 SPACE = r"/[ \t]{1,16}|[ \t]{0,16}(\r?\n[ \t]{0,80}){1,2}/"
+_MAX_DEPTH = 40  # of rules under way. A walk through many references would overflow the stack.
 _COMMA = '","'
 
 
@@ -50,15 +50,18 @@ class JsonCompiler:
         self._terminals = Terminals()
         self._strings = Strings(self._terminals, allows_raw_breaks)
         self._space = self._terminals.add(SPACE) + "?"
-        self._rules: dict[frozenset[int], str | None] = {}
+        self._rules: dict[frozenset[frozenset[int]], str | None] = {}
+        self._depth = 0
+        self._postponed: list[list[Case]] = []
         self._lexemes: dict[str, None] = {}
         self._made_parts: list[Part] = []  # kept alive, since a part is known by its id
         self._keys_may_run_out = False
         self._gaps: set[str] = set()
-        self._deadline = time.thread_time() + GRAMMAR_SECONDS
 
     def compile(self) -> JsonGrammar:
         start = self._value([self._schema.root])
+        while self._postponed:
+            self._define(self._postponed.pop())
         if start is None:
             raise UnenforceableError("no value obeys it")
         terminals = [f"{name}: {body}" for body, name in self._terminals.names.items()]
@@ -67,19 +70,31 @@ class JsonCompiler:
 
     def _value(self, parts: Sequence[object]) -> str | None:
         """The name of a rule for what obeys all of `parts`, or None if nothing does."""
-        parts = [part for part in parts if part not in (True, {})]
-        key = frozenset(map(id, parts))
+        return self._any_of(self._schema.cases(parts))
+
+    def _any_of(self, cases: list[Case]) -> str | None:
+        """Each case is compiled once, however many references lead to it."""
+        key = _key_of(cases)
         if key not in self._rules:
-            name = self._rules[key] = self._new_name()
-            bodies = dict.fromkeys(body for case in self._schema.cases(parts) for body in self._bodies(case))
-            self._lines.append(f"{name}: {' | '.join(bodies) or NOTHING}")
-            if not bodies:
-                self._rules[key] = None
+            self._rules[key] = self._new_name()
+            if self._depth < _MAX_DEPTH:
+                self._define(cases)
+            else:
+                self._postponed.append(cases)
         return self._rules[key]
 
+    def _define(self, cases: list[Case]) -> None:
+        key = _key_of(cases)
+        self._depth += 1
+        ways = self._bodies(cases[0]) if len(key) == 1 else (self._any_of([case]) for case in cases)
+        bodies = dict.fromkeys(filter(None, ways))
+        self._depth -= 1
+        self._lines.append(f"{self._rules[key]}: {' | '.join(bodies) or NOTHING}")
+        if not bodies:
+            self._rules[key] = None
+
     def _new_name(self) -> str:
-        if time.thread_time() > self._deadline:
-            raise UnenforceableError(f"it takes over {GRAMMAR_SECONDS} s to compile")
+        self._terminals.require_time()
         return f"{self._prefix}_{next(self._names)}"
 
     def _lexeme(self, body: str) -> str:
@@ -92,8 +107,8 @@ class JsonCompiler:
         if not lists:
             yield from self._of_any_type(case)
             return
-        values = [value for value in lists[0] if all(any(_same(value, each) for each in own) for own in lists[1:])]
-        texts = [value for value in values if isinstance(value, str) and _allows(case, "string") and _fits(value, case)]
+        values = [value for value in lists[0] if self._is_listed(value, lists[1:], case)]
+        texts = [value for value in values if isinstance(value, str)]
         if texts:  # as one lexeme, since there may be thousands
             literals = (self._strings.literal(text) or '""' for text in texts)
             yield self._lexeme(self._strings.enclosed(either(literals)))
@@ -104,13 +119,20 @@ class JsonCompiler:
                 self._made_parts.append(_only(value))
                 yield from self._of_any_type((*case, self._made_parts[-1]))
 
+    def _is_listed(self, value: object, lists: list[list[object]], case: Case) -> bool:
+        """A text must also obey the other keywords. For any other value, its rule sees to that."""
+        self._terminals.require_time()
+        if isinstance(value, str) and not (_allows(case, "string") and _fits(value, case)):
+            return False
+        return all(any(_same(value, each) for each in own) for own in lists)
+
     def _of_any_type(self, case: Case) -> Iterator[str]:
         if _allows(case, "null"):
             yield self._lexeme('"null"')
         if _allows(case, "boolean"):
             yield self._lexeme('"true" | "false"')
         if _allows(case, "integer"):
-            yield from self._number(_numbers(case))
+            yield from self._number(_numbers(case), self._schema.is_draft_4 and not _allows(case, "number"))
         if _allows(case, "string"):
             yield from self._string(case)
         if _allows(case, "array"):
@@ -118,13 +140,15 @@ class JsonCompiler:
         if _allows(case, "object"):
             yield from self._object(case)
 
-    def _number(self, numbers: Numbers) -> Iterator[str]:
+    def _number(self, numbers: Numbers, is_plain: bool) -> Iterator[str]:
+        """In draft 4, only a number that `is_plain`, with no point or exponent, is an integer."""
         if not has_multiple(numbers):
             return
         if numbers.step is None:
             yield self._lexeme(number_pattern(numbers, None))
         elif factored(numbers.step)[0] <= MAX_FACTOR:
-            yield self._lexeme(multiples(numbers, self._terminals))
+            pattern = multiples(numbers, self._terminals)
+            yield self._lexeme(f"({pattern}) & /-?[0-9]+/" if is_plain else pattern)
         else:
             self._gaps.add(f"a multiple of {float(numbers.step):g} can be written only plainly, with no exponent")
             self._lexeme("/[-.0-9]+/")
@@ -215,6 +239,10 @@ class JsonCompiler:
         return [pair for pair in pairs if pair]
 
 
+def _key_of(cases: list[Case]) -> frozenset[frozenset[int]]:
+    return frozenset(frozenset(map(id, case)) for case in cases)
+
+
 def _all(case: Case, keyword: str) -> list[Any]:
     return [part[keyword] for part in case if keyword in part]
 
@@ -294,7 +322,7 @@ def _exclude_each_other(patterns: list[str], least: int, most: int | None) -> bo
 
 def _matches(pattern: str, text: str) -> bool:
     try:
-        return bool(regex.search(regex_to_lark(pattern, "dw"), text, timeout=GRAMMAR_SECONDS))
+        return bool(regex.search(regex_to_lark(pattern, "dw"), text, regex.V1, timeout=GRAMMAR_SECONDS))
     except (regex.error, TimeoutError) as error:
         raise UnenforceableError(f"in a pattern, {error}") from None
 

@@ -13,6 +13,7 @@ MAX_CASES = 5_000
 _MAPS = ("properties", "patternProperties")  # of names to schemas
 _LISTS = ("prefixItems", "items", "anyOf", "oneOf", "allOf")  # `items` is a list in draft 7's tuples
 _SINGLES = ("items", "additionalItems", "additionalProperties")
+_NEUTRAL = {"$ref", "allOf", "anyOf", "oneOf", "title", "description", "default", "discriminator"}  # say nothing alone
 _BASE = "http://schema.invalid/"  # for a schema without an $id. Nothing is ever fetched.
 
 
@@ -21,13 +22,14 @@ class Schema:
 
     def __init__(self, root: Part) -> None:
         self.root = root
+        self.is_draft_4 = "draft-04" in str(root.get("$schema"))
         self._bases: dict[int, str] = {}
         self._named: dict[str, object] = {_BASE: root}
         self._index(root, _BASE)
 
     def _index(self, value: object, base: str) -> None:
         if isinstance(value, dict):
-            name = value.get("$id", value.get("id") if "draft-04" in str(self.root.get("$schema")) else None)
+            name = value.get("$id", value.get("id") if self.is_draft_4 else None)
             if isinstance(name, str):
                 self._named.setdefault(urljoin(base, name).rstrip("#"), value)
                 base = urldefrag(urljoin(base, name)).url
@@ -85,7 +87,7 @@ class Schema:
             if (target := self.target_of(part)) is None:
                 raise UnenforceableError("a $ref points outside the schema")
             also.append(target)
-        cases = _combined([(part,)], self.cases(also, within))
+        cases = _combined([() if part.keys() <= _NEUTRAL else (part,)], self.cases(also, within))
         for keyword in ("anyOf", "oneOf"):
             if keyword in part:
                 cases = _combined(cases, [case for each in part[keyword] for case in self._cases_of(each, within)])

@@ -15,13 +15,17 @@ from llguidance import regex_to_lark
 
 Check = Callable[[Any, Any, Any, Any], Iterator[Exception]]  # jsonschema's: validator, keyword's value, value, schema
 
+MATCH_SECONDS = 0.1  # other replies wait meanwhile
+
 _formats: dict[str, str] = {}
 _unchecked: list[str] = []  # the keywords that could not be applied to the present value
 
 
 def matching(_: Any, pattern: str, value: Any, part: Any) -> Iterator[Exception]:
-    """In the grammar's dialect, which is not Python's."""
-    if isinstance(value, str) and not regex.search(regex_to_lark(pattern, "dw"), value):
+    """In the grammar's dialect, which is not Python's: a class may hold a class, as [\\w.] comes to."""
+    if isinstance(value, str) and not regex.search(
+        regex_to_lark(pattern, "dw"), value, regex.V1, timeout=MATCH_SECONDS
+    ):
         yield ValidationError(f"{value!r:.60} does not match {pattern!r}")
 
 
@@ -35,6 +39,18 @@ def multiple(_: Any, step: float, value: Any, part: Any) -> Iterator[Exception]:
     """In decimals: as doubles, 0.07 is no multiple of 0.01."""
     if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(step)):
         yield ValidationError(f"{value!r:.60} is no multiple of {step}")
+
+
+def exclusive(keyword: str, inclusive: str) -> Check:
+    """Draft 4 and OpenAPI 3.0 write true beside the inclusive bound, often without naming their draft."""
+
+    def check(validator: Any, bound: Any, value: Any, part: Any) -> Iterator[Exception]:
+        if bound is True and inclusive in part:
+            bound = part[inclusive]
+        if not isinstance(bound, bool):
+            yield from Draft202012Validator.VALIDATORS[keyword](validator, bound, value, part)
+
+    return check
 
 
 def tolerant(keyword: str, check: Check) -> Check:
@@ -52,6 +68,9 @@ def tolerant(keyword: str, check: Check) -> Check:
 @cache
 def judge_for(draft: Any) -> Any:
     checks = draft.VALIDATORS | {"pattern": matching, "format": formatted, "multipleOf": multiple}
+    for inclusive in ("minimum", "maximum"):
+        keyword = f"exclusive{inclusive.title()}"
+        checks |= {inclusive: Draft202012Validator.VALIDATORS[inclusive], keyword: exclusive(keyword, inclusive)}
     return validators.extend(draft, {keyword: tolerant(keyword, check) for keyword, check in checks.items()})
 
 
@@ -64,7 +83,7 @@ def validate(request: dict[str, Any]) -> dict[str, str]:
     judge = judge_for(draft)(schema, registry=referencing.Registry())  # with an empty registry, nothing is fetched
     if error := next(judge.iter_errors(json.loads(request["json"])), None):
         return {"flaw": f"at {error.json_path!a:.60}, {error.message:.200}"}
-    return {"unchecked": f"the schema's {_unchecked[0]} is malformed or not supported"} if _unchecked else {}
+    return {"unchecked": f"the schema's {_unchecked[0]} is malformed, slow or not supported"} if _unchecked else {}
 
 
 if __name__ == "__main__":
