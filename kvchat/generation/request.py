@@ -121,7 +121,7 @@ class Request:
             return
         if self.constraint:
             try:
-                self.constraint.advance(token)
+                self.constraint.advance(token, logprob)
             except UsageError as error:
                 self.error = error
                 return

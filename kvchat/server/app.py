@@ -44,7 +44,7 @@ class Service:
         self._access = access
         self._max_queue = max_queue
         self._admitted: set[Job] = set()
-        self._trials = ThreadPoolExecutor(1, "kvchat-grammars")
+        self._trials = ThreadPoolExecutor(8, "kvchat-grammars")  # so that tools tried before wait for no slow schema
 
     def app(self) -> ASGIApp:
         routes = [
