@@ -116,6 +116,9 @@ def load_engine(settings: Settings) -> "Engine":
 
 def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
     """Gives a notice for each choice that was made on the user's behalf."""
+    from .catalogue import report_stand_in
+
+    report_stand_in(checkpoint)
     if checkpoint.file:
         is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
         if not is_named:

@@ -65,7 +65,9 @@ JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line
 PromptArgument = Annotated[
     str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is put after it.")
 ]
-FileFlag = Annotated[list[Path] | None, option("-f --file", "FILE", "Put this file after the argument. Repeatable.")]
+FileFlag = Annotated[
+    list[Path] | None, option("-f --file", "FILE", "Put this file after the argument; - is stdin. Repeatable.")
+]
 InputFirstFlag = Annotated[bool, option("--input-first", None, "Put the file or piped text before the argument.")]
 RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
 
@@ -86,7 +88,7 @@ class ModelFlags(MachineFlags):
         option(
             "-m --model",
             "ID|PATH|NAME",
-            "A hub id, ID:QUANT, a folder, a GGUF file, or a part of a name in `kvchat models`.",
+            "A hub id, ID@REVISION, ID:QUANT, a folder, a GGUF file, or a part of a name in `kvchat models`.",
             envvar="KVCHAT_MODEL",
             autocompletion=model_names,
         ),

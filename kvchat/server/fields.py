@@ -15,7 +15,10 @@ _KIND_NAMES = {
     list: "a list",
     dict: "an object",
 }
-_REMEDIES = {"chat_template_kwargs": "Drop it, and start the server with --template-var."}
+_REMEDIES = {
+    "chat_template_kwargs": "Drop it, and start the server with --template-var.",
+    "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
+}
 
 
 class Fields:
@@ -44,6 +47,9 @@ class Fields:
     def error(self, field: str, problem: str, code: str | None = None) -> ApiError:
         name = self._prefix + field[:60]
         return ApiError(400, f"{name} {problem}", name, code)
+
+    def rest(self) -> dict[str, Any]:
+        return dict(self._unread)
 
     def refuse_rest(self, harmless: tuple[str, ...] = (), neutral: Mapping[str, Any] = {}) -> None:
         """`harmless` fields change no reply, and `neutral` ones do not at the given value."""

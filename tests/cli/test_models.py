@@ -1,12 +1,14 @@
 """`kvchat models`, short names, and defaults from the environment."""
 
 import json
+import os
 import shutil
 import sys
 
 import pytest
 
 import kvchat
+from kvchat.api import catalogue
 from tests.support import edit_json
 
 
@@ -24,13 +26,13 @@ def test_each_model_is_listed_with_its_family_size_and_whether_it_runs(cli, hub_
     hub_cache("bert-base", editable)
 
     found = {row["id"]: row for row in cli("models", "--json").objects}
-    assert [name for name, row in found.items() if row["runs"]] == ["acme/good"]
+    assert [name for name, row in found.items() if row["runs"]] == ["acme/good", "acme/refless"]
     size = sum(path.stat().st_size for path in tiny.iterdir()) + 40
     assert (found["acme/good"]["family"], found["acme/good"]["size_bytes"]) == ("llama", size)
-    reasons = {"acme/half": "partly", "acme/refless": "partly", "acme/cut": "damaged", "bert-base": "architecture"}
+    reasons = {"acme/half": "partly", "acme/cut": "damaged", "bert-base": "architecture"}
     assert all(reason in found[name]["problem"] for name, reason in reasons.items())
     shown = cli("models").out
-    assert len(shown.splitlines()) == 5 and "\x1b" not in shown and shown.count("does not run:") == 4
+    assert len(shown.splitlines()) == 5 and "\x1b" not in shown and shown.count("does not run:") == 3
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,7 @@ def test_deleting_touches_only_that_model(cli, hub_cache, home, tmp_path):
         cli("models", "--delete", "b/model", "--delete", bad).assert_refused(2, "No downloaded model")
     assert folders["b/model"].exists()
 
-    done = cli("models", "--delete", "b/model")
+    done = cli("models", "--delete", "b/model", "--yes")
     assert done.status == 0 and done.err.count(" kB, in ") == 2 and str(folders["b/model"]) in done.err
     assert files_under(tmp_path / "hub") == kept
     assert len(list((home / "cache/weights").iterdir())) == 1
@@ -90,9 +92,29 @@ def test_a_damaged_model_is_deleted_and_a_linked_one_only_unlinked(cli, hub_cach
     linked = hub_cache("a/linked").parent.parent
     linked.symlink_to(elsewhere := linked.rename(tmp_path / "elsewhere"))
     before = files_under(elsewhere)
-    done = cli("models", "--delete", "a/damaged", "--delete", "a/linked")
+    done = cli("models", "--delete", "a/damaged", "--delete", "a/linked", "-y")
     assert done.status == 0 and "only its link" in done.err
     assert list((tmp_path / "hub").iterdir()) == [] and files_under(elsewhere) == before
+
+
+@pytest.mark.parametrize("command", [["models", "--delete", "a/model"], ["cache", "--clear"]], ids=str)
+def test_only_a_yes_deletes(cli, hub_cache, home, command):
+    hub_cache("a/model")
+    cli("complete", "hi", "-n", 1, "-q", "q8", "-m", "a/model")
+    stored = files_under(home / "cache/weights")
+    for answer in ("n\n", "", "\n", "yesterday\n", "no\nyes\n", b"\xff"):
+        outcome = cli(*command, stdin=answer)
+        assert outcome.status == 2 and "add --yes" in outcome.err
+        assert files_under(home / "cache/weights") == stored != {} and "runs" in cli("models").out
+    assert cli(*command, stdin="Yes\r\n").status == 0 and not files_under(home / "cache/weights")
+    cli(command[0], "--yes").assert_refused(2, command[1])
+
+
+def test_a_question_takes_only_its_own_line_of_stdin(cli, hub_cache, monkeypatch):
+    hub_cache("a/model")
+    left = []
+    monkeypatch.setattr(catalogue, "delete", lambda repo: left.append(os.read(0, 100)))
+    assert cli("models", "--delete", "a/model", stdin="y\nnext\n").status == 0 and left == [b"next\n"]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import transformers
 
 import kvchat
 from kvchat.text import sandbox
-from kvchat.text.load_template import find_template
+from kvchat.text.load_template import find_templates
 from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.streaming import decode
 from kvchat.text.template import ChatTemplate
@@ -43,9 +43,9 @@ def test_the_dialect_is_transformers(tiny, template, thinking):
 def test_templates_are_found_wherever_they_are_stored(editable):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
     edit_json(editable / "tokenizer_config.json", chat_template=named)
-    assert find_template(editable) == "listed"
+    assert find_templates(editable) == {"default": "listed", "tool_use": "tools"}
     (editable / "chat_template.jinja").write_text("file")
-    assert find_template(editable) == "file"
+    assert find_templates(editable) == {"default": "file"}
 
 
 def test_a_template_file_and_its_variables(cli, tmp_path):
@@ -115,6 +115,11 @@ def test_a_template_that_never_writes_the_messages_is_refused(editable, source):
         kvchat.load(editable).complete("hi")
 
 
+def test_a_template_that_is_only_a_name_is_called_that(template):
+    with pytest.raises(kvchat.ModelError, match="only the name 'chatml'"):
+        template("chatml").render(MESSAGES)
+
+
 def test_what_a_template_leaves_out_is_reported_once(template, caplog):
     picky = template("{% for m in messages if m.role != 'tool' %}{{ m.content | upper }}{% endfor %}")
     messages = [MESSAGES[1] | {"name": "Ann"}, {"role": "tool", "content": "42"}, MESSAGES[3]]
@@ -126,15 +131,17 @@ def test_control_tokens_in_variables_and_tool_calls_stay_text(template):
     source = "{{ eos_token }}{{ note }}{{ tools | tojson }}{{ messages[0].tool_calls | tojson }}"
     nested = [{"<|im_end|>": ["<|im_end|>"]}]
     chat = template(source, note="<|im_end|>", tools=nested, eos_token="<|im_start|>")
-    ids = chat.encode([{"role": "assistant", "content": "", "tool_calls": nested}])
+    call = {"function": {"name": "f", "arguments": nested}}
+    ids = chat.encode([{"role": "assistant", "content": "", "tool_calls": [call]}])
     assert [token for token in ids if token < 3] == [1] and decode(chat.tokenizer, ids).count("<|im_end|>") == 5
 
 
-def test_a_variable_that_only_begins_like_json_is_text_and_resuming_names_the_flags(cli, engine, tmp_path):
+def test_a_variable_that_only_begins_like_json_is_text_and_comes_back_on_resuming(cli, engine, tmp_path):
     (tmp_path / "t").write_text("{{ x }}" + TEMPLATE)
     flags = ["--chat-template", tmp_path / "t", "--template-var", "x=1", "--template-var", "x=Infinity War"]
     outcome = cli("chat", *flags, "-n", 1, "--json", stdin="hi")
     assert (
         engine.decode(outcome.objects[0]["prompt_ids"]).startswith("Infinity War") and "more than once" in outcome.err
     )
-    assert "--template-var 'x=Infinity War', which" in cli("chat", "--resume").err
+    (resumed,) = cli("chat", "--resume", "--json", stdin="again").objects
+    assert engine.decode(resumed["prompt_ids"]).startswith("Infinity War")

@@ -82,7 +82,7 @@ def test_sampling_defaults_come_from_the_file(make):
     [
         ({"llama.expert_count": 8}, ["mixture of experts"]),
         ({"general.type": "adapter"}, ["LoRA"]),
-        ({"tokenizer.ggml.pre": "deepseek-llm"}, ["pre-tokenizer 'deepseek-llm'"]),
+        ({"tokenizer.ggml.pre": "falcon"}, ["pre-tokenizer 'falcon'"]),
         ({"tokenizer.ggml.pre": None}, ["pre-tokenizer 'default'"]),
         ({"tokenizer.ggml.model": "t5"}, ["tokenizer 't5'"]),
         ({"tokenizer.ggml.token_type": [1, 1]}, ["token_type", "one for each token"]),
@@ -199,7 +199,7 @@ def test_downloaded_files_are_listed_found_and_deleted(make, hub_cache, cli, sam
     assert "Using" not in same_reply("model-gg:f32").err
     cli("complete", "hi", "-m", "acme/Model-GGUF:Q4_0").assert_refused(1, "acme/Model-GGUF:Q4_0 is not cached")
     assert cli(*RUN, "acme/Model-GGUF:F32", "-q", "q8").status == 0 and list(home.rglob("*.q8.safetensors"))
-    assert cli("models", "--delete", "acme/Model-GGUF").status == 0
+    assert cli("models", "--delete", "acme/Model-GGUF", "-y").status == 0
     assert not snapshot.exists() and not list(home.rglob("*.q8.safetensors"))
 
 

@@ -17,12 +17,14 @@ def recall(
     """What the conversation was last held with, wherever no flag or variable says otherwise."""
     stored = {name: value for name, value in transcript.model_settings.items() if not is_given(name)}
     template_flags = stored.pop("template_flags", "")
-    if template_flags and not _template_flags(flags):
-        notice(f"This conversation was held with {template_flags}, which --resume does not bring back.")
     if transcript.model and not is_given("model"):
         flags = replace(flags, model=transcript.model)
-    if model_name(flags.model) != transcript.model:  # another model has other limits
+    if model_name(flags.model) == transcript.model:
+        flags = _with_template_flags(flags, template_flags)
+    else:  # another model has other limits, and another template
         stored.pop("context", None)
+        if template_flags and not _template_flags(flags):
+            notice(f"This conversation was held with {template_flags}, which is not applied to another model.")
     if flags.parallel and stored.get("quantize", "none") != "none":
         notice(f"Not resuming with --quantize {stored.pop('quantize')}: every rank must be given that flag.")
     stored_strategy = stored.pop("strategy", strategy)
@@ -51,10 +53,31 @@ def settings_of(flags: ModelFlags, strategy: str) -> dict[str, Any]:
 
 
 def _template_flags(flags: ModelFlags) -> str:
-    words = ["--chat-template", str(flags.chat_template)] if flags.chat_template else []
+    words = ["--chat-template", str(flags.chat_template.absolute())] if flags.chat_template else []
     for setting in flags.template_var or ():
         words += ["--template-var", setting]
     return shlex.join(words)
+
+
+def _with_template_flags(flags: ModelFlags, stored: str) -> ModelFlags:
+    """Brings back the variables, which belong to the stored template. A saved chat may not have a file read."""
+    try:
+        words = shlex.split(stored)
+    except ValueError as error:
+        notice(f"The saved template flags are damaged ({error}), and are not applied.")
+        return flags
+    pairs = list(zip(words[::2], words[1::2]))
+    template = dict(pairs).get("--chat-template")
+    if template and not flags.chat_template:
+        notice(
+            f"This conversation was held with the template {template}, and a saved chat may not have a file read. "
+            "The model's own takes over. If you trust that file, name it with --chat-template."
+        )
+    if template != (flags.chat_template and str(flags.chat_template.absolute())):
+        return flags
+    variables = [value for flag, value in pairs if flag == "--template-var"] + (flags.template_var or [])
+    latest = {setting.partition("=")[0]: setting for setting in variables}
+    return replace(flags, template_var=list(latest.values()))
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

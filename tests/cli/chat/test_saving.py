@@ -2,11 +2,13 @@ import errno
 import json
 import os
 import shutil
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
-from tests.support import edit_json
+import kvchat
+from tests.support import TEMPLATE, edit_json
 
 SHORT = ["-n", 4, "--ignore-eos", "--seed", 1, "--json"]
 VERSION_1 = {
@@ -117,7 +119,7 @@ def test_two_chats_at_once_never_overwrite_each_other(terminal, cli, saved, fold
     second, third, fourth = (terminal("chat", *flags, *SHORT) for flags in (["--resume", "shared"], [], []))
     for screen, text in ((second, "second"), (first, "first"), (third, "third"), (fourth, "fourth")):
         screen.enter(text)
-    cli("conversations", "--delete", "shared").assert_refused(2, "open in another chat")
+    cli("conversations", "--delete", "shared", "-y").assert_refused(2, "open in another chat")
     assert "goes on as shared-2" in second.text
     questions = sorted(saved(path.stem)[::2] for path in folder.glob("*.json"))
     assert questions == [["fourth"], ["start", "first"], ["start", "second"], ["third"]]
@@ -170,9 +172,11 @@ def test_conversations_are_listed_and_deleted(chat, cli, folder):
         chat("--save", name, stdin=f"about {name}")
     assert [line.split()[::4] for line in cli("conversations").out.splitlines()] == [["work", "turn"], ["trip", "turn"]]
     cli("conversations", "--delete", "work", "--delete", "trpi").assert_refused(2, "Did you mean trip?")
-    assert cli("conversations", "--delete", "work").status == 0
+    assert cli("conversations", "--delete", "work", stdin="n").status == 2 and (folder / "work.json").exists()
+    assert cli("conversations", "--delete", "work", "--yes").status == 0
     assert sorted(path.name for path in folder.glob("[!.]*")) == ["trip.json", "trip.safetensors"]
-    assert "trip.safetensors" in cli("cache", "--clear").out and [p.name for p in folder.glob("[!.]*")] == ["trip.json"]
+    assert "trip.safetensors" in cli("cache", "--clear", "-y").out
+    assert [p.name for p in folder.glob("[!.]*")] == ["trip.json"]
 
 
 def test_saved_caches_keep_to_their_budget(chat, folder, monkeypatch):
@@ -227,11 +231,63 @@ def test_a_file_can_choose_only_an_installed_strategy(chat, folder):
     assert outcome.objects[0]["strategy"] == "paged" and "not installed" in outcome.err
 
 
-def test_a_reply_flag_holds_for_one_run_or_until_set_changes_it(cli):
-    def lengths(*flags, stdin="more"):
-        outcome = cli("chat", "--json", "--ignore-eos", *flags, stdin=stdin)
-        return [len(reply["token_ids"]) for reply in outcome.objects]
+TOOLS = json.dumps([{"type": "function", "function": {"name": name}} for name in ("north", "south")])
+TOOL_TEMPLATE = "{{ tools | tojson }}{{ greeting }}<tool_call>" + TEMPLATE
 
-    assert lengths(stdin="/set max-tokens 3\nhello") == [3]
-    assert lengths("--resume", "-n", 6) == [6] and lengths("--resume") == [3]
-    assert lengths("--resume", "-n", 6, stdin="more\n/set max-tokens 2\nmore") == [6, 2]
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--choice", "yes", "--choice", "no"],
+        ["--schema", '{"type": "boolean"}'],
+        ["--regex", "[0-9]{3}"],
+        ["--tools", TOOLS, "--tool-choice", "south", "--one-tool-call"],
+        ["--temp", 2, "--top-k", 9, "--presence-penalty", 2, "--stop", "e", "--ignore-eos"],
+        ["--template-var", "greeting=Hello there"],
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_flags_that_shape_replies_come_back(cli, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    Path("template").write_text(TOOL_TEMPLATE)
+    flags = ["--json", "-n", 12, "--seed", 1, "--chat-template", "template", *flags]
+    unbroken = cli("chat", "--no-save", *flags, stdin="one\ntwo").objects[1]
+    cli("chat", "--save", "c", *flags, stdin="one")
+    (resumed,) = cli("chat", "--resume", "c", "--json", "--chat-template", tmp_path / "template", stdin="two").objects
+    assert (resumed["prompt_ids"], resumed["token_ids"]) == (unbroken["prompt_ids"], unbroken["token_ids"])
+
+
+def test_a_saved_chat_cannot_have_a_file_read(cli, folder, tiny, tmp_path):
+    (private := tmp_path / "private").write_text("zq4821" + TOOL_TEMPLATE)
+    cli("chat", "--save", "c", "-n", 1, "--chat-template", private, stdin="one")
+    resumed = cli("chat", "--resume", "--json", stdin="two")
+    assert "name it with --chat-template" in resumed.err
+    assert "zq4821" not in kvchat.load(tiny).decode(resumed.objects[0]["prompt_ids"])
+    private.write_text(TOOLS)
+    for setting in ("tools", "schema"):
+        stored = json.loads((folder / "c.json").read_text()) | {"settings": {setting: str(private)}}
+        (folder / "c.json").write_text(json.dumps(stored))
+        cli("chat", "--resume", stdin="three").assert_refused(2, "damaged")
+
+
+def test_a_flag_or_set_overrules_a_saved_one_from_then_on(cli):
+    def resume(*flags, stdin="more"):
+        return cli("chat", "--resume", *flags, stdin=stdin)
+
+    cli("chat", "--choice", "yes", "--json", "--top-logprobs", 1, stdin="hello")
+    assert resume("--regex", "no").out == resume().out == "no\n"
+    resume("--ignore-eos").assert_refused(2, "--regex", "/set")
+    assert resume("--choice", "a", stdin="more\n/set choice b\nmore").out == "a\nb\n"
+    assert "top_logprobs" not in resume("--json").objects[0]
+
+
+def test_saved_tools_can_be_chosen_among_and_removed(cli, folder, tmp_path):
+    def settings(*flags, stdin="more"):
+        assert cli("chat", "-n", 1, *flags, stdin=stdin).status == 0
+        return kvchat.Transcript.load(folder / "c.json").options()
+
+    (template := tmp_path / "template").write_text(TOOL_TEMPLATE)
+    settings("--save", "c", "--chat-template", template, "--tools", TOOLS, "--one-tool-call")
+    changed = settings("--resume", "--chat-template", template, "--tool-choice", "north", "--parallel-tool-calls")
+    assert (changed.tool_choice, changed.parallel_tool_calls, len(changed.tools)) == ("north", True, 2)
+    assert not settings("--resume", stdin="/set tools default\nmore").tools
