@@ -4,6 +4,7 @@ python -m benchmarks.faithfulness [masks | copies]
 """
 
 import json
+import logging
 import sys
 from typing import Any
 
@@ -85,6 +86,7 @@ def _value_in(reply: str) -> Any:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # without a model's probabilities, every long number would get a notice
     header("What", "Result")
     for part in (masks, copies):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
