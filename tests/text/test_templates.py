@@ -143,5 +143,5 @@ def test_a_variable_that_only_begins_like_json_is_text_and_comes_back_on_resumin
     assert (
         engine.decode(outcome.objects[0]["prompt_ids"]).startswith("Infinity War") and "more than once" in outcome.err
     )
-    (resumed,) = cli("chat", "--resume", "--json", stdin="again").objects
+    (resumed,) = cli("chat", "--resume", *flags[:2], "--json", stdin="again").objects
     assert engine.decode(resumed["prompt_ids"]).startswith("Infinity War")
