@@ -1,7 +1,6 @@
 """What kvchat knows of each downloaded model, without loading it."""
 
 import logging
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +32,7 @@ class Downloaded:
 
 def describe(model: str) -> Downloaded:
     """With @REVISION or :QUANT after the id, `runs` and `problem` are about that."""
-    repo = re.split("[@:]", model)[0]
+    repo = hub.repo_of(model)
     gguf_files = {}
     snapshot = family = problem = None
     try:
@@ -122,7 +121,7 @@ def require_downloaded(repo: str) -> None:
     """Deleting takes the whole id, because a part of a name could match the wrong model."""
     if repo in downloads.downloaded():
         return
-    if ":" in repo or "@" in repo:
+    if hub.repo_of(repo) != repo:
         raise UsageError(
             "--delete removes a repository with all its GGUF files and revisions. Drop the @REVISION or :QUANT."
         )

@@ -80,6 +80,7 @@ class Runner:
         self.idle: list[Sequence] = []  # kept only for their tokens; the least recently used first
         self._reported: abc.Callable[[Sequence], bool] | None = None  # during a report: which open ones it covers
         self._may_adopt = True
+        self._adopts_by_salt = _adopts_by_salt(strategy.__class__)
         self.keeper: ref[Keeper] | None = None
 
     def allocate(self, slots: int) -> Cache:
@@ -346,13 +347,8 @@ class Runner:
 
     def _note_salt(self, sequence: Sequence) -> None:
         """An adopt() that knows no salts could hand this text to anyone, and so is never called again."""
-        if sequence.salt is None or not self._may_adopt:
+        if sequence.salt is None or self._adopts_by_salt or not self._may_adopt:
             return
-        for ancestor in self._strategy.__class__.__mro__:
-            if vars(ancestor).get("adopts_by_salt"):
-                return
-            if "adopt" in vars(ancestor):
-                break
         self._may_adopt = False
         log.warning("%s does not declare adopts_by_salt, so its adopt() is no longer used.", self._strategy)
 
@@ -422,3 +418,13 @@ class Runner:
                 plan.slots.extend(run)
             plan.outputs.extend(range(len(plan.tokens) - span.outputs, len(plan.tokens)))
         return plan
+
+
+def _adopts_by_salt(strategy_class: type) -> bool:
+    """The claim counts only if it is made where adopt() is defined, or in a subclass of that."""
+    for ancestor in strategy_class.__mro__:
+        if vars(ancestor).get("adopts_by_salt"):
+            return True
+        if "adopt" in vars(ancestor):
+            break
+    return False

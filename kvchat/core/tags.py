@@ -1,4 +1,7 @@
-"""The tags with which models open and close their reasoning."""
+"""The tags with which models open and close their reasoning, and finding tags in a text."""
+
+import re
+from collections.abc import Iterable
 
 REASONING_TAGS = {
     "<think>": "</think>",
@@ -10,3 +13,8 @@ REASONING_TAGS = {
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|START_THINKING|>": "<|END_THINKING|>",
 }
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of them, as one group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")

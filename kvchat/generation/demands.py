@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvchat.text.calls import CALL_KEYS
 from kvchat.text.tools import Tool, callable_tools, name_of, requires_call
 
 from .options import Options
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-_KEYS_OF_CALLS = {"name", "arguments", "parameters", "id", "type"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Demands:
         if schema is None:
             return self.options.regex is not None
         required = schema.get("required")
-        if isinstance(required, list) and set(map(str, required)) - _KEYS_OF_CALLS:
+        if isinstance(required, list) and set(map(str, required)) - CALL_KEYS:
             return False
         is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
         named = schema.get("properties", {})

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvchat.core.tags import any_of
 from kvchat.text.streaming import StopFilter, StreamDecoder
-from kvchat.text.tokenizer import Tokenizer, any_of
+from kvchat.text.tokenizer import Tokenizer
 
 _FIRST_SURROGATE = 0xD800
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvchat.core.strict_json import as_json
-from kvchat.core.tags import REASONING_TAGS
+from kvchat.core.tags import REASONING_TAGS, any_of
 
 from . import call_syntax as syntax
+
+CALL_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})  # an object with any other is no call
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ def read_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[str, 
         bare, end = _calls_at(text, 0, form, names, is_bare=True)
         if bare and end == len(text):
             return "", bare
-    markers = re.compile("|".join(map(re.escape, form.markers)))
+    markers = any_of(form.markers)
     while marker := markers.search(text, position):
         found, end = _calls_at(text, marker.end(), form, names)
         rest += text[position : marker.start() if found else end]
@@ -160,7 +162,7 @@ def _as_call(value: Any, names: Collection[str], is_bare: bool) -> ToolCall:
         raise ValueError("no call of a known tool")
     if is_bare and "parameters" not in value:
         raise ValueError("an answer in JSON")
-    if not value.keys() <= {"name", "arguments", "parameters", "id", "type"}:
+    if not value.keys() <= CALL_KEYS:
         raise ValueError("some other object with a name")
     arguments = value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):

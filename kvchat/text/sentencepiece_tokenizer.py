@@ -4,9 +4,10 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
+from kvchat.core.tags import any_of
 from kvchat_weights.files import damaged
 
-from .tokenizer import Tokenizer, any_of
+from .tokenizer import Tokenizer
 
 # The protobuf of `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrules that one field.
 _NO_LEADING_SPACE = b"\x1a\x02\x18\x00"

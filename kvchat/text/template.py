@@ -8,13 +8,14 @@ from typing import Any
 
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.strict_json import as_json
+from kvchat.core.tags import any_of
 
 from .attempts import PROBE, Loss, best_attempt
 from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
 from .messages import FIELDS, Message, declared_tools
 from .repairs import results_in_order
 from .sandbox import renderer
-from .tokenizer import NAMED_TOKENS, Tokenizer, any_of
+from .tokenizer import NAMED_TOKENS, Tokenizer
 from .tools import Tool, name_of
 
 log = logging.getLogger(__name__)

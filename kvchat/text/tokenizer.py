@@ -2,7 +2,6 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,11 +36,6 @@ def _are_added_tokens(tokens: object) -> bool:
 
 def _content(token: object) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of them, as one group."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 class Tokenizer(ABC):

@@ -1,7 +1,6 @@
 """The models in the Hugging Face cache: listing them, finding one by a part of its name, and deleting one."""
 
 import os
-import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +22,7 @@ def matching(part: str) -> list[str]:
 
 def full_id(name: str) -> str:
     """A name with a slash is a hub id as it stands: a base model's id is often part of its Instruct version's."""
-    part = re.split("[@:]", name)[0]
+    part = hub.repo_of(name)
     if "/" in part:
         return name
     if part != name:

@@ -28,6 +28,11 @@ def parse_id(model: str) -> HubId:
     return HubId(**found.groupdict(default=""))
 
 
+def repo_of(name: str) -> str:
+    """Without its @REVISION and :QUANT. Unlike parse_id(), it takes any name."""
+    return re.split("[@:]", name)[0]
+
+
 def cache_root() -> Path:
     from huggingface_hub import constants
 
