@@ -13,7 +13,7 @@ from unittest.mock import patch
 from jsonschema import Draft202012Validator as Validator
 
 import kvchat
-from kvchat.generation.constraint import Constraint
+from kvchat.generation.constraints.constraint import Constraint
 from kvchat.generation.sampling import Sampler
 from kvchat.text.sandbox import judge
 

@@ -11,7 +11,7 @@ from typing import Any
 from jsonschema import Draft202012Validator as Validator
 
 import kvchat
-from kvchat.generation.constraint import Constraint
+from kvchat.generation.constraints.constraint import Constraint
 
 from .running import header, row, smol
 from .schemas import AWKWARD

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.core.errors import UsageError
-from kvchat.generation.demands import Demands
+from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
 from kvchat.generation.request import Owner
 
@@ -152,7 +152,7 @@ class Conversation:
         # The stream must not refer to this object, or a dropped chat would wait for the garbage collector.
         transcript = self._transcript
         options = frontend.with_defaults(options or transcript.options())
-        tools = Demands(options).shown_tools
+        tools = OutputSpec(options).shown_tools
 
         encoder = self._encoder
 
@@ -229,7 +229,7 @@ class Conversation:
         """How many of the sequence's first tokens belong to the conversation as it is now."""
         if self._owner.seen == _fingerprint(self.system, self.messages):
             return len(sequence)
-        tools = Demands(self._transcript.options()).shown_tools
+        tools = OutputSpec(self._transcript.options()).shown_tools
         # One question alone might begin as the text that was taken back does.
         drafts = [replace(self._transcript, messages=[*self.messages, _question(text)]) for text in "a0"]
         probes = [self._encoder.encode(visible(draft), self.system, tools) for draft in drafts]

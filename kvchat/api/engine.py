@@ -10,7 +10,7 @@ from typing import Any
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
-from kvchat.generation.demands import Demands
+from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
 from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack
@@ -109,7 +109,7 @@ class Engine:
         frontend = self._frontend
         content, continues = unpack(prompt)
         options = _with_own(prompt, self.with_defaults(options))
-        tools = Demands(options).shown_tools
+        tools = OutputSpec(options).shown_tools
         ids = self._encode(content, system, raw, "", continues, tools)
         raw = are_ids(content) or frontend.prompter.is_raw(content, raw)
         messages: Sequence[Any] = [] if raw or isinstance(content, str) else content
@@ -156,7 +156,7 @@ class Engine:
     ) -> list[int]:
         """`assistant_prefix` is the start of the reply."""
         content, continues = unpack(prompt)
-        tools = Demands(_with_own(prompt, Options())).shown_tools
+        tools = OutputSpec(_with_own(prompt, Options())).shown_tools
         with self._frontend.lock:
             return self._encode(content, system, raw, assistant_prefix, continues, tools)
 

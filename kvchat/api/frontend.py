@@ -14,10 +14,11 @@ from kvchat.cache.forgetting import ForgettingStrategy
 from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.cache.strategy import Strategy, runner_of
 from kvchat.core.errors import KvchatError, UsageError
-from kvchat.generation.demands import Demands
+from kvchat.generation.constraints.builder import ConstraintBuilder
+from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.ending import Ending
+from kvchat.generation.generation_config import published_bans, published_stops, report_unapplied
 from kvchat.generation.options import Options
-from kvchat.generation.published import published_bans, published_stops, report_unapplied
 from kvchat.generation.request import Owner, Request
 from kvchat.generation.scheduler import Scheduler
 from kvchat.system.tensor_header import is_kv_cache
@@ -27,7 +28,6 @@ from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
 from .reading import Reader
-from .shaping import Shaper
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Frontend:
         self.lock = scheduler.strategy.model.lock  # guards the tokenizer and the scheduler too
         self._load_s = load_s
         self._warned_of = (0, 0)  # the sizes in the last warning about a long system prompt
-        self._shaper = Shaper(prompter)
+        self._constraints = ConstraintBuilder(prompter)
         self._bans = published_bans(prompter.checkpoint)
         self._published_stops = published_stops(prompter.checkpoint.generation)
         report_unapplied(prompter.checkpoint.generation, scheduler.strategy.context)
@@ -79,23 +79,23 @@ class Frontend:
         options = self.with_defaults(options)
         room = prompter.context - len(ids)
         default_max_tokens = RAW_MAX_TOKENS if raw else self.strategy.context
-        demands = Demands(options)
+        spec = OutputSpec(options)
         stops = list(options.stop or ())
         eos_ids: frozenset[int] = frozenset()
         if not options.ignore_eos:
-            if not demands.is_exact:
+            if not spec.is_exact:
                 stops += self._published_stops
             eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
             if prompter.template and not raw:
                 eos_ids |= prompter.template.end_of_turn_ids
-        if demands.is_exact:  # the shaper refuses any stop string that the constrained text could hold
-            eos_ids |= self._shaper.stop_tokens(stops)
+        if spec.is_exact:  # the builder refuses any stop string that the constrained text could hold
+            eos_ids |= self._constraints.stop_tokens(stops)
             stops = []
         max_tokens = min(options.max_tokens or default_max_tokens, room)
         ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
         request = Request(ids, options, ending, self._bans, sample)
-        request.layout = self._shaper.layout(ids, demands, assistant_prefix)
-        request.constraint = self._shaper.constraint(demands, request.layout, eos_ids, ending.text_before)
+        request.layout = self._constraints.layout(ids, spec, assistant_prefix)
+        request.constraint = self._constraints.constraint(spec, request.layout, eos_ids, ending.text_before)
         return request
 
     def protected_tokens(
@@ -133,7 +133,7 @@ class Frontend:
     def advance(self, requests: list[Request]) -> None:
         """One round, on behalf of a reader who waits for these."""
         with self.lock:
-            self.scheduler.attend(requests)
+            self.scheduler.prioritize(requests)
             self.scheduler.step()
 
     def abandon(self, requests: list[Request]) -> None:

@@ -3,13 +3,13 @@
 import json
 from dataclasses import asdict
 
+from kvchat.generation.constraints.builder import Shape
 from kvchat.generation.request import Request
 from kvchat.generation.scoring import Likeliest
 from kvchat.text.parsing import Parts, ReplyParser
 from kvchat.text.tokenizer import Tokenizer
 
 from .completion import Delta, TopLogprob
-from .shaping import Shape
 
 
 class Reader:

@@ -20,15 +20,15 @@ class Window(NamedTuple):
     overflows: list[Overflow]  # for the transcript, once the reply has joined it
 
 
-def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None, continues: bool) -> Window:
-    """`draft` ends with the question. What precedes its first question is always kept.
+def fit(transcript: Transcript, encode: Encode, context: int, max_tokens: int | None, continues: bool) -> Window:
+    """`transcript` ends with the question. What precedes its first question is always kept.
 
     Turns that were dropped stay hidden, since showing them again would mean computing everything again.
     """
-    messages = draft.messages
-    overflows = [each for each in draft.standing_overflows() if each.context >= context]
+    messages = transcript.messages
+    overflows = [each for each in transcript.standing_overflows() if each.context >= context]
     if not continues:  # an earlier reply to this question may have overflowed, and is gone
-        overflows = [each for each in overflows if each.texts < draft.text_count]
+        overflows = [each for each in overflows if each.texts < transcript.text_count]
     hidden = overflows[-1].hidden if overflows else 0
     first_question = next(_questions(messages, 0))
     first_seen = next(_questions(messages, first_question + hidden))
@@ -50,15 +50,15 @@ def fit(draft: Transcript, encode: Encode, context: int, max_tokens: int | None,
         log.warning(
             "The context of %d tokens is full: the model no longer sees the oldest %s. The transcript keeps all.",
             context,
-            _describe(dropped, draft.files_in(messages[starts[0] : starts[dropped]])),
+            _describe(dropped, transcript.files_in(messages[starts[0] : starts[dropped]])),
         )
-    return Window(ids, [*overflows, draft.overflow(starts[dropped] - first_question, context)])
+    return Window(ids, [*overflows, transcript.overflow(starts[dropped] - first_question, context)])
 
 
-def visible(draft: Transcript) -> Messages:
-    """The messages that the model still sees. `draft` ends with a question."""
-    first_question = next(_questions(draft.messages, 0))
-    return draft.messages[:first_question] + draft.messages[first_question + draft.hidden :]
+def visible(transcript: Transcript) -> Messages:
+    """The messages that the model still sees. `transcript` ends with a question."""
+    first_question = next(_questions(transcript.messages, 0))
+    return transcript.messages[:first_question] + transcript.messages[first_question + transcript.hidden :]
 
 
 def _questions(messages: Messages, start: int) -> Iterator[int]:

@@ -18,7 +18,7 @@ from kvchat_weights.arrays import Array
 from kvchat_weights.config import Gain
 
 from .cache import KV_STORAGE, Cache, CacheShape
-from .sampling_rule import Drawing
+from .sampling_rule import SampleInput
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +36,7 @@ class SampleKernels(NamedTuple):
     """For one row, on the host."""
 
     mask: Callable[[_Floats, bytearray], _Floats]  # new scores, which are -inf wherever a token's bit is clear
-    # (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in drawing.py
+    # (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in torch_sampler.py
     draw: Callable[[_Floats, _Floats, float, int, float, float, float], tuple[int, float]]
 
 
@@ -131,7 +131,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     has_collectives = False  # whether passes exchange anything with other ranks
     runs_ahead = False  # whether passes are asynchronous, so that the next can start before a token is read
     ranks_on_host = 1  # which share its memory
-    sample_kernels: SampleKernels | None = None  # without them, draw_tokens() samples
+    sample_kernels: SampleKernels | None = None  # without them, sample_tokens() samples
     lay_out: Callable[[Weight], Panels] | None = None  # if pack_matrix() takes Panels, this makes them
     fast_paths: Mapping[str, FastPath] = MappingProxyType({})
     trusts: Callable[[str], bool] = staticmethod(lambda fast_path: True)  # diagnostics/guard.py replaces it
@@ -159,11 +159,11 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Array]:
         """Something that runs `forward` for any plan and returns float32 logits, in the back end's library."""
 
-    def draw_tokens(self, drawings: Sequence[Drawing]) -> "Tensor":
+    def sample_tokens(self, inputs: Sequence[SampleInput]) -> "Tensor":
         """[rows, the token and its log-probability], on the device. The next call may overwrite it."""
-        from .drawing import draw_in_torch
+        from .torch_sampler import sample_in_torch
 
-        return draw_in_torch(drawings)
+        return sample_in_torch(inputs)
 
     def working_memory(self, config: Config) -> float:
         """Bytes that a model needs besides its weights and its cache."""

@@ -49,8 +49,8 @@ class Inputs(NamedTuple):
     observed: Tensor | None = None  # the tokens whose queries are wanted
 
     def take_drawn(self, plan: Plan) -> None:
-        if plan.drawn is not None:
-            self.indices[0, : len(plan.drawn)].copy_(plan.drawn)
+        if plan.pending is not None:
+            self.indices[0, : len(plan.pending)].copy_(plan.pending)
 
 
 class TorchOps(BackendOps[Tensor, Linear, Tensor]):

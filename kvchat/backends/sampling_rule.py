@@ -13,7 +13,7 @@ class Rule(NamedTuple):
     min_p: float
 
 
-class Drawing(NamedTuple):
+class SampleInput(NamedTuple):
     """All that decides one token."""
 
     logits: "Tensor"  # [vocab]

@@ -8,7 +8,7 @@ import numpy as np
 from kvchat.core.plan import Observed, Plan
 from kvchat_weights.arrays import Array
 
-from .runner import Drawn, Hooks, Runner
+from .runner import Hooks, PendingTokens, Runner
 from .sequence import Sequence, Span
 
 
@@ -39,11 +39,11 @@ class ForgettingRunner(Runner):
             else:
                 super().truncate(sequence, length)
 
-    def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Array:
+    def _run(self, spans: list[Span], pending: PendingTokens | None = None) -> Array:
         for span in spans:
             if span.sequence.held == self._forgetting.capacity:
                 self._forgetting.evict(span.sequence)
-        return super()._run(spans, drawn)
+        return super()._run(spans, pending)
 
     def _compute(self, spans: list[Span], plan: Plan) -> Array:
         """Keeps the queries of the tokens that go into a slab's last slots."""

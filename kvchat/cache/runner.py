@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each sequence
 
 
-class Drawn(NamedTuple):
+class PendingTokens(NamedTuple):
     """Tokens that the device is still drawing."""
 
     on_device: Array
@@ -300,7 +300,7 @@ class Runner:
         is_willing = vars(strategy.__class__).get("places_by_position", False)
         return is_willing and backend.runs_ahead and not backend.has_collectives and strategy.max_batch <= self.chunk
 
-    def step_ahead(self, sequences: abc.Sequence[Sequence], drawn: Drawn | None, known: list[int]) -> Array:
+    def step_ahead(self, sequences: abc.Sequence[Sequence], pending: PendingTokens | None, known: list[int]) -> Array:
         """One token for each sequence: first the drawn ones, then the known ones. Returns [batch, vocab].
 
         The pass is queued before the drawn tokens are read, so the device never waits for the host.
@@ -309,7 +309,7 @@ class Runner:
             tokens = [0] * (len(sequences) - len(known)) + known
             rows = self._checked(sequences, [[token] for token in tokens])
             self.arrange(sequences, decoding=True)
-            return self._run([Span(each, len(each), row, outputs=1) for each, row in zip(sequences, rows)], drawn)
+            return self._run([Span(each, len(each), row, outputs=1) for each, row in zip(sequences, rows)], pending)
 
     def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
         with self._placing():
@@ -374,11 +374,11 @@ class Runner:
         logits.append(self._run(packed))
         return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
 
-    def _run(self, spans: list[Span], drawn: Drawn | None = None) -> Array:
+    def _run(self, spans: list[Span], pending: PendingTokens | None = None) -> Array:
         with self.appending(spans):
             plan = self._plan(spans)
-            logits = self._compute(spans, replace(plan, drawn=drawn.on_device) if drawn else plan)
-            for span, token in zip(spans, drawn.read() if drawn else []):
+            logits = self._compute(spans, replace(plan, pending=pending.on_device) if pending else plan)
+            for span, token in zip(spans, pending.read() if pending else []):
                 span.tokens[0] = token
         for span in spans:
             span.sequence.computed += len(span.tokens)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from kvchat import ModelError, Options, UsageError
 from kvchat.core.errors import require_at_least
-from kvchat.generation.demands import Demands
+from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import overridden
 
 from .flags import (
@@ -102,7 +102,7 @@ def complete(
         else:
             results = engine.complete_many([text], options, system=system, raw=raw, samples=samples)
             is_cut_off = _print_samples(results, samples, as_json, reply.hide_reasoning, context)
-    return CUT_SHORT if is_cut_off and Demands(options).is_exact else 0
+    return CUT_SHORT if is_cut_off and OutputSpec(options).is_exact else 0
 
 
 def _batch_prompts(path: Path, instruction: Instruction) -> "BatchFile | BatchTable":
@@ -166,7 +166,7 @@ def _run_batch(
         else:
             if result.finish_reason == "length":
                 cut_off += 1
-                cut_short += Demands(overridden(options, origin.own_options)).is_exact
+                cut_short += OutputSpec(overridden(options, origin.own_options)).is_exact
             write_completion(result, **label, **({"sample": sample} if samples > 1 else {}))
             sample = (sample + 1) % samples
         if sample == 0:

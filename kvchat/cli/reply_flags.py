@@ -63,7 +63,7 @@ class ReplyFlags:
 
     def options(self, as_json: bool, is_batch: bool = False) -> Options:
         """Refuses what it can before a model is loaded."""
-        from kvchat.generation.enforceable import require_enforceable
+        from kvchat.generation.constraints.validate import require_enforceable
 
         prints_json = as_json or is_batch
         if not prints_json and (self.top_logprobs is not None or self.prompt_logprobs):

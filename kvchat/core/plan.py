@@ -195,7 +195,7 @@ class Plan:
     slots: list[int]  # where each token's keys and values go
     outputs: list[int]  # the tokens whose logits are wanted
     views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
-    drawn: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
+    pending: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
     observed: Observed | None = None
 
 

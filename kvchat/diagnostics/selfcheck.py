@@ -18,8 +18,8 @@ import torch
 
 from kvchat import backends
 from kvchat.backends.base import AnyBackend
-from kvchat.backends.drawing import draw_in_torch
-from kvchat.backends.sampling_rule import Drawing, Rule
+from kvchat.backends.sampling_rule import Rule, SampleInput
+from kvchat.backends.torch_sampler import sample_in_torch
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
@@ -64,9 +64,9 @@ def sampler_error(backend: AnyBackend) -> float:
     errors = []
     for rules, draw in itertools.product((unsorted, mixed), (0.1, 0.5, 0.9)):
         logits = torch.randn(len(rules), 5000, generator=generator) * 4
-        on_host = [Drawing(row, row, rule, draw) for row, rule in zip(logits, rules)]
-        on_device = [Drawing(row, row, rule, draw) for row, rule in zip(logits.to(backend.device), rules)]
-        errors.append(backend.draw_tokens(on_device).cpu() - draw_in_torch(on_host))
+        on_host = [SampleInput(row, row, rule, draw) for row, rule in zip(logits, rules)]
+        on_device = [SampleInput(row, row, rule, draw) for row, rule in zip(logits.to(backend.device), rules)]
+        errors.append(backend.sample_tokens(on_device).cpu() - sample_in_torch(on_host))
     return float(torch.cat(errors).abs().max())
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .mask import Mask
+from .constraints.mask import Mask
 
 
 @dataclass(frozen=True)

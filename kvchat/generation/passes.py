@@ -10,7 +10,7 @@ from collections import abc
 from typing import NamedTuple
 
 from kvchat.cache.forgetting import ForgettingStrategy
-from kvchat.cache.runner import Drawn
+from kvchat.cache.runner import PendingTokens
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy, feed, runner_of
 from kvchat.system.interrupts import uninterrupted
@@ -18,7 +18,7 @@ from kvchat_weights.arrays import Array, library_of
 
 from .drafting import Draft, Drafter, guesses_worth_checking
 from .request import Request
-from .sampling import Draw
+from .sampling import Sampling
 from .scoring import MAX_LOGITS, Distribution
 
 
@@ -52,7 +52,7 @@ class NextTokens:
         masks = [request.allowed_tokens for request in requests]
         self._requests = requests
         self._tokens: list[int] | None = None
-        self.draw = Draw(strategy.model.backend, samplers, logits, masks)
+        self.draw = Sampling(strategy.model.backend, samplers, logits, masks)
         self._likeliest = [
             Distribution(own).likeliest(request.top_count) if request.top_count else []
             for request, own in zip(requests, logits)
@@ -166,9 +166,11 @@ def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | No
     if not rows:
         return
     count = len(going_on)
-    drawn = Drawn(tokens.draw.on_device[:count, 0], lambda: tokens.finish()[:count]) if tokens and count else None
+    pending = (
+        PendingTokens(tokens.draw.on_device[:count, 0], lambda: tokens.finish()[:count]) if tokens and count else None
+    )
     known = [row.request.tokens[-1] for row in joining]
-    logits = runner_of(strategy).step_ahead([row.sequence for row in rows], drawn, known)
+    logits = runner_of(strategy).step_ahead([row.sequence for row in rows], pending, known)
     for row, own in zip(rows, logits):
         row.request.next_logits = own
 

@@ -8,15 +8,15 @@ from kvchat.text.parsing import Layout
 from kvchat_weights.arrays import Array
 
 from .bans import Bans
+from .constraints.mask import Mask
 from .drafting import Acceptance
 from .ending import Ending, ReplyText
-from .mask import Mask
 from .options import Options
 from .sampling import Sampler
 from .scoring import Likeliest, Score
 
 if TYPE_CHECKING:
-    from .constraint import Constraint
+    from .constraints.constraint import Constraint
 
 
 class Owner:
@@ -59,7 +59,7 @@ class Request:
 
         self.error: Exception | None = None
         self.is_abandoned = False  # nobody will read it
-        self.attended_at = 0  # how many tokens it had when its reader last waited for one
+        self.prioritized_at = 0  # how many tokens it had when its reader last waited for one
         self.seated_at = 0  # how many it had when it last got a seat
         self.was_dropped = False  # it has lost both its seat and its keys and values
         self.prefilled_tokens = 0  # how far the prefill has come

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvchat.backends.base import AnyBackend, SampleKernels
-from kvchat.backends.sampling_rule import Drawing, Rule
+from kvchat.backends.sampling_rule import Rule, SampleInput
 from kvchat.backends.transfers import Download, upload
 from kvchat.core.errors import UsageError
 from kvchat_weights.arrays import Array, as_numpy, as_tensor, library_of
 
-from .mask import Mask
+from .constraints.mask import Mask
 from .options import Options
 
 DISCOURAGEMENT = 20  # off a logit
@@ -73,9 +73,9 @@ class Sampler:
         self.discouraged: Sequence[int] = ()  # what a constraint allows next, but would rather not have
         self._random = random.Random(None if options.seed is None else f"{options.seed}/{sample}")
 
-    def drawing(self, logits: Array, allowed: Mask | None) -> Drawing:
+    def sample_input(self, logits: Array, allowed: Mask | None) -> SampleInput:
         logits = as_tensor(logits)
-        return Drawing(logits, self._scores(logits, allowed, _masked_in_torch), self._rule, self._draw())
+        return SampleInput(logits, self._scores(logits, allowed, _masked_in_torch), self._rule, self._draw())
 
     def count(self, token: int) -> None:
         """Says which token the last drawing gave."""
@@ -105,7 +105,7 @@ def _masked_in_torch(scores: Array, allowed: Mask) -> Array:
     return scores.where(upload(as_tensor(allowed.as_bools()), scores.device), -math.inf)
 
 
-class Draw:
+class Sampling:
     """One token for each row. On a GPU it is only queued, until result() is called."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Draw:
         if kernels := backend.sample_kernels:
             self._choices = [sampler.choose_with(kernels, as_numpy(row), mask) for sampler, row, mask in rows]
         else:
-            self.on_device = backend.draw_tokens([sampler.drawing(row, mask) for sampler, row, mask in rows])
+            self.on_device = backend.sample_tokens([sampler.sample_input(row, mask) for sampler, row, mask in rows])
             self._download = Download(self.on_device)
 
     def result(self) -> list[tuple[int, float]]:

@@ -70,10 +70,10 @@ class Scheduler:
             elif request in self.waiting:
                 self.waiting.remove(request)
 
-    def attend(self, requests: list[Request]) -> None:
+    def prioritize(self, requests: list[Request]) -> None:
         """Says that a reader waits for these. The first get the seats, from later ones or from unread requests."""
         for request in requests:
-            request.attended_at = request.reply_length
+            request.prioritized_at = request.reply_length
         requests = [request for request in requests if not request.is_done]
         unseated = [request for request in requests if request not in self.running]
         if not unseated:
@@ -132,7 +132,7 @@ class Scheduler:
         self.idle.forget()
 
     def _pause_if_full(self) -> None:
-        """Frees a seat by pausing the request that is furthest ahead of its reader. attend() resumes it."""
+        """Frees a seat by pausing the request that is furthest ahead of its reader. prioritize() resumes it."""
         if self.running and not self._runner.available_seats:
             self._pause(max(self.running, key=_unread_tokens))
 
@@ -286,4 +286,4 @@ class Scheduler:
 def _unread_tokens(request: Request) -> float:
     if request.is_abandoned:
         return float("inf")
-    return request.reply_length - request.attended_at
+    return request.reply_length - request.prioritized_at

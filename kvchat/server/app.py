@@ -20,15 +20,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvchat import Engine, KvchatError
 from kvchat.core.strict_json import parse_json
-from kvchat.generation.demands import Demands
-from kvchat.generation.enforceable import require_enforceable
+from kvchat.generation.constraints.output_spec import OutputSpec
+from kvchat.generation.constraints.validate import require_enforceable
 
+from .api_request import ApiRequest, chat_request, text_request
 from .connections import STALL_S, until_disconnected
 from .errors import ApiError, as_api_error
 from .guard import Access, Guard, salt_for
 from .job import Job
-from .orders import Order, chat_order, text_order
-from .responses import Responder
+from .sending import Responder
 from .wire import Json, json_response
 from .worker import Mailbox, Worker
 
@@ -52,8 +52,8 @@ class Service:
             Route("/cache", self._cache),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
-            Route("/v1/chat/completions", partial(self._completions, chat_order), methods=["POST"]),
-            Route("/v1/completions", partial(self._completions, text_order), methods=["POST"]),
+            Route("/v1/chat/completions", partial(self._completions, chat_request), methods=["POST"]),
+            Route("/v1/completions", partial(self._completions, text_request), methods=["POST"]),
         ]
         middleware = [
             Middleware(Guard, self._access.check_source),
@@ -83,18 +83,18 @@ class Service:
         salt = salt_for(self._access.client_of(request.scope), None)
         return json_response(await self._worker.ask(partial(_describe_cache, salt)))
 
-    async def _completions(self, read_order: Callable[[object], Order], request: Request) -> ASGIApp:
+    async def _completions(self, read_request: Callable[[object], ApiRequest], request: Request) -> ASGIApp:
         body = await _read_body(request)
-        order = read_order(_as_json(body))
-        if len(body) * order.samples > MAX_SAMPLED_BYTES:  # each sample has a copy of its prompt
+        asked = read_request(_as_json(body))
+        if len(body) * asked.samples > MAX_SAMPLED_BYTES:  # each sample has a copy of its prompt
             raise ApiError(400, f"The body's size times n is over {MAX_SAMPLED_BYTES >> 20} MiB. Lower n.", "n")
-        return partial(self._run, Job(order, self._access.client_of(request.scope)))
+        return partial(self._run, Job(asked, self._access.client_of(request.scope)))
 
     def _require_room(self, job: Job) -> None:
         """Each key has a queue. Several people may share one, so a request takes at most half of what is left."""
 
         def places(each: Job) -> int:
-            return min(each.order.choices, math.ceil(self._max_queue / 2))
+            return min(each.asked.choices, math.ceil(self._max_queue / 2))
 
         left = self._max_queue - sum(places(each) for each in self._admitted if each.client == job.client)
         if places(job) > math.ceil(left / 2):
@@ -118,12 +118,12 @@ class Service:
             self._admitted.remove(job)
 
     async def _respond(self, job: Job, send: Send) -> None:
-        options = job.order.options
-        if Demands(options).needs_grammar:  # the engine would try it too, but others would have to wait meanwhile
+        options = job.asked.options
+        if OutputSpec(options).needs_grammar:  # the engine would try it too, but others would have to wait meanwhile
             await asyncio.wrap_future(self._trials.submit(require_enforceable, options))
         mailbox: Mailbox = asyncio.Queue()
         self._worker.submit(job, mailbox)
-        await Responder(job.order, str(self._model["id"]), mailbox, send).respond()
+        await Responder(job.asked, str(self._model["id"]), mailbox, send).respond()
 
 
 async def _read_body(request: Request) -> bytearray:

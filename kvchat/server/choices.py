@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from kvchat import Delta, Engine, ToolCall, TopLogprob
 
-from .orders import Order
+from .api_request import ApiRequest
 from .wire import Json
 
 _VERY_UNLIKELY = -9999.0  # the protocol's minus infinity
 
 
 class ChatChoice:
-    def __init__(self, engine: Engine, order: Order, index: int) -> None:
+    def __init__(self, engine: Engine, asked: ApiRequest, index: int) -> None:
         self._engine = engine
-        self._streams = order.streams
+        self._streams = asked.streams
         self._index = index
 
     def opening(self) -> Json | None:
@@ -69,9 +69,9 @@ class ChatChoice:
 
 
 class TextChoice:
-    def __init__(self, engine: Engine, order: Order, index: int, prompt: str | list[int], ids: list[int]) -> None:
+    def __init__(self, engine: Engine, asked: ApiRequest, index: int, prompt: str | list[int], ids: list[int]) -> None:
         self._engine = engine
-        self._order = order
+        self._asked = asked
         self._index = index
         self._prompt = prompt
         self._prompt_ids = ids
@@ -83,11 +83,11 @@ class TextChoice:
         return None
 
     def write(self, delta: Delta) -> Json | None:
-        if self._order.only_echoes:
+        if self._asked.only_echoes:
             delta = replace(delta, text="", token_ids=[], finish_reason="length")
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         echo = ""
-        if self._order.echoes and not self._has_begun:
+        if self._asked.echoes and not self._has_begun:
             echo = self._prompt if isinstance(self._prompt, str) else self._engine.decode(self._prompt)
             for row in zip(self._prompt_ids, delta.prompt_logprobs or (), delta.prompt_top_logprobs or ()):
                 self._add(columns, *row, echo=echo)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from kvchat import Engine, ModelError, Stream
 from kvchat.core.errors import without_backticks
 
+from .api_request import NO_LIMIT, PROTOCOL_SAMPLING, ApiRequest
 from .choices import ChatChoice, TextChoice
 from .errors import ApiError
 from .guard import salt_for
-from .orders import NO_LIMIT, PROTOCOL_SAMPLING, Order
 from .wire import Json
 
 MAX_LOGPROBS = 1_000_000  # in one answer, where each takes about 300 bytes of memory
@@ -29,8 +29,8 @@ class Progress:
 
 
 class Job:
-    def __init__(self, order: Order, client: int | None = None) -> None:
-        self.order = order
+    def __init__(self, asked: ApiRequest, client: int | None = None) -> None:
+        self.asked = asked
         self.client = client
         self.is_withdrawn = False  # the HTTP side sets it
         self.unfinished: dict[Stream, ChatChoice | TextChoice] = {}
@@ -38,32 +38,32 @@ class Job:
         self._has_written = False
 
     def start(self, engine: Engine) -> Progress:
-        order = self.order
-        options = engine.with_defaults(order.options, fallback=PROTOCOL_SAMPLING)
+        asked = self.asked
+        options = engine.with_defaults(asked.options, fallback=PROTOCOL_SAMPLING)
         options = replace(options, cache_salt=salt_for(self.client, options.cache_salt))
-        for prompt in order.prompts:
+        for prompt in asked.prompts:
             try:
-                streams = engine.stream_samples(prompt, options, raw=not order.is_chat, samples=order.samples)
+                streams = engine.stream_samples(prompt, options, raw=not asked.is_chat, samples=asked.samples)
             except ModelError as error:  # the model has not run yet, so the template failed on these messages
                 raise ApiError(400, without_backticks(error)) from error
             self._samples.append(streams)
             for stream in streams:
                 index = len(self.unfinished)
-                if order.is_chat:
-                    self.unfinished[stream] = ChatChoice(engine, order, index)
+                if asked.is_chat:
+                    self.unfinished[stream] = ChatChoice(engine, asked, index)
                 else:
-                    self.unfinished[stream] = TextChoice(engine, order, index, prompt, stream.prompt_ids)
+                    self.unfinished[stream] = TextChoice(engine, asked, index, prompt, stream.prompt_ids)
         self._refuse_too_many_logprobs()
-        openings = [choice.opening() for choice in self.unfinished.values() if order.streams]
+        openings = [choice.opening() for choice in self.unfinished.values() if asked.streams]
         return Progress(list(filter(None, openings)))
 
     def _refuse_too_many_logprobs(self) -> None:
-        options = self.order.options
+        options = self.asked.options
         if options.top_logprobs is None:
             return
         limit = options.max_tokens or NO_LIMIT
         tokens = len(self.unfinished) * (_LIKELY_TOKENS if limit == NO_LIMIT else limit)
-        if self.order.echoes:
+        if self.asked.echoes:
             tokens += sum(len(stream.prompt_ids) for stream in self.unfinished)
         if tokens * (options.top_logprobs + 1) > MAX_LOGPROBS:
             problem = f"The answer could have over {MAX_LOGPROBS:,} log-probabilities."
@@ -72,7 +72,7 @@ class Job:
     def poll(self) -> Progress | None:
         choices = []
         for stream, choice in list(self.unfinished.items()):
-            if (self.order.streams or stream.is_done) and (delta := stream.poll()):
+            if (self.asked.streams or stream.is_done) and (delta := stream.poll()):
                 if written := choice.write(delta):
                     choices.append(written)
                 if delta.finish_reason:
@@ -95,7 +95,7 @@ class Job:
         replies = [[stream.completion for stream in streams] for streams in self._samples]
         prompt_tokens = sum(len(samples[0].prompt_ids) for samples in replies)
         cached_tokens = sum(min(each.cached_tokens for each in samples) for samples in replies)
-        written = 0 if self.order.only_echoes else sum(len(each.token_ids) for samples in replies for each in samples)
+        written = 0 if self.asked.only_echoes else sum(len(each.token_ids) for samples in replies for each in samples)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": written,

@@ -37,11 +37,11 @@ class Turns:
         by_client: defaultdict[int | None, list[list[tuple[Job, Stream]]]] = defaultdict(list)
         for job in jobs:
             by_client[job.client].append([(job, stream) for stream in job.unfinished])
-        order = _interleaved(map(_interleaved, by_client.values()))
-        seated = {job for job, _ in order[: self._seats]}
+        asked = _interleaved(map(_interleaved, by_client.values()))
+        seated = {job for job, _ in asked[: self._seats]}
         self._started = self._started.intersection(jobs) | seated
-        self._change_guest([job for job in dict(order) if job not in seated])
-        streams = [stream for _, stream in order]
+        self._change_guest([job for job in dict(asked) if job not in seated])
+        streams = [stream for _, stream in asked]
         if self._guest:
             first = next(iter(self._guest.unfinished))
             streams.remove(first)
@@ -73,8 +73,8 @@ class Turns:
 
 def _is_short(job: Job) -> bool:
     """It ends within a turn, and so will not have to be paused."""
-    limit = job.order.options.max_tokens
-    return limit is not None and limit * job.order.choices <= GUEST_ROUNDS
+    limit = job.asked.options.max_tokens
+    return limit is not None and limit * job.asked.choices <= GUEST_ROUNDS
 
 
 def _interleaved(lists: Iterable[list[Item]]) -> list[Item]:

@@ -44,26 +44,26 @@ def _root(kind: str) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, that only its owner can read. It takes the place of `path` whole, or not at all."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _draft_of(path) as draft:
-        yield draft
-        draft.chmod(0o600)
-        draft.replace(path)
+    with _temporary_for(path) as temporary:
+        yield temporary
+        temporary.chmod(0o600)
+        temporary.replace(path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as draft:
-        _write_through(draft, content)
+    with replacing(path) as temporary:
+        _write_through(temporary, content)
 
 
 def write_new(path: Path, content: bytes) -> None:
     """Whole or not at all. Raises FileExistsError rather than replace anything."""
-    with _draft_of(path) as draft:
-        _write_through(draft, content)
+    with _temporary_for(path) as temporary:
+        _write_through(temporary, content)
         try:
-            path.hardlink_to(draft)
+            path.hardlink_to(temporary)
         except OSError:  # some file systems have no links; any other trouble shows again here
             path.touch(exist_ok=False)
-            draft.replace(path)
+            temporary.replace(path)
 
 
 def _write_through(path: Path, content: bytes) -> None:
@@ -74,7 +74,7 @@ def _write_through(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def _temporary_for(path: Path) -> Iterator[Path]:
     """A temporary file in a hidden folder of its own. That is locked, so that remove_drafts() leaves it alone."""
     from filelock import FileLock
 
@@ -82,7 +82,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=_draft_prefix(path), suffix=".tmp"))
     try:
         with FileLock(folder / "lock"):
-            yield folder / "draft"
+            yield folder / "temporary"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

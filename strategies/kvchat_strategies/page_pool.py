@@ -9,7 +9,7 @@ class PagePool:
         self.max_kept = max_kept
         self.holders: Counter[int] = Counter()
         self.kept: OrderedDict[int, None] = OrderedDict()  # published, but held by nobody; oldest first
-        self.published: dict[bytes, int] = {}
+        self.by_digest: dict[bytes, int] = {}
         self._size = size
         self._digests: dict[int, bytes] = {}
         self._freed: list[int] = []  # a heap; taken before untouched pages, which cost no memory yet
@@ -52,13 +52,13 @@ class PagePool:
             self.unpublish(next(iter(self.kept)))
 
     def publish(self, page: int, digest: bytes) -> None:
-        if digest not in self.published and not self.is_published(page):
-            self.published[digest] = page
+        if digest not in self.by_digest and not self.is_published(page):
+            self.by_digest[digest] = page
             self._digests[page] = digest
 
     def unpublish(self, page: int) -> None:
         if self.is_published(page):
-            del self.published[self._digests.pop(page)]
+            del self.by_digest[self._digests.pop(page)]
         if page in self.kept:
             del self.kept[page]
             heapq.heappush(self._freed, page)

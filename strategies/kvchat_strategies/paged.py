@@ -159,7 +159,7 @@ class Paged(Strategy):
     def _take_published(self, sequence: Sequence, index: int, digest: bytes) -> bool:
         """Puts the page with this digest, if there is one, in place of the sequence's own."""
         table = self.tables[sequence.seat]
-        page = self.pool.published.get(digest)
+        page = self.pool.by_digest.get(digest)
         if page is None:
             return False
         # A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt.
@@ -174,7 +174,7 @@ class Paged(Strategy):
 
     def forget(self) -> None:
         super().forget()
-        for page in list(self.pool.published.values()):
+        for page in list(self.pool.by_digest.values()):
             self.pool.unpublish(page)
 
     def draw(self, width: int) -> list[str]:

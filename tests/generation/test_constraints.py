@@ -13,7 +13,7 @@ import pytest
 import kvchat
 from benchmarks.schemas import SCHEMAS
 from kvchat import Options, UsageError
-from kvchat.generation.json_numbers import MAX_DIGITS
+from kvchat.generation.constraints.json_numbers import MAX_DIGITS
 from tests.gguf_files import convert
 from tests.support import TEMPLATE, assert_logprobs_match, load_running_ahead, make_special, write_checkpoint
 from tests.text.test_tokenizers import KINDS, SPM

@@ -7,8 +7,8 @@ import transformers
 
 import kvchat
 from kvchat import Options
+from kvchat.generation.generation_config import NOT_APPLIED
 from kvchat.generation.options import SAMPLING_DEFAULTS
-from kvchat.generation.published import NOT_APPLIED
 from tests.support import TEMPLATE, edit_json, make_special, oracle
 from tests.text.test_tokenizers import llama_2_style
 

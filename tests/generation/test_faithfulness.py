@@ -15,8 +15,8 @@ from benchmarks.schemas import AWKWARD
 from benchmarks.values import Examples
 from kvchat import Options, UsageError
 from kvchat.core.strict_json import parse_json
-from kvchat.generation import enforceable
-from kvchat.generation.validity import require_valid
+from kvchat.generation.constraints import validate
+from kvchat.generation.constraints.check_answer import require_valid
 from tests.generation.test_schema_formats import allowed_by
 from tests.support import exhaustive
 from tests.tool_use import template_for, tool
@@ -173,10 +173,10 @@ def test_a_union_may_refer_to_itself_from_many_places():
 def test_a_trial_that_gave_no_verdict_is_repeated(monkeypatch):
     options = Options(schema={"const": "tried twice"})
     with monkeypatch.context() as patch:
-        patch.setattr(enforceable.grammar_tester, "_ask", lambda request: None)
+        patch.setattr(validate.grammar_tester, "_ask", lambda request: None)
         with pytest.raises(UsageError, match="takes over"):
-            enforceable.require_enforceable(options)
-    assert enforceable.require_enforceable(options).answer
+            validate.require_enforceable(options)
+    assert validate.require_enforceable(options).answer
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_by_default_a_tool_is_only_checked_if_enforcing_it_would_change_a_value(
 
 
 def test_by_default_tools_beyond_a_size_are_only_checked(shared, monkeypatch):
-    monkeypatch.setattr(enforceable, "_CHARACTERS_FOR_ALL_TOOLS", 1)
+    monkeypatch.setattr(validate, "_CHARACTERS_FOR_ALL_TOOLS", 1)
     tools = [tool("refund", amount=WHOLE), tool("pay", amount=WHOLE)]
     call = CALLS["hermes"].replace("ARGUMENTS", '{"amount": "lots"}')
     assert gets_through(shared, call, tools=tools)

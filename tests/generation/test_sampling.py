@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat import Options, UsageError
-from kvchat.backends.drawing import draw_in_torch
-from kvchat.generation.mask import Mask
-from kvchat.generation.sampling import Draw, Sampler
+from kvchat.backends.torch_sampler import sample_in_torch
+from kvchat.generation.constraints.mask import Mask
+from kvchat.generation.sampling import Sampler, Sampling
 from tests.backends.native.test_kernels import NATIVE, each_variant
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2
@@ -24,9 +24,9 @@ each_way = pytest.mark.parametrize("kernel", [NATIVE[0].sample_kernels, None], i
 
 def draw(samplers, logits, kernel, masks=None):
     """One row after another, so that a sampler may come more than once."""
-    backend = SimpleNamespace(sample_kernels=kernel, draw_tokens=draw_in_torch)
+    backend = SimpleNamespace(sample_kernels=kernel, sample_tokens=sample_in_torch)
     rows = zip(samplers, logits, masks or [None] * len(samplers))
-    return [Draw(backend, [sampler], [row], [mask]).result()[0] for sampler, row, mask in rows]
+    return [Sampling(backend, [sampler], [row], [mask]).result()[0] for sampler, row, mask in rows]
 
 
 def expected_distribution(temperature, top_k, top_p, min_p, repetition_penalty):

@@ -9,7 +9,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 import kvchat
-from kvchat.generation.enforceable import require_enforceable
+from kvchat.generation.constraints.validate import require_enforceable
 
 PARSERS = {"date": date.fromisoformat, "time": time.fromisoformat, "date-time": datetime.fromisoformat}
 

@@ -9,8 +9,8 @@ import pytest
 
 import kvchat
 from kvchat import Options
+from kvchat.server.api_request import text_request
 from kvchat.server.job import Job
-from kvchat.server.orders import text_order
 from tests.models.test_published import GRANITE
 from tests.server.conftest import CHAT, HI, TEXT
 from tests.support import edit_json, oracle_logprobs, random_ids
@@ -85,7 +85,7 @@ def test_a_shared_system_prompt_is_computed_once_and_messages_stay_text(server, 
 
 def test_sampling_defaults_are_the_protocol_s_unless_the_checkpoint_has_its_own(editable):
     def texts(engine, **given):
-        job = Job(text_order({"prompt": "hi", "n": 32, "seed": 0, "max_tokens": 2} | given))
+        job = Job(text_request({"prompt": "hi", "n": 32, "seed": 0, "max_tokens": 2} | given))
         job.start(engine)
         return [stream.finish().token_ids for stream in job.unfinished]
 

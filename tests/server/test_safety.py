@@ -76,8 +76,8 @@ def test_keys_and_salts_share_nothing_and_each_key_has_a_queue(serve, parrot, mo
     with server.client.with_options(api_key="bob").chat.completions.create(model="", **ENDLESS, stream=True) as stream:
         next(stream), next(stream)
         assert [server.ask(CHAT, SHORT, headers)[0] for headers in (bob, ann)] == [429, 200]
-        drawings = [str(server.ask("/cache", headers=headers)[1]["drawing"]) for headers in (bob, ann)]
-        assert ["table" in drawing for drawing in drawings] == [True, False]
+        inputs = [str(server.ask("/cache", headers=headers)[1]["drawing"]) for headers in (bob, ann)]
+        assert ["table" in drawing for drawing in inputs] == [True, False]
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(cli):

@@ -3,8 +3,8 @@
 import pytest
 
 import kvchat
+from kvchat.server.api_request import text_request
 from kvchat.server.job import Job
-from kvchat.server.orders import text_order
 from kvchat.server.turns import GUEST_ROUNDS, Turns
 
 
@@ -18,7 +18,7 @@ class Rounds:
 
     def ask(self, tokens, client=None, prompt="hello", **more):
         body = {"prompt": prompt, "max_tokens": tokens, "seed": 1, "ignore_eos": True, "stream": True}
-        job = Job(text_order(body | more), client)
+        job = Job(text_request(body | more), client)
         job.start(self.engine)
         self.jobs.append(job)
         self.texts[job] = {}

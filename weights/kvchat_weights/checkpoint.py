@@ -104,7 +104,7 @@ def _open_safetensors(folder: Path, model: str) -> Checkpoint:
     # Older checkpoints keep these settings in config.json.
     generation = read_json(folder / "generation_config.json") or raw_config
     eos_ids = _eos_ids(Fields(raw_config, model)) | _eos_ids(Fields(generation, model))
-    tensors = Tensors(folder, _list_shards(folder), config, FAMILIES[config.family].spelling)
+    tensors = Tensors(folder, _list_shards(folder), config, FAMILIES[config.family].layout)
     return Checkpoint(model, folder, config, tensors, generation, eos_ids)
 
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .files import CheckpointError
-from .spelling import Spelling
+from .layout import TensorLayout
 
 
 @dataclass(frozen=True)
 class Family:
     # What transformers assumes where config.json is silent. A key in FEATURES counts only in a family that lists it.
     defaults: dict[str, Any]
-    spelling: Spelling = field(default_factory=Spelling)
+    layout: TensorLayout = field(default_factory=TensorLayout)
 
 
 _BIASES = {"attention_bias": False, "mlp_bias": False}
@@ -96,10 +96,10 @@ FAMILIES = {
     "smollm3": Family(_SMOLLM3 | _BIASES),
     "granite": Family(_GRANITE | _BIASES),
     "granitemoehybrid": Family(
-        _GRANITE | {"attention_bias": False, "shared_intermediate_size": 1024}, Spelling(_SHARED_MLP_NAMES)
+        _GRANITE | {"attention_bias": False, "shared_intermediate_size": 1024}, TensorLayout(_SHARED_MLP_NAMES)
     ),
-    "phi3": Family(_PHI3, Spelling(_PHI3_NAMES)),
-    "gemma3_text": Family(_GEMMA3, Spelling(_GEMMA3_NAMES, norms_lack_one=True)),
+    "phi3": Family(_PHI3, TensorLayout(_PHI3_NAMES)),
+    "gemma3_text": Family(_GEMMA3, TensorLayout(_GEMMA3_NAMES, norms_lack_one=True)),
 }
 # The family of a multimodal model's language model, where its text_config names none.
 _TEXT_HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral"}

@@ -11,8 +11,8 @@ from .arrays import Numpy, as_tensor, convert
 from .blocks import BLOCK_TYPES, Blocks, BlockType
 from .config import Config
 from .files import CheckpointError, InconsistentError, damaged
+from .layout import TensorLayout
 from .mapping import Stored
-from .spelling import Spelling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,12 +62,12 @@ class _Place(NamedTuple):
     rows: range
 
 
-def _places(config: Config, spelling: Spelling) -> tuple[dict[str, _Place], dict[str, tuple[int, ...]]]:
+def _places(config: Config, layout: TensorLayout) -> tuple[dict[str, _Place], dict[str, tuple[int, ...]]]:
     """Where each tensor should be, and the shapes that the stored ones then have."""
     places = {}
     stored_shapes: dict[str, tuple[int, ...]] = {}
     for name, (rows, *columns) in expected_shapes(config).items():
-        stored_name = spelling.stored_name(name)
+        stored_name = layout.stored_name(name)
         first = stored_shapes.get(stored_name, (0,))[0]
         places[name] = _Place(stored_name, range(first, first + rows))
         stored_shapes[stored_name] = (first + rows, *columns)
@@ -77,13 +77,13 @@ def _places(config: Config, spelling: Spelling) -> tuple[dict[str, _Place], dict
 class Tensors:
     """Under Llama's names and in its arrangement, however they are stored."""
 
-    def __init__(self, source: Path, stored: dict[str, Stored], config: Config, spelling: Spelling) -> None:
-        self._places, shapes = _places(config, spelling)
+    def __init__(self, source: Path, stored: dict[str, Stored], config: Config, layout: TensorLayout) -> None:
+        self._places, shapes = _places(config, layout)
         for name, tensor in stored.items():
             _check(name, tensor, shapes.get(name))
         self._stored = dict(stored)
         if config.tied:
-            embedding, head = map(spelling.stored_name, (EMBEDDING, HEAD))
+            embedding, head = map(layout.stored_name, (EMBEDDING, HEAD))
             for name, twin in ((embedding, head), (head, embedding)):
                 if twin in stored:
                     self._stored.setdefault(name, stored[twin])
@@ -91,8 +91,8 @@ class Tensors:
             problem = f"{source} lacks the tensor {missing[0]} ({len(missing)} missing in all)"
             raise InconsistentError(problem, _MISMATCH)
         self._may_be_tied = config.tied
-        self._norms_lack_one = spelling.norms_lack_one
-        self._head_order = spelling.head_order(config.head_dim, config.rope.dims or config.head_dim)
+        self._norms_lack_one = layout.norms_lack_one
+        self._head_order = layout.head_order(config.head_dim, config.rope.dims or config.head_dim)
         matrices = [tensor for tensor in stored.values() if len(tensor.shape) == 2]
         self.has_blocks = any(tensor.dtype in BLOCK_TYPES for tensor in matrices)
         # The bytes that one weight takes, on average.

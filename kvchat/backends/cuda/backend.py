@@ -14,7 +14,7 @@ from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
 from kvchat.backends.memory import explain_out_of_memory
 from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend
-from kvchat.backends.sampling_rule import Drawing
+from kvchat.backends.sampling_rule import SampleInput
 from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import Packed, Weight
@@ -161,11 +161,11 @@ class CudaBackend(TorchBackend):
 
         return run
 
-    def draw_tokens(self, drawings: Sequence[Drawing]) -> Tensor:
+    def sample_tokens(self, inputs: Sequence[SampleInput]) -> Tensor:
         if not self.trusts("sampler"):
-            return super().draw_tokens(drawings)
+            return super().sample_tokens(inputs)
         with self._selected(), explain_out_of_memory("the sampler"):
-            return self._sampler(drawings)
+            return self._sampler(inputs)
 
     def _selected(self) -> AbstractContextManager[object]:
         """Triton and graphs use the current device, which is a setting of the thread."""

@@ -1,4 +1,4 @@
-"""Draws a token for every row in one graph. For the same random number it gives the token that drawing.py gives.
+"""Draws a token for every row in one graph. For the same random number it gives the token that torch_sampler.py gives.
 
 The vocabulary is cut into blocks, so that many multiprocessors share a row. Only top-k and top-p need a sort.
 """
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvchat.backends.sampling_rule import Drawing
+from kvchat.backends.sampling_rule import SampleInput
 
 from .graphs import Buffers, Graphs
 from .staging import bucket
@@ -168,14 +168,14 @@ class GraphSampler:
         self._graphs = Graphs(device)
         self._inputs: dict[Hashable, tuple[Buffers, Tensor, Tensor]] = {}
 
-    def __call__(self, drawings: Sequence[Drawing]) -> Tensor:
+    def __call__(self, inputs: Sequence[SampleInput]) -> Tensor:
         """The next call overwrites the result."""
-        rows = bucket(len(drawings))
-        vocab = len(drawings[0].logits)
-        padding = [_greedy(vocab)] * (rows - len(drawings))
-        settings = torch.tensor([_settings(each, vocab) for each in drawings] + padding)
+        rows = bucket(len(inputs))
+        vocab = len(inputs[0].logits)
+        padding = [_greedy(vocab)] * (rows - len(inputs))
+        settings = torch.tensor([_settings(each, vocab) for each in inputs] + padding)
         sorts = bool(((settings[:, TOP_K.value] < vocab) | (settings[:, TOP_P.value] < 1)).any())
-        has_scores = any(each.scores is not each.logits for each in drawings)
+        has_scores = any(each.scores is not each.logits for each in inputs)
 
         key = (rows, vocab, sorts, has_scores)
         if key not in self._inputs:
@@ -183,18 +183,18 @@ class GraphSampler:
             self._inputs[key] = Buffers([settings], self._device), logits, logits.clone() if has_scores else logits
         buffers, logits, scores = self._inputs[key]
         buffers.upload([settings])
-        torch.stack([each.logits for each in drawings], out=logits[: len(drawings)])
+        torch.stack([each.logits for each in inputs], out=logits[: len(inputs)])
         if has_scores:
-            torch.stack([each.scores for each in drawings], out=scores[: len(drawings)])
-        return self._graphs.run(key, lambda _: sample(logits, scores, buffers.tensors[0], sorts))[: len(drawings)]
+            torch.stack([each.scores for each in inputs], out=scores[: len(inputs)])
+        return self._graphs.run(key, lambda _: sample(logits, scores, buffers.tensors[0], sorts))[: len(inputs)]
 
 
 def _greedy(vocab: int) -> list[float]:
     return [0.0, vocab, 1.0, 0.0, 1.0]
 
 
-def _settings(drawing: Drawing, vocab: int) -> list[float]:
-    temperature, top_k, top_p, min_p = drawing.rule
+def _settings(sample_input: SampleInput, vocab: int) -> list[float]:
+    temperature, top_k, top_p, min_p = sample_input.rule
     if not temperature:
         return _greedy(vocab)
-    return [temperature, min(top_k or vocab, vocab), top_p, min_p, drawing.draw]
+    return [temperature, min(top_k or vocab, vocab), top_p, min_p, sample_input.draw]

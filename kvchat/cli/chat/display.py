@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kvchat.cli.output import aside, can_redraw, notice, report_calls, report_limit, write, write_completion, write_line
 from kvchat.cli.reply_flags import shown_text
 from kvchat.core.tags import REASONING_TAGS
-from kvchat.generation.demands import Demands
+from kvchat.generation.constraints.output_spec import OutputSpec
 
 if TYPE_CHECKING:
     from kvchat import Completion, Engine, Options, Stream
@@ -21,7 +21,7 @@ class Display:
 
     def for_options(self, options: "Options") -> "Display":
         """A constrained answer is data, which Markdown would change."""
-        return replace(self, markdown=False) if Demands(options).constrains_answer else self
+        return replace(self, markdown=False) if OutputSpec(options).constrains_answer else self
 
     def show(self, stream: "Stream") -> None:
         pieces = shown_text(stream, self.hide_reasoning)

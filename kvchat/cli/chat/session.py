@@ -12,7 +12,7 @@ from kvchat.cli import saved_caches, saved_chats
 from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, excerpt, explained, notice, width
 from kvchat.core.attachments import typed_part
-from kvchat.generation.enforceable import require_enforceable
+from kvchat.generation.constraints.validate import require_enforceable
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kvchat.backends.cuda import sampler
-from kvchat.backends.drawing import draw_in_torch
-from kvchat.backends.sampling_rule import Drawing, Rule
+from kvchat.backends.sampling_rule import Rule, SampleInput
+from kvchat.backends.torch_sampler import sample_in_torch
 from tests.backends.cuda.support import DEVICE, ON_GPU
 
 RULES = [Rule(0, 3, 0.5, 0), Rule(1, 0, 1, 0), Rule(0.5, 0, 1, 0.1), Rule(1, 5, 1, 0), Rule(1.7, 12, 0.8, 0.1)]
@@ -19,8 +19,8 @@ def draw(monkeypatch):
     monkeypatch.setattr(sampler, "BLOCK", 16)  # so that a small vocabulary has several
     on_device = sampler.GraphSampler(DEVICE)
 
-    def draw(drawings):
-        moved = [each._replace(logits=each.logits.to(DEVICE), scores=each.scores.to(DEVICE)) for each in drawings]
+    def draw(inputs):
+        moved = [each._replace(logits=each.logits.to(DEVICE), scores=each.scores.to(DEVICE)) for each in inputs]
         return on_device(moved).cpu().clone()
 
     return draw
@@ -31,34 +31,34 @@ def test_the_same_random_number_gives_the_same_token(draw, vocab):
     torch.manual_seed(vocab)
     choose = random.Random(vocab)
     for sorts in (False, True):
-        drawings = []
+        inputs = []
         for _ in range(15):
             logits = torch.randn(vocab) * 3
             scores = logits.masked_fill(torch.arange(vocab) < choose.choice([0, vocab // 2, vocab - 1]), -math.inf)
             top_k = choose.choice([0, 1, 7, 2**31 - 1]) if sorts else 0
             top_p = choose.choice([1, 0.9, 1e-30]) if sorts else 1
             rule = Rule(choose.choice([0, 1e-5, 0.6, 3]), top_k, top_p, choose.choice([0, 0.05, 1]))
-            drawings.append(Drawing(logits, scores, rule, choose.choice([1e-9, choose.random(), choose.random()])))
-        torch.testing.assert_close(draw(drawings), draw_in_torch(drawings))
+            inputs.append(SampleInput(logits, scores, rule, choose.choice([1e-9, choose.random(), choose.random()])))
+        torch.testing.assert_close(draw(inputs), sample_in_torch(inputs))
 
 
 def test_ties_and_the_largest_random_number(draw):
     flat = torch.zeros(40)
     ends_banned = flat.masked_fill(torch.arange(40) >= 19, -math.inf)
-    drawings = [
-        Drawing(flat, flat, Rule(0, 0, 1, 0), 1),
-        Drawing(flat, flat, Rule(1, 0, 0.5, 0), 1),
-        Drawing(flat, flat, Rule(1, 3, 1, 0), 1),
-        Drawing(flat, ends_banned, Rule(1e30, 0, 1, 0), 1),
+    inputs = [
+        SampleInput(flat, flat, Rule(0, 0, 1, 0), 1),
+        SampleInput(flat, flat, Rule(1, 0, 0.5, 0), 1),
+        SampleInput(flat, flat, Rule(1, 3, 1, 0), 1),
+        SampleInput(flat, ends_banned, Rule(1e30, 0, 1, 0), 1),
     ]
-    assert draw(drawings)[:, 0].tolist() == [0, 19, 2, 18]
+    assert draw(inputs)[:, 0].tolist() == [0, 19, 2, 18]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_bad_logits_show_in_the_logprob_and_still_give_a_token_of_the_vocabulary(draw, value):
     rows = [torch.randn(40).index_fill(0, torch.tensor(where), value) for where in ([0], [39], range(40))]
-    tokens, logprobs = draw([Drawing(row, row, rule, 0.5) for row in rows for rule in RULES]).T
+    tokens, logprobs = draw([SampleInput(row, row, rule, 0.5) for row in rows for rule in RULES]).T
     assert not logprobs.isfinite().any()
     assert set(tokens.tolist()) <= set(range(40))
 
@@ -70,7 +70,7 @@ def test_its_distribution_is_the_hosts(draw):
     logits = torch.randn(24, generator=torch.Generator().manual_seed(0)) * 3
 
     def counts(sample, count):
-        tokens = sample([Drawing(logits, logits, rule, 1 - choose.random()) for _ in range(count)])[:, 0]
+        tokens = sample([SampleInput(logits, logits, rule, 1 - choose.random()) for _ in range(count)])[:, 0]
         return tokens.long().bincount(minlength=40).double()
 
     def p_value(ours, theirs):
@@ -79,7 +79,7 @@ def test_its_distribution_is_the_hosts(draw):
         statistic = ((ours * ratio - theirs / ratio)[seen] ** 2 / (ours + theirs)[seen]).sum()
         return torch.special.gammaincc((seen.sum() - 1) / 2, statistic / 2)
 
-    ours, hosts = counts(draw, 8192 if ON_GPU else 256), counts(draw_in_torch, 10000)
+    ours, hosts = counts(draw, 8192 if ON_GPU else 256), counts(sample_in_torch, 10000)
     assert p_value(ours, hosts) > 0.01
     rule = rule._replace(temperature=rule.temperature * 0.6)  # the test can tell a wrong distribution
-    assert p_value(ours, counts(draw_in_torch, 10000)) < 0.01
+    assert p_value(ours, counts(sample_in_torch, 10000)) < 0.01

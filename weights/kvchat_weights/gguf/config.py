@@ -9,7 +9,7 @@ from ..arrays import convert
 from ..config import Config, parse_config
 from ..families import FAMILIES, refusal
 from ..fields import Fields
-from ..spelling import Spelling
+from ..layout import TensorLayout
 from .header import READABLE_TYPES, Header
 
 _FAMILIES = {
@@ -80,13 +80,13 @@ def is_a_weight(name: str) -> bool:
     return not name.startswith(("rope_freqs.", "rope_factors_"))
 
 
-def spelling_of(header: Header, config: Config) -> Spelling:
+def spelling_of(header: Header, config: Config) -> TensorLayout:
     names = dict(_NAMES)
     if "blk.0.attn_qkv.weight" in header.tensors:
         names |= _FUSED_QKV
     if config.family == "phi3":
         names |= _FUSED_GATE
-    return Spelling(names, layer_prefix="blk", pairs_neighbours=config.family in _PAIR_NEIGHBOURS)
+    return TensorLayout(names, layer_prefix="blk", pairs_neighbours=config.family in _PAIR_NEIGHBOURS)
 
 
 def generation_of(header: Header) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-// Draws a token from one row of scores. drawing.py has the same rule in torch, for other devices.
+// Draws a token from one row of scores. torch_sampler.py has the same rule in torch, for other devices.
 #pragma once
 
 #include "kernels.h"

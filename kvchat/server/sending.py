@@ -6,30 +6,30 @@ import time
 
 from starlette.types import Send
 
+from .api_request import ApiRequest
 from .errors import ApiError
 from .job import Progress
-from .orders import Order
 from .wire import EVENT_STREAM, Json, event
 from .worker import Mailbox
 
 
 class Responder:
-    def __init__(self, order: Order, model: str, mailbox: Mailbox, send: Send) -> None:
-        self._order = order
+    def __init__(self, asked: ApiRequest, model: str, mailbox: Mailbox, send: Send) -> None:
+        self._asked = asked
         self._mailbox = mailbox
         self._send = send
         prefix = "cmpl"
         kind = "text_completion"
-        if order.is_chat:
+        if asked.is_chat:
             prefix = "chatcmpl"
-            kind = "chat.completion.chunk" if order.streams else "chat.completion"
+            kind = "chat.completion.chunk" if asked.streams else "chat.completion"
         reply_id = f"{prefix}-{secrets.token_hex(12)}"
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
     async def respond(self) -> None:
         """An ApiError is raised if the status is not sent yet. Later, it becomes the stream's last event."""
         first = await self._next_progress()
-        await (self._stream(first) if self._order.streams else self._send_whole(first))
+        await (self._stream(first) if self._asked.streams else self._send_whole(first))
 
     async def _next_progress(self) -> Progress:
         news = await self._mailbox.get()
@@ -57,7 +57,7 @@ class Responder:
                     events = []
                 progress = await self._next_progress()
                 events += self._events(progress)
-            if self._order.streams_usage:
+            if self._asked.streams_usage:
                 events.append(event(self._head | {"choices": [], "usage": progress.usage}))
             events.append(b"data: [DONE]\n\n")
         except ApiError as error:

@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvchat.generation.options import Options
 from kvchat.text.calls import CALL_KEYS
 from kvchat.text.tools import Tool, callable_tools, name_of, requires_call
-
-from .options import Options
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class Demands:
+class OutputSpec:
     options: Options
 
     @property

@@ -43,7 +43,7 @@ _NEUTRAL = {"logit_bias": {}, "best_of": 1, "min_tokens": 0, "suffix": "", "moda
 
 
 @dataclass(frozen=True)
-class Order:
+class ApiRequest:
     prompts: list[Any]  # as the engine takes them
     options: Options
     is_chat: bool
@@ -58,7 +58,7 @@ class Order:
         return len(self.prompts) * self.samples
 
 
-def chat_order(body: object) -> Order:
+def chat_request(body: object) -> ApiRequest:
     fields = Fields(body)
     messages = fields.take("messages", list, required=True)
     if len(messages) > MAX_MESSAGES:
@@ -80,10 +80,10 @@ def chat_order(body: object) -> Order:
         "tool_choice": fields.take("tool_choice", str, dict),
         "parallel_tool_calls": fields.take("parallel_tool_calls", bool),
     }
-    return _order(fields, [prompt], options, is_chat=True)
+    return _request(fields, [prompt], options, is_chat=True)
 
 
-def text_order(body: object) -> Order:
+def text_request(body: object) -> ApiRequest:
     fields = Fields(body)
     prompts = fields.take("prompt", str, list, required=True)
     if isinstance(prompts, str) or _are_ids(prompts):
@@ -101,7 +101,7 @@ def text_order(body: object) -> Order:
         "top_logprobs": top_logprobs,
         "prompt_logprobs": echoes and top_logprobs is not None,
     }
-    return _order(fields, prompts, options, is_chat=False, echoes=echoes, only_echoes=only_echoes)
+    return _request(fields, prompts, options, is_chat=False, echoes=echoes, only_echoes=only_echoes)
 
 
 def _limit(fields: Fields, name: str, least: int) -> int | None:
@@ -113,7 +113,7 @@ def _limit(fields: Fields, name: str, least: int) -> int | None:
     return limit
 
 
-def _order(fields: Fields, prompts: list[Any], options: dict[str, Any], **switches: bool) -> Order:
+def _request(fields: Fields, prompts: list[Any], options: dict[str, Any], **switches: bool) -> ApiRequest:
     samples = fields.take_count("n", 1, MAX_CHOICES) or 1
     if len(prompts) * samples > MAX_CHOICES:
         raise fields.error("prompt", f"asks for more than {MAX_CHOICES} choices, with n. Split the request.")
@@ -123,7 +123,9 @@ def _order(fields: Fields, prompts: list[Any], options: dict[str, Any], **switch
     stream_options = Fields(fields.take("stream_options", dict) or {}, "stream_options")
     streams_usage = bool(stream_options.take("include_usage", bool))
     fields.refuse_rest(_HARMLESS, _NEUTRAL)
-    return Order(prompts, _options(options), samples=samples, streams=streams, streams_usage=streams_usage, **switches)
+    return ApiRequest(
+        prompts, _options(options), samples=samples, streams=streams, streams_usage=streams_usage, **switches
+    )
 
 
 def _options(given: dict[str, Any]) -> Options:

@@ -9,9 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import UsageError
 from kvchat.core.tags import REASONING_TAGS
-from kvchat.generation.demands import Demands
-from kvchat.generation.enforceable import Enforcement, require_enforceable
-from kvchat.generation.validity import is_valid_call, require_valid
 from kvchat.text.calls import CallForm, ToolCall
 from kvchat.text.parsing import Layout, ReplyParser
 from kvchat.text.prompts import Prompter
@@ -19,8 +16,12 @@ from kvchat.text.sandbox import judge
 from kvchat.text.streaming import StreamDecoder, decode
 from kvchat.text.tools import name_of
 
+from .check_answer import is_valid_call, require_valid
+from .output_spec import OutputSpec
+from .validate import Enforcement, require_enforceable
+
 if TYPE_CHECKING:
-    from kvchat.generation.constraint import Constraint, Grammars
+    from .constraint import Constraint, Grammars
 
 log = logging.getLogger(__name__)
 
@@ -40,34 +41,34 @@ class Shape(Layout):
         return self._verdicts[repr(call)]
 
 
-class Shaper:
+class ConstraintBuilder:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter = prompter
         self._tokenizer = prompter.tokenizer
 
-    def layout(self, prompt_ids: list[int], demands: Demands, assistant_prefix: str) -> Layout:
+    def layout(self, prompt_ids: list[int], spec: OutputSpec, assistant_prefix: str) -> Layout:
         opening = self._before_reply(prompt_ids, assistant_prefix).rstrip()
         opened = next((tag for tag in self._known_tags if opening.endswith(tag)), "")
         tags = tuple(REASONING_TAGS)
-        if demands.is_exact and opened:
+        if spec.is_exact and opened:
             tags = (opened,)
-        elif demands.is_exact:
+        elif spec.is_exact:
             # A template that turns reasoning off writes an empty block.
             tags = () if opening.endswith(tuple(REASONING_TAGS.values())) else self._known_tags
         return Shape(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
-            call_form=self._call_form(demands),
-            tool_names=frozenset(map(name_of, demands.tools)),
-            is_exact=demands.is_exact,
-            argument_schemas=demands.argument_schemas(),
+            call_form=self._call_form(spec),
+            tool_names=frozenset(map(name_of, spec.tools)),
+            is_exact=spec.is_exact,
+            argument_schemas=spec.argument_schemas(),
         )
 
-    def _call_form(self, demands: Demands) -> CallForm | None:
-        if not demands.tools:
+    def _call_form(self, spec: OutputSpec) -> CallForm | None:
+        if not spec.tools:
             return None
         form = self._prompter.require_template().call_form
-        is_ambiguous = demands.answer_may_look_like_call and not demands.requires_call
+        is_ambiguous = spec.answer_may_look_like_call and not spec.requires_call
         return replace(form, may_be_bare=False) if is_ambiguous else form
 
     def _before_reply(self, prompt_ids: list[int], assistant_prefix: str) -> str:
@@ -86,56 +87,56 @@ class Shaper:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from kvchat.generation.constraint import Grammars
+        from .constraint import Grammars
 
         return Grammars(self._tokenizer, self._prompter.checkpoint.config.vocab_size)
 
     def constraint(
-        self, demands: Demands, layout: Layout, eos_ids: Collection[int], text_before: Sequence[int]
+        self, spec: OutputSpec, layout: Layout, eos_ids: Collection[int], text_before: Sequence[int]
     ) -> "Constraint | None":
         form = layout.call_form
-        has_schema = demands.options.schema is not None
+        has_schema = spec.options.schema is not None
         if has_schema or form:
             judge.start()
         # Where a call may be bare, a grammar would turn every answer in JSON into one. Such calls are only checked.
-        if not demands.insists and (form is None or form.may_be_bare):
+        if not spec.insists and (form is None or form.may_be_bare):
             return None
-        from kvchat.generation.constraint import Constraint, followers_in
-        from kvchat.generation.grammar import reply_grammar
-        from kvchat.generation.keys import KeyGuard
+        from .constraint import Constraint, followers_in
+        from .grammar import reply_grammar
+        from .keys import KeyGuard
 
-        enforcement = require_enforceable(demands.options)
-        self._refuse_stops(demands, enforcement, form)
+        enforcement = require_enforceable(spec.options)
+        self._refuse_stops(spec, enforcement, form)
         for gap in sorted({gap for each in enforcement.grammars for gap in each.gaps}):
             log.warning("This reply cannot take every valid value: %s.", gap)
         is_padded = self._tokenizer.drops_first_space and not text_before
-        grammar = reply_grammar(demands, enforcement, layout, is_padded)
+        grammar = reply_grammar(spec, enforcement, layout, is_padded)
         before = layout.before.encode() + StreamDecoder(self._tokenizer, text_before).partial_character
         keys = None
         if enforcement.grammars:
             may_run_out = any(each.keys_may_run_out for each in enforcement.grammars)
             followers = followers_in(grammar) if may_run_out else None
             keys = KeyGuard(self._grammars.key_tokens, layout, has_schema, followers)
-        check = partial(self._check, demands, layout, is_padded=is_padded)
+        check = partial(self._check, spec, layout, is_padded=is_padded)
         return Constraint(self._grammars, grammar, eos_ids, before, keys, check)
 
     @staticmethod
-    def _check(demands: Demands, layout: Layout, reply: str, is_padded: bool) -> None:
-        if demands.options.schema is not None:
+    def _check(spec: OutputSpec, layout: Layout, reply: str, is_padded: bool) -> None:
+        if spec.options.schema is not None:
             parser = ReplyParser(replace(layout, before=""))
             parts = parser.push(reply.removeprefix(" " * is_padded), is_last=True)
             if not parts.tool_calls:
-                require_valid(parts.answer, demands.options.schema)
+                require_valid(parts.answer, spec.options.schema)
 
     def stop_tokens(self, stops: Sequence[str]) -> frozenset[int]:
         """The control tokens that stop strings name. Only these can end a constrained reply, and only if it obeys."""
         return frozenset(token for token, text in self._tokenizer.hidden.items() if text in stops)
 
-    def _refuse_stops(self, demands: Demands, enforcement: Enforcement, form: CallForm | None) -> None:
-        from kvchat.generation.grammar import may_occur
+    def _refuse_stops(self, spec: OutputSpec, enforcement: Enforcement, form: CallForm | None) -> None:
+        from .grammar import may_occur
 
         controls = self._tokenizer.hidden.values()
-        stops = [stop for stop in demands.options.stop or () if not any(control in stop for control in controls)]
-        if demands.is_exact and stops and may_occur(stops, demands, enforcement, form):
+        stops = [stop for stop in spec.options.stop or () if not any(control in stop for control in controls)]
+        if spec.is_exact and stops and may_occur(stops, spec, enforcement, form):
             places = " or ".join(map(repr, stops))
             raise UsageError(f"`stop` could cut the constrained reply short at {places:.80}. Drop one.")

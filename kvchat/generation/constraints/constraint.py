@@ -13,10 +13,10 @@ from kvchat.core.errors import UsageError
 from kvchat.text.sandbox import GRAMMAR_LIMITS
 from kvchat.text.tokenizer import Tokenizer
 
-from .enforceable import reason_of
 from .escapes import Escapes
 from .keys import Followers, KeyGuard, KeyTokens
 from .mask import Mask
+from .validate import reason_of
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _UNLIKELY = math.log(0.5)
 _LIMITS = LLParserLimits(verbose_errors=False, **GRAMMAR_LIMITS)
 
 
-class Speller:
+class TokenBytes:
     """A vocabulary as llguidance's TokenizerWrapper takes it.
 
     A token is spelled as the bytes that it adds to a reply. A control token adds none, so it is never allowed.
@@ -79,12 +79,12 @@ class Grammars:
     """Compiles grammars for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self.speller = Speller(tokenizer, vocab_size)
-        vocabulary = LLTokenizer(TokenizerWrapper(self.speller))
+        self.token_bytes = TokenBytes(tokenizer, vocab_size)
+        vocabulary = LLTokenizer(TokenizerWrapper(self.token_bytes))
         # As a text's first token, a run of spaces may lose more or less than the one that a grammar expects.
         self.unfit_at_first = [
             token
-            for token, data in enumerate(self.speller.tokens)
+            for token, data in enumerate(self.token_bytes.tokens)
             if tokenizer.drops_first_space and (data == b" " or b" " in data[1:])
             if tokenizer.bytes_of(token, is_first=True) != data.removeprefix(b" ")
         ]
@@ -97,11 +97,11 @@ class Grammars:
 
     @cached_property
     def key_tokens(self) -> KeyTokens:
-        return KeyTokens(self.speller.tokens[:-1])
+        return KeyTokens(self.token_bytes.tokens[:-1])
 
     @cached_property
     def escapes(self) -> Escapes:
-        return Escapes(self.speller.tokens[:-1], self.speller.greedily)
+        return Escapes(self.token_bytes.tokens[:-1], self.token_bytes.greedily)
 
 
 def followers_in(grammar: str) -> Followers:
@@ -141,18 +141,18 @@ class Constraint:
         check: Callable[[str], None],
     ) -> None:
         """`before` is the reply's beginning, if the prompt has that. `check` is given the finished reply."""
-        self._tokens = grammars.speller.tokens
+        self._tokens = grammars.token_bytes.tokens
         self._keys = keys
         self._escapes = grammars.escapes if keys else None
         self._check = check
-        self._probes = grammars.speller.greedily(b"6") + grammars.speller.greedily(b"e") if keys else []
+        self._probes = grammars.token_bytes.greedily(b"6") + grammars.token_bytes.greedily(b"e") if keys else []
         self._last_logprob = 0.0
         self._text = bytearray(before)
         self._matcher = grammars.compiled(grammar).deep_copy()
-        self._vocab_size = grammars.speller.eos_token_id
+        self._vocab_size = grammars.token_bytes.eos_token_id
         self._eos_ids = [token for token in eos_ids if token < self._vocab_size]
         self._require_sound()
-        if not self._matcher.consume_tokens(grammars.speller.greedily(before)) or (keys and not keys.push(before)):
+        if not self._matcher.consume_tokens(grammars.token_bytes.greedily(before)) or (keys and not keys.push(before)):
             raise UsageError("The reply so far does not obey the constraint, so it cannot be continued. Ask anew.")
         self._compute_mask()
         for token in () if before else grammars.unfit_at_first:

@@ -13,12 +13,12 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from kvchat.core.errors import UsageError
+from kvchat.generation.options import Options
 from kvchat.text.sandbox import GRAMMAR_SECONDS, grammar_tester
 from kvchat.text.tools import name_of
 
-from .demands import Demands
 from .lark import ANYTHING, UnenforceableError, either, quoted
-from .options import Options
+from .output_spec import OutputSpec
 from .schemas import Part, Schema, own_keywords
 from .string_formats import FORMATS
 
@@ -46,17 +46,17 @@ class Enforcement:
 def require_enforceable(options: Options) -> Enforcement:
     if len(json.dumps([options.schema, options.regex, options.choice], ensure_ascii=False)) > MAX_CHARACTERS:
         raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-    demands = Demands(options)
+    spec = OutputSpec(options)
     answer = None
     if options.schema is not None:
         with _refusing("`schema`"):
             answer = _compiled(json.dumps(options.schema), False)
-    elif demands.constrains_answer:
+    elif spec.constrains_answer:
         with _refusing("`choice`" if options.choice else "`regex`"):
             _require_sound(_problem_of(f"start: {pattern_rule(options)}"))
-    schemas = tuple((name, json.dumps(schema)) for name, schema in demands.argument_schemas().items())
-    strict = frozenset(name_of(tool) for tool in demands.tools if tool["function"].get("strict"))
-    return Enforcement(answer, _argument_grammars(schemas, strict, demands.insists))
+    schemas = tuple((name, json.dumps(schema)) for name, schema in spec.argument_schemas().items())
+    strict = frozenset(name_of(tool) for tool in spec.tools if tool["function"].get("strict"))
+    return Enforcement(answer, _argument_grammars(schemas, strict, spec.insists))
 
 
 @lru_cache(maxsize=32)  # as a whole, so that a server's engine repeats nothing that was tried for it

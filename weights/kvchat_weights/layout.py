@@ -9,7 +9,7 @@ from .arrays import Numpy
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TensorLayout:
     names: dict[str, str] = field(default_factory=dict)  # Llama's -> the file's, which may stack several in one
     layer_prefix: str = "model.layers"
     pairs_neighbours: bool = False  # whether RoPE turns a head's rows 2i and 2i + 1 together

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .sampling_rule import Drawing, Rule
+from .sampling_rule import Rule, SampleInput
 
 
-def draw_in_torch(drawings: Sequence[Drawing]) -> Tensor:
+def sample_in_torch(inputs: Sequence[SampleInput]) -> Tensor:
     """[rows, the token and its log-probability]"""
     rows = []
-    for logits, scores, rule, draw in drawings:
+    for logits, scores, rule, draw in inputs:
         token = _draw_token(scores, rule, draw)
         rows.append(torch.cat((token, logits.log_softmax(0)[token])))
     return torch.stack(rows)
