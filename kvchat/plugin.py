@@ -1,5 +1,6 @@
 """All that a strategy needs. The built-in strategies import nothing else of kvchat."""
 
+from kvchat.backends.cache import CacheGroup
 from kvchat.cache.drawing import bar
 from kvchat.cache.forgetting import ForgettingStrategy
 from kvchat.cache.held import Held
@@ -12,6 +13,7 @@ from kvchat.core.plan import BlockMaskView, BlockRow, MaskView, PagedView, View
 __all__ = [
     "BlockMaskView",
     "BlockRow",
+    "CacheGroup",
     "ForgettingStrategy",
     "Held",
     "MaskMod",

@@ -11,11 +11,12 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Protocol
 
+from kvchat.cache import snapshot
+from kvchat.cache.seats import Owner
 from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.core.errors import UsageError
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
-from kvchat.generation.request import Owner
 
 from .assistant_prefix import NO_PREFIX, AssistantPrefix, prefix_of
 from .chat_encoder import ChatEncoder
@@ -207,7 +208,7 @@ class Conversation:
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Writes the chat's keys and values, and none of text that was taken back.
 
-        If an eviction came after that text began, the rest is computed again first.
+        If rows were dropped after that text began, the rest is computed again first.
         The messages are saved by `transcript.save()`.
         """
         with self.cached() as sequence:
@@ -217,13 +218,15 @@ class Conversation:
             self._frontend.save_cache(Path(path), sequence, length)
 
     @property
-    def savable_tokens(self) -> int:
-        """How many tokens' keys and values save_cache() writes; 0 if it would have to compute them."""
+    def savable_bytes(self) -> int:
+        """The size of the ids, keys and values that save_cache() writes; 0 if it would have to compute them."""
         with self.cached() as sequence:
             if sequence is None:
                 return 0
             length = self._length_in_use(sequence)
-            return length - sequence.forgotten if length >= sequence.earliest_truncation else 0
+            if length < sequence.earliest_truncation:
+                return 0
+            return 8 * length + snapshot.size_of(self._frontend.cache.groups, sequence, length)
 
     def _length_in_use(self, sequence: Sequence) -> int:
         """How many of the sequence's first tokens belong to the conversation as it is now."""

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kvchat.cache import reports, reuse
 from kvchat.cache.sizing import attach_beside
-from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
+from kvchat.system.interrupts import uninterrupted
 from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack
 from kvchat.text.streaming import decode
 from kvchat.text.tools import Tool
@@ -186,7 +188,7 @@ class Engine:
     def strategy(self, attached: Strategy) -> None:
         if getattr(attached, "model", None) is not self.strategy.model:
             raise UsageError("That strategy is not attached to this engine's model. Use switch_strategy().")
-        with self._frontend.lock:
+        with self._frontend.lock, uninterrupted():
             self._frontend.scheduler.switch(attached)
             self._frontend.prompter.context = attached.max_text_tokens
 
@@ -196,14 +198,16 @@ class Engine:
 
     def draw_cache(self, width: int, *, cache_salt: str | None = None) -> list[str]:
         """The strategy's drawing of the open sequences that have this salt."""
-        with self._frontend.lock, runner_of(self.strategy).showing(only=lambda sequence: sequence.salt == cache_salt):
-            return self.strategy.draw(width)
+        with self._frontend.lock:
+            cache = self._frontend.cache
+            sequences = [sequence for sequence in cache.seats.open if sequence.salt == cache_salt]
+            return reports.drawing(cache.groups, cache.seats, sequences, width)
 
     @property
     def paused_bytes(self) -> int:
         """What the replies that have lost their seats take outside the cache."""
         with self._frontend.lock:
-            return self._frontend.scheduler.paused.slots * self.strategy.cache.shape.slot_bytes
+            return self._frontend.scheduler.paused.nbytes
 
     def save_cache(self, path: str | os.PathLike[str], ids: Sequence[int], *, cache_salt: str | None = None) -> None:
         """Writes the keys and values of `ids`, such as a reply's `prompt_ids`. What is not cached is computed."""
@@ -211,12 +215,13 @@ class Engine:
         ids = frontend.checked_ids(ids)
         options = Options(max_tokens=1, cache_salt=cache_salt)
         with frontend.lock:
-            sequence = frontend.scheduler.idle.holding(ids, cache_salt)
+            cache = frontend.cache
+            sequence = reuse.holding(cache.groups, cache.seats, ids, cache_salt)
             if ids and sequence is None:
                 request = frontend.request(ids, options, raw=True)
-                request.protected_tokens = frontend.scheduler.idle.protected_in(ids, cache_salt)
+                request.protected_tokens = reuse.protected_in(cache.seats, ids, cache_salt)
                 Stream(frontend, request).finish()
-                sequence = frontend.scheduler.idle.holding(ids, cache_salt)
+                sequence = reuse.holding(cache.groups, cache.seats, ids, cache_salt)
             frontend.save_cache(Path(path), sequence, len(ids))
 
     def load_cache(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> list[int]:

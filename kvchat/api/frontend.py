@@ -4,23 +4,25 @@ import logging
 import os
 from collections import abc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
 
 from kvchat.cache import snapshot, snapshot_file
-from kvchat.cache.forgetting import ForgettingStrategy
+from kvchat.cache.manager import CacheManager
+from kvchat.cache.seats import Owner
 from kvchat.cache.sequence import Sequence, common_prefix
-from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.generation.constraints.builder import ConstraintBuilder
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.ending import Ending
 from kvchat.generation.generation_config import published_bans, published_stops, report_unapplied
 from kvchat.generation.options import Options
-from kvchat.generation.request import Owner, Request
+from kvchat.generation.request import Request
 from kvchat.generation.scheduler import Scheduler
+from kvchat.system.interrupts import uninterrupted
 from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Message
 from kvchat.text.prompts import Prompter
@@ -46,11 +48,15 @@ class Frontend:
         self._bans = published_bans(prompter.checkpoint)
         self._published_stops = published_stops(prompter.checkpoint.generation)
         report_unapplied(prompter.checkpoint.generation, scheduler.strategy.context)
-        prompter.context = scheduler.strategy.max_text_tokens
+        prompter.context = self.cache.max_text_tokens
 
     @property
     def strategy(self) -> Strategy:
         return self.scheduler.strategy
+
+    @property
+    def cache(self) -> CacheManager:
+        return self.strategy.cache_manager
 
     def with_defaults(self, options: Options | None, fallback: abc.Mapping[str, float] | None = None) -> Options:
         if not isinstance(options, Options | None):
@@ -75,7 +81,7 @@ class Frontend:
         """If the reply continues a text, `text_before` is the prompt's end, and `assistant_prefix` the reply so far."""
         prompter = self.prompter
         prompter.require_room(ids)
-        self.strategy.require_room(len(ids))
+        self.cache.require_room(len(ids))
         options = self.with_defaults(options)
         room = prompter.context - len(ids)
         default_max_tokens = RAW_MAX_TOKENS if raw else self.strategy.context
@@ -101,9 +107,9 @@ class Frontend:
     def protected_tokens(
         self, ids: list[int], messages: Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
     ) -> int:
-        """How many of a prompt's ids come before its first question, if the strategy may evict any."""
-        strategy = self.strategy
-        if not isinstance(strategy, ForgettingStrategy):
+        """How many of a prompt's ids come before its first question, if the strategy has a use for that."""
+        limit = self.cache.max_protected
+        if not limit:
             return 0
         opening = list(takewhile(lambda message: message["role"] != "user", messages))
         # A template may add a system prompt of its own, or write it into the first question. So render two
@@ -111,7 +117,6 @@ class Frontend:
         chats = [[*opening, {"role": "user", "content": text}] for text in "a0"]
         probes = [self.prompter.encode(chat, system, tools=tools) for chat in chats]
         count = min(common_prefix(ids, probe) for probe in probes)
-        limit = strategy.max_protected
         if count > limit and self._warned_of != (count, limit):
             self._warned_of = (count, limit)
             log.warning(
@@ -132,7 +137,7 @@ class Frontend:
 
     def advance(self, requests: list[Request]) -> None:
         """One round, on behalf of a reader who waits for these."""
-        with self.lock:
+        with self.lock, uninterrupted():
             self.scheduler.prioritize(requests)
             self.scheduler.step()
 
@@ -173,7 +178,8 @@ class Frontend:
             found = snapshot_file.read(path, self.prompter.checkpoint, self.strategy)
             if found is None:
                 return []
-            return self.scheduler.restore(found, owner, salt)
+            with uninterrupted():
+                return self.scheduler.load(found, owner, salt)
 
     def save_cache(self, path: Path, sequence: Sequence | None, length: int) -> None:
         """The caller holds the lock."""
@@ -182,17 +188,18 @@ class Frontend:
         try:
             if not may_hold_a_cache(path):
                 raise UsageError(f"{path} is not a KV cache, and was left as it is. Name another file.")
-            taken = snapshot.take(self.strategy, sequence, length)
+            taken = snapshot.take(self.cache.groups, sequence, length)
             snapshot_file.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
         except OSError as error:
             raise KvchatError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from error
 
     @contextmanager
     def showing(self, owner: Owner) -> Iterator[Sequence | None]:
-        """Inside the block, the owner's idle sequence counts as open, and no other does."""
+        """Inside the block, the owner's idle sequence counts as open."""
         with self.lock:
-            sequence = self.scheduler.idle.of(owner)
-            with runner_of(self.strategy).showing(sequence):
+            seats = self.cache.seats
+            sequence = seats.of(owner)
+            with seats.awake(sequence) if sequence else nullcontext():
                 yield sequence
 
 

@@ -51,9 +51,9 @@ def load_engine(settings: Settings) -> "Engine":
     started = time.perf_counter()
     chosen = parse_strategy(settings.strategy)
 
-    from kvchat.backends.base import cache_shape
+    from kvchat.backends.base import cache_groups
     from kvchat.cache import sizing
-    from kvchat.cache.forgetting import refuse_if_split, slots_per_sequence
+    from kvchat.cache.forgetting import refuse_if_split
     from kvchat.diagnostics.guard import guard
     from kvchat.generation.scheduler import Scheduler
     from kvchat.models.load_weights import load_llama
@@ -72,18 +72,18 @@ def load_engine(settings: Settings) -> "Engine":
     draft_model = None
 
     def seats(config: "Config", room: float) -> int:
-        slot_bytes = cache_shape(config, backend, settings.kv_dtype).slot_bytes
+        context = sizing.choose_context(config, settings.context)
+        token, sequence = sizing.footprint(chosen, config, backend, context, settings.kv_dtype)
         if draft_model:
-            slot_bytes += cache_shape(draft_model.config, backend, "auto").slot_bytes
-        slots = slots_per_sequence(chosen, sizing.choose_context(config, settings.context), config)
-        return sizing.choose_batch(slot_bytes, slots, settings.max_batch, room)
+            drafted = sum(group.slot_bytes for group in cache_groups(draft_model.config, backend, "auto"))
+            token, sequence = token + drafted, sequence + drafted * (chosen.capacity if chosen.evicts else context)
+        return sizing.choose_batch(sizing.Footprint(token, sequence), settings.max_batch, room)
 
     def fit(config: "Config", stored_bytes: float = 2) -> int:
         """Refuses what cannot fit, before any weight is downloaded or loaded. Returns `max_batch`."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
-            slots_per_sequence(each, context, config)
-            cache_shape(config, backend, kv_dtype)
+            sizing.footprint(each, config, backend, context, kv_dtype)
         shard = shard_for(config, settings)
         room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes)
         return seats(config, room * cache_parts(shard, settings.parallel, settings.place.ranks))

@@ -17,7 +17,7 @@ from kvchat_weights import Config
 from kvchat_weights.arrays import Array
 from kvchat_weights.config import Gain
 
-from .cache import KV_STORAGE, Cache, CacheShape
+from .cache import KV_STORAGE, Cache, CacheGroup
 from .sampling_rule import SampleInput
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class SampleKernels(NamedTuple):
 
 
 class Ops(ABC, Generic[Activation, Matrix, Vector]):
-    """Operations on [tokens, width] activations, for one plan and one cache."""
+    """Operations on [tokens, width] activations, for one plan and its caches."""
 
     @abstractmethod
     def embed(self, table: Matrix) -> Activation: ...
@@ -84,7 +84,7 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
         """Norms and rotates each query and key head, caches keys and values, and returns the queries."""
 
     @abstractmethod
-    def attend(self, q: Activation, layer: int, window: int | None) -> Activation: ...
+    def attend(self, q: Activation, layer: int) -> Activation: ...
 
     @abstractmethod
     def select_outputs(self, x: Activation) -> Activation:
@@ -95,7 +95,7 @@ class BackendOps(Ops[Activation, Matrix, Vector]):
     """Adds the two operations that are needed to split a pass over ranks."""
 
     @abstractmethod
-    def attend_partly(self, q: Activation, layer: int, window: int | None) -> Activation:
+    def attend_partly(self, q: Activation, layer: int) -> Activation:
         """For a PartialView: each head's result, followed by the log-sum-exp of its scores."""
 
     @abstractmethod
@@ -153,10 +153,10 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def pack_vector(self, values: Array) -> Vector: ...
 
     @abstractmethod
-    def allocate(self, shape: CacheShape, slots: int) -> AnyCache: ...
+    def allocate(self, group: CacheGroup, slots: int) -> AnyCache: ...
 
     @abstractmethod
-    def capture(self, forward: Forward[Matrix, Vector], cache: AnyCache) -> Callable[[Plan], Array]:
+    def capture(self, forward: Forward[Matrix, Vector], caches: Sequence[AnyCache]) -> Callable[[Plan], Array]:
         """Something that runs `forward` for any plan and returns float32 logits, in the back end's library."""
 
     def sample_tokens(self, inputs: Sequence[SampleInput]) -> "Tensor":
@@ -185,9 +185,11 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
 AnyBackend = Backend[Any, Any, Any]
 
 
-def cache_shape(config: Config, backend: AnyBackend, kv_dtype: str) -> CacheShape:
+def cache_groups(config: Config, backend: AnyBackend, kv_dtype: str) -> list[CacheGroup]:
+    """One for each head shape."""
     dtype = backend.kv_dtype if kv_dtype == "auto" else kv_dtype
     if dtype not in backend.kv_dtypes:
         choices = ", ".join(backend.kv_dtypes)
         raise UsageError(f"The {backend.name} back end has no {dtype} cache. Set `kv_dtype` to one of {choices}.")
-    return CacheShape(config.layers, config.kv_heads, config.head_dim, dtype, config.ropes)
+    all_layers = CacheGroup({number: spec.mixer for number, spec in enumerate(config.specs)}, dtype)
+    return all_layers.split_by(lambda spec: (spec.heads, spec.kv_heads, spec.head_dim))

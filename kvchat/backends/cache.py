@@ -1,14 +1,17 @@
 """The cache that every back end provides, as strategies see it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kvchat.core.kv_formats import KV_BITS, KV_SCALES, pair_width
+from kvchat.core.wording import counted
 from kvchat_weights.arrays import BF16, Array, Numpy, as_numpy, as_tensor, convert
-from kvchat_weights.rope import Rope
+from kvchat_weights.config import AttentionSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,12 +27,42 @@ _PIECE = 256  # slots at a time, so that converting them needs little memory
 
 
 @dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    heads: int
-    head_dim: int
+class CacheGroup:
+    """Layers with one head shape, which share a cache and its slot numbers."""
+
+    layers: Mapping[int, AttentionSpec]  # by their numbers in the model
     dtype: str
-    ropes: tuple[Rope | None, ...] = ()  # for each layer
+
+    @property
+    def _first(self) -> AttentionSpec:
+        return next(iter(self.layers.values()))
+
+    @cached_property
+    def heads(self) -> int:
+        return self._first.heads
+
+    @cached_property
+    def kv_heads(self) -> int:
+        return self._first.kv_heads
+
+    @cached_property
+    def head_dim(self) -> int:
+        return self._first.head_dim
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """A pass needs a view for each."""
+        return tuple(dict.fromkeys(spec.window for spec in self.layers.values()))
+
+    def __str__(self) -> str:
+        kinds = [f"a window of {window}" if window else "no window" for window in self.windows]
+        return f"{counted(len(self.layers), 'layer')} with {' or '.join(kinds)}"
+
+    def split_by(self, key: Callable[[AttentionSpec], Hashable]) -> list["CacheGroup"]:
+        parts: dict[Hashable, dict[int, AttentionSpec]] = {}
+        for number, spec in self.layers.items():
+            parts.setdefault(key(spec), {})[number] = spec
+        return [CacheGroup(layers, self.dtype) for layers in parts.values()]
 
     @property
     def is_quantized(self) -> bool:
@@ -43,7 +76,7 @@ class CacheShape:
     @property
     def slot_bytes(self) -> int:
         scale = np.dtype(KV_SCALES[self.dtype]).itemsize if self.is_quantized else 0
-        return 2 * self.layers * self.heads * (self.stored_width * KV_STORAGE[self.dtype].itemsize + scale)
+        return 2 * len(self.layers) * self.kv_heads * (self.stored_width * KV_STORAGE[self.dtype].itemsize + scale)
 
 
 class Cache(ABC):
@@ -51,8 +84,8 @@ class Cache(ABC):
 
     nowhere = -1  # the slot for a token whose keys and values are not to be kept
 
-    def __init__(self, shape: CacheShape, slots: int) -> None:
-        self.shape = shape
+    def __init__(self, group: CacheGroup, slots: int) -> None:
+        self.group = group
         self.slots = slots
 
     @abstractmethod
@@ -84,7 +117,7 @@ class Cache(ABC):
     def gather(self, start: int, sources: Array) -> None:
         """Each head's slots from `start` get what it had in `sources`, [layers, heads, count]. Nothing is rounded."""
         sources = as_numpy(sources).astype(np.int64)
-        if sources.shape[:-1] != (self.shape.layers, self.shape.heads):
+        if sources.shape[:-1] != (len(self.group.layers), self.group.kv_heads):
             raise ValueError(f"the slots to gather must be [layers, heads, count], not {list(sources.shape)}")
         targets = np.arange(start, start + sources.shape[2])
         if any(((slots < 0) | (slots >= self.slots)).any() for slots in (sources, targets)):
@@ -100,11 +133,12 @@ class Cache(ABC):
 
         Layers without RoPE stay as they are. The keys are rounded anew, so rotate each one only a few times.
         """
-        shape = self.shape
+        head_dim = self.group.head_dim
+        ropes = [spec.rope for spec in self.group.layers.values()]
         # A scaling's amplitude is in the stored keys already. Only the angle changes.
-        by_rope = {rope: rope.frequencies_in_numpy(shape.head_dim) for rope in set(shape.ropes) if rope}
-        still = np.zeros(shape.head_dim // 2)
-        frequencies = np.array([by_rope[rope] if rope else still for rope in shape.ropes], dtype=np.float64)
+        by_rope = {rope: rope.frequencies_in_numpy(head_dim) for rope in set(ropes) if rope}
+        still = np.zeros(head_dim // 2)
+        frequencies = np.array([by_rope[rope] if rope else still for rope in ropes], dtype=np.float64)
         by_slot = as_numpy(shifts).transpose(2, 0, 1)
         for offset in range(0, len(by_slot), _PIECE):
             angles = by_slot[offset : offset + _PIECE, :, :, None] * frequencies[:, None]
@@ -113,6 +147,22 @@ class Cache(ABC):
                 content = convert(as_numpy(self.fetch(first, first + len(angles))), np.float32)
                 content[:, :, 0] = _turned(content[:, :, 0], angles)
                 self.write(first, content)
+
+
+class LayerPlace(NamedTuple):
+    """Where a layer's keys and values are."""
+
+    cache: int  # among those of a pass, which is also its group in the plan
+    layer: int  # within that cache
+    window: int | None
+
+
+def layer_places(caches: Sequence[Cache]) -> dict[int, LayerPlace]:
+    return {
+        number: LayerPlace(cache, layer, spec.window)
+        for cache, each in enumerate(caches)
+        for layer, (number, spec) in enumerate(each.group.layers.items())
+    }
 
 
 @np.errstate(invalid="ignore")

@@ -1,7 +1,8 @@
 """The `torch` back end: every operation in plain torch, on any device. The others are checked against it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -16,10 +17,10 @@ from kvchat_weights.config import Gain
 
 from .attention import prepare_attention
 from .base import Backend, BackendOps, Forward
-from .cache import CacheShape
+from .cache import CacheGroup, layer_places
 from .memory import explain_out_of_memory
 from .threads import set_torch_threads
-from .torch_cache import DTYPES, Attend, TorchCache
+from .torch_cache import DTYPES, Attend, CacheLayer, TorchCache
 
 log = logging.getLogger(__name__)
 
@@ -40,27 +41,35 @@ class Part(NamedTuple):
 Linear = tuple[Part, ...]  # their outputs lie side by side; there are several only if their formats differ
 
 
+ViewKey = tuple[int, int | None]  # a group's number, and a window
+
+
 class Inputs(NamedTuple):
     """A plan, on the device."""
 
-    indices: Tensor  # [3, tokens]: the ids, the positions and the slots
+    indices: Tensor  # [2 + groups, tokens]: the ids, the positions, and the slots in each group
     outputs: Tensor | None  # None: all of them
-    attention: dict[int | None, Attend]
-    observed: Tensor | None = None  # the tokens whose queries are wanted
+    attention: dict[ViewKey, Attend]
+    observed: Mapping[int, tuple[Tensor, Tensor]] = MappingProxyType({})  # by group: an Observed's rows and queries
 
-    def take_drawn(self, plan: Plan) -> None:
+    def take_pending(self, plan: Plan) -> None:
         if plan.pending is not None:
             self.indices[0, : len(plan.pending)].copy_(plan.pending)
 
 
 class TorchOps(BackendOps[Tensor, Linear, Tensor]):
-    def __init__(self, inputs: Inputs, cache: TorchCache, dtype: torch.dtype) -> None:
-        self.tokens, self.positions, self.slots = inputs.indices
+    def __init__(self, inputs: Inputs, caches: Sequence[TorchCache], dtype: torch.dtype) -> None:
+        self.tokens, self.positions, *self.slots = inputs.indices
         self.inputs = inputs
-        self.cache = cache
+        self.caches = caches
+        self.places = layer_places(caches)
         self.dtype = dtype
-        self.observed_queries: list[Tensor] = []  # for each layer
         self._gains: dict[Gain, Tensor] = {}  # [tokens, 1], which all layers share
+
+    def storage(self, layer: int) -> tuple[CacheLayer, Tensor]:
+        """The layer's keys and values, and the slots that this pass writes."""
+        place = self.places[layer]
+        return self.caches[place.cache].layers[place.layer], self.slots[place.cache]
 
     def embed(self, table: Linear) -> Tensor:
         """In float32, which the residual stream keeps."""
@@ -108,8 +117,9 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
-        kv_heads = self.cache.shape.heads
-        dim = self.cache.shape.head_dim
+        cache, slots = self.storage(layer)
+        kv_heads = cache.group.kv_heads
+        dim = cache.group.head_dim
         q, k, v = torch.unflatten(qkv.float(), 1, (-1, dim)).tensor_split((-2 * kv_heads, -kv_heads), dim=1)
         if norms:
             q = F.rms_norm(q, (dim,), norms[0], eps)
@@ -117,14 +127,17 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         if angles is not None:
             q = _rotate(q, angles)
             k = _rotate(k, angles)
-        self.cache.layers[layer].put(self.slots, torch.stack((k, v)))
+        cache.put(slots, torch.stack((k, v)))
         return q.flatten(1).to(self.dtype).contiguous()
 
-    def attend(self, q: Tensor, layer: int, window: int | None) -> Tensor:
-        if self.inputs.observed is not None:
-            self.observed_queries.append(q[self.inputs.observed])
-        heads = torch.unflatten(q, 1, (-1, self.cache.shape.head_dim))
-        return self.inputs.attention[window](heads, self.cache.layers[layer]).flatten(1)
+    def attend(self, q: Tensor, layer: int) -> Tensor:
+        place = self.places[layer]
+        if place.cache in self.inputs.observed:
+            rows, queries = self.inputs.observed[place.cache]
+            queries[place.layer] = q[rows]
+        cache, _ = self.storage(layer)
+        heads = torch.unflatten(q, 1, (-1, cache.group.head_dim))
+        return self.inputs.attention[place.cache, place.window](heads, cache).flatten(1)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x if self.inputs.outputs is None else x.index_select(0, self.inputs.outputs)
@@ -193,32 +206,39 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def pack_vector(self, values: Array) -> Tensor:
         return as_tensor(values).to(self.device)
 
-    def allocate(self, shape: CacheShape, slots: int) -> TorchCache:
+    def allocate(self, group: CacheGroup, slots: int) -> TorchCache:
         with explain_out_of_memory(f"a cache of {slots} tokens"):
-            return TorchCache(shape, slots, self.device)
+            return TorchCache(group, slots, self.device)
 
-    def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
+    def capture(self, forward: Forward[Linear, Tensor], caches: Sequence[TorchCache]) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
             with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens"):
-                ops = self.ops(self.inputs(plan, cache), cache)
-                logits = forward(ops).float()
-                if plan.observed:
-                    as_tensor(plan.observed.queries).copy_(torch.stack(ops.observed_queries))
+                inputs = self.inputs(plan, caches)
+                logits = forward(self.ops(inputs, caches)).float()
+                for number, group in enumerate(plan.groups):
+                    if group.observed:
+                        _, queries = inputs.observed[number]
+                        as_tensor(group.observed.queries).copy_(queries)
                 return logits
 
         return run
 
-    def inputs(self, plan: Plan, cache: TorchCache) -> Inputs:
-        indices = torch.tensor([plan.tokens, plan.positions, plan.slots], device=self.device)
-        outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=self.device)
-        attention = {window: self.attention(view, cache) for window, view in plan.views.items()}
-        observed = torch.tensor(plan.observed.rows, device=self.device) if plan.observed else None
-        inputs = Inputs(indices, outputs, attention, observed)
-        inputs.take_drawn(plan)
+    def inputs(self, plan: Plan, caches: Sequence[TorchCache]) -> Inputs:
+        device = self.device
+        indices = torch.tensor([plan.tokens, plan.positions, *(group.slots for group in plan.groups)], device=device)
+        attention: dict[ViewKey, Attend] = {}
+        observed = {}
+        for number, (group, cache) in enumerate(zip(plan.groups, caches, strict=True)):
+            attention |= {(number, window): self.attention(view, cache) for window, view in group.views.items()}
+            if group.observed:
+                rows, queries = group.observed
+                observed[number] = (torch.tensor(rows, device=device), torch.empty(queries.shape, device=device))
+        inputs = Inputs(indices, torch.tensor(plan.outputs, dtype=torch.int64, device=device), attention, observed)
+        inputs.take_pending(plan)
         return inputs
 
-    def ops(self, inputs: Inputs, cache: TorchCache) -> TorchOps:
-        return TorchOps(inputs, cache, self.dtype)
+    def ops(self, inputs: Inputs, caches: Sequence[TorchCache]) -> TorchOps:
+        return TorchOps(inputs, caches, self.dtype)
 
     def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
         return prepare_attention(view, self.device, self.compile_flex)

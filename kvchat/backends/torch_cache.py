@@ -10,7 +10,7 @@ from torch import Tensor
 from kvchat.core.kv_formats import KV_SCALES, dequantize_pairs, quantize_pairs
 from kvchat_weights.arrays import Array, Numpy, as_tensor
 
-from .cache import Cache, CacheShape
+from .cache import Cache, CacheGroup
 from .memory import lazy_zeros
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -20,7 +20,7 @@ _CODES = {"q8": torch.int8, "q4": torch.uint8}
 class CacheLayer(NamedTuple):
     data: Tensor  # [keys and values, slots, heads, head_dim]
     scales: Tensor | None  # if quantised: [keys and values, slots, heads, 1]
-    shape: CacheShape
+    group: CacheGroup
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -30,35 +30,35 @@ class CacheLayer(NamedTuple):
         if self.scales is None:
             return self.data[:, slots]
         content: Tensor = dequantize_pairs(
-            self.data[:, slots], self.scales[:, slots], self.shape.dtype, self.shape.head_dim
+            self.data[:, slots], self.scales[:, slots], self.group.dtype, self.group.head_dim
         )
         return content
 
     def put(self, slots: slice | Tensor, content: Tensor) -> None:
         if self.scales is not None:
-            content, self.scales[:, slots] = quantize_pairs(content, self.shape.dtype)
+            content, self.scales[:, slots] = quantize_pairs(content, self.group.dtype)
         self.data[:, slots] = content.to(self.data.dtype)
 
 
 class TorchCache(Cache):
     """Has one slot more than was asked for: it takes the writes that are not to be kept."""
 
-    def __init__(self, shape: CacheShape, slots: int, device: torch.device) -> None:
-        super().__init__(shape, slots)
+    def __init__(self, group: CacheGroup, slots: int, device: torch.device) -> None:
+        super().__init__(group, slots)
         self.nowhere = slots
 
         def zeros(width: int, dtype: torch.dtype) -> Tensor:
-            size = (shape.layers, 2, slots + 1, shape.heads, width)
+            size = (len(group.layers), 2, slots + 1, group.kv_heads, width)
             if device.type == "cpu":
                 return as_tensor(lazy_zeros(math.prod(size) * dtype.itemsize)).view(dtype).view(size)
             return torch.zeros(size, dtype=dtype, device=device)
 
-        self._data = zeros(shape.stored_width, (DTYPES | _CODES)[shape.dtype])
-        self._scales = zeros(1, getattr(torch, KV_SCALES[shape.dtype])) if shape.is_quantized else None
-        self.layers = [self._view(lambda tensor, layer=layer: tensor[layer]) for layer in range(shape.layers)]
+        self._data = zeros(group.stored_width, (DTYPES | _CODES)[group.dtype])
+        self._scales = zeros(1, getattr(torch, KV_SCALES[group.dtype])) if group.is_quantized else None
+        self.layers = [self._view(lambda tensor, layer=layer: tensor[layer]) for layer in range(len(group.layers))]
 
     def _view(self, part: Callable[..., Tensor]) -> CacheLayer:
-        return CacheLayer(part(self._data), None if self._scales is None else part(self._scales), self.shape)
+        return CacheLayer(part(self._data), None if self._scales is None else part(self._scales), self.group)
 
     def _layers_in_each_slot(self, layers: slice = slice(None)) -> CacheLayer:
         """[keys and values, slots, layers, heads, width]"""
@@ -79,7 +79,7 @@ class TorchCache(Cache):
     def _gather_layer(self, layer: int, targets: Numpy, sources: Numpy) -> None:
         device = self._data.device
         slots = as_tensor(sources).T.to(device)
-        heads = torch.arange(self.shape.heads, device=device)
+        heads = torch.arange(self.group.kv_heads, device=device)
         for tensor in self.layers[layer].tensors:
             tensor[:, as_tensor(targets).to(device)] = tensor[:, slots, heads]
 

@@ -8,20 +8,19 @@ Evictions come after fixed numbers of tokens, so an answer does not depend on ho
 """
 
 import logging
-import sys
 from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
+from kvchat.backends.cache import CacheGroup
 from kvchat.core.errors import ModelError, UsageError, require_at_least
-from kvchat.core.plan import PagedView
-from kvchat.system.interrupts import uninterrupted
+from kvchat.core.plan import Observed, PagedView
+from kvchat.system.interrupts import interruptible
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array, Numpy, as_numpy
 
 from .drawing import draw_held
-from .forgetting_runner import ForgettingRunner
 from .held import Held
 from .sequence import Sequence, Span
 from .strategy import SlabStrategy, Strategy
@@ -37,7 +36,7 @@ POSITION_PERIOD = 1 << 15  # positions start again after this many, since float3
 class ForgettingStrategy(SlabStrategy):
     """Exact until a text outgrows the budget. Only `score` is left to define."""
 
-    _runner_class = ForgettingRunner
+    evicts = True
     budget: int | None = None  # the most tokens held. None: the context, but at most half the trained one
     block: int | None = None  # how many are evicted at once. None: an eighth of the budget
     sinks: int = 4  # the first tokens always stay, and so does a system prompt
@@ -78,10 +77,10 @@ class ForgettingStrategy(SlabStrategy):
 
     # Sizes.
 
-    def fit(self, context: int, config: Config) -> int:
-        """Settles the sizes that were left to the context, and checks them all. Returns the budget."""
+    def slots_per_sequence(self, group: CacheGroup, context: int, config: Config) -> int:
+        """Settles the sizes that were left to the context, and checks them all."""
         # A token out of the model's reach goes whatever its score. A budget of half the reach leaves a real choice.
-        self.capacity: int = self.budget or min(context, config.reach // 2)
+        self.capacity = self.budget or min(context, config.reach // 2)
         self.evicted_at_once: int = self.block or max(self.capacity // 8, 1)
         half = self.capacity // 2
         kept = self.capacity - self.evicted_at_once
@@ -103,8 +102,10 @@ class ForgettingStrategy(SlabStrategy):
 
     def set_up(self) -> int:
         refuse_if_split(self, self.model.backend.has_collectives)
-        config = self.model.config
-        self.fit(self.context, config)
+        self.slots_per_sequence(self.cache_group, self.context, self.model.config)
+        # By seat.
+        self._survivors: dict[int, Survivors] = {}
+        self._queries: dict[int, Numpy] = {}  # [layers, the slab's last slots, heads * head_dim]
         if type(self).reach is ForgettingStrategy.reach and self.capacity + self.evicted_at_once > self.reach:
             log.warning(
                 "The model sees only %d positions back, so %s must evict the oldest tokens, whatever their scores. "
@@ -118,16 +119,19 @@ class ForgettingStrategy(SlabStrategy):
     def max_protected(self) -> int:
         return self.capacity // 2
 
-    def pinned_tokens(self, protected: int) -> int:
+    def _pinned(self, protected: int) -> int:
         return max(self.sinks, min(protected, self.max_protected))
+
+    def has_spared(self, sequence: Sequence, protected: int) -> bool:
+        survivors = self.survivors(sequence)
+        return not survivors or len(survivors.originals) == self._pinned(protected)
 
     @property
     def approximate(self) -> bool:
         return True
 
-    @property
-    def max_text_tokens(self) -> int:
-        return sys.maxsize
+    def is_exact(self, sequence: Sequence) -> bool:
+        return not sequence.forgotten
 
     @property
     def max_pass_tokens(self) -> int:
@@ -141,8 +145,23 @@ class ForgettingStrategy(SlabStrategy):
     def first_slot(self, sequence: Sequence) -> int:
         return sequence.seat * self.capacity
 
+    def survivors(self, sequence: Sequence) -> Survivors | None:
+        """What the sequence's latest eviction left in this group."""
+        return self._survivors.get(sequence.seat)
+
+    def _set_survivors(self, sequence: Sequence, survivors: Survivors) -> None:
+        self._survivors[sequence.seat] = survivors
+        sequence.earliest_truncation = survivors.length
+        sequence.forgotten = survivors.forgotten
+        sequence.position_shift = survivors.next_position - survivors.length
+
+    def first_held(self, sequence: Sequence) -> int:
+        """Heads hold different tokens, so the survivors count as the positions just before the newer ones."""
+        survivors = self.survivors(sequence)
+        return survivors.forgotten if survivors else 0
+
     def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]:
-        shift = self.first_slot(sequence) - sequence.forgotten
+        shift = self.first_slot(sequence) - self.first_held(sequence)
         return [range(start + shift, stop + shift)]
 
     def select(self, spans: list[Span], window: int | None) -> PagedView:
@@ -150,22 +169,30 @@ class ForgettingStrategy(SlabStrategy):
         lengths = np.array([span.stop - span.sequence.forgotten for span in spans], dtype=np.int32)
         return PagedView(self.capacity, slabs, lengths, [len(span.tokens) for span in spans], window)
 
+    def rewind_point(self, sequence: Sequence, length: int) -> int:
+        survivors = self.survivors(sequence)
+        return length if not survivors or length >= survivors.length or length >= survivors.unbroken_from else 0
+
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
-        (slots,) = self.extents(sequence, start or sequence.forgotten, stop)
+        (slots,) = self.extents(sequence, start or self.first_held(sequence), stop)
         self.cache.clear(slots.start, slots.stop)
+        survivors = self.survivors(sequence)
         if not start:
-            sequence.survivors = None
-        elif sequence.survivors and start < sequence.survivors.length:
-            sequence.survivors = sequence.survivors.cut_to(start)
+            self._survivors.pop(sequence.seat, None)
+            self._queries.pop(sequence.seat, None)
+        elif survivors and start < survivors.length:
+            self._survivors[sequence.seat] = survivors.cut_to(start)
 
     def share(self, parent: Sequence, child: Sequence) -> None:
         self.cache.copy(self.first_slot(parent), self.first_slot(child), parent.held)
-        child.protected = parent.protected
-        child.survivors = parent.survivors
-        child.queries = None if parent.queries is None else parent.queries.copy()
+        if survivors := self.survivors(parent):
+            self._survivors[child.seat] = survivors
+        if parent.seat in self._queries:
+            self._queries[child.seat] = self._queries[parent.seat].copy()
 
     def _all_held(self, sequence: Sequence) -> Survivors:
-        survivors = sequence.survivors or Survivors.none(self.cache.shape.layers, self.cache.shape.heads)
+        group = self.cache.group
+        survivors = self.survivors(sequence) or Survivors.none(len(group.layers), group.kv_heads)
         return survivors.extended_to(len(sequence))
 
     def draw(self, width: int) -> list[str]:
@@ -175,31 +202,74 @@ class ForgettingStrategy(SlabStrategy):
             lines += draw_held(self._all_held(sequence).indices, len(sequence), width)
         return lines
 
+    # Saving.
+
+    def export_state(self, sequence: Sequence) -> dict[str, Numpy]:
+        survivors = self.survivors(sequence)
+        state = survivors.as_arrays() if survivors else {}
+        if survivors and sequence.seat in self._queries:
+            state["queries"] = self._queries[sequence.seat].copy()
+            # Free slots may have those of text that was taken back.
+            state["queries"][:, max(sequence.held - self.max_restored_tokens, 0) :] = 0
+        return state
+
+    def import_state(self, sequence: Sequence, state: dict[str, Numpy]) -> None:
+        self._set_survivors(sequence, Survivors.from_arrays(state))
+        if "queries" in state:
+            self._queries[sequence.seat] = state["queries"].copy()
+
+    @property
+    def max_restored_tokens(self) -> int:
+        """An eviction needs the last slots' queries, which only computing gives."""
+        return self.capacity - self.observed_queries
+
+    # The queries of the tokens that go into a slab's last slots.
+
+    def _observed_places(self, spans: list[Span]) -> dict[int, tuple[int, int]]:
+        """By row of the pass: the seat, and the place among its observed queries."""
+        first_observed = self.capacity - self.observed_queries
+        slots = [(span.sequence.seat, span.sequence.held + at) for span in spans for at in range(len(span.tokens))]
+        return {row: (seat, slot - first_observed) for row, (seat, slot) in enumerate(slots) if slot >= first_observed}
+
+    def wanted_queries(self, spans: list[Span]) -> Observed | None:
+        rows = list(self._observed_places(spans))
+        return Observed(rows, self._zero_queries(len(rows))) if rows else None
+
+    def keep_queries(self, spans: list[Span], observed: Observed) -> None:
+        for (seat, place), queries in zip(self._observed_places(spans).values(), observed.queries.swapaxes(0, 1)):
+            if seat not in self._queries:
+                self._queries[seat] = self._zero_queries(self.observed_queries)
+            self._queries[seat][:, place] = queries
+
+    def _zero_queries(self, count: int) -> Numpy:
+        group = self.cache.group
+        return np.zeros((len(group.layers), count, group.heads * group.head_dim), dtype=np.float32)
+
     # Evicting.
 
-    def evict(self, sequence: Sequence) -> None:
-        """Called when the slab is full and another token comes. If `score` fails or is stopped, nothing has changed."""
+    def room(self, sequence: Sequence) -> int:
+        return self.capacity - (len(sequence) - self.first_held(sequence))
+
+    def make_room(self, sequence: Sequence) -> None:
+        """If `score` fails or is stopped, nothing has changed."""
         first = self.first_slot(sequence)
         before = self._all_held(sequence)
         originals = before.originals
-        if not sequence.survivors:
-            originals = as_numpy(self.cache.fetch(first, first + self.pinned_tokens(sequence.protected)))
+        if not self.survivors(sequence):
+            originals = as_numpy(self.cache.fetch(first, first + self._pinned(sequence.protected)))
         protected = len(originals)
         kept = self._choose(sequence, before.indices, protected)
         indices = np.take_along_axis(before.indices, kept, axis=2)
         positions, next_position = self._positions(indices, protected, len(sequence))
         shifts = positions - np.take_along_axis(before.positions, kept, axis=2)
 
-        with uninterrupted():
-            self.cache.gather(first, first + kept)
-            self.cache.clear(first + kept.shape[2], first + self.capacity)
-            if shifts[:, :, :protected].any():
-                self.cache.write(first, originals)
-                shifts[:, :, :protected] = positions[:, :, :protected] - np.arange(protected)
-            self.cache.rotate(first, shifts)
-            sequence.survivors = Survivors(
-                len(sequence), next_position, indices, positions, originals, is_cut=before.is_cut
-            )
+        self.cache.gather(first, first + kept)
+        self.cache.clear(first + kept.shape[2], first + self.capacity)
+        if shifts[:, :, :protected].any():
+            self.cache.write(first, originals)
+            shifts[:, :, :protected] = positions[:, :, :protected] - np.arange(protected)
+        self.cache.rotate(first, shifts)
+        self._set_survivors(sequence, Survivors(len(sequence), next_position, indices, positions, originals))
 
     def _positions(self, indices: Numpy, protected: int, length: int) -> tuple[Numpy, int]:
         try:
@@ -224,14 +294,14 @@ class ForgettingStrategy(SlabStrategy):
 
     def _scores(self, sequence: Sequence, layer: int, indices: Numpy) -> Numpy:
         """Made finite, because _choose() uses infinities for the tokens that must stay or go."""
-        config = self.model.config
-        group = config.heads // config.kv_heads
-        observed = np.empty(0, dtype=np.float32) if sequence.queries is None else sequence.queries[layer]
-        queries = observed.reshape(-1, config.kv_heads, group, config.head_dim)
+        group = self.cache.group
+        observed = self._queries[sequence.seat][layer] if sequence.seat in self._queries else self._zero_queries(0)
+        queries = observed.reshape(-1, group.kv_heads, group.heads // group.kv_heads, group.head_dim)
         slots = range(self.first_slot(sequence), self.first_slot(sequence) + self.capacity)
+        # score() gets copies, so it does no harm if it writes to them.
+        held = Held(list(group.layers)[layer], indices.copy(), queries.transpose(1, 2, 0, 3).copy(), self.cache, slots)
         try:
-            # score() gets copies, so it does no harm if it writes to them.
-            given = self.score(Held(layer, indices.copy(), queries.transpose(1, 2, 0, 3).copy(), self.cache, slots))
+            given = interruptible(self.score, held)
         except Exception as error:
             raise ModelError(
                 f"{self} failed to score tokens: {error!r:.200}. Correct its score(); KVCHAT_DEBUG=1 shows where."
@@ -251,16 +321,11 @@ class ForgettingStrategy(SlabStrategy):
 
         A view counts a sliding window in slots. That is right if the layer holds nothing beyond it, or has no gaps.
         """
-        reaches = [min(window or self.reach, self.reach) for window in self.model.config.windows]
+        reaches = [min(spec.window or self.reach, self.reach) for spec in self.cache.group.layers.values()]
         first: Numpy = length + self.evicted_at_once - np.maximum(reaches, self.capacity)
         return first.clip(min=0)
 
 
 def refuse_if_split(strategy: Strategy, is_split: bool) -> None:
-    if is_split and isinstance(strategy, ForgettingStrategy):
+    if is_split and strategy.evicts:
         raise UsageError(f"{strategy} cannot evict from a split model's cache. Drop `parallel`, or use paged.")
-
-
-def slots_per_sequence(strategy: Strategy, context: int, config: Config) -> int:
-    """Needs no model, and refuses sizes that cannot work."""
-    return strategy.fit(context, config) if isinstance(strategy, ForgettingStrategy) else context

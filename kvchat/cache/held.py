@@ -21,8 +21,8 @@ class Held:
 
     @cached_property
     def _content(self) -> Numpy:
-        layer = slice(self.layer, self.layer + 1)
-        return as_numpy(self._cache.fetch(self._slots.start, self._slots.stop, layer))[:, 0]
+        index = list(self._cache.group.layers).index(self.layer)
+        return as_numpy(self._cache.fetch(self._slots.start, self._slots.stop, slice(index, index + 1)))[:, 0]
 
     @cached_property
     def keys(self) -> Numpy:

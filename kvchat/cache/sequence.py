@@ -1,11 +1,7 @@
 """A text in the cache, and its part in one pass."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
-
-from kvchat_weights.arrays import Numpy
-
-from .survivors import Survivors
 
 _COMPARED_AT_ONCE = 512  # comparing slices is far quicker than a loop over tokens
 
@@ -18,10 +14,14 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     computed: int = 0  # how many tokens have ever gone through the model for it
     salt: str | None = field(default=None, repr=False)  # only sequences with one salt share. Set it while empty
-    # These three matter only to a strategy that evicts.
-    protected: int = 0  # how many first tokens are a system prompt. Set it before the first eviction
-    survivors: Survivors | None = field(default=None, repr=False)
-    queries: Numpy | None = field(default=None, repr=False)  # [layers, its slab's last slots, heads * head_dim]
+    protected: int = 0  # how many first tokens are a system prompt. Set it before any are dropped
+    prompt_length: int | None = None  # while it is idle. None if it came from the user's file, and so is no secret
+
+    # What dropped rows mean for all groups.
+    earliest_truncation: int = 0  # truncating below it, except to 0, computes the text again
+    forgotten: int = 0  # how many tokens each head has evicted
+    position_shift: int = 0  # from a new token's place in the text to its position for RoPE
+    is_cut: bool = False  # tokens that were taken back had a say in an eviction, so a new cache would hold other rows
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -31,34 +31,26 @@ class Sequence:
         return True
 
     @property
-    def forgotten(self) -> int:
-        """How many tokens each head has evicted."""
-        return self.survivors.length - self.survivors.slots if self.survivors else 0
-
-    @property
     def held(self) -> int:
-        """How many slots it fills."""
+        """How many of its tokens the model still sees."""
         return len(self) - self.forgotten
 
-    @property
-    def earliest_truncation(self) -> int:
-        """The length at the latest eviction. Truncating below it, except to 0, computes the text again."""
-        return self.survivors.length if self.survivors else 0
+    def first(self, length: int) -> "Sequence":
+        """A copy with the same seat, to be read."""
+        return replace(self, tokens=self.tokens[:length])
 
+    def copy_from(self, parent: "Sequence") -> None:
+        vars(self).update(vars(parent.first(len(parent))), seat=self.seat, computed=0)
 
-def reusable(sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:
-    """How many of a text's first tokens the sequence can give without computing any.
-
-    With `loosely`, the match may end before the latest eviction, if every head holds all tokens from there on.
-    What that eviction dropped stays forgotten.
-    """
-    shared = common_prefix(sequence.tokens, tokens)
-    return shared if can_rewind(sequence, shared, loosely) else 0
-
-
-def can_rewind(sequence: Sequence, length: int, loosely: bool = False) -> bool:
-    survivors = sequence.survivors
-    return not survivors or length >= survivors.length or (loosely and length >= survivors.unbroken_from)
+    def cut_to(self, length: int) -> None:
+        del self.tokens[length:]
+        if self.forgotten and length < self.earliest_truncation:
+            self.is_cut = True
+        self.earliest_truncation = min(self.earliest_truncation, length)
+        if not length:
+            self.forgotten = 0
+            self.position_shift = 0
+            self.is_cut = False
 
 
 def common_prefix(first: list[int], second: list[int]) -> int:
@@ -85,8 +77,7 @@ class Span(NamedTuple):
     @property
     def positions(self) -> range:
         """For RoPE. They are the tokens' places in the text, unless an eviction has moved them."""
-        survivors = self.sequence.survivors
-        shift = survivors.next_position - survivors.length if survivors else 0
+        shift = self.sequence.position_shift
         return range(self.start + shift, self.stop + shift)
 
 

@@ -1,13 +1,15 @@
 """How much context and how many sequences fit in memory."""
 
-from kvchat.backends.base import AnyBackend, cache_shape
+from typing import NamedTuple
+
+from kvchat.backends.base import AnyBackend
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.wording import counted
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import format_bytes
 from kvchat_weights import Config
 from kvchat_weights.tensors import parameter_count
 
-from .forgetting import slots_per_sequence
 from .registry import parse_strategy
 from .strategy import Strategy
 
@@ -48,14 +50,30 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
     raise ModelError(f"{problem} Use a model of under {billions:.1f}B with `quantize='q4'`, or split it over ranks.")
 
 
-def choose_batch(slot_bytes: int, context: int, max_batch: int | None, room: float) -> int:
-    fitting = int(room // (slot_bytes * context))
-    needed = max_batch or 1
-    if fitting >= needed:
+class Footprint(NamedTuple):
+    """Bytes of cache, in all layers."""
+
+    token: int
+    sequence: int  # at its longest
+
+
+def footprint(strategy: Strategy, config: Config, backend: AnyBackend, context: int, kv_dtype: str) -> Footprint:
+    """Needs no model, and refuses sizes that cannot work."""
+    groups = strategy.groups_for(config, backend, kv_dtype)
+    return Footprint(
+        token=sum(group.slot_bytes for group in groups),
+        sequence=sum(group.slot_bytes * strategy.slots_per_sequence(group, context, config) for group in groups),
+    )
+
+
+def choose_batch(needs: Footprint, max_batch: int | None, room: float) -> int:
+    fitting = int(room // needs.sequence)
+    wanted = max_batch or 1
+    if fitting >= wanted:
         return max_batch or max(min(DEFAULT_BATCH, fitting * 3 // 4), 1)
-    remedy = f"`max_batch={fitting}`" if fitting else f"`context={int(room // slot_bytes)}` with `max_batch=1`"
+    remedy = f"`max_batch={fitting}`" if fitting else f"`context={int(room // needs.token)}` with `max_batch=1`"
     raise ModelError(
-        f"A cache for {needed} x {context} tokens needs {format_bytes(needed * context * slot_bytes)}, "
+        f"A cache for {counted(wanted, 'sequence')} needs {format_bytes(wanted * needs.sequence)}, "
         f"but {format_bytes(room)} is left beside the weights. {remedy} would fit."
     )
 
@@ -64,8 +82,8 @@ def attach_beside(current: Strategy, other: str | Strategy, max_batch: int, kv_d
     """Another cache over the same weights, if there is memory for it."""
     chosen = parse_strategy(other)
     model = current.model
-    shape = cache_shape(model.config, model.backend, kv_dtype or current.kv_dtype)
+    kv_dtype = kv_dtype or current.kv_dtype
     with model.lock:
-        slots = slots_per_sequence(chosen, current.context, model.config)
-        choose_batch(shape.slot_bytes, slots, max_batch, model.room_for_cache())
-        return chosen.attach(model, current.context, max_batch, shape.dtype)
+        needs = footprint(chosen, model.config, model.backend, current.context, kv_dtype)
+        choose_batch(needs, max_batch, model.room_for_cache())
+        return chosen.attach(model, current.context, max_batch, kv_dtype)

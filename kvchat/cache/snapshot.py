@@ -1,115 +1,174 @@
-"""One sequence's keys and values outside any cache, in a layout that every strategy and back end takes."""
+"""One sequence's keys and values outside any cache. They are held by layer, so they suit any groups and back end."""
 
 import uuid
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
-from kvchat.backends.cache import KV_STORAGE, CacheShape
+from kvchat.backends.cache import KV_STORAGE, CacheGroup
 from kvchat.core.kv_formats import KV_SCALES, dequantize_pairs, quantize_pairs
-from kvchat.system.interrupts import uninterrupted
 from kvchat_weights.arrays import Numpy, as_numpy
 
-from .forgetting import ForgettingStrategy
+from .appending import appending
+from .placement import Placement
 from .registry import is_class_path
 from .sequence import Sequence, Span
-from .strategy import Strategy, runner_of
-from .survivors import Survivors
 
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
+
+
+class LayerRows(NamedTuple):
+    """A layer's rows, which end with the text. There are fewer than tokens if it has dropped some."""
+
+    kv: Numpy  # [rows, 2, KV heads, head_dim], in the cache's type
+    scales: Numpy | None  # only if `kv` holds quantised codes
 
 
 @dataclass(frozen=True)
 class Snapshot:
     tokens: list[int]
-    kv: Numpy  # [slots, layers, 2, KV heads, head_dim], in the cache's type
-    scales: Numpy | None = None  # only if `kv` holds quantised codes
-    survivors: Survivors | None = None
-    queries: Numpy | None = None
+    layers: dict[int, LayerRows]
+    states: dict[int, dict[str, Numpy]]  # by group, for those that export one
+    earliest_truncation: int = 0
+    is_cut: bool = False
+    protected: int = 0
 
-    def content(self, start: int, stop: int, shape: CacheShape) -> Numpy:
-        if self.scales is None:
-            return self.kv[start:stop]
-        codes, scales = (np.moveaxis(part[start:stop], 2, 0) for part in (self.kv, self.scales))
-        return np.moveaxis(dequantize_pairs(codes, scales, shape.dtype, shape.head_dim), 0, 2)
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for rows in self.layers.values() for part in rows if part is not None)
+
+    def first_row(self, layer: int) -> int:
+        return len(self.tokens) - len(self.layers[layer].kv)
+
+    def content(self, group: CacheGroup, start: int, stop: int) -> Numpy:
+        """These positions, as Cache.write() takes them. Rows that a layer lacks are zeros."""
+        kv, scales = _zeros(group, stop - start)
+        for index, layer in enumerate(group.layers):
+            first = self.first_row(layer)
+            held = slice(max(start - first, 0), max(stop - first, 0))
+            for target, source in zip((kv, scales), self.layers[layer]):
+                if target is not None and source is not None:
+                    target[max(first - start, 0) :, index] = source[held]
+        if scales is None:
+            return kv
+        pairs = dequantize_pairs(np.moveaxis(kv, 2, 0), np.moveaxis(scales, 2, 0), group.dtype, group.head_dim)
+        return np.moveaxis(pairs, 0, 2)
 
 
-def is_exact(strategy: Strategy, has_forgotten: bool) -> bool:
-    """Whether it has attended as the model was trained to."""
-    return not strategy.approximate or (isinstance(strategy, ForgettingStrategy) and not has_forgotten)
+def _zeros(group: CacheGroup, rows: int) -> tuple[Numpy, Numpy | None]:
+    """Codes and scales, as [rows, layers, 2, KV heads, width]. Each layer is contiguous, as a file wants it."""
+    heads = (len(group.layers), rows, 2, group.kv_heads)
+    kv = np.zeros((*heads, group.stored_width), KV_STORAGE[group.dtype]).swapaxes(0, 1)
+    if not group.is_quantized:
+        return kv, None
+    return kv, np.zeros((*heads, 1), KV_SCALES[group.dtype]).swapaxes(0, 1)
 
 
-def mask_of(strategy: Strategy, has_forgotten: bool = False) -> str:
+# Which strategies can use one another's rows.
+
+
+def mask_of(strategy: Placement, has_state: bool) -> str:
     """Strategies for which this is equal compute the same keys and values."""
-    if is_exact(strategy, has_forgotten):
+    if not has_state and strategy.is_exact(Sequence(seat=0)):
         return "the model's own"
     options = [getattr(strategy, option.name) for option in fields(strategy)]
     # The name of a function, or of a file that is being edited, does not say what it computes.
     if is_class_path(strategy.name) or not all(isinstance(value, int | float | str | None) for value in options):
         return f"an object, {uuid.uuid4()}"
-    if isinstance(strategy, ForgettingStrategy):
-        return f"{strategy} holding {strategy.capacity}"
-    return str(strategy)
+    return f"{strategy} holding {strategy.capacity}" if strategy.evicts else str(strategy)
 
 
-def can_move(sequence: Sequence, first: Strategy, second: Strategy) -> bool:
-    """Whether the keys and values that the first has computed for it are right for the second."""
-    has_forgotten = sequence.forgotten > 0
-    masks_agree = mask_of(first, has_forgotten) == mask_of(second, has_forgotten)
+def can_move(sequence: Sequence, source: list[Placement], target: list[Placement]) -> bool:
+    """Whether the keys and values that the source has computed for it are right for the target."""
+    first, second = source[0], target[0]
+    has_state = any(group.export_state(sequence) for group in source)
+    masks_agree = mask_of(first, has_state) == mask_of(second, has_state)
     return first.model is second.model and first.kv_dtype == second.kv_dtype and masks_agree
 
 
-def take(strategy: Strategy, sequence: Sequence, length: int | None = None) -> Snapshot:
-    """Copies the first `length` tokens, or all. They must reach at least to the sequence's latest eviction."""
+# Taking and restoring.
+
+
+def first_rows(group: Placement, sequence: Sequence) -> dict[int, int]:
+    """For each layer, the first position whose row is worth saving."""
+    rows = dict.fromkeys(group.cache.group.layers, group.first_held(sequence))
+    for layer, spec in group.cache.group.layers.items():
+        if spec.window and not sequence.forgotten:
+            rows[layer] = max(rows[layer], sequence.earliest_truncation + 1 - spec.window)
+    return rows
+
+
+def size_of(groups: list[Placement], sequence: Sequence, length: int) -> int:
+    """The bytes of keys and values that take() would copy."""
+    total = 0
+    for group in groups:
+        firsts = first_rows(group, sequence).values()
+        total += sum(length - first for first in firsts) * group.cache.group.slot_bytes // len(firsts)
+    return total
+
+
+def take(groups: list[Placement], sequence: Sequence, length: int | None = None) -> Snapshot:
+    """Copies the first `length` tokens, or all. They must reach at least to the sequence's earliest truncation."""
     tokens = sequence.tokens[:length]
     assert len(tokens) >= sequence.earliest_truncation
-    shape = strategy.cache.shape
-    slots = len(tokens) - sequence.forgotten
-    kv = np.empty((slots, shape.layers, 2, shape.heads, shape.stored_width), KV_STORAGE[shape.dtype])
-    scales = np.empty((*kv.shape[:4], 1), KV_SCALES[shape.dtype]) if shape.is_quantized else None
-    for start in range(0, slots, _PIECE):
-        stop = min(start + _PIECE, slots)
-        runs = _joined(strategy.extents(sequence, sequence.forgotten + start, sequence.forgotten + stop))
-        content = np.concatenate([as_numpy(strategy.cache.fetch(run.start, run.stop)) for run in runs])
+    layers = {}
+    for group in groups:
+        firsts = first_rows(group, sequence)
+        start = min(firsts.values())
+        kv, scales = _read(group, sequence, start, len(tokens))
+        for index, (layer, first) in enumerate(firsts.items()):
+            own = (slice(first - start, None), index)
+            layers[layer] = LayerRows(kv[own], None if scales is None else scales[own])
+    shortened = sequence.first(len(tokens))
+    states = {number: state for number, group in enumerate(groups) if (state := group.export_state(shortened))}
+    return Snapshot(tokens, layers, states, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
+
+
+def _read(group: Placement, sequence: Sequence, first: int, stop: int) -> tuple[Numpy, Numpy | None]:
+    kv, scales = _zeros(group.cache.group, stop - first)
+    for start in range(first, stop, _PIECE):
+        runs = _joined(group.extents(sequence, start, min(start + _PIECE, stop)))
+        content = np.concatenate([as_numpy(group.cache.fetch(run.start, run.stop)) for run in runs])
+        piece = slice(start - first, start - first + _PIECE)
         if scales is not None:
-            parts = quantize_pairs(np.moveaxis(content, 2, 0), shape.dtype)
-            content, scales[start:stop] = (np.moveaxis(part, 0, 2) for part in parts)
-        kv[start:stop] = content
-    queries = None
-    if isinstance(strategy, ForgettingStrategy) and sequence.survivors and sequence.queries is not None:
-        queries = sequence.queries.copy()
-        queries[:, max(slots - _room(strategy), 0) :] = 0  # free slots may have those of text that was taken back
-    return Snapshot(tokens, kv, scales, sequence.survivors, queries)
+            parts = quantize_pairs(np.moveaxis(content, 2, 0), group.kv_dtype)
+            content, scales[piece] = (np.moveaxis(part, 0, 2) for part in parts)
+        kv[piece] = content
+    return kv, scales
 
 
-def restore(strategy: Strategy, sequence: Sequence, snapshot: Snapshot) -> None:
-    """Fills an empty sequence with as much of the snapshot as it can hold."""
-    runner = runner_of(strategy)
-    runner.arrange([sequence], decoding=False)
-    tokens = snapshot.tokens if snapshot.survivors else snapshot.tokens[: _room(strategy)]
-    try:
-        with uninterrupted():
-            sequence.survivors = snapshot.survivors
-            sequence.queries = None if snapshot.queries is None else snapshot.queries.copy()
-            sequence.tokens.extend(tokens[: sequence.forgotten])
-        for start in range(sequence.forgotten, len(tokens), _PIECE):
-            span = Span(sequence, start, tokens[start : start + _PIECE])
-            slot = sequence.held
-            with runner.appending([span]):
-                for run in _joined(strategy.extents(sequence, span.start, span.stop)):
-                    strategy.cache.write(run.start, snapshot.content(slot, slot + len(run), strategy.cache.shape))
-                    slot += len(run)
-    except BaseException:
-        if snapshot.survivors:  # half of the survivors is not a state that the sequence can go on from
-            strategy.truncate(sequence, 0)
-        raise
+def restorable(strategy: Placement, saved: Snapshot) -> int:
+    """How many of its first tokens the strategy can take."""
+    if saved.states:
+        return len(saved.tokens)
+    if saved.earliest_truncation and strategy.evicts:  # the first tokens may move back into a sliding window
+        return 0
+    length = min(len(saved.tokens), strategy.max_restored_tokens)
+    return length if length >= saved.earliest_truncation else 0
 
 
-def _room(strategy: Strategy) -> int:
-    """How many tokens can be restored. An eviction needs the last slots' queries, which only computing gives."""
-    if isinstance(strategy, ForgettingStrategy):
-        return strategy.capacity - strategy.observed_queries
-    return strategy.context
+def restore(groups: list[Placement], sequence: Sequence, saved: Snapshot) -> None:
+    tokens = saved.tokens[: restorable(groups[0], saved)]
+    if not tokens:
+        return
+    sequence.earliest_truncation = saved.earliest_truncation
+    sequence.is_cut = saved.is_cut
+    for number, state in saved.states.items():
+        groups[number].import_state(sequence, state)
+    sequence.tokens.extend(tokens[: sequence.forgotten])
+    for start in range(sequence.forgotten, len(tokens), _PIECE):
+        span = Span(sequence, start, tokens[start : start + _PIECE])
+        with appending(groups, [span]):
+            for group in groups:
+                _write(group, span, saved)
+
+
+def _write(group: Placement, span: Span, saved: Snapshot) -> None:
+    position = span.start
+    for run in _joined(group.extents(span.sequence, span.start, span.stop)):
+        group.cache.write(run.start, saved.content(group.cache.group, position, position + len(run)))
+        position += len(run)
 
 
 def _joined(runs: list[range]) -> list[range]:

@@ -1,6 +1,6 @@
 """Which tokens a sequence holds after an eviction, and at which positions."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,13 +18,31 @@ class Survivors:
     # The protected first tokens as they were computed, [slots, layers, 2, heads, head_dim].
     # They move at every eviction. Starting from this copy each time, their rounding errors do not add up.
     originals: Numpy
-    # Tokens that have since been taken back had a say, so a new cache would hold other rows.
-    is_cut: bool = field(default=False, kw_only=True)
 
     @classmethod
     def none(cls, layers: int, heads: int) -> "Survivors":
         empty = np.empty((layers, heads, 0), dtype=np.int64)
         return cls(0, 0, empty, empty, np.empty(0))
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Numpy]) -> "Survivors":
+        length, next_position = arrays["evicted at"].tolist()
+        # Copies, since they outlive a file.
+        return cls(length, next_position, *(arrays[name].copy() for name in ("indices", "positions", "originals")))
+
+    def as_arrays(self) -> dict[str, Numpy]:
+        """Saved caches have these names."""
+        evicted_at = np.array([self.length, self.next_position], dtype=np.int64)
+        return {
+            "evicted at": evicted_at,
+            "indices": self.indices,
+            "positions": self.positions,
+            "originals": self.originals,
+        }
+
+    @property
+    def forgotten(self) -> int:
+        return self.length - self.slots
 
     @property
     def slots(self) -> int:
@@ -59,5 +77,4 @@ class Survivors:
             next_position=self.next_position - removed,
             indices=self.indices[:, :, : self.slots - removed],
             positions=self.positions[:, :, : self.slots - removed],
-            is_cut=True,
         )

@@ -1,12 +1,12 @@
 """What one forward pass computes, writes and reads.
 
-The cache is a row of numbered slots, each holding one token's keys and values for every layer.
+A group's cache is a row of numbered slots, each holding one token's keys and values for all of its layers.
 A strategy decides which slots a pass writes and, through a view, which it reads. The views' arrays
 are on the host; a back end moves what it needs. They may be given in numpy or in torch, and read back
 as tensors. Only such reading imports torch: segments() does not.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -186,24 +186,33 @@ class Observed(NamedTuple):
     queries: NDArray[np.float32]  # [layers, rows, heads * head_dim], rotated
 
 
+class GroupPlan(NamedTuple):
+    """A pass's part in one group's cache."""
+
+    slots: list[int]  # where each token's keys and values go
+    views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
+    observed: Observed | None = None
+
+
 @dataclass(frozen=True)
 class Plan:
     """The tokens of all sequences, packed one after another."""
 
     tokens: list[int]
     positions: list[int]
-    slots: list[int]  # where each token's keys and values go
+    starts: list[int]  # each sequence's first token
     outputs: list[int]  # the tokens whose logits are wanted
-    views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
+    groups: list[GroupPlan]
     pending: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
-    observed: Observed | None = None
 
 
-def whole_text_plan(windows: tuple[int | None, ...], tokens: list[int], outputs: int) -> Plan:
-    """One causal pass over a text, into the first slots of a cache."""
+def whole_text_plan(windows: Iterable[Iterable[int | None]], tokens: list[int], outputs: int) -> Plan:
+    """One causal pass over a text, into the first slots of each cache. `windows` has those of each group."""
     positions = list(range(len(tokens)))
-    views: dict[int | None, View] = {}
-    for window in windows:
-        causal = np.tri(len(tokens), dtype=np.bool_)
-        views[window] = MaskView([0], [len(tokens)], np.triu(causal, 1 - window) if window else causal)
-    return Plan(tokens, positions, positions, positions[-outputs:], views)
+    causal = np.tri(len(tokens), dtype=np.bool_)
+
+    def view(window: int | None) -> MaskView:
+        return MaskView([0], [len(tokens)], np.triu(causal, 1 - window) if window else causal)
+
+    groups = [GroupPlan(positions, {window: view(window) for window in own}) for own in windows]
+    return Plan(tokens, positions, [0], positions[-outputs:], groups)

@@ -13,7 +13,7 @@ from kvchat.backends.base import AnyBackend
 from kvchat.backends.choose import choose_backend
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sequence import Sequence
-from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.cache.strategy import Strategy
 from kvchat.core.plan import Plan
 
 from .recompute import recompute
@@ -119,14 +119,14 @@ def raises(kind: type[BaseException]) -> Iterator[None]:
 @contextmanager
 def interrupting(strategy: Strategy) -> Iterator[None]:
     """Ctrl-C comes once the block's first pass has written its keys and values."""
-    runner = runner_of(strategy)
-    forward = runner.forward
+    cache = strategy.cache_manager
+    forward = cache.forward
 
     def interrupted(plan: Plan) -> Tensor:
         forward(plan)
         raise KeyboardInterrupt
 
-    runner.forward = interrupted
+    cache.forward = interrupted
     with raises(KeyboardInterrupt):
         yield
-    runner.forward = forward
+    cache.forward = forward

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kvchat.cache.sizing import choose_context
-from kvchat.cache.snapshot import is_exact
 from kvchat.cache.strategy import Strategy
 from kvchat.models.llama import Model
 
@@ -115,7 +114,7 @@ class Comparison:
             depth=workload.depth,
             prefill_spread=(max(prefills) - min(prefills)) / prefill,
             decode_spread=(max(decodes) - min(decodes)) / decode,
-            kl_limit=kl_limit(strategy, contender.has_forgotten),
+            kl_limit=kl_limit(strategy, contender.is_exact),
             model=self.model_name,
             quantize=strategy.model.quantize,
             kv_dtype=strategy.kv_dtype,
@@ -135,10 +134,10 @@ def _recomputed(model: Model, workload: Workload, context: int) -> Tensor | None
     return torch.stack(rows)
 
 
-def kl_limit(strategy: Strategy, has_forgotten: bool) -> float | None:
+def kl_limit(strategy: Strategy, is_exact: bool) -> float | None:
     """Set by the coarser of the cache's and the back end's types."""
     types = (strategy.kv_dtype, strategy.model.backend.precision)
-    is_quantized = strategy.model.quantize != "none" or strategy.cache.shape.is_quantized
-    if is_quantized or not is_exact(strategy, has_forgotten):
+    is_quantized = strategy.model.quantize != "none" or strategy.cache.group.is_quantized
+    if is_quantized or not is_exact:
         return None
     return max(KL_LIMITS[each] for each in types)

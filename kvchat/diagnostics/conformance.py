@@ -102,7 +102,7 @@ def a_full_cache_raises_before_anything_changes(bench: Bench) -> None:
     long = bench.start(bench.tokens(39))
     before = strategy.usage()
     attempts: list[Callable[[], object]] = [strategy.open, lambda: strategy.fork(short)]
-    if strategy.max_text_tokens == strategy.context:
+    if not strategy.evicts:
         attempts.append(lambda: strategy.step([short, long], [[1, 2], [3, 4]]))
     for attempt in attempts:
         with raises(CacheFullError):
@@ -124,11 +124,11 @@ def an_interrupted_pass_leaves_a_valid_cache(bench: Bench) -> None:
 
 @_check
 def a_saved_sequence_goes_on_in_a_new_cache(bench: Bench) -> None:
-    saved = snapshot.take(bench.attach(context=300), bench.start(bench.tokens(270)))
+    saved = snapshot.take(bench.attach(context=300).cache_manager.groups, bench.start(bench.tokens(270)))
     strategy = bench.attach(context=290)
     other = bench.start(bench.tokens(5))
     restored = strategy.open()
-    snapshot.restore(strategy, restored, saved)
+    strategy.cache_manager.restore(restored, saved)
     bench.step([restored, other])
     strategy.truncate(restored, 100)
     bench.prefill([restored], [bench.tokens(9)])
@@ -138,7 +138,7 @@ def a_saved_sequence_goes_on_in_a_new_cache(bench: Bench) -> None:
 def usage_adds_up(bench: Bench) -> None:
     strategy = bench.attach()
     sequences = [bench.start(bench.tokens(count)) for count in (3, 30)]
-    slot = strategy.cache.shape.slot_bytes
+    slot = strategy.cache_manager.slot_bytes
     usage = strategy.usage()
     assert usage.reserved >= usage.used == 33 * slot and usage.read > 0
     for sequence in sequences:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 from kvchat.cache import snapshot
-from kvchat.cache.forgetting import ForgettingStrategy
-from kvchat.cache.sequence import Sequence, reusable
+from kvchat.cache.reuse import reusable
+from kvchat.cache.sequence import Sequence
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
 
@@ -17,8 +17,10 @@ from .workloads import Quiz, Workload
 class Contender:
     def __init__(self, strategy: Strategy, batch: int) -> None:
         self.strategy = strategy
+        self._cache = strategy.cache_manager
         self.sequences = [strategy.open() for _ in range(batch)]
-        # Each run restores its context from here, since truncating past an eviction would compute it again.
+        self._drops_rows = strategy.evicts or any(any(group.cache.group.windows) for group in self._cache.groups)
+        # Each run restores its context from here, since truncating past dropped rows would compute it again.
         self._contexts: dict[Sequence, snapshot.Snapshot] = {}
 
     @classmethod
@@ -26,16 +28,18 @@ class Contender:
         return cls(attach_beside(current, other, batch, kv_dtype), batch)
 
     @property
-    def has_forgotten(self) -> bool:
-        return any(sequence.forgotten for sequence in self.sequences)
+    def is_exact(self) -> bool:
+        return all(map(self.strategy.is_exact, self.sequences))
 
     def start_from(self, source: Strategy, held: Sequence | None, workload: Workload) -> None:
         """Copies what `held` has of the workload's context, which saves computing it."""
         if held is None:
             return
         self.sequences[0].protected = held.protected
-        if snapshot.can_move(held, source, self.strategy) and (length := reusable(held, workload.context[0])):
-            snapshot.restore(self.strategy, self.sequences[0], snapshot.take(source, held, length))
+        groups = source.cache_manager.groups
+        length = reusable(groups, held, workload.context[0])
+        if length and snapshot.can_move(held, groups, self._cache.groups):
+            self._cache.restore(self.sequences[0], snapshot.take(groups, held, length))
 
     def run(self, workload: Workload, see: Callable[[Tensor], object] = lambda _: None) -> tuple[float, float]:
         """Seconds of prefill and of decoding. `see` gets each pass's logits, [batch, vocab]."""
@@ -69,11 +73,11 @@ class Contender:
     def _hold(self, sequence: Sequence, context: list[int]) -> None:
         """Leaves the sequence with just these tokens."""
         strategy = self.strategy
-        strategy.truncate(sequence, reusable(sequence, context))
+        strategy.truncate(sequence, reusable(self._cache.groups, sequence, context))
         saved = self._contexts.get(sequence)
         if saved and not len(sequence) and saved.tokens == context[: len(saved.tokens)]:
-            snapshot.restore(strategy, sequence, saved)
+            self._cache.restore(sequence, saved)
         if len(sequence) < len(context):
             strategy.prefill([sequence], [context[len(sequence) :]])
-        if context and isinstance(strategy, ForgettingStrategy) and not (saved and saved.tokens == context):
-            self._contexts[sequence] = snapshot.take(strategy, sequence)
+        if context and self._drops_rows and not (saved and saved.tokens == context):
+            self._contexts[sequence] = snapshot.take(self._cache.groups, sequence)

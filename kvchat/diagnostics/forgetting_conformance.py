@@ -1,7 +1,9 @@
 """The checks for strategies that evict. Texts outgrow the budget, and logits are compared with a replay."""
 
+from collections.abc import Callable, Hashable
 from copy import deepcopy
-from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import numpy as np
 from torch import Tensor
@@ -22,45 +24,47 @@ CONTEXT = 48  # and so the budget, unless the strategy has its own
 FORGETTING_CHECKS: list[Check] = []
 
 
-@dataclass
-class _Eviction:
-    left: Survivors
-    earlier: list[Survivors]
-
-
 class ForgettingBench(Bench):
     """Notes what each eviction leaves, and checks that it is a choice among what was there."""
 
     def __init__(self, strategy: Strategy, backend: AnyBackend) -> None:
-        assert isinstance(strategy, ForgettingStrategy), f"{strategy} is no ForgettingStrategy; use CHECKS alone"
+        assert strategy.evicts, f"{strategy} is no ForgettingStrategy; use CHECKS alone"
         self._as_given = strategy
-        super().__init__(strategy, backend, max_position_embeddings=3 * (strategy.budget or CONTEXT))
-        self.budget = strategy.budget or CONTEXT
-        self._evictions: dict[int, _Eviction] = {}  # by the id of what they left, which forks and snapshots share
+        self.budget = cast(ForgettingStrategy, strategy).budget or CONTEXT
+        super().__init__(strategy, backend, max_position_embeddings=3 * self.budget)
+        self._earlier: dict[Hashable, list[Survivors]] = {}  # by group and survivors, which forks and snapshots share
 
     def attach(self, context: int | None = None, max_batch: int = 3) -> Strategy:
         self._unattached = _new_instance(self._as_given)
         strategy = super().attach(context or self.budget, max_batch)
-        assert isinstance(strategy, ForgettingStrategy)
-        evict = strategy.evict
-
-        def evict_and_note(sequence: Sequence) -> None:
-            earlier = self.evictions(sequence)
-            evict(sequence)
-            assert sequence.survivors and sequence.held < self.budget, "an eviction made no room"
-            _check_choice(sequence.survivors, earlier[-1] if earlier else None)
-            self._evictions[id(sequence.survivors)] = _Eviction(sequence.survivors, earlier)
-
-        vars(strategy)["evict"] = evict_and_note
+        self._groups = cast(list[ForgettingStrategy], strategy.cache_manager.groups)
+        for group in self._groups:
+            vars(group)["make_room"] = partial(self._evict_and_note, group, group.make_room)
         return strategy
 
+    def _evict_and_note(self, group: ForgettingStrategy, evict: Callable[[Sequence], None], sequence: Sequence) -> None:
+        earlier = self._evictions_in(group, sequence)
+        evict(sequence)
+        left = group.survivors(sequence)
+        assert left and sequence.held < self.budget, "an eviction made no room"
+        _check_choice(left, earlier[-1] if earlier else None)
+        self._earlier[_name(group, sequence, left)] = earlier
+
+    def _evictions_in(self, group: ForgettingStrategy, sequence: Sequence) -> list[Survivors]:
+        left = group.survivors(sequence)
+        return [*self._earlier[_name(group, sequence, left)], left] if left else []
+
     def evictions(self, sequence: Sequence) -> list[Survivors]:
-        if not sequence.survivors:
-            return []
-        return [*self._evictions[id(sequence.survivors)].earlier, sequence.survivors]
+        """Those of one group after another."""
+        return [each for group in self._groups for each in self._evictions_in(group, sequence)]
 
     def expected(self, sequence: Sequence, outputs: int) -> Tensor:
-        return replay(self.reference, sequence.tokens, self.evictions(sequence))[-outputs:]
+        histories = [(group.cache.group, self._evictions_in(group, sequence)) for group in self._groups]
+        return replay(self.reference, sequence.tokens, histories)[-outputs:]
+
+
+def _name(group: Strategy, sequence: Sequence, left: Survivors) -> Hashable:
+    return *group.cache.group.layers, *sequence.tokens[: left.length], left.indices.tobytes()
 
 
 def _new_instance(strategy: Strategy) -> Strategy:
@@ -101,7 +105,7 @@ def a_text_may_outgrow_the_models_context_in_the_same_memory(bench: ForgettingBe
     sequence = bench.start(bench.tokens(5 * bench.budget))
     bench.step([sequence], 9)
     usage = strategy.usage()
-    assert usage.used <= usage.reserved == bench.budget * strategy.cache.shape.slot_bytes
+    assert usage.used <= usage.reserved == bench.budget * strategy.cache_manager.slot_bytes
     for each in bench.evictions(sequence):
         span = each.next_position - each.positions.min()
         assert span < strategy.model.config.max_context, "positions span more than the model was trained on"
@@ -131,7 +135,9 @@ def a_system_prompt_stays(bench: ForgettingBench) -> None:
     sequence = bench.attach().open()
     sequence.protected = count = bench.budget // 3
     bench.prefill([sequence], [bench.tokens(4 * bench.budget)])
-    assert sequence.survivors and (sequence.survivors.indices[:, :, :count] == np.arange(count)).all()
+    assert sequence.forgotten
+    for each in bench.evictions(sequence):
+        assert (each.indices[:, :, :count] == np.arange(count)).all()
 
 
 @_check
@@ -159,12 +165,12 @@ def forks_and_saved_copies_forget_on_their_own(bench: ForgettingBench) -> None:
     strategy = bench.attach()
     parent = bench.start(bench.tokens(bench.budget + 3))
     child = strategy.fork(parent)
-    saved = snapshot.take(strategy, parent)
+    saved = snapshot.take(strategy.cache_manager.groups, parent)
     bench.step([parent, child], bench.budget // 2)
     strategy = bench.attach()
     bench.start(bench.tokens(5))
     restored = strategy.open()
-    snapshot.restore(strategy, restored, saved)
+    strategy.cache_manager.restore(restored, saved)
     bench.step([restored], bench.budget // 2)
 
 

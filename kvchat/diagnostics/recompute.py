@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from kvchat.backends.base import cache_groups
 from kvchat.core.plan import whole_text_plan
 from kvchat.models.llama import Model
 from kvchat_weights.arrays import as_tensor
@@ -9,5 +10,6 @@ from kvchat_weights.arrays import as_tensor
 
 def recompute(model: Model, tokens: list[int], outputs: int) -> Tensor:
     """[outputs, vocab], for the last tokens."""
-    _, forward = model.with_cache(len(tokens), "f32")
-    return as_tensor(forward(whole_text_plan(model.windows, tokens, outputs)))
+    groups = cache_groups(model.config, model.backend, "f32")
+    forward = model.capture([model.allocate(group, len(tokens)) for group in groups])
+    return as_tensor(forward(whole_text_plan([group.windows for group in groups], tokens, outputs)))

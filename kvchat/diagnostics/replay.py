@@ -4,47 +4,53 @@ Every key is kept as it was before RoPE. Each stretch between two evictions atte
 kept, at the positions that it gave them.
 """
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.backends.base import cache_shape
+from kvchat.backends.cache import CacheGroup
 from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.cache.survivors import Survivors
 from kvchat.models.llama import Model
 
+History = tuple[CacheGroup, list[Survivors]]  # a group, and what each of its evictions left
 
-def replay(model: Model, tokens: list[int], evictions: list[Survivors]) -> Tensor:
+
+def replay(model: Model, tokens: list[int], histories: list[History]) -> Tensor:
     """[tokens, vocab]. The model is in plain torch, on the CPU."""
-    config = model.config
-    starts = [Survivors.none(config.layers, config.kv_heads), *evictions]
-    stops = [each.length for each in evictions] + [len(tokens)]
-    return model.forward(_ReplayOps(model, tokens, list(zip(starts, stops))))
+    return model.forward(_ReplayOps(model, tokens, histories))
 
 
 class _ReplayOps(TorchOps):
-    def __init__(self, model: Model, tokens: list[int], stretches: list[tuple[Survivors, int]]) -> None:
+    def __init__(self, model: Model, tokens: list[int], histories: list[History]) -> None:
         places = list(range(len(tokens)))
-        cache = TorchCache(cache_shape(model.config, model.backend, "f32"), len(tokens), torch.device("cpu"))
-        super().__init__(Inputs(torch.tensor([tokens, places, places]), None, {}), cache, torch.float32)
+        indices = torch.tensor([tokens, places] + [places] * len(histories))
+        caches = [TorchCache(replace(group, dtype="f32"), len(tokens), torch.device("cpu")) for group, _ in histories]
+        super().__init__(Inputs(indices, None, {}), caches, torch.float32)
         self._model = model
-        self._stretches = stretches
+        self._histories = histories
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
         return super().rotate_and_store(qkv, None, layer, norms, eps)
 
-    def attend(self, q: Tensor, layer: int, window: int | None) -> Tensor:
-        config = self._model.config
-        queries = q.view(len(q), config.kv_heads, -1, config.head_dim).permute(1, 2, 0, 3)
-        keys, values = self.cache.layers[layer].data.transpose(1, 2)[:, :, None]  # [KV heads, 1, tokens, head_dim]
+    def attend(self, q: Tensor, layer: int) -> Tensor:
+        number, within, window = self.places[layer]
+        group, evictions = self._histories[number]
+        starts = [Survivors.none(len(group.layers), group.kv_heads), *evictions]
+        stops = [each.length for each in evictions] + [len(q)]
+        queries = q.view(len(q), group.kv_heads, -1, group.head_dim).permute(1, 2, 0, 3)
+        cache, _ = self.storage(layer)
+        keys, values = cache.data.transpose(1, 2)[:, :, None]  # [KV heads, 1, tokens, head_dim]
         attended = []
-        for survivors, stop in self._stretches:
+        for survivors, stop in zip(starts, stops):
             held = survivors.extended_to(stop)
-            indices = torch.tensor(held.indices[layer])[:, None, :, None]
-            key_positions = torch.tensor(held.positions[layer])[:, None]
+            indices = torch.tensor(held.indices[within])[:, None, :, None]
+            key_positions = torch.tensor(held.positions[within])[:, None]
             query_positions = key_positions[:, :, survivors.slots :]
             ages = query_positions[..., None] - key_positions[:, :, None]
             attended.append(
@@ -59,7 +65,7 @@ class _ReplayOps(TorchOps):
         return torch.cat(attended, dim=2).permute(2, 0, 1, 3).flatten(1)
 
     def _rotated(self, heads: Tensor, positions: Tensor, layer: int) -> Tensor:
-        rope = self._model.config.ropes[layer]
+        rope = self._model.config.specs[layer].mixer.rope
         if rope is None:
             return heads
         frequencies = self._model.frequencies[rope]

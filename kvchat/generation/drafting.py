@@ -8,10 +8,9 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from kvchat.cache.forgetting import ForgettingStrategy, slots_per_sequence
 from kvchat.cache.registry import parse_strategy
-from kvchat.cache.sequence import Sequence, common_prefix, reusable
-from kvchat.cache.strategy import Strategy, feed, runner_of
+from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.strategy import Strategy, feed
 from kvchat.models.llama import Model
 from kvchat_weights.arrays import Array, library_of
 
@@ -53,6 +52,11 @@ class Draft:
     acceptance_rate: float
     guesses: list[int] = field(default_factory=list)
     salt: str | None = None
+
+    def padded_to(self, width: int) -> list[int]:
+        """Too few guesses are filled up with the last token, which is one more guess."""
+        padding = self.tokens[-1:] * (width - len(self.guesses))
+        return self.guesses[:width] + padding
 
 
 def guesses_worth_checking(drafts: list[Draft]) -> int:
@@ -123,10 +127,8 @@ class ModelDrafter(Drafter):
 
     def serve(self, target: Strategy) -> None:
         """If the target forgets, so does the draft model, or it could not follow a long text."""
-        forgets = isinstance(target, ForgettingStrategy)
-        name = "streaming:sinks=1" if forgets else "paged"
-        slots = slots_per_sequence(target, target.context, target.model.config)
-        context = min(slots, self._model.config.max_context)
+        name = "streaming:sinks=1" if target.evicts else "paged"
+        context = min(target.capacity, self._model.config.max_context)
         if self._sizes != (name, context, target.max_batch):
             self._strategy = parse_strategy(name).attach(self._model, context, target.max_batch)
             self._sequences = [self._strategy.open() for _ in range(target.max_batch)]
@@ -150,15 +152,16 @@ class ModelDrafter(Drafter):
     def _catch_up(self, drafts: list[Draft]) -> list[_Guessing]:
         """The rows that can guess now. Long prompts are read one chunk a round, as the model's own are."""
         strategy = self._strategy
-        runner = runner_of(strategy)
-        budget = runner.chunk
+        cache = strategy.cache_manager
+        budget = cache.chunk
         rows = []
         for draft in drafts:
             sequence = self._sequences[draft.seat]
             is_same_salt = sequence.salt == draft.salt  # the time that a draft takes would show what was reused
-            runner.rewind(sequence, reusable(sequence, draft.tokens[:-1], loosely=True) if is_same_salt else 0)
+            shared = common_prefix(sequence.tokens, draft.tokens[:-1]) if is_same_salt else 0
+            cache.rewind(sequence, shared, loosely=True)
             sequence.salt = draft.salt
-            pending = runner.skip_cached(sequence, draft.tokens[len(sequence) :])
+            pending = cache.skip_cached(sequence, draft.tokens[len(sequence) :])
             if max(pending) >= strategy.model.config.vocab_size:  # vocabularies are padded differently
                 continue
             if len(pending) <= max(budget, MAX_DRAFTED + 1):

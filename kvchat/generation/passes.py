@@ -9,11 +9,9 @@ import time
 from collections import abc
 from typing import NamedTuple
 
-from kvchat.cache.forgetting import ForgettingStrategy
-from kvchat.cache.runner import PendingTokens
+from kvchat.cache.appending import PendingTokens
 from kvchat.cache.sequence import Sequence
-from kvchat.cache.strategy import Strategy, feed, runner_of
-from kvchat.system.interrupts import uninterrupted
+from kvchat.cache.strategy import Strategy, feed
 from kvchat_weights.arrays import Array, library_of
 
 from .drafting import Draft, Drafter, guesses_worth_checking
@@ -44,7 +42,7 @@ class Row(NamedTuple):
 class NextTokens:
     """One token for each request, which a GPU may still be drawing.
 
-    Callers create it uninterrupted and always finish it: a random number that was lost would change a seeded reply.
+    Callers always finish it: a random number that was lost would change a seeded reply.
     """
 
     def __init__(self, strategy: Strategy, requests: list[Request], logits: abc.Sequence[Array]) -> None:
@@ -52,7 +50,7 @@ class NextTokens:
         masks = [request.allowed_tokens for request in requests]
         self._requests = requests
         self._tokens: list[int] | None = None
-        self.draw = Sampling(strategy.model.backend, samplers, logits, masks)
+        self.sampling = Sampling(strategy.model.backend, samplers, logits, masks)
         self._likeliest = [
             Distribution(own).likeliest(request.top_count) if request.top_count else []
             for request, own in zip(requests, logits)
@@ -60,34 +58,32 @@ class NextTokens:
 
     def finish(self) -> list[int]:
         """Gives each request its token, once."""
-        with uninterrupted():
-            if self._tokens is None:
-                choices = self.draw.result()
-                self._tokens = [token for token, _ in choices]
-                for request, (token, logprob), likeliest in zip(self._requests, choices, self._likeliest):
-                    # The sampler rounds differently, and a token's logprob should equal its entry in top_logprobs.
-                    request.accept(token, dict(likeliest).get(token, logprob), likeliest)
-            return self._tokens
+        if self._tokens is None:
+            choices = self.sampling.result()
+            self._tokens = [token for token, _ in choices]
+            for request, (token, logprob), likeliest in zip(self._requests, choices, self._likeliest):
+                # The sampler rounds differently, and a token's logprob should equal its entry in top_logprobs.
+                request.accept(token, dict(likeliest).get(token, logprob), likeliest)
+        return self._tokens
 
 
 def sample(strategy: Strategy, requests: list[Request], logits: Array) -> None:
     """`logits` is [requests, vocab]."""
-    with uninterrupted():
-        NextTokens(strategy, requests, list(logits)).finish()
+    NextTokens(strategy, requests, list(logits)).finish()
 
 
 def skip_cached(strategy: Strategy, rows: list[Row]) -> None:
     """Lets the strategy hand over what it keeps of each prompt. That costs no pass, so it is no part of a chunk."""
     for row in rows:
         if not row.request.is_scoring:
-            runner_of(strategy).skip_cached(row.sequence, row.pending)
+            strategy.cache_manager.skip_cached(row.sequence, row.pending)
         row.request.prefilled_tokens = len(row.sequence)
 
 
 def prefill(strategy: Strategy, rows: list[Row]) -> None:
     """Computes at most a chunk for each row. A row that reaches the end of its tokens samples the next one."""
     started = time.perf_counter()
-    chunk = runner_of(strategy).chunk
+    chunk = strategy.cache_manager.chunk
     computed_before = [row.sequence.computed for row in rows]
     if rows[0].request.is_scoring:
         (alone,) = rows
@@ -115,9 +111,10 @@ def _score_chunk(strategy: Strategy, row: Row) -> Array:
     request, sequence = row
     scores = request.prompt_scores
     assert scores is not None
-    strategy.truncate(sequence, min(len(sequence), len(scores)))  # Ctrl-C may have come between a pass and its scores
+    cache = strategy.cache_manager
+    cache.truncate(sequence, min(len(sequence), len(scores)))  # Ctrl-C may have come between a pass and its scores
     start = len(sequence)
-    width = max(min(runner_of(strategy).chunk, MAX_LOGITS // strategy.model.config.vocab_size), strategy.joint_prefix)
+    width = max(min(cache.chunk, MAX_LOGITS // strategy.model.config.vocab_size), strategy.joint_prefix)
     logits = feed(strategy.step, [sequence], [row.pending[:width]])[0]
     following = request.prompt_ids[start + 1 :]
     new = [Distribution(own).score(token, request.top_count or 0) for own, token in zip(logits, following)]
@@ -133,7 +130,7 @@ def decode(strategy: Strategy, rows: list[Row], drafter: Drafter | None) -> None
     started = time.perf_counter()
     if drafter:
         _step_with_guesses(strategy, rows, drafter)
-    elif runner_of(strategy).can_step_ahead:
+    elif strategy.cache_manager.can_step_ahead:
         _sample_and_step(strategy, rows)
     else:
         logits = feed(strategy.step, [row.sequence for row in rows], [row.pending for row in rows])
@@ -151,10 +148,8 @@ def _sample_and_step(strategy: Strategy, rows: list[Row]) -> None:
     ending = [row for row in ahead if row.request.reply_length + 1 >= row.request.max_tokens]
     sampled = [row.request for row in going_on + ending]
     logits = [request.next_logits for request in sampled if request.next_logits is not None]
-    tokens = None
+    tokens = NextTokens(strategy, sampled, logits) if sampled else None
     try:
-        with uninterrupted():
-            tokens = NextTokens(strategy, sampled, logits) if sampled else None
         _step_ahead(strategy, going_on, tokens, joining)
     finally:
         if tokens:
@@ -166,11 +161,11 @@ def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | No
     if not rows:
         return
     count = len(going_on)
-    pending = (
-        PendingTokens(tokens.draw.on_device[:count, 0], lambda: tokens.finish()[:count]) if tokens and count else None
-    )
+    pending = None
+    if tokens and count:
+        pending = PendingTokens(tokens.sampling.on_device[:count, 0], lambda: tokens.finish()[:count])
     known = [row.request.tokens[-1] for row in joining]
-    logits = runner_of(strategy).step_ahead([row.sequence for row in rows], pending, known)
+    logits = strategy.cache_manager.step_ahead([row.sequence for row in rows], pending, known)
     for row, own in zip(rows, logits):
         row.request.next_logits = own
 
@@ -178,12 +173,11 @@ def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | No
 def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) -> None:
     drafts = [_empty_draft(row) for row in rows]
     drafter.guess(drafts)
-    room = strategy.max_text_tokens - max(len(row.request.tokens) for row in rows)
-    width = min(guesses_worth_checking(drafts), room)
-    if isinstance(strategy, ForgettingStrategy):  # a wrong guess must cause no eviction
-        width = min(width, *(runner_of(strategy).room_in_one_pass(row.sequence) - 1 for row in rows))
-    # A row with too few guesses is filled up with its last token, which is one more guess.
-    guesses = [(draft.guesses + draft.tokens[-1:] * width)[:width] for draft in drafts]
+    cache = strategy.cache_manager
+    room_in_context = cache.max_text_tokens - max(len(row.request.tokens) for row in rows)
+    room_in_pass = min(cache.make_room(row.sequence) for row in rows) - 1  # a wrong guess must cause no eviction
+    width = min(guesses_worth_checking(drafts), room_in_context, room_in_pass)
+    guesses = [draft.padded_to(width) for draft in drafts]
     tokens = [row.pending + own for row, own in zip(rows, guesses)]
     logits = feed(strategy.step, [row.sequence for row in rows], tokens)  # [rows, 1 + width, vocab]
 
@@ -195,7 +189,7 @@ def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) ->
                 break
             sample(strategy, [request], own_logits[place : place + 1])
         request.acceptance.learn(draft.guesses, request.tokens[known:])
-        strategy.truncate(sequence, len(request.tokens) - 1)
+        cache.truncate(sequence, len(request.tokens) - 1)
 
 
 def _empty_draft(row: Row) -> Draft:

@@ -3,30 +3,29 @@
 from weakref import WeakKeyDictionary
 
 from kvchat.cache import snapshot
+from kvchat.cache.manager import CacheManager
 from kvchat.cache.sequence import Sequence, common_prefix
-from kvchat.cache.strategy import Strategy
 
 from .request import Request
 
 
 class PausedReplies:
-    def __init__(self, strategy: Strategy) -> None:
-        self._strategy = strategy
+    def __init__(self, cache: CacheManager, context: int) -> None:
+        self._groups = cache.groups
+        self._max_bytes = max(cache.seats.count // 4, 1) * context * cache.slot_bytes  # a quarter of all, or a context
         self._snapshots: WeakKeyDictionary[Request, snapshot.Snapshot] = WeakKeyDictionary()
 
     @property
-    def slots(self) -> int:
-        return sum(len(saved.kv) for saved in self._snapshots.values())
+    def nbytes(self) -> int:
+        return sum(saved.nbytes for saved in self._snapshots.values())
 
     def has_room_for(self, sequence: Sequence) -> bool:
-        """The copies take at most a quarter of the cache's size, or one context."""
-        contexts = max(self._strategy.max_batch // 4, 1)
-        return self.slots + sequence.held <= contexts * self._strategy.context
+        return self.nbytes + snapshot.size_of(self._groups, sequence, len(sequence)) <= self._max_bytes
 
     def add(self, request: Request, sequence: Sequence) -> None:
         length = min(common_prefix(sequence.tokens, request.tokens), request.reusable_length)
         if length >= sequence.earliest_truncation:
-            self._snapshots[request] = snapshot.take(self._strategy, sequence, length)
+            self._snapshots[request] = snapshot.take(self._groups, sequence, length)
 
     def pop(self, request: Request) -> snapshot.Snapshot | None:
         return self._snapshots.pop(request, None)

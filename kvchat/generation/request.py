@@ -3,6 +3,8 @@
 import math
 from typing import TYPE_CHECKING
 
+from kvchat.cache.reuse import Claim
+from kvchat.cache.seats import Owner
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.text.parsing import Layout
 from kvchat_weights.arrays import Array
@@ -17,12 +19,6 @@ from .scoring import Likeliest, Score
 
 if TYPE_CHECKING:
     from .constraints.constraint import Constraint
-
-
-class Owner:
-    """Stands for a conversation. While it lives, other requests spare the sequence that it used last."""
-
-    seen: int | None = None  # a hash of the conversation as its latest reply left it
 
 
 class SharedPrompt:
@@ -40,7 +36,7 @@ class Request:
         self.salt = options.cache_salt
         self.owner: Owner | None = None
         self.shared_prompt: SharedPrompt | None = None
-        self.protected_tokens = 0  # the system prompt's, which a strategy that evicts must keep
+        self.protected_tokens = 0  # the system prompt's, which a strategy that drops rows should spare
         self.follows_on = False  # it adds to its owner's last request, and takes nothing back
         self.layout = Layout()
         self.constraint: Constraint | None = None
@@ -89,6 +85,9 @@ class Request:
     def reusable_length(self) -> int:
         """How many may come from the cache. It has no logits, so the last token and unscored ones are computed."""
         return len(self.prompt_scores or ()) if self.is_scoring else len(self.tokens) - 1
+
+    def claim(self, most: int) -> Claim:
+        return Claim(self.tokens, most, self.owner, self.salt, self.protected_tokens, self.follows_on)
 
     @property
     def reply_length(self) -> int:

@@ -1,28 +1,27 @@
-"""The one driver of generation. It alone opens and closes the sequences of requests.
+"""The one driver of generation. It owns the requests, and borrows a sequence for each from the cache manager.
 
 It has no thread: whoever waits for a token calls step(), and every running request advances.
-Callers hold the model's lock.
+Callers hold the model's lock, and hold back Ctrl-C.
 """
 
 import logging
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from kvchat.cache import snapshot
-from kvchat.cache.sequence import Sequence, common_prefix, reusable
-from kvchat.cache.strategy import Strategy, runner_of
+from kvchat.cache import reuse
+from kvchat.cache.seats import Owner
+from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.snapshot import Snapshot
+from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
-from kvchat.system.interrupts import uninterrupted
 
 from . import passes
 from .drafting import Drafter
-from .idle import IdleSequences
 from .passes import Row
 from .paused import PausedReplies
-from .request import Owner, Request
+from .request import Request
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +33,14 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
         self._drafter = drafter
-        self._chunks = 0
-        self._use(strategy, IdleSequences(strategy))
+        self._shortest_goes_first = False
+        self._use(strategy)
 
-    def _use(self, strategy: Strategy, idle: IdleSequences) -> None:
+    def _use(self, strategy: Strategy) -> None:
         self.strategy = strategy
-        self.idle = idle
-        self.paused = PausedReplies(strategy)
-        self._runner = runner_of(strategy)
-        self._runner.keeper = weakref.ref(self)
+        self._cache = strategy.cache_manager
+        self._seats = self._cache.seats
+        self.paused = PausedReplies(self._cache, strategy.context)
 
     def switch(self, strategy: Strategy) -> None:
         """Running requests go on under the new strategy when they are next read."""
@@ -50,10 +48,9 @@ class Scheduler:
             self._unseat(request)
         if self._drafter:
             self._drafter.serve(strategy)
-        idle = self.idle.moved_to(strategy)
-        with uninterrupted():
-            self._runner.keeper = None
-            self._use(strategy, idle)
+        if strategy is not self.strategy:
+            strategy.cache_manager.take_over(self._cache)
+        self._use(strategy)
 
     # Requests come and go.
 
@@ -62,16 +59,16 @@ class Scheduler:
         self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
-        with uninterrupted():
-            request.interrupt()
-            self.paused.pop(request)
-            if request in self.running:
-                self._unseat(request)
-            elif request in self.waiting:
-                self.waiting.remove(request)
+        request.interrupt()
+        self.paused.pop(request)
+        if request in self.running:
+            self._unseat(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
 
     def prioritize(self, requests: list[Request]) -> None:
         """Says that a reader waits for these. The first get the seats, from later ones or from unread requests."""
+        self.retire()
         for request in requests:
             request.prioritized_at = request.reply_length
         requests = [request for request in requests if not request.is_done]
@@ -79,9 +76,9 @@ class Scheduler:
         if not unseated:
             return
         self._require_seats()
-        seats = len(self.running) + self._runner.available_seats
+        seats = len(self.running) + self._seats.available
         first, later = requests[:seats], requests[seats:]
-        lacking = sum(request not in self.running for request in first) - self._runner.available_seats
+        lacking = sum(request not in self.running for request in first) - self._seats.available
         for _ in range(lacking):
             if giving_way := self._next_to_pause(later):
                 self._pause(giving_way)
@@ -105,58 +102,41 @@ class Scheduler:
     def _pause(self, request: Request) -> None:
         """It goes on when a reader waits for it and there is a seat."""
         sequence = self.running[request]
-        if not (request.is_done or request.is_abandoned) and sequence in self._runner.sequences:
+        if not (request.is_done or request.is_abandoned):
             if self.paused.has_room_for(sequence):
                 self.paused.add(request, sequence)
             else:
                 request.was_dropped = True
         self._unseat(request)
 
-    def restore(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None) -> list[int]:
-        """Loads the snapshot into an idle sequence. Returns the tokens that fit."""
-        if owner and saved.survivors:  # older files do not say whether their chat was ever cut back
-            saved = replace(saved, survivors=replace(saved.survivors, is_cut=True))
-        self._pause_if_full()
-        sequence = self.idle.take_empty(owner, salt)
-        try:
-            snapshot.restore(self.strategy, sequence, saved)
-        finally:
-            self.idle.put(sequence, owner)
-        return list(sequence.tokens)
-
-    def make_empty_seat(self) -> None:
-        self._pause_if_full()
-        self.idle.make_empty_seat()
-
-    def forget(self) -> None:
-        self.idle.forget()
-
-    def _pause_if_full(self) -> None:
-        """Frees a seat by pausing the request that is furthest ahead of its reader. prioritize() resumes it."""
-        if self.running and not self._runner.available_seats:
+    def load(self, saved: Snapshot, owner: Owner | None, salt: str | None) -> list[int]:
+        """Restores the snapshot into an idle sequence. Returns the tokens that fit."""
+        if owner and saved.states:  # older files do not say whether their chat was ever cut back
+            saved = replace(saved, is_cut=True)
+        self.retire()
+        if self.running and not self._seats.available:
             self._pause(max(self.running, key=_unread_tokens))
+        return saved.tokens[: self._cache.load(saved, owner, salt, prompt_length=None)]
 
     def _require_seats(self) -> None:
         """Raises if sequences that the user opened fill every seat, since a request would then wait for ever."""
-        if not self.running and not self._runner.available_seats:
-            raise self._runner.no_seat_error()
+        if not self._seats.lent and not self._seats.available:
+            raise self._seats.full_error()
 
     def _unseat(self, request: Request) -> None:
-        with uninterrupted():
-            sequence = self.running.pop(request)
-            request.forgotten_tokens = sequence.forgotten
-            request.next_logits = None
-            if sequence not in self._runner.sequences:  # a user has closed it
-                return
-            if request.error:
-                # What it computed may hold NaN, which no later request may inherit.
-                self.strategy.close(sequence)
-            else:
-                shared = common_prefix(sequence.tokens, request.tokens)
-                self.strategy.truncate(sequence, max(shared, sequence.earliest_truncation))
-                self.idle.put(sequence, request.owner, len(request.prompt_ids))
-            if request.is_done:
-                request.shared_prompt = None
+        sequence = self.running.pop(request)
+        request.forgotten_tokens = sequence.forgotten
+        request.next_logits = None
+        if sequence not in self._seats.open:  # the user has closed it, or needed its seat
+            return
+        if request.error:
+            self._cache.close(sequence)  # what it computed may hold NaN, which no later request may inherit
+        else:
+            shared = common_prefix(sequence.tokens, request.tokens)
+            self._cache.rewind(sequence, max(shared, sequence.earliest_truncation))
+            self._cache.park(sequence, request.owner, len(request.prompt_ids))
+        if request.is_done:
+            request.shared_prompt = None
 
     # One round.
 
@@ -179,26 +159,24 @@ class Scheduler:
         """Frees the seats of requests that are done or abandoned."""
         if any(request.is_abandoned for request in self.waiting):
             self.waiting = deque(request for request in self.waiting if not request.is_abandoned)
-        open_sequences = self._runner.sequences
         for request, sequence in list(self.running.items()):
-            if request.is_done or request.is_abandoned or sequence not in open_sequences:
+            if request.is_done or request.is_abandoned or sequence not in self._seats.open:
                 self._unseat(request)
             elif len(sequence) >= len(request.tokens) and not Row(request, sequence).is_ahead:
-                # Its pass ran, but Ctrl-C or an error came before the sampling.
-                self.strategy.truncate(sequence, len(request.tokens) - 1)
+                # Its pass ran, but an error came before the sampling.
+                self._cache.truncate(sequence, len(request.tokens) - 1)
 
     def _admit(self) -> None:
         """Seats waiting requests, in order. A sample that waits for its prompt's prefill keeps its claim to a seat."""
         promised_seats = 0
         for request in list(self.waiting):
-            if self._runner.available_seats <= promised_seats:
+            if self._seats.available <= promised_seats:
                 break
             if self._awaits_shared_prefill(request):
                 promised_seats += 1
                 continue
-            with uninterrupted():
-                self.waiting.remove(request)
-                self._seat(request)
+            self.waiting.remove(request)
+            self._seat(request)
 
     def _awaits_shared_prefill(self, request: Request) -> bool:
         shared = request.shared_prompt
@@ -211,11 +189,10 @@ class Scheduler:
         request.seated_at = request.reply_length
         try:
             if saved := self.paused.pop(request):
-                self.running[request] = self.idle.take_empty(request.owner, request.salt)
-                snapshot.restore(self.strategy, self.running[request], saved)
+                self.running[request] = self._cache.acquire(request.claim(most=0))
+                self._cache.restore(self.running[request], saved)
             elif not self._start_as_sample(request):
-                self.running[request] = self.idle.take(request, request.reusable_length)
-            self.running[request].protected = request.protected_tokens
+                self.running[request] = self._cache.acquire(request.claim(request.reusable_length))
         except Exception as error:
             request.error = error
 
@@ -225,19 +202,19 @@ class Scheduler:
         prompt = request.prompt_ids
         if shared is None or shared.logits is None or request.reply_length:
             return False
-        siblings = [
-            sequence
-            for other, sequence in self.running.items()
-            if other.shared_prompt is shared and not other.error and reusable(sequence, prompt) == len(prompt)
-        ]
-        if len(prompt) in self.idle.offers(request, len(prompt)).values():
-            self.running[request] = self.idle.take(request, len(prompt))
-        elif siblings:
-            self.running[request] = self.strategy.fork(siblings[0])
+        groups = self._cache.groups
+        siblings = [own for other, own in self.running.items() if other.shared_prompt is shared and not other.error]
+        parents = [sibling for sibling in siblings if reuse.reusable(groups, sibling, prompt) == len(prompt)]
+        claim = request.claim(most=len(prompt))
+        if len(prompt) in reuse.offers(groups, self._seats, claim).values():
+            sequence = self._cache.acquire(claim)
+        elif parents:
+            sequence = self._cache.lend(self._cache.fork(parents[0]))
         else:
             return False
-        if len(self.running[request]) >= len(prompt):
-            self.strategy.truncate(self.running[request], len(prompt))
+        self.running[request] = sequence
+        if len(sequence) >= len(prompt):
+            self._cache.truncate(sequence, len(prompt))
             request.prefilled_tokens = len(prompt)
             passes.sample(self.strategy, [request], shared.logits)
         return True
@@ -250,13 +227,13 @@ class Scheduler:
         if not rows:
             return []
         # The shortest and the oldest take turns, so that neither a long prompt nor many short ones starve the rest.
-        self._chunks += 1
-        if self._chunks % 2:
+        self._shortest_goes_first = not self._shortest_goes_first
+        if self._shortest_goes_first:
             rows.sort(key=lambda row: len(row.pending))
         chosen = rows[:1]
         if rows[0].request.is_scoring:  # scoring needs every token's logits, so it has a pass to itself
             return chosen
-        room = self._runner.chunk - len(rows[0].pending)
+        room = self._cache.chunk - len(rows[0].pending)
         for row in rows[1:]:
             if len(row.pending) <= room and not row.request.is_scoring:
                 chosen.append(row)

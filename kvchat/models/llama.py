@@ -1,11 +1,11 @@
 """The one forward pass, for every family, strategy and back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from kvchat.backends.base import Activation, Backend, Matrix, Ops, Vector, cache_shape
-from kvchat.backends.cache import Cache
+from kvchat.backends.base import Activation, Backend, Matrix, Ops, Vector
+from kvchat.backends.cache import Cache, CacheGroup
 from kvchat.core.plan import Plan
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
@@ -58,7 +58,7 @@ class Llama(Generic[Matrix, Vector]):
         for index, (layer, rope) in enumerate(zip(self.layers, config.ropes)):
             qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)
             q = ops.rotate_and_store(qkv, angles[rope] if rope else None, index, layer.qk_norms, config.norm_eps)
-            attended = ops.attend(scaled(q, config.query_gain), index, config.windows[index])  # [tokens, heads * dim]
+            attended = ops.attend(scaled(q, config.query_gain), index)  # [tokens, heads * dim]
             if index == config.layers - 1:  # the cache is complete, so only the wanted tokens go on
                 x = ops.select_outputs(x)
                 attended = ops.select_outputs(attended)
@@ -68,15 +68,14 @@ class Llama(Generic[Matrix, Vector]):
         logits = ops.linear(ops.norm(x, self.final_norm, eps), self.head)  # [outputs, vocab]
         return ops.cap(logits, config.logit_cap) if config.logit_cap else logits
 
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        """A plan needs one view for each."""
-        return tuple(dict.fromkeys(self.config.windows))
+    def allocate(self, group: CacheGroup, slots: int, sequences: int = 1) -> Cache:
+        """A new, zeroed cache for that many sequences."""
+        cache: Cache = self.backend.allocate(group, slots)
+        return cache
 
-    def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Array]]:
-        """A new, zeroed cache for that many sequences, and the function from a plan to its logits."""
-        cache = self.backend.allocate(cache_shape(self.config, self.backend, kv_dtype), slots)
-        return cache, self.backend.capture(self.forward, cache)
+    def capture(self, caches: Sequence[Cache]) -> Callable[[Plan], Array]:
+        """The function from a plan to its logits. Each layer is in one of the caches."""
+        return self.backend.capture(self.forward, caches)
 
     def room_for_cache(self) -> float:
         """In bytes."""

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from kvchat.backends.base import Activation, BackendOps, Matrix, Ops, Vector
-from kvchat.backends.cache import Cache, CacheShape
+from kvchat.backends.cache import Cache, CacheGroup
 from kvchat.backends.torch_cache import DTYPES
-from kvchat.core.plan import Plan
 from kvchat_weights.arrays import Array, as_tensor
 from kvchat_weights.config import Gain
 
@@ -32,30 +31,26 @@ class CacheShard(Cache):
     heads = kv_heads = slice(None)  # the heads that this rank holds
     has_own_heads = True  # False if an earlier rank holds the same
 
-    def __init__(self, shape: CacheShape, slots: int, group: Group) -> None:
-        super().__init__(shape, slots)
-        self.group = group
-
-    @abstractmethod
-    def run(self, plan: Plan) -> Tensor:
-        """The logits, on rank 0."""
+    def __init__(self, group: CacheGroup, slots: int, ranks: Group) -> None:
+        super().__init__(group, slots)
+        self.ranks = ranks
 
     @abstractmethod
     def pieces(self, start: int, stop: int) -> Iterator[Piece]: ...
 
     def blank(self, slots: int, layers: slice = slice(None)) -> Tensor:
-        shape = self.shape
-        dtype = DTYPES.get(self.shape.dtype, torch.float32)
-        return torch.zeros(slots, len(range(shape.layers)[layers]), 2, shape.heads, shape.head_dim, dtype=dtype)
+        group = self.group
+        dtype = DTYPES.get(group.dtype, torch.float32)
+        return torch.zeros(slots, len(list(group.layers)[layers]), 2, group.kv_heads, group.head_dim, dtype=dtype)
 
     def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
         content = self.blank(stop - start, layers)
         for within, local in self.pieces(start, stop) if self.has_own_heads else ():
             content[within, :, :, self.kv_heads] = self.local.read(local.start, local.stop, layers)
-        return self.group.total(content)
+        return self.ranks.total(content)
 
     def write(self, start: int, content: Array) -> None:
-        content = self.group.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
+        content = self.ranks.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
         for within, local in self.pieces(start, start + len(content)):
             self.local.write(local.start, content[within, :, :, self.kv_heads])
 
@@ -99,8 +94,8 @@ class Wrapped(Ops[Activation, Matrix, Vector]):
     ) -> Activation:
         return self.ops.rotate_and_store(qkv, angles, layer, norms, eps)
 
-    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
-        return self.ops.attend(q, layer, window)
+    def attend(self, q: Activation, layer: int) -> Activation:
+        return self.ops.attend(q, layer)
 
     def select_outputs(self, x: Activation) -> Activation:
         return self.ops.select_outputs(x)

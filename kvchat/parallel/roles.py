@@ -8,14 +8,14 @@ import hashlib
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import AnyBackend, cache_shape
-from kvchat.backends.cache import Cache
+from kvchat.backends.base import AnyBackend
+from kvchat.backends.cache import Cache, CacheGroup
 from kvchat.core.errors import UsageError
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Llama
@@ -25,7 +25,7 @@ from kvchat.system.machine import format_bytes
 from kvchat_weights import Checkpoint
 from kvchat_weights.arrays import Array
 
-from . import wire
+from . import sequence, tensor, wire
 from .cache_shard import CacheShard
 from .group import Group, joined
 from .sequence import SequenceCacheShard
@@ -46,13 +46,23 @@ class Rank:
         group.compute_on(backend.device)
         self.model = load_llama(checkpoint, backend, quantize, shard=shard, read=self._read)
         self._caches: dict[int, CacheShard] = {}
-        self.unused: list[int] = []  # on rank 0: caches to free before the next order
+        self._forwards: dict[int, Callable[[list[Any]], Tensor]] = {}
+        self._numbers = itertools.count()
+        self._unused: list[int] = []  # on rank 0: what to free before the next order
+
+    def number_for(self, handle: object) -> int:
+        """On rank 0. Names a cache or a forward pass in orders, until its handle is dropped."""
+        number = next(self._numbers)
+        # A finaliser may run in the middle of an order, so it only notes the number.
+        weakref.finalize(handle, self._unused.append, number)
+        return number
 
     def carry_out(self, name: str, *arguments: Any) -> Any:
         return getattr(self, f"_do_{name}")(*arguments)
 
     def _do_free(self, number: int) -> None:
-        del self._caches[number]
+        self._caches.pop(number, None)
+        self._forwards.pop(number, None)
         gc.collect()
 
     def _do_room(self) -> float:
@@ -65,14 +75,19 @@ class Rank:
         rooms[self.group.rank] = self.model.room_for_cache() * parts
         return float(self.group.total(rooms).min())
 
-    def _do_allocate(self, number: int, slots: int, kv_dtype: str, slabs: int) -> CacheShard:
+    def _do_allocate(self, number: int, layers: list[int], kv_dtype: str, slots: int, slabs: int) -> None:
         kind = TensorCacheShard if self.mode == "tensor" else SequenceCacheShard
-        shape = cache_shape(self.model.config, self.model.backend, kv_dtype)
-        self._caches[number] = kind(self.model, self.group, shape, slots, slabs)
-        return self._caches[number]
+        group = CacheGroup({layer: self.model.config.specs[layer].mixer for layer in layers}, kv_dtype)
+        self._caches[number] = kind(self.model, self.group, group, slots, slabs)
+
+    def _do_capture(self, number: int, cache_numbers: list[int]) -> None:
+        capture = tensor.capture if self.mode == "tensor" else sequence.capture
+        caches: list[Any] = [self._caches[each] for each in cache_numbers]
+        forward = capture(self.model, self.group, caches)
+        self._forwards[number] = lambda plan: forward(wire.decode(plan, [cache.heads for cache in caches]))
 
     def _do_run(self, number: int, plan: list[Any]) -> Tensor:
-        return self._caches[number].run(wire.decode(plan, self._caches[number].heads))
+        return self._forwards[number](plan)
 
     def _do_read(self, number: int, start: int, stop: int, first_layer: int, last_layer: int) -> Tensor:
         return self._caches[number].read(start, stop, slice(first_layer, last_layer))
@@ -89,13 +104,13 @@ class Rank:
     def _do_measure(self) -> Tensor:
         """Bytes, as [layers, embeddings and cache, ranks]."""
         table = torch.zeros(3, self.group.ranks, dtype=torch.int64)
-        cached = sum(each.local.slots * each.local.shape.slot_bytes for each in self._caches.values())
+        cached = sum(each.local.slots * each.local.group.slot_bytes for each in self._caches.values())
         table[:, self.group.rank] = torch.tensor([self._read["layers"], self._read["embeddings"], cached])
         return self.group.total(table)
 
     def order(self, *order: Any, unsent: tuple[Any, ...] = ()) -> Any:
-        while self.unused and order[0] != "free":
-            self.order("free", self.unused.pop())
+        while self._unused and order[0] != "free":
+            self.order("free", self._unused.pop())
         with self.group.ordering(*order):
             return self.carry_out(*order, *unsent)
 
@@ -108,28 +123,26 @@ class Rank:
 class SplitCache(Cache):
     """The cache that a strategy on rank 0 sees. Each call becomes an order to all ranks."""
 
-    def __init__(self, rank: Rank, number: int, own: CacheShard) -> None:
-        super().__init__(own.shape, own.slots)
+    def __init__(self, rank: Rank, group: CacheGroup, slots: int, sequences: int) -> None:
+        super().__init__(group, slots)
         self._rank = rank
-        self._number = number
-
-    def run(self, plan: Plan) -> Tensor:
-        logits: Tensor = self._rank.order("run", self._number, wire.encode(plan))
-        return logits
+        self.number = rank.number_for(self)
+        rank.order("allocate", self.number, list(group.layers), group.dtype, slots, sequences)
 
     def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Tensor:
-        content: Tensor = self._rank.order("read", self._number, start, stop, *layers.indices(self.shape.layers)[:2])
+        first_layer, last_layer, _ = layers.indices(len(self.group.layers))
+        content: Tensor = self._rank.order("read", self.number, start, stop, first_layer, last_layer)
         return content
 
     def write(self, start: int, content: Array) -> None:
-        self._rank.order("write", self._number, start, len(content), unsent=(content,))
+        self._rank.order("write", self.number, start, len(content), unsent=(content,))
 
     def clear(self, start: int, stop: int) -> None:
         if self._rank.group.in_step:  # else this is the clean-up after a failed pass, whose own error matters
-            self._rank.order("clear", self._number, start, stop)
+            self._rank.order("clear", self.number, start, stop)
 
     def copy(self, source: int, target: int, count: int) -> None:
-        self._rank.order("copy", self._number, source, target, count)
+        self._rank.order("copy", self.number, source, target, count)
 
 
 class SplitLlama(Llama[Any, Any]):
@@ -138,14 +151,20 @@ class SplitLlama(Llama[Any, Any]):
     def __init__(self, rank: Rank) -> None:
         super().__init__(**vars(rank.model))
         self._rank = rank
-        self._numbers = itertools.count()
 
-    def with_cache(self, slots: int, kv_dtype: str, sequences: int = 1) -> tuple[Cache, Callable[[Plan], Tensor]]:
-        number = next(self._numbers)
-        cache = SplitCache(self._rank, number, self._rank.order("allocate", number, slots, kv_dtype, sequences))
-        # A finaliser may run in the middle of an order, so it only notes the cache, to be freed before the next.
-        weakref.finalize(cache, self._rank.unused.append, number)
-        return cache, cache.run
+    def allocate(self, group: CacheGroup, slots: int, sequences: int = 1) -> SplitCache:
+        return SplitCache(self._rank, group, slots, sequences)
+
+    def capture(self, caches: Sequence[Any]) -> Callable[[Plan], Tensor]:
+        rank = self._rank
+
+        def run(plan: Plan) -> Tensor:
+            logits: Tensor = rank.order("run", number, wire.encode(plan))
+            return logits
+
+        number = rank.number_for(run)
+        rank.order("capture", number, [cache.number for cache in caches])
+        return run
 
     def room_for_cache(self) -> float:
         return float(self._rank.order("room"))

@@ -6,8 +6,8 @@ Only the owner of a position writes it. Each rank attends over its slice, which 
 its scores; weighting the results by those is exactly softmax over all keys. An empty slice has the weight 0.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from kvchat.backends.attention import merge_partial
 from kvchat.backends.base import Activation, Matrix, Vector
-from kvchat.backends.cache import CacheShape
+from kvchat.backends.cache import CacheGroup
 from kvchat.backends.torch_cache import DTYPES
-from kvchat.core.plan import PartialView, Plan, Segment
+from kvchat.core.plan import GroupPlan, PartialView, Plan, Segment
 from kvchat.models.llama import Model
 from kvchat.models.shard import part
 from kvchat_weights.arrays import as_tensor
@@ -31,9 +31,9 @@ class SequenceOps(Wrapped[Activation, Matrix, Vector]):
     model: Model
     group: Group
 
-    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
+    def attend(self, q: Activation, layer: int) -> Activation:
         config = self.model.config
-        return self.ops.call(self._merge, self.ops.attend_partly(q, layer, window), config.heads * config.head_dim)
+        return self.ops.call(self._merge, self.ops.attend_partly(q, layer), config.heads * config.head_dim)
 
     def _merge(self, partial: Tensor) -> Tensor:
         merged = merge_partial(self.group.stack(partial).unflatten(2, (self.model.config.heads, -1)))
@@ -41,12 +41,11 @@ class SequenceOps(Wrapped[Activation, Matrix, Vector]):
 
 
 class SequenceCacheShard(CacheShard):
-    def __init__(self, model: Model, group: Group, shape: CacheShape, slots: int, slabs: int) -> None:
-        super().__init__(shape, slots, group)
+    def __init__(self, model: Model, ranks: Group, group: CacheGroup, slots: int, slabs: int) -> None:
+        super().__init__(group, slots, ranks)
         self._capacity = -(-slots // slabs)
-        self._columns = part(self._capacity, group.ranks, group.rank)
-        self.local = model.backend.allocate(shape, max(slabs * len(self._columns), 1))
-        self._forward = model.backend.capture(lambda ops: model.forward(SequenceOps(ops, model, group)), self.local)
+        self._columns = part(self._capacity, ranks.ranks, ranks.rank)
+        self.local = model.backend.allocate(group, max(slabs * len(self._columns), 1))
 
     def _locate(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
         """Which of them this rank owns, and where it would keep each."""
@@ -63,14 +62,25 @@ class SequenceCacheShard(CacheShard):
                 shift = slab * len(self._columns) - begins
                 yield Piece(slice(first - start, last - start), range(first + shift, last + shift))
 
-    def run(self, plan: Plan) -> Tensor:
+    def own_part(self, plan: GroupPlan) -> GroupPlan:
         owned, local = self._locate(np.array(plan.slots))
         slots = np.where(owned, local, self.local.nowhere).tolist()
         views = {window: PartialView([*map(self._own_keys, view.segments())]) for window, view in plan.views.items()}
-        outputs = [] if self.group.rank else plan.outputs
-        return as_tensor(self._forward(Plan(plan.tokens, plan.positions, slots, outputs, views)))
+        return GroupPlan(slots, views)
 
     def _own_keys(self, segment: Segment) -> Segment:
         owned, local = self._locate(segment.slots)
         masked = owned[len(owned) - segment.mask.shape[2] :]
         return Segment(local[owned], np.ascontiguousarray(segment.mask[:, :, masked]))
+
+
+def capture(model: Model, group: Group, caches: list[SequenceCacheShard]) -> Callable[[Plan], Tensor]:
+    """The function that gives rank 0 a plan's logits."""
+    local = [cache.local for cache in caches]
+    forward = model.backend.capture(lambda ops: model.forward(SequenceOps(ops, model, group)), local)
+
+    def run(plan: Plan) -> Tensor:
+        groups = [cache.own_part(whole) for cache, whole in zip(caches, plan.groups)]
+        return as_tensor(forward(replace(plan, groups=groups, outputs=[] if group.rank else plan.outputs)))
+
+    return run

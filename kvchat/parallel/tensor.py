@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvchat.backends.base import Activation, Matrix, Vector
-from kvchat.backends.cache import CacheShape
+from kvchat.backends.cache import CacheGroup
 from kvchat.core.plan import Plan
 from kvchat.models.llama import Model
 from kvchat.models.shard import Columns, Shard, as_slice, part
@@ -33,8 +33,8 @@ class TensorOps(Wrapped[Activation, Matrix, Vector]):
     def embed(self, table: Matrix) -> Activation:
         return self.ops.call(self.sum_embeddings, self.ops.embed(table), self.shard.whole.hidden_size)
 
-    def attend(self, q: Activation, layer: int, window: int | None) -> Activation:
-        return self._padded(self.ops.attend(q, layer, window), self.shard.attention_inputs(self.quantized))
+    def attend(self, q: Activation, layer: int) -> Activation:
+        return self._padded(self.ops.attend(q, layer), self.shard.attention_inputs(self.quantized))
 
     def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
         return self._padded(self.ops.gated_linear(x, matrix, activation), self.shard.down_inputs(self.quantized))
@@ -51,19 +51,15 @@ class TensorOps(Wrapped[Activation, Matrix, Vector]):
 
 
 class TensorCacheShard(CacheShard):
-    def __init__(self, model: Model, group: Group, shape: CacheShape, slots: int, slabs: int) -> None:
-        super().__init__(shape, slots, group)
-        shard = Shard(model.config, group.rank, group.ranks)
-        backend = model.backend
+    def __init__(self, model: Model, ranks: Group, group: CacheGroup, slots: int, slabs: int) -> None:
+        super().__init__(group, slots, ranks)
+        shard = Shard(model.config, ranks.rank, ranks.ranks)
         self.heads = as_slice(shard.heads)
         self.kv_heads = as_slice(shard.kv_heads)
         self.has_own_heads = shard.is_first_with_its_kv_heads
-        self.local = backend.allocate(replace(shape, heads=len(shard.kv_heads)), slots)
-        self._vocabs = [part(model.config.vocab_size, group.ranks, rank) for rank in range(group.ranks)]
-        quantized = model.quantize != "none"
-        self._forward = backend.capture(
-            lambda ops: model.forward(TensorOps(ops, shard, quantized, group, self._sum_embeddings)), self.local
-        )
+        specs = shard.config.specs
+        own_heads = replace(group, layers={number: specs[number].mixer for number in group.layers})
+        self.local = model.backend.allocate(own_heads, slots)
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         yield Piece(slice(None), range(start, stop))
@@ -71,13 +67,28 @@ class TensorCacheShard(CacheShard):
     def copy(self, source: int, target: int, count: int) -> None:
         self.local.copy(source, target, count)
 
-    def run(self, plan: Plan) -> Tensor:
-        vocab = self._vocabs[self.group.rank]
-        self._foreign = torch.tensor([[token not in vocab] for token in plan.tokens])
-        rows = [token - vocab.start if token in vocab else 0 for token in plan.tokens]
-        own = as_tensor(self._forward(replace(plan, tokens=rows)))
-        parts = self.group.gather(F.pad(own, (0, len(self._vocabs[0]) - len(vocab))))
-        return torch.cat([logits[:, : len(each)] for logits, each in zip(parts, self._vocabs)] or [own], dim=1)
 
-    def _sum_embeddings(self, x: Tensor) -> Tensor:
-        return self.group.sum(x.masked_fill(self._foreign.to(x.device), 0))
+def capture(model: Model, group: Group, caches: list[TensorCacheShard]) -> Callable[[Plan], Tensor]:
+    """The function that gives rank 0 a plan's logits."""
+    shard = Shard(model.config, group.rank, group.ranks)
+    vocabs = [part(model.config.vocab_size, group.ranks, rank) for rank in range(group.ranks)]
+    vocab = vocabs[group.rank]
+    is_foreign = torch.empty(0)  # for each token of the running pass
+
+    def sum_embeddings(x: Tensor) -> Tensor:
+        return group.sum(x.masked_fill(is_foreign.to(x.device), 0))
+
+    forward = model.backend.capture(
+        lambda ops: model.forward(TensorOps(ops, shard, model.quantize != "none", group, sum_embeddings)),
+        [cache.local for cache in caches],
+    )
+
+    def run(plan: Plan) -> Tensor:
+        nonlocal is_foreign
+        is_foreign = torch.tensor([[token not in vocab] for token in plan.tokens])
+        rows = [token - vocab.start if token in vocab else 0 for token in plan.tokens]
+        own = as_tensor(forward(replace(plan, tokens=rows)))
+        parts = group.gather(F.pad(own, (0, len(vocabs[0]) - len(vocab))))
+        return torch.cat([logits[:, : len(each)] for logits, each in zip(parts, vocabs)] or [own], dim=1)
+
+    return run

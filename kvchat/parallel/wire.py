@@ -7,18 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvchat.core.plan import BlockMaskView, BlockRow, MaskView, PagedView, PartialView, Plan, View
+from kvchat.core.plan import BlockMaskView, BlockRow, GroupPlan, MaskView, PagedView, PartialView, Plan, View
 
 
 def encode(plan: Plan) -> list[Any]:
-    views = [[window, *_encode_view(view)] for window, view in plan.views.items()]
-    return [plan.tokens, plan.positions, plan.slots, plan.outputs, views]
+    return [plan.tokens, plan.positions, plan.starts, plan.outputs, list(map(_encode_group, plan.groups))]
 
 
-def decode(encoded: list[Any], heads: slice) -> Plan:
-    """Of a mask that differs from head to head, only `heads` are kept."""
-    tokens, positions, slots, outputs, views = encoded
-    return Plan(tokens, positions, slots, outputs, {window: _decode_view(heads, *view) for window, *view in views})
+def decode(encoded: list[Any], heads: list[slice]) -> Plan:
+    """Of a mask that differs from head to head, only its group's `heads` are kept."""
+    tokens, positions, starts, outputs, groups = encoded
+    return Plan(tokens, positions, starts, outputs, [_decode_group(own, *group) for own, group in zip(heads, groups)])
+
+
+def _encode_group(group: GroupPlan) -> list[Any]:
+    return [group.slots, [[window, *_encode_view(view)] for window, view in group.views.items()]]
+
+
+def _decode_group(heads: slice, slots: list[int], views: list[Any]) -> GroupPlan:
+    return GroupPlan(slots, {window: _decode_view(heads, *view) for window, *view in views})
 
 
 def _encode_view(view: View | PartialView) -> list[Any]:

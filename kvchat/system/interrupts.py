@@ -4,28 +4,69 @@
 import _signal  # type: ignore[import-not-found]
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 CLEAN_UP_S = 3  # for this long after an interrupt, further ones are ignored, so that its clean-up can finish
+
+Result = TypeVar("Result")
+
+
+class _Gate:
+    """Stands in for Ctrl-C's handler. While it is shut, a signal waits."""
+
+    def __init__(self, handler: Callable[[int, object], None]) -> None:
+        self.handler = handler
+        self.is_open = False
+        self.has_waiting = False
+
+    def __call__(self, number: int, frame: object) -> None:
+        self.has_waiting = not self.is_open
+        if self.is_open:
+            self.is_open = False  # if the handler raises, the clean-up is not interrupted
+            self.handler(number, frame)
+            self.is_open = True
+
+
+def _handler() -> object:
+    """Only the main thread gets signals."""
+    return _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C until the block ends."""
-    if threading.current_thread() is not threading.main_thread() or _signal.getsignal(_signal.SIGINT) is None:
+    """Holds back Ctrl-C until the block ends, or calls interruptible()."""
+    handler = _handler()
+    is_held_already = isinstance(handler, _Gate) and not handler.is_open
+    if is_held_already or not callable(handler):
         yield
         return
-    held: list[int] = []
-    previous = _signal.signal(_signal.SIGINT, lambda number, frame: held.append(number))
+    gate = _Gate(handler)
+    _signal.signal(_signal.SIGINT, gate)
     try:
         yield
     finally:
-        _signal.signal(_signal.SIGINT, previous)
-        if held:
+        _signal.signal(_signal.SIGINT, handler)
+        if gate.has_waiting:
             _signal.raise_signal(_signal.SIGINT)
+
+
+def interruptible(work: Callable[..., Result], *arguments: object) -> Result:
+    """Lets Ctrl-C in during long work that changes nothing if it is stopped."""
+    gate = _handler()
+    if not isinstance(gate, _Gate) or gate.is_open:
+        return work(*arguments)
+    try:
+        gate.is_open = True
+        if gate.has_waiting:
+            _signal.raise_signal(_signal.SIGINT)
+        return work(*arguments)
+    finally:
+        gate.is_open = False
 
 
 class Interrupts:
@@ -54,6 +95,15 @@ class Interrupts:
         """Installs the handler for the rest of the process."""
         # A shell starts a background job with Ctrl-C ignored, and it should stay so.
         self._ignores_ctrl_c = signal.signal(signal.SIGINT, self._interrupt) == signal.SIG_IGN
+        sys.unraisablehook = self._raise_again
+
+    def _raise_again(self, lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised inside a finaliser, and a signal can land in one."""
+        if not isinstance(lost.exc_value, KeyboardInterrupt):
+            sys.__unraisablehook__(lost)
+            return
+        self._raised_at = -math.inf
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()  # at once, it would land in this hook
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._ctrl_c_ends:

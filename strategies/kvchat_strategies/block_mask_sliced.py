@@ -13,7 +13,6 @@ The mask is held in numpy, with torch's field names, so that the CPU path need n
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -71,14 +70,8 @@ class BlockMaskSliced(SlabStrategy):
             raise UsageError(f"prefix={self.prefix} leaves no room in a context of {self.context}. Lower it.")
         if not self.context / 4096 <= self.block_size <= max(self.context, 128):
             raise UsageError(f"block_size={self.block_size} must cut the context into 1 to 4096 blocks. Change it.")
-        self._masks = {window: self._build(self._visibility(window)) for window in self.model.windows}
-        vars(self).pop("masks", None)  # attach() copies a strategy, and with it this cached property
+        self._masks = {window: self._build(self._visibility(window)) for window in self.cache_group.windows}
         return super().set_up()
-
-    @cached_property
-    def masks(self) -> dict[int | None, "BlockMask"]:
-        """For each of the model's sliding windows, as flex_attention takes it. Once read or set, these are used."""
-        return {window: mask.to_torch() for window, mask in self._masks.items()}
 
     def _visibility(self, layer_window: int | None) -> MaskMod:
         # The masks outlive this call. If they held self, only the garbage collector could free the cache.
@@ -109,7 +102,7 @@ class BlockMaskSliced(SlabStrategy):
         for start in range(0, self.context, size):
             queries = positions[start : start + size]
             keys = positions[: max(start + size, self.prefix)]
-            visible = evaluate(mask_mod, self.model.config.heads, queries, keys)
+            visible = evaluate(mask_mod, self.cache_group.heads, queries, keys)
             for found, reduce in ((some, np.any), (every, np.all)):
                 columns = np.zeros((len(visible), blocks * size), dtype=np.bool_)
                 columns[:, : len(keys)] = reduce(visible, axis=1)
@@ -125,7 +118,7 @@ class BlockMaskSliced(SlabStrategy):
         )
 
     def select(self, spans: list[Span], window: int | None) -> BlockMaskView:
-        mask = vars(self).get("masks", self._masks)[window]
+        mask = self._masks[window]
         rows = []
         for span in spans:
             start = span.start
@@ -139,7 +132,7 @@ class BlockMaskSliced(SlabStrategy):
         lines = [f"{self.block_size} slots a block; the last token's row.  █ full  ▒ partial  · skipped"]
         for sequence in filter(len, self.sequences):
             last = Span(sequence, len(sequence) - 1, sequence.tokens[-1:])
-            full, partial = self.select([last], self.model.windows[0]).rows[0].blocks()
+            full, partial = self.select([last], self.cache_group.windows[0]).rows[0].blocks()
             row = "".join("█" if whole else "▒" if part else "·" for whole, part in zip(full, partial))
             label = f"slab {sequence.seat:<2} row {last.start // self.block_size:<3} "
             room = max(width - len(label), 1)

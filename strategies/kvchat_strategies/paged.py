@@ -6,9 +6,12 @@ nothing to do with the number of pages in the pool.
 Pages are shared in two ways. A fork holds its parent's pages, and whoever writes to a shared page
 first gets a copy. And each full page is published under a digest of the salt and all tokens up to its
 end, so that any later prompt with the same beginning adopts it instead of computing it.
+
+Layers with a sliding window get a pool of their own, and give back the pages that their window has left behind.
 """
 
 import hashlib
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -16,13 +19,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvchat.plugin import PagedView, Sequence, Span, Strategy, UsageError, require_at_least
+from kvchat.plugin import CacheGroup, PagedView, Sequence, Span, Strategy, UsageError, require_at_least
 
 from .page_pool import PagePool
+from .page_table import PageTable
 
 __all__ = ["Paged"]
 
 KEPT_CONTEXTS = 4
+MARGIN = 400  # tokens, so that taking back a reply of usual length computes nothing again
 
 
 @dataclass(eq=False)
@@ -38,22 +43,42 @@ class Paged(Strategy):
     def __post_init__(self) -> None:
         require_at_least("page_size", self.page_size, 1)
 
+    def split(self, group: CacheGroup) -> list[CacheGroup]:
+        """The layers that see furthest come first."""
+        return sorted(group.split_by(lambda spec: spec.window), key=lambda part: -(part.windows[0] or math.inf))
+
+    def slots_per_sequence(self, group: CacheGroup, context: int, config: object) -> int:
+        return min(_tokens_to_keep(group) or context, context)
+
     def set_up(self) -> int:
         if self.page_size and self.page_size > max(self.context, 256):
             raise UsageError(f"page_size={self.page_size} exceeds the context of {self.context}. Lower it.")
         if self.max_kept is not None and self.max_kept < self.context:
             raise UsageError(f"max_kept={self.max_kept} cannot hold one context of {self.context} tokens. Raise it.")
         self.size = self.page_size or self.model.backend.page_size(self.kv_dtype)
-        # Enough for every sequence to fill its context alone, so a page can always be found.
-        pages = self.max_batch * self._pages_for(self.context)
+        self._to_keep = _tokens_to_keep(self.cache_group)
+        self._window = self.cache_group.windows[0] if self._to_keep else None
+        pages = self._pages_needed()
         max_kept = self._pages_for(self.max_kept) if self.max_kept else KEPT_CONTEXTS * self._pages_for(self.context)
         self.pool = PagePool(pages, min(max_kept, pages))
-        self.tables: list[list[int]] = [[] for _ in range(self.max_batch)]
-        self.digests: list[list[bytes]] = [[] for _ in range(self.max_batch)]  # of each full page
+        self.tables = [PageTable() for _ in range(self.max_batch)]
         return pages * self.size
+
+    def _pages_needed(self) -> int:
+        """Enough for every sequence to be at its longest, so a page can always be found."""
+        whole_contexts = self.max_batch * self._pages_for(self.context)
+        if not self._window:
+            return whole_contexts
+        between_passes = self.max_batch * (self._pages_for(self._to_keep) + 2)  # both ends may lie within a page
+        one_pass = self._pages_for(max(self.model.backend.chunk, self.max_pass_tokens, self.joint_prefix))
+        system_prompt = self._pages_for(self._window)
+        return min(between_passes + one_pass + system_prompt, whole_contexts)
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.size)
+
+    def first_held(self, sequence: Sequence) -> int:
+        return self.tables[sequence.seat].first * self.size
 
     def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]:
         table = self.tables[sequence.seat]
@@ -66,9 +91,9 @@ class Paged(Strategy):
     def reserve(self, span: Span) -> None:
         table = self.tables[span.sequence.seat]
         if span.start % self.size:
-            self._make_last_page_writable(table, filled=span.start % self.size)
-        while len(table) < self._pages_for(span.stop):
-            table.append(self._blank_page())
+            self._make_last_page_writable(table.pages, filled=span.start % self.size)
+        while table.stop < self._pages_for(span.stop):
+            table.pages.append(self._blank_page())
 
     def _make_last_page_writable(self, table: list[int], filled: int) -> None:
         page = table[-1]
@@ -87,23 +112,24 @@ class Paged(Strategy):
         return page
 
     def select(self, spans: list[Span], window: int | None) -> PagedView:
-        tables = [self.tables[span.sequence.seat] for span in spans]
+        """Attention counts only distances, so a table may begin anywhere in its text."""
+        tables = [self.tables[span.sequence.seat].pages for span in spans]
         padded = np.zeros((len(spans), max(map(len, tables))), dtype=np.int32)
         for row, table in zip(padded, tables):
             row[: len(table)] = table
-        lengths = np.array([span.stop for span in spans], dtype=np.int32)
+        lengths = np.array([span.stop - self.first_held(span.sequence) for span in spans], dtype=np.int32)
         return PagedView(self.size, padded, lengths, [len(span.tokens) for span in spans], window)
 
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
         table = self.tables[sequence.seat]
-        while len(table) > self._pages_for(start):
-            self.pool.drop(table.pop())  # last page first, so that beginnings are evicted last
-        del self.digests[sequence.seat][start // self.size :]
+        while table.pages and table.stop > self._pages_for(start):
+            self.pool.drop(table.pages.pop())  # last page first, so that beginnings are evicted last
+        del table.digests[start // self.size :]
+        table.first = min(table.first, start // self.size)
 
     def share(self, parent: Sequence, child: Sequence) -> None:
-        self.tables[child.seat] = list(self.tables[parent.seat])
-        self.digests[child.seat] = list(self.digests[parent.seat])
-        for page in self.tables[child.seat]:
+        self.tables[child.seat] = self.tables[parent.seat].copy()
+        for page in self.tables[child.seat].pages:
             self.pool.hold(page)
 
     def reserved_slots(self) -> int:
@@ -111,7 +137,33 @@ class Paged(Strategy):
 
     def _holders(self) -> Counter[int]:
         """For reports, which leave out idle sequences. The pool counts those too."""
-        return Counter(page for sequence in self.sequences for page in self.tables[sequence.seat])
+        return Counter(page for sequence in self.sequences for page in self.tables[sequence.seat].pages)
+
+    # Sliding windows.
+
+    def _first_seen_from(self, position: int) -> int:
+        return max(position + 1 - self._window, 0) if self._window else 0
+
+    @property
+    def max_protected(self) -> int:
+        return self.context if self._window else 0
+
+    def _slide(self, sequence: Sequence, length: int) -> None:
+        if self._window:
+            self._free_before(sequence, (length - self._to_keep) // self.size)
+
+    def _free_before(self, sequence: Sequence, first: int) -> None:
+        table = self.tables[sequence.seat]
+        if not self._window or first <= table.first:
+            return
+        # Other prompts go on from the end of a system prompt, so the window before that is worth keeping.
+        end = sequence.protected // self.size
+        worth_keeping = range(self._first_seen_from(end * self.size) // self.size, end)
+        for index, page in table.pop_before(first):
+            if self.pool.holders[page] == 1 and index not in worth_keeping:
+                self.pool.unpublish(page)
+            self.pool.drop(page)
+        sequence.earliest_truncation = max(sequence.earliest_truncation, first * self.size + self._window - 1)
 
     # Sharing by content.
 
@@ -131,7 +183,7 @@ class Paged(Strategy):
 
     def _next_digests(self, sequence: Sequence, more: list[int]) -> Iterator[tuple[int, bytes]]:
         """For each page that the sequence and `more` fill, and that has no digest yet."""
-        known = self.digests[sequence.seat]
+        known = self.tables[sequence.seat].digests
         first = len(known)
         digest = known[-1] if known else hashlib.sha256(f"salt {sequence.salt!a}".encode()).digest()
         tokens = sequence.tokens[first * self.size :] + more
@@ -141,36 +193,61 @@ class Paged(Strategy):
             yield first + index, digest
 
     def committed(self, span: Span) -> None:
-        for index, digest in self._next_digests(span.sequence, []):
-            self.digests[span.sequence.seat].append(digest)
+        sequence = span.sequence
+        table = self.tables[sequence.seat]
+        for index, digest in self._next_digests(sequence, []):
+            table.digests.append(digest)
+            is_whole = index * self.size >= self._first_seen_from(sequence.earliest_truncation)  # a file may lack rows
             # Rows of one pass may have computed the same page. One copy is enough.
-            if not self._take_published(span.sequence, index, digest):
-                self.pool.publish(self.tables[span.sequence.seat][index], digest)
+            if (page := self._find(digest)) is not None:
+                self.pool.hold(page)
+                self.pool.drop(table[index])
+                table[index] = page
+            elif is_whole:
+                self.pool.publish(table[index], digest)
+        self._slide(sequence, span.stop)
 
     def adopt(self, sequence: Sequence, tokens: list[int]) -> int:
-        length = len(sequence)
-        for index, digest in self._next_digests(sequence, tokens):
-            if not self._take_published(sequence, index, digest):
-                break
-            self.digests[sequence.seat].append(digest)
-            length = (index + 1) * self.size
-        return length - len(sequence)
-
-    def _take_published(self, sequence: Sequence, index: int, digest: bytes) -> bool:
-        """Puts the page with this digest, if there is one, in place of the sequence's own."""
         table = self.tables[sequence.seat]
+        known = len(table.digests)
+        run, digests = self._furthest_run(sequence, tokens)
+        if run.stop == known:
+            return 0
+        found = [self.pool.by_digest[digest] for digest in digests[max(run.start - known, 0) :]]
+        for page in found:
+            self.pool.hold(page)
+        self.release(sequence, known * self.size, len(sequence))
+        self._free_before(sequence, run.start)
+        table.pages += found
+        table.digests += digests
+        self._slide(sequence, run.stop * self.size)
+        return run.stop * self.size - len(sequence)
+
+    def _furthest_run(self, sequence: Sequence, tokens: list[int]) -> tuple[range, list[bytes]]:
+        """The last unbroken run of cached pages that a next token could go on from, and the new digests up to there."""
+        table = self.tables[sequence.seat]
+        known = len(table.digests)
+        run = furthest = range(table.first, known)
+        digests = []
+        for index, digest in self._next_digests(sequence, tokens):
+            digests.append(digest)
+            if self._find(digest) is not None:
+                run = range(run.start, index + 1)
+                if run.start * self.size <= self._first_seen_from(run.stop * self.size):
+                    furthest = run
+            elif self._window:
+                run = range(index + 1, index + 1)
+            else:
+                break
+        return furthest, digests[: furthest.stop - known]
+
+    def _find(self, digest: bytes) -> int | None:
         page = self.pool.by_digest.get(digest)
-        if page is None:
-            return False
         # A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt.
-        if not self.cache.is_finite(page * self.size, (page + 1) * self.size):
+        if page is not None and not self.cache.is_finite(page * self.size, (page + 1) * self.size):
             self.pool.unpublish(page)
-            return False
-        self.pool.hold(page)
-        if index < len(table):
-            self.pool.drop(table[index])
-        table[index : index + 1] = [page]
-        return True
+            return None
+        return page
 
     def forget(self) -> None:
         super().forget()
@@ -183,7 +260,7 @@ class Paged(Strategy):
         lines = [f"{self.size} slots a page; {len(holders)} held, {kept} kept for reuse.  [pages] xN: N holders"]
         for sequence in self.sequences:
             runs: list[list[int]] = []  # consecutive pages with as many holders
-            for page in self.tables[sequence.seat]:
+            for page in self.tables[sequence.seat].pages:
                 if runs and runs[-1][-1] == page - 1 and holders[page - 1] == holders[page]:
                     runs[-1].append(page)
                 else:
@@ -191,8 +268,15 @@ class Paged(Strategy):
             table = " ".join(_draw_run(run, holders[run[0]]) for run in runs)
             if len(table) > width - 28:
                 table = table[: width - 29] + "…"
-            lines.append(f"table {sequence.seat:<2} reads {len(sequence):>5}  {table}")
+            read = len(sequence) - self._first_seen_from(len(sequence) - 1)
+            lines.append(f"table {sequence.seat:<2} reads {read:>5}  {table}")
         return lines
+
+
+def _tokens_to_keep(group: CacheGroup) -> int:
+    """For layers with one sliding window: that window, and a margin within which to truncate. 0 for any others."""
+    window, *others = group.windows
+    return window + min(MARGIN, 4 * window) if window and not others else 0
 
 
 def _draw_run(pages: list[int], holders: int) -> str:

@@ -14,15 +14,10 @@ Keys were rotated by position before they were stored, so moving them changes no
 
 from collections import abc
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvchat.plugin import MaskView, Sequence, SlabStrategy, Span, bar, require_choice
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 __all__ = ["StaticMasked"]
 
@@ -40,24 +35,14 @@ class StaticMasked(SlabStrategy):
 
     def set_up(self) -> int:
         self._columns = np.arange(self.context, dtype=np.int32)
-        vars(self).pop("columns", None)  # attach() copies a strategy, and with it this cached property
         self.padding: dict[int, int] = {}  # seat -> the column of position 0
         return super().set_up()
 
-    @cached_property
-    def columns(self) -> "Tensor":
-        """The slab's column numbers as a tensor, for subclasses that build their masks in torch."""
-        import torch
-
-        return torch.arange(self.context)
-
-    def open(self) -> Sequence:
-        sequence = super().open()
+    def opened(self, sequence: Sequence) -> None:
         if sequence.seat not in self.padding:
             # Untouched memory is one shared page of zeros. Write the slab once, so that it takes its real memory.
             self.cache.clear(sequence.seat * self.context, (sequence.seat + 1) * self.context)
         self.padding[sequence.seat] = 0
-        return sequence
 
     def first_slot(self, sequence: Sequence) -> int:
         return super().first_slot(sequence) + self.padding[sequence.seat]

@@ -22,6 +22,24 @@ class Gain(NamedTuple):
 NO_GAIN = Gain()
 
 
+class AttentionSpec(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # how many positions a token sees, itself included
+    rope: Rope | None = None
+
+
+class DenseSpec(NamedTuple):
+    size: int
+    activation: str = "silu"  # or "gelu", in its tanh form
+
+
+class LayerSpec(NamedTuple):
+    mixer: AttentionSpec
+    mlp: DenseSpec
+
+
 @dataclass(frozen=True)
 class Config:
     family: str
@@ -62,6 +80,12 @@ class Config:
         """For each layer."""
         by_kind = [self.sliding_rope if window and self.sliding_rope else self.rope for window in self.windows]
         return tuple(rope if rotates else None for rope, rotates in zip(by_kind, self.rotates))
+
+    @property
+    def specs(self) -> tuple[LayerSpec, ...]:
+        mlp = DenseSpec(self.intermediate_size, self.activation)
+        shape = (self.heads, self.kv_heads, self.head_dim)
+        return tuple(LayerSpec(AttentionSpec(*shape, *own), mlp) for own in zip(self.windows, self.ropes))
 
     @property
     def reach(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
 from kvchat.backends.memory import explain_out_of_memory
-from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend
+from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend, ViewKey
 from kvchat.backends.sampling_rule import SampleInput
 from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
@@ -83,14 +83,14 @@ class CudaBackend(TorchBackend):
         matrix = super().pack_matrix(parts, bias, gated)
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
-    def ops(self, inputs: Inputs, cache: TorchCache) -> CudaOps:
+    def ops(self, inputs: Inputs, caches: Sequence[TorchCache]) -> CudaOps:
         names = (*_OP_KERNELS, *sorted(self._quantized_kernels))
-        return CudaOps(inputs, cache, self.dtype, self.gpu, set(filter(self.trusts, names)))
+        return CudaOps(inputs, caches, self.dtype, self.gpu, set(filter(self.trusts, names)))
 
     # Attention.
 
     def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
-        if isinstance(view, MaskView | BlockMaskView) and cache.shape.dtype == "q8":
+        if isinstance(view, MaskView | BlockMaskView) and cache.group.dtype == "q8":
             raise UsageError(
                 "On CUDA only the paged kernel reads a q8 cache. Use `strategy='paged'`, or drop `kv_dtype`."
             )
@@ -127,12 +127,20 @@ class CudaBackend(TorchBackend):
 
     # Graphs.
 
+    def _stage_all(self, plan: Plan, caches: Sequence[TorchCache]) -> dict[ViewKey, staging.Staged] | None:
+        """None unless a graph can run every view."""
+        staged = {}
+        for number, (group, cache) in enumerate(zip(plan.groups, caches)):
+            for window, view in group.views.items():
+                if not (each := self._stage(view, cache)):
+                    return None
+                staged[number, window] = each
+        return staged
+
     def _stage(self, view: View | PartialView, cache: TorchCache) -> staging.Staged | None:
-        """None unless this is a step that a graph can run."""
-        if isinstance(view, PartialView) or (cache.shape.dtype == "q8" and not isinstance(view, PagedView)):
+        if isinstance(view, PartialView) or (cache.group.dtype == "q8" and not isinstance(view, PagedView)):
             return None
-        counts = set(_query_counts(view))
-        if len(counts) > 1 or max(counts) > FEW_QUERIES or not self.trusts(_GRAPHS[type(view)]):
+        if not self.trusts(_GRAPHS[type(view)]):
             return None
         if isinstance(view, PagedView):
             kernel = self._paged_kernel(view, cache)
@@ -144,20 +152,19 @@ class CudaBackend(TorchBackend):
             return None
         return staging.stage_block_rows(view, cache.slots, self.compile_flex, self.gpu.tuning.flex_stages)
 
-    def capture(self, forward: Forward[Linear, Tensor], cache: TorchCache) -> Callable[[Plan], Tensor]:
-        eagerly = super().capture(forward, cache)
-        graphs = DecodeGraphs(forward, partial(self.ops, cache=cache), cache.nowhere, self.device)
+    def capture(self, forward: Forward[Linear, Tensor], caches: Sequence[TorchCache]) -> Callable[[Plan], Tensor]:
+        eagerly = super().capture(forward, caches)
+        nowhere = [cache.nowhere for cache in caches]
+        graphs = DecodeGraphs(forward, partial(self.ops, caches=caches), nowhere, self.device)
 
         def run(plan: Plan) -> Tensor:
             with self._selected():
-                if len(plan.outputs) < len(plan.tokens) or plan.observed:
-                    return eagerly(plan)
-                staged = {window: each for window, view in plan.views.items() if (each := self._stage(view, cache))}
-                queries = {_query_counts(view)[0] for view in plan.views.values() if not isinstance(view, PartialView)}
-                if len(staged) < len(plan.views) or len(queries) > 1:
+                queries = _queries_of_a_step(plan)
+                staged = self._stage_all(plan, caches) if queries else None
+                if not staged:
                     return eagerly(plan)
                 with explain_out_of_memory(f"a decode graph for {len(plan.tokens)} tokens"):
-                    return graphs.run(plan, queries.pop(), staged)
+                    return graphs.run(plan, queries, staged)
 
         return run
 
@@ -172,8 +179,11 @@ class CudaBackend(TorchBackend):
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
 
-def _query_counts(view: View) -> list[int]:
-    return [row.numpy_mask.seq_lengths[0] for row in view.rows] if isinstance(view, BlockMaskView) else view.counts
+def _queries_of_a_step(plan: Plan) -> int:
+    """How many tokens each sequence has, if they all have the same few and only their logits are wanted. Else 0."""
+    counts = {stop - start for start, stop in pairwise([*plan.starts, len(plan.tokens)])}
+    is_plain = len(plan.outputs) == len(plan.tokens) and not any(group.observed for group in plan.groups)
+    return max(counts) if is_plain and len(counts) == 1 and max(counts) <= FEW_QUERIES else 0
 
 
 def _are_balanced_alike(parts: list[Weight]) -> bool:

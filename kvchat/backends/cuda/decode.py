@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvchat.backends.base import Forward
-from kvchat.backends.reference import Inputs, Linear
+from kvchat.backends.reference import Inputs, Linear, ViewKey
 from kvchat.core.plan import Plan
 
 from .graphs import Buffers, Graphs, Outside
@@ -18,19 +18,19 @@ from .staging import Staged, bucket
 class PaddedStep:
     """The inputs of one graph, and the pass that reads them."""
 
-    def __init__(self, tensors: list[Tensor], staged: dict[int | None, Staged], device: torch.device) -> None:
+    def __init__(self, tensors: list[Tensor], staged: dict[ViewKey, Staged], device: torch.device) -> None:
         self._buffers = Buffers(tensors, device)
         indices, *rest = self._buffers.tensors
         attention = {}
-        for window, view in staged.items():
-            attention[window] = view.bind(rest[: len(view.tensors)])
+        for key, view in staged.items():
+            attention[key] = view.bind(rest[: len(view.tensors)])
             del rest[: len(view.tensors)]
         self.inputs = Inputs(indices, None, attention)
         self._real_tokens = 0
 
     def update(self, tensors: list[Tensor], plan: Plan) -> None:
         self._buffers.upload(tensors)
-        self.inputs.take_drawn(plan)
+        self.inputs.take_pending(plan)
         self._real_tokens = len(plan.tokens)
 
     def call(self, outside: Outside, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
@@ -42,20 +42,24 @@ class PaddedStep:
 
 class DecodeGraphs:
     def __init__(
-        self, forward: Forward[Linear, Tensor], ops: Callable[[Inputs], CudaOps], nowhere: int, device: torch.device
+        self,
+        forward: Forward[Linear, Tensor],
+        ops: Callable[[Inputs], CudaOps],
+        nowhere: list[int],
+        device: torch.device,
     ) -> None:
         self._forward = forward
         self._ops = ops
-        self._nowhere = nowhere
+        self._nowhere = nowhere  # for each group
         self._device = device
         self._graphs = Graphs(device)
         self._steps: dict[Hashable, PaddedStep] = {}
 
-    def run(self, plan: Plan, queries: int, staged: dict[int | None, Staged]) -> Tensor:
+    def run(self, plan: Plan, queries: int, staged: dict[ViewKey, Staged]) -> Tensor:
         """Every sequence of the plan has that many queries."""
-        padding = [0] * (bucket(len(plan.tokens) // queries) * queries - len(plan.tokens))
-        slots = plan.slots + [self._nowhere] * len(padding)
-        indices = torch.tensor([plan.tokens + padding, plan.positions + padding, slots])
+        padding = [0] * (bucket(len(plan.starts)) * queries - len(plan.tokens))
+        slots = [group.slots + [nowhere] * len(padding) for group, nowhere in zip(plan.groups, self._nowhere)]
+        indices = torch.tensor([plan.tokens + padding, plan.positions + padding, *slots])
         tensors = [indices, *(each for view in staged.values() for each in view.tensors)]
         key = (queries, *(each.shape for each in tensors), *(view.constants for view in staged.values()))
         if key not in self._steps:

@@ -32,7 +32,7 @@ def find_flash() -> Callable[..., Tensor] | None:
 
 def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool:
     """flash-attn takes other head sizes too, but then copies the whole cache in every call."""
-    dim = cache.shape.head_dim
+    dim = cache.group.head_dim
     alike = dtype == cache.layers[0].data.dtype != torch.float32
     return alike and page_size % PAGE_MULTIPLE == 0 and dim % 8 == 0 and dim <= 256
 

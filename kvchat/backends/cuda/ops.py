@@ -1,6 +1,6 @@
 """The reference operations, with a Triton kernel in place of each that has passed its self-check."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -25,9 +25,9 @@ def product_kernel_for(format: Format | None) -> str:
 
 class CudaOps(TorchOps):
     def __init__(
-        self, inputs: Inputs, cache: TorchCache, dtype: torch.dtype, gpu: Gpu, kernels: Collection[str]
+        self, inputs: Inputs, caches: Sequence[TorchCache], dtype: torch.dtype, gpu: Gpu, kernels: Collection[str]
     ) -> None:
-        super().__init__(inputs, cache, dtype)
+        super().__init__(inputs, caches, dtype)
         self.gpu = gpu
         self.kernels = kernels
         self.caller: Callable[[Callable[[Tensor], Tensor], Tensor, int], Tensor] | None = None  # a graph has its own
@@ -85,8 +85,8 @@ class CudaOps(TorchOps):
     ) -> Tensor:
         if "rotate and store" not in self.kernels:
             return super().rotate_and_store(qkv, angles, layer, norms, eps)
-        cache = self.cache.layers[layer]
-        return elementwise.rotate_store(self.gpu, qkv, angles, norms, eps, self.slots, cache, self.dtype)
+        cache, slots = self.storage(layer)
+        return elementwise.rotate_store(self.gpu, qkv, angles, norms, eps, slots, cache, self.dtype)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         self._settle()

@@ -1,7 +1,7 @@
 """Records the forward pass once as a list of kernel calls, and replays it for any plan in one call."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvchat.backends.base import Backend, BackendOps, Forward, SampleKernels
-from kvchat.backends.cache import CacheShape
+from kvchat.backends.cache import CacheGroup, layer_places
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
 from kvchat.core.formats import Panels, Weight
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 
 class Recorder(BackendOps[Activation, Parts, Vector]):
-    def __init__(self, program: _core.Program, cache: NativeCache) -> None:
+    def __init__(self, program: _core.Program, caches: Sequence[NativeCache]) -> None:
         self.program = program
-        self.cache = cache
-        self.views: dict[int | None, int] = {}  # window -> number
+        self.caches = caches
+        self.places = layer_places(caches)
         self.functions: list[Callable[[Tensor], Tensor]] = []  # held here, where the garbage collector sees them
 
     def embed(self, table: Parts) -> Activation:
@@ -63,13 +63,17 @@ class Recorder(BackendOps[Activation, Parts, Vector]):
         self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
     ) -> Activation:
         q_norm, k_norm = norms or (None, None)
-        return self.program.rotate_and_store(qkv, angles, self.cache.handle, layer, q_norm, k_norm, eps)
+        group, within, _ = self.places[layer]
+        cache = self.caches[group].handle
+        return self.program.rotate_and_store(qkv, angles, cache, group, within, q_norm, k_norm, eps)
 
-    def attend(self, q: Activation, layer: int, window: int | None, partly: bool = False) -> Activation:
-        return self.program.attend(q, self.cache.handle, layer, self.views.setdefault(window, len(self.views)), partly)
+    def attend(self, q: Activation, layer: int, partly: bool = False) -> Activation:
+        group, within, window = self.places[layer]
+        cache = self.caches[group]
+        return self.program.attend(q, cache.handle, group, within, cache.group.windows.index(window), partly)
 
-    def attend_partly(self, q: Activation, layer: int, window: int | None) -> Activation:
-        return self.attend(q, layer, window, partly=True)
+    def attend_partly(self, q: Activation, layer: int) -> Activation:
+        return self.attend(q, layer, partly=True)
 
     def select_outputs(self, x: Activation) -> Activation:
         return self.program.select_outputs(x)
@@ -102,29 +106,35 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
     def pack_vector(self, values: Array) -> Vector:
         return Vector(as_numpy(values))
 
-    def allocate(self, shape: CacheShape, slots: int) -> NativeCache:
-        return NativeCache(shape, slots)
+    def allocate(self, group: CacheGroup, slots: int) -> NativeCache:
+        return NativeCache(group, slots)
 
-    def capture(self, forward: Forward[Parts, Vector], cache: NativeCache) -> Callable[[Plan], Array]:
+    def capture(self, forward: Forward[Parts, Vector], caches: Sequence[NativeCache]) -> Callable[[Plan], Array]:
         one_torch_thread = OneTorchThread()
         one_torch_thread.set_if_imported()
-        recorder = Recorder(_core.Program(self._pool, self.variant), cache)
+        recorder = Recorder(_core.Program(self._pool, self.variant), caches)
         result = forward(recorder)
 
         def replay(plan: Plan) -> Array:
             one_torch_thread.set_if_imported()
-            tokens, positions, slots = np.array([plan.tokens, plan.positions, plan.slots], dtype=np.int64)
-            inputs = _core.Pass(tokens, positions, slots, np.array(plan.outputs, dtype=np.int64), len(recorder.views))
-            for window, number in recorder.views.items():
-                for segment in plan.views[window].segments():
-                    inputs.add_segment(number, *segment)
-            if plan.observed:
-                inputs.observe(np.array(plan.observed.rows, dtype=np.int64), plan.observed.queries)
+            inputs = _core.Pass(_int64(plan.tokens), _int64(plan.positions), _int64(plan.outputs))
+            for group, cache in zip(plan.groups, caches, strict=True):
+                inputs.add_group(_int64(group.slots))
+                for window in cache.group.windows:
+                    inputs.add_view()
+                    for segment in group.views[window].segments():
+                        inputs.add_segment(*segment)
+                if group.observed:
+                    inputs.observe(_int64(group.observed.rows), group.observed.queries)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
             recorder.program.run(inputs, result, logits, recorder.on_call)
             return logits
 
         return replay
+
+
+def _int64(values: list[int]) -> NDArray[np.int64]:
+    return np.array(values, dtype=np.int64)
 
 
 def _masked(scores: NDArray[np.float32], bits: bytearray) -> NDArray[np.float32]:

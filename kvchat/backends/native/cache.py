@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvchat.backends.cache import KV_STORAGE, Cache, CacheShape
+from kvchat.backends.cache import KV_STORAGE, Cache, CacheGroup
 from kvchat.backends.memory import lazy_zeros
 from kvchat.core.kv_formats import KV_BITS, KV_SCALES, dequantize_heads, quantize_heads
 from kvchat_weights.arrays import Array, Numpy, as_numpy, convert, pad_to
@@ -15,24 +15,25 @@ from ._core import PANEL
 
 
 class NativeCache(Cache):
-    def __init__(self, shape: CacheShape, slots: int) -> None:
-        super().__init__(shape, slots)
-        dtype = KV_STORAGE[shape.dtype]
-        self._dim_multiple = 2 * PANEL if shape.dtype == "q4" else PANEL
-        padded_dim = shape.head_dim + -shape.head_dim % self._dim_multiple
-        key_width, value_width = (padded_dim * bits // 8 for bits in KV_BITS.get(shape.dtype, (8, 8)))
+    def __init__(self, group: CacheGroup, slots: int) -> None:
+        super().__init__(group, slots)
+        layers = len(group.layers)
+        dtype = KV_STORAGE[group.dtype]
+        self._dim_multiple = 2 * PANEL if group.dtype == "q4" else PANEL
+        padded_dim = group.head_dim + -group.head_dim % self._dim_multiple
+        key_width, value_width = (padded_dim * bits // 8 for bits in KV_BITS.get(group.dtype, (8, 8)))
         # A tile's parts, each with its type, its shape, and which axis of that counts slots.
         parts = [(dtype, (1, key_width, PANEL), 2), (dtype, (value_width // PANEL, PANEL, PANEL), 1)]
-        if shape.is_quantized:
-            parts += [(np.dtype(KV_SCALES[shape.dtype]), (1, 1, PANEL), 2)] * 2
+        if group.is_quantized:
+            parts += [(np.dtype(KV_SCALES[group.dtype]), (1, 1, PANEL), 2)] * 2
         sizes = [kind.itemsize * math.prod(size) for kind, size, _ in parts]
         tiles = -(-slots // PANEL)
-        used = shape.layers * shape.heads * sum(sizes)
+        used = layers * group.kv_heads * sum(sizes)
         # The padding keeps the stride off a power of two, so that a head's tiles fall in different cache sets.
         stride = used + 320
         self._tiles = lazy_zeros(tiles * stride, huge_pages=True).reshape(tiles, stride)
-        self.handle = _core.Cache(self._tiles, _core.Format[shape.dtype], shape.layers, shape.heads, shape.head_dim)
-        each_head = (tiles, shape.layers, shape.heads)
+        self.handle = _core.Cache(self._tiles, _core.Format[group.dtype], layers, group.kv_heads, group.head_dim)
+        each_head = (tiles, layers, group.kv_heads)
         blocks = np.split(self._tiles[:, :used].reshape(*each_head, -1), np.cumsum(sizes), axis=-1)
         # Keys, values and, if quantised, their scales; each as [tile, slot, layer, head, panel, lane].
         self._planes = [
@@ -50,16 +51,16 @@ class NativeCache(Cache):
             yield tile, slice(first - start, last - start), slice(first - tile * PANEL, last - tile * PANEL)
 
     def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Numpy:
-        shape = self.shape
+        group = self.group
         parts = [np.empty((stop - start, *plane[0, 0, layers].shape), plane.dtype) for plane in self._planes]
         for tile, within, lanes in self._pieces(start, stop):
             for part, plane in zip(parts, self._planes):
                 part[within] = plane[tile, lanes, layers]
         keys, values, *scales = (part.reshape(*part.shape[:3], math.prod(part.shape[3:])) for part in parts)
-        if shape.is_quantized:
-            halves = zip((keys, values), scales, KV_BITS[shape.dtype])
-            keys, values = (dequantize_heads(*half, shape.head_dim) for half in halves)
-        return np.stack((keys[..., : shape.head_dim], values[..., : shape.head_dim]), axis=2)
+        if group.is_quantized:
+            halves = zip((keys, values), scales, KV_BITS[group.dtype])
+            keys, values = (dequantize_heads(*half, group.head_dim) for half in halves)
+        return np.stack((keys[..., : group.head_dim], values[..., : group.head_dim]), axis=2)
 
     def write(self, start: int, content: Array) -> None:
         parts = self._as_stored(as_numpy(content))
@@ -70,14 +71,14 @@ class NativeCache(Cache):
 
     def _as_stored(self, content: Numpy) -> list[Numpy]:
         """An array for each plane."""
-        shape = self.shape
-        if shape.is_quantized:
-            halves = zip(np.moveaxis(convert(content, np.float32), 2, 0), KV_BITS[shape.dtype])
+        group = self.group
+        if group.is_quantized:
+            halves = zip(np.moveaxis(convert(content, np.float32), 2, 0), KV_BITS[group.dtype])
             codes, scales = zip(*(quantize_heads(half, bits, self._dim_multiple) for half, bits in halves))
             return [*codes, *scales]
-        if shape.head_dim % PANEL:
+        if group.head_dim % PANEL:
             content = pad_to(convert(content, np.float32), PANEL)
-        return list(np.moveaxis(convert(content, KV_STORAGE[shape.dtype]), 2, 0))
+        return list(np.moveaxis(convert(content, KV_STORAGE[group.dtype]), 2, 0))
 
     def clear(self, start: int, stop: int) -> None:
         for tile, _, lanes in self._pieces(start, stop):

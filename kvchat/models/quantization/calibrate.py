@@ -5,7 +5,6 @@ so the exact model is never in memory.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.backends.base import cache_shape
+from kvchat.backends.base import cache_groups
 from kvchat.backends.reference import Inputs, TorchBackend, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.plan import whole_text_plan
@@ -36,10 +35,10 @@ def calibration_tokens(checkpoint: Checkpoint) -> list[int]:
 
 
 class _MeasuringOps(TorchOps):
-    """A matrix is only the list of its slices. The cache has one layer, which each layer of the model overwrites."""
+    """A matrix is only the list of its slices."""
 
-    def __init__(self, inputs: Inputs, cache: TorchCache, checkpoint: Checkpoint, observe: Observer) -> None:
-        super().__init__(inputs, cache, torch.float32)
+    def __init__(self, inputs: Inputs, caches: list[TorchCache], checkpoint: Checkpoint, observe: Observer) -> None:
+        super().__init__(inputs, caches, torch.float32)
         self._tensors = checkpoint.tensors
         self._observe = observe
 
@@ -61,21 +60,15 @@ class _MeasuringOps(TorchOps):
             product += self._tensors.read(part.bias)
         return product
 
-    def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
-    ) -> Tensor:
-        return super().rotate_and_store(qkv, angles, 0, norms, eps)
-
-    def attend(self, q: Tensor, layer: int, window: int | None) -> Tensor:
-        return super().attend(q, 0, window)
-
 
 def calibrate(checkpoint: Checkpoint, tokens: list[int], observe: Observer) -> None:
     """Calls `observe` for each product of the forward pass, in order."""
     backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
     slices: Callable[[list[Slice], bool], Any] = lambda parts, gated: parts  # noqa: E731
     model = assemble(checkpoint.at_context(len(tokens)), backend, slices)
-    shape = replace(cache_shape(checkpoint.config, backend, "f32"), layers=1)
-    cache = backend.allocate(shape, len(tokens))
-    inputs = backend.inputs(whole_text_plan(model.windows, tokens, outputs=len(tokens)), cache)
-    model.forward(_MeasuringOps(inputs, cache, checkpoint, observe))
+    groups = cache_groups(model.config, backend, "f32")
+    caches = [backend.allocate(group, len(tokens)) for group in groups]
+    for cache in caches:
+        cache.layers = cache.layers[:1] * len(cache.layers)  # each overwrites the last, so only one takes memory
+    inputs = backend.inputs(whole_text_plan([group.windows for group in groups], tokens, len(tokens)), caches)
+    model.forward(_MeasuringOps(inputs, caches, checkpoint, observe))

@@ -133,25 +133,26 @@ void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, in
   new (self) Holding<Cache>{cache, {nb::ndarray<nb::ro>(tiles)}};
 }
 
-void make_pass(Pass* self, Indices tokens, Indices positions, Indices slots, Indices outputs, int views) {
-  const auto copy = [](const Indices& from) { return Pass::Indices(from.data(), from.data() + from.size()); };
-  new (self) Pass(copy(tokens), copy(positions), copy(slots), copy(outputs), views);
+Pass::Indices copied(const Indices& from) { return {from.data(), from.data() + from.size()}; }
+
+void make_pass(Pass* self, Indices tokens, Indices positions, Indices outputs) {
+  new (self) Pass(copied(tokens), copied(positions), copied(outputs));
 }
 
-void add_segment(Pass& pass, int view, Indices keys, Array<const bool, 3> mask) {
-  pass.add_segment(view, mask.shape(1), keys.data(), keys.size(), mask.data(), mask.shape(0), mask.shape(2));
+void add_segment(Pass& pass, Indices keys, Array<const bool, 3> mask) {
+  pass.add_segment(mask.shape(1), keys.data(), keys.size(), mask.data(), mask.shape(0), mask.shape(2));
 }
 
 void observe(Pass& pass, Indices rows, Array<float, 3> out) {
   require(out.shape(1) == rows.size(), "the observed queries do not fit their array");
-  pass.observe({{rows.data(), rows.data() + rows.size()}, out.data(), out.shape(0), out.shape(2)});
+  pass.observe({copied(rows), out.data(), out.shape(0), out.shape(2)});
 }
 
 // The array points into the program's own buffer, so Python must not keep it.
 nb::object as_array(Value value, size_t rows) {
-  using View = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+  using Floats2D = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
   static float none;  // an array needs an address even if it has no rows
-  return View(rows ? value.row(0) : &none, {rows, size_t(value.width)}, nb::handle(), {int64_t(value.stride), 1})
+  return Floats2D(rows ? value.row(0) : &none, {rows, size_t(value.width)}, nb::handle(), {int64_t(value.stride), 1})
       .cast(nb::rv_policy::reference);
 }
 
@@ -206,6 +207,8 @@ NB_MODULE(_core, m) {
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
   nb::class_<Pass>(m, "Pass")
       .def("__init__", make_pass)
+      .def("add_group", [](Pass& pass, Indices slots) { pass.add_group(copied(slots)); })
+      .def("add_view", &Pass::add_view)
       .def("add_segment", add_segment)
       .def("observe", observe, "rows"_a, "out"_a.noconvert(), nb::keep_alive<1, 3>());
 
@@ -234,18 +237,18 @@ NB_MODULE(_core, m) {
            },
            "x"_a, "parts"_a, "residual"_a.none(), "gate"_a, nb::keep_alive<1, 3>())
       .def("rotate_and_store",
-           [](Program& p, X qkv, const Activation* angles, HeldCache cache, int layer, const Holding<Vector>* q_norm,
-              const Holding<Vector>* k_norm, float eps) {
+           [](Program& p, X qkv, const Activation* angles, HeldCache cache, int group, int layer,
+              const Holding<Vector>* q_norm, const Holding<Vector>* k_norm, float eps) {
              const auto maybe = [](const Vector* v) { return v ? std::optional(*v) : std::nullopt; };
-             return p.rotate_and_store(qkv, angles, cache, layer, maybe(q_norm), maybe(k_norm), eps);
+             return p.rotate_and_store(qkv, angles, cache, group, layer, maybe(q_norm), maybe(k_norm), eps);
            },
-           "qkv"_a, "angles"_a.none(), "cache"_a, "layer"_a, "q_norm"_a.none(), "k_norm"_a.none(), "eps"_a,
-           nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
+           "qkv"_a, "angles"_a.none(), "cache"_a, "group"_a, "layer"_a, "q_norm"_a.none(), "k_norm"_a.none(),
+           "eps"_a, nb::keep_alive<1, 4>(), nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>())
       .def("attend",
-           [](Program& p, X q, HeldCache cache, int layer, int view, bool partly) {
-             return p.attend(q, cache, layer, view, partly);
+           [](Program& p, X q, HeldCache cache, int group, int layer, int view, bool partly) {
+             return p.attend(q, cache, group, layer, view, partly);
            },
-           "q"_a, "cache"_a, "layer"_a, "view"_a, "partly"_a = false, nb::keep_alive<1, 3>())
+           "q"_a, "cache"_a, "group"_a, "layer"_a, "view"_a, "partly"_a = false, nb::keep_alive<1, 3>())
       .def("call", &Program::call)
       .def("select_outputs", &Program::select_outputs)
       .def("run", run, "inputs"_a, "result"_a, "out"_a.noconvert(), "on_call"_a.none() = nb::none());

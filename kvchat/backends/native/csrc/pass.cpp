@@ -24,31 +24,39 @@ void append_blocks(std::vector<Block>& blocks, const int64_t* keys, size_t count
 
 }  // namespace
 
-Pass::Pass(Indices tokens_, Indices positions_, Indices slots_, Indices outputs_, int view_count)
-    : tokens(std::move(tokens_)), positions(std::move(positions_)), slots(std::move(slots_)),
-      outputs(std::move(outputs_)), views(std::max(view_count, 0)) {
-  require(positions.size() == tokens.size() && slots.size() == tokens.size(), "each token needs a position and a slot");
+Pass::Pass(Indices tokens_, Indices positions_, Indices outputs_)
+    : tokens(std::move(tokens_)), positions(std::move(positions_)), outputs(std::move(outputs_)) {
+  require(positions.size() == tokens.size(), "each token needs a position");
   top_token = checked_top(tokens.data(), tokens.size(), 0, "a token id is out of range");
-  top_slot = checked_top(slots.data(), slots.size(), -1, "a slot to write is outside the cache");
   for (int64_t row : outputs) require(row >= 0 && row < int64_t(tokens.size()), "an output row is out of range");
 }
 
+GroupPass& Pass::latest() {
+  require(!groups.empty(), "the pass has no group yet");
+  return groups.back();
+}
+
+void Pass::add_group(Indices slots) {
+  require(slots.size() == tokens.size(), "each token needs a slot");
+  const int64_t top = checked_top(slots.data(), slots.size(), -1, "a slot to write is outside the cache");
+  groups.push_back({std::move(slots), top, {}, {}});
+}
+
+void Pass::add_view() { latest().views.emplace_back(); }
+
 void Pass::observe(Observed wanted) {
   for (int64_t row : wanted.rows) require(row >= 0 && row < int64_t(tokens.size()), "an observed row is out of range");
-  observed = std::move(wanted);
+  latest().observed = std::move(wanted);
 }
 
-int Pass::queries_covered(int view) const {
-  require(view >= 0 && view < int(views.size()), "there is no such view");
-  return views[view].empty() ? 0 : views[view].back().first_query + views[view].back().queries;
-}
-
-void Pass::add_segment(int view, int queries, const int64_t* keys, size_t key_count, const bool* mask, int heads,
-                       size_t masked) {
+void Pass::add_segment(int queries, const int64_t* keys, size_t key_count, const bool* mask, int heads, size_t masked) {
+  GroupPass& group = latest();
+  require(!group.views.empty(), "the group has no view yet");
+  View& view = group.views.back();
   Segment segment{queries_covered(view), queries, {}, 0, heads, {}};
   require(queries > 0 && queries <= int(tokens.size()) - segment.first_query, "a view has more queries than tokens");
   require(masked <= key_count && heads > 0, "a mask does not fit its keys");
-  top_slot = std::max(top_slot, checked_top(keys, key_count, 0, "a slot to read is outside the cache"));
+  group.top_slot = std::max(group.top_slot, checked_top(keys, key_count, 0, "a slot to read is outside the cache"));
 
   append_blocks(segment.blocks, keys, key_count - masked);
   segment.first_masked = segment.blocks.size();
@@ -59,7 +67,7 @@ void Pass::add_segment(int view, int queries, const int64_t* keys, size_t key_co
       for (int i = 0; i < segment.blocks[b].count; i++) bits |= unsigned(*mask++) << i;
       segment.mask.push_back(bits << segment.blocks[b].first);
     }
-  views[view].push_back(std::move(segment));
+  view.push_back(std::move(segment));
 }
 
 }  // namespace kvchat

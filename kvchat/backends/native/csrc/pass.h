@@ -31,23 +31,36 @@ struct Observed {
   size_t width = 0;
 };
 
+using View = std::vector<Segment>;
+
+inline int queries_covered(const View& view) { return view.empty() ? 0 : view.back().first_query + view.back().queries; }
+
+// A pass's part in one cache.
+struct GroupPass {
+  std::vector<int64_t> slots;  // a slot of -1 is not written
+  int64_t top_slot;
+  std::vector<View> views;
+  Observed observed;
+};
+
+// Built in order: each add_ and observe() goes on with the latest group or view.
 struct Pass {
   using Indices = std::vector<int64_t>;
-  Indices tokens, positions, slots, outputs;  // a slot of -1 is not written
-  std::vector<std::vector<Segment>> views;
-  Observed observed;
+  Indices tokens, positions, outputs;
+  std::vector<GroupPass> groups;
   int64_t top_token = -1;
-  int64_t top_slot = -1;
 
-  Pass(Indices tokens, Indices positions, Indices slots, Indices outputs, int views);
+  Pass(Indices tokens, Indices positions, Indices outputs);
 
+  void add_group(Indices slots);
+  void add_view();
   // The next `queries` tokens read `keys`. The mask, [heads][queries][masked], covers the last
   // `masked` keys; the others are visible to all.
-  void add_segment(int view, int queries, const int64_t* keys, size_t key_count, const bool* mask, int heads,
-                   size_t masked);
-
+  void add_segment(int queries, const int64_t* keys, size_t key_count, const bool* mask, int heads, size_t masked);
   void observe(Observed wanted);
-  int queries_covered(int view) const;
+
+ private:
+  GroupPass& latest();
 };
 
 }  // namespace kvchat

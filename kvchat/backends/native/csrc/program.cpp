@@ -30,10 +30,11 @@ Value Program::own(const Activation& x) const {
   return x;
 }
 
-void Program::check_cache(const Cache& cache, int layer) {
+void Program::check_cache(const Cache& cache, int group, int layer) {
   require(layer >= 0 && layer < cache.layers, "the cache has no such layer");
   checks_.push_back([=](const Pass& pass) {
-    require(pass.top_slot < int64_t(cache.tiles) * kPanel, "a slot is outside the cache");
+    require(size_t(group) < pass.groups.size(), "the pass leaves out a cache");
+    require(pass.groups[group].top_slot < int64_t(cache.tiles) * kPanel, "a slot is outside the cache");
   });
 }
 
@@ -130,8 +131,8 @@ Activation Program::linear(const Activation& x, const std::vector<Matrix>& matri
   return result;
 }
 
-Activation Program::rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
-                                     std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps) {
+Activation Program::rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int group,
+                                     int layer, std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps) {
   const int dim = cache.head_dim;
   const int kv_width = cache.heads * dim;
   const int q_width = qkv.width - 2 * kv_width;
@@ -139,20 +140,21 @@ Activation Program::rotate_and_store(const Activation& qkv, const Activation* an
           "queries, keys and values do not fit the cache");
   require(!angles || (!angles->outputs_only && angles->width == dim), "the angles do not fit the heads");
   require((!q_norm || q_norm->size == dim) && (!k_norm || k_norm->size == dim), "a norm does not fit the heads");
-  check_cache(cache, layer);
+  check_cache(cache, group, layer);
   const auto turn = angles ? std::optional(own(*angles)) : std::nullopt;
   Activation result = allocate(q_width + kv_width, false);  // the keys are rotated beside the queries
   steps_.push_back([=, in = own(qkv), out = Value(result)](const Pass& pass) {
     for_each_row(in.count(pass), [&](int row) {
+      const int64_t slot = pass.groups[group].slots[row];
       for (int at = 0; at < q_width + kv_width; at += dim) {
         float* head = out.row(row) + at;
         const auto& weight = at < q_width ? q_norm : k_norm;
         if (weight) kernels_.norm(in.row(row) + at, weight->data, eps, dim, head);
         else memcpy(head, in.row(row) + at, dim * sizeof(float));
         if (turn) kernels_.rotate(head, turn->row(row), dim);
-        if (at < q_width || pass.slots[row] < 0) continue;
+        if (at < q_width || slot < 0) continue;
         const float* value = in.row(row) + at + kv_width;
-        kernels_.store(cache.head(layer, (at - q_width) / dim), pass.slots[row], head, value, dim);
+        kernels_.store(cache.head(layer, (at - q_width) / dim), slot, head, value, dim);
       }
     });
   });
@@ -160,23 +162,25 @@ Activation Program::rotate_and_store(const Activation& qkv, const Activation* an
   return result;
 }
 
-Activation Program::attend(const Activation& q, const Cache& cache, int layer, int view, bool partly) {
+Activation Program::attend(const Activation& q, const Cache& cache, int group, int layer, int view, bool partly) {
   require(!q.outputs_only && q.width % (cache.heads * cache.head_dim) == 0, "the queries do not fit the cache");
-  check_cache(cache, layer);
-  checks_.push_back([view, heads = q.width / cache.head_dim](const Pass& pass) {
-    require(pass.queries_covered(view) == int(pass.tokens.size()), "a view leaves out some tokens");
-    for (const Segment& segment : pass.views[view])
+  check_cache(cache, group, layer);
+  checks_.push_back([group, view, heads = q.width / cache.head_dim](const Pass& pass) {
+    const auto& views = pass.groups[group].views;
+    require(size_t(view) < views.size(), "there is no such view");
+    require(queries_covered(views[view]) == int(pass.tokens.size()), "a view leaves out some tokens");
+    for (const Segment& segment : views[view])
       require(segment.mask_heads == 1 || segment.mask_heads == heads, "a mask does not fit the heads");
   });
-  checks_.push_back([layer, width = size_t(q.width)](const Pass& pass) {
-    const Observed& observed = pass.observed;
+  checks_.push_back([group, layer, width = size_t(q.width)](const Pass& pass) {
+    const Observed& observed = pass.groups[group].observed;
     require(observed.rows.empty() || (size_t(layer) < observed.layers && observed.width == width),
             "the observed queries do not fit their array");
   });
   const Activation result = allocate(q.width + (partly ? q.width / cache.head_dim : 0), false);
   steps_.push_back([=, in = own(q), out = Value(result)](const Pass& pass) {
-    copy_observed(pass.observed, layer, in);
-    attention(pass.views[view], in, cache, layer, out);
+    copy_observed(pass.groups[group].observed, layer, in);
+    attention(pass.groups[group].views[view], in, cache, layer, out);
   });
   return result;
 }

@@ -103,10 +103,10 @@ class Program {
   Activation scale(const Activation& x, float factor, float growth, int period);  // see Gain in config.py
   Activation cap(const Activation& x, float limit);
   Activation linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual, Gate gate);
-  Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int layer,
-                              std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
+  Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int group,
+                              int layer, std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
   // `partly`: each head's result is followed by the log-sum-exp of its scores.
-  Activation attend(const Activation& q, const Cache& cache, int layer, int view, bool partly);
+  Activation attend(const Activation& q, const Cache& cache, int group, int layer, int view, bool partly);
   Activation select_outputs(const Activation& x);
   // Leaves one operation to whoever runs the program. Its OnCall runs on the calling thread, and may throw.
   Activation call(int number, const Activation& x, int width);
@@ -122,7 +122,7 @@ class Program {
 
   Activation allocate(int width, bool outputs_only);
   Value own(const Activation& x) const;
-  void check_cache(const Cache& cache, int layer);
+  void check_cache(const Cache& cache, int group, int layer);
   void parallel(int tasks, const Pool::Task& task);
   void for_each_row(int rows, const std::function<void(int)>& body);
   void multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out);

@@ -1,0 +1,309 @@
+"""The one owner of a cache's sequences. It checks calls, cuts them into passes, and calls only the strategy's hooks.
+
+Its callers hold the model's lock, and hold back Ctrl-C. That is let in only while the model runs.
+"""
+
+import logging
+import sys
+from collections import abc
+from typing import TypeAlias
+
+from kvchat.core.errors import CacheFullError, UsageError
+from kvchat.core.wording import counted
+from kvchat_weights.arrays import Array, library_of
+
+from . import reports, reuse, snapshot
+from .appending import PendingTokens, run_pass
+from .placement import Placement
+from .reuse import Claim
+from .seats import Owner, Seats
+from .sequence import Sequence, Span
+
+log = logging.getLogger(__name__)
+
+Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each sequence
+
+
+class CacheManager:
+    def __init__(self, groups: list[Placement], seats: Seats) -> None:
+        """`groups` has a copy of the strategy for each group of layers."""
+        first = groups[0]
+        self.groups = groups
+        self.seats = seats
+        self.model = first.model
+        self.forward = self.model.capture([group.cache for group in groups])
+        self.max_text_tokens = sys.maxsize if first.evicts else first.context
+        self.slot_bytes = sum(group.cache.group.slot_bytes for group in groups)  # of a token in all layers
+        self.max_protected = max(group.max_protected for group in groups)
+        self._first = first
+        self._may_adopt = True
+        self._adopts_by_salt = _adopts_by_salt(first.__class__)
+
+    # Sequences.
+
+    def open(self, sparing: Sequence | None = None) -> Sequence:
+        """Closes an idle sequence if it must, or else a reply's. The scheduler sees that in its next round."""
+        giving_way = self.seats.next_to_go()
+        if not self.seats.available:
+            giving_way = next((each for each in reversed(self.seats.lent) if each is not sparing), None)
+        if giving_way:
+            self._discard(giving_way)
+        sequence = self.seats.take()
+        for group in self.groups:
+            group.opened(sequence)
+        return sequence
+
+    def fork(self, parent: Sequence) -> Sequence:
+        self.seats.require_open(parent)
+        child = self.open(sparing=parent)
+        child.copy_from(parent)
+        for group in self.groups:
+            group.share(parent, child)
+        return child
+
+    def close(self, sequence: Sequence) -> None:
+        self.seats.require_open(sequence)
+        self._discard(sequence)
+
+    def _discard(self, sequence: Sequence) -> None:
+        self.rewind(sequence, 0)
+        self.seats.leave(sequence)
+
+    def rewind(self, sequence: Sequence, length: int, loosely: bool = False) -> int:
+        """Goes back to this length, or as much further as it must. Never computes. Returns where it landed."""
+        length = reuse.rewind_point(self.groups, sequence, length, loosely)
+        if length < len(sequence):
+            for group in self.groups:
+                group.release(sequence, length, len(sequence))
+        sequence.cut_to(length)
+        return length
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Leaves exactly this length, and computes again what a rewind loses."""
+        self.seats.require_open(sequence)
+        if not 0 <= length <= len(sequence):
+            raise UsageError(f"Cannot truncate {len(sequence)} tokens to {length}. Give a length in between.")
+        if length == len(sequence):
+            return
+        landing = reuse.rewind_point(self.groups, sequence, length)
+        lost = sequence.tokens[landing:length]
+        self.rewind(sequence, landing)
+        if lost:
+            self.prefill([sequence], [lost])
+
+    # Replies borrow sequences, and leave them idle for the next one that begins alike.
+
+    def acquire(self, claim: Claim) -> Sequence:
+        """An open sequence that holds as much of the claim as is worth reusing. A seat must be available."""
+        source, length, forks = reuse.best_start(self.groups, self.seats, claim)
+        if source and forks:
+            if own := self.seats.of(claim.owner):
+                self._discard(own)
+            with self.seats.awake(source):
+                sequence = self.fork(source)
+        else:
+            sequence = self.seats.wake(source) if source else self.open()
+        self.rewind(sequence, length, loosely=True)
+        sequence.salt = claim.salt
+        sequence.protected = claim.protected
+        return self.lend(sequence)
+
+    def lend(self, sequence: Sequence) -> Sequence:
+        """Marks it as a reply's, which gives way to the user's own."""
+        self.seats.lent.append(sequence)
+        return sequence
+
+    def park(self, sequence: Sequence, owner: Owner | None, prompt_length: int | None) -> None:
+        """Makes the sequence idle. It keeps its tokens until its seat or its memory is needed."""
+        sequence.prompt_length = prompt_length
+        self.seats.park(sequence, owner)
+        for group in self.groups:
+            self._keep_within_bound(group)
+
+    def _keep_within_bound(self, group: Placement) -> None:
+        while (excess := reports.kept_slots(group, self.seats) - group.max_kept_slots) > 0:
+            before = group.kept_slots()
+            group.drop_kept(excess)
+            if group.kept_slots() < before:
+                continue
+            older = self.seats.idle[:-1]
+            if not older:
+                return
+            self._discard(next((each for each in self.seats.unowned if each in older), older[0]))
+
+    def forget(self) -> None:
+        for sequence in self.seats.unowned:
+            self._discard(sequence)
+
+    # Snapshots.
+
+    def restore(self, sequence: Sequence, saved: snapshot.Snapshot) -> None:
+        """Fills an empty sequence with as much of the snapshot as it can hold."""
+        self._prepare([sequence], decoding=False)
+        try:
+            snapshot.restore(self.groups, sequence, saved)
+        except BaseException:
+            self.rewind(sequence, 0)  # a part may lack rows that the next token needs
+            raise
+
+    def load(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None, prompt_length: int | None) -> int:
+        """Restores the snapshot into an idle sequence. Returns how many of its tokens fit."""
+        sequence = self.acquire(Claim([], 0, owner, salt, saved.protected))
+        try:
+            self.restore(sequence, saved)
+        finally:
+            self.park(sequence, owner, prompt_length)
+        return len(sequence)
+
+    def take_over(self, other: "CacheManager") -> None:
+        """Copies the other's latest idle sequences, as far as they fit and their keys and values are right here."""
+        movable = [each for each in other.seats.idle if snapshot.can_move(each, other.groups, self.groups)]
+        for sequence in movable[max(len(movable) - self.seats.available, 0) :]:
+            saved = snapshot.take(other.groups, sequence)
+            self.load(saved, other.seats.owner_of(sequence), sequence.salt, sequence.prompt_length)
+
+    # Checking calls.
+
+    def require_room(self, length: int) -> None:
+        """Raises if a sequence cannot have this many tokens."""
+        prefix = self._first.joint_prefix
+        if length > self.max_text_tokens:
+            raise CacheFullError(f"{length} tokens exceed the context of {self.max_text_tokens}. Raise `context`.")
+        if length < prefix:
+            raise UsageError(
+                f"The prompt has {counted(length, 'token')}, fewer than prefix={prefix}. Lower the prefix."
+            )
+
+    def _checked(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> list[list[int]]:
+        if hasattr(tokens, "tolist"):
+            tokens = tokens.tolist()
+        rows = [list(map(int, row)) for row in tokens]
+        if not sequences or len(rows) != len(sequences) or len(set(sequences)) != len(sequences) or not all(rows):
+            raise UsageError("Give one or more different sequences, and one or more tokens for each.")
+        vocab = self.model.config.vocab_size
+        for sequence, row in zip(sequences, rows):
+            self.seats.require_open(sequence)
+            self.require_room(len(sequence) + len(row))
+            if min(row) < 0 or max(row) >= vocab:
+                raise UsageError(f"Token ids run from 0 to {vocab - 1}. Check the tokenizer.")
+        return rows
+
+    # From calls to passes.
+
+    @property
+    def chunk(self) -> int:
+        """The most tokens in one pass. A joint prefix cannot be cut."""
+        return max(min(group.max_pass_tokens for group in self.groups), self._first.joint_prefix)
+
+    def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
+        rows = self._checked(sequences, tokens)
+        self._prepare(sequences, decoding=False)
+        return self._append(sequences, rows, outputs=1)
+
+    def step(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
+        rows = self._checked(sequences, tokens)
+        width = len(rows[0])
+        if any(len(row) != width for row in rows):
+            raise UsageError("step() takes as many tokens for every sequence. Use prefill() for a ragged batch.")
+        self._prepare(sequences, decoding=True)
+        return self._append(sequences, rows, outputs=width).reshape(len(rows), width, -1)
+
+    @property
+    def can_step_ahead(self) -> bool:
+        backend = self.model.backend
+        # Not inherited: a subclass may look at tokens, or expect step() to be called.
+        is_willing = vars(self._first.__class__).get("places_by_position", False)
+        return is_willing and backend.runs_ahead and not backend.has_collectives and self.seats.count <= self.chunk
+
+    def step_ahead(self, sequences: abc.Sequence[Sequence], pending: PendingTokens | None, known: list[int]) -> Array:
+        """One token for each sequence: first the pending ones, then the known ones. Returns [batch, vocab].
+
+        The pass is queued before the pending tokens are read, so the device never waits for the host.
+        """
+        tokens = [0] * (len(sequences) - len(known)) + known
+        rows = self._checked(sequences, [[token] for token in tokens])
+        self._prepare(sequences, decoding=True)
+        for sequence in sequences:
+            self.make_room(sequence)
+        return self._run([Span(each, len(each), row, outputs=1) for each, row in zip(sequences, rows)], pending)
+
+    def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
+        """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
+        self._prepare([sequence], decoding=False)
+        return self._adopt(sequence, row, outputs=1)
+
+    def make_room(self, sequence: Sequence) -> int:
+        """For a sequence that is about to grow. Returns how many tokens its next pass can append."""
+        full = [group for group in self.groups if not group.room(sequence)]
+        for group in full:
+            try:
+                group.make_room(sequence)
+            except BaseException:
+                if group is not full[0]:  # the groups no longer agree
+                    self.rewind(sequence, 0)
+                raise
+        return min(self.chunk, *(group.room(sequence) for group in self.groups))
+
+    def _prepare(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
+        if self._may_adopt and not self._adopts_by_salt and any(each.salt is not None for each in sequences):
+            self._may_adopt = False  # it could hand this text to anyone
+            log.warning("%s does not declare adopts_by_salt, so its adopt() is no longer used.", self._first)
+        for group in self.groups:
+            group.arrange(sequences, decoding)
+
+    def _append(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Array:
+        """Packs short rows into one pass and cuts long ones into several, so that memory stays bounded."""
+        chunk = self.chunk
+        logits: list[Array] = []
+        packed: list[Span] = []
+        for sequence, row in zip(sequences, rows):
+            row = self._adopt(sequence, row, outputs)
+            left_in_pass = chunk - sum(len(span.tokens) for span in packed)
+            if packed and len(row) > min(self.make_room(sequence), left_in_pass):
+                logits.append(self._run(packed))
+                packed = []
+                row = self._adopt(sequence, row, outputs)  # that pass may have computed its beginning
+            while len(row) > (room := self.make_room(sequence)):
+                outputs_here = min(max(outputs - (len(row) - room), 0), room)
+                logits.append(self._run([Span(sequence, len(sequence), row[:room], outputs_here)]))
+                row = row[room:]
+            packed.append(Span(sequence, len(sequence), row, min(outputs, len(row))))
+        logits.append(self._run(packed))
+        return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
+
+    def _run(self, spans: list[Span], pending: PendingTokens | None = None) -> Array:
+        return run_pass(self.groups, self.forward, spans, pending)
+
+    def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
+        """Appends what every group already has of the row. Returns the tokens that are left to compute.
+
+        Logits come only from computing, so the last `outputs` tokens are always left.
+        """
+        start = len(sequence)
+        if start < self._first.joint_prefix:  # its tokens attend to one another, so a part is computed again
+            row = sequence.tokens + row
+            start = self.rewind(sequence, 0)
+        if len(row) <= outputs or not self._may_adopt:
+            return row
+        text = sequence.tokens + row
+        agreed = row[:-outputs]
+        stops = []
+        for group in self.groups:
+            agreed = agreed[: group.adopt(sequence, agreed)]
+            stops.append(start + len(agreed))
+        sequence.tokens.extend(agreed)
+        for group, stop in zip(self.groups, stops):
+            if stop > len(sequence):
+                group.release(sequence, len(sequence), stop)
+        in_whole_steps = len(sequence) - len(sequence) % self._first.reuse_step
+        return text[self.rewind(sequence, max(in_whole_steps, start)) :]
+
+
+def _adopts_by_salt(strategy_class: type) -> bool:
+    """The claim counts only if it is made where adopt() is defined, or in a subclass of that."""
+    for ancestor in strategy_class.__mro__:
+        if vars(ancestor).get("adopts_by_salt"):
+            return True
+        if "adopt" in vars(ancestor):
+            break
+    return False

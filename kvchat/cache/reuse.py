@@ -1,0 +1,101 @@
+"""How much of a text each idle sequence may give, and which one a reply should start from."""
+
+from typing import NamedTuple
+
+from .placement import Placement
+from .seats import Owner, Seats
+from .sequence import Sequence, common_prefix
+
+COPIES_PER_PREFILL = 100  # at least this many tokens can be copied in the time that one takes to compute
+
+
+class Claim(NamedTuple):
+    """What a reply wants of the cache."""
+
+    tokens: list[int]
+    most: int  # how many of them may come from the cache
+    owner: Owner | None = None
+    salt: str | None = None
+    protected: int = 0
+    follows_on: bool = False  # it adds to its owner's last text, and takes nothing back
+
+
+class Start(NamedTuple):
+    """A reply starts with the first `length` tokens of `source`, or with a new sequence if there is none."""
+
+    source: Sequence | None
+    length: int
+    forks: bool = False  # whether the source stays as it is
+
+
+def rewind_point(groups: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
+    """The greatest length, up to this one, that the sequence can go back to in all groups without computing.
+
+    With `loosely`, that may lie before the latest eviction. What the eviction dropped then stays forgotten.
+    """
+    while (agreed := min(group.rewind_point(sequence, length) for group in groups)) < length:
+        length = agreed
+    crosses_eviction = sequence.forgotten and length < sequence.earliest_truncation
+    return 0 if crosses_eviction and not loosely else length
+
+
+def reusable(groups: list[Placement], sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:
+    """How many of a text's first tokens the sequence can give without computing any."""
+    return rewind_point(groups, sequence, common_prefix(sequence.tokens, tokens), loosely)
+
+
+def offers(groups: list[Placement], seats: Seats, claim: Claim) -> dict[Sequence, int]:
+    """How many tokens each idle sequence can give. The least recently used first."""
+    own = seats.of(claim.owner)
+    return {sequence: _offer(groups, sequence, claim, is_own=sequence is own) for sequence in seats.idle}
+
+
+def _offer(groups: list[Placement], sequence: Sequence, claim: Claim, is_own: bool) -> int:
+    if sequence.salt != claim.salt or (sequence.is_cut and not is_own):
+        return 0
+    if not all(group.has_spared(sequence, claim.protected) for group in groups):
+        return 0
+    shared = common_prefix(sequence.tokens, claim.tokens)
+    if not is_own:
+        shared = _rounded_down(sequence, shared, groups[0].reuse_step)
+    return rewind_point(groups, sequence, min(shared, claim.most), loosely=is_own and claim.follows_on)
+
+
+def _rounded_down(sequence: Sequence, shared: int, step: int) -> int:
+    """Reuse shows in `cached_tokens` and in time. If it ended anywhere, a text could be guessed by the token."""
+    if sequence.prompt_length is None:
+        return shared
+    ends = (shared - shared % step, sequence.prompt_length, len(sequence), sequence.earliest_truncation)
+    return max(end for end in ends if end <= shared)
+
+
+def best_start(groups: list[Placement], seats: Seats, claim: Claim) -> Start:
+    offered = offers(groups, seats, claim)
+    own = seats.of(claim.owner)
+    overwritten = own or seats.next_to_go()
+    in_place = Start(overwritten, offered[overwritten] if overwritten else 0)
+    best = max(offered, key=offered.__getitem__, default=None)
+    gain = offered[best] - in_place.length if best else 0
+    follows_own_evictions = own and own.forgotten and claim.follows_on and in_place.length
+    if best is None or not gain or follows_own_evictions:
+        return in_place
+    prompt_extends_it = offered[best] == len(best)
+    if prompt_extends_it and best in seats.unowned:  # taking it loses nothing
+        return Start(best, len(best))
+    fork_pays = gain * COPIES_PER_PREFILL > best.held  # a fork may copy all of it
+    return Start(best, offered[best], forks=True) if fork_pays else in_place
+
+
+def holding(groups: list[Placement], seats: Seats, tokens: list[int], salt: str | None) -> Sequence | None:
+    """An idle sequence with all of `tokens`. It must be able to drop the last, which a reply computes again."""
+    for sequence in seats.idle:
+        has_all = reusable(groups, sequence, tokens) == len(tokens) > sequence.earliest_truncation
+        if has_all and sequence.salt == salt and not sequence.is_cut:
+            return sequence
+    return None
+
+
+def protected_in(seats: Seats, tokens: list[int], salt: str | None) -> int:
+    """How many of them an earlier reply has called its system prompt."""
+    openings = [sequence.tokens[: sequence.protected] for sequence in seats.idle if sequence.salt == salt]
+    return max((len(opening) for opening in openings if tokens[: len(opening)] == opening), default=0)
