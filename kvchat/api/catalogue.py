@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from kvchat.core.errors import KvchatError, ModelError, UsageError, without_backticks
+from kvchat.core.errors import KvchatError, ModelError, UsageError
 from kvchat.models.panel_store import stored_panels
 from kvchat.models.quantization.store import stored_folders
 from kvchat.system.storage import remove
@@ -50,7 +50,7 @@ def describe(model: str) -> Downloaded:
         if checkpoint.file:
             family = checkpoint.config.family
     except CheckpointError as error:
-        problem = without_backticks(error).replace(str(snapshot or repo), repo)
+        problem = str(error).replace(str(snapshot or repo), repo)
     except OSError as error:
         problem = f"Cannot read it: {error.strerror}. Check its permissions."
     return Downloaded(

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 
-from kvchat.generation.constraints.builder import Shape
 from kvchat.generation.request import Request
 from kvchat.generation.scoring import Likeliest
 from kvchat.text.parsing import Parts, ReplyParser
@@ -56,8 +55,7 @@ class Reader:
 
     def _demote_invalid_calls(self, parts: Parts) -> None:
         """A call that breaks its tool's schema is text, as a malformed one is."""
-        shape = self._request.layout
-        for call in [call for call in parts.tool_calls if isinstance(shape, Shape) and not shape.accepts(call)]:
+        for call in [call for call in parts.tool_calls if not self._request.layout.is_valid(call)]:
             parts.tool_calls.remove(call)
             parts.answer += "\n" + json.dumps(asdict(call), ensure_ascii=False)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import UsageError, require_at_least, require_choice
+from kvchat.core.naming import argument, naming
 from kvchat.core.place import Place
 
 if TYPE_CHECKING:
@@ -44,17 +45,17 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in (("backend", BACKENDS), ("quantize", QUANTIZATIONS), ("kv_dtype", KV_DTYPES)):
-            require_choice(f"`{name}`", getattr(self, name), choices)
+            require_choice(argument(name), getattr(self, name), choices)
         for _, kv_dtype in self.beside:
-            require_choice("`kv_dtype`", kv_dtype, KV_DTYPES)
+            require_choice(argument("kv_dtype"), kv_dtype, KV_DTYPES)
         for name, least in (("context", 2), ("max_batch", 1), ("threads", 1)):
-            require_at_least(f"`{name}`", getattr(self, name), least)
+            require_at_least(argument(name), getattr(self, name), least)
         if (self.threads or 0) > MAX_THREADS:
-            raise UsageError(f"`threads` must be at most {MAX_THREADS}; got {self.threads}.")
+            raise UsageError(naming("{threads} must be at most {}; got {}.", MAX_THREADS, self.threads))
         if self.chat_template == "":
             raise UsageError("The chat template is empty. Give one with Jinja text in it.")
         if self.parallel is not None:
-            require_choice("parallel", self.parallel, SPLITS)
+            require_choice(argument("parallel"), self.parallel, SPLITS)
         if self.device and ":" in self.device and self.place.local_ranks > 1:
             raise UsageError("Each rank takes the GPU of its own number. Choose them with CUDA_VISIBLE_DEVICES.")
 

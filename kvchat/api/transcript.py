@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvchat.core.attachments import is_quoted_in
-from kvchat.core.errors import KvchatError, UsageError, without_backticks
-from kvchat.generation.options import Options
+from kvchat.core.errors import KvchatError, UsageError
+from kvchat.core.naming import spelled
+from kvchat.generation.options import DECLARED, Options
 from kvchat.system.storage import write_atomically
 
 from .settings import Settings
@@ -73,7 +74,7 @@ class Transcript:
         return [label for label in self.files if any(is_quoted_in(question, label) for question in questions)]
 
     def options(self) -> Options:
-        unknown = self.settings.keys() - {option.name for option in fields(Options)}
+        unknown = self.settings.keys() - DECLARED.keys()
         if unknown:
             raise UsageError(f"There is no setting {min(unknown)!r:.40}. Use the names of kvchat.Options.")
         return Options(**self.settings)
@@ -226,4 +227,4 @@ def _check(transcript: Transcript) -> None:
         transcript.options()
         Settings(**{name: value for name, value in transcript.model_settings.items() if name != "template_flags"})
     except UsageError as error:
-        raise ValueError(without_backticks(error)) from error
+        raise ValueError(spelled(error)) from error

@@ -9,10 +9,11 @@ from typing import Any
 from typer.core import TyperCommand
 
 from kvchat import KvchatError, UsageError
+from kvchat.core.naming import naming
 
 from .flags import ModelFlags
 from .help import HelpLayout, write_flags
-from .output import explained, notice
+from .output import notice
 from .remedies import explain_environment, explain_stray_words
 
 _NAMING_TEXT = (
@@ -47,8 +48,8 @@ class Command(HelpLayout, TyperCommand):
         try:
             return super().invoke(ctx)
         except KvchatError as error:
-            if origin := explain_environment(explained(error), ctx):
-                error.args = (f"{error} {origin}",)
+            if origin := explain_environment(error, ctx):
+                error.args = (naming("{} {}", error, origin),)
             raise
 
 

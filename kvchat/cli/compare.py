@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvchat import ModelError, UsageError
-from kvchat.api.settings import KV_DTYPES
+from kvchat import ModelError, UsageError, internals
 from kvchat.core.errors import require_at_least
+from kvchat.internals import KV_DTYPES
 
 from .flags import FileFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, choice, option, strategy_names
 from .inputs import as_text, read_prompt
-from .output import can_redraw, console, notice, write_line
+from .output import can_redraw, console, explained, notice, write_line
 from .unread_stdin import unread_stdin_reported
 from .workload_flags import WorkloadFlags
 
@@ -84,9 +84,7 @@ def compare(
         model.require_no_template(system)
     text = workload.read()
 
-    from kvchat.cache.registry import parse_strategy
-
-    chosen = [parse_strategy(each) for each in strategy] if strategy else exact_strategies()
+    chosen = [internals.parse_strategy(each) for each in strategy] if strategy else exact_strategies()
     caches = [(each, dtype) for each in chosen for dtype in kv_dtype or [model.kv_dtype]]
     load = model.loader(chosen[0] if strategy else "paged", sequences=1, beside=tuple(caches))
 
@@ -128,15 +126,14 @@ def compare(
 
 def exact_strategies() -> list["Strategy"]:
     """The installed ones that work and keep every token."""
-    from kvchat.cache.registry import parse_strategy
     from kvchat.plugin import ForgettingStrategy
 
     working = []
     for name in strategy_names():
         try:
-            working.append(parse_strategy(name))
+            working.append(internals.parse_strategy(name))
         except (ModelError, UsageError) as error:
-            notice(str(error))
+            notice(explained(error))
     return [each for each in working if not isinstance(each, ForgettingStrategy)]
 
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from kvchat import ModelError, Options, UsageError
 from kvchat.core.errors import require_at_least
-from kvchat.generation.constraints.output_spec import OutputSpec
-from kvchat.generation.options import overridden
+from kvchat.internals import OutputSpec, overridden
 
 from .flags import (
     DraftFlag,

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import typer
 
-from kvchat.api.settings import Settings
+from kvchat.internals import Settings
 
 from .flags import MachineFlags
 from .output import explained, write_line

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvchat import UsageError
-from kvchat.api.settings import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
+from kvchat import UsageError, internals
 from kvchat.core.place import Place
 from kvchat.core.strict_json import parse_json
+from kvchat.internals import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, SPLITS, Settings
 
 from .inputs import as_text, read_text
 from .output import notice
@@ -30,9 +30,7 @@ def choice(names: str, choices: tuple[str, ...], help: str, **more: Any) -> Any:
 
 
 def strategy_names() -> list[str]:
-    from kvchat.cache.registry import registered
-
-    return list(registered())
+    return list(internals.registered())
 
 
 def model_names() -> list[str]:
@@ -132,9 +130,6 @@ class ModelFlags(MachineFlags):
 
     def loader(self, strategy: "str | Strategy", sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
-        from kvchat.api.loader import load_engine
-        from kvchat.cache.registry import split_spec
-
         from .progress import with_loading_progress
 
         given: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
@@ -144,8 +139,8 @@ class ModelFlags(MachineFlags):
             given["chat_template"] = read_text(self.chat_template)
         settings = Settings(**given)
         if isinstance(strategy, str):
-            split_spec(strategy)
-        return lambda: with_loading_progress(lambda: load_engine(settings))
+            internals.split_spec(strategy)
+        return lambda: with_loading_progress(lambda: internals.load_engine(settings))
 
     def require_no_template(self, system: str | None) -> None:
         if system is not None or self.chat_template or self.template_var:
@@ -156,9 +151,8 @@ class ModelFlags(MachineFlags):
     def follow_unless_first(self) -> None:
         """On any rank but 0, this never returns: the command itself is rank 0's alone."""
         if self.parallel in SPLITS and Place.from_torchrun().rank:
-            from kvchat.api.ranks import follow
-
-            follow(Settings(**{name: value for name, value in asdict(self).items() if "template" not in name}))
+            settings = {name: value for name, value in asdict(self).items() if "template" not in name}
+            internals.follow(Settings(**settings))
 
 
 def _variables(settings: list[str]) -> dict[str, Any]:

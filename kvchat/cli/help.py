@@ -5,14 +5,14 @@ from typing import Any
 
 from typer.core import TyperGroup
 
-# Flags by their parameters' names. One that is not listed comes first, as the command's own.
+from kvchat.internals import DECLARED, OUTPUT
+
+# Flags by their parameters' names. Options name their own heading. Any other flag comes first, as the command's own.
 SECTIONS = {
     "Input": "file input_first raw system batch",
     "Tokens to feed, without a prompt": "text recall depth prompt_tokens batch_size shared_prefix ragged sweep",
-    "Output": "as_json as_csv plain hide_reasoning top_logprobs prompt_logprobs show_cache",
-    "Length": "max_tokens stop ignore_eos",
-    "Sampling": "temperature seed top_k top_p min_p repetition_penalty frequency_penalty presence_penalty samples",
-    "Constraints and tools": "schema regex choice tools tool_choice parallel_tool_calls",
+    "Output": "as_json as_csv plain samples hide_reasoning show_cache",
+    **{each.heading: "" for each in DECLARED.values() if each.heading not in ("", OUTPUT)},
     "Model": "model quantize chat_template template_var draft",
     "Cache": "strategy context kv_dtype max_batch prompt_cache",
     "Machine": "backend device threads parallel",
@@ -41,7 +41,10 @@ class Group(HelpLayout, TyperGroup):
 
 def write_flags(parameters: list[Any], ctx: Any, formatter: Any) -> None:
     rows = {each.name: row for each in parameters if (row := each.get_help_record(ctx))}
-    sections = {title: [rows.pop(name) for name in names.split() if name in rows] for title, names in SECTIONS.items()}
+    sections = {}
+    for title, names in SECTIONS.items():
+        options = [name for name, declared in DECLARED.items() if declared.heading == title]
+        sections[title] = [rows.pop(name) for name in (*names.split(), *options) if name in rows]
     for title, listed in ({"Options": list(rows.values())} | sections).items():
         if listed:
             with formatter.section(title):

@@ -2,18 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from kvchat import UsageError
+from kvchat import UsageError, internals
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import size_of
 
 from .confirmation import YesFlag, confirm_deletion, require_deletion
 from .flags import JsonFlag, model_names, option
 from .output import notice, write_json, write_line
-
-if TYPE_CHECKING:
-    from kvchat.api.catalogue import Downloaded
 
 
 def models(
@@ -34,7 +31,6 @@ def models(
       kvchat models --pull HuggingFaceTB/SmolLM2-1.7B-Instruct
       kvchat chat -m 1.7b
     """
-    from kvchat.api import catalogue
     from kvchat_weights.hub import cache_root
 
     if pull and delete:
@@ -44,14 +40,14 @@ def models(
         _delete(list(dict.fromkeys(delete)), yes, as_json)
     elif pull:
         for name in pull:
-            _show([catalogue.pull(name)], as_json)
+            _show([internals.pull(name)], as_json)
     else:
-        found = catalogue.describe_all()
+        found = internals.describe_all()
         _show(found, as_json)
         notice(f"{len(found)} in {cache_root()}: {format_bytes(sum(model.size_bytes for model in found))}")
 
 
-def _show(found: list["Downloaded"], as_json: bool) -> None:
+def _show(found: list["internals.Downloaded"], as_json: bool) -> None:
     id_width = max((len(model.id) for model in found), default=0)
     family_width = max((len(model.family or "?") for model in found), default=0)
     for model in found:
@@ -69,20 +65,18 @@ def _show(found: list["Downloaded"], as_json: bool) -> None:
 
 
 def _delete(repos: list[str], yes: bool, as_json: bool) -> None:
-    from kvchat.api import catalogue
-
     for repo in repos:  # all or none
-        catalogue.require_downloaded(repo)
-    doomed = list(map(catalogue.describe, repos))
+        internals.require_downloaded(repo)
+    doomed = list(map(internals.describe, repos))
     for model in doomed:
         is_link = Path(model.path).is_symlink()
         where = f"only its link at {model.path}" if is_link else f"in {model.path}"
         notice(f"This deletes {model.id}: {format_bytes(model.size_bytes)}, {where}")
-        for path in catalogue.derived_files(model.id):
+        for path in internals.derived_files(model.id):
             notice(f"and weights that kvchat made from it: {format_bytes(size_of(path))}, in {path}")
     confirm_deletion(yes)
     for model in doomed:
-        catalogue.delete(model.id)
+        internals.delete(model.id)
         notice(f"Deleted {model.id}.")
         if as_json:
             write_json(asdict(model))

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import typer
 
 from kvchat import KvchatError
+from kvchat.core.naming import Argument, spelled
 from kvchat.core.wording import counted
 
 if TYPE_CHECKING:
@@ -38,23 +39,14 @@ def inert(text: str, terminal: bool = True) -> str:
     return text.translate(_ON_TERMINAL if terminal else _IN_FILE)
 
 
-# The library's arguments that have a flag, written as `context` or `quantize='q8'`.
-_ARGUMENT = re.compile(
-    r"`(model|strategy|backend|device|quantize|kv_dtype|context|max_batch|threads|draft|chat_template|system|raw"
-    r"|samples|temperature|top_k|top_p|min_p|repetition_penalty|seed|max_tokens|stop|ignore_eos|frequency_penalty"
-    r"|presence_penalty|schema|regex|choice|tools|tool_choice|top_logprobs)(?:='?([\w:-]+)'?)?`"
-)
+def explained(message: object, prefix: str = "--", not_flags: Container[str] = ()) -> str:
+    """With a flag in the place of each argument that it names."""
 
+    def flag(named: Argument) -> str:
+        name = f"the option {named.name}" if named.name in not_flags else prefix + named.name.replace("_", "-")
+        return name if named.value is None else f"{name} {named.value}"
 
-def explained(error: object, prefix: str = "--", not_flags: Container[str] = ()) -> str:
-    """A message of the library's, with a flag in the place of each argument that it names."""
-
-    def flag(match: re.Match[str]) -> str:
-        argument, value = match.groups()
-        name = f"the option {argument}" if argument in not_flags else prefix + argument.replace("_", "-")
-        return f"{name} {value}" if value else name
-
-    return _ARGUMENT.sub(flag, str(error))
+    return spelled(message, flag)
 
 
 class _Notices(logging.Handler):

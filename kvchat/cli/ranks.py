@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kvchat import internals
 from kvchat.core.place import Place
 
 from .output import label_notices, notice
@@ -25,7 +26,5 @@ def among_ranks(arguments: list[str]) -> Iterator[None]:
         if place.rank == place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one in order to save
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    from kvchat.api.ranks import join_ranks
-
-    with join_ranks():
+    with internals.join_ranks():
         yield

@@ -1,11 +1,10 @@
 """What to do about a command line that is refused."""
 
-import os
-import re
 from typing import Any
 
 import typer
 
+from kvchat import KvchatError
 from kvchat.core.errors import suggestion
 
 from .output import excerpt
@@ -46,29 +45,14 @@ def explain_stray_words(words: list[str], context: Any) -> str:
     return f"Unexpected {excerpt(' '.join(words), 60)!r}. {remedy} See `{context.command_path} --help`."
 
 
-def explain_environment(message: str, context: Any) -> str:
-    """For an error that names a flag, or its value, which the user did not type."""
+def explain_environment(error: KvchatError, context: Any) -> str:
+    """For an error about a flag that the user did not type."""
     origins = []
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name)
-        if source is None or source.name != "ENVIRONMENT":
-            continue
-        flag = parameter.opts[-1]
-        if any(_mentions(message, word) for word in _words_for(flag, os.environ[parameter.envvar])):
-            origins.append(f"{flag} was set by {parameter.envvar}.")
+        if source and source.name == "ENVIRONMENT" and parameter.name in error.arguments:
+            origins.append(f"{parameter.opts[-1]} was set by {parameter.envvar}.")
     return " ".join(origins)
-
-
-def _words_for(flag: str, value: str) -> list[str]:
-    """Errors name a model or a strategy by itself or by its options, and any other setting by its flag."""
-    if flag not in ("--model", "--strategy"):
-        return [flag]
-    names = [part.partition("=")[0] for part in re.split("[:,]", value)]
-    return [flag, *filter(None, names)]
-
-
-def _mentions(message: str, word: str) -> bool:
-    return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", message) is not None
 
 
 def _flags_of(command: Any) -> set[str]:

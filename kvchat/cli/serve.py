@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Annotated
 
 from kvchat import UsageError
-from kvchat.api.settings import model_name
+from kvchat.internals import model_name
 from kvchat.system.interrupts import interrupts
 
 from .flags import DraftFlag, ModelFlags, StrategyFlag, option

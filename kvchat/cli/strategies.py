@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 
-from kvchat import ModelError
+from kvchat import ModelError, internals
 
 from .output import notice, write_line
 
@@ -15,18 +15,16 @@ def strategies() -> None:
       kvchat strategies
       kvchat chat -s keydiff:budget=1024
     """
-    from kvchat.cache.registry import option_types, registered, strategy_class
-
-    for name in registered():
+    for name in internals.registered():
         try:
-            cls = strategy_class(name)
+            cls = internals.strategy_class(name)
         except ModelError as error:
             notice(str(error))
             continue
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         options = [
             f"{key}={kind.__name__.upper() if defaults[key] in (None, dataclasses.MISSING) else defaults[key]}"
-            for key, kind in option_types(cls).items()
+            for key, kind in internals.option_types(cls).items()
         ]
         summary = (inspect.getdoc(cls) or "").partition("\n")[0]
         if options:

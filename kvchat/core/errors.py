@@ -1,14 +1,24 @@
 """Every message names the cause and the remedy, in one or two lines.
 
-An argument is written as `context` or `quantize='q8'`, which the command line turns into its flag.
+One that names an argument is made with naming(), so that each front end can spell it.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from .naming import Argument, naming, parts_of
 
 
 class KvchatError(Exception):
     """The base of all that kvchat raises on purpose."""
+
+    subjects: tuple[str, ...] = ()  # see concerning()
+
+    @property
+    def arguments(self) -> list[str]:
+        """Those that the message names, in order, and any other that it is about."""
+        return [*(part.name for part in parts_of(self) if isinstance(part, Argument)), *self.subjects]
 
 
 class UsageError(KvchatError, ValueError):
@@ -23,26 +33,31 @@ class ModelError(KvchatError):
     """A model cannot be loaded or run."""
 
 
-def without_backticks(error: Exception) -> str:
-    """For a bad value that came from a file. Without backticks, the command line does not turn its name into a flag."""
-    return str(error).replace("`", "")
+@contextmanager
+def concerning(name: str) -> Iterator[None]:
+    """An error from inside is about this argument, though its message may show only the value."""
+    try:
+        yield
+    except KvchatError as error:
+        error.subjects += (name,)
+        raise
 
 
 def require_at_least(name: str, value: int | None, least: int) -> None:
     if value is not None and (not isinstance(value, int) or value < least):
-        raise UsageError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+        raise UsageError(naming("{} must be a whole number, at least {}; got {!r}.", name, least, value))
 
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise UsageError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+        raise UsageError(naming("Unknown {} {!r}. Choose from: {}.", name, value, ", ".join(choices)))
 
 
 def require_characters(text: str, name: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise UsageError(f"{name} cannot hold a lone surrogate, which is not a character. Remove it.") from None
+        raise UsageError(naming("{} cannot hold a lone surrogate, which is no character. Remove it.", name)) from None
 
 
 def suggestion(typed: str, known: Iterable[str], otherwise: str) -> str:

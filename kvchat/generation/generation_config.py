@@ -8,7 +8,7 @@ from kvchat.core.errors import ModelError, UsageError
 from kvchat_weights import Checkpoint
 
 from .bans import Bans
-from .options import stop_strings
+from .options import SAMPLING_DEFAULTS, stop_strings
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def report_unapplied(generation: Mapping[str, Any], context: int) -> None:
     for name, neutral in NOT_APPLIED.items():
         value = generation.get(name)
         is_never_reached = name in ("max_length", "max_new_tokens") and isinstance(value, int) and value >= context
-        if value not in (None, neutral, [], {}) and not is_never_reached:
+        if value not in (None, neutral, [], {}) and not is_never_reached and name not in SAMPLING_DEFAULTS:
             unapplied.append(f"{name}={value!r:.40}")
     if unapplied:
         log.warning("The checkpoint asks for %s, which kvchat does not apply.", ", ".join(unapplied))

@@ -20,8 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvchat import Engine, KvchatError
 from kvchat.core.strict_json import parse_json
-from kvchat.generation.constraints.output_spec import OutputSpec
-from kvchat.generation.constraints.validate import require_enforceable
+from kvchat.internals import OutputSpec, require_enforceable
 
 from .api_request import ApiRequest, chat_request, text_request
 from .connections import STALL_S, until_disconnected

@@ -6,13 +6,15 @@ import traceback
 from starlette.responses import Response
 
 from kvchat import CacheFullError, KvchatError, UsageError
-from kvchat.core.errors import without_backticks
+from kvchat.core.naming import spelled
+from kvchat.internals import DECLARED
 
 from .wire import Json, json_response
 
 log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_PARAMS = {name: name for name in DECLARED} | {"schema": "response_format"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 500: {"x-should-retry": "false"}}
 
 
@@ -34,10 +36,11 @@ class ApiError(Exception):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, CacheFullError):
-        return ApiError(400, without_backticks(error), code="context_length_exceeded")
     if isinstance(error, KvchatError):
-        return ApiError(400 if isinstance(error, UsageError) else 500, without_backticks(error))
+        message = spelled(error, lambda named: _PARAMS.get(named.name) or named.as_key())
+        param = next((_PARAMS[name] for name in error.arguments if name in _PARAMS), None)
+        code = "context_length_exceeded" if isinstance(error, CacheFullError) else None
+        return ApiError(400 if isinstance(error, UsageError) else 500, message, param, code)
     # Its message could quote a prompt, so only where it came from is logged.
     log.error("Unexpected %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(500, f"Unexpected {type(error).__name__}. The server's log says where.")

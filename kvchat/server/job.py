@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kvchat import Engine, ModelError, Stream
-from kvchat.core.errors import without_backticks
+from kvchat import Engine, ModelError, Stream, UsageError
 
 from .api_request import NO_LIMIT, PROTOCOL_SAMPLING, ApiRequest
 from .choices import ChatChoice, TextChoice
@@ -45,7 +44,7 @@ class Job:
             try:
                 streams = engine.stream_samples(prompt, options, raw=not asked.is_chat, samples=asked.samples)
             except ModelError as error:  # the model has not run yet, so the template failed on these messages
-                raise ApiError(400, without_backticks(error)) from error
+                raise UsageError(error) from error
             self._samples.append(streams)
             for stream in streams:
                 index = len(self.unfinished)

@@ -5,6 +5,7 @@ The model stays on the main thread, where a signal can interrupt even a long pas
 
 import asyncio
 import ipaddress
+import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -27,7 +28,8 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4, if it has both
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        is_bad_name = isinstance(error, socket.gaierror | UnicodeError)
+        reason = getattr(error, "strerror", error) if is_bad_name else os.strerror(getattr(error, "errno", 0))
         raise KvchatError(f"Cannot listen on {host} port {port}: {reason}. Give another --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does not set it on this socket
     return listener

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from kvchat.core.naming import naming
 from kvchat_weights import Checkpoint
 from kvchat_weights.files import damaged, read_json, require_content
 
@@ -42,7 +43,7 @@ def templates_of(checkpoint: Checkpoint) -> dict[str, str]:
     if "tool_use" in templates:
         templates.setdefault("default", templates["tool_use"])
     if templates and "default" not in templates:
-        log.warning("None of the checkpoint's chat templates is its default. Give one with `chat_template`.")
+        log.warning(naming("None of the checkpoint's chat templates is its default. Give one with {chat_template}."))
     return templates
 
 

@@ -21,6 +21,7 @@ class Layout:
     call_form: CallForm | None = None
     tool_names: frozenset[str] = frozenset()
     is_exact: bool = False  # it is either calls or a constrained answer, whose white space counts
+    is_valid: Callable[[ToolCall], bool] = lambda call: True  # by its tool's schema
 
 
 @dataclass

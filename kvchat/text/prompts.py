@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvchat.core.errors import CacheFullError, ModelError, UsageError, require_characters
+from kvchat.core.errors import CacheFullError, ModelError, UsageError, concerning, require_characters
+from kvchat.core.naming import naming
 from kvchat_weights import Checkpoint
 
 from .load_template import templates_of
@@ -38,17 +39,15 @@ class Prompter:
             self.require_template().require_messages_written()
 
     def require_template(self) -> ChatTemplate:
-        if self.template is None and self.checkpoint.file:
-            raise UsageError(
-                f"{self.checkpoint.name} has no chat template, as with base models, old files and some of ollama's. "
-                "Give a `chat_template`, use another file, or continue a text with `kvchat complete`."
-            )
-        if self.template is None:
-            raise UsageError(
-                f"{self.checkpoint.name} has no chat template, as is usual for a base model. "
-                "Use its Instruct version, give a `chat_template`, or continue a text with `kvchat complete`."
-            )
-        return self.template
+        if self.template:
+            return self.template
+        if self.checkpoint.file:
+            problem = "as with base models, old files and some of ollama's. Use another file"
+        else:
+            problem = "as is usual for a base model. Use its Instruct version"
+        remedy = naming("give a {chat_template}, or continue a text with `kvchat complete`")
+        with concerning("model"):
+            raise UsageError(naming("{} has no chat template, {}, {}.", self.checkpoint.name, problem, remedy))
 
     def is_raw(self, prompt: str | Sequence[Message], raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))
@@ -64,15 +63,15 @@ class Prompter:
     ) -> list[int]:
         """The reply goes on from `assistant_prefix`, or with `continues` from the last message."""
         if raw and (system is not None or not isinstance(prompt, str)):
-            raise UsageError("A raw prompt is one text, without messages or a system prompt. Drop `raw`.")
+            raise UsageError(naming("A raw prompt is one text, without messages or a system prompt. Drop {raw}."))
         if tools and raw:
-            raise UsageError("A raw prompt has no chat template, and so no place for `tools`. Drop one of the two.")
+            raise UsageError(naming("A raw prompt has no chat template, and so no place for {tools}. Drop one."))
         if isinstance(prompt, str) and not (prompt if self.is_raw(prompt, raw) else prompt.strip()):
             raise UsageError("The prompt is empty. Give it some text.")
         messages = check_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         if system is not None:
             if messages[0]["role"] == "system":
-                raise UsageError("The messages have a system prompt of their own. Drop it, or `system`.")
+                raise UsageError(naming("The messages have a system prompt of their own. Drop it, or {system}."))
             messages[:0] = check_messages([{"role": "system", "content": system}])
         self._check_text("".join(message["content"] for message in messages) + assistant_prefix)
         if isinstance(prompt, str) and system is None and not tools and self.is_raw(prompt, raw):
@@ -93,10 +92,10 @@ class Prompter:
 
     def _too_long(self, tokens: object) -> CacheFullError:
         limit = self.checkpoint.config.max_context
-        remedy = f"Shorten it, or raise `context` (up to {limit})." if self.context < limit else "Shorten it."
-        return CacheFullError(
-            f"The prompt has {tokens} tokens, and the context of {self.context} must hold a reply too. {remedy}"
-        )
+        problem = f"The prompt has {tokens} tokens, and the context of {self.context} must hold a reply too."
+        if self.context < limit:
+            return CacheFullError(naming("{} Shorten it, or raise {context} (up to {}).", problem, limit))
+        return CacheFullError(f"{problem} Shorten it.")
 
     def require_room(self, ids: list[int]) -> None:
         if len(ids) >= self.context:

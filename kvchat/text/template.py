@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.naming import argument, naming
 from kvchat.core.strict_json import as_json
 from kvchat.core.tags import any_of
 
@@ -116,7 +117,7 @@ class ChatTemplate:
         if not _mentions(self.source, "tools"):
             raise _no_tools_error()
         if "tools" in self.variables:
-            raise UsageError("There are `tools`, and also a template variable of that name. Drop the variable.")
+            raise UsageError(naming("There are {tools}, and also a template variable of that name. Drop the variable."))
         if self.call_form == UNKNOWN:
             self._tell_once("This template's form of tool calls is unknown. Calls in any known form are read.")
         if not all(tool["function"].keys() >= _BLANK_TOOL.keys() for tool in tools) and self._needs_whole_tools:
@@ -125,7 +126,7 @@ class ChatTemplate:
             return list(messages), self.variables | {"tools": tools}
         if messages[0]["role"] != "system":
             messages = [{"role": "system", "content": ""}, *messages]
-        listed = as_json([tool["function"] for tool in tools], "`tools`")
+        listed = as_json([tool["function"] for tool in tools], argument("tools"))
         return [{"tools": listed, **messages[0]}, *messages[1:]], self.variables
 
     def _render_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
@@ -151,7 +152,7 @@ class ChatTemplate:
             reason = answer["rejected"].rstrip(".")
             raise UsageError(f"The chat template rejects these messages: {reason}. Change them.")
         if "broken" in answer:
-            raise ModelError(f"The chat template failed ({answer['broken']}). Give another with `chat_template`.")
+            raise _unusable_error(f"failed ({answer['broken']})")
         if not answer["text"] or Loss(len(messages) - 1, "user") in losses:
             raise _unwritten_error(self.source)
         for repair in repairs:
@@ -249,21 +250,23 @@ def _mentions(source: str, name: object) -> bool:
 
 def _unwritten_error(source: str) -> ModelError:
     cause = f": it is only the name {source!r}, and no Jinja" if re.fullmatch(r"[\w.-]{1,40}", source) else ""
-    return ModelError(f"The chat template does not write the user's message{cause}. Give another with `chat_template`.")
+    return _unusable_error(f"does not write the user's message{cause}")
+
+
+def _unusable_error(problem: str) -> ModelError:
+    return ModelError(naming("The chat template {}. Give another with {chat_template}.", problem))
 
 
 def _offered(tools: Sequence[Tool], messages: Sequence[Message]) -> Sequence[Tool]:
     declared = declared_tools(messages)
     if tools and "tools" in messages[0] and set(map(name_of, tools)) != set(map(name_of, declared)):
-        raise UsageError("There are `tools`, and others in the first message's field of that name. Drop the field.")
+        raise UsageError(naming("There are {tools}, and others in the first message's own field. Drop the field."))
     return tools or declared
 
 
 def _no_tools_error() -> UsageError:
-    return UsageError(
-        "The chat template does not show `tools` to the model. "
-        "Load a model that calls tools, or load this one with another `chat_template`."
-    )
+    remedy = naming("Load a model that calls tools, or load this one with another {chat_template}.")
+    return UsageError(naming("The chat template does not show {tools} to the model. {}", remedy))
 
 
 def _with_calls_in_content(message: Message, form: CallForm) -> Message:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvchat.core.errors import UsageError
+from kvchat.core.naming import argument, naming
 from kvchat.core.strict_json import as_json
 
 Tool = Mapping[str, Any]
@@ -20,26 +21,26 @@ _FIELDS = {"description": (str, "a text"), "parameters": (dict, "a JSON schema")
 def check_tools(given: object) -> tuple[Tool, ...]:
     """Copies, without the nulls that a template would print."""
     if not isinstance(given, list | tuple):
-        raise UsageError(f"`tools` must be a list, such as [{_EXAMPLE}].")
-    tools = tuple(map(_checked, json.loads(as_json(given, "`tools`"))))
+        raise UsageError(naming("{tools} must be a list, such as [{}].", _EXAMPLE))
+    tools = tuple(map(_checked, json.loads(as_json(given, argument("tools")))))
     seen = set()
     for name in map(name_of, tools):
         if name in seen:
-            raise UsageError(f"Two of `tools` are named {name}. Rename one.")
+            raise UsageError(naming("Two of {tools} are named {}. Rename one.", name))
         seen.add(name)
     return tools
 
 
 def _checked(tool: Any) -> Tool:
     if not (isinstance(tool, dict) and tool.get("type") == "function" and isinstance(tool.get("function"), dict)):
-        raise UsageError(f"Each of `tools` must have the form {_EXAMPLE}.")
+        raise UsageError(naming("Each of {tools} must have the form {}.", _EXAMPLE))
     function = {field: value for field, value in tool["function"].items() if value is not None}
     name = function.get("name")
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
-        raise UsageError(f"Each of `tools` needs a name of up to 128 letters, digits and _.:-; got {name!r:.40}.")
+        raise UsageError(naming("Each of {tools} needs a name of 1-128 letters, digits and _.:-; got {!r:.40}.", name))
     for field, (kind, expected) in _FIELDS.items():
         if not isinstance(function.get(field, kind()), kind):
-            raise UsageError(f"In `tools`, the {field} of {name} must be {expected}.")
+            raise UsageError(naming("In {tools}, the {} of {} must be {}.", field, name, expected))
     return tool | {"function": function}
 
 
@@ -55,7 +56,7 @@ def requires_call(choice: ToolChoice | None) -> bool:
 def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
     """Those that `choice` lets the model call."""
     if choice == "required" and not tools:
-        raise UsageError("`tool_choice` requires a call, but there are no `tools`. Give some, or drop it.")
+        raise UsageError(naming("{tool_choice} requires a call, but there are no {tools}. Give some, or drop it."))
     if choice in MODES:
         return () if choice == "none" else tools
     name: object = choice
@@ -63,5 +64,5 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
         name = choice["function"].get("name")
     named = [tool for tool in tools if name_of(tool) == name]
     if not named:
-        raise UsageError(f"`tool_choice` must be {', '.join(MODES)} or the name of one of `tools`; got {name!r:.60}.")
+        raise UsageError(naming("{tool_choice} must be auto, none, required or one of {tools}; got {!r:.60}.", name))
     return named

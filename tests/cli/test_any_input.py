@@ -2,7 +2,6 @@
 
 import copy
 import json
-from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 import kvchat
 from kvchat.cli.chat.commands import COMMANDS
 from kvchat.cli.chat.editor import PrivateHistory
-from kvchat.cli.chat.settings import PARSERS
+from kvchat.cli.chat.settings import NAMES
 from tests.support import STRATEGIES
 
 pytestmark = pytest.mark.slow
@@ -80,7 +79,7 @@ def test_every_number_as_a_strategy_option(cli, option):
         assert_clean(cli("complete", "hi", "-n", 1, "-c", 64, "-s", f"{option}={number}"))
 
 
-SETTING = st.tuples(st.sampled_from(list(PARSERS)), st.sampled_from(NUMBERS) | TEXT).map(" ".join)
+SETTING = st.tuples(st.sampled_from(list(NAMES)), st.sampled_from(NUMBERS) | TEXT).map(" ".join)
 COMMAND = st.tuples(
     st.sampled_from(sorted(COMMANDS.keys() - {"/exit", "/compare"})),
     st.just("") | TEXT | st.sampled_from([*STRATEGIES, "~nobody/x", "'", ".", "a" * 300]),
@@ -140,10 +139,19 @@ def test_cache_files_and_the_history(cli, stored, at, junk, cut):
     )
 
 
-@given(stops=st.lists(TEXT | st.sampled_from(["e", "\ufffd", "<s>", "\ud800"]), max_size=3), seed=st.integers(0, 99))
+@given(seed=st.integers(0, 99), data=st.data())
 @reusing_fixtures
-def test_stop_strings(engine, stops, seed):
+def test_stop_strings(engine, seed, data):
     free = engine.complete("hi", kvchat.Options(seed=seed, max_tokens=30)).text
-    with suppress(kvchat.UsageError):
-        text = engine.complete("hi", kvchat.Options(seed=seed, max_tokens=30, stop=stops)).text
-        assert free.startswith(text) and not any(stop in text for stop in stops)
+    own = st.integers(0, len(free)).map(lambda start: free[start : start + 2])
+    stops = data.draw(st.lists((own | TEXT | st.sampled_from(["\ufffd", "<s>"])).filter(bool), min_size=1, max_size=3))
+    text = engine.complete("hi", kvchat.Options(seed=seed, max_tokens=30, stop=stops)).text
+    assert free.startswith(text) and not any(stop in text for stop in stops)
+    if not any("<" in stop for stop in stops):  # a control token is no part of the text
+        assert text == free or any(free.startswith(stop, len(text)) for stop in stops)
+
+
+@pytest.mark.parametrize("stop", ["", "\ud800", 3])
+def test_what_cannot_be_a_stop_string(stop):
+    with pytest.raises(kvchat.UsageError, match="stop string"):
+        kvchat.Options(stop=["fine", stop])

@@ -205,6 +205,38 @@ def test_what_cannot_be_done_gets_a_400_even_in_a_stream(server, change, word):
     assert answer["error"].keys() == {"message", "type", "param", "code"}
 
 
+@pytest.mark.parametrize(
+    ("change", "param", "message"),
+    [
+        ({"max_tokens": 4.5}, "max_tokens", "max_tokens must be a whole number."),
+        ({"seed": "4"}, "seed", "seed must be a whole number."),
+        ({"ignore_eos": 1}, "ignore_eos", "ignore_eos must be true or false."),
+        ({"top_p": 2}, "top_p", "top_p must be above 0 and at most 1; got 2"),
+        ({"stop": [{"`seed`": 1}]}, "stop", "stop takes a stop string or a list of them; got {'`seed`': 1}."),
+        ({"regex": "a", "response_format": {"type": "json_object"}}, "response_format", "response_format or regex"),
+        ({"regex": "("}, "regex", "Cannot enforce regex"),
+        ({"messages": None}, "messages", "messages is missing"),
+        ({"messages": [{"role": 3}]}, "messages[].role", "must be a string."),
+        ({"messages": [{"role": "user", "content": 3}]}, "messages[].content", "must be a string or a list."),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[].tool_calls[].function", "missing"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type", "'json_object' or 'json_schema'"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "Give both"),
+        ({"response_format": {"type": "text", "x": 1}}, "response_format.x", "not supported"),
+        ({"stream_options": {"include_usage": 0}}, "stream_options.include_usage", "true or false"),
+        ({"schema": {}}, "schema", "not supported"),
+    ],
+    ids=lambda each: each if isinstance(each, str) and " " not in each else "",
+)
+def test_an_error_names_its_parameter(server, change, param, message):
+    status, answer = server.ask(CHAT, {"messages": HI} | change)
+    assert (status, answer["error"]["param"]) == (400, param) and message in answer["error"]["message"]
+
+
+def test_a_whole_number_may_have_a_point(server):
+    answer = server.ask(TEXT, {"prompt": "hi", "max_tokens": 4.0, "n": 2.0, "seed": 1.0, "ignore_eos": True})[1]
+    assert answer["usage"]["completion_tokens"] == 8
+
+
 def test_parameters_that_change_nothing_pass(server):
     body = {"prompt": "hi", "logit_bias": {}, "best_of": 1, "user": "ann", "suffix": None, "seed": -1, "top_p": 0}
     body["min_tokens"] = 0

@@ -1,7 +1,5 @@
 """`kvchat chat`: its flags. All that is slow to import waits until it runs."""
 
-import json
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -78,9 +76,8 @@ def chat(
         if resume is not None:
             record.open(latest_name() if resume == LATEST else resume)
             model, strategy = recall(record.transcript, model, strategy, is_given)
-        if reply.tools is None and (tools := record.transcript.settings.get("tools")):
-            reply = replace(reply, tools=json.dumps(tools))  # --tool-choice may name one of them
-        flagged = {name: value for name, value in vars(reply.options(as_json)).items() if is_given(name)}
+        options = reply.options(as_json, saved_tools=record.transcript.settings.get("tools"))
+        flagged = {name: value for name, value in vars(options).items() if is_given(name)}
         display = choose_display(as_json, plain, reply.hide_reasoning)
         session = Session(model, strategy, draft, record, flagged, display)
         if save is not None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvchat import UsageError
-from kvchat.api.settings import model_name
 from kvchat.cli import saved_chats
 from kvchat.cli.conversations import listing
 from kvchat.cli.flags import model_names, strategy_names
@@ -16,6 +15,7 @@ from kvchat.cli.json_inputs import read_schema
 from kvchat.cli.output import aside, excerpt, notice, width
 from kvchat.core.attachments import typed_part
 from kvchat.core.errors import suggestion
+from kvchat.internals import model_name
 
 from . import clipboard, files, reports, settings
 from .session import Session
@@ -30,7 +30,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(["/quit", "/bye", "/q"], "/exit"),
     **dict.fromkeys(["/redo", "/again", "/regen", "/regenerate"], "/retry"),
     **dict.fromkeys(["/reset", "/new"], "/clear"),
-    **{f"/{name}": f"/set {name}" for name in [*settings.PARSERS, "temp"]},
+    **{f"/{name}": f"/set {name}" for name in [*settings.NAMES, "temp"]},
     "/?": "/help",
 }
 
@@ -126,14 +126,14 @@ def _system(session: Session, text: str) -> None:
     notice("System prompt: the chat template's own, if it has one." if system is None else f"System prompt: {system}")
 
 
-@command("/set [NAME VALUE]", lambda: settings.PARSERS)
+@command("/set [NAME VALUE]", lambda: settings.NAMES)
 def _set(session: Session, text: str) -> None:
     """Show or change sampling; `default` undoes a change."""
     name, value = settings.split(text) if text else (None, "")
     if name and value:
         return aside(settings.describe(session.change_setting(name, settings.parse(name, value))))
     resolved = vars(session.engine.with_defaults(session.options))
-    names = [name] if name else [each.replace("-", "_") for each in settings.PARSERS]
+    names = [name] if name else [each.replace("-", "_") for each in settings.NAMES]
     return notice(settings.describe({each: resolved[each] for each in names}, separator="\n"))
 
 

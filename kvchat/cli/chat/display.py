@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kvchat.cli.output import aside, can_redraw, notice, report_calls, report_limit, write, write_completion, write_line
 from kvchat.cli.reply_flags import shown_text
 from kvchat.core.tags import REASONING_TAGS
-from kvchat.generation.constraints.output_spec import OutputSpec
+from kvchat.internals import OutputSpec
 
 if TYPE_CHECKING:
     from kvchat import Completion, Engine, Options, Stream

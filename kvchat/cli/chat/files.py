@@ -14,6 +14,7 @@ from kvchat.cli.inputs import MAX_CHARACTERS, label_of, read_text
 from kvchat.cli.output import inert, notice
 from kvchat.cli.transcripts import all_messages, as_markdown
 from kvchat.core.attachments import quoted
+from kvchat.core.naming import naming
 from kvchat.system.storage import write_new
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def require_room(engine: "Engine", label: str, attachments: list[str]) -> int:
     try:
         ids = engine.encode("\n\n".join(attachments))
     except CacheFullError as error:
-        raise CacheFullError(f"{label} is not attached. {error}") from error
+        raise CacheFullError(naming("{} is not attached. {}", label, error)) from error
     if len(ids) >= engine.strategy.max_text_tokens:
         raise CacheFullError(
             f"{label} is not attached. The message would have {len(ids)} tokens, and the context of "

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from kvchat.api.settings import model_name
 from kvchat.cli.progress import activity, loading_status
+from kvchat.internals import model_name
 
 if TYPE_CHECKING:
     from kvchat import Engine

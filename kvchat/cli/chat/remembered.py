@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from kvchat import Transcript
-from kvchat.api.settings import model_name
 from kvchat.cli.flags import ModelFlags, strategy_names
 from kvchat.cli.output import notice
+from kvchat.internals import model_name
 
 
 def recall(

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvchat import Transcript, UsageError
+from kvchat import Transcript, UsageError, internals
 from kvchat.cli.compare import exact_strategies, run_with_progress
 from kvchat.cli.output import aside, notice, width
 from kvchat.core.wording import counted
@@ -32,9 +32,7 @@ def history(transcript: Transcript, turns: int | None) -> None:
 
 
 def models(current: str) -> None:
-    from kvchat.api.catalogue import describe_all
-
-    others = [model for model in describe_all() if model.runs and model.id != current]
+    others = [model for model in internals.describe_all() if model.runs and model.id != current]
     notice(f"Using {current}." + (" Also downloaded:" if others else ""))
     for model in others:
         notice(f"{format_bytes(model.size_bytes):>9}  {model.id}")

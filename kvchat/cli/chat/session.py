@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvchat import KvchatError, Options, Transcript, UsageError
-from kvchat.api.settings import model_name
 from kvchat.cli import saved_caches, saved_chats
 from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, excerpt, explained, notice, width
 from kvchat.core.attachments import typed_part
-from kvchat.generation.constraints.validate import require_enforceable
+from kvchat.core.naming import naming
+from kvchat.internals import model_name, require_enforceable
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import size_of
 
@@ -125,7 +125,7 @@ class Session:
             names = ", ".join(self.attachments)
             # Were they kept, every later message would fail too.
             self._pending = [Pending(pending.line, {}) for pending in self._pending]
-            raise UsageError(f"{error}\nNo longer attached: {names}.") from error
+            raise UsageError(naming("{}\nNo longer attached: {}.", error, names)) from error
         finally:
             if len(self.transcript.messages) > before:
                 self._pending = []
@@ -237,7 +237,7 @@ class Session:
             conversation = engine.converse(transcript=self.transcript)
         except Exception as error:  # whatever it is, the chat can go on
             problem = error if isinstance(error, KvchatError) else f"Cannot load {model}: {error!r:.200}"
-            raise UsageError(f"{problem}\nStill using {self.loading.model}.") from error
+            raise UsageError(naming("{}\nStill using {}.", problem, self.loading.model)) from error
         with uninterrupted():
             self.loading.replace(model, engine)
             self._conversation = conversation

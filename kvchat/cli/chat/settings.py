@@ -8,13 +8,18 @@ from typing import Any
 from kvchat import Options, UsageError
 from kvchat.cli.json_inputs import read_json
 from kvchat.cli.output import excerpt, explained
+from kvchat.cli.reply_flags import FLAGGED
 from kvchat.core.errors import suggestion
 from kvchat.core.strict_json import parse_json
-from kvchat.generation.options import without_rivals
+from kvchat.internals import OUTPUT, without_rivals
 
 from . import files
 
-REPORTS = ("top_logprobs", "prompt_logprobs")  # they change no reply, and hold for one run
+REPORTS = [name for name, declared in FLAGGED.items() if declared.heading == OUTPUT]  # they hold for one run
+_SET_ELSEWHERE = {name: f"Use /{name}." for name in ("schema", "system", "model", "strategy")} | {
+    name: f"Start the chat with --{name}." for name in ("context", "quantize", "kv-dtype", "threads")
+}
+NAMES = [name.replace("_", "-") for name in FLAGGED if name not in (*REPORTS, *_SET_ELSEWHERE)]
 
 
 def _texts(text: str) -> list[str]:
@@ -23,34 +28,14 @@ def _texts(text: str) -> list[str]:
     return value if isinstance(value, list) else [value]
 
 
-def _tools(text: str) -> Any:
-    return read_json(files.json_or_path(text), "tools")
-
-
-_SWITCH = ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off")
-_NUMBER = (float, "a number")
-_WHOLE = (int, "a whole number")
-_TEXTS = (_texts, "a text, or a JSON list of texts")
-PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
-    "temperature": _NUMBER,
-    "top-k": _WHOLE,
-    "top-p": _NUMBER,
-    "min-p": _NUMBER,
-    "repetition-penalty": _NUMBER,
-    "seed": _WHOLE,
-    "max-tokens": _WHOLE,
-    "stop": _TEXTS,
-    "frequency-penalty": _NUMBER,
-    "presence-penalty": _NUMBER,
-    "regex": (str, "a pattern"),
-    "choice": _TEXTS,
-    "ignore-eos": _SWITCH,
-    "tools": (_tools, "a file, or a JSON list"),
-    "tool-choice": (str, "auto, none, required or a tool's name"),
-    "parallel-tool-calls": _SWITCH,
-}
-_SET_ELSEWHERE = {name: f"Use /{name}." for name in ("schema", "system", "model", "strategy")} | {
-    name: f"Start the chat with --{name}." for name in ("context", "quantize", "kv-dtype", "threads")
+# For each kind of option: how its value is read, and what that takes.
+_KINDS: dict[type, tuple[Callable[[str], Any], str]] = {
+    float: (float, "a number"),
+    int: (int, "a whole number"),
+    bool: ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
+    str: (str, "a text"),
+    list: (_texts, "a text, or a JSON list of texts"),
+    object: (lambda text: read_json(files.json_or_path(text), "The value"), "a file, or JSON"),
 }
 
 
@@ -59,20 +44,20 @@ def split(text: str) -> tuple[str, str]:
     name, value = (*re.split(r"\s*=\s*|\s+", text, maxsplit=1), "")[:2]
     name = name.lower().lstrip("-").replace("_", "-")
     name = "temperature" if name == "temp" else name
-    if name not in PARSERS:
-        hint = _SET_ELSEWHERE.get(name) or suggestion(name, [*PARSERS, "temp"], f"Choose from: {', '.join(PARSERS)}.")
+    if name not in NAMES:
+        hint = _SET_ELSEWHERE.get(name) or suggestion(name, [*NAMES, "temp"], f"Choose from: {', '.join(NAMES)}.")
         raise UsageError(f"There is no setting {name[:40]!r}. {hint}")
     return name.replace("-", "_"), value
 
 
 def parse(field: str, value: str) -> Any:
-    convert, expected = PARSERS[name := field.replace("_", "-")]
+    convert, expected = _KINDS[FLAGGED[field].values.kind]
     try:
         return getattr(Options(), field) if value == "default" else convert(value)
     except UsageError:
         raise
     except (ValueError, KeyError):
-        raise UsageError(f"{name} takes {expected}, or `default`; got {value[:40]!r}.") from None
+        raise UsageError(f"{field.replace('_', '-')} takes {expected}, or `default`; got {value[:40]!r}.") from None
 
 
 def with_consequences(changes: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:

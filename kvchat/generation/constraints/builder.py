@@ -1,22 +1,23 @@
 """What a request's reply may consist of, and the constraint that holds it to that."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kvchat.core.errors import UsageError
+from kvchat.core.naming import naming
 from kvchat.core.tags import REASONING_TAGS
-from kvchat.text.calls import CallForm, ToolCall
+from kvchat.text.calls import CallForm
 from kvchat.text.parsing import Layout, ReplyParser
 from kvchat.text.prompts import Prompter
 from kvchat.text.sandbox import judge
 from kvchat.text.streaming import StreamDecoder, decode
 from kvchat.text.tools import name_of
 
-from .check_answer import is_valid_call, require_valid
+from .check_answer import call_checker, require_valid
 from .output_spec import OutputSpec
 from .validate import Enforcement, require_enforceable
 
@@ -26,19 +27,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TAIL_TOKENS = 16  # enough to spell a tag and the white space after it
-
-
-@dataclass(frozen=True)
-class Shape(Layout):
-    """A layout that knows which calls are valid."""
-
-    argument_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    _verdicts: dict[str, bool] = field(default_factory=dict)  # a reply is read twice, and one warning will do
-
-    def accepts(self, call: ToolCall) -> bool:
-        if repr(call) not in self._verdicts:
-            self._verdicts[repr(call)] = is_valid_call(call, self.argument_schemas[call.name])
-        return self._verdicts[repr(call)]
 
 
 class ConstraintBuilder:
@@ -55,13 +43,13 @@ class ConstraintBuilder:
         elif spec.is_exact:
             # A template that turns reasoning off writes an empty block.
             tags = () if opening.endswith(tuple(REASONING_TAGS.values())) else self._known_tags
-        return Shape(
+        return Layout(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
             call_form=self._call_form(spec),
             tool_names=frozenset(map(name_of, spec.tools)),
             is_exact=spec.is_exact,
-            argument_schemas=spec.argument_schemas(),
+            is_valid=call_checker(spec.argument_schemas()),
         )
 
     def _call_form(self, spec: OutputSpec) -> CallForm | None:
@@ -139,4 +127,4 @@ class ConstraintBuilder:
         stops = [stop for stop in spec.options.stop or () if not any(control in stop for control in controls)]
         if spec.is_exact and stops and may_occur(stops, spec, enforcement, form):
             places = " or ".join(map(repr, stops))
-            raise UsageError(f"`stop` could cut the constrained reply short at {places:.80}. Drop one.")
+            raise UsageError(naming("{stop} could cut the constrained reply short at {:.80}. Drop one.", places))

@@ -2,10 +2,12 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from kvchat.core.errors import UsageError
+from kvchat.core.naming import naming
 from kvchat.text.calls import ToolCall
 from kvchat.text.sandbox import judge
 
@@ -17,14 +19,19 @@ log = logging.getLogger(__name__)
 def require_valid(answer: str, schema: Mapping[str, Any]) -> None:
     """What cannot be checked here has been enforced."""
     if flaw := judge.validate(answer, schema, FORMATS).get("flaw"):
-        raise UsageError(f"The answer breaks `schema`: {flaw}. Ask again, or simplify the schema.")
+        raise UsageError(naming("The answer breaks {schema}: {}. Ask again, or simplify the schema.", flaw))
 
 
-def is_valid_call(call: ToolCall, schema: Mapping[str, Any]) -> bool:
-    """Warns of a call that is not valid, or may not be."""
-    verdict = judge.validate(json.dumps(call.arguments), schema, FORMATS)
-    if "flaw" in verdict:
-        log.warning("A call of %s breaks its schema, so it stays in the answer: %s.", call.name, verdict["flaw"])
-    elif "unchecked" in verdict:
-        log.warning("A call of %s could not be checked in full: %s.", call.name, verdict["unchecked"])
-    return "flaw" not in verdict
+def call_checker(schemas: Mapping[str, Mapping[str, Any]]) -> Callable[[ToolCall], bool]:
+    """It warns of a call that is not valid, or may not be. `schemas` are by the tool's name."""
+
+    @cache  # a reply is read twice, and one warning will do
+    def is_valid(name: str, arguments: str) -> bool:
+        verdict = judge.validate(arguments, schemas[name], FORMATS)
+        if "flaw" in verdict:
+            log.warning("A call of %s breaks its schema, so it stays in the answer: %s.", name, verdict["flaw"])
+        elif "unchecked" in verdict:
+            log.warning("A call of %s could not be checked in full: %s.", name, verdict["unchecked"])
+        return "flaw" not in verdict
+
+    return lambda call: is_valid(call.name, json.dumps(call.arguments))

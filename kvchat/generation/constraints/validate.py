@@ -4,7 +4,6 @@ It needs no model. Some schemas hang or crash llguidance, so each is first tried
 """
 
 import json
-import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from kvchat.core.errors import UsageError
+from kvchat.core.naming import argument, naming
 from kvchat.generation.options import Options
 from kvchat.text.sandbox import GRAMMAR_SECONDS, grammar_tester
 from kvchat.text.tools import name_of
@@ -49,10 +49,10 @@ def require_enforceable(options: Options) -> Enforcement:
     spec = OutputSpec(options)
     answer = None
     if options.schema is not None:
-        with _refusing("`schema`"):
+        with _refusing(argument("schema")):
             answer = _compiled(json.dumps(options.schema), False)
     elif spec.constrains_answer:
-        with _refusing("`choice`" if options.choice else "`regex`"):
+        with _refusing(argument("choice" if options.choice else "regex")):
             _require_sound(_problem_of(f"start: {pattern_rule(options)}"))
     schemas = tuple((name, json.dumps(schema)) for name, schema in spec.argument_schemas().items())
     strict = frozenset(name_of(tool) for tool in spec.tools if tool["function"].get("strict"))
@@ -72,13 +72,13 @@ def _argument_grammars(
     grammars = {}
     for name, text in schemas:
         grammar = None
-        with _refusing(f"the parameters of {name} in `tools`") if name in strict else suppress(*_FAILURES):
+        with _refusing(naming("the parameters of {} in {tools}", name)) if name in strict else suppress(*_FAILURES):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the tools take over {_SECONDS_FOR_ALL_TOOLS} s to compile")
             if insists or sum(map(len, lines)) < _CHARACTERS_FOR_ALL_TOOLS:
                 grammar = _compiled(text, not insists)
         if grammar is None or (grammar.gaps and not insists):
-            with _refusing("`tools`"):
+            with _refusing(argument("tools")):
                 grammar = _compiled('{"type": "object"}', not insists)
         lines.update(grammar.lines)
         grammars[name] = grammar
@@ -91,7 +91,7 @@ def _refusing(culprit: str) -> Iterator[None]:
         yield
     except _FAILURES as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise UsageError(f"Cannot enforce {culprit}: {reason}. Correct or remove that.") from None
+        raise UsageError(naming("Cannot enforce {}: {}. Correct or remove that.", culprit, reason)) from None
 
 
 def _require_sound(problem: str) -> None:
@@ -177,10 +177,13 @@ def may_hold(definitions: Iterable[str], pattern: str, texts: list[str]) -> bool
 
 
 def reason_of(message: str) -> str:
-    """One line of an error of llguidance's, without the grammar that it quotes."""
-    if regex_error := re.search(r"^error: (.*)", message, re.MULTILINE):
-        return f"in a pattern, {regex_error[1][:200]}"
-    reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message.partition("\n")[0])
+    """One line of an error of llguidance's, without the grammar that it quotes. It reports errors only as text."""
+    first, *others = message.split("\n")
+    for line in others:
+        if line.startswith("error: "):
+            return f"in a pattern, {line.removeprefix('error: ')[:200]}"
+    reason = first.partition("): ")[2] if first.startswith("at ") else first  # after its place in the grammar
+    reason = reason.removeprefix("failed to compile JSON schema: ")
     reason = reason.replace("Unimplemented keys:", "unsupported keywords")
     if reason.startswith("oneOf"):
         return "the branches of a oneOf may overlap (anyOf is supported)"

@@ -1,0 +1,61 @@
+"""Messages that name arguments, which each front end spells in its own way: `top_k`, --top-k, a body's top_k."""
+
+from collections.abc import Callable
+from string import Formatter
+from typing import NamedTuple
+
+
+class Argument(NamedTuple):
+    name: str
+    value: object = None  # if the message suggests one
+
+    def as_keyword(self) -> str:
+        return f"`{self.as_key()}`"
+
+    def as_key(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value!r}"
+
+
+class Wording(str):
+    """Reads as it should in Python, and keeps its parts. An f-string would lose them, so extend it with naming()."""
+
+    parts: list[str | Argument]
+
+    def __str__(self) -> str:
+        return self  # so that str() of an error, and a log record's message, have the parts too
+
+
+def naming(template: str, *values: object) -> str:
+    """As str.format(), but {context} and {quantize:q8} are arguments. Only a {} may bring in a user's text."""
+    parts: list[str | Argument] = []
+    unused = iter(values)
+    formatter = Formatter()
+    for text, name, spec, conversion in formatter.parse(template):
+        parts.append(text)
+        if name:
+            parts.append(Argument(name, spec or None))
+        elif name is not None:
+            value = formatter.convert_field(next(unused), conversion)
+            parts += [format(value, spec)] if spec else parts_of(value)
+    return _joined(parts)
+
+
+def argument(name: str, value: object = None) -> str:
+    """For a name or value that is not known when the template is written."""
+    return _joined([Argument(name, value)])
+
+
+def parts_of(message: object) -> list[str | Argument]:
+    text = str(message)
+    return text.parts if isinstance(text, Wording) else [text]
+
+
+def spelled(message: object, spell: Callable[[Argument], str] = Argument.as_key) -> str:
+    """By default, as the keys of a JSON object."""
+    return "".join(spell(part) if isinstance(part, Argument) else part for part in parts_of(message))
+
+
+def _joined(parts: list[str | Argument]) -> Wording:
+    wording = Wording("".join(part.as_keyword() if isinstance(part, Argument) else part for part in parts))
+    wording.parts = parts
+    return wording
