@@ -45,12 +45,12 @@ def concerning(name: str) -> Iterator[None]:
 
 def require_at_least(name: str, value: int | None, least: int) -> None:
     if value is not None and (not isinstance(value, int) or value < least):
-        raise UsageError(naming("{} must be a whole number, at least {}; got {!r}.", name, least, value))
+        raise UsageError(naming("{} must be a whole number, at least {}; got {!r:.40}.", name, least, value))
 
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise UsageError(naming("Unknown {} {!r}. Choose from: {}.", name, value, ", ".join(choices)))
+        raise UsageError(naming("Unknown {} {!r:.40}. Choose from: {}.", name, value, ", ".join(choices)))
 
 
 def require_characters(text: str, name: str) -> None:

@@ -20,6 +20,7 @@ SHARED_OPTIONS = [name for name in DECLARED if name not in _NOT_AS_THEY_ARE]
 _NEUTRAL = {"logit_bias": {}, "best_of": 1, "min_tokens": 0, "suffix": "", "modalities": ["text"], "functions": []}
 _REMEDIES = {
     "chat_template_kwargs": "Drop it, and start the server with --template-var.",
+    "schema": "Give it in response_format, under json_schema.",
     "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
 }
 _PROBLEMS = {  # by pydantic's type of error
@@ -27,6 +28,7 @@ _PROBLEMS = {  # by pydantic's type of error
     "too_long": "has more than {max_length} items. Send fewer.",
     "literal_error": "must be {expected}.",
     "value_error": "must be {error}.",
+    "string_unicode": "has a lone surrogate, which is no character. Remove it.",
     "bool_type": "must be true or false.",
     "int_type": "must be a whole number.",
     "float_type": "must be a number.",

@@ -68,15 +68,17 @@ def test_strategy_options(tiny, name, options):
         engine = kvchat.load(tiny, strategy=f"{name}:{','.join(options)}", context=64, max_batch=1)
         reply = engine.complete("the weather", kvchat.Options(max_tokens=2, ignore_eos=True))
     except kvchat.KvchatError as error:
-        assert len(str(error)) < 400
+        assert options and len(str(error)) < 400
     else:
         assert len(reply.token_ids) == 2
 
 
 @pytest.mark.parametrize("option", ["paged:page_size", *(f"block-mask-sliced:{name}" for name in OPTIONS_OF_MASKS)])
 def test_every_number_as_a_strategy_option(cli, option):
-    for number in NUMBERS:
-        assert_clean(cli("complete", "hi", "-n", 1, "-c", 64, "-s", f"{option}={number}"))
+    outcomes = {number: cli("complete", "hi", "-n", 1, "-c", 64, "-s", f"{option}={number}") for number in NUMBERS}
+    for outcome in outcomes.values():
+        assert_clean(outcome)
+    assert (outcomes["3"].status, outcomes["-1"].status, outcomes["0.5"].status) == (0, 2, 2)
 
 
 SETTING = st.tuples(st.sampled_from(list(NAMES)), st.sampled_from(NUMBERS) | TEXT).map(" ".join)

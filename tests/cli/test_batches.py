@@ -72,16 +72,18 @@ def test_a_bad_line_fails_alone_and_the_output_is_json(cli, tmp_path, line, word
 
 
 @pytest.mark.parametrize("heading", ["# my prompts", "// one\n// two", "Prompts for Tuesday"])
-def test_json_lines_after_a_heading_are_read_as_json(cli, tmp_path, heading):
+def test_json_lines_after_a_heading_are_read_as_json(cli, engine, tmp_path, heading):
     (tmp_path / "batch.txt").write_text(text := f"{heading}\n" + lines({"id": 7, "prompt": "hi"}))
-    expected = cli("complete", "hi", "-n", 1, "--json").objects[0]["prompt_ids"]
+    expected = engine.encode("hi")
     for outcome in (cli(*RUN, stdin=text), cli(*RUN[:-1], tmp_path / "batch.txt")):
         *comments, row = outcome.objects
-        assert (row["id"], row["prompt_ids"]) == (7, expected) and all("not JSON" in each["error"] for each in comments)
+        assert (row["id"], row["prompt_ids"]) == (7, expected)
+        assert ["not JSON" in each["error"] for each in comments] == [True] * len(heading.splitlines())
 
 
 def test_objects_with_other_fields_after_a_comment_are_not_sent_as_prompts(cli):
-    assert all("error" in row for row in cli(*RUN, stdin="# mine\n" + lines({"question": "hi"})).objects)
+    rows = cli(*RUN, stdin="# mine\n" + lines({"question": "hi"})).objects
+    assert ["error" in row for row in rows] == [True, True]
 
 
 def test_an_object_far_down_among_plain_prompts_is_an_error(cli):
@@ -117,6 +119,7 @@ def test_a_second_batch_is_refused_and_a_second_system_prompt_is_reported(cli):
     assert "--system is given more than once" in cli(*RUN, "--system", "a", "--system", "b", stdin="hi").err
 
 
+@pytest.mark.slow
 def test_a_hundred_million_samples_need_no_more_memory_than_a_few(engine):
     samples = engine.complete_many(["hi"], kvchat.Options(max_tokens=1), samples=100_000_000)
     tracemalloc.start()

@@ -10,7 +10,7 @@ from kvchat.cli.charts import Point
 from kvchat.diagnostics import recall
 from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import Quiz, first_tokens, scored
-from tests.support import REAL_MODEL, oracle_logprobs, random_ids
+from tests.support import REAL_MODEL, exhaustive, oracle_logprobs, random_ids
 
 TEXT = "\n".join(f"the user asks {n} about the weather in the north, café {n * n}." for n in range(70))
 
@@ -79,7 +79,7 @@ def test_a_context_is_computed_once_and_every_run_starts_from_it(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("depth", [200, 1500])
+@pytest.mark.parametrize("depth", [exhaustive(200), 1500])
 def test_facts_are_planted_whole_and_spread_out(depth):
     engine = kvchat.load(REAL_MODEL)
     encode, decode = partial(engine.encode, raw=True), engine.decode
@@ -99,7 +99,13 @@ def test_recall_counts_the_answers_that_are_whole(parrot):
     assert Contender.beside(engine.strategy, "paged", 1).recall(quiz) == 0.5
 
 
+def test_recall_is_reported_without_a_perplexity(cli):
+    (result,) = results(cli, "--recall", "--depth", 600, "--prompt-tokens", 1, "-n", 1, "-s", "paged")
+    assert result["recall"] == 0 and "perplexity" not in result
+
+
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_model_recalls_only_what_is_held(cli):
     flags = ["-m", REAL_MODEL, "--recall", "--depth", 200, "--prompt-tokens", 1, "-n", 1]
     whole, cut = results(cli, *flags, "-s", "paged", "-s", "streaming:budget=40")

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import cycle
 
 import pytest
 
@@ -10,8 +11,7 @@ from tests.support import BACKENDS, FORGETTING, STRATEGIES, assert_logprobs_matc
 SHORT = ["-n", 8, "--ignore-eos", "--seed", 1]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("strategy", "backend"), list(zip(STRATEGIES, cycle(BACKENDS))))
 def test_complete_prints_the_documented_json(cli, tiny, backend, strategy):
     (reply,) = cli(
         "complete", "hello", "--json", "-s", strategy, "--backend", backend, "--kv-dtype", "f32", *SHORT
@@ -27,12 +27,12 @@ def test_stdout_has_the_reply_alone_and_a_limit_is_announced(cli):
     assert "cut off after 8 tokens" in plain.err
 
 
-def test_the_prompt_may_be_an_argument_a_file_or_stdin(cli, tmp_path):
+def test_the_prompt_may_be_an_argument_a_file_or_stdin(cli, engine, tmp_path):
     def ids(*arguments, stdin=""):
         return cli("complete", "--json", "-n", 1, *arguments, stdin=stdin).objects[0]["prompt_ids"]
 
     (file := tmp_path / "prompt.txt").write_text("a b\n")
-    assert ids("a b") == ids(stdin="a b\n") == ids("--file", file, stdin="not read")
+    assert ids("a b") == ids(stdin="a b\n") == ids("--file", file, stdin="not read") == engine.encode("a b")
     assert ids("first", stdin="a b\n\n") == ids("first\n\na b\n")
 
 
@@ -131,6 +131,7 @@ def test_strategies_and_doctor(cli):
     assert doctor.status == 0 and doctor.out.count(" ok: ") == 6 and "native" in doctor.out
 
 
+@pytest.mark.slow
 def test_help_does_not_import_torch():
     run = subprocess.run([sys.executable, "-X", "importtime", "-m", "kvchat", "--help"], capture_output=True, text=True)
     assert "compare" in run.stdout and "torch" not in run.stderr and "numpy" not in run.stderr

@@ -30,11 +30,11 @@ CHAT_FAULTS = ["kill -9", "hang-up", "full disk"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", CHAT_FAULTS)
-@pytest.mark.parametrize("third", [0, exhaustive(1), exhaustive(2)])
-def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monkeypatch, fault, third):
-    """In the first third, every operation meets one of the three faults."""
-    for number in itertools.count((third + CHAT_FAULTS.index(fault)) % 3, 3):
+@pytest.mark.parametrize("offset", [0, *map(exhaustive, range(1, 6))])
+def test_a_fault_at_each_file_operation_of_a_chat(terminal, cli, tmp_path, monkeypatch, offset):
+    """At one offset, every second operation meets one of the three faults. At all six, each meets each."""
+    for number in itertools.count(offset % 2, 2):
+        fault = CHAT_FAULTS[(number + offset) % 3]
         (folder := tmp_path / f"run {number}").mkdir()
         monkeypatch.setenv("KVCHAT_HOME", str(folder))
         kvchat.Transcript(messages=[{"role": role, "content": "old"} for role in ("user", "assistant")]).save(
@@ -97,6 +97,7 @@ def test_an_archive_that_holds_a_cache_is_not_one(cli, tmp_path):
     assert archive.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_only_kvchats_own_files_are_deleted_from_its_folders(cli, home, monkeypatch):
     theirs = [home / "cache/weights/mine/model.bin", home / "cache/self-check/notes.json"]
     theirs.append(home / "data/conversations/adapter.safetensors")
@@ -149,7 +150,7 @@ def test_on_a_full_disk_a_cleared_turn_is_reported_and_an_export_leaves_no_file(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, exhaustive(signal.SIGHUP)])
 def test_a_piped_chat_saves_its_cache_when_it_is_told_to_end(tiny, home, number):
     command = [*KVCHAT, "chat", "-m", tiny, "--save", "kept", *map(str, SHORT)]
 

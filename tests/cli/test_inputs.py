@@ -12,10 +12,13 @@ import pytest
 from kvchat.cli.inputs import MAX_CHARACTERS, read_text
 from kvchat.cli.output import inert
 from kvchat.cli.unread_stdin import unread_stdin_reported
+from tests.support import exhaustive
 
 PROMPT = "  Café “menu”:\n\n\t2 € \nC:\\new [bold]"
 BATCH = '{"id": 1, "prompt": "Café"}\n{"id": 2, "prompt": "“menu”"}'
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+ENDINGS = ["\n", "\r\n", "\r"]
 
 
 def prompts(outcome):
@@ -23,16 +26,17 @@ def prompts(outcome):
     return [each["prompt_ids"] for each in outcome.objects]
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("turn", [0, exhaustive(1), exhaustive(2)])
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.slow
-def test_every_way_of_saving_gives_the_clean_result(cli, tmp_path, encoding, ending):
+def test_every_way_of_saving_gives_the_clean_result(cli, engine, tmp_path, encoding, turn):
+    ending = ENDINGS[(ENCODINGS.index(encoding) + turn) % 3]
+
     def saved(text):
         (tmp_path / "input").write_bytes(data := text.replace("\n", ending).encode(encoding))
         return data
 
     run, file = ["complete", "--json", "-n", 1], tmp_path / "input"
-    clean, rows = prompts(cli(*run, PROMPT)), prompts(cli(*run, "Café")) + prompts(cli(*run, "“menu”"))
+    clean, rows = [engine.encode(PROMPT)], [engine.encode("Café"), engine.encode("“menu”")]
     piped = cli(*run, stdin=saved(PROMPT + "\n"))
     assert prompts(piped) == clean and ("Windows-1252" in piped.err) == (encoding == "cp1252")
     saved(PROMPT)
@@ -120,11 +124,9 @@ def test_utf_16_without_a_bom_is_read_or_refused_in_any_script(cli, text, encodi
             assert prompts(outcome) == prompts(cli(*run, stdin=text))
 
 
-def test_a_coloured_log_is_read_as_utf_8(cli):
+def test_a_coloured_log_is_read_as_utf_8(cli, engine):
     log = "\x1b[31merror\x1b[0m é\n" * 20
-    assert prompts(cli("complete", "--json", "-n", 1, stdin=log)) == prompts(
-        cli("complete", "--json", "-n", 1, log[:-1])
-    )
+    assert prompts(cli("complete", "--json", "-n", 1, stdin=log)) == [engine.encode(log[:-1])]
 
 
 def test_several_files_all_come_each_under_its_path(cli, engine, tmp_path, monkeypatch):
@@ -150,7 +152,9 @@ def test_paths_need_not_be_utf_8(cli, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("redirection", "status"), [("2>&-", 0), ("2>/dev/full", 0), ("<&- 2>&-", 0), (">&-", 1)])
+@pytest.mark.parametrize(
+    ("redirection", "status"), [exhaustive("2>&-", 0), ("2>/dev/full", 0), ("<&- 2>&-", 0), (">&-", 1)]
+)
 def test_a_stream_that_is_closed_or_full(parrot, redirection, status):
     command = f"{sys.executable} -m kvchat complete hi -n 1 -m {parrot('Yes', ' indeed')} {redirection}"
     run = subprocess.run(command, shell=True, capture_output=True, text=True, input="")

@@ -9,7 +9,7 @@ import pytest
 
 import kvchat
 from kvchat.api import catalogue
-from tests.support import edit_json
+from tests.support import edit_json, exhaustive
 
 
 def files_under(folder):
@@ -118,7 +118,7 @@ def test_a_question_takes_only_its_own_line_of_stdin(cli, hub_cache, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("answer", ["", "y"])
+@pytest.mark.parametrize("answer", ["", exhaustive("y")])
 def test_on_a_terminal_deleting_asks_first(terminal, hub_cache, answer):
     snapshot = hub_cache("a/model")
     screen = terminal("models", "--delete", "a/model", launcher=[sys.executable, "-m", "kvchat"])

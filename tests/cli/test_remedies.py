@@ -96,6 +96,15 @@ def test_an_error_names_the_variable_that_set_the_bad_value(cli, monkeypatch, va
     assert unrelated.status == 2 and "KVCHAT_" not in unrelated.err
 
 
+def test_a_variable_is_blamed_for_a_model_and_for_what_only_a_model_shows(cli, tiny, monkeypatch):
+    assert "KVCHAT_" not in cli("complete", "hi", "--draft", "./absent").err
+    monkeypatch.setenv("KVCHAT_MODEL", "./absent")
+    cli("complete", "hi").assert_refused(1, "--model was set by KVCHAT_MODEL.")
+    for strategy in ("paged:page_size=99999", "keydiff:budget=99999"):
+        monkeypatch.setenv("KVCHAT_STRATEGY", strategy)
+        cli("complete", "hi", "-m", tiny).assert_refused(2, "--strategy was set by KVCHAT_STRATEGY.")
+
+
 def test_a_variable_is_not_blamed_for_another_flag_with_its_value(cli, monkeypatch):
     monkeypatch.setenv("KVCHAT_KV_DTYPE", "f16")
     monkeypatch.setenv("KVCHAT_API_KEY", "f16")

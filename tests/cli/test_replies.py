@@ -29,10 +29,6 @@ def test_a_batch_line_s_constraint_takes_the_place_of_the_flag_s(cli):
     assert '"not"' in bad["error"]
 
 
-def test_a_cut_answer_says_so(cli):
-    assert "cut off" in cli("complete", "hi", "--regex", "q{50}", "-n", 3).err
-
-
 @pytest.mark.parametrize(
     ("flags", "word"),
     [
@@ -119,6 +115,7 @@ def test_a_saved_schema_that_conflicts_with_a_flag_can_be_removed(cli):
 def test_a_constrained_answer_that_is_cut_short_has_its_own_exit_status(cli, how, flags, status):
     outcome = cli("complete", *how, *flags, stdin="hi")
     assert outcome.status == status and outcome.out
+    assert not status or "cut off" in outcome.err or "reached --max-tokens" in outcome.err
 
 
 def test_in_a_batch_a_line_s_own_constraint_counts_and_a_bad_line_counts_more(cli):

@@ -10,6 +10,7 @@ import pytest
 
 import kvchat
 from kvchat.api.settings import Settings
+from tests.support import edit_json
 
 
 def test_python_the_flags_the_chat_and_a_batch_line_each_have_their_spelling(cli):
@@ -20,6 +21,11 @@ def test_python_the_flags_the_chat_and_a_batch_line_each_have_their_spelling(cli
     assert "Error: top-k must be" in cli("chat", stdin="/set top_k -1").err
     line = '{"prompt": "hi", "options": {"top_k": -1}}'
     assert "In the options, top_k must be" in cli("complete", "--batch", "-", stdin=line).objects[0]["error"]
+
+
+def test_a_notice_names_the_flag(cli, editable):
+    edit_json(editable / "tokenizer_config.json", chat_template=[{"name": "rag", "template": "x"}])
+    assert "Give one with --chat-template." in cli("complete", "hi", "-n", 1, "-m", editable).err
 
 
 def test_a_suggested_value_follows_its_flag(cli):
@@ -40,6 +46,7 @@ def test_an_error_keeps_its_flags_when_the_chat_adds_to_it(cli, tmp_path):
     assert "raise --context" in said and "No longer attached" in said
 
 
+@pytest.mark.slow
 def test_no_message_of_the_library_has_an_argument_as_mere_text():
     names = [each.name for each in (*fields(kvchat.Options), *fields(Settings))] + ["samples", "system", "raw"]
     in_backticks = re.compile(rf"`({'|'.join(names)})[`=]")

@@ -11,6 +11,8 @@ from contextlib import ExitStack, closing
 import openai
 import pytest
 
+from tests.support import write_parrot
+
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 HI = [{"role": "user", "content": "hi"}]
@@ -65,6 +67,18 @@ class Server:
             self.said += self.process.communicate(timeout=30)[1]
         finally:
             self.process.kill()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"serve", "server"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="package")
+def endless(tmp_path_factory):
+    return write_parrot(tmp_path_factory.mktemp("endless"), ["a "], endless=True)
 
 
 @pytest.fixture

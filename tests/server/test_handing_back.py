@@ -3,6 +3,8 @@
 import json
 
 from kvchat import Options, ToolCall, load
+from kvchat.server.api_request import chat_request
+from kvchat.server.job import Job
 from tests.server.conftest import CHAT, HI
 from tests.support import edit_json
 from tests.tool_use import LIKE_PHI
@@ -19,11 +21,16 @@ def test_a_message_s_own_fields_are_ignored_unless_they_would_change_the_reply(s
     assert status == 400 and "tool_calls" in answer["error"]["message"]
 
 
-def test_the_calls_of_tools_that_the_system_message_declares_are_read(serve, parrot):
+def test_the_calls_of_tools_that_the_system_message_declares_are_read(parrot):
     model = parrot("<|tool_call|>", '[{"name": "clock", "arguments": {"hour": 3}}]', "<|/tool_call|>")
     edit_json(model / "tokenizer_config.json", chat_template=LIKE_PHI)
     tools = json.dumps([{"name": "clock", "parameters": {"hour": {"type": "int"}}}])
     messages = [{"role": "system", "content": "Help.", "tools": tools}, *HI]
-    assert load(model).complete(messages, Options(temperature=0)).tool_calls == [ToolCall("clock", {"hour": 3})]
-    (choice,) = serve(model).ask(CHAT, {"messages": messages, "temperature": 0})[1]["choices"]
+    engine = load(model)
+    assert engine.complete(messages, Options(temperature=0)).tool_calls == [ToolCall("clock", {"hour": 3})]
+    job = Job(chat_request({"messages": messages, "temperature": 0}))
+    job.start(engine)
+    while not (progress := job.poll()):
+        engine.advance(job.unfinished)
+    (choice,) = progress.choices
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "clock", "arguments": '{"hour": 3}'}

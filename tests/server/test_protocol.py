@@ -141,7 +141,7 @@ def test_reasoning_and_calls_are_streamed_apart(serve, parrot, tmp_path):
         assert client.chat.completions.create(model="", messages=[*HI, message, *HI], tools=tools).choices
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
     completions = serve(GRANITE, "-c", 1024).client.chat.completions
     greedy = {"model": "any", "temperature": 0, "max_tokens": 60}

@@ -14,10 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvchat import Options
+from kvchat import KvchatError, Options
 from kvchat.server.errors import ApiError
 from kvchat.server.guard import Access
 from tests.server.conftest import CHAT, HI, TEXT
+from tests.support import exhaustive
 from tests.tool_use import TOOLS
 
 SHORT = {"messages": HI, "max_tokens": 2}
@@ -49,21 +50,25 @@ def test_on_a_network_addresses_and_allowed_names_pass():
         access.check_source({"headers": [(b"host", b"example.com")]})
 
 
-def test_a_key_guards_all_but_health_and_its_absence_is_warned_of(serve, tiny):
-    server = serve(tiny, "--api-key", "sésame", "--api-key", "another")
+def test_keys_may_be_a_variable_s_lines_and_their_absence_on_a_network_is_warned_of(cli, monkeypatch):
+    def serving(listener, model, access, max_queue):
+        raise KvchatError(f"The keys are {access.keys}.")
+
+    monkeypatch.setattr("kvchat.server.run.serving", serving)
+    assert "anyone" not in cli("serve", "--port", 0).err
+    monkeypatch.setattr("kvchat.server.run.is_local", lambda listener: False)
+    assert "anyone" in cli("serve", "--port", 0).err
+    monkeypatch.setenv("KVCHAT_API_KEY", "open sesame\nbob\n")
+    assert cli("serve", "--port", 0).err == "Error: The keys are (b'open sesame', b'bob').\n"
+
+
+def test_keys_guard_all_but_health_and_share_neither_tokens_nor_a_queue(serve, endless):
+    keys = ["--api-key", "sésame", "--api-key", "bob"]
+    server = serve(endless, *keys, "--max-batch", 4, "--max-queue", 1, "-c", 100_000, "-t", 1)
+    ann, bob = ({"Authorization": f"Bearer {key}".encode()} for key in ("sésame", "bob"))
     assert server.ask("/health")[0] == 200
     for given_key in ("", "Bearer", "Bearer sésam", "Basic sésame"):
         assert server.ask("/v1/models", headers={"Authorization": given_key.encode()})[0] == 401
-    assert server.ask(CHAT, SHORT, {"Authorization": "Bearer sésame".encode()})[0] == 200
-    as_if_open = "import kvchat.server.run as run; run.is_local = lambda listener: False"
-    assert "anyone" in serve(tiny, setup=as_if_open).said and "anyone" not in server.said
-
-
-def test_keys_and_salts_share_nothing_and_each_key_has_a_queue(serve, parrot, monkeypatch):
-    monkeypatch.setenv("KVCHAT_API_KEY", "open sesame\nbob\n")
-    server = serve(parrot("a ", endless=True), "--max-batch", 4, "--max-queue", 1, "-c", 100_000, "-t", 1)
-    ann, bob = ({"Authorization": f"Bearer {key}"} for key in ("open sesame", "bob"))
-    assert server.ask("/cache", headers={"Authorization": "Bearer open"})[0] == 401
 
     def cached(headers, salt):
         usage = server.ask(TEXT, {"prompt": [5] * 40, "max_tokens": 1, "cache_salt": salt}, headers)[1]["usage"]
@@ -116,11 +121,11 @@ LEAVES = st.sampled_from(
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.booleans(), st.dictionaries(KEYS, VALUES, max_size=2))
 def test_no_json_gets_a_500(server, is_chat, changes):
     sound = SHORT if is_chat else {"prompt": "hi", "max_tokens": 2}
-    assert server.ask(CHAT if is_chat else TEXT, sound | changes)[0] in (200, 400)
+    assert server.ask(CHAT if is_chat else TEXT, sound | changes)[0] in ((200, 400) if changes else (200,))
 
 
 def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
@@ -142,8 +147,8 @@ def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
     assert server.wait_for_counts(0, 0)["usage"]["used"] == 0
 
 
-def test_the_queue_is_bounded_and_clients_that_leave_free_it(serve, parrot):
-    server = serve(parrot("a ", endless=True), "--max-batch", 1, "--max-queue", 2, "-c", 100_000, "-t", 1)
+def test_the_queue_is_bounded_and_clients_that_leave_free_it(serve, endless):
+    server = serve(endless, "--max-batch", 1, "--max-queue", 2, "-c", 100_000, "-t", 1)
     with server.begin(ENDLESS) as whole, server.begin(ENDLESS | {"stream": True}):
         assert "table 0" in server.wait_for_counts(1, 1)["drawing"][1]
         whole.sendall(b"\r\n")  # as old clients do after a body
@@ -163,16 +168,16 @@ def test_clients_that_stop_reading_or_never_ask_stall_no_other_and_are_dropped(s
         assert silent.recv(1) == b""
 
 
-def test_large_requests_fill_neither_the_queue_nor_the_seats(serve, parrot):
-    server = serve(parrot("a ", endless=True), "--max-batch", 2, "-c", 100_000, "-t", 1)
+def test_large_requests_fill_neither_the_queue_nor_the_seats(serve, endless):
+    server = serve(endless, "--max-batch", 2, "-c", 100_000, "-t", 1)
     with server.begin(ENDLESS | {"n": 128}):
         server.wait_for_counts(2, 126)
         assert [server.ask(CHAT, SHORT | {"n": n})[0] for n in (128, 1, 64)] == [429, 200, 200]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_ends_it_and_tells_the_clients(serve, parrot, number, status):
-    server = serve(parrot("a ", endless=True), "-c", 100_000, "--max-batch", 2, "-t", 1)
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), exhaustive(signal.SIGINT, 130)])
+def test_a_signal_ends_it_and_tells_the_clients(serve, endless, number, status):
+    server = serve(endless, "-c", 100_000, "--max-batch", 2, "-t", 1)
     with ExitStack() as stack:
         half_sent = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
         half_sent.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode())

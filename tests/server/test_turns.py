@@ -6,6 +6,7 @@ import kvchat
 from kvchat.server.api_request import text_request
 from kvchat.server.job import Job
 from kvchat.server.turns import GUEST_ROUNDS, Turns
+from tests.support import exhaustive
 
 
 class Rounds:
@@ -56,8 +57,9 @@ def test_one_token_comes_within_a_few_rounds_while_another_holds_every_seat(tiny
         assert rounds.finish(rounds.ask(1, client)) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["paged", "static-masked", "keydiff:budget=32"])
-@pytest.mark.parametrize("seats", [1, 3])
+@pytest.mark.parametrize("seats", [exhaustive(1), 3])
 def test_an_endless_flow_of_others_neither_starves_a_reply_nor_changes_it(tiny, strategy, seats):
     alone = Rounds(tiny, strategy=strategy, max_batch=seats)
     alone.finish(expected := alone.ask(40, n=3))
