@@ -64,5 +64,6 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
         name = choice["function"].get("name")
     named = [tool for tool in tools if name_of(tool) == name]
     if not named:
-        raise UsageError(naming("{tool_choice} must be auto, none, required or one of {tools}; got {!r:.60}.", name))
+        modes = ", ".join(MODES)
+        raise UsageError(naming("{tool_choice} must be {} or the name of one of {tools}; got {!r:.60}.", modes, name))
     return named
