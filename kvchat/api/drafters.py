@@ -5,7 +5,8 @@ import copy
 from kvchat.backends.base import AnyBackend
 from kvchat.cache.sizing import room_beside_weights
 from kvchat.cache.strategy import Strategy
-from kvchat.core.errors import UsageError
+from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.naming import naming
 from kvchat.diagnostics.guard import guard
 from kvchat.generation.drafting import Drafter, Lookup, ModelDrafter
 from kvchat.models.llama import Model
@@ -28,7 +29,7 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     try:
         checkpoint = open_checkpoint(settings.draft, approve=fit)
     except CheckpointError as error:
-        raise CheckpointError(f"`draft` takes none, lookup or a model. {error}") from error
+        raise ModelError(naming("{draft} takes none, lookup or a model. {}", error)) from error
     report_stand_in(checkpoint)
     if not _are_alike(tokenizer_of(checkpoint), tokenizer):
         raise UsageError(

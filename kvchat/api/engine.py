@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvchat.cache import reports, reuse
+from kvchat.cache import reuse
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError, require_at_least
+from kvchat.core.naming import argument, naming
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
@@ -56,7 +57,7 @@ class Engine:
         samples: int,
     ) -> list[Stream]:
         """Several replies to one prompt, from one prefill."""
-        require_at_least("`samples`", samples, 1)
+        require_at_least(argument("samples"), samples, 1)
         with self._frontend.lock:
             requests = list(self._requests(prompt, options, system, raw, samples))
             return [Stream(self._frontend, request) for request in requests]
@@ -86,7 +87,7 @@ class Engine:
         """
         if isinstance(prompts, str | bytes | Mapping):
             raise UsageError("complete_many() takes a list of prompts. Put this one in a list, or use complete().")
-        require_at_least("`samples`", samples, 1)
+        require_at_least(argument("samples"), samples, 1)
         options = self.with_defaults(options)
 
         def job(prompt: Prompt | UsageError) -> Job:
@@ -148,7 +149,7 @@ class Engine:
         if not are_ids(content):
             return self._frontend.prompter.encode(content, system, raw, assistant_prefix, continues, tools)
         if system is not None or assistant_prefix or tools:
-            raise UsageError("A prompt of token ids is taken as it is, without `system` or `tools`. Give messages.")
+            raise UsageError(naming("Token ids are taken as they are, without {system} or {tools}. Give messages."))
         return self._frontend.checked_ids(content)
 
     # Text and options, as a reply would use them.
@@ -201,7 +202,7 @@ class Engine:
         with self._frontend.lock:
             cache = self._frontend.cache
             sequences = [sequence for sequence in cache.seats.open if sequence.salt == cache_salt]
-            return reports.drawing(cache.groups, cache.seats, sequences, width)
+            return cache.draw(width, sequences)
 
     @property
     def paused_bytes(self) -> int:

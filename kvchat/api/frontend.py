@@ -15,6 +15,7 @@ from kvchat.cache.seats import Owner
 from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError
+from kvchat.core.naming import naming
 from kvchat.generation.constraints.builder import ConstraintBuilder
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.ending import Ending
@@ -64,7 +65,7 @@ class Frontend:
         options = options or Options()
         vocab = self.prompter.checkpoint.config.vocab_size
         if (options.top_logprobs or 0) > vocab:
-            raise UsageError(f"`top_logprobs` exceeds this model's vocabulary of {vocab} tokens. Lower it.")
+            raise UsageError(naming("{top_logprobs} exceeds this model's vocabulary of {} tokens. Lower it.", vocab))
         published = {name: value for name, value in self.prompter.checkpoint.generation.items() if value is not None}
         return options.with_defaults({**(fallback or {}), **published})
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from kvchat.cache.registry import parse_strategy
-from kvchat.core.errors import ModelError
+from kvchat.core.errors import ModelError, concerning
 from kvchat.system.machine import usable_cores
 
 from .settings import DEFAULT_MODEL, Settings, model_name
@@ -158,4 +158,5 @@ def as_model_errors() -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise ModelError(str(error)) from error
+        with concerning("model"):
+            raise ModelError(str(error)) from error

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import Panels, Weight
+from kvchat.core.naming import naming
 from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
@@ -189,7 +190,7 @@ def cache_groups(config: Config, backend: AnyBackend, kv_dtype: str) -> list[Cac
     """One for each head shape."""
     dtype = backend.kv_dtype if kv_dtype == "auto" else kv_dtype
     if dtype not in backend.kv_dtypes:
-        choices = ", ".join(backend.kv_dtypes)
-        raise UsageError(f"The {backend.name} back end has no {dtype} cache. Set `kv_dtype` to one of {choices}.")
+        usable = " or ".join(backend.kv_dtypes)
+        raise UsageError(naming("The {} back end has no {} cache. Set {kv_dtype} to {}.", backend.name, dtype, usable))
     all_layers = CacheGroup({number: spec.mixer for number, spec in enumerate(config.specs)}, dtype)
     return all_layers.split_by(lambda spec: (spec.heads, spec.kv_heads, spec.head_dim))

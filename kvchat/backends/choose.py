@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.naming import argument, naming
 
 from .base import AnyBackend
 
@@ -59,11 +60,11 @@ def _choose_with_torch(name: str, device_name: str | None, threads: int, gpu: in
     from .reference import TorchBackend
 
     if name == "cuda" and (problem := cuda_problem()):
-        raise ModelError(f"Cannot use `backend='cuda'`: {problem}. See `kvchat doctor`, or drop `backend`.")
+        raise ModelError(naming("Cannot use {backend:cuda}: {}. See `kvchat doctor`, or drop {backend}.", problem))
     device = choose_device(device_name, gpu)
     fastest = {"cuda": "cuda", "cpu": "native"}.get(device.type)
     if name not in ("auto", "torch", fastest):
-        raise UsageError(f"The {name} back end does not run on {device}. Drop `device` or `backend`.")
+        raise UsageError(naming("The {} back end does not run on {}. Drop {device} or {backend}.", name, device))
     if name == "auto" and not device_name and device.type == "cpu" and Path("/dev/nvidia0").exists():
         log.warning("Running on the CPU although there is an NVIDIA GPU: %s.", cuda_problem())
     precision = precision_of(device)
@@ -71,7 +72,7 @@ def _choose_with_torch(name: str, device_name: str | None, threads: int, gpu: in
         return TorchBackend(device, threads, precision)
     if problem := cuda_problem() if fastest == "cuda" else native_problem():
         if name == fastest:
-            raise ModelError(f"Cannot use `backend='{name}'`: {problem}.")
+            raise ModelError(naming("Cannot use {}: {}.", argument("backend", name), problem))
         log.warning("Running on the slower torch back end: %s.", problem)
         return TorchBackend(device, threads, precision)
     if fastest == "cuda":

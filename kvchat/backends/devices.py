@@ -3,6 +3,7 @@
 import torch
 
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.naming import naming
 
 
 def cuda_problem() -> str | None:
@@ -42,5 +43,5 @@ def _usable(name: str) -> torch.device:
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:120]
-        raise ModelError(f"The device {name} is not usable ({reason}). Try `device='cpu'`.") from error
+        raise ModelError(naming("The device {} is not usable ({}). Try {device:cpu}.", name, reason)) from error
     return probe.device  # with its index

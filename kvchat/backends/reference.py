@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvchat.core.formats import Packed, Weight
+from kvchat.core.naming import naming
 from kvchat.core.plan import PartialView, Plan, View
 from kvchat.core.quantized import Quantized, stack, unpack
 from kvchat_weights.arrays import Array, as_tensor
@@ -190,7 +191,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         return f"plain torch on {self.device}, in {self.precision}"
 
     def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Linear:
-        with explain_out_of_memory("the weights", "Use `quantize='q8'`, `quantize='q4'` or a smaller model."):
+        with explain_out_of_memory("the weights", naming("Use {quantize:q8}, {quantize:q4} or a smaller model.")):
             weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
             unbiased = tuple(Part(weight, None) for weight in weights)
             if bias is None:

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvchat.backends.cache import CacheGroup
-from kvchat.core.errors import ModelError, UsageError, require_at_least
+from kvchat.core.errors import ModelError, UsageError, concerning, require_at_least
+from kvchat.core.naming import naming
 from kvchat.core.plan import Observed, PagedView
 from kvchat.system.interrupts import interruptible
 from kvchat_weights import Config
@@ -77,6 +78,7 @@ class ForgettingStrategy(SlabStrategy):
 
     # Sizes.
 
+    @concerning("strategy")
     def slots_per_sequence(self, group: CacheGroup, context: int, config: Config) -> int:
         """Settles the sizes that were left to the context, and checks them all."""
         # A token out of the model's reach goes whatever its score. A budget of half the reach leaves a real choice.
@@ -85,7 +87,8 @@ class ForgettingStrategy(SlabStrategy):
         half = self.capacity // 2
         kept = self.capacity - self.evicted_at_once
         if self.capacity > context:
-            raise UsageError(f"budget={self.budget} exceeds the context of {context}. Lower it, or raise `context`.")
+            problem = f"budget={self.budget} exceeds the context of {context}."
+            raise UsageError(naming("{} Lower it, or raise {context}.", problem))
         for name, value in (("block", self.evicted_at_once), ("sinks", self.sinks)):
             if value > half:
                 raise UsageError(f"{name}={value} exceeds half the budget of {self.capacity}. Lower it.")
@@ -326,6 +329,7 @@ class ForgettingStrategy(SlabStrategy):
         return first.clip(min=0)
 
 
+@concerning("strategy")
 def refuse_if_split(strategy: Strategy, is_split: bool) -> None:
     if is_split and strategy.evicts:
-        raise UsageError(f"{strategy} cannot evict from a split model's cache. Drop `parallel`, or use paged.")
+        raise UsageError(naming("{} cannot evict from a split model's cache. Drop {parallel}, or use paged.", strategy))

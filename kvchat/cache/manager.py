@@ -9,6 +9,7 @@ from collections import abc
 from typing import TypeAlias
 
 from kvchat.core.errors import CacheFullError, UsageError
+from kvchat.core.naming import naming
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, library_of
 
@@ -135,6 +136,14 @@ class CacheManager:
         for sequence in self.seats.unowned:
             self._discard(sequence)
 
+    @property
+    def max_kept_bytes(self) -> int:
+        return sum(group.max_kept_slots * group.cache.group.slot_bytes for group in self.groups)
+
+    def draw(self, width: int, sequences: list[Sequence] | None = None) -> list[str]:
+        """Each group's drawing of these sequences, or of all open ones."""
+        return reports.drawing(self.groups, self.seats, self.seats.open if sequences is None else sequences, width)
+
     # Snapshots.
 
     def restore(self, sequence: Sequence, saved: snapshot.Snapshot) -> None:
@@ -167,8 +176,9 @@ class CacheManager:
     def require_room(self, length: int) -> None:
         """Raises if a sequence cannot have this many tokens."""
         prefix = self._first.joint_prefix
-        if length > self.max_text_tokens:
-            raise CacheFullError(f"{length} tokens exceed the context of {self.max_text_tokens}. Raise `context`.")
+        context = self.max_text_tokens
+        if length > context:
+            raise CacheFullError(naming("{} tokens exceed the context of {}. Raise {context}.", length, context))
         if length < prefix:
             raise UsageError(
                 f"The prompt has {counted(length, 'token')}, fewer than prefix={prefix}. Lower the prefix."

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from kvchat.core.errors import KvchatError, ModelError, UsageError, suggestion
+from kvchat.core.errors import KvchatError, ModelError, UsageError, concerning, suggestion
 
 if TYPE_CHECKING:
     from .strategy import Strategy
@@ -32,6 +32,7 @@ def is_class_path(name: str) -> bool:
     return ":" in name
 
 
+@concerning("strategy")
 def split_spec(spec: str) -> tuple[str, str]:
     """The name, and the options. Imports nothing."""
     entries = registered()
@@ -126,6 +127,7 @@ def _parse_value(text: str, kind: type) -> Any:
     return kind(text)
 
 
+@concerning("strategy")
 def parse_strategy(spec: "str | Strategy") -> "Strategy":
     if not isinstance(spec, str):
         return spec

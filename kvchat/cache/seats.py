@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from kvchat.core.errors import CacheFullError, UsageError
+from kvchat.core.naming import naming
 from kvchat.models.lock import ModelLock
 from kvchat.system.interrupts import uninterrupted
 
@@ -53,7 +54,7 @@ class Seats:
             raise UsageError("That sequence is closed or belongs to another strategy. Use one from open().")
 
     def full_error(self) -> CacheFullError:
-        return CacheFullError(f"All {self.count} sequences are open. Close one, or raise `max_batch`.")
+        return CacheFullError(naming("All {} sequences are open. Close one, or raise {max_batch}.", self.count))
 
     def take(self) -> Sequence:
         taken = {sequence.seat for sequence in self.open + self.idle}

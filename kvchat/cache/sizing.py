@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kvchat.backends.base import AnyBackend
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.naming import argument, naming
 from kvchat.core.wording import counted
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import format_bytes
@@ -19,7 +20,8 @@ DEFAULT_BATCH = 16
 
 def choose_context(config: Config, context: int | None) -> int:
     if context and context > config.max_context:
-        raise UsageError(f"A context of {context} exceeds this model's limit of {config.max_context}. Lower `context`.")
+        limit = config.max_context
+        raise UsageError(naming("A context of {} exceeds this model's limit of {}. Lower {context}.", context, limit))
     return context or min(config.reach, DEFAULT_CONTEXT)
 
 
@@ -45,9 +47,10 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         raise ModelError(f"{problem} Use a smaller model or a file with fewer bits, or split it over ranks.")
     for smaller in ("q8", "q4"):
         if size(smaller) + working < free:
-            raise ModelError(f"{problem} `quantize='{smaller}'` would need {format_bytes(size(smaller))}.")
+            remedy = argument("quantize", smaller)
+            raise ModelError(naming("{} {} would need {}.", problem, remedy, format_bytes(size(smaller))))
     billions = max(free - working, 0) / size("q4") * count / 1e9
-    raise ModelError(f"{problem} Use a model of under {billions:.1f}B with `quantize='q4'`, or split it over ranks.")
+    raise ModelError(naming("{} Use a model of under {:.1f}B with {quantize:q4}, or split it.", problem, billions))
 
 
 class Footprint(NamedTuple):
@@ -71,11 +74,11 @@ def choose_batch(needs: Footprint, max_batch: int | None, room: float) -> int:
     wanted = max_batch or 1
     if fitting >= wanted:
         return max_batch or max(min(DEFAULT_BATCH, fitting * 3 // 4), 1)
-    remedy = f"`max_batch={fitting}`" if fitting else f"`context={int(room // needs.token)}` with `max_batch=1`"
-    raise ModelError(
-        f"A cache for {counted(wanted, 'sequence')} needs {format_bytes(wanted * needs.sequence)}, "
-        f"but {format_bytes(room)} is left beside the weights. {remedy} would fit."
-    )
+    remedy = argument("max_batch", fitting or 1)
+    if not fitting:
+        remedy = naming("{} with {}", argument("context", int(room // needs.token)), remedy)
+    problem = f"A cache for {counted(wanted, 'sequence')} needs {format_bytes(wanted * needs.sequence)}"
+    raise ModelError(naming("{}, but the weights leave {}. {} would fit.", problem, format_bytes(room), remedy))
 
 
 def attach_beside(current: Strategy, other: str | Strategy, max_batch: int, kv_dtype: str | None = None) -> Strategy:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self, cast
 
 from kvchat.backends.base import AnyBackend, cache_groups
 from kvchat.backends.cache import CacheGroup
+from kvchat.core.errors import concerning
 from kvchat.models.llama import Model
 from kvchat.system.interrupts import interruptible, uninterrupted
 from kvchat_weights import Config
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Strategy(Placement):
+    @concerning("strategy")
     def attach(self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto") -> Self:
         """A copy of this strategy with an empty cache for `max_batch` sequences of `context` tokens.
 

@@ -126,7 +126,6 @@ def compare(
 
 def exact_strategies() -> list["Strategy"]:
     """The installed ones that work and keep every token."""
-    from kvchat.plugin import ForgettingStrategy
 
     working = []
     for name in strategy_names():
@@ -134,7 +133,7 @@ def exact_strategies() -> list["Strategy"]:
             working.append(internals.parse_strategy(name))
         except (ModelError, UsageError) as error:
             notice(explained(error))
-    return [each for each in working if not isinstance(each, ForgettingStrategy)]
+    return [each for each in working if not each.evicts]
 
 
 def run_with_progress(comparison: "Comparison", workloads: list["Workload"]) -> list["Result"]:

@@ -40,10 +40,10 @@ def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation
     if not allowed:
         return
     try:
-        tokens = conversation.savable_tokens
-        if not tokens:
+        content = conversation.savable_bytes
+        if not content:
             return
-        needed = tokens * (engine.strategy.cache.shape.slot_bytes + 8) + 1000  # with the ids and the header
+        needed = content + 1000 + 200 * len(engine.strategy.model.layers)  # with the header
         if needed > allowed:
             size = format_bytes(needed)
             notice(f"Not saving the KV cache: {size} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")
@@ -83,10 +83,8 @@ class PromptCache:
     @contextmanager
     def used_for(self, engine: "Engine", stream: "Stream") -> Iterator[None]:
         """The stream starts from the file. The file then gets the prompt, or as much as Ctrl-C left time for."""
-        from kvchat.plugin import ForgettingStrategy
-
         held = engine.load_cache(self._path) if size_of(self._path) else []
-        has_forgotten = isinstance(engine.strategy, ForgettingStrategy) and len(held) > engine.strategy.capacity
+        has_forgotten = len(held) > engine.strategy.capacity
         try:
             yield
         except (KeyboardInterrupt, typer.Exit):  # the latter is a closed pipe

@@ -153,5 +153,5 @@ def _table(results: list[Result], name: Callable[[Result], str]) -> str:
 
 def write_pictures(strategies: list[Strategy], to_stderr: bool = False) -> None:
     for strategy in strategies:
-        lines = ["", f"{strategy}, {strategy.kv_dtype}", *strategy.draw(width())]
+        lines = ["", f"{strategy}, {strategy.kv_dtype}", *strategy.cache_manager.draw(width())]
         (notice if to_stderr else write_line)("\n".join(lines))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .errors import UsageError, require_characters
+from .naming import naming
 
 MAX_NESTING = 64
 
@@ -30,7 +31,7 @@ def as_json(value: object, name: str) -> str:
     try:
         text = json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"{name} must be JSON values: {error}.") from error
+        raise UsageError(naming("{} must be JSON values: {}.", name, error)) from error
     require_characters(text, name)
     return text
 

@@ -12,6 +12,7 @@ from kvchat.backends.choose import choose_backend, native_problem
 from kvchat.backends.devices import cuda_problem
 from kvchat.cache.registry import parse_strategy, registered
 from kvchat.core.errors import KvchatError
+from kvchat.core.naming import naming
 from kvchat.system.machine import available_memory, format_bytes, usable_cores
 
 from .selfcheck import TOLERANCES, SelfCheck, largest_error
@@ -22,10 +23,7 @@ PACKAGES = ("kvchat", "torch", "tokenizers", "safetensors", "triton", "flash-att
 class Finding(NamedTuple):
     topic: str
     text: str
-
-    @property
-    def failed(self) -> bool:
-        return self.text.startswith("FAILED")
+    failed: bool = False
 
 
 def examine(backend_name: str, device: str | None, threads: int | None) -> Iterator[Finding]:
@@ -36,7 +34,7 @@ def examine(backend_name: str, device: str | None, threads: int | None) -> Itera
     yield Finding("back end", f"{backend.name} ({why}): {backend.describe()}")
     yield from _fast_paths(backend)
     for name in registered():
-        yield Finding(name, _strategy_verdict(backend, name))
+        yield _strategy_finding(backend, name)
 
 
 def _machine() -> Iterator[Finding]:
@@ -60,12 +58,11 @@ def _native_kernels() -> Iterator[Finding]:
 
     for name, runs_here in _core.variants():
         if not runs_here:
-            verdict = "this processor cannot run them"
+            yield Finding(f"  {name}", "this processor cannot run them")
         elif problem := variants.problem(name):
-            verdict = f"FAILED, so they are not used: {problem}"
+            yield Finding(f"  {name}", f"FAILED, so they are not used: {problem}", failed=True)
         else:
-            verdict = "ok"
-        yield Finding(f"  {name}", verdict)
+            yield Finding(f"  {name}", "ok")
 
 
 def _fast_paths(backend: AnyBackend) -> Iterator[Finding]:
@@ -73,15 +70,15 @@ def _fast_paths(backend: AnyBackend) -> Iterator[Finding]:
     backend.trusts = checks.passes
     for name in backend.fast_paths:
         problem = checks.problem(name)
-        yield Finding(name, f"FAILED, so the reference runs instead: {problem}" if problem else "ok")
+        yield Finding(name, f"FAILED, so the reference runs instead: {problem}" if problem else "ok", bool(problem))
     if backend.fast_paths:
         checks.forget_earlier()
 
 
-def _strategy_verdict(backend: AnyBackend, name: str) -> str:
+def _strategy_finding(backend: AnyBackend, name: str) -> Finding:
     try:
         error = largest_error(backend, parse_strategy(name))
     except KvchatError as refusal:
-        return f"FAILED: {refusal}"
-    verdict = "ok" if error <= TOLERANCES[backend.kv_dtype] else "FAILED"
-    return f"{verdict}: logits within {error:.0e} of plain torch"
+        return Finding(name, naming("FAILED: {}", refusal), failed=True)
+    agrees = error <= TOLERANCES[backend.kv_dtype]
+    return Finding(name, f"{'ok' if agrees else 'FAILED'}: logits within {error:.0e} of plain torch", not agrees)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvchat.cache.sequence import common_prefix
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import CacheFullError
+from kvchat.core.naming import naming
 
 MAX_STEPS_OF_A_TURN = 64
 
@@ -93,10 +94,8 @@ def greedy_continuation(strategy: Strategy, prompt: list[int], count: int) -> li
 
 def require_fits(length: int, context: int) -> None:
     if length > context:
-        raise CacheFullError(
-            f"The workload has {length} tokens, but the context is {context}. "
-            "Raise `context`, or lower --depth, --prompt-tokens or `max_tokens`."
-        )
+        remedy = naming("Raise {context}, or lower --depth, --prompt-tokens or {max_tokens}.")
+        raise CacheFullError(naming("The workload has {} tokens, but the context is {}. {}", length, context, remedy))
 
 
 def continued(strategy: Strategy, prompt: list[int], steps: int, room: int) -> Workload:

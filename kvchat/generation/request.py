@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kvchat.cache.reuse import Claim
 from kvchat.cache.seats import Owner
 from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.naming import naming
 from kvchat.text.parsing import Layout
 from kvchat_weights.arrays import Array
 
@@ -132,7 +133,7 @@ class Request:
 
     def fail_on_nan(self) -> None:
         self.error = ModelError(
-            "The model produced NaN or infinite logits. Try `kv_dtype='f32'`, or check the weights."
+            naming("The model produced NaN or infinite logits. Try {kv_dtype:f32}, or check the weights.")
         )
 
     def interrupt(self) -> None:

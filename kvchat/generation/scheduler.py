@@ -16,6 +16,7 @@ from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.cache.snapshot import Snapshot
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
+from kvchat.core.naming import naming
 
 from . import passes
 from .drafting import Drafter
@@ -257,7 +258,7 @@ class Scheduler:
             for row in rows:
                 self._run(work, [row])
             if not any(row.request.error for row in rows):
-                log.warning("A pass of %d sequences failed (%s), so they ran one by one.", len(rows), error)
+                log.warning(naming("A pass of {} sequences failed ({}), so they ran one by one.", len(rows), error))
 
 
 def _unread_tokens(request: Request) -> float:

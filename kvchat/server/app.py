@@ -159,7 +159,7 @@ def _describe_cache(salt: str | None, engine: Engine) -> Json:
         "max_batch": strategy.max_batch,
         "context": strategy.context,
         "usage": asdict(strategy.usage()),
-        "max_kept": strategy.max_kept_slots * strategy.cache.shape.slot_bytes,
+        "max_kept": strategy.cache_manager.max_kept_bytes,
         "paused": engine.paused_bytes,
         "drawing": engine.draw_cache(DRAWING_WIDTH, cache_salt=salt),
     }

@@ -18,6 +18,7 @@ from kvchat.backends.sampling_rule import SampleInput
 from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import Packed, Weight
+from kvchat.core.naming import naming
 from kvchat.core.plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
 from kvchat.core.quantized import Quantized
 from kvchat_weights.arrays import Array
@@ -92,7 +93,7 @@ class CudaBackend(TorchBackend):
     def attention(self, view: View | PartialView, cache: TorchCache) -> Attend:
         if isinstance(view, MaskView | BlockMaskView) and cache.group.dtype == "q8":
             raise UsageError(
-                "On CUDA only the paged kernel reads a q8 cache. Use `strategy='paged'`, or drop `kv_dtype`."
+                naming("On CUDA only the paged kernel reads a q8 cache. Use {strategy:paged}, or drop {kv_dtype}.")
             )
         if isinstance(view, PagedView) and (kernel := self._paged_kernel(view, cache)):
             table = view.table.contiguous().to(self.device)

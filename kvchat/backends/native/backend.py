@@ -19,13 +19,15 @@ from kvchat_weights.arrays import Array, as_numpy, as_tensor
 from kvchat_weights.config import Gain
 
 from . import _core
-from ._core import Activation, Gate, Vector
 from .cache import NativeCache
 from .packing import Parts, lay_out, pack_parts
 from .variants import VARIABLE, choose_variant
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Activation = _core.Activation
+Vector = _core.Vector
 
 
 class Recorder(BackendOps[Activation, Parts, Vector]):
@@ -54,10 +56,10 @@ class Recorder(BackendOps[Activation, Parts, Vector]):
         return self.program.cap(x, limit)
 
     def linear(self, x: Activation, matrix: Parts, residual: Activation | None = None) -> Activation:
-        return self.program.linear(x, matrix, residual, Gate.none)
+        return self.program.linear(x, matrix, residual, _core.Gate.none)
 
     def gated_linear(self, x: Activation, matrix: Parts, activation: str = "silu") -> Activation:
-        return self.program.linear(x, matrix, None, Gate[activation])
+        return self.program.linear(x, matrix, None, _core.Gate[activation])
 
     def rotate_and_store(
         self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float

@@ -11,7 +11,8 @@ from kvchat.core.kv_formats import KV_BITS, KV_SCALES, dequantize_heads, quantiz
 from kvchat_weights.arrays import Array, Numpy, as_numpy, convert, pad_to
 
 from . import _core
-from ._core import PANEL
+
+PANEL = _core.PANEL
 
 
 class NativeCache(Cache):

@@ -9,11 +9,12 @@ from kvchat.core.formats import Packed, Panels, Weight
 from kvchat_weights.arrays import Array, Numpy, as_numpy, pad_to
 
 from . import _core
-from ._core import PANEL, Format
+
+PANEL = _core.PANEL
 
 Parts = tuple[_core.Matrix, ...]  # matrices that read the same input, each in its own format
 
-_FORMATS = {KV_STORAGE[name]: Format[name] for name in ("f32", "f16", "bf16")}
+_FORMATS = {KV_STORAGE[name]: _core.Format[name] for name in ("f32", "f16", "bf16")}
 
 
 def lay_out(arena: Arena, pool: _core.Pool, weight: Weight) -> Panels:
@@ -54,4 +55,5 @@ def _matrix(weight: Panels, bias: NDArray[np.float32] | None) -> _core.Matrix:
         values = planes["values"]
         return _core.Matrix(_FORMATS[values.dtype], weight.outputs, weight.inputs, values.view(np.uint8), bias)
     format = weight.format
-    return _core.Matrix(Format[format.name], weight.outputs, weight.inputs, bias=bias, group=format.group, **planes)
+    kind = _core.Format[format.name]
+    return _core.Matrix(kind, weight.outputs, weight.inputs, bias=bias, group=format.group, **planes)

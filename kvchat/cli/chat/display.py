@@ -67,7 +67,7 @@ class Display:
         limit = engine.strategy.max_text_tokens
         report_limit(completion, limit, at_end, "Use /continue, or /set max-tokens, for more.")
         if sys.stderr.isatty():
-            aside(status_line(completion, capacity_of(engine)))
+            aside(status_line(completion, engine.strategy.capacity))
 
 
 def choose_display(as_json: bool, plain: bool, hide_reasoning: bool) -> Display:
@@ -78,14 +78,6 @@ def decode_rate(completion: "Completion") -> float | None:
     """The first token comes from the prefill."""
     seconds = completion.timings.decode_s
     return (len(completion.token_ids) - 1) / seconds if seconds else None
-
-
-def capacity_of(engine: "Engine") -> int:
-    """The most tokens that the model sees."""
-    from kvchat.plugin import ForgettingStrategy
-
-    strategy = engine.strategy
-    return strategy.capacity if isinstance(strategy, ForgettingStrategy) else strategy.context
 
 
 def _tokens_held(used: int, forgotten: int, context: int) -> str:

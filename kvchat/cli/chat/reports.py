@@ -9,7 +9,7 @@ from kvchat.cli.output import aside, notice, width
 from kvchat.core.wording import counted
 from kvchat.system.machine import format_bytes
 
-from .display import capacity_of, decode_rate
+from .display import decode_rate
 from .session import Session
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def statistics(session: Session) -> None:
         "model": f"{session.loading.model}, {'exact' if weights == 'none' else weights} weights",
         "back end": f"{backend.name}: {backend.describe()}",
         "cache": f"{strategy}, {strategy.kv_dtype}: {usage}",
-        "context": f"{session.cached_tokens:,} of {capacity_of(session.engine):,} tokens cached{forgotten}",
+        "context": f"{session.cached_tokens:,} of {session.engine.strategy.capacity:,} tokens cached{forgotten}",
         "turns": f"{transcript.turns}, of which the model sees {'parts of ' if forgotten else ''}{seen}",
         "saved in": str(record.claim.path) if record.claim and record.name else "nowhere",
     }
@@ -75,7 +75,7 @@ def statistics(session: Session) -> None:
 def cache_picture(session: Session) -> None:
     strategy = session.engine.strategy
     with session.conversation.cached():
-        lines = [f"{strategy}: {_usage(strategy)}", *strategy.draw(width())]
+        lines = [f"{strategy}: {_usage(strategy)}", *strategy.cache_manager.draw(width())]
     notice("\n".join(lines))
 
 
