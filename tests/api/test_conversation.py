@@ -9,7 +9,7 @@ import pytest
 
 import kvchat
 from kvchat import Options, Transcript
-from tests.promises.released_plugin import Backwards
+from tests.promises.programs.backwards import Backwards
 from tests.support import STRATEGIES, assert_logprobs_match
 
 TEN = Options(max_tokens=10, ignore_eos=True, seed=3, temperature=1)

@@ -1,25 +1,27 @@
-"""Programs and plugins that were written against commit 567f409 keep working."""
+"""The names, parameters, flags and JSON fields that the manual of commit 40673a5 shows are still there."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from kvchat.testing import CHECKS
-from tests.promises import released_program, surface
-from tests.promises.released_plugin import Backwards
+from kvchat.cli.chat.commands import COMMANDS
+from tests.promises import surface
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parent / "released/40673a5"
+SURFACE = json.loads((RELEASED / "surface.json").read_text())
 
 
-def test_every_released_name_parameter_and_flag_remains():
-    released = json.loads((RELEASED / "surface.json").read_text())
-    names, flags = surface.python_names(), surface.flags()
-    for name, parts in released.items():
-        if name in flags:
-            assert set(parts) <= set(flags[name]), name
-        else:
-            assert [part for part in names[name] if part in parts] == parts, name
+def test_every_documented_name_remains_with_its_parameters_in_order():
+    for name, parameters in SURFACE["python"].items():
+        assert [each for each in surface.parameters(name) if each in parameters] == parameters, name
+
+
+def test_every_documented_command_and_flag_remains():
+    flags = surface.flags()
+    for command, documented in SURFACE["flags"].items():
+        assert set(documented) <= set(flags[command]), command
+    assert set(SURFACE["chat commands"]) <= set(COMMANDS)
 
 
 def fields(value):
@@ -30,27 +32,14 @@ def fields(value):
     return {(type(value).__name__,)}
 
 
-@pytest.mark.parametrize(
-    ("name", "command"),
-    [
-        ("complete", ["complete", "hi", "-n", 2, "--json"]),
-        ("batch", ["complete", "--batch", "-", "--samples", 2, "-n", 1]),
-        ("compare", ["compare", "-s", "paged", "--prompt-tokens", 4, "-n", 1, "--repeats", 1, "--json"]),
-    ],
-)
-def test_every_released_json_field_remains(cli, name, command):
+JSON_COMMANDS = {
+    "complete": ["complete", "hi", "-n", 2, "--temp", 0, "--top-logprobs", 1, "--json"],
+    "batch": ["complete", "--batch", "-", "--samples", 2, "-n", 1, "--temp", 0],
+    "compare": ["compare", "-s", "paged", "--prompt-tokens", 4, "-n", 1, "--repeats", 1, "--json"],
+}
+
+
+@pytest.mark.parametrize("name", JSON_COMMANDS)
+def test_every_released_json_field_remains(cli, name):
     released = json.loads((RELEASED / f"{name}.json").read_text())
-    assert fields(released) <= fields(cli(*command, stdin='{"id": 1, "prompt": "hi"}').objects[0])
-
-
-def test_a_released_program_runs(tiny):
-    released_program.main(tiny, "paged")
-
-
-def test_a_released_plugin_generates(tiny):
-    released_program.main(tiny, Backwards())
-
-
-@pytest.mark.parametrize("check", CHECKS)
-def test_a_released_plugin_conforms(check):
-    check(Backwards())
+    assert fields(released) <= fields(cli(*JSON_COMMANDS[name], stdin='{"id": 1, "prompt": "hi"}').objects[0])

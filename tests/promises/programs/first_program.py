@@ -14,11 +14,11 @@ def main(model, strategy):
     with engine.stream("hello", options, system="be brief") as stream:
         assert "".join(stream) == reply.text == stream.completion.text
 
-    results = list(engine.complete_many(["hello", " "], options, system="be brief", samples=2, ready=lambda: True))
+    results = list(engine.complete_many(["hello", " "], options, system="be brief", samples=2))
     assert results[0].token_ids == reply.token_ids != results[1].token_ids
     assert isinstance(results[2], kvchat.UsageError) and len(results) == 3
 
-    first, second = engine.converse(system="be brief"), kvchat.Conversation(engine, "be long")
+    first, second = engine.converse(system="be brief"), engine.converse(system="be long")
     assert first.send("hello", options).text == reply.text
     second.send("another matter", options)
     again = first.stream("again", options).finish()
@@ -38,7 +38,7 @@ def main(model, strategy):
     assert sequence.tokens == reply.prompt_ids[:3] and cache.usage().used > 0
     cache.close(sequence)
     try:
-        cache.require_room(257)
+        cache.prefill([cache.open()], [[5] * 257])
     except kvchat.CacheFullError:
         return
     raise AssertionError("257 tokens fit a context of 256")

@@ -4,17 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from kvchat.plugin import PagedView, Strategy, require_at_least
+from kvchat.plugin import PagedView, Strategy
 
 
 @dataclass(eq=False)
 class Backwards(Strategy):
     """Takes the last slab that no sequence has, and finds that out from `sequences`."""
-
-    label: int = 0
-
-    def __post_init__(self):
-        require_at_least("label", self.label, 0)
 
     def set_up(self):
         self.slabs = {}
