@@ -15,7 +15,7 @@ from kvchat.cli import input_history
 SECRET = "zq4821"
 SHORT = ["-n", 3, "--ignore-eos", "--seed", 1, "--json"]
 LONG = "the weather in the north is fine. " * 5
-RELEASED = Path(__file__).parents[2] / "promises/released"
+RELEASED = Path(__file__).parents[2] / "promises/released/567f409"
 
 
 def places_with(word, home, model):
