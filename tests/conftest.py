@@ -1,3 +1,4 @@
+import functools
 import gc
 import hashlib
 import json
@@ -11,9 +12,12 @@ from dataclasses import dataclass
 import huggingface_hub.constants
 import hypothesis
 import pytest
+import typer.main
 from safetensors.torch import load_file, save_file
 
 import kvchat
+from kvchat.backends.native import _core
+from kvchat.cache import registry
 from kvchat.cli import run
 from tests.support import write_checkpoint, write_parrot
 from tests.terminal import Terminal, stop_fork_server
@@ -27,12 +31,29 @@ hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     gc.freeze()  # torch and transformers make millions of objects, which every collection would scan
+    gc.enable()
 
 
 def pytest_sessionfinish():
     stop_fork_server()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_starts():
+    """Checking the kernels, looking for plugins and building the command line are most of a tiny model's start."""
+    scan = registry.entry_points
+    scan_once = functools.cache(lambda path, group: scan(group=group))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_core, "find_difference", functools.cache(_core.find_difference))
+        patch.setattr(registry, "entry_points", lambda group: scan_once(tuple(sys.path), group))
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
+        yield
 
 
 @pytest.fixture(autouse=True)
