@@ -38,18 +38,19 @@ def examples(page):
                 yield command, shown if language == "console" else ""
 
 
-def run(cli, command):
+def run(cli, command, shown):
     """kvchat runs in this process, and the rest of a pipeline in a shell. Returns all that the user sees."""
     piped = "yes" if re.search("--delete|--clear", command) else ""
     said = ""
     for part in command.split(" | "):
         if part.startswith("kvchat "):
             outcome = cli(*shlex.split(part)[1:], stdin=piped)
-            assert outcome.status == (2 if outcome.err.startswith("Error: Cannot enforce") else 0), (command, outcome)
+            assert outcome.status == (2 if shown.startswith("Error:") else 0), (command, outcome)
             piped = outcome.out
             said += outcome.err
         else:
             piped = subprocess.run(part, shell=True, input=piped, capture_output=True, text=True, check=True).stdout
+    assert not shown.startswith("Error:") or said == shown
     return piped + said
 
 
@@ -75,8 +76,8 @@ def test_the_commands_run(page, cli, stand_in, hub_cache, folder, monkeypatch):
     monkeypatch.setenv("KVCHAT_MODEL", str(stand_in))
     for name in NAMED_MODELS:
         hub_cache(name, stand_in)
-    for command, _ in examples(page):
-        run(cli, command)
+    for command, shown in examples(page):
+        run(cli, command, shown)
 
 
 @pytest.mark.exhaustive
@@ -86,7 +87,7 @@ def test_greedy_replies_are_as_shown(page, cli, folder, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     for command, shown in examples(page):
         if "--temp 0" in command or "kvchat" not in command:
-            assert run(cli, command) == shown
+            assert run(cli, command, shown) == shown
 
 
 def test_the_batch_lines_run(cli):
@@ -107,14 +108,15 @@ def test_the_server_s_client_runs(stand_in, home, capsys):
 def test_every_command_and_flag_is_documented():
     flags = {flag for each in surface.flags().values() for flag in each if flag.startswith("--")}
     names = [*flags, *COMMANDS, *(f"kvchat {command}" for command in surface.flags())]
-    assert [name for name in names if not re.search(rf"{name}(?![\w-])", MANUAL)] == []
+    assert [name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", MANUAL)] == []
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in surface.flags())], ids=str)
 def test_help_has_every_flag_and_ends_with_examples(cli, command):
     text, _, shown = cli(*command, "--help").out.partition("\nExamples:\n")
-    assert all("kvchat" in line or "curl" in line for line in shown.splitlines() or [""])
-    assert all(flag in text for name in command for flag in surface.flags()[name] if flag.startswith("-"))
+    assert shown and all("kvchat" in line or "curl" in line for line in shown.splitlines())
+    flags = {flag for name in command for flag in surface.flags()[name] if flag.startswith("-")}
+    assert flags <= set(re.findall(r"-[\w-]+", text))
 
 
 @pytest.mark.parametrize("page", PAGES)

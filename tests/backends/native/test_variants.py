@@ -1,6 +1,7 @@
 """Every variant's arithmetic, whether or not this processor can run it, and how one is chosen."""
 
 import platform
+import re
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from kvchat.backends.native import _core, variants
 from tests.support import exhaustive
 
 HERE = Path(__file__).parent
-CSRC = HERE.parents[2] / "kvchat/backends/native/csrc"
+ROOT = HERE.parents[2]
+CSRC = ROOT / "kvchat/backends/native/csrc"
 COMPILE = ["c++", "-std=c++17", "-Wno-psabi", f"-I{CSRC}"]
 FASTEST = variants.usable()[0]
 
@@ -23,7 +25,16 @@ def shared_objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("objects")
     sources = [CSRC / "kernels.cpp", CSRC / "self_check.cpp"]
     subprocess.run([*COMPILE, "-DKVCHAT_VARIANT=portable", "-c", *sources], cwd=folder, check=True)
-    return list(folder.glob("*.o"))
+    return folder / "self_check.o", folder / "kernels.o"
+
+
+def shipped_flags(variant):
+    """Those that CMakeLists.txt gives to every variant, and to this one."""
+    cmake = (ROOT / "CMakeLists.txt").read_text()
+    for name in re.findall(r"set\((\w+) ", cmake):
+        cmake = cmake.replace(f"${{{name}}}", re.search(rf"set\({name} (.*)\)", cmake)[1])
+    common = re.search(r"target_compile_options\(kernels_\S+ PRIVATE (.*) \$\{ARGN\}", cmake)[1]
+    return (common + re.search(rf"add_variant\({variant}\b(.*)\)", cmake)[1]).split()
 
 
 def has_simde():
@@ -37,17 +48,16 @@ def has_simde():
 )
 def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_objects, tmp_path):
     """check.cpp has the cases. Where the processor lacks the instructions, the headers in emulated/ use SIMDe's."""
-    sources = [HERE / "check.cpp"]
-    if variant != "portable":
-        sources.append(CSRC / "kernels.cpp")
-    flags = [f"-DKVCHAT_VARIANT={variant}", f"-DKVCHAT_VARIANT_{variant}"]
     if variant in variants.usable():
-        flags.append("-march=native")
+        flags = shipped_flags(variant)
     elif has_simde():
-        flags.append(f"-I{HERE / 'emulated'}")
+        flags = [f"-I{HERE / 'emulated'}"]
     else:
         pytest.skip("needs SIMDe's headers (libsimde-dev)")
-    subprocess.run([*COMPILE, *flags, *sources, *shared_objects, "-o", tmp_path / "check"], check=True)
+    command = [*COMPILE, f"-DKVCHAT_VARIANT={variant}", f"-DKVCHAT_VARIANT_{variant}"]
+    subprocess.run([*command, *flags, "-c", CSRC / "kernels.cpp"], cwd=tmp_path, check=True)
+    others = shared_objects[:1] if variant == "portable" else shared_objects
+    subprocess.run([*command, HERE / "check.cpp", "kernels.o", *others, "-o", "check"], cwd=tmp_path, check=True)
     report = subprocess.run([tmp_path / "check"], capture_output=True, text=True).stdout
     assert report.startswith(f"{variant}: ") and report.endswith(" 0 failed\n"), report
 
