@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import kvchat
 from kvchat.backends import choose
@@ -118,23 +118,15 @@ class ChangesRows(BlockMaskSliced):
         return view
 
 
-class ChangesMasks(BlockMaskSliced):
-    def set_up(self):
-        slots = super().set_up()
-        self.masks[None] = create_block_mask(without_key_2, None, None, self.context, self.context, "cpu")
-        self.masks = dict(self.masks)
-        return slots
-
-
 class ChangesView(StaticMasked):
     def select(self, spans, window):
         view = super().select(spans, window)
-        view.mask[3:] &= self.columns.ne(2)
+        view.mask[3:] &= torch.arange(self.context).ne(2)
         return view
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("subclass", [ChangesRows, ChangesMasks, ChangesView])
+@pytest.mark.parametrize("subclass", [ChangesRows, ChangesView])
 def test_what_a_subclass_changes_in_torch_takes_effect(tiny, subclass, backend):
     ids, position = random_ids(9), torch.arange(9)
     strategy = kvchat.load(tiny, strategy=subclass(), backend=backend, kv_dtype="f32").strategy

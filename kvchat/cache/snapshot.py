@@ -12,7 +12,6 @@ from kvchat_weights.arrays import Numpy, as_numpy
 
 from .appending import appending
 from .placement import Placement
-from .registry import is_class_path
 from .sequence import Sequence, Span
 
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
@@ -73,8 +72,8 @@ def mask_of(strategy: Placement, has_state: bool) -> str:
     if not has_state and strategy.is_exact(Sequence(seat=0)):
         return "the model's own"
     options = [getattr(strategy, option.name) for option in fields(strategy)]
-    # The name of a function, or of a file that is being edited, does not say what it computes.
-    if is_class_path(strategy.name) or not all(isinstance(value, int | float | str | None) for value in options):
+    # The name of a function, or a file.py:Class that is being edited, does not say what it computes.
+    if ":" in strategy.name or not all(isinstance(value, int | float | str | None) for value in options):
         return f"an object, {uuid.uuid4()}"
     return f"{strategy} holding {strategy.capacity}" if strategy.evicts else str(strategy)
 

@@ -130,10 +130,10 @@ def test_only_the_chats_own_sequence_is_shown(engine):
     reply = chat.send("hello", TEN)
     engine.complete(LONG, TEN)
     with chat.cached() as sequence:
-        assert engine.strategy.sequences == [sequence]
+        assert engine.strategy.usage().used == len(sequence) * engine.strategy.cache_manager.slot_bytes
         assert sequence.tokens == reply.prompt_ids + reply.token_ids[:-1]
     with engine.converse().cached() as sequence:
-        assert sequence is None and not engine.strategy.sequences
+        assert sequence is None and not engine.strategy.usage().used
 
 
 def test_a_system_message_among_the_messages_is_used_even_after_an_overflow(tiny, tmp_path):

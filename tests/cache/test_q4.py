@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvchat
-from kvchat.backends.cache import CacheShape
 from kvchat.backends.choose import choose_backend
 from kvchat.core.kv_formats import dequantize_pairs, quantize_pairs
+from tests.plans import group_of
 from tests.support import BACKENDS, STRATEGIES, oracle_logprobs, random_ids, run_through
 
 HEAD_DIMS = st.sampled_from([8, 12, 20, 24, 64, 80, 128])
@@ -42,14 +42,14 @@ def test_the_rotation_spares_small_channels_beside_a_large_one():
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_it_takes_under_a_third_of_f16s_bytes(head_dim):
-    assert 3 * CacheShape(2, 2, head_dim, "q4").slot_bytes <= CacheShape(2, 2, head_dim, "f16").slot_bytes
+    assert 3 * group_of(2, 2, head_dim, "q4").slot_bytes <= group_of(2, 2, head_dim, "f16").slot_bytes
 
 
 @pytest.mark.parametrize("kv_dtype", ["f16", "q8", "q4"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("head_dim", [20, 64])
 def test_copies_and_gathers_lose_nothing(backend, head_dim, kv_dtype):
-    cache = choose_backend(backend, None, 2).allocate(CacheShape(1, 3, head_dim, kv_dtype), 100)
+    cache = choose_backend(backend, None, 2).allocate(group_of(1, 3, head_dim, kv_dtype), 100)
     cache.write(3, np.moveaxis(pairs(head_dim, 0), 0, 1)[:, None])
     before = cache.read(3, 43).float()
     cache.copy(3, 50, 40)

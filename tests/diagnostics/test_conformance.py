@@ -46,7 +46,7 @@ class NeverClears(StaticMasked):
 class NeverCopies(Paged):
     def reserve(self, span):
         table = self.tables[span.sequence.seat]
-        table += [self.pool.take() for _ in range(self._pages_for(span.stop) - len(table))]
+        table.pages += [self.pool.take() for _ in range(self._pages_for(span.stop) - table.stop)]
 
 
 @pytest.mark.parametrize("faulty", [NeverClears(), NeverCopies()], ids=str)

@@ -7,7 +7,6 @@ import pytest
 import kvchat
 from kvchat import Options
 from kvchat.backends.transfers import Download
-from kvchat.cache.strategy import runner_of
 from kvchat_strategies.paged import Paged
 from tests.generation.test_scheduler import SEEDED, passes_of
 from tests.support import STRATEGIES, assert_logprobs_match, edit_json, load_running_ahead
@@ -56,15 +55,15 @@ def test_a_chat_goes_on_from_its_cache_after_a_stop(parrot):
 
 def test_a_step_that_was_not_needed_cannot_fail_a_reply(parrot):
     engine = load_running_ahead(parrot("one ", "two"))
-    runner, seen = runner_of(engine.strategy), passes_of(engine)
-    forward = runner.forward
+    manager, seen = engine.strategy.cache_manager, passes_of(engine)
+    forward = manager.forward
 
     def failing(plan):
         if len(seen) == 3:  # the prompt and both pieces
             raise kvchat.ModelError("no memory")
         return forward(plan)
 
-    runner.forward = failing
+    manager.forward = failing
     assert engine.complete("hi").text == "one two"
 
 

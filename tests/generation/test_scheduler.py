@@ -8,7 +8,6 @@ import pytest
 
 import kvchat
 from kvchat import Options
-from kvchat.cache.strategy import runner_of
 from tests.support import STRATEGIES, assert_logprobs_match, exhaustive, load_running_ahead
 
 SEEDED = Options(max_tokens=12, ignore_eos=True, seed=3, temperature=1)
@@ -18,9 +17,9 @@ POISON = "~~~"
 
 def passes_of(engine):
     """Each pass through the model, as its numbers of tokens and of outputs."""
-    runner, seen = runner_of(engine.strategy), []
-    forward = runner.forward
-    runner.forward = lambda plan: seen.append((len(plan.tokens), len(plan.outputs))) or forward(plan)
+    manager, seen = engine.strategy.cache_manager, []
+    forward = manager.forward
+    manager.forward = lambda plan: seen.append((len(plan.tokens), len(plan.outputs))) or forward(plan)
     return seen
 
 
@@ -196,7 +195,7 @@ def test_without_room_for_a_copy_a_reply_is_computed_again_only_once(tiny):
         streams.append(streams.pop(0))
         engine.advance(streams)
         engine.advance(streams)
-        assert engine.paused_bytes <= 100 * engine.strategy.cache.shape.slot_bytes
+        assert engine.paused_bytes <= 100 * engine.strategy.cache_manager.slot_bytes
     assert sorted(stream.finish().token_ids for stream in streams) == sorted(expected)
     assert 3 < sum(tokens > 1 for tokens, _ in seen) <= 6
 
@@ -301,18 +300,18 @@ class Machine:
 
     def interrupt(self):
         """Ctrl-C during a step, or after it and before its logits are used."""
-        runner = runner_of(self.engine.strategy)
-        name = self.random.choice(["forward", "step_ahead" if runner.can_step_ahead else "step"])
-        original = getattr(runner, name)
+        manager = self.engine.strategy.cache_manager
+        name = self.random.choice(["forward", "step_ahead" if manager.can_step_ahead else "step"])
+        original = getattr(manager, name)
 
         def interrupted(*arguments):
             original(*arguments)
             raise KeyboardInterrupt
 
-        setattr(runner, name, interrupted)
+        setattr(manager, name, interrupted)
         with suppress(KeyboardInterrupt):
             self.step()
-        setattr(runner, name, original)
+        setattr(manager, name, original)
 
     def samples(self):
         prompt, options = self.prompt(), self.options()

@@ -7,7 +7,6 @@ import torch
 
 import kvchat
 from kvchat import Options, UsageError
-from kvchat.cache.strategy import runner_of
 from kvchat.generation import passes
 from tests.support import STRATEGIES, load_running_ahead, oracle_logprobs, random_ids
 
@@ -44,9 +43,9 @@ def test_scores_are_transformers_even_if_the_prompt_is_cached(tiny, way):
 
 def test_a_prompt_is_scored_in_bounded_passes(tiny, engine, monkeypatch):
     monkeypatch.setattr(passes, "MAX_LOGITS", 320 * 7)
-    runner = runner_of(engine.strategy)
-    forward, outputs = runner.forward, []
-    runner.forward = lambda plan: outputs.append(len(plan.outputs)) or forward(plan)
+    manager = engine.strategy.cache_manager
+    forward, outputs = manager.forward, []
+    manager.forward = lambda plan: outputs.append(len(plan.outputs)) or forward(plan)
     assert_scores_match(tiny, engine.complete(random_ids(50), SCORED))
     assert max(outputs) == 7
 

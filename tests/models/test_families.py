@@ -171,9 +171,10 @@ def test_the_newer_families_under_caches_that_forget_and_quantised(name, tmp_pat
     evictions = {}
     for token in IDS:
         logits.append(cache.step([sequence], [[token]])[0])
-        if sequence.survivors:
-            evictions[sequence.survivors.length] = sequence.survivors
-    torch.testing.assert_close(torch.cat(logits), replay(model, IDS, list(evictions.values())), atol=0.002, rtol=0)
+        if survivors := cache.survivors(sequence):
+            evictions[survivors.length] = survivors
+    histories = [(cache.cache_group, list(evictions.values()))]
+    torch.testing.assert_close(torch.cat(logits), replay(model, IDS, histories), atol=0.002, rtol=0)
 
 
 @pytest.mark.parametrize(("outer", "name"), [("gemma3", "gemma 3"), ("mistral3", "ministral 3"), ("mistral3", "nemo")])

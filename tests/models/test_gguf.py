@@ -8,12 +8,10 @@ import pytest
 import torch
 
 import kvchat
-from kvchat.backends.cache import CacheShape
 from kvchat.backends.choose import choose_backend
 from kvchat.backends.native import variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.cache.registry import parse_strategy
-from kvchat.core.plan import whole_text_plan
 from kvchat.core.quantized import select, unpack
 from kvchat.models import panel_store
 from kvchat.models.blocks import pack_pieces
@@ -21,6 +19,7 @@ from kvchat.models.load_weights import load_llama
 from kvchat_weights import blocks, open_checkpoint
 from tests.gguf_files import BLOCK_TYPES, WIDE, Type, convert, random_blocks
 from tests.models.test_families import FAMILIES, IDS, assert_matches, paged
+from tests.plans import plan_of
 from tests.support import FORGETTING, STRATEGIES, oracle_logprobs, run_through, write_checkpoint
 
 ALL_TYPES = [*BLOCK_TYPES, "F16", "BF16", "F32"]
@@ -42,9 +41,8 @@ def run_natively(variant, table, body=lambda ops, x: x):
     backend = NativeBackend(2, variant)
     packed = backend.pack_matrix([table], None, False)
     rows = table.outputs if hasattr(table, "outputs") else len(table)
-    cache = backend.allocate(CacheShape(1, 1, 2, "f32"), rows)
-    run = backend.capture(lambda ops: ops.select_outputs(body(ops, ops.embed(packed))), cache)
-    return run(whole_text_plan((None,), list(range(rows)), outputs=rows))
+    run = backend.capture(lambda ops: ops.select_outputs(body(ops, ops.embed(packed))), [])
+    return run(plan_of(list(range(rows))))
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)

@@ -11,7 +11,6 @@ import torch
 
 import kvchat
 from benchmarks.running import PASSAGE
-from kvchat.backends.cache import CacheShape
 from kvchat.backends.choose import choose_backend
 from kvchat.core.formats import Q4
 from kvchat.models.quantization import encode
@@ -21,6 +20,7 @@ from kvchat.models.quantization.store import WeightStore
 from kvchat.system import storage
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import open_checkpoint
+from tests.plans import group_of
 from tests.support import (
     BACKENDS,
     REAL_MODEL,
@@ -55,7 +55,7 @@ def test_a_q8_cache_stays_close_through_forks_and_rolls(tiny, backend, strategy)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_copying_a_q8_cache_loses_nothing_more(backend):
     cache, content = (
-        choose_backend(backend, None, 1).allocate(CacheShape(2, 2, 6, "q8"), 80),
+        choose_backend(backend, None, 1).allocate(group_of(2, 2, 6, "q8"), 80),
         torch.randn(30, 2, 2, 2, 6),
     )
     cache.write(3, content)

@@ -29,7 +29,7 @@ def test_1_the_cache_does_not_grow_only_the_mask_does(tiny):
     for length, token in enumerate(random_ids(20), 1):
         logits = strategy.step([sequence], [[token]])
         assert last_view(strategy, [sequence]).mask.tolist() == [[True] * length + [False] * (64 - length)]
-        assert strategy.usage().reserved == strategy.usage().read == 64 * strategy.cache.shape.slot_bytes
+        assert strategy.usage().reserved == strategy.usage().read == 64 * strategy.cache_manager.slot_bytes
     assert strategy.cache.layers[0].data.data_ptr() == address
     assert_matches(tiny, logits[0, 0], sequence.tokens)
 
@@ -82,7 +82,7 @@ MASKS = {
     ],
 )
 def test_5_one_row_sliced_from_a_block_mask_equals_dense_attention(tiny, kind, compiled):
-    mask = attach(tiny, BlockMaskSliced(**MASKS[kind]), context=1024).masks[None]
+    mask = attach(tiny, BlockMaskSliced(**MASKS[kind]), context=1024)._masks[None].to_torch()
     heads = 6 if "per head" in kind else None
     theirs = create_block_mask(mask.mask_mod, None, heads, 1024, 1024, device="cpu")
     assert mask.to_dense().equal(theirs.to_dense()) and mask.full_kv_num_blocks.equal(theirs.full_kv_num_blocks)

@@ -106,9 +106,9 @@ class NeverMoves(Oldest):
 
 
 class ForgetsToRotate(Oldest):
-    def evict(self, sequence):
+    def make_room(self, sequence):
         self.cache.rotate = lambda start, shifts: None
-        super().evict(sequence)
+        super().make_room(sequence)
 
 
 class ClosesGaps(Oldest):

@@ -2,8 +2,8 @@ import psutil
 import pytest
 
 import kvchat
-from kvchat.backends.cache import CacheShape
 from kvchat.backends.choose import choose_backend
+from tests.plans import group_of
 from tests.support import BACKENDS, random_ids
 
 
@@ -22,7 +22,7 @@ def test_prompts_in_one_batch_share_their_prefix(paged):
     batch = [paged.open() for _ in range(16)]
     paged.prefill(batch, [random_ids(1000) + random_ids(20, seed=row + 1) for row in range(16)])
     assert sum(sequence.computed for sequence in batch) == 1020 + 15 * (1020 - 992)
-    assert paged.usage().used == (992 + 16 * 28) * paged.cache.shape.slot_bytes
+    assert paged.usage().used == (992 + 16 * 28) * paged.cache_manager.slot_bytes
 
 
 def test_pages_computed_twice_in_one_pass_are_kept_once(paged):
@@ -63,7 +63,7 @@ def test_what_is_kept_for_reuse_is_reported_and_bounded(tiny, strategy, bound):
         engine.complete(random_ids(100, seed=count), one)
         assert engine.complete(random_ids(100, seed=count), one).cached_tokens == 99
         taken = len(paged.pool.holders) + len(paged.pool.kept)
-        assert paged.usage().kept == taken * 16 * paged.cache.shape.slot_bytes
+        assert paged.usage().kept == taken * 16 * paged.cache_manager.slot_bytes
         assert min(count * 96, bound - 16) <= taken * 16 <= bound
     paged.forget()
     assert paged.usage().kept == 0
@@ -73,6 +73,6 @@ def test_what_is_kept_for_reuse_is_reported_and_bounded(tiny, strategy, bound):
 def test_memory_is_committed_only_as_it_is_used(backend):
     backend, process = choose_backend(backend, None, 1), psutil.Process()
     before = process.memory_info().rss
-    cache = backend.allocate(CacheShape(32, 5, 64, "f16"), 50_000)  # 2 GB
+    cache = backend.allocate(group_of(32, 5, 64, "f16"), 50_000)  # 2 GB
     cache.clear(0, 100)
     assert process.memory_info().rss - before < 30e6

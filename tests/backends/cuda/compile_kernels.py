@@ -9,7 +9,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvchat.backends.cache import CacheShape
 from kvchat.backends.cuda import attention, elementwise, product, sampler
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.cuda.tuning import tuning_for
@@ -21,6 +20,7 @@ from kvchat.diagnostics.tiny import random_blocks
 from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
 from kvchat_weights.blocks import BLOCK_TYPES
+from tests.plans import group_of
 
 # hidden, intermediate, heads, KV heads, head_dim
 MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560, 15, 5, 64)}
@@ -56,7 +56,7 @@ def empty(*shape, dtype=torch.float32):
 
 def launch_attention(precision, heads, kv_heads, dim, kv_dtype):
     dtype, norm, table = DTYPES[precision], empty(dim), empty(1, 512, dtype=torch.int32)
-    cache = TorchCache(CacheShape(1, kv_heads, dim, kv_dtype), 8192, META).layers[0]
+    cache = TorchCache(group_of(1, kv_heads, dim, kv_dtype), 8192, META).layers[0]
     qkv, slots = empty(1, (heads + 2 * kv_heads) * dim), empty(1, dtype=torch.int64)
     norms = (norm, norm) if kv_dtype == "q8" else None
     elementwise.rotate_store(GPU, qkv, empty(1, dim), norms, 1e-5, slots, cache, dtype)

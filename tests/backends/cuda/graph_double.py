@@ -29,7 +29,6 @@ class GraphDouble(TorchDispatchMode):
     def capture_end(self):
         self.__exit__(None, None, None)
         self.cuda.capturing = None
-        self.cuda.graphs.append(self)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -47,7 +46,6 @@ class GraphDouble(TorchDispatchMode):
         return result
 
     def replay(self):
-        self.cuda.replays += 1
         for launch in self.launches:
             launch()
 
@@ -55,7 +53,7 @@ class GraphDouble(TorchDispatchMode):
 class CudaDouble:
     def __init__(self, monkeypatch):
         self.default = self.current = mock.Mock()
-        self.capturing, self.graphs, self.replays, self.pool_streams = None, [], 0, {}
+        self.capturing, self.pool_streams = None, {}
         monkeypatch.setattr(graphs, "can_capture", lambda device: True)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: GraphDouble(self))
         monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)

@@ -2,37 +2,51 @@
 
 import gc
 import weakref
+from collections import Counter
 
 import pytest
 import torch
 
+from kvchat.backends.base import cache_groups
 from kvchat.backends.cuda.graphs import Graphs
 from kvchat.cache.registry import parse_strategy
-from kvchat.core.plan import PagedView, Plan
+from kvchat.core.plan import GroupPlan, PagedView, Plan
 from kvchat.diagnostics.selfcheck import TOLERANCES, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
-from tests.backends.cuda.graph_double import CudaDouble
+from tests.backends.cuda.graph_double import CudaDouble, GraphDouble
 from tests.backends.cuda.support import DEVICE, ON_GPU, assert_close, cuda_backend
 
 
 @pytest.fixture
-def double(monkeypatch):
-    return None if ON_GPU else CudaDouble(monkeypatch)
+def counts(monkeypatch):
+    """Of captures and replays, by the real graphs or by their double."""
+    if not ON_GPU:
+        CudaDouble(monkeypatch)
+    counted = Counter()
+
+    kind = torch.cuda.CUDAGraph if ON_GPU else GraphDouble
+
+    def count(name, method):
+        monkeypatch.setattr(kind, method.__name__, lambda graph: counted.update([name]) or method(graph))
+
+    count("captures", kind.capture_end)
+    count("replays", kind.replay)
+    return counted
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["paged", "static-masked"])  # eager FlexAttention cannot be recorded
-def test_replays_of_batches_drafts_and_single_steps_are_right(double, name):
+def test_replays_of_batches_drafts_and_single_steps_are_right(counts, name):
     assert largest_error(cuda_backend(), parse_strategy(name)) < TOLERANCES["f32"]
-    assert ON_GPU or (len(double.graphs), double.replays, len(double.pool_streams)) == (3, 3, 1)
+    assert counts == {"captures": 3, "replays": 3}
 
 
-def test_the_sampler_is_replayed(double):
+def test_the_sampler_is_replayed(counts):
     assert sampler_error(cuda_backend()) < 1e-4
-    assert ON_GPU or (len(double.graphs), double.replays) == (2, 4)
+    assert counts == {"captures": 2, "replays": 4}
 
 
-def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padding(double):
+def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padding(counts):
     def run(backend):
         model, exchanged = tiny_model(backend, num_hidden_layers=1, layer_types=["full_attention"]), []
 
@@ -45,13 +59,14 @@ def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padd
             ops.project_out = lambda *args, **kwargs: ops.call(exchange, project_out(*args, **kwargs), 44)
             return model.forward(ops)
 
-        step = backend.capture(forward, model.with_cache(64, "auto")[0])
+        step = backend.capture(forward, [model.allocate(*cache_groups(model.config, backend, "auto"), 64)])
         logits = []
         for position, rows in enumerate((4, 3, 4)):
             table = torch.arange(rows, dtype=torch.int32)[:, None]
             view = PagedView(16, table, torch.full((rows,), position + 1, dtype=torch.int32), [1] * rows)
             slots = [16 * row + position for row in range(rows)]
-            logits.append(step(Plan([position + 5] * rows, [position] * rows, slots, list(range(rows)), {None: view})))
+            each, groups = list(range(rows)), [GroupPlan(slots, {None: view})]
+            logits.append(step(Plan([position + 5] * rows, [position] * rows, each, each, groups)))
         return torch.cat(logits), exchanged
 
     without_graphs = cuda_backend()
@@ -59,10 +74,10 @@ def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padd
     (expected, _), (actual, exchanged) = run(without_graphs), run(cuda_backend())
     assert exchanged == [4, 4, 3, 3, 4, 4]
     assert_close(actual, expected, "f32")
-    assert ON_GPU or len(double.graphs) == 3
+    assert counts["captures"] == 3
 
 
-def test_after_a_capture_fails_all_is_recorded_anew(double):
+def test_after_a_capture_fails_all_is_recorded_anew(counts):
     graphs, x, calls = Graphs(DEVICE), torch.ones(1, device=DEVICE), []
 
     def twice(outside):

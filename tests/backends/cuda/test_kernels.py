@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvchat.backends.cache import CacheShape
 from kvchat.backends.cuda import elementwise, tuning
 from kvchat.backends.cuda.attention import Pages, attend
 from kvchat.backends.cuda.elementwise import Normed
@@ -23,6 +22,7 @@ from kvchat.models.quantization.encode import quantize
 from kvchat_weights.arrays import pad_to
 from kvchat_weights.blocks import BLOCK_TYPES
 from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, dense_attention, randn
+from tests.plans import group_of
 
 pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
 
@@ -65,8 +65,8 @@ def test_gate(gpu, precision, width):
 def test_rotate_and_store(gpu, precision, heads, kv_heads, dim, normed, rotated, q8):
     qkv, slots = randn(3, (heads + 2 * kv_heads) * dim, dtype=DTYPES[precision]), int32([9, 0, 4]).long()
     angles, norms = randn(3, dim) if rotated else None, (randn(dim), randn(dim)) if normed else None
-    ours, theirs = (TorchCache(CacheShape(2, kv_heads, dim, "q8" if q8 else precision), 10, DEVICE) for _ in range(2))
-    reference = TorchOps(Inputs(slots.expand(3, 3), slots, {}), theirs, DTYPES[precision])
+    ours, theirs = (TorchCache(group_of(2, kv_heads, dim, "q8" if q8 else precision), 10, DEVICE) for _ in range(2))
+    reference = TorchOps(Inputs(slots.expand(3, 3), slots, {}), [theirs], DTYPES[precision])
     expected = reference.rotate_and_store(qkv, angles, 1, norms, 1e-6)
     q = elementwise.rotate_store(gpu, qkv, angles, norms, 1e-6, slots, ours.layers[1], DTYPES[precision])
     assert_close(q, expected, precision)
@@ -159,7 +159,7 @@ def test_parts_of_different_formats_lie_side_by_side_under_real_tunings(precisio
 def test_paged_attention(gpu, precision, group, dim, page, lengths, counts, window, q8):
     width = -(-max(lengths) // page)
     table = torch.randperm(len(lengths) * width).view(len(lengths), width).to(DEVICE)
-    cache = TorchCache(CacheShape(1, 2, dim, "q8" if q8 else precision), table.numel() * page, DEVICE).layers[0]
+    cache = TorchCache(group_of(1, 2, dim, "q8" if q8 else precision), table.numel() * page, DEVICE).layers[0]
     (cache.scales if q8 else cache.data).fill_(torch.nan)  # wherever no token is
     q, expected = randn(sum(counts), 2 * group, dim, dtype=DTYPES[precision]), []
     for pages, length, own in zip(table, lengths, q.split(counts)):
@@ -173,7 +173,7 @@ def test_paged_attention(gpu, precision, group, dim, page, lengths, counts, wind
 
 @pytest.mark.parametrize(("capacity", "counts"), [(7, [1]), (600, [1, 1]), (520, [6, 2])])
 def test_attention_through_a_mask(gpu, precision, capacity, counts):
-    cache = TorchCache(CacheShape(1, 2, 24, precision), 3 * capacity, DEVICE).layers[0]
+    cache = TorchCache(group_of(1, 2, 24, precision), 3 * capacity, DEVICE).layers[0]
     cache.put(slice(3 * capacity), randn(2, 3 * capacity, 2, 24))
     slabs, q = [2, 0][: len(counts)], randn(sum(counts), 6, 24, dtype=DTYPES[precision])
     mask = randn(sum(counts), capacity) > 0
@@ -194,7 +194,7 @@ def test_offsets_past_2_to_the_31_do_not_overflow(gpu, precision):
         pytest.skip("the pool needs up to 17 GB")
     if not ON_GPU and precision == "f32":
         pytest.skip("more address space than a small machine grants; the arithmetic is the same")
-    cache = TorchCache(CacheShape(1, 1, 128, precision), slots, DEVICE).layers[0]
+    cache = TorchCache(group_of(1, 1, 128, precision), slots, DEVICE).layers[0]
     qkv, written = randn(20, 3 * 128, dtype=DTYPES[precision]), torch.arange(slots - 32, slots - 12, device=DEVICE)
     q = elementwise.rotate_store(gpu, qkv, None, None, 0.0, written, cache, qkv.dtype).view(20, 1, 128)
     keys, values = qkv[:, None, 128:256], qkv[:, None, 256:]

@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat.backends.cache import CacheShape
+from kvchat.backends.base import cache_groups
 from kvchat.backends.native import _core, variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.backends.reference import TorchBackend
 from kvchat.backends.torch_cache import DTYPES
 from kvchat.cache.registry import parse_strategy
-from kvchat.core.plan import MaskView, Plan
+from kvchat.core.plan import GroupPlan, MaskView, Plan
 from kvchat.diagnostics.recompute import recompute
 from kvchat.diagnostics.tiny import tiny_model
+from tests.plans import group_of, plan_of
 from tests.support import random_ids, run_through
 
 NATIVE = [NativeBackend(3, name) for name in variants.usable()]
@@ -31,10 +32,8 @@ def run_on(backend, x, body):
     """Feeds the rows of x to body(ops, x)."""
     table = backend.pack_matrix([x], None, False)
     rows = list(range(len(x) if torch.is_tensor(x) else x.outputs))
-    run = backend.capture(
-        lambda ops: body(ops, ops.embed(table)), backend.allocate(CacheShape(1, 1, 2, "f32"), len(rows))
-    )
-    return torch.as_tensor(run(Plan(rows, rows, rows, rows, {})))
+    run = backend.capture(lambda ops: body(ops, ops.embed(table)), [])
+    return torch.as_tensor(run(plan_of(rows)))
 
 
 @each_variant
@@ -74,10 +73,10 @@ def test_packing_keeps_every_value(backend, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cache_rounds_as_torch_does(backend, dtype):
     qkv = torch.randn(40, 3 * 18) * 10 ** torch.linspace(-9, 5.5, 40)[:, None]
-    table, cache = backend.pack_matrix([qkv], None, False), backend.allocate(CacheShape(1, 1, 18, dtype), 50)
+    table, cache = backend.pack_matrix([qkv], None, False), backend.allocate(group_of(1, 1, 18, dtype), 50)
     rows = list(range(40))
-    run = backend.capture(lambda ops: ops.rotate_and_store(ops.embed(table), None, 0, None, 0), cache)
-    run(Plan(rows, rows, [row + 7 for row in rows], rows, {}))
+    run = backend.capture(lambda ops: ops.rotate_and_store(ops.embed(table), None, 0, None, 0), [cache])
+    run(plan_of(rows, [row + 7 for row in rows]))
     assert cache.read(7, 47).flatten(1).equal(qkv[:, 18:].to(DTYPES[dtype]))
 
 
@@ -97,7 +96,7 @@ def test_attention_in_any_shape_and_split_along_the_keys(backend, heads, kv_head
 @given(source=st.integers(0, 300), target=st.integers(0, 300), count=st.integers(0, 300), aligned=st.booleans())
 def test_cache_copies_and_clears_like_an_array(source, target, count, aligned):
     source, target = (source // 16 * 16, target // 16 * 16) if aligned else (source, target)
-    cache, expected = NATIVE[0].allocate(CacheShape(2, 2, 6, "f32"), 600), torch.randn(600, 2, 2, 2, 6)
+    cache, expected = NATIVE[0].allocate(group_of(2, 2, 6, "f32"), 600), torch.randn(600, 2, 2, 2, 6)
     cache.write(0, expected)
     cache.copy(source, target, count)
     expected[target : target + count] = expected[source : source + count].clone()
@@ -122,11 +121,13 @@ def test_cache_copies_and_clears_like_an_array(source, target, count, aligned):
 )
 def test_a_bad_plan_is_refused_before_any_pointer_is_used(change, message):
     model = tiny_model(NATIVE[0])
-    cache, forward = model.with_cache(16, "f32")
-    plan = {"tokens": [1], "positions": [0], "slots": [0], "outputs": [0]} | change
+    (group,) = cache_groups(model.config, model.backend, "f32")
+    cache = model.allocate(group, 16)
+    plan = {"tokens": [1], "positions": [0], "slots": [0], "starts": [0], "outputs": [0]} | change
     view = plan.pop("view", MaskView([0], [1], torch.ones(1, 16, dtype=torch.bool)))
+    groups = [GroupPlan(plan.pop("slots"), dict.fromkeys(group.windows, view))]
     with pytest.raises(ValueError, match=message):
-        forward(Plan(**plan, views=dict.fromkeys(model.windows, view)))
+        model.capture([cache])(Plan(**plan, groups=groups))
     assert not cache.read(0, 16).any()
 
 
@@ -147,7 +148,7 @@ def test_bad_shapes_are_refused_while_recording():
 def test_a_replay_releases_the_gil_and_stops_at_ctrl_c():
     """Left alone this one call would run for minutes, and the timer needs the GIL to end it."""
     backend = NATIVE[0]
-    matrix, cache = backend.pack_matrix([torch.eye(1024)], None, False), backend.allocate(CacheShape(1, 1, 2, "f32"), 1)
+    matrix, cache = backend.pack_matrix([torch.eye(1024)], None, False), backend.allocate(group_of(1, 1, 2, "f32"), 1)
 
     def endless(ops):
         x = ops.embed(matrix)
@@ -157,10 +158,10 @@ def test_a_replay_releases_the_gil_and_stops_at_ctrl_c():
             ops.linear(x, backend.pack_matrix([torch.ones(6, 1024)], None, False)), None, 0, None, 0
         )
 
-    run, rows = backend.capture(endless, cache), [0] * 4096
+    run, rows = backend.capture(endless, [cache]), [0] * 4096
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        run(Plan(rows, rows, rows, rows, {}))
+        run(plan_of(rows, rows))
     assert not cache.read(0, 1).any()  # the last operation never ran
 
 
