@@ -3,7 +3,6 @@
 Its callers hold the model's lock, and hold back Ctrl-C. That is let in only while the model runs.
 """
 
-import logging
 import sys
 from collections import abc
 from typing import TypeAlias
@@ -14,13 +13,12 @@ from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, library_of
 
 from . import reports, reuse, snapshot
+from .adoption import Adoption
 from .appending import PendingTokens, run_pass
 from .placement import Placement
 from .reuse import Claim
 from .seats import Owner, Seats
 from .sequence import Sequence, Span
-
-log = logging.getLogger(__name__)
 
 Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each sequence
 
@@ -37,8 +35,7 @@ class CacheManager:
         self.slot_bytes = sum(group.cache.group.slot_bytes for group in groups)  # of a token in all layers
         self.max_protected = max(group.max_protected for group in groups)
         self._first = first
-        self._may_adopt = True
-        self._adopts_by_salt = _adopts_by_salt(first.__class__)
+        self._adoption = Adoption(groups)
 
     # Sequences.
 
@@ -71,13 +68,7 @@ class CacheManager:
         self.seats.leave(sequence)
 
     def rewind(self, sequence: Sequence, length: int, loosely: bool = False) -> int:
-        """Goes back to this length, or as much further as it must. Never computes. Returns where it landed."""
-        length = reuse.rewind_point(self.groups, sequence, length, loosely)
-        if length < len(sequence):
-            for group in self.groups:
-                group.release(sequence, length, len(sequence))
-        sequence.cut_to(length)
-        return length
+        return reuse.rewind(self.groups, sequence, length, loosely)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         """Leaves exactly this length, and computes again what a rewind loses."""
@@ -255,9 +246,7 @@ class CacheManager:
         return min(self.chunk, *(group.room(sequence) for group in self.groups))
 
     def _prepare(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
-        if self._may_adopt and not self._adopts_by_salt and any(each.salt is not None for each in sequences):
-            self._may_adopt = False  # it could hand this text to anyone
-            log.warning("%s does not declare adopts_by_salt, so its adopt() is no longer used.", self._first)
+        self._adoption.note_salts(sequences)
         for group in self.groups:
             group.arrange(sequences, decoding)
 
@@ -285,35 +274,7 @@ class CacheManager:
         return run_pass(self.groups, self.forward, spans, pending)
 
     def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
-        """Appends what every group already has of the row. Returns the tokens that are left to compute.
-
-        Logits come only from computing, so the last `outputs` tokens are always left.
-        """
-        start = len(sequence)
-        if start < self._first.joint_prefix:  # its tokens attend to one another, so a part is computed again
+        if len(sequence) < self._first.joint_prefix:  # its tokens attend to one another, so a part is computed again
             row = sequence.tokens + row
-            start = self.rewind(sequence, 0)
-        if len(row) <= outputs or not self._may_adopt:
-            return row
-        text = sequence.tokens + row
-        agreed = row[:-outputs]
-        stops = []
-        for group in self.groups:
-            agreed = agreed[: group.adopt(sequence, agreed)]
-            stops.append(start + len(agreed))
-        sequence.tokens.extend(agreed)
-        for group, stop in zip(self.groups, stops):
-            if stop > len(sequence):
-                group.release(sequence, len(sequence), stop)
-        in_whole_steps = len(sequence) - len(sequence) % self._first.reuse_step
-        return text[self.rewind(sequence, max(in_whole_steps, start)) :]
-
-
-def _adopts_by_salt(strategy_class: type) -> bool:
-    """The claim counts only if it is made where adopt() is defined, or in a subclass of that."""
-    for ancestor in strategy_class.__mro__:
-        if vars(ancestor).get("adopts_by_salt"):
-            return True
-        if "adopt" in vars(ancestor):
-            break
-    return False
+            self.rewind(sequence, 0)
+        return self._adoption.adopt(sequence, row, outputs)

@@ -1,4 +1,4 @@
-"""How much of a text each idle sequence may give, and which one a reply should start from."""
+"""How far a sequence can go back, and which idle one a reply should start from."""
 
 from typing import NamedTuple
 
@@ -37,6 +37,16 @@ def rewind_point(groups: list[Placement], sequence: Sequence, length: int, loose
         length = agreed
     crosses_eviction = sequence.forgotten and length < sequence.earliest_truncation
     return 0 if crosses_eviction and not loosely else length
+
+
+def rewind(groups: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
+    """Goes back to this length, or as much further as it must. Never computes. Returns where it landed."""
+    length = rewind_point(groups, sequence, length, loosely)
+    if length < len(sequence):
+        for group in groups:
+            group.release(sequence, length, len(sequence))
+    sequence.cut_to(length)
+    return length
 
 
 def reusable(groups: list[Placement], sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:

@@ -1,6 +1,7 @@
 import gc
 import random
 import sys
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
 
@@ -8,6 +9,7 @@ import pytest
 
 import kvchat
 from kvchat import Options
+from tests.strategies.test_sliding import write_gemma
 from tests.support import STRATEGIES, assert_logprobs_match, exhaustive, load_running_ahead
 
 SEEDED = Options(max_tokens=12, ignore_eos=True, seed=3, temperature=1)
@@ -246,7 +248,7 @@ class Machine:
 
     def __init__(self, model, strategy, draft, seed, ahead):
         self.random = random.Random(seed)
-        self.solo = kvchat.load(model, kv_dtype="f32", max_batch=1)
+        self.solo = kvchat.load(model, strategy=strategy, kv_dtype="f32", max_batch=1)
         load = load_running_ahead if ahead else kvchat.load
         self.engine = load(model, strategy=strategy, kv_dtype="f32", max_batch=3, draft=draft)
         self.scheduler = self.engine._frontend.scheduler
@@ -261,6 +263,7 @@ class Machine:
         return replace(SEEDED, seed=self.random.randrange(99), max_tokens=self.random.randrange(1, 40), stop=stop)
 
     def check(self, reply, prompt, options):
+        self.solo.strategy.forget()
         expected = self.solo.complete(prompt, options)
         count = len(reply.token_ids) if reply.finish_reason == "interrupted" else None
         assert reply.token_ids == expected.token_ids[:count]
@@ -328,26 +331,49 @@ class Machine:
             self.own[sequence] = [5, 6, self.random.randrange(7, 90)]
             strategy.prefill([sequence], [self.own[sequence]])
 
+    def count_seats_and_pages(self):
+        manager = self.engine.strategy.cache_manager
+        seats = manager.seats
+        assert set(seats.open) == {*self.own, *seats.lent} and set(seats.lent) <= set(self.scheduler.running.values())
+        for group in manager.groups if self.engine.strategy.name == "paged" else ():
+            held = Counter(page for each in seats.open + seats.idle for page in group.tables[each.seat].pages)
+            assert held == group.pool.holders and not held.keys() & group.pool.kept.keys()
+
     def run(self, actions):
         anytime = [*[self.submit] * 4, *[self.step] * 3, self.fail, self.interrupt, self.samples, self.use_the_cache]
         with_a_stream = [*[self.read] * 4, self.finish, self.cancel, self.abandon]
         for _ in range(actions):
             self.random.choice(anytime + with_a_stream if self.streams else anytime)()
-            assert set(self.engine.strategy.sequences) == {*self.own, *self.scheduler.running.values()}
+            self.count_seats_and_pages()
         while self.streams:
             self.finish()
         for sequence in self.own:
             self.engine.strategy.close(sequence)
+        self.own.clear()
         self.step()
+        self.count_seats_and_pages()
 
 
 @pytest.mark.parametrize(
-    ("seed", "draft", "ahead"), [exhaustive(0, "none", 0), (1, "none", 1), (2, "lookup", 0), exhaustive(3, "itself", 0)]
+    ("strategy", "draft", "ahead", "slides"),
+    [
+        ("paged", "none", False, False),
+        ("paged", "lookup", False, True),
+        ("paged", "none", True, False),
+        ("snapkv:budget=64", "none", False, False),
+        ("static-masked", "lookup", False, False),
+        exhaustive("keydiff:budget=64", "itself", False, True),
+        exhaustive("streaming:budget=64", "none", True, False),
+        exhaustive("paged", "none", True, True),
+        exhaustive("paged", "itself", False, True),
+        exhaustive("static-masked", "none", True, True),
+        exhaustive("block-mask-sliced", "none", False, False),
+    ],
 )
-@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.slow
-def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, draft, ahead):
-    machine = Machine(tiny, strategy, draft.replace("itself", str(tiny)), seed, ahead)
+def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, tmp_path, strategy, draft, ahead, slides):
+    model = write_gemma(tmp_path, window=8, sliding_layers=1) if slides else tiny
+    machine = Machine(model, strategy, draft.replace("itself", str(model)), f"{strategy} {draft} {ahead}", ahead)
     machine.run(actions=150)
     cache = machine.engine.strategy
     assert machine.checked > 20
@@ -355,4 +381,3 @@ def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, strategy, seed, 
     cache.forget()
     assert asdict(cache.usage()) == {"reserved": 0, "used": 0, "read": 0, "kept": 0}
     assert sorted(cache.open().seat for _ in range(3)) == [0, 1, 2]
-    assert strategy != "paged" or not cache.pool.holders

@@ -18,9 +18,9 @@ GREEDY = kvchat.Options(temperature=0, max_tokens=8, ignore_eos=True)
 TEXT = "the weather is fine in the north. END 12 345 xyz "
 
 
-def write_gemma(folder, window, **changes):
-    kinds = ["sliding_attention"] * 5 + ["full_attention"]
-    layout = {"num_hidden_layers": 6, "layer_types": kinds, "sliding_window": window, "head_dim": 16}
+def write_gemma(folder, window, sliding_layers=5, **changes):
+    kinds = ["sliding_attention"] * sliding_layers + ["full_attention"]
+    layout = {"num_hidden_layers": len(kinds), "layer_types": kinds, "sliding_window": window, "head_dim": 16}
     return write_checkpoint(folder, "gemma3_text", **layout, **changes)
 
 
