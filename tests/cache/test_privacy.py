@@ -72,9 +72,10 @@ def test_salts_share_nothing_and_each_reuses_its_own(tiny, strategy):
 @EVERY_STRATEGY
 @pytest.mark.parametrize("seats", [1, 3])
 def test_a_guess_reuses_whole_pages_however_much_of_it_is_right(tiny, strategy, seats):
+    engine = kvchat.load(tiny, strategy=strategy, context=128, max_batch=seats)
     for right in (15, 33, 34, 45):
         for rest in ([1, 1], [1], []):
-            engine = kvchat.load(tiny, strategy=strategy, context=128, max_batch=seats)
+            engine.strategy.forget()
             cached(engine, SECRET)
             assert cached(engine, SECRET[:right] + rest) == right // 16 * 16
 

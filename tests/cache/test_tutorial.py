@@ -25,6 +25,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
+@pytest.mark.slow
 def test_its_strategies_conform(folder):
     names = runpy.run_path("test_forgetful.py")
     for check in CHECKS + FORGETTING_CHECKS:

@@ -3,7 +3,11 @@ from dataclasses import dataclass, field
 import pytest
 
 from kvchat.backends.native.backend import NativeBackend
-from kvchat.diagnostics.conformance import CHECKS, random_programs_agree_with_recomputation
+from kvchat.diagnostics.conformance import (
+    CHECKS,
+    random_programs_agree_with_recomputation,
+    rows_of_a_ragged_batch_are_independent,
+)
 from kvchat.plugin import ForgettingStrategy
 from kvchat.testing import FORGETTING_CHECKS
 from kvchat_strategies.paged import Paged
@@ -17,21 +21,31 @@ VARIANTS = ["static-masked:align=right", "paged:page_size=5", "block-mask-sliced
 @pytest.mark.parametrize(
     ("backend", "strategy"),
     [
-        *(("native", each) for each in STRATEGIES + VARIANTS),
-        *(pytest.param("torch", each, marks=pytest.mark.slow) for each in VARIANTS),
-        *(exhaustive("torch", each) for each in STRATEGIES),
+        ("native", "paged"),
+        ("native", "static-masked:align=right"),
+        ("native", "block-mask-sliced:block_size=12"),
+        *(pytest.param("torch", each, marks=pytest.mark.slow) for each in VARIANTS[:2]),
+        *(exhaustive("native", each) for each in ("static-masked", "paged:page_size=5", "block-mask-sliced")),
+        *(exhaustive("torch", each) for each in (*STRATEGIES, VARIANTS[2])),
     ],
 )
 def test_built_in_strategies_conform(backend, strategy, check):
     check(strategy, backend)
 
 
+@pytest.mark.slow
+def test_flex_attention_crosses_blocks_in_a_ragged_batch():
+    rows_of_a_ragged_batch_are_independent(VARIANTS[2], "torch")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_portable_kernels_conform(check):
     check("paged:page_size=1", NativeBackend(threads=3, variant="portable"))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES + VARIANTS)
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", VARIANTS)
 def test_passes_may_be_cut_anywhere(strategy):
     backend = NativeBackend(threads=1)
     backend.chunk = 2

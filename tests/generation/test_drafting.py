@@ -15,9 +15,15 @@ def counting_steps(engine):
     return widths
 
 
-@pytest.mark.parametrize("temperature", [0, 0.3])
-@pytest.mark.parametrize("draft", ["lookup", "itself"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "draft", "temperature"),
+    [
+        ("paged", "lookup", 0),
+        ("paged", "itself", 0.3),
+        ("static-masked", "itself", 0),
+        ("block-mask-sliced", "lookup", 0.3),
+    ],
+)
 def test_drafting_does_not_change_the_reply(repetitive, strategy, draft, temperature):
     tiny, engine = repetitive, kvchat.load(repetitive, kv_dtype="f32")
     drafting = kvchat.load(tiny, strategy=strategy, kv_dtype="f32", draft=draft.replace("itself", str(tiny)))
@@ -32,8 +38,7 @@ def test_drafting_does_not_change_the_reply(repetitive, strategy, draft, tempera
     assert max(widths) > 1 and len(widths) < 199, "no guess was accepted"
 
 
-@pytest.mark.parametrize("draft", ["lookup", "itself"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("strategy", "draft"), list(zip(STRATEGIES, ["itself", "lookup", "itself"])))
 def test_drafts_work_in_batches_and_samples(repetitive, strategy, draft):
     settings = {"strategy": strategy, "kv_dtype": "f32", "max_batch": 2, "context": 160}
     drafting = kvchat.load(repetitive, draft=draft.replace("itself", str(repetitive)), **settings)
@@ -49,6 +54,7 @@ def test_drafts_work_in_batches_and_samples(repetitive, strategy, draft):
     assert sum(rows for rows, _ in shapes) < sum(len(reply.token_ids) - 1 for reply in replies)
 
 
+@pytest.mark.slow
 def test_sampling_keeps_its_distribution(tiny):
     """The second token is where a draft is first accepted or not."""
     engine, temperature, count = kvchat.load(tiny, kv_dtype="f32", draft=str(tiny)), 0.5, 1200

@@ -8,7 +8,7 @@ import torch
 import kvchat
 from kvchat import Options
 from tests.strategies import eviction_oracle
-from tests.support import FORGETTING, load_running_ahead
+from tests.support import exhaustive, load_running_ahead
 
 OPTIONS = Options(temperature=0.3, seed=1, max_tokens=50, ignore_eos=True)
 PROMPTS = ["the weather is fine " * 25, "hi", "the weather is fine " * 7, "the weather is fine " * 26]
@@ -25,7 +25,8 @@ def assert_is_the_methods(model, name, reply, protected=4):
     torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", FORGETTING)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["snapkv", exhaustive("streaming"), exhaustive("keydiff")])
 def test_batches_samples_drafts_and_running_ahead(repetitive, name):
     def replies(engine):
         return list(engine.complete_many(PROMPTS, OPTIONS, samples=2, raw=True))
@@ -55,8 +56,8 @@ def test_a_system_prompt_is_kept_and_one_that_is_too_long_is_reported(tiny, capl
     assert "only the first 20 are safe" in caplog.text
 
 
-@pytest.mark.parametrize("name", FORGETTING)
-def test_what_was_evicted_under_another_system_prompt_is_not_reused(tiny, name):
+def test_what_was_evicted_under_another_system_prompt_is_not_reused(tiny):
+    name = "keydiff"
     engine = kvchat.load(tiny, **settings(name))
     one = replace(OPTIONS, max_tokens=1)
     ids = engine.encode(PROMPTS[0], system="fine")

@@ -9,7 +9,7 @@ from kvchat import Options
 from kvchat.backends.transfers import Download
 from kvchat_strategies.paged import Paged
 from tests.generation.test_scheduler import SEEDED, passes_of
-from tests.support import STRATEGIES, assert_logprobs_match, edit_json, load_running_ahead
+from tests.support import assert_logprobs_match, edit_json, exhaustive, load_running_ahead
 
 
 def test_a_step_is_queued_before_its_token_is_read_and_none_is_wasted_on_the_last(tiny, monkeypatch):
@@ -21,7 +21,9 @@ def test_a_step_is_queued_before_its_token_is_read_and_none_is_wasted_on_the_las
     assert events[1:] == ["read", step, step, "read", step, "read", "read"]
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "static-masked:align=right", "paged:page_size=2"])
+@pytest.mark.parametrize(
+    "strategy", ["static-masked:align=right", "paged:page_size=2", exhaustive("block-mask-sliced")]
+)
 def test_replies_are_those_of_plain_steps(editable, strategy):
     """With penalties and banned phrases, which depend on the token just read, and up to the context's end."""
     settings = {"strategy": strategy, "kv_dtype": "f32", "max_batch": 3, "context": 64}

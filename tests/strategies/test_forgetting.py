@@ -82,7 +82,12 @@ def test_rounding_does_not_pile_up_in_the_keys_that_move(tiny, kv_dtype):
 @pytest.mark.parametrize("check", CHECKS + FORGETTING_CHECKS)
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "native") for name in FORGETTING), *(exhaustive(name, "torch") for name in FORGETTING)],
+    [
+        ("streaming", "native"),
+        ("snapkv", "native"),
+        exhaustive("keydiff", "native"),
+        *(exhaustive(name, "torch") for name in FORGETTING),
+    ],
 )
 def test_conformance(name, backend, check):
     check(name, backend)

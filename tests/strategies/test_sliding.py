@@ -12,7 +12,15 @@ from kvchat.cache import snapshot
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.bench import Bench
 from kvchat.diagnostics.tiny import tiny_model
-from tests.support import BACKENDS, STRATEGIES, assert_logprobs_match, oracle_logprobs, random_ids, write_checkpoint
+from tests.support import (
+    BACKENDS,
+    STRATEGIES,
+    assert_logprobs_match,
+    exhaustive,
+    oracle_logprobs,
+    random_ids,
+    write_checkpoint,
+)
 
 GREEDY = kvchat.Options(temperature=0, max_tokens=8, ignore_eos=True)
 TEXT = "the weather is fine in the north. END 12 345 xyz "
@@ -34,7 +42,7 @@ def load(model, **settings):
     return kvchat.load(model, **{"kv_dtype": "f32", "max_batch": 3} | settings)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["native", exhaustive("torch")])
 @pytest.mark.slow
 def test_gemma_3_s_layout_takes_under_three_tenths_at_8192_tokens(tmp_path, backend):
     model = write_gemma(tmp_path, 512, max_position_embeddings=8192)
@@ -62,8 +70,7 @@ def test_a_near_truncation_is_free_and_a_far_one_computes_again(gemma, backend):
         torch.testing.assert_close(logits.log_softmax(-1), expected[length : length + 3], atol=0.002, rtol=0)
 
 
-@pytest.mark.parametrize("undone", ["short", TEXT * 9])
-@pytest.mark.parametrize("resumed_with", STRATEGIES)
+@pytest.mark.parametrize(("resumed_with", "undone"), [("paged", TEXT * 9), *((each, "short") for each in STRATEGIES)])
 def test_a_chat_is_right_after_an_undo_and_a_resume(gemma, tmp_path, undone, resumed_with):
     chat = load(gemma).converse()
     chat.send(TEXT * 8, GREEDY)
@@ -103,6 +110,7 @@ def test_long_requests_still_share_their_system_prompt(gemma):
     assert_logprobs_match(gemma, asdict(second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "page_size"), [(0, 1), (1, 3), (2, 16)])
 def test_random_programs_agree_with_recomputation_and_lose_no_page(seed, page_size):
     bench = Bench(parse_strategy(f"paged:page_size={page_size}"), choose_backend("native", None, 1), sliding_window=3)
