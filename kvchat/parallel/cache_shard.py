@@ -14,7 +14,7 @@ from kvchat.backends.torch_cache import DTYPES
 from kvchat_weights.arrays import Array, as_tensor
 from kvchat_weights.config import Gain
 
-from .group import Group
+from .world import World
 
 
 class Piece(NamedTuple):
@@ -31,9 +31,9 @@ class CacheShard(Cache):
     heads = kv_heads = slice(None)  # the heads that this rank holds
     has_own_heads = True  # False if an earlier rank holds the same
 
-    def __init__(self, group: CacheGroup, slots: int, ranks: Group) -> None:
+    def __init__(self, group: CacheGroup, slots: int, world: World) -> None:
         super().__init__(group, slots)
-        self.ranks = ranks
+        self.world = world
 
     @abstractmethod
     def pieces(self, start: int, stop: int) -> Iterator[Piece]: ...
@@ -47,10 +47,10 @@ class CacheShard(Cache):
         content = self.blank(stop - start, layers)
         for within, local in self.pieces(start, stop) if self.has_own_heads else ():
             content[within, :, :, self.kv_heads] = self.local.read(local.start, local.stop, layers)
-        return self.ranks.total(content)
+        return self.world.total(content)
 
     def write(self, start: int, content: Array) -> None:
-        content = self.ranks.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
+        content = self.world.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
         for within, local in self.pieces(start, start + len(content)):
             self.local.write(local.start, content[within, :, :, self.kv_heads])
 

@@ -27,23 +27,23 @@ from kvchat_weights.arrays import Array
 
 from . import sequence, tensor, wire
 from .cache_shard import CacheShard
-from .group import Group, joined
 from .sequence import SequenceCacheShard
 from .tensor import TensorCacheShard
+from .world import World, joined
 
 
 class Rank:
     """One rank's weights and caches. Each `_do_` method is an order that all ranks carry out together."""
 
     def __init__(
-        self, group: Group, mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, shard: Shard
+        self, world: World, mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, shard: Shard
     ) -> None:
-        self.group = group
+        self.world = world
         self.mode = mode
         self._shard = shard
         self._read = Counter[str]()
         backend.has_collectives = True
-        group.compute_on(backend.device)
+        world.compute_on(backend.device)
         self.model = load_llama(checkpoint, backend, quantize, shard=shard, read=self._read)
         self._caches: dict[int, CacheShard] = {}
         self._forwards: dict[int, Callable[[list[Any]], Tensor]] = {}
@@ -68,22 +68,22 @@ class Rank:
     def _do_room(self) -> float:
         """The bytes of the largest cache whose every part would fit."""
         backend = self.model.backend
-        rooms = torch.zeros(self.group.ranks)
+        rooms = torch.zeros(self.world.ranks)
         # All have loaded once this returns, and NCCL has taken its buffers.
-        self.group.sum(torch.zeros(1, device=backend.device)).item()
-        parts = cache_parts(self._shard, self.mode, self.group.ranks)
-        rooms[self.group.rank] = self.model.room_for_cache() * parts
-        return float(self.group.total(rooms).min())
+        self.world.sum(torch.zeros(1, device=backend.device)).item()
+        parts = cache_parts(self._shard, self.mode, self.world.ranks)
+        rooms[self.world.rank] = self.model.room_for_cache() * parts
+        return float(self.world.total(rooms).min())
 
     def _do_allocate(self, number: int, layers: list[int], kv_dtype: str, slots: int, slabs: int) -> None:
         kind = TensorCacheShard if self.mode == "tensor" else SequenceCacheShard
         group = CacheGroup({layer: self.model.config.specs[layer].mixer for layer in layers}, kv_dtype)
-        self._caches[number] = kind(self.model, self.group, group, slots, slabs)
+        self._caches[number] = kind(self.model, self.world, group, slots, slabs)
 
     def _do_capture(self, number: int, cache_numbers: list[int]) -> None:
         capture = tensor.capture if self.mode == "tensor" else sequence.capture
         caches: list[Any] = [self._caches[each] for each in cache_numbers]
-        forward = capture(self.model, self.group, caches)
+        forward = capture(self.model, self.world, caches)
         self._forwards[number] = lambda plan: forward(wire.decode(plan, [cache.heads for cache in caches]))
 
     def _do_run(self, number: int, plan: list[Any]) -> Tensor:
@@ -103,21 +103,21 @@ class Rank:
 
     def _do_measure(self) -> Tensor:
         """Bytes, as [layers, embeddings and cache, ranks]."""
-        table = torch.zeros(3, self.group.ranks, dtype=torch.int64)
+        table = torch.zeros(3, self.world.ranks, dtype=torch.int64)
         cached = sum(each.local.slots * each.local.group.slot_bytes for each in self._caches.values())
-        table[:, self.group.rank] = torch.tensor([self._read["layers"], self._read["embeddings"], cached])
-        return self.group.total(table)
+        table[:, self.world.rank] = torch.tensor([self._read["layers"], self._read["embeddings"], cached])
+        return self.world.total(table)
 
     def order(self, *order: Any, unsent: tuple[Any, ...] = ()) -> Any:
         while self._unused and order[0] != "free":
             self.order("free", self._unused.pop())
-        with self.group.ordering(*order):
+        with self.world.ordering(*order):
             return self.carry_out(*order, *unsent)
 
     def follow(self) -> NoReturn:
-        """The group ends the process when rank 0 is done."""
+        """The world ends the process when rank 0 is done."""
         while True:
-            self.carry_out(*self.group.next_order())
+            self.carry_out(*self.world.next_order())
 
 
 class SplitCache(Cache):
@@ -138,7 +138,7 @@ class SplitCache(Cache):
         self._rank.order("write", self.number, start, len(content), unsent=(content,))
 
     def clear(self, start: int, stop: int) -> None:
-        if self._rank.group.in_step:  # else this is the clean-up after a failed pass, whose own error matters
+        if self._rank.world.in_step:  # else this is the clean-up after a failed pass, whose own error matters
             self._rank.order("clear", self.number, start, stop)
 
     def copy(self, source: int, target: int, count: int) -> None:
@@ -172,7 +172,7 @@ class SplitLlama(Llama[Any, Any]):
     def describe(self) -> str:
         table = zip(("layers", "embeddings", "cache"), self._rank.order("measure").tolist())
         sizes = "; ".join(f"{name} {' + '.join(map(format_bytes, row))}" for name, row in table)
-        return f"{self._rank.group.ranks} ranks, split by {self._rank.mode}: {sizes}."
+        return f"{self._rank.world.ranks} ranks, split by {self._rank.mode}: {sizes}."
 
 
 def lead(mode: str, checkpoint: Checkpoint, backend: AnyBackend, quantize: str, shard: Shard) -> SplitLlama:

@@ -23,28 +23,28 @@ from kvchat.models.shard import part
 from kvchat_weights.arrays import as_tensor
 
 from .cache_shard import CacheShard, Piece, Wrapped
-from .group import Group
+from .world import World
 
 
 @dataclass
 class SequenceOps(Wrapped[Activation, Matrix, Vector]):
     model: Model
-    group: Group
+    world: World
 
     def attend(self, q: Activation, layer: int) -> Activation:
         config = self.model.config
         return self.ops.call(self._merge, self.ops.attend_partly(q, layer), config.heads * config.head_dim)
 
     def _merge(self, partial: Tensor) -> Tensor:
-        merged = merge_partial(self.group.stack(partial).unflatten(2, (self.model.config.heads, -1)))
+        merged = merge_partial(self.world.stack(partial).unflatten(2, (self.model.config.heads, -1)))
         return merged[..., :-1].flatten(1).to(DTYPES[self.model.backend.precision])
 
 
 class SequenceCacheShard(CacheShard):
-    def __init__(self, model: Model, ranks: Group, group: CacheGroup, slots: int, slabs: int) -> None:
-        super().__init__(group, slots, ranks)
+    def __init__(self, model: Model, world: World, group: CacheGroup, slots: int, slabs: int) -> None:
+        super().__init__(group, slots, world)
         self._capacity = -(-slots // slabs)
-        self._columns = part(self._capacity, ranks.ranks, ranks.rank)
+        self._columns = part(self._capacity, world.ranks, world.rank)
         self.local = model.backend.allocate(group, max(slabs * len(self._columns), 1))
 
     def _locate(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
@@ -74,13 +74,13 @@ class SequenceCacheShard(CacheShard):
         return Segment(local[owned], np.ascontiguousarray(segment.mask[:, :, masked]))
 
 
-def capture(model: Model, group: Group, caches: list[SequenceCacheShard]) -> Callable[[Plan], Tensor]:
+def capture(model: Model, world: World, caches: list[SequenceCacheShard]) -> Callable[[Plan], Tensor]:
     """The function that gives rank 0 a plan's logits."""
     local = [cache.local for cache in caches]
-    forward = model.backend.capture(lambda ops: model.forward(SequenceOps(ops, model, group)), local)
+    forward = model.backend.capture(lambda ops: model.forward(SequenceOps(ops, model, world)), local)
 
     def run(plan: Plan) -> Tensor:
         groups = [cache.own_part(whole) for cache, whole in zip(caches, plan.groups)]
-        return as_tensor(forward(replace(plan, groups=groups, outputs=[] if group.rank else plan.outputs)))
+        return as_tensor(forward(replace(plan, groups=groups, outputs=[] if world.rank else plan.outputs)))
 
     return run

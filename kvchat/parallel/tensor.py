@@ -20,14 +20,14 @@ from kvchat.models.shard import Columns, Shard, as_slice, part
 from kvchat_weights.arrays import as_tensor
 
 from .cache_shard import CacheShard, Piece, Wrapped
-from .group import Group
+from .world import World
 
 
 @dataclass
 class TensorOps(Wrapped[Activation, Matrix, Vector]):
     shard: Shard
     quantized: bool
-    group: Group
+    world: World
     sum_embeddings: Callable[[Tensor], Tensor]
 
     def embed(self, table: Matrix) -> Activation:
@@ -46,14 +46,14 @@ class TensorOps(Wrapped[Activation, Matrix, Vector]):
 
     def project_out(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
         # Only rank 0 adds the residual, so that the sum has it once.
-        own = self.ops.linear(x, matrix, None if self.group.rank else residual)
-        return self.ops.call(self.group.sum, own, self.shard.whole.hidden_size)
+        own = self.ops.linear(x, matrix, None if self.world.rank else residual)
+        return self.ops.call(self.world.sum, own, self.shard.whole.hidden_size)
 
 
 class TensorCacheShard(CacheShard):
-    def __init__(self, model: Model, ranks: Group, group: CacheGroup, slots: int, slabs: int) -> None:
-        super().__init__(group, slots, ranks)
-        shard = Shard(model.config, ranks.rank, ranks.ranks)
+    def __init__(self, model: Model, world: World, group: CacheGroup, slots: int, slabs: int) -> None:
+        super().__init__(group, slots, world)
+        shard = Shard(model.config, world.rank, world.ranks)
         self.heads = as_slice(shard.heads)
         self.kv_heads = as_slice(shard.kv_heads)
         self.has_own_heads = shard.is_first_with_its_kv_heads
@@ -68,18 +68,18 @@ class TensorCacheShard(CacheShard):
         self.local.copy(source, target, count)
 
 
-def capture(model: Model, group: Group, caches: list[TensorCacheShard]) -> Callable[[Plan], Tensor]:
+def capture(model: Model, world: World, caches: list[TensorCacheShard]) -> Callable[[Plan], Tensor]:
     """The function that gives rank 0 a plan's logits."""
-    shard = Shard(model.config, group.rank, group.ranks)
-    vocabs = [part(model.config.vocab_size, group.ranks, rank) for rank in range(group.ranks)]
-    vocab = vocabs[group.rank]
+    shard = Shard(model.config, world.rank, world.ranks)
+    vocabs = [part(model.config.vocab_size, world.ranks, rank) for rank in range(world.ranks)]
+    vocab = vocabs[world.rank]
     is_foreign = torch.empty(0)  # for each token of the running pass
 
     def sum_embeddings(x: Tensor) -> Tensor:
-        return group.sum(x.masked_fill(is_foreign.to(x.device), 0))
+        return world.sum(x.masked_fill(is_foreign.to(x.device), 0))
 
     forward = model.backend.capture(
-        lambda ops: model.forward(TensorOps(ops, shard, model.quantize != "none", group, sum_embeddings)),
+        lambda ops: model.forward(TensorOps(ops, shard, model.quantize != "none", world, sum_embeddings)),
         [cache.local for cache in caches],
     )
 
@@ -88,7 +88,7 @@ def capture(model: Model, group: Group, caches: list[TensorCacheShard]) -> Calla
         is_foreign = torch.tensor([[token not in vocab] for token in plan.tokens])
         rows = [token - vocab.start if token in vocab else 0 for token in plan.tokens]
         own = as_tensor(forward(replace(plan, tokens=rows)))
-        parts = group.gather(F.pad(own, (0, len(vocabs[0]) - len(vocab))))
+        parts = world.gather(F.pad(own, (0, len(vocabs[0]) - len(vocab))))
         return torch.cat([logits[:, : len(each)] for logits, each in zip(parts, vocabs)] or [own], dim=1)
 
     return run

@@ -46,7 +46,7 @@ def _threads_that_never_preempt() -> Iterator[None]:
         yield
 
 
-class Group:
+class World:
     """Leaving it as a context manager ends the other ranks."""
 
     def __init__(self, place: Place) -> None:
@@ -193,6 +193,6 @@ class Group:
 
 
 @cache
-def joined() -> Group:
+def joined() -> World:
     """This process's, as torchrun describes it."""
-    return Group(Place.from_torchrun())
+    return World(Place.from_torchrun())
