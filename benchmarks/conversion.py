@@ -42,14 +42,15 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
     checkpoint = open_checkpoint(model)
     writer = gguf.GGUFWriter(path, "llama")
     config = checkpoint.config
+    (layer,) = set(config.layers)  # a Llama's are all alike
     for key, count in {
         "vocab_size": config.vocab_size,
         "context_length": config.max_context,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "block_count": config.layers,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
+        "feed_forward_length": layer.mlp.size,
+        "block_count": len(config.layers),
+        "attention.head_count": layer.mixer.heads,
+        "attention.head_count_kv": layer.mixer.kv_heads,
     }.items():
         writer.add_uint32(f"llama.{key}", count)
     writer.add_float32("llama.attention.layer_norm_rms_epsilon", config.norm_eps)
@@ -65,11 +66,11 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.layers)
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, len(config.layers))
     for name in expected_shapes(config):
         tensor = checkpoint.tensors.read(name)
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring rows
-            tensor = torch.stack(tensor.unflatten(0, (-1, config.head_dim)).chunk(2, dim=1), dim=2).flatten(0, 2)
+            tensor = torch.stack(tensor.unflatten(0, (-1, layer.mixer.head_dim)).chunk(2, dim=1), dim=2).flatten(0, 2)
         if name != HEAD or not config.tied:
             stored = tensor.half() if tensor.ndim == 2 else tensor.float()
             writer.add_tensor(names.get_name(name.removesuffix(".weight")) + ".weight", stored.numpy())

@@ -76,7 +76,7 @@ class RandomTensors(Tensors):
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
-    def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
+    def read(self, name: str) -> Tensor:
         """Always the same for one name."""
         if len(self.shapes[name]) == 1:  # the peer reads its norms here, and must get the same as kvchat
             return torch.tensor(self.floats(name), dtype=torch.bfloat16, device=DEVICE)

@@ -22,7 +22,8 @@ COLUMNS = ("Shape", "What", "Weights", "Batch", "Prefill, tok/s", "Decode, tok/s
 def bytes_per_step(shape: str, quantization: str, batch: int) -> float:
     """The matrices, and the keys and values that hold tokens halfway through the reply."""
     config = config_of(shape)
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_dim * 2  # a key and a value, in 16 bits
+    key_width = sum(layer.mixer.kv_heads * layer.mixer.head_dim for layer in config.layers)
+    token_bytes = 2 * key_width * 2  # a key and a value, in 16 bits
     total = float(token_bytes * (PROMPT + STEPS // 2) * batch)
     for name, size in expected_shapes(config).items():
         if len(size) == 2 and name != EMBEDDING:

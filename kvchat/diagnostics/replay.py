@@ -65,10 +65,10 @@ class _ReplayOps(TorchOps):
         return torch.cat(attended, dim=2).permute(2, 0, 1, 3).flatten(1)
 
     def _rotated(self, heads: Tensor, positions: Tensor, layer: int) -> Tensor:
-        rope = self._model.config.specs[layer].mixer.rope
+        rope = self._model.config.layers[layer].mixer.rope
         if rope is None:
             return heads
-        frequencies = self._model.frequencies[rope]
+        frequencies = self._model.frequencies[rope, heads.shape[-1]]
         turns = torch.exp(1j * positions[..., None] * frequencies) * torch.where(frequencies == 0, 1, rope.amplitude)
         turned = torch.complex(*heads.chunk(2, dim=-1)) * turns
         return torch.cat((turned.real, turned.imag), dim=-1)

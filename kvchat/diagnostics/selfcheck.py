@@ -1,7 +1,7 @@
 """Checks a back end's kernels against plain torch on the CPU, on a tiny model.
 
-A fast path runs only once it has passed, on this device, with these versions and the model's own
-head shape. One that fails is replaced by the reference, with a notice.
+A fast path runs only once it has passed, on this device, with these versions and each of the model's
+own head shapes. One that fails is replaced by the reference, with a notice.
 """
 
 import copy
@@ -25,6 +25,7 @@ from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
 from kvchat.system.storage import cache_entries, cache_folder, write_atomically
 from kvchat_weights import Config
+from kvchat_weights.config import ACTIVATIONS
 
 from .recompute import recompute
 from .tiny import POISON, reference_model, tiny_model
@@ -70,16 +71,24 @@ def sampler_error(backend: AnyBackend) -> float:
     return float(torch.cat(errors).abs().max())
 
 
+def _shapes_of(config: Config) -> list[dict[str, Any]]:
+    """The changes to the tiny model that give it each kind of layer in turn."""
+    kinds = {
+        (each.mixer.head_dim, each.mixer.heads // each.mixer.kv_heads, each.mlp.activation) for each in config.layers
+    }
+    names = {activation: name for name, activation in ACTIVATIONS.items()}
+    return [
+        {"head_dim": head_dim, "num_attention_heads": 2 * heads, "hidden_act": names[activation]}
+        for head_dim, heads, activation in sorted(kinds)
+    ]
+
+
 class SelfCheck:
     def __init__(self, backend: AnyBackend, config: Config | None, kv_dtype: str, remember: bool = True) -> None:
         self._backend = backend
         self._kv_dtype = kv_dtype
         self._remember = remember
-        self._shape: dict[str, Any] = {"head_dim": 128}  # the usual size
-        if config:
-            self._shape = {"head_dim": config.head_dim, "num_attention_heads": 2 * config.heads // config.kv_heads}
-            if config.activation == "gelu":
-                self._shape["hidden_act"] = "gelu_pytorch_tanh"
+        self._shapes = _shapes_of(config) if config else [{"head_dim": 128}]  # the usual size
         self._problems: dict[str, str] = {}  # empty for a path that passed
         self._passing_troubles: set[str] = set()  # problems that may be gone next time, so they are not remembered
         self._rounding_errors: dict[str, float] = {}
@@ -90,7 +99,7 @@ class SelfCheck:
                 self._problems = dict(json.loads(self._path.read_text())["problems"])
 
     def _fingerprint(self) -> str:
-        facts = [self._backend.describe(), self._kv_dtype, self._shape, torch.__version__]
+        facts = [self._backend.describe(), self._kv_dtype, self._shapes, torch.__version__]
         for package in ("triton", "flash-attn"):
             with suppress(PackageNotFoundError):
                 facts.append(version(package))
@@ -108,7 +117,8 @@ class SelfCheck:
 
     def problem(self, name: str) -> str:
         if name not in self._problems:
-            self._problems[name] = self._try(name)
+            problems = (self._try(name, shape) for shape in self._shapes)
+            self._problems[name] = next(filter(None, problems), "")
             try:
                 torch.zeros(1, device=self._backend.device).item()
             except RuntimeError as error:
@@ -132,7 +142,7 @@ class SelfCheck:
             with suppress(OSError):
                 path.unlink()
 
-    def _try(self, name: str) -> str:
+    def _try(self, name: str, shape: dict[str, Any]) -> str:
         path = self._backend.fast_paths[name]
 
         def error_with(trusted: set[str]) -> float:
@@ -141,14 +151,12 @@ class SelfCheck:
             if path.strategy is None:
                 return sampler_error(trial)
             kv_dtype = path.kv_dtype or self._kv_dtype
-            return largest_error(
-                trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **self._shape, **path.shape
-            )
+            return largest_error(trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **shape, **path.shape)
 
         companions = set(filter(self.passes, path.beside))
         try:
             # Rounding alone sets the scale: the reference operations on the same device, in the same types.
-            setting = repr(path._replace(beside=()))
+            setting = repr((path._replace(beside=()), shape))
             if setting not in self._rounding_errors:
                 self._rounding_errors[setting] = error_with(set())
             allowed = 3 * self._rounding_errors[setting] + 1e-3

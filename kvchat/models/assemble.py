@@ -8,7 +8,7 @@ from kvchat_weights import Checkpoint
 from kvchat_weights.tensors import EMBEDDING, HEAD
 
 from .llama import Layer, Llama
-from .shard import Columns, Shard, as_slice, scaled
+from .shard import Columns, LayerShard, Shard, as_slice, scaled
 
 
 class Slice(NamedTuple):
@@ -41,11 +41,9 @@ def assemble(
 ) -> Llama[Matrix, Vector]:
     """`make_matrix` is given the slices that read one input, and whether they are a gate and an up projection."""
     config = checkpoint.config
-    own = shard or Shard(config)
+    shard = shard or Shard(config)
     quantized = quantize != "none"
     hidden = range(config.hidden_size)
-    queries = scaled(own.heads, config.head_dim)
-    keys = scaled(own.kv_heads, config.head_dim)
 
     def vector(name: str, scale: float = 1) -> Vector:
         return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight") * scale)
@@ -56,9 +54,11 @@ def assemble(
     def to_hidden(name: str, inputs: Columns) -> Matrix:
         return make_matrix([Slice(name, hidden, inputs.held, is_summed=True)], False)
 
-    def layer(name: str) -> Layer[Matrix, Vector]:
+    def layer(name: str, own: LayerShard) -> Layer[Matrix, Vector]:
         attention = f"{name}.self_attn"
         mlp = f"{name}.mlp"
+        queries = scaled(own.heads, own.whole.mixer.head_dim)
+        keys = scaled(own.kv_heads, own.whole.mixer.head_dim)
         return Layer(
             attention_norm=vector(f"{name}.input_layernorm"),
             qkv=from_hidden({f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}),
@@ -72,12 +72,12 @@ def assemble(
         )
 
     # The largest matrices go first, while there is room for a source beside its packed form.
-    embedding = from_hidden({EMBEDDING.removesuffix(".weight"): own.vocab})
+    embedding = from_hidden({EMBEDDING.removesuffix(".weight"): shard.vocab})
     # Quantised weights are made for the whole model, so there the whole head decides.
-    tied = checkpoint.tensors.head_is_embedding(slice(None) if quantized else as_slice(own.vocab))
-    head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): own.vocab})
-    layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
-    ropes = dict.fromkeys(filter(None, config.ropes))
-    frequencies = {rope: backend.pack_vector(rope.frequencies_in_numpy(config.head_dim)) for rope in ropes}
+    tied = checkpoint.tensors.head_is_embedding(slice(None) if quantized else as_slice(shard.vocab))
+    head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): shard.vocab})
+    layers = [layer(f"model.layers.{index}", own) for index, own in enumerate(shard.layers)]
+    ropes = dict.fromkeys((spec.mixer.rope, spec.mixer.head_dim) for spec in config.layers if spec.mixer.rope)
+    frequencies = {(rope, dim): backend.pack_vector(rope.frequencies_in_numpy(dim)) for rope, dim in ropes}
     final_norm = vector("model.norm", config.logit_scale)
     return Llama(config, backend, embedding, frequencies, layers, final_norm, head, quantize)

@@ -33,7 +33,7 @@ class Llama(Generic[Matrix, Vector]):
     config: Config
     backend: Backend[Matrix, Vector, Any]
     embedding: Matrix
-    frequencies: dict[Rope, Vector]
+    frequencies: dict[tuple[Rope, int], Vector]  # by RoPE and head size
     layers: list[Layer[Matrix, Vector]]
     final_norm: Vector  # with the logits' scale in it
     head: Matrix
@@ -54,16 +54,17 @@ class Llama(Generic[Matrix, Vector]):
             return ops.add_norm(ops.project_out(inner, matrix), norm, config.norm_eps, residual=x)
 
         x = scaled(ops.embed(self.embedding), Gain(config.embedding_scale / config.residual_scale))  # [tokens, hidden]
-        angles = {rope: ops.angles(each, rope.amplitude) for rope, each in self.frequencies.items()}
-        for index, (layer, rope) in enumerate(zip(self.layers, config.ropes)):
+        angles = {(rope, dim): ops.angles(each, rope.amplitude) for (rope, dim), each in self.frequencies.items()}
+        for index, (layer, spec) in enumerate(zip(self.layers, config.layers)):
+            own_angles = angles[spec.mixer.rope, spec.mixer.head_dim] if spec.mixer.rope else None
             qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)
-            q = ops.rotate_and_store(qkv, angles[rope] if rope else None, index, layer.qk_norms, config.norm_eps)
+            q = ops.rotate_and_store(qkv, own_angles, index, layer.qk_norms, config.norm_eps)
             attended = ops.attend(scaled(q, config.query_gain), index)  # [tokens, heads * dim]
-            if index == config.layers - 1:  # the cache is complete, so only the wanted tokens go on
+            if index == len(self.layers) - 1:  # the cache is complete, so only the wanted tokens go on
                 x = ops.select_outputs(x)
                 attended = ops.select_outputs(attended)
             x = add_block(x, attended, layer.attention_out, layer.attention_out_norm)
-            inner = ops.gated_linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up, config.activation)
+            inner = ops.gated_linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up, spec.mlp.activation)
             x = add_block(x, inner, layer.down, layer.mlp_out_norm)
         logits = ops.linear(ops.norm(x, self.final_norm, eps), self.head)  # [outputs, vocab]
         return ops.cap(logits, config.logit_cap) if config.logit_cap else logits

@@ -1,10 +1,12 @@
 """Which part of a model one rank holds. A single process holds all of it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import RUN
 from kvchat_weights import Config
+from kvchat_weights.config import LayerSpec
 
 
 def part(total: int, parts: int, index: int) -> range:
@@ -23,52 +25,23 @@ def as_slice(indices: range) -> slice:
 
 @dataclass(frozen=True)
 class Shard:
-    """Whole KV heads with their query heads, and the same fraction of the feed-forward columns.
-
-    With more ranks than KV heads, several ranks hold the same one and divide its query heads.
-    """
+    """A part of every layer, and of the vocabulary."""
 
     whole: Config
     rank: int = 0
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        if self.ranks > self.whole.heads:
+        heads = min(layer.mixer.heads for layer in self.whole.layers)
+        if self.ranks > heads:
             raise UsageError(
-                f"The model has {self.whole.heads} attention heads, too few for {self.ranks} ranks. "
+                f"The model has {heads} attention heads, too few for {self.ranks} ranks. "
                 "Start fewer, or use --parallel sequence."
             )
 
-    @property
-    def _group(self) -> int:
-        return self.whole.heads // self.whole.kv_heads
-
-    @property
-    def heads(self) -> range:
-        kv_heads = self.whole.kv_heads
-        if self.ranks <= kv_heads:
-            return scaled(part(kv_heads, self.ranks, self.rank), self._group)
-        kv_head = next(each for each in range(kv_heads) if self.rank in part(self.ranks, kv_heads, each))
-        holders = part(self.ranks, kv_heads, kv_head)
-        own = part(self._group, len(holders), self.rank - holders.start)
-        return range(kv_head * self._group + own.start, kv_head * self._group + own.stop)
-
-    @property
-    def kv_heads(self) -> range:
-        return range(self.heads.start // self._group, (self.heads.stop - 1) // self._group + 1)
-
-    @property
-    def is_first_with_its_kv_heads(self) -> bool:
-        return self.heads.start % self._group == 0
-
-    @property
-    def inner(self) -> range:
-        """Its feed-forward columns. They are cut between runs, unless there are too few for that."""
-        size = self.whole.intermediate_size
-        heads = self.whole.heads
-        unit = RUN if size >= RUN * heads else 1
-        start, stop = (size * head // heads // unit * unit for head in (self.heads.start, self.heads.stop))
-        return range(start, size if self.heads.stop == heads else stop)
+    @cached_property
+    def layers(self) -> list["LayerShard"]:
+        return [LayerShard(layer, self.rank, self.ranks) for layer in self.whole.layers]
 
     @property
     def vocab(self) -> range:
@@ -77,20 +50,66 @@ class Shard:
     @property
     def config(self) -> Config:
         """The config of a model that has just this rank's weights."""
-        return replace(
-            self.whole,
-            heads=len(self.heads),
-            kv_heads=len(self.kv_heads),
-            intermediate_size=len(self.inner),
-            vocab_size=len(self.vocab),
-        )
+        if self.ranks == 1:
+            return self.whole
+        return replace(self.whole, layers=tuple(layer.spec for layer in self.layers), vocab_size=len(self.vocab))
+
+
+@dataclass(frozen=True)
+class LayerShard:
+    """Whole KV heads with their query heads, and the same fraction of the feed-forward columns.
+
+    With more ranks than KV heads, several ranks hold the same one and divide its query heads.
+    """
+
+    whole: LayerSpec
+    rank: int
+    ranks: int
+
+    @property
+    def _queries_per_key(self) -> int:
+        return self.whole.mixer.heads // self.whole.mixer.kv_heads
+
+    @cached_property
+    def heads(self) -> range:
+        kv_heads = self.whole.mixer.kv_heads
+        if self.ranks <= kv_heads:
+            return scaled(part(kv_heads, self.ranks, self.rank), self._queries_per_key)
+        kv_head = next(each for each in range(kv_heads) if self.rank in part(self.ranks, kv_heads, each))
+        holders = part(self.ranks, kv_heads, kv_head)
+        own = part(self._queries_per_key, len(holders), self.rank - holders.start)
+        first = kv_head * self._queries_per_key
+        return range(first + own.start, first + own.stop)
+
+    @property
+    def kv_heads(self) -> range:
+        return range(self.heads.start // self._queries_per_key, (self.heads.stop - 1) // self._queries_per_key + 1)
+
+    @property
+    def is_first_with_its_kv_heads(self) -> bool:
+        return self.heads.start % self._queries_per_key == 0
+
+    @property
+    def inner(self) -> range:
+        """Its feed-forward columns. They are cut between runs, unless there are too few for that."""
+        size = self.whole.mlp.size
+        heads = self.whole.mixer.heads
+        unit = RUN if size >= RUN * heads else 1
+        start, stop = (size * head // heads // unit * unit for head in (self.heads.start, self.heads.stop))
+        return range(start, size if self.heads.stop == heads else stop)
+
+    @property
+    def spec(self) -> LayerSpec:
+        """Of a layer that has just this rank's weights."""
+        mixer = replace(self.whole.mixer, heads=len(self.heads), kv_heads=len(self.kv_heads))
+        return replace(self.whole, mixer=mixer, mlp=replace(self.whole.mlp, size=len(self.inner)))
 
     def attention_inputs(self, quantized: bool) -> "Columns":
-        dim = self.whole.head_dim
-        return Columns(scaled(self.heads, dim), self.whole.heads * dim, RUN if quantized else 1)
+        mixer = self.whole.mixer
+        return Columns(scaled(self.heads, mixer.head_dim), mixer.heads * mixer.head_dim, RUN if quantized else 1)
 
     def down_inputs(self, quantized: bool) -> "Columns":
-        return Columns(self.inner, self.whole.intermediate_size, RUN if quantized else 1)
+        return Columns(self.inner, self.whole.mlp.size, RUN if quantized else 1)
 
 
 @dataclass(frozen=True)
@@ -102,12 +121,12 @@ class Columns:
 
     own: range
     total: int
-    group: int
+    unit: int  # the columns can be cut only at its multiples
 
     @property
     def held(self) -> range:
-        start = self.own.start - self.own.start % self.group
-        stop = self.own.stop + -self.own.stop % self.group
+        start = self.own.start - self.own.start % self.unit
+        stop = self.own.stop + -self.own.stop % self.unit
         return range(start, min(stop, self.total))
 
     @property
@@ -117,5 +136,7 @@ class Columns:
 
 
 def cache_parts(shard: Shard, parallel: str | None, ranks: int) -> float:
-    """How many times larger the whole cache is than this rank's part."""
-    return ranks if parallel == "sequence" else shard.whole.kv_heads / len(shard.kv_heads)
+    """How many times larger the whole cache is than this rank's part, at least."""
+    if parallel == "sequence":
+        return ranks
+    return min(layer.whole.mixer.kv_heads / len(layer.kv_heads) for layer in shard.layers)

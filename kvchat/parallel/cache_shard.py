@@ -1,18 +1,15 @@
-"""What the two ways of splitting share: a cache of which each rank holds a part, and operations that can be wrapped."""
+"""A cache of which each rank holds a part."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import Activation, BackendOps, Matrix, Ops, Vector
 from kvchat.backends.cache import Cache, CacheGroup
 from kvchat.backends.torch_cache import DTYPES
 from kvchat_weights.arrays import Array, as_tensor
-from kvchat_weights.config import Gain
 
 from .world import World
 
@@ -57,45 +54,3 @@ class CacheShard(Cache):
     def clear(self, start: int, stop: int) -> None:
         for _, local in self.pieces(start, stop):
             self.local.clear(local.start, local.stop)
-
-
-@dataclass
-class Wrapped(Ops[Activation, Matrix, Vector]):
-    """A back end's operations, for a subclass to put collectives between. llama.py does not know."""
-
-    ops: BackendOps[Activation, Matrix, Vector]
-
-    def embed(self, table: Matrix) -> Activation:
-        return self.ops.embed(table)
-
-    def angles(self, frequencies: Vector, amplitude: float) -> Activation:
-        return self.ops.angles(frequencies, amplitude)
-
-    def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
-        return self.ops.norm(x, weight, eps)
-
-    def add_norm(self, x: Activation, weight: Vector, eps: float, residual: Activation) -> Activation:
-        return self.ops.add_norm(x, weight, eps, residual)
-
-    def scale(self, x: Activation, gain: Gain) -> Activation:
-        return self.ops.scale(x, gain)
-
-    def cap(self, x: Activation, limit: float) -> Activation:
-        return self.ops.cap(x, limit)
-
-    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
-        return self.ops.linear(x, matrix, residual)
-
-    def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
-        return self.ops.gated_linear(x, matrix, activation)
-
-    def rotate_and_store(
-        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
-    ) -> Activation:
-        return self.ops.rotate_and_store(qkv, angles, layer, norms, eps)
-
-    def attend(self, q: Activation, layer: int) -> Activation:
-        return self.ops.attend(q, layer)
-
-    def select_outputs(self, x: Activation) -> Activation:
-        return self.ops.select_outputs(x)

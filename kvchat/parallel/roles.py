@@ -27,9 +27,13 @@ from kvchat_weights.arrays import Array
 
 from . import sequence, tensor, wire
 from .cache_shard import CacheShard
-from .sequence import SequenceCacheShard
-from .tensor import TensorCacheShard
 from .world import World, joined
+
+# For each --parallel: what makes a rank's part of a cache, and what captures a pass over such parts.
+_MODES: dict[str, tuple[Callable[..., CacheShard], Callable[..., Callable[[Plan], Tensor]]]] = {
+    "tensor": (tensor.TensorCacheShard, tensor.capture),
+    "sequence": (sequence.SequenceCacheShard, sequence.capture),
+}
 
 
 class Rank:
@@ -40,7 +44,8 @@ class Rank:
     ) -> None:
         self.world = world
         self.mode = mode
-        self._shard = shard
+        self._allocate, self._capture = _MODES[mode]
+        self._cache_parts = cache_parts(shard, mode, world.ranks)
         self._read = Counter[str]()
         backend.has_collectives = True
         world.compute_on(backend.device)
@@ -71,19 +76,16 @@ class Rank:
         rooms = torch.zeros(self.world.ranks)
         # All have loaded once this returns, and NCCL has taken its buffers.
         self.world.sum(torch.zeros(1, device=backend.device)).item()
-        parts = cache_parts(self._shard, self.mode, self.world.ranks)
-        rooms[self.world.rank] = self.model.room_for_cache() * parts
+        rooms[self.world.rank] = self.model.room_for_cache() * self._cache_parts
         return float(self.world.total(rooms).min())
 
     def _do_allocate(self, number: int, layers: list[int], kv_dtype: str, slots: int, slabs: int) -> None:
-        kind = TensorCacheShard if self.mode == "tensor" else SequenceCacheShard
-        group = CacheGroup({layer: self.model.config.specs[layer].mixer for layer in layers}, kv_dtype)
-        self._caches[number] = kind(self.model, self.world, group, slots, slabs)
+        group = CacheGroup({layer: self.model.config.layers[layer].mixer for layer in layers}, kv_dtype)
+        self._caches[number] = self._allocate(self.model, self.world, group, slots, slabs)
 
     def _do_capture(self, number: int, cache_numbers: list[int]) -> None:
-        capture = tensor.capture if self.mode == "tensor" else sequence.capture
-        caches: list[Any] = [self._caches[each] for each in cache_numbers]
-        forward = capture(self.model, self.world, caches)
+        caches = [self._caches[each] for each in cache_numbers]
+        forward = self._capture(self.model, self.world, caches)
         self._forwards[number] = lambda plan: forward(wire.decode(plan, [cache.heads for cache in caches]))
 
     def _do_run(self, number: int, plan: list[Any]) -> Tensor:

@@ -7,7 +7,8 @@ its scores; weighting the results by those is exactly softmax over all keys. An 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,21 +23,19 @@ from kvchat.models.llama import Model
 from kvchat.models.shard import part
 from kvchat_weights.arrays import as_tensor
 
-from .cache_shard import CacheShard, Piece, Wrapped
+from .cache_shard import CacheShard, Piece
 from .world import World
+from .wrapped import Wrapped
 
 
-@dataclass
 class SequenceOps(Wrapped[Activation, Matrix, Vector]):
-    model: Model
-    world: World
-
     def attend(self, q: Activation, layer: int) -> Activation:
-        config = self.model.config
-        return self.ops.call(self._merge, self.ops.attend_partly(q, layer), config.heads * config.head_dim)
+        mixer = self.model.config.layers[layer].mixer
+        own = self.ops.attend_partly(q, layer)
+        return self.ops.call(partial(self._merge, mixer.heads), own, mixer.heads * mixer.head_dim)
 
-    def _merge(self, partial: Tensor) -> Tensor:
-        merged = merge_partial(self.world.stack(partial).unflatten(2, (self.model.config.heads, -1)))
+    def _merge(self, heads: int, own: Tensor) -> Tensor:
+        merged = merge_partial(self.world.stack(own).unflatten(2, (heads, -1)))
         return merged[..., :-1].flatten(1).to(DTYPES[self.model.backend.precision])
 
 
@@ -77,7 +76,7 @@ class SequenceCacheShard(CacheShard):
 def capture(model: Model, world: World, caches: list[SequenceCacheShard]) -> Callable[[Plan], Tensor]:
     """The function that gives rank 0 a plan's logits."""
     local = [cache.local for cache in caches]
-    forward = model.backend.capture(lambda ops: model.forward(SequenceOps(ops, model, world)), local)
+    forward = model.backend.capture(lambda ops: SequenceOps(ops, model, world).forward(), local)
 
     def run(plan: Plan) -> Tensor:
         groups = [cache.own_part(whole) for cache, whole in zip(caches, plan.groups)]

@@ -19,47 +19,38 @@ from kvchat.models.llama import Model
 from kvchat.models.shard import Columns, Shard, as_slice, part
 from kvchat_weights.arrays import as_tensor
 
-from .cache_shard import CacheShard, Piece, Wrapped
+from .cache_shard import CacheShard, Piece
 from .world import World
+from .wrapped import Wrapped
 
 
 @dataclass
 class TensorOps(Wrapped[Activation, Matrix, Vector]):
-    shard: Shard
-    quantized: bool
-    world: World
+    inputs: dict[int, Columns]  # of the matrices that write to the hidden state, by their id()
     sum_embeddings: Callable[[Tensor], Tensor]
 
     def embed(self, table: Matrix) -> Activation:
-        return self.ops.call(self.sum_embeddings, self.ops.embed(table), self.shard.whole.hidden_size)
-
-    def attend(self, q: Activation, layer: int) -> Activation:
-        return self._padded(self.ops.attend(q, layer), self.shard.attention_inputs(self.quantized))
-
-    def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
-        return self._padded(self.ops.gated_linear(x, matrix, activation), self.shard.down_inputs(self.quantized))
-
-    def _padded(self, x: Activation, columns: Columns) -> Activation:
-        if not any(columns.padding):
-            return x
-        return self.ops.call(partial(F.pad, pad=columns.padding), x, len(columns.held))
+        return self.ops.call(self.sum_embeddings, self.ops.embed(table), self.model.config.hidden_size)
 
     def project_out(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
+        columns = self.inputs[id(matrix)]
+        if any(columns.padding):
+            x = self.ops.call(partial(F.pad, pad=columns.padding), x, len(columns.held))
         # Only rank 0 adds the residual, so that the sum has it once.
         own = self.ops.linear(x, matrix, None if self.world.rank else residual)
-        return self.ops.call(self.world.sum, own, self.shard.whole.hidden_size)
+        return self.ops.call(self.world.sum, own, self.model.config.hidden_size)
 
 
 class TensorCacheShard(CacheShard):
     def __init__(self, model: Model, world: World, group: CacheGroup, slots: int, slabs: int) -> None:
         super().__init__(group, slots, world)
-        shard = Shard(model.config, world.rank, world.ranks)
-        self.heads = as_slice(shard.heads)
-        self.kv_heads = as_slice(shard.kv_heads)
-        self.has_own_heads = shard.is_first_with_its_kv_heads
-        specs = shard.config.specs
-        own_heads = replace(group, layers={number: specs[number].mixer for number in group.layers})
-        self.local = model.backend.allocate(own_heads, slots)
+        layers = Shard(model.config, world.rank, world.ranks).layers
+        first = layers[min(group.layers)]  # a group's layers all have the same heads
+        self.heads = as_slice(first.heads)
+        self.kv_heads = as_slice(first.kv_heads)
+        self.has_own_heads = first.is_first_with_its_kv_heads
+        own_layers = {number: layers[number].spec.mixer for number in group.layers}
+        self.local = model.backend.allocate(replace(group, layers=own_layers), slots)
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
         yield Piece(slice(None), range(start, stop))
@@ -70,7 +61,11 @@ class TensorCacheShard(CacheShard):
 
 def capture(model: Model, world: World, caches: list[TensorCacheShard]) -> Callable[[Plan], Tensor]:
     """The function that gives rank 0 a plan's logits."""
-    shard = Shard(model.config, world.rank, world.ranks)
+    quantized = model.quantize != "none"
+    inputs = {}
+    for layer, own in zip(model.layers, Shard(model.config, world.rank, world.ranks).layers):
+        inputs[id(layer.attention_out)] = own.attention_inputs(quantized)
+        inputs[id(layer.down)] = own.down_inputs(quantized)
     vocabs = [part(model.config.vocab_size, world.ranks, rank) for rank in range(world.ranks)]
     vocab = vocabs[world.rank]
     is_foreign = torch.empty(0)  # for each token of the running pass
@@ -78,10 +73,8 @@ def capture(model: Model, world: World, caches: list[TensorCacheShard]) -> Calla
     def sum_embeddings(x: Tensor) -> Tensor:
         return world.sum(x.masked_fill(is_foreign.to(x.device), 0))
 
-    forward = model.backend.capture(
-        lambda ops: model.forward(TensorOps(ops, shard, model.quantize != "none", world, sum_embeddings)),
-        [cache.local for cache in caches],
-    )
+    local = [cache.local for cache in caches]
+    forward = model.backend.capture(lambda ops: TensorOps(ops, model, world, inputs, sum_embeddings).forward(), local)
 
     def run(plan: Plan) -> Tensor:
         nonlocal is_foreign

@@ -25,7 +25,7 @@ from .files import (
     unreadable,
     weight_map,
 )
-from .gguf.config import config_of, generation_of, is_a_weight, spelling_of
+from .gguf.config import config_of, generation_of, is_a_weight, layout_of
 from .gguf.header import is_gguf, read_header
 from .gguf.names import models_among
 from .gguf.vocabulary import Vocabulary, vocabulary_of
@@ -92,7 +92,7 @@ def _open_gguf(path: Path, model: str) -> Checkpoint:
     try:
         config = config_of(header, model)
         vocabulary = vocabulary_of(header, model)
-        tensors = Tensors(path, weights, config, spelling_of(header, config))
+        tensors = Tensors(path, weights, config, layout_of(header, config))
     except InconsistentError as error:
         raise CheckpointError(f"{error.problem}. The file is damaged or badly converted; use another copy.") from error
     return Checkpoint(model, path.parent, config, tensors, generation_of(header), vocabulary.end_ids, path, vocabulary)

@@ -8,7 +8,7 @@ from .families import FAMILIES, FEATURES, refusal, text_config
 from .fields import Fields
 from .rope import Rope, parse_rope, rope_settings
 
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 
 
 class Gain(NamedTuple):
@@ -22,7 +22,8 @@ class Gain(NamedTuple):
 NO_GAIN = Gain()
 
 
-class AttentionSpec(NamedTuple):
+@dataclass(frozen=True)
+class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
@@ -30,12 +31,14 @@ class AttentionSpec(NamedTuple):
     rope: Rope | None = None
 
 
-class DenseSpec(NamedTuple):
+@dataclass(frozen=True)
+class DenseSpec:
     size: int
     activation: str = "silu"  # or "gelu", in its tanh form
 
 
-class LayerSpec(NamedTuple):
+@dataclass(frozen=True)
+class LayerSpec:
     mixer: AttentionSpec
     mlp: DenseSpec
 
@@ -45,15 +48,10 @@ class Config:
     family: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     norm_eps: float
     max_context: int
-    rope: Rope
-    windows: tuple[int | None, ...]  # for each layer: how many positions a token sees, itself included
-    rotates: tuple[bool, ...]  # for each layer
+    rope: Rope  # the one that sets its reach. A layer may have another, or none.
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -62,30 +60,13 @@ class Config:
     dtype: str
 
     # The defaults are Llama's.
-    sliding_rope: Rope | None = None  # for the layers that have a window, if it differs from `rope`
-    activation: str = "silu"  # or "gelu", in its tanh form
     out_norms: bool = False  # whether each block's result is normalised before it is added
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each block's result
     query_gain: Gain = NO_GAIN  # besides the usual head_dim ** -0.5
     logit_scale: float = 1.0
     logit_cap: float | None = None
-
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
-
-    @property
-    def ropes(self) -> tuple[Rope | None, ...]:
-        """For each layer."""
-        by_kind = [self.sliding_rope if window and self.sliding_rope else self.rope for window in self.windows]
-        return tuple(rope if rotates else None for rope, rotates in zip(by_kind, self.rotates))
-
-    @property
-    def specs(self) -> tuple[LayerSpec, ...]:
-        mlp = DenseSpec(self.intermediate_size, self.activation)
-        shape = (self.heads, self.kv_heads, self.head_dim)
-        return tuple(LayerSpec(AttentionSpec(*shape, *own), mlp) for own in zip(self.windows, self.ropes))
+    unused_rope: Rope | None = None  # for sliding layers, in a model that has none. Saved caches are named by it too.
 
     @property
     def reach(self) -> int:
@@ -96,7 +77,15 @@ class Config:
     def at_context(self, context: int) -> "Config":
         """longrope has other frequencies for long texts. Changing them would void the cache, so they are set once."""
         is_long = bool(self.rope.long_divisors) and context > self.rope.trained
-        return replace(self, rope=replace(self.rope, is_long=is_long))
+        return self if is_long == self.rope.is_long else self.with_rope(replace(self.rope, is_long=is_long))
+
+    def with_rope(self, rope: Rope | None) -> "Config":
+        """Replaces it in the layers that share the model's RoPE. A layer's own stays, even if it is equal."""
+        layers = tuple(
+            replace(layer, mixer=replace(layer.mixer, rope=rope)) if layer.mixer.rope is self.rope else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=layers, rope=rope or self.rope)
 
 
 def parse_config(raw: dict[str, Any], source: str) -> Config:
@@ -115,42 +104,43 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
         raise fields.invalid("head_dim", "even")
     rotates = _rotates(fields, family, fields.count("num_hidden_layers", maximum=4096))
     rope, sliding_rope = _ropes(fields, family, head_dim)
+    windows = _windows(fields, family, rotates)
+    mlp = DenseSpec(fields.count(fields.first_of("shared_intermediate_size", "intermediate_size")), _activation(fields))
+
+    def layer(window: int | None, is_rotated: bool) -> LayerSpec:
+        own_rope = sliding_rope if window and sliding_rope else rope
+        return LayerSpec(AttentionSpec(heads, kv_heads, head_dim, window, own_rope if is_rotated else None), mlp)
+
     is_gemma = family == "gemma3_text"
     return Config(
         family=family,
         vocab_size=fields.count("vocab_size"),
         hidden_size=hidden,
-        intermediate_size=fields.count(fields.first_of("shared_intermediate_size", "intermediate_size")),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        layers=tuple(map(layer, windows, rotates)),
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         max_context=max(fields.count("max_position_embeddings"), 0 if is_gemma else rope.reach),
         rope=rope,
-        windows=_windows(fields, family, rotates),
-        rotates=rotates,
         qkv_bias=fields.flag("attention_bias") or family == "qwen2",
         output_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
         qk_norm=family == "qwen3" or is_gemma,
         tied=fields.flag("tie_word_embeddings"),
         dtype=str(text.get("dtype") or text.get("torch_dtype") or "bfloat16"),
-        sliding_rope=sliding_rope,
-        activation=_activation(fields),
         out_norms=is_gemma,
         embedding_scale=math.sqrt(hidden) if is_gemma else fields.number("embedding_multiplier", 1),
         residual_scale=fields.number("residual_multiplier", 1),
         query_gain=_query_gain(fields, family, head_dim),
         logit_scale=1 / fields.number("logits_scaling", 1),
         logit_cap=fields.number("final_logit_softcapping") if fields.raw.get("final_logit_softcapping") else None,
+        unused_rope=None if any(windows) else sliding_rope,
     )
 
 
 def _activation(fields: Fields) -> str:
     name = str(fields.raw.get(fields.first_of("hidden_activation", "hidden_act"), "silu"))
-    if name not in _ACTIVATIONS:
+    if name not in ACTIVATIONS:
         raise refusal(fields.source, f"uses the activation {name!r}")
-    return _ACTIVATIONS[name]
+    return ACTIVATIONS[name]
 
 
 def _query_gain(fields: Fields, family: str, head_dim: int) -> Gain:

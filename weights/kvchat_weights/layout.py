@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .arrays import Numpy
+from .rope import Rope
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,12 @@ class TensorLayout:
             return f"{self.layer_prefix}.{layer}.{self.names.get(part, part)}.{kind}"
         return f"{self.names.get(stem, stem)}.{kind}"
 
-    def head_order(self, head_dim: int, rotated_dims: int) -> Numpy | None:
+    def head_order(self, head_dim: int, rope: Rope | None) -> Numpy | None:
         """The stored rows of a query or key head, ordered so that row i is paired with row i + head_dim / 2.
 
         Queries and keys get the same order, so their products do not change. None if they are stored so.
         """
+        rotated_dims = rope.dims if rope and rope.dims else head_dim
         if not self.pairs_neighbours and rotated_dims == head_dim:
             return None
         pairs = np.arange(head_dim).reshape(-1, 2)

@@ -2,16 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .arrays import Numpy, as_tensor, pad_to
+from .arrays import Numpy, pad_to
 from .fields import Fields
 from .files import CheckpointError
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
@@ -34,9 +30,6 @@ class Rope:
     def reach(self) -> int:
         """Linear and YaRN configs often leave max_position_embeddings at its unscaled value."""
         return int(self.trained * self.factor) if self.kind in ("linear", "yarn") else 0
-
-    def frequencies(self, head_dim: int) -> "Tensor":
-        return as_tensor(self.frequencies_in_numpy(head_dim))
 
     def frequencies_in_numpy(self, head_dim: int) -> Numpy:
         """One for each pair of a head. A pair that does not rotate has 0, and the amplitude is not for it."""

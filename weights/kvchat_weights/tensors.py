@@ -9,7 +9,7 @@ import numpy as np
 
 from .arrays import Numpy, as_tensor, convert
 from .blocks import BLOCK_TYPES, Blocks, BlockType
-from .config import Config
+from .config import Config, LayerSpec
 from .files import CheckpointError, InconsistentError, damaged
 from .layout import TensorLayout
 from .mapping import Stored
@@ -25,10 +25,18 @@ _MISMATCH = "Check that the config belongs to these weights."
 
 
 def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for index, layer in enumerate(config.layers):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in _layer_shapes(config, layer).items()}
+    tables = dict.fromkeys((EMBEDDING, HEAD), (config.vocab_size, config.hidden_size))
+    return shapes | tables | {"model.norm.weight": (config.hidden_size,)}
+
+
+def _layer_shapes(config: Config, spec: LayerSpec) -> dict[str, tuple[int, ...]]:
     hidden = config.hidden_size
-    inner = config.intermediate_size
-    queries = config.heads * config.head_dim
-    keys = config.kv_heads * config.head_dim
+    inner = spec.mlp.size
+    queries = spec.mixer.heads * spec.mixer.head_dim
+    keys = spec.mixer.kv_heads * spec.mixer.head_dim
     linears = {
         "self_attn.q_proj": (queries, hidden, config.qkv_bias),
         "self_attn.k_proj": (keys, hidden, config.qkv_bias),
@@ -44,11 +52,10 @@ def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
         if has_bias:
             layer[f"{name}.bias"] = (outputs,)
     if config.qk_norm:
-        layer |= {f"self_attn.{name}_norm.weight": (config.head_dim,) for name in "qk"}
+        layer |= {f"self_attn.{name}_norm.weight": (spec.mixer.head_dim,) for name in "qk"}
     if config.out_norms:
         layer |= {f"{name}_out_norm.weight": (hidden,) for name in ("attention", "mlp")}
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(config.layers) for name, shape in layer.items()}
-    return shapes | dict.fromkeys((EMBEDDING, HEAD), (config.vocab_size, hidden)) | {"model.norm.weight": (hidden,)}
+    return layer
 
 
 def parameter_count(config: Config) -> int:
@@ -90,9 +97,8 @@ class Tensors:
         if missing := sorted(shapes.keys() - self._stored.keys()):
             problem = f"{source} lacks the tensor {missing[0]} ({len(missing)} missing in all)"
             raise InconsistentError(problem, _MISMATCH)
-        self._may_be_tied = config.tied
-        self._norms_lack_one = layout.norms_lack_one
-        self._head_order = layout.head_order(config.head_dim, config.rope.dims or config.head_dim)
+        self._config = config
+        self._layout = layout
         matrices = [tensor for tensor in stored.values() if len(tensor.shape) == 2]
         self.has_blocks = any(tensor.dtype in BLOCK_TYPES for tensor in matrices)
         # The bytes that one weight takes, on average.
@@ -113,11 +119,18 @@ class Tensors:
             array = self._holder(name).map()[own.start : own.stop]
         except (OSError, ValueError) as error:  # the file has changed since it was checked
             raise damaged(self._holder(name).path, error) from error
-        if self._head_order is not None and name.split(".")[-2] in ("q_proj", "k_proj"):
-            by_head = np.arange(len(own)).reshape(-1, len(self._head_order))
-            reordered: Numpy = array[by_head[:, self._head_order].flatten()[rows]]
+        if (order := self._head_order(name)) is not None:
+            by_head = np.arange(len(own)).reshape(-1, len(order))
+            reordered: Numpy = array[by_head[:, order].flatten()[rows]]
             return reordered
         return array[rows]
+
+    def _head_order(self, name: str) -> Numpy | None:
+        match name.split("."):
+            case ["model", "layers", index, "self_attn", "q_proj" | "k_proj", _]:
+                mixer = self._config.layers[int(index)].mixer
+                return self._layout.head_order(mixer.head_dim, mixer.rope)
+        return None
 
     def block_type(self, name: str) -> BlockType | None:
         """None for plain numbers."""
@@ -128,7 +141,7 @@ class Tensors:
 
     def mapped(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Numpy:
         array = self.blocks(name, rows).values() if self.block_type(name) else self._rows(name, rows)
-        if self._norms_lack_one and name.endswith("norm.weight"):
+        if self._layout.norms_lack_one and name.endswith("norm.weight"):
             return convert(array, np.float32) + 1
         return array if array.ndim == 1 else array[:, columns]
 
@@ -136,14 +149,14 @@ class Tensors:
         """A copy, in float32."""
         return convert(self.mapped(name, rows), np.float32).copy()
 
-    def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> "Tensor":
-        return as_tensor(self.mapped(name, rows, columns))
+    def read(self, name: str) -> "Tensor":
+        return as_tensor(self.mapped(name))
 
     def head_is_embedding(self, rows: slice = _ALL) -> bool:
         """A stored head that differs overrules tie_word_embeddings, as in transformers."""
         if self._holder(HEAD) == self._holder(EMBEDDING):
             return True
-        if not self._may_be_tied:
+        if not self._config.tied:
             return False
         head = self.mapped(HEAD, rows)
         embedding = self.mapped(EMBEDDING, rows)

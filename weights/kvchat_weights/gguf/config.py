@@ -80,7 +80,7 @@ def is_a_weight(name: str) -> bool:
     return not name.startswith(("rope_freqs.", "rope_factors_"))
 
 
-def spelling_of(header: Header, config: Config) -> TensorLayout:
+def layout_of(header: Header, config: Config) -> TensorLayout:
     names = dict(_NAMES)
     if "blk.0.attn_qkv.weight" in header.tensors:
         names |= _FUSED_QKV
@@ -103,13 +103,13 @@ def config_of(header: Header, source: str) -> Config:
 
     rope = config.rope
     if "rope_freqs.weight" in header.tensors:
-        rope = replace(rope, divisors=_rope_tensors(header, source).numbers("rope_freqs", config.head_dim // 2))
+        pairs = config.layers[0].mixer.head_dim // 2
+        rope = replace(rope, divisors=_rope_tensors(header, source).numbers("rope_freqs", pairs))
     rope = replace(rope, amplitude=rope.amplitude * fields.number("rope.scaling.attn_factor", 1))
     if family == "granite" and not fields.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE
-        config = replace(config, rotates=(False,) * config.layers)
+        config = config.with_rope(None)
     return replace(
-        config,
-        rope=rope,
+        config.with_rope(rope),
         qkv_bias=any(f"blk.0.attn_{name}.bias" in header.tensors for name in ("q", "qkv")),
         output_bias="blk.0.attn_output.bias" in header.tensors,
         mlp_bias="blk.0.ffn_down.bias" in header.tensors,
