@@ -1,20 +1,17 @@
-"""What the two ways of splitting share: a cache of which each rank holds a part, and operations that can be wrapped."""
+"""A cache of which each rank holds a part."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import Activation, BackendOps, Matrix, Ops, Vector
 from kvchat.backends.cache import Cache, CacheGroup
 from kvchat.backends.torch_cache import DTYPES
 from kvchat_weights.arrays import Array, as_tensor
-from kvchat_weights.config import Gain
 
-from .group import Group
+from .world import World
 
 
 class Piece(NamedTuple):
@@ -31,9 +28,9 @@ class CacheShard(Cache):
     heads = kv_heads = slice(None)  # the heads that this rank holds
     has_own_heads = True  # False if an earlier rank holds the same
 
-    def __init__(self, group: CacheGroup, slots: int, ranks: Group) -> None:
+    def __init__(self, group: CacheGroup, slots: int, world: World) -> None:
         super().__init__(group, slots)
-        self.ranks = ranks
+        self.world = world
 
     @abstractmethod
     def pieces(self, start: int, stop: int) -> Iterator[Piece]: ...
@@ -47,55 +44,13 @@ class CacheShard(Cache):
         content = self.blank(stop - start, layers)
         for within, local in self.pieces(start, stop) if self.has_own_heads else ():
             content[within, :, :, self.kv_heads] = self.local.read(local.start, local.stop, layers)
-        return self.ranks.total(content)
+        return self.world.total(content)
 
     def write(self, start: int, content: Array) -> None:
-        content = self.ranks.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
+        content = self.world.broadcast(self.blank(len(content)).copy_(as_tensor(content)))
         for within, local in self.pieces(start, start + len(content)):
             self.local.write(local.start, content[within, :, :, self.kv_heads])
 
     def clear(self, start: int, stop: int) -> None:
         for _, local in self.pieces(start, stop):
             self.local.clear(local.start, local.stop)
-
-
-@dataclass
-class Wrapped(Ops[Activation, Matrix, Vector]):
-    """A back end's operations, for a subclass to put collectives between. llama.py does not know."""
-
-    ops: BackendOps[Activation, Matrix, Vector]
-
-    def embed(self, table: Matrix) -> Activation:
-        return self.ops.embed(table)
-
-    def angles(self, frequencies: Vector, amplitude: float) -> Activation:
-        return self.ops.angles(frequencies, amplitude)
-
-    def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
-        return self.ops.norm(x, weight, eps)
-
-    def add_norm(self, x: Activation, weight: Vector, eps: float, residual: Activation) -> Activation:
-        return self.ops.add_norm(x, weight, eps, residual)
-
-    def scale(self, x: Activation, gain: Gain) -> Activation:
-        return self.ops.scale(x, gain)
-
-    def cap(self, x: Activation, limit: float) -> Activation:
-        return self.ops.cap(x, limit)
-
-    def linear(self, x: Activation, matrix: Matrix, residual: Activation | None = None) -> Activation:
-        return self.ops.linear(x, matrix, residual)
-
-    def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
-        return self.ops.gated_linear(x, matrix, activation)
-
-    def rotate_and_store(
-        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
-    ) -> Activation:
-        return self.ops.rotate_and_store(qkv, angles, layer, norms, eps)
-
-    def attend(self, q: Activation, layer: int) -> Activation:
-        return self.ops.attend(q, layer)
-
-    def select_outputs(self, x: Activation) -> Activation:
-        return self.ops.select_outputs(x)
