@@ -12,7 +12,7 @@ from .settings import DEFAULT_MODEL, Settings
 @contextmanager
 def join_ranks() -> Iterator[None]:
     """Under torchrun, around all that a rank does."""
-    from kvchat.parallel.group import joined
+    from kvchat.parallel.world import joined
 
     with joined():
         yield
@@ -22,13 +22,13 @@ def follow(settings: Settings) -> NoReturn:
     """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
     from kvchat.cache.sizing import room_beside_weights
     from kvchat.diagnostics.guard import guard
-    from kvchat.parallel.group import joined
     from kvchat.parallel.roles import Rank, agreement, require_agreement
+    from kvchat.parallel.world import joined
     from kvchat_weights import open_checkpoint
 
     assert settings.parallel
-    group = joined()
-    model, reach, expected = group.next_order()
+    world = joined()
+    model, reach, expected = world.next_order()
     backend = backend_for(settings)
     with as_model_errors():
         # A node may have its copy in another folder. Without -m, a resumed chat chooses the model.
@@ -38,5 +38,5 @@ def follow(settings: Settings) -> NoReturn:
         shard = shard_for(checkpoint.config, settings)
         room_beside_weights(shard.config, backend, settings.quantize, checkpoint.tensors.item_bytes)
         guard(backend, shard.config, settings.kv_dtype)
-        rank = Rank(group, settings.parallel, checkpoint, backend, settings.quantize, shard)
+        rank = Rank(world, settings.parallel, checkpoint, backend, settings.quantize, shard)
     rank.follow()

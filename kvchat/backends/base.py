@@ -168,7 +168,8 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
 
     def working_memory(self, config: Config) -> float:
         """Bytes that a model needs besides its weights and its cache."""
-        activations = self.chunk * 4 * (2 * config.intermediate_size + 4 * config.hidden_size)
+        inner = max(layer.mlp.size for layer in config.layers)
+        activations = self.chunk * 4 * (2 * inner + 4 * config.hidden_size)
         return self.fixed_memory + activations
 
     def page_size(self, kv_dtype: str) -> int:
@@ -192,5 +193,5 @@ def cache_groups(config: Config, backend: AnyBackend, kv_dtype: str) -> list[Cac
     if dtype not in backend.kv_dtypes:
         usable = " or ".join(backend.kv_dtypes)
         raise UsageError(naming("The {} back end has no {} cache. Set {kv_dtype} to {}.", backend.name, dtype, usable))
-    all_layers = CacheGroup({number: spec.mixer for number, spec in enumerate(config.specs)}, dtype)
+    all_layers = CacheGroup({number: spec.mixer for number, spec in enumerate(config.layers)}, dtype)
     return all_layers.split_by(lambda spec: (spec.heads, spec.kv_heads, spec.head_dim))

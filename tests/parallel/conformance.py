@@ -9,8 +9,8 @@ import torch
 from kvchat.backends.choose import choose_backend
 from kvchat.diagnostics import bench, conformance, tiny
 from kvchat.models.shard import Shard
-from kvchat.parallel.group import joined
 from kvchat.parallel.roles import Rank, SplitLlama
+from kvchat.parallel.world import joined
 from kvchat_strategies.block_mask_sliced import BlockMaskSliced
 
 
@@ -23,7 +23,7 @@ def check_a_mask_for_each_head(model):
 
 
 def main(mode, name, strategy):
-    group = joined()
+    world = joined()
     if name == "cuda":
         from kvchat.backends.cuda.backend import CudaBackend
 
@@ -32,9 +32,9 @@ def main(mode, name, strategy):
         backend = choose_backend(name, "cpu", 1)
 
     def split(checkpoint, backend, quantize, calibration):
-        shard = Shard(checkpoint.config, *((group.rank, group.ranks) if mode == "tensor" else ()))
-        rank = Rank(group, mode, checkpoint, backend, quantize, shard)
-        return rank.follow() if group.rank else SplitLlama(rank)
+        shard = Shard(checkpoint.config, *((world.rank, world.ranks) if mode == "tensor" else ()))
+        rank = Rank(world, mode, checkpoint, backend, quantize, shard)
+        return rank.follow() if world.rank else SplitLlama(rank)
 
     with patch.object(tiny, "load_llama", split):
         model = tiny.tiny_model(backend)
@@ -48,6 +48,6 @@ def main(mode, name, strategy):
 
     gc.collect()
     assert model.describe().endswith("cache 0 B + 0 B + 0 B."), "caches that nobody uses are still held"
-    with group:
+    with world:
         print("passed")
     sys.exit()

@@ -1,5 +1,6 @@
 """Several ranks give one process's answers, and each holds only its part."""
 
+import random
 import re
 import shutil
 from itertools import pairwise, product, takewhile
@@ -79,8 +80,14 @@ def test_a_gguf_file_of_another_family_is_split_within_its_blocks(ranks, tmp_pat
         wide |= {"head_dim": 8, "num_attention_heads": 32, "shared_intermediate_size": 256}
     folder = write_checkpoint(tmp_path / "source", model_type, **changes | wide)
     path = convert(folder, tmp_path / "model.gguf", BLOCK_TYPES)
-    flags = ["complete", "hello", "--raw", "-m", path, "--backend", "torch", "-n", 4, *EXACT]
-    assert_logprobs_match(folder, finished(ranks(3, *flags, "--parallel", "tensor")).objects[0])
+    slides = model_type == "gemma3_text"
+    prompt = "".join(random.Random(0).choices("bcdfgjklmpq", k=950)) if slides else "hello"
+    flags = ["complete", prompt, "--raw", "-m", path, "--backend", "torch", "-s", "paged", "--max-batch", 1, "-n", 4]
+    first = finished(ranks(3, *flags, *EXACT, "--parallel", "tensor"))
+    assert_logprobs_match(folder, first.objects[0])
+    if slides:  # the prompt outgrows the cache, so sliding layers have freed rows and used them again
+        layers, key_and_value = 6, 2 * 16 * 4
+        assert max(bytes_by_rank(first, "cache")) < len(first.objects[0]["prompt_ids"]) * layers * key_and_value
 
 
 @pytest.mark.parametrize("quantize", ["q8", "q4"])
@@ -130,12 +137,13 @@ def test_compare_samples_drafts_and_a_q8_cache(ranks, cli, uneven, mode):
 def test_shards_cover_a_model_exactly_once(kv_heads, group, count, inner):
     shape = {"num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads, "intermediate_size": inner}
     config = parse_config(CONFIG | shape | {"vocab_size": 101}, "test")
-    if count > config.heads:
+    if count > kv_heads * group:
         with pytest.raises(kvchat.UsageError, match="too few"):
             Shard(config, 0, count)
         return
-    shards = [Shard(config, rank, count) for rank in range(count)]
-    for name, total in (("heads", config.heads), ("inner", inner), ("vocab", 101)):
+    assert [token for rank in range(count) for token in Shard(config, rank, count).vocab] == list(range(101))
+    shards = [Shard(config, rank, count).layers[0] for rank in range(count)]
+    for name, total in (("heads", kv_heads * group), ("inner", inner)):
         assert [index for each in shards for index in getattr(each, name)] == list(range(total))
         assert all(getattr(each, name) for each in shards)
     assert [head for each in shards if each.is_first_with_its_kv_heads for head in each.kv_heads] == [*range(kv_heads)]

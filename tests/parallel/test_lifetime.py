@@ -98,9 +98,9 @@ def test_when_a_rank_dies_the_others_end(ranks, parrot, victim, busy):
 @pytest.mark.exhaustive
 def test_an_idle_chat_outlasts_the_timeout_of_a_pass(ranks):
     impatient = (
-        "import datetime, kvchat.parallel.group as group, torch.distributed as dist\n"
-        "sum = group.Group.sum\n"
-        "group.Group.sum = lambda *a: dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3)) or sum(*a)\n"
+        "import datetime, kvchat.parallel.world as world, torch.distributed as dist\n"
+        "sum = world.World.sum\n"
+        "world.World.sum = lambda *a: dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3)) or sum(*a)\n"
     )
     group = ranks(2, "chat", "--parallel", "tensor", *SHORT, prepare=partial(exec, impatient, {}))
     group[0].enter("before")

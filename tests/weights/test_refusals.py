@@ -100,7 +100,7 @@ def test_an_index_cannot_point_outside_its_checkpoint(refused, editable, target)
 def test_too_large_for_memory_says_how_much_and_what_would_fit(refused, cli, editable, monkeypatch):
     working = 300_344_064  # with the activations of 256 tokens
     monkeypatch.setattr(base, "available_memory", lambda: working + 200_000)
-    refused("1 x 1024 tokens needs 131.1 kB", "--context 562")
+    refused("1 sequence needs 131.1 kB", "--context 562")
     assert cli("complete", "hi", "-n", 1, "-c", 562).status == 0
     monkeypatch.setattr(base, "available_memory", lambda: working + 100_000)
     refused("weights need 128.0 kB", "--quantize q8 would need")

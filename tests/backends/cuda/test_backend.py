@@ -21,11 +21,13 @@ from kvchat.diagnostics.conformance import (
 from kvchat.diagnostics.forgetting_conformance import FORGETTING_CHECKS, forks_and_saved_copies_forget_on_their_own
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
+from kvchat_weights.config import AttentionSpec, DenseSpec, LayerSpec
 from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
 from tests.support import FORGETTING, exhaustive
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
-HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1, activation="gelu")  # small, for speed
+SMALL_LAYER = LayerSpec(AttentionSpec(heads=3, kv_heads=1, head_dim=16), DenseSpec(75, "gelu"))  # for speed
+HEADS = None if ON_GPU else SimpleNamespace(layers=[SMALL_LAYER])
 
 
 @pytest.mark.slow
@@ -157,7 +159,7 @@ def test_a_kernel_that_crashes_the_device_is_left_out_next_time(monkeypatch):
 
 def test_working_memory_grows_with_the_model():
     backend, tiny = cuda_backend(), tiny_model(cuda_backend()).config
-    large = replace(tiny, hidden_size=4096, intermediate_size=14336)
+    large = replace(tiny, hidden_size=4096, layers=(*tiny.layers, replace(tiny.layers[0], mlp=DenseSpec(14336))))
     assert 1e9 < backend.working_memory(tiny) < backend.working_memory(large) - 340e6
 
 
