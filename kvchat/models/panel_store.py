@@ -44,6 +44,7 @@ class PanelStore:
         self._labels = {
             "version": str(VERSION),
             "weights": checkpoint.tensors.stamp,
+            "arrangement": checkpoint.tensors.arrangement,
             "quantisation": f"{quantize} version {QUANTIZATION_VERSION}",
         }
         self._budget = budget(BUDGET_VARIABLE, DEFAULT_BUDGET_MB)

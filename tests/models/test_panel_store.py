@@ -10,7 +10,7 @@ import kvchat
 from kvchat.backends.native import _core
 from kvchat.models import panel_store
 from kvchat.models.quantization.model import QuantizedWeights
-from tests.support import write_checkpoint
+from tests.support import edit_json, write_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -93,3 +93,12 @@ def test_it_goes_with_the_cache_or_with_its_model(answer, cli, packed, hub_cache
         (path,) = packed()
         outcome = cli(*command, "--yes")
         assert path.name in outcome.out + outcome.err and packed() == []
+
+
+@pytest.mark.parametrize("quantize", ["none", "q8"])
+def test_stored_rows_follow_a_config_that_orders_them_anew(answer, tmp_path, quantize):
+    model = write_checkpoint(tmp_path / "model", "phi3")
+    answer("-m", model, "-q", quantize)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    edit_json(model / "config.json", rope_parameters=rope)
+    assert answer("-m", model, "-q", quantize) == in_memory(shutil.copytree(model, tmp_path / "copy"), quantize)

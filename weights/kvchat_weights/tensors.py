@@ -106,6 +106,12 @@ class Tensors:
         self.files = sorted({path.resolve() for path in {tensor.path for tensor in stored.values()}})
         self.stamp = self.current_stamp()  # of the files that were opened
 
+    @property
+    def arrangement(self) -> str:
+        """What the config has a say in, as rows are read: how many of a head's rows RoPE turns, if not all."""
+        ropes = [layer.mixer.rope for layer in self._config.layers]
+        return " ".join(str(rope.dims) for rope in ropes if rope and rope.dims)
+
     def __contains__(self, name: str) -> bool:
         return name in self._places
 

@@ -25,6 +25,7 @@ class WeightStore:
     def __init__(self, checkpoint: Checkpoint) -> None:
         identity = identify(checkpoint.tensors)
         self._identity = identity.name
+        self._arrangement = checkpoint.tensors.arrangement
         self._replaced = identity.replaced[:16]
         self.folder = cache_folder("weights") / f"{label_of(checkpoint)}-{self._identity[:16]}-v{QUANTIZATION_VERSION}"
         self._writable = True
@@ -36,6 +37,7 @@ class WeightStore:
         return {
             "version": str(QUANTIZATION_VERSION),
             "weights": self._identity,
+            "arrangement": self._arrangement,
             "name": name,
             "bits": str(format.bits),
             "group": str(format.group),
@@ -44,6 +46,7 @@ class WeightStore:
     def read(self, name: str, format: Format) -> Packed | None:
         """Mapped from its file. None if that is missing, damaged or not the one that its name says."""
         tensors, labels = read_tensors(self._path(name, format)) or ({}, {})
+        labels.setdefault("arrangement", "")  # older files do not say
         if not self._labels(name, format).items() <= labels.items():
             return None
         balance = tensors.pop("balance", None)
