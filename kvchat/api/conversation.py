@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import chain
 from operator import methodcaller
 from pathlib import Path
-from typing import Protocol
 
 from kvchat.cache import snapshot
 from kvchat.cache.seats import Owner
@@ -29,10 +28,6 @@ from .window import fit, visible
 log = logging.getLogger(__name__)
 
 
-class _Engine(Protocol):
-    _frontend: Frontend
-
-
 class Conversation:
     """Made by Engine.converse(). Each turn computes only the tokens that the cache does not hold.
 
@@ -40,8 +35,8 @@ class Conversation:
     A turn without options takes the transcript's settings.
     """
 
-    def __init__(self, engine: _Engine, system: str | None = None, *, transcript: Transcript | None = None) -> None:
-        self._frontend = engine._frontend  # noqa: SLF001 (private only to keep it from users)
+    def __init__(self, frontend: Frontend, system: str | None, transcript: Transcript | None) -> None:
+        self._frontend = frontend
         self._frontend.prompter.require_template()
         if not isinstance(transcript, Transcript | None):
             raise UsageError("transcript must be a kvchat.Transcript. Transcript.load() reads one from a file.")
@@ -55,7 +50,7 @@ class Conversation:
 
     def __copy__(self) -> "Conversation":
         """A branch, which goes on by itself."""
-        return Conversation(self, transcript=deepcopy(self._transcript))
+        return Conversation(self._frontend, None, deepcopy(self._transcript))
 
     @property
     def transcript(self) -> Transcript:

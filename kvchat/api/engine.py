@@ -103,7 +103,7 @@ class Engine:
 
     def converse(self, system: str | None = None, *, transcript: Transcript | None = None) -> Conversation:
         """Starts a chat, or goes on with a transcript, which it then keeps up to date."""
-        return Conversation(self, system, transcript=transcript)
+        return Conversation(self._frontend, system, transcript)
 
     def _requests(
         self, prompt: Prompt, options: Options | None, system: str | None, raw: bool, samples: int
@@ -185,17 +185,12 @@ class Engine:
     def strategy(self) -> Strategy:
         return self._frontend.strategy
 
-    @strategy.setter
-    def strategy(self, attached: Strategy) -> None:
-        if getattr(attached, "model", None) is not self.strategy.model:
-            raise UsageError("That strategy is not attached to this engine's model. Use switch_strategy().")
+    def switch_strategy(self, strategy: str | Strategy) -> None:
+        """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
+        attached = attach_beside(self.strategy, strategy, self.strategy.max_batch)
         with self._frontend.lock, uninterrupted():
             self._frontend.scheduler.switch(attached)
             self._frontend.prompter.context = attached.max_text_tokens
-
-    def switch_strategy(self, strategy: str | Strategy) -> None:
-        """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
-        self.strategy = attach_beside(self.strategy, strategy, self.strategy.max_batch)
 
     def draw_cache(self, width: int, *, cache_salt: str | None = None) -> list[str]:
         """The strategy's drawing of the open sequences that have this salt."""
