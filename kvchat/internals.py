@@ -10,16 +10,18 @@ from kvchat.generation.options import DECLARED, OUTPUT, overridden, without_riva
 if TYPE_CHECKING:
     from kvchat.api.catalogue import Downloaded, delete, derived_files, describe, describe_all, pull, require_downloaded
     from kvchat.api.loader import load_engine
-    from kvchat.api.ranks import follow, join_ranks
+    from kvchat.api.ranks import follow
     from kvchat.cache.registry import option_types, parse_strategy, registered, split_spec, strategy_class
     from kvchat.generation.constraints.validate import require_enforceable
+    from kvchat.parallel.group import joined
 
 _HOMES = {
     "kvchat.api.catalogue": "Downloaded delete derived_files describe describe_all pull require_downloaded",
     "kvchat.api.loader": "load_engine",
-    "kvchat.api.ranks": "follow join_ranks",
+    "kvchat.api.ranks": "follow",
     "kvchat.cache.registry": "option_types parse_strategy registered split_spec strategy_class",
     "kvchat.generation.constraints.validate": "require_enforceable",
+    "kvchat.parallel.group": "joined",
 }
 
 if not TYPE_CHECKING:

@@ -5,21 +5,28 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kvchat.backends.base import AnyBackend, cache_groups
+from kvchat.backends.choose import choose_backend
+from kvchat.cache import sizing
+from kvchat.cache.forgetting import refuse_if_split
 from kvchat.cache.registry import parse_strategy
+from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError, concerning
+from kvchat.diagnostics.guard import guard
+from kvchat.generation.scheduler import Scheduler
+from kvchat.models.load_weights import load_llama
+from kvchat.models.shard import Shard, cache_parts
 from kvchat.system.machine import usable_cores
+from kvchat.text.prompts import Prompter
+from kvchat_weights import Checkpoint, CheckpointError, Config, open_checkpoint
 
+from .catalogue import report_stand_in
+from .drafters import load_draft_model, make_drafter
+from .engine import Engine
+from .frontend import Frontend
 from .settings import DEFAULT_MODEL, Settings, model_name
-
-if TYPE_CHECKING:
-    from kvchat.backends.base import AnyBackend
-    from kvchat.cache.strategy import Strategy
-    from kvchat.models.shard import Shard
-    from kvchat_weights import Checkpoint, Config
-
-    from .engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +34,7 @@ log = logging.getLogger(__name__)
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
-    strategy: "str | Strategy" = "paged",
+    strategy: str | Strategy = "paged",
     backend: str = "auto",
     device: str | None = None,
     quantize: str = "none",
@@ -38,7 +45,7 @@ def load(
     draft: str = "none",
     chat_template: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
-) -> "Engine":
+) -> Engine:
     """Loads a checkpoint from a folder, a hub id, or a part of a downloaded model's id.
 
     The arguments mean what the command line's flags do.
@@ -46,32 +53,17 @@ def load(
     return load_engine(Settings(**locals()))
 
 
-def load_engine(settings: Settings) -> "Engine":
+def load_engine(settings: Settings) -> Engine:
     """In a single process, or on rank 0."""
     started = time.perf_counter()
     chosen = parse_strategy(settings.strategy)
-
-    from kvchat.backends.base import cache_groups
-    from kvchat.cache import sizing
-    from kvchat.cache.forgetting import refuse_if_split
-    from kvchat.diagnostics.guard import guard
-    from kvchat.generation.scheduler import Scheduler
-    from kvchat.models.load_weights import load_llama
-    from kvchat.models.shard import cache_parts
-    from kvchat.text.prompts import Prompter
-    from kvchat_weights import open_checkpoint
-
-    from .drafters import load_draft_model, make_drafter
-    from .engine import Engine
-    from .frontend import Frontend
-
     caches = [(chosen, settings.kv_dtype), *settings.beside]
     for each, _ in caches:
         refuse_if_split(each, bool(settings.parallel))
     backend = backend_for(settings)
     draft_model = None
 
-    def seats(config: "Config", room: float) -> int:
+    def seats(config: Config, room: float) -> int:
         context = sizing.choose_context(config, settings.context)
         token, sequence = sizing.footprint(chosen, config, backend, context, settings.kv_dtype)
         if draft_model:
@@ -79,7 +71,7 @@ def load_engine(settings: Settings) -> "Engine":
             token, sequence = token + drafted, sequence + drafted * (chosen.capacity if chosen.evicts else context)
         return sizing.choose_batch(sizing.Footprint(token, sequence), settings.max_batch, room)
 
-    def fit(config: "Config", stored_bytes: float = 2) -> int:
+    def fit(config: Config, stored_bytes: float = 2) -> int:
         """Refuses what cannot fit, before any weight is downloaded or loaded. Returns `max_batch`."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
@@ -114,10 +106,8 @@ def load_engine(settings: Settings) -> "Engine":
     return Engine(Frontend(prompter, scheduler, model_name(settings.model), time.perf_counter() - started))
 
 
-def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
+def _tell_choices(checkpoint: Checkpoint, settings: Settings) -> None:
     """Gives a notice for each choice that was made on the user's behalf."""
-    from .catalogue import report_stand_in
-
     report_stand_in(checkpoint)
     if checkpoint.file:
         is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
@@ -132,9 +122,7 @@ def _tell_choices(checkpoint: "Checkpoint", settings: Settings) -> None:
         )
 
 
-def backend_for(settings: Settings) -> "AnyBackend":
-    from kvchat.backends.choose import choose_backend
-
+def backend_for(settings: Settings) -> AnyBackend:
     place = settings.place
     threads = settings.threads or max(usable_cores() // place.local_ranks, 1)
     local_rank = place.local_rank if settings.parallel else None
@@ -143,9 +131,7 @@ def backend_for(settings: Settings) -> "AnyBackend":
     return backend
 
 
-def shard_for(config: "Config", settings: Settings) -> "Shard":
-    from kvchat.models.shard import Shard
-
+def shard_for(config: Config, settings: Settings) -> Shard:
     if settings.parallel == "tensor":
         return Shard(config, settings.place.rank, settings.place.ranks)
     return Shard(config)
@@ -153,8 +139,6 @@ def shard_for(config: "Config", settings: Settings) -> "Shard":
 
 @contextmanager
 def as_model_errors() -> Iterator[None]:
-    from kvchat_weights import CheckpointError
-
     try:
         yield
     except CheckpointError as error:

@@ -1,31 +1,20 @@
-"""What a process does under torchrun, besides loading the engine on rank 0."""
+"""What the other ranks do under torchrun, while rank 0 loads the engine and runs it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
+
+from kvchat.cache.sizing import room_beside_weights
+from kvchat.diagnostics.guard import guard
+from kvchat.parallel.group import joined
+from kvchat.parallel.roles import Rank, agreement, require_agreement
+from kvchat_weights import open_checkpoint
 
 from .loader import as_model_errors, backend_for, shard_for
 from .settings import DEFAULT_MODEL, Settings
 
 
-@contextmanager
-def join_ranks() -> Iterator[None]:
-    """Under torchrun, around all that a rank does."""
-    from kvchat.parallel.group import joined
-
-    with joined():
-        yield
-
-
 def follow(settings: Settings) -> NoReturn:
-    """On the other ranks. They wait for rank 0 to find the model, so that a mistake is reported once."""
-    from kvchat.cache.sizing import room_beside_weights
-    from kvchat.diagnostics.guard import guard
-    from kvchat.parallel.group import joined
-    from kvchat.parallel.roles import Rank, agreement, require_agreement
-    from kvchat_weights import open_checkpoint
-
+    """They wait for rank 0 to find the model, so that a mistake is reported once."""
     assert settings.parallel
     group = joined()
     model, reach, expected = group.next_order()

@@ -12,7 +12,7 @@ from kvchat.system.storage import modified
 
 from . import input_history, saved_chats
 from .confirmation import YesFlag, confirm_deletion, require_deletion
-from .flags import conversation_names, option
+from .flags import option
 from .inputs import as_text
 from .output import excerpt, notice, width, write_line
 from .transcripts import all_messages, as_markdown, typed_texts
@@ -22,11 +22,11 @@ def conversations(
     delete: Annotated[
         list[str] | None,
         option(
-            "--delete", "NAME", "Delete it, and all that is kept of it. Repeatable.", autocompletion=conversation_names
+            "--delete", "NAME", "Delete it, and all that is kept of it. Repeatable.", autocompletion=saved_chats.names
         ),
     ] = None,
     show: Annotated[
-        str | None, option("--show", "NAME", "Print it as Markdown.", autocompletion=conversation_names)
+        str | None, option("--show", "NAME", "Print it as Markdown.", autocompletion=saved_chats.names)
     ] = None,
     search: Annotated[str | None, option("--search", "TEXT", "Name those that have this text, in any case.")] = None,
     yes: YesFlag = False,

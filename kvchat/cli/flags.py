@@ -15,6 +15,7 @@ from kvchat.internals import BACKENDS, DEFAULT_MODEL, KV_DTYPES, QUANTIZATIONS, 
 
 from .inputs import as_text, read_text
 from .output import notice
+from .progress import with_loading_progress
 
 if TYPE_CHECKING:
     from kvchat import Engine
@@ -37,12 +38,6 @@ def model_names() -> list[str]:
     from kvchat_weights.downloads import downloaded
 
     return downloaded()
-
-
-def conversation_names() -> list[str]:
-    from .saved_chats import names
-
-    return names()
 
 
 StrategyFlag = Annotated[
@@ -130,8 +125,6 @@ class ModelFlags(MachineFlags):
 
     def loader(self, strategy: "str | Strategy", sequences: int | None = None, **more: Any) -> Callable[[], "Engine"]:
         """Checks the flags now, and loads when called. `sequences` is how many the command needs, if it knows."""
-        from .progress import with_loading_progress
-
         given: dict[str, Any] = asdict(self) | {"strategy": strategy} | more
         given["max_batch"] = sequences if self.max_batch is None else self.max_batch
         given["template_variables"] = _variables(given.pop("template_var") or [])

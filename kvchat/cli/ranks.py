@@ -26,5 +26,5 @@ def among_ranks(arguments: list[str]) -> Iterator[None]:
         if place.rank == place.local_rank:  # rank 0 gets Ctrl-C too, and needs this one in order to save
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    with internals.join_ranks():
+    with internals.joined():
         yield

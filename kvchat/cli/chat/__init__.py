@@ -6,16 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from kvchat import UsageError
+from kvchat.cli import saved_chats
 from kvchat.cli.command import Command
-from kvchat.cli.flags import (
-    DraftFlag,
-    JsonFlag,
-    ModelFlags,
-    StrategyFlag,
-    SystemFlag,
-    conversation_names,
-    option,
-)
+from kvchat.cli.flags import DraftFlag, JsonFlag, ModelFlags, StrategyFlag, SystemFlag, option
 from kvchat.cli.inputs import as_text
 from kvchat.cli.output import notice
 from kvchat.cli.reply_flags import ReplyFlags
@@ -39,9 +32,7 @@ def chat(
     system: SystemFlag = None,
     resume: Annotated[
         str | None,
-        option(
-            "--resume", "[NAME]", "Go on with a saved chat. Default: the latest.", autocompletion=conversation_names
-        ),
+        option("--resume", "[NAME]", "Go on with a saved chat. Default: the latest.", autocompletion=saved_chats.names),
     ] = None,
     save: Annotated[str | None, option("--save", "NAME", "Save under this name. Default: the date and time.")] = None,
     no_save: Annotated[bool, option("--no-save", None, "Store nothing of this chat, nor what is typed.")] = False,
@@ -60,8 +51,6 @@ def chat(
       kvchat chat --resume trip -s static-masked
       printf 'Name a river.\\nHow long is it?\\n' | kvchat chat --no-save --json
     """
-    from kvchat.cli.saved_chats import latest_name
-
     from .display import choose_display
     from .loop import run_chat
     from .record import Record
@@ -74,7 +63,7 @@ def chat(
         raise UsageError("--save and --no-save contradict each other. Drop one.")
     with Record(autosave=not no_save) as record:
         if resume is not None:
-            record.open(latest_name() if resume == LATEST else resume)
+            record.open(saved_chats.latest_name() if resume == LATEST else resume)
             model, strategy = recall(record.transcript, model, strategy, is_given)
         options = reply.options(as_json, saved_tools=record.transcript.settings.get("tools"))
         flagged = {name: value for name, value in vars(options).items() if is_given(name)}
