@@ -4,10 +4,10 @@ engine = kvchat.load("HuggingFaceTB/SmolLM2-360M-Instruct")
 print(engine.complete("Why is the sky blue?").text)
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kvchat.core.errors import CacheFullError, KvchatError, ModelError, UsageError
+from kvchat.core.lazy import importer
 
 if TYPE_CHECKING:
     from kvchat.api.completion import Completion, Delta, TopLogprob
@@ -18,6 +18,18 @@ if TYPE_CHECKING:
     from kvchat.api.transcript import Transcript
     from kvchat.generation.options import Options
     from kvchat.text.calls import ToolCall
+else:
+    _HOMES = {
+        "kvchat.api.completion": "Completion Delta TopLogprob",
+        "kvchat.api.conversation": "Conversation",
+        "kvchat.api.engine": "Engine",
+        "kvchat.api.loader": "load",
+        "kvchat.api.stream": "Stream",
+        "kvchat.api.transcript": "Transcript",
+        "kvchat.generation.options": "Options",
+        "kvchat.text.calls": "ToolCall",
+    }
+    __getattr__ = importer(__name__, _HOMES)
 
 __all__ = [
     "CacheFullError",
@@ -35,24 +47,3 @@ __all__ = [
     "UsageError",
     "load",
 ]
-
-_HOMES = {
-    "Completion": "kvchat.api.completion",
-    "Conversation": "kvchat.api.conversation",
-    "Delta": "kvchat.api.completion",
-    "Engine": "kvchat.api.engine",
-    "Options": "kvchat.generation.options",
-    "Stream": "kvchat.api.stream",
-    "ToolCall": "kvchat.text.calls",
-    "TopLogprob": "kvchat.api.completion",
-    "Transcript": "kvchat.api.transcript",
-    "load": "kvchat.api.loader",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        """These import most of kvchat, and numpy, which `kvchat --help` must not wait for."""
-        if name not in _HOMES:
-            raise AttributeError(f"module 'kvchat' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
