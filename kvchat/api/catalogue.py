@@ -44,13 +44,15 @@ def describe(model: str) -> Downloaded:
         if not path:
             if not revision:
                 _explain_other_revisions(repo)
-            _explain_incomplete(snapshot)
+            _explain_incomplete(repo, snapshot)
         snapshot = next(filter(path.is_relative_to, snapshots))
+        if path.is_dir():
+            read_config(path, repo)  # so that a refusal names the id, and not the folder
         checkpoint = open_checkpoint(str(path))  # never asks the hub
         if checkpoint.file:
             family = checkpoint.config.family
     except CheckpointError as error:
-        problem = str(error).replace(str(snapshot or repo), repo)
+        problem = str(error)
     except OSError as error:
         problem = f"Cannot read it: {error.strerror}. Check its permissions."
     return Downloaded(
@@ -83,13 +85,13 @@ def _explain_other_revisions(repo: str) -> None:
             raise CheckpointError(f"Its main is not downloaded. Name {repo}@{name}, or fetch main with --pull.")
 
 
-def _explain_incomplete(snapshot: Path | None) -> NoReturn:
+def _explain_incomplete(repo: str, snapshot: Path | None) -> NoReturn:
     """Raises the real problem if the model could not run even with the rest downloaded."""
     names = [path.name for path in snapshot.iterdir()] if snapshot else []
     if snapshot and "config.json" in names:
-        read_config(snapshot, str(snapshot))
+        read_config(snapshot, repo)
     if any(name.endswith((".bin", ".pth", ".pt")) or name == "adapter_config.json" for name in names):
-        require_files(str(snapshot), names)
+        require_files(repo, names)
     raise CheckpointError("It is only partly downloaded. --pull fetches the rest.")
 
 

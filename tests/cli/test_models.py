@@ -31,6 +31,7 @@ def test_each_model_is_listed_with_its_family_size_and_whether_it_runs(cli, hub_
     assert (found["acme/good"]["family"], found["acme/good"]["size_bytes"]) == ("llama", size)
     reasons = {"acme/half": "partly", "acme/cut": "damaged", "bert-base": "architecture"}
     assert all(reason in found[name]["problem"] for name, reason in reasons.items())
+    assert found["bert-base"]["problem"].startswith("bert-base ")
     shown = cli("models").out
     assert len(shown.splitlines()) == 5 and "\x1b" not in shown and shown.count("does not run:") == 3
 
