@@ -16,6 +16,8 @@ from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
 from kvchat.system.interrupts import uninterrupted
+from kvchat.system.storage import may_replace
+from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack
 from kvchat.text.streaming import decode
 from kvchat.text.tools import Tool
@@ -23,7 +25,7 @@ from kvchat.text.tools import Tool
 from .batch import Batch, Job, as_result
 from .completion import Completion
 from .conversation import Conversation
-from .frontend import Frontend, may_hold_a_cache
+from .frontend import Frontend
 from .stream import Stream
 from .transcript import Transcript
 
@@ -227,7 +229,7 @@ class Engine:
     @staticmethod
     def can_save_cache(path: str | os.PathLike[str]) -> bool:
         """False if something other than a cache is there, which save_cache() would refuse to replace."""
-        return may_hold_a_cache(Path(path))
+        return may_replace(Path(path), is_kv_cache)
 
 
 def _with_own(prompt: Prompt, options: Options) -> Options:

@@ -24,6 +24,7 @@ from kvchat.generation.options import Options
 from kvchat.generation.request import Request
 from kvchat.generation.scheduler import Scheduler
 from kvchat.system.interrupts import uninterrupted
+from kvchat.system.storage import may_replace
 from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Message
 from kvchat.text.prompts import Prompter
@@ -187,7 +188,7 @@ class Frontend:
         if sequence is None or not length:
             raise UsageError("The cache holds nothing of that text. Save it right after a reply.")
         try:
-            if not may_hold_a_cache(path):
+            if not may_replace(path, is_kv_cache):
                 raise UsageError(f"{path} is not a KV cache, and was left as it is. Name another file.")
             taken = snapshot.take(self.cache.groups, sequence, length)
             snapshot_file.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
@@ -202,10 +203,3 @@ class Frontend:
             sequence = seats.of(owner)
             with seats.awake(sequence) if sequence else nullcontext():
                 yield sequence
-
-
-def may_hold_a_cache(path: Path) -> bool:
-    """Whether writing a cache there would lose nothing else."""
-    if not path.exists():
-        return True
-    return path.is_file() and (not path.stat().st_size or is_kv_cache(path))

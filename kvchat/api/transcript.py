@@ -11,7 +11,7 @@ from kvchat.core.attachments import is_quoted_in
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.core.naming import spelled
 from kvchat.generation.options import DECLARED, Options
-from kvchat.system.storage import write_atomically
+from kvchat.system.storage import may_replace, write_atomically
 
 from .settings import Settings
 
@@ -132,7 +132,7 @@ class Transcript:
         except (ValueError, TypeError, KeyError) as error:
             raise UsageError(f"The conversation cannot be saved: {error}. Correct that first.") from error
         try:
-            if not _may_hold_a_conversation(Path(path)):
+            if not may_replace(Path(path), _is_conversation):
                 raise UsageError(f"{path} is not a conversation, and was left as it is. Name another file.")
             write_atomically(Path(os.path.realpath(path)), text.encode(errors="backslashreplace"))
         except OSError as error:
@@ -143,14 +143,10 @@ def _checksum(texts: list[str]) -> int:
     return zlib.crc32("\0".join(texts).encode(errors="surrogatepass"))
 
 
-def _may_hold_a_conversation(path: Path) -> bool:
-    if not path.exists():
-        return True
-    if not path.is_file():
-        return False
+def _is_conversation(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(64)
-    if not head or head.startswith(f'{{"version": {VERSION},\n"model": '.encode()):  # as save() begins it
+    if head.startswith(f'{{"version": {VERSION},\n"model": '.encode()):  # as save() begins it
         return True
     try:
         Transcript.load(path)

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,6 +48,13 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         temporary.chmod(0o600)
         temporary.replace(path)
+
+
+def may_replace(path: Path, is_own: Callable[[Path], bool]) -> bool:
+    """Whether writing there would lose nothing but a file of the same kind."""
+    if not path.exists():
+        return True
+    return path.is_file() and (not path.stat().st_size or is_own(path))
 
 
 def write_atomically(path: Path, content: bytes) -> None:
