@@ -21,7 +21,7 @@ resumed = threading.Event()  # set after Ctrl-Z and `fg`, for whoever draws
 
 
 @contextmanager
-def keys_held_back() -> Iterator[None]:
+def keys_held_back(are_held: bool = True) -> Iterator[None]:
     """What is typed during a reply waits for the next prompt, instead of being echoed into the reply."""
     if sys.platform == "win32":
         yield
@@ -29,12 +29,15 @@ def keys_held_back() -> Iterator[None]:
     import termios
 
     before = termios.tcgetattr(0)
-    held = termios.tcgetattr(0)
-    held[_INPUT_FLAGS] &= ~termios.ICRNL
-    held[_LOCAL_FLAGS] &= ~(termios.ECHO | termios.ICANON)
-    # Without this, Ctrl-C discards the part of a reply that is still on its way to the screen.
-    held[_LOCAL_FLAGS] |= termios.NOFLSH
-    termios.tcsetattr(0, termios.TCSANOW, held)
+    mode = termios.tcgetattr(0)
+    for place, flags, is_set in (
+        (_INPUT_FLAGS, termios.ICRNL, not are_held),
+        (_LOCAL_FLAGS, termios.ECHO | termios.ICANON, not are_held),
+        # Without this, Ctrl-C discards the part of a reply that is still on its way to the screen.
+        (_LOCAL_FLAGS, termios.NOFLSH, are_held),
+    ):
+        mode[place] = mode[place] | flags if is_set else mode[place] & ~flags
+    termios.tcsetattr(0, termios.TCSANOW, mode)
     try:
         yield
     finally:
@@ -48,23 +51,15 @@ def terminal_lent() -> Iterator[None]:
     if sys.platform == "win32" or is_dumb() or not sys.stdin.isatty():
         yield
         return
-    import termios
-
-    held = termios.tcgetattr(0)
-    plain = termios.tcgetattr(0)
-    plain[_INPUT_FLAGS] |= termios.ICRNL
-    plain[_LOCAL_FLAGS] |= termios.ECHO | termios.ICANON
-    plain[_LOCAL_FLAGS] &= ~termios.NOFLSH
-    termios.tcsetattr(0, termios.TCSANOW, plain)
-    _to_terminal(_LEAVE_PASTES_UNMARKED)
-    own_handler = signal.signal(signal.SIGCONT, signal.SIG_DFL)  # after Ctrl-Z, the program sets its own mode
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGCONT, own_handler)
-        with suppress(termios.error, OSError):  # the terminal may have gone
-            termios.tcsetattr(0, termios.TCSANOW, held)
-            _to_terminal(_MARK_PASTES)
+    with keys_held_back(False):
+        _to_terminal(_LEAVE_PASTES_UNMARKED)
+        own_handler = signal.signal(signal.SIGCONT, signal.SIG_DFL)  # after Ctrl-Z, the program sets its own mode
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGCONT, own_handler)
+            with suppress(OSError):  # the terminal may have gone
+                _to_terminal(_MARK_PASTES)
 
 
 def _to_terminal(escape: bytes) -> None:
