@@ -1,6 +1,6 @@
 """Splits a reply into reasoning, answer and tool calls as it arrives. How it is cut into pieces changes nothing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import TypeAlias
@@ -8,6 +8,7 @@ from typing import TypeAlias
 from kvchat.core.tags import REASONING_TAGS
 
 from .calls import CallForm, ToolCall, read_calls
+from .streaming import before_markers
 
 GAP = 2  # the most line breaks between reasoning and a constrained answer
 
@@ -66,17 +67,10 @@ class ReplyParser:
         self._take(len(self._held) - len(self._held.lstrip()))
         return bool(self._held)
 
-    def _certain(self, markers: Iterable[str]) -> int:
+    def _certain(self, markers: Sequence[str]) -> int:
         """How much can be given out: all before a marker or the start of one, less the white space before that."""
-        held = self._held
-        end = len(held)
-        for marker in markers:
-            if marker in held:
-                end = min(end, held.index(marker))
-            elif not self._is_last:
-                starts = range(max(len(held) - len(marker), 0), end)
-                end = next((start for start in starts if marker.startswith(held[start:])), end)
-        return len(held[:end].rstrip())
+        end = before_markers(self._held, markers, may_go_on=not self._is_last)
+        return len(self._held[:end].rstrip())
 
     def _start(self) -> State | None:
         text = self._held if self._layout.is_exact else self._held.lstrip()

@@ -39,10 +39,17 @@ def decode(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return "".join(map(decoder.push, ids)) + decoder.flush()
 
 
+def before_markers(text: str, markers: Sequence[str], may_go_on: bool) -> int:
+    """How much of the text comes before any marker, and before an ending that could still become one."""
+    end = min((text.index(marker) for marker in markers if marker in text), default=len(text))
+    longest = max(map(len, markers), default=0) if may_go_on else 0
+    starts = range(max(len(text) - longest, 0), end)
+    return next((start for start in starts if any(marker.startswith(text[start:]) for marker in markers)), end)
+
+
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.stopped = False
 
@@ -51,19 +58,10 @@ class StopFilter:
         if self.stopped:
             return ""
         text = self._held + text
-        found = [text.index(stop) for stop in self._stops if stop in text]
-        if found:
-            self.stopped = True
-            self._held = ""
-            return text[: min(found)]
-        # Hold back the longest ending that could still become a stop string.
-        starts = range(max(len(text) - self._longest, 0), len(text) + 1)
-        cut = next(start for start in starts if self._may_become_a_stop(text[start:]))
-        self._held = text[cut:]
+        self.stopped = any(stop in text for stop in self._stops)
+        cut = before_markers(text, self._stops, may_go_on=not self.stopped)
+        self._held = "" if self.stopped else text[cut:]
         return text[:cut]
-
-    def _may_become_a_stop(self, text: str) -> bool:
-        return not text or any(stop.startswith(text) for stop in self._stops)
 
     def flush(self) -> str:
         text = self._held
