@@ -9,6 +9,7 @@ from kvchat import ModelError, Options, UsageError
 from kvchat.core.errors import require_at_least
 from kvchat.internals import OutputSpec, overridden
 
+from .chat.display import Display
 from .flags import (
     DraftFlag,
     FileFlag,
@@ -22,13 +23,13 @@ from .flags import (
     option,
 )
 from .inputs import Instruction, as_text, name_of, read_prompt
-from .output import explained, notice, report_calls, report_limit, write, write_completion, write_json, write_line
-from .reply_flags import ReplyFlags, shown_text
+from .output import explained, notice, report_limit, write, write_completion, write_json
+from .reply_flags import ReplyFlags
 from .saved_caches import PromptCache
 from .unread_stdin import unread_stdin_reported
 
 if TYPE_CHECKING:
-    from kvchat import Completion, Engine, Stream
+    from kvchat import Completion, Engine
 
     from .batch import BatchFile
     from .batch_table import BatchTable
@@ -93,14 +94,18 @@ def complete(
         cache = PromptCache(prompt_cache) if prompt_cache else None
         engine = load()
         context = engine.strategy.max_text_tokens
+        display = Display(as_json, markdown=False, hide_reasoning=reply.hide_reasoning)
         if samples == 1:
             stream = engine.stream(text, options, system=system, raw=raw)
             with cache.used_for(engine, stream) if cache else nullcontext():
-                _print_reply(stream, as_json, reply.hide_reasoning, context)
+                with stream:
+                    display.show(stream)
+                display.end(stream.completion)
+                report_limit(stream.completion, context)
             is_cut_off = stream.completion.finish_reason == "length"
         else:
             results = engine.complete_many([text], options, system=system, raw=raw, samples=samples)
-            is_cut_off = _print_samples(results, samples, as_json, reply.hide_reasoning, context)
+            is_cut_off = _print_samples(results, samples, display, context)
     return CUT_SHORT if is_cut_off and OutputSpec(options).is_exact else 0
 
 
@@ -111,38 +116,19 @@ def _batch_prompts(path: Path, instruction: Instruction) -> "BatchFile | BatchTa
     return BatchTable(path, instruction) if is_table(path) else BatchFile(path, instruction)
 
 
-def _print_samples(
-    results: Iterator["Completion | UsageError"], samples: int, as_json: bool, hide_reasoning: bool, context: int
-) -> bool:
+def _print_samples(results: Iterator["Completion | UsageError"], samples: int, display: Display, context: int) -> bool:
     """Returns whether any was cut off."""
     is_any_cut_off = False
     for number, result in enumerate(results):
         if isinstance(result, UsageError):
             raise result.__cause__ if isinstance(result.__cause__, ModelError) else result
-        if as_json:
-            write_completion(result, sample=number)
-        else:
+        if not display.as_json:
             notice(f"--- sample {number + 1} of {samples}")
-            write_line(result.answer if hide_reasoning else result.text)
-            if hide_reasoning:
-                report_calls(result)
+            write(result.answer if display.hide_reasoning else result.text)
+        display.end(result, sample=number)
         report_limit(result, context)
         is_any_cut_off |= result.finish_reason == "length"
     return is_any_cut_off
-
-
-def _print_reply(stream: "Stream", as_json: bool, hide_reasoning: bool, context: int) -> None:
-    with stream:
-        for text in shown_text(stream, hide_reasoning):
-            if not as_json:
-                write(text)
-    if as_json:
-        write_completion(stream.completion)
-    else:
-        write_line()
-        if hide_reasoning:
-            report_calls(stream.completion)
-    report_limit(stream.completion, context)
 
 
 def _run_batch(

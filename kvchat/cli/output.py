@@ -201,12 +201,6 @@ def write_completion(completion: "Completion", **extra: Any) -> None:
     write_json(extra | asked_for)
 
 
-def report_calls(completion: "Completion") -> None:
-    """For an output that has only the answer."""
-    for call in completion.tool_calls:
-        notice(f"The model calls {call.name} with {json.dumps(call.arguments, ensure_ascii=False)}")
-
-
 def console(file: TextIO | None = None, stderr: bool = False) -> "Console":
     """Never reads a string as markup."""
     from rich.console import Console

@@ -1,8 +1,7 @@
-"""The flags that shape a reply, and what of it is printed."""
+"""The flags that shape a reply."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, make_dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from kvchat import Options, UsageError, internals
 from kvchat.core.naming import argument
@@ -12,11 +11,6 @@ from .flags import option
 from .inputs import as_text
 from .json_inputs import read_json, read_schema
 from .output import explained, notice
-from .progress import with_prefill_progress
-
-if TYPE_CHECKING:
-    from kvchat import Stream
-
 
 FLAGGED = {name: declared for name, declared in DECLARED.items() if declared.heading}
 # For each kind of option: the type that typer parses, and the placeholder in --help.
@@ -74,9 +68,3 @@ class ReplyFlags(_OptionFlags):  # type: ignore[misc]
         if not (self.parallel_tool_calls or options.tools or is_batch):  # a batch's lines may bring their own tools
             notice("--one-tool-call changes nothing without tools. Give them with --tools.")
         return options
-
-
-def shown_text(stream: "Stream", hide_reasoning: bool) -> Iterator[str]:
-    if hide_reasoning:
-        return with_prefill_progress(stream, (delta.answer for delta in stream.deltas()))
-    return with_prefill_progress(stream, stream)

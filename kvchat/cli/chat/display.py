@@ -1,11 +1,12 @@
 """How a reply is shown: as JSON, as it is, or as Markdown; then its status line."""
 
+import json
 import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kvchat.cli.output import aside, can_redraw, notice, report_calls, report_limit, write, write_completion, write_line
-from kvchat.cli.reply_flags import shown_text
+from kvchat.cli.output import aside, can_redraw, notice, report_limit, write, write_completion, write_line
+from kvchat.cli.progress import with_prefill_progress
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.internals import OutputSpec
 
@@ -24,7 +25,8 @@ class Display:
         return replace(self, markdown=False) if OutputSpec(options).constrains_answer else self
 
     def show(self, stream: "Stream") -> None:
-        pieces = shown_text(stream, self.hide_reasoning)
+        texts = (delta.answer for delta in stream.deltas()) if self.hide_reasoning else stream
+        pieces = with_prefill_progress(stream, texts)
         if self.markdown:
             from .screen import show_markdown
 
@@ -54,13 +56,19 @@ class Display:
                 return opening.partition(closing_tag)[2] if self.hide_reasoning else opening.replace(tag, f"{tag}\n", 1)
         return opening
 
-    def finish(self, completion: "Completion", engine: "Engine", has_older_turns: bool) -> None:
+    def end(self, completion: "Completion", **extra: object) -> None:
+        """What follows the text. `extra` are further fields for the JSON."""
         if self.as_json and completion.finish_reason != "interrupted":
-            write_completion(completion)
+            write_completion(completion, **extra)
         elif not self.as_json and not self.markdown:
             write_line()
         if self.hide_reasoning and not self.as_json:
-            report_calls(completion)
+            for call in completion.tool_calls:
+                notice(f"The model calls {call.name} with {json.dumps(call.arguments, ensure_ascii=False)}")
+
+    def finish(self, completion: "Completion", engine: "Engine", has_older_turns: bool) -> None:
+        """Ends a chat's reply."""
+        self.end(completion)
         at_end = "Resume with a larger --context for more."
         if has_older_turns:
             at_end = "/continue drops older turns for more."
