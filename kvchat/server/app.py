@@ -104,7 +104,7 @@ class Service:
         """uvicorn cancels nothing when a client leaves, so a second task watches for the disconnect."""
         self._require_room(job)
         self._admitted.add(job)
-        responding = asyncio.create_task(self._respond(job, send))
+        responding = asyncio.create_task(self._respond(job, scope, receive, send))
         leaving = asyncio.create_task(until_disconnected(receive))
         try:
             await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -116,13 +116,13 @@ class Service:
             job.is_withdrawn = True
             self._admitted.remove(job)
 
-    async def _respond(self, job: Job, send: Send) -> None:
+    async def _respond(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         options = job.asked.options
         if OutputSpec(options).needs_grammar:  # the engine would try it too, but others would have to wait meanwhile
             await asyncio.wrap_future(self._trials.submit(require_enforceable, options))
         mailbox: Mailbox = asyncio.Queue()
         self._worker.submit(job, mailbox)
-        await Responder(job.asked, str(self._model["id"]), mailbox, send).respond()
+        await Responder(job.asked, str(self._model["id"]), mailbox).respond(scope, receive, send)
 
 
 async def _read_body(request: Request) -> bytearray:
