@@ -1,18 +1,10 @@
 """How far a strategy's predictions are from a reference's, and from a text."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import torch
 from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Agreement:
-    max_logit_diff: float
-    kl: float  # nats a token
-    top1: float
 
 
 @dataclass
@@ -22,10 +14,13 @@ class Judge:
     recomputed: Tensor | None  # [batch, passes, vocab], by the same weights
     exact: Tensor | None  # likewise, by the checkpoint's own
     truth: list[int]  # what the passes should predict, if a text is scored
+    # A number for each pass. Those of a measure that lacks its reference stay empty.
+    logit_diffs: list[float] = field(default_factory=list)
+    kls: list[float] = field(default_factory=list)  # nats a token
+    top1_shares: list[float] = field(default_factory=list)
+    kls_from_exact: list[float] = field(default_factory=list)
+    surprises: list[float] = field(default_factory=list)
     _passes: int = 0
-    _agreements: list[Agreement] = field(default_factory=list)
-    _from_exact: list[float] = field(default_factory=list)
-    _surprises: list[float] = field(default_factory=list)
 
     def see(self, logits: Tensor) -> None:
         """[batch, vocab]"""
@@ -33,43 +28,31 @@ class Judge:
         self._passes += 1
         logits = logits.cpu()
         if self.recomputed is not None:
-            self._agreements.append(_agreement(self.recomputed[:, index], logits))
+            expected = self.recomputed[:, index]
+            self.logit_diffs.append(float((expected - logits).abs().max()))
+            self.kls.append(_kl(expected, logits))
+            self.top1_shares.append(float((expected.argmax(-1) == logits.argmax(-1)).double().mean()))
         if index < len(self.truth):
-            self._surprises.append(-float(logits[0].double().log_softmax(-1)[self.truth[index]]))
+            self.surprises.append(-float(logits[0].double().log_softmax(-1)[self.truth[index]]))
             if self.exact is not None:
-                self._from_exact.append(_kl(self.exact[:, index], logits))
+                self.kls_from_exact.append(_kl(self.exact[:, index], logits))
 
     @property
-    def agreement(self) -> Agreement | None:
-        if not self._agreements:
-            return None
-        # Python's max() would pass over a NaN.
-        largest = torch.tensor([each.max_logit_diff for each in self._agreements], dtype=torch.float64).max()
-        kl = _mean(each.kl for each in self._agreements)
-        return Agreement(float(largest), kl, _mean(each.top1 for each in self._agreements))
-
-    @property
-    def kl_from_exact(self) -> float | None:
-        return _mean(self._from_exact) if self._from_exact else None
+    def max_logit_diff(self) -> float | None:
+        """Python's max() would pass over a NaN."""
+        return float(torch.tensor(self.logit_diffs, dtype=torch.float64).max()) if self.logit_diffs else None
 
     @property
     def perplexity(self) -> float | None:
-        if not self._surprises:
-            return None
-        return float(torch.tensor(_mean(self._surprises), dtype=torch.float64).exp())  # math.exp() may overflow
+        """math.exp() may overflow."""
+        return float(torch.tensor(fmean(self.surprises), dtype=torch.float64).exp()) if self.surprises else None
 
 
-def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
-    return math.fsum(listed) / len(listed)
+def mean(values: list[float]) -> float | None:
+    return fmean(values) if values else None
 
 
 def _kl(expected: Tensor, actual: Tensor) -> float:
     p = expected.double().log_softmax(-1)
     q = actual.double().log_softmax(-1)
     return float((p.exp() * (p - q)).sum(-1).mean().clamp(min=0))
-
-
-def _agreement(expected: Tensor, actual: Tensor) -> Agreement:
-    top1 = (expected.argmax(-1) == actual.argmax(-1)).double().mean()
-    return Agreement(float((expected - actual).abs().max()), _kl(expected, actual), float(top1))

@@ -11,7 +11,7 @@ from kvchat.cache.sizing import choose_context
 from kvchat.cache.strategy import Strategy
 from kvchat.models.llama import Model
 
-from .agreement import Judge
+from .agreement import Judge, mean
 from .contender import Contender
 from .recompute import recompute
 from .workloads import Workload
@@ -98,7 +98,6 @@ class Comparison:
         prefill = statistics.median(prefills)
         decode = statistics.median(decodes)
         usage = strategy.usage()
-        agreement = judge.agreement
         return Result(
             strategy=str(strategy),
             backend=strategy.model.backend.name,
@@ -108,9 +107,9 @@ class Comparison:
             kv_reserved_bytes=usage.reserved,
             kv_used_bytes=usage.used,
             kv_read_bytes_per_token=usage.read // len(workload.steps),
-            max_logit_diff=agreement.max_logit_diff if agreement else None,
-            kl=agreement.kl if agreement else None,
-            top1_agreement=agreement.top1 if agreement else None,
+            max_logit_diff=judge.max_logit_diff,
+            kl=mean(judge.kls),
+            top1_agreement=mean(judge.top1_shares),
             depth=workload.depth,
             prefill_spread=(max(prefills) - min(prefills)) / prefill,
             decode_spread=(max(decodes) - min(decodes)) / decode,
@@ -119,7 +118,7 @@ class Comparison:
             quantize=strategy.model.quantize,
             kv_dtype=strategy.kv_dtype,
             perplexity=judge.perplexity,
-            kl_from_exact=judge.kl_from_exact,
+            kl_from_exact=mean(judge.kls_from_exact),
             recall=recall,
         )
 
