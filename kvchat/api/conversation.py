@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kvchat.cache import snapshot
 from kvchat.cache.seats import Owner
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence
 from kvchat.core.errors import UsageError
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
@@ -23,7 +23,7 @@ from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Messages, Transcript
-from .window import fit, visible
+from .window import fit, length_before_question, visible
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Conversation:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The message is empty. Give it some text.")
         self._retries = 0
-        return self._answer([*earlier, _question(text)], options)
+        return self._answer([*earlier, {"role": "user", "content": text}], options)
 
     def retry(self, options: Options | None = None) -> Completion:
         return self.stream_retry(options).finish()
@@ -228,10 +228,11 @@ class Conversation:
         if self._owner.seen == _fingerprint(self.system, self.messages):
             return len(sequence)
         tools = OutputSpec(self._transcript.options()).shown_tools
-        # One question alone might begin as the text that was taken back does.
-        drafts = [replace(self._transcript, messages=[*self.messages, _question(text)]) for text in "a0"]
-        probes = [self._encoder.encode(visible(draft), self.system, tools) for draft in drafts]
-        return min(common_prefix(sequence.tokens, probe) for probe in probes)
+
+        def encode(messages: Messages) -> list[int]:
+            return self._encoder.encode(visible(replace(self._transcript, messages=messages)), self.system, tools)
+
+        return length_before_question(sequence.tokens, self.messages, encode)
 
     def load_cache(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> list[int]:
         """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
@@ -248,10 +249,6 @@ class Conversation:
             return False
         # A reply's last token is as a rule not cached.
         return any(ids[len(ids) - len(end) :] == end for end in (written, written[:-1]))
-
-
-def _question(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
 
 
 def _fingerprint(system: str | None, messages: Messages) -> int:

@@ -5,6 +5,7 @@ import os
 from collections import abc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from kvchat.cache import snapshot, snapshot_file
 from kvchat.cache.manager import CacheManager
 from kvchat.cache.seats import Owner
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.core.naming import naming
@@ -32,6 +33,7 @@ from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
 from .reading import Reader
+from .window import length_before_question
 
 log = logging.getLogger(__name__)
 
@@ -113,12 +115,8 @@ class Frontend:
         limit = self.cache.max_protected
         if not limit:
             return 0
-        opening = list(takewhile(lambda message: message["role"] != "user", messages))
-        # A template may add a system prompt of its own, or write it into the first question. So render two
-        # different questions: what both have in common with the prompt comes before any question.
-        chats = [[*opening, {"role": "user", "content": text}] for text in "a0"]
-        probes = [self.prompter.encode(chat, system, tools=tools) for chat in chats]
-        count = min(common_prefix(ids, probe) for probe in probes)
+        opening = list(map(dict, takewhile(lambda message: message["role"] != "user", messages)))
+        count = length_before_question(ids, opening, partial(self.prompter.encode, system=system, tools=tools))
         if count > limit and self._warned_of != (count, limit):
             self._warned_of = (count, limit)
             log.warning(

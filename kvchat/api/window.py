@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import CacheFullError
 from kvchat.text.messages import check_messages
 
@@ -59,6 +60,15 @@ def visible(transcript: Transcript) -> Messages:
     """The messages that the model still sees. `transcript` ends with a question."""
     first_question = next(_questions(transcript.messages, 0))
     return transcript.messages[:first_question] + transcript.messages[first_question + transcript.hidden :]
+
+
+def length_before_question(ids: list[int], messages: Messages, encode: Encode) -> int:
+    """How many of the first `ids` belong to `messages`, and not to a question that follows them.
+
+    A template may write a system prompt into the question, and one question alone might begin as `ids` go on.
+    So two are rendered: what both have in common with `ids` comes before any question.
+    """
+    return min(common_prefix(ids, encode([*messages, {"role": "user", "content": text}])) for text in "a0")
 
 
 def _questions(messages: Messages, start: int) -> Iterator[int]:
