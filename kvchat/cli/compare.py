@@ -11,7 +11,7 @@ from kvchat.core.errors import require_at_least
 from kvchat.internals import KV_DTYPES
 
 from .flags import FileFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, choice, option, strategy_names
-from .inputs import as_text, read_prompt
+from .inputs import as_text, read_filled_file, read_prompt
 from .output import can_redraw, console, explained, notice, write_line
 from .unread_stdin import unread_stdin_reported
 from .workload_flags import WorkloadFlags
@@ -82,7 +82,7 @@ def compare(
         raise UsageError("The prompt is empty. Give some text, or neither --raw, --system nor template flags.")
     if raw:
         model.require_no_template(system)
-    text = workload.read()
+    text = read_filled_file(workload.text) if workload.text else ""
 
     chosen = [internals.parse_strategy(each) for each in strategy] if strategy else exact_strategies()
     caches = [(each, dtype) for each in chosen for dtype in kv_dtype or [model.kv_dtype]]

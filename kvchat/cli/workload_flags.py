@@ -10,7 +10,7 @@ from kvchat.core.errors import require_at_least
 from kvchat.core.wording import counted
 
 from .flags import option
-from .inputs import name_of, read_filled_file
+from .inputs import name_of
 
 if TYPE_CHECKING:
     from kvchat import Engine
@@ -70,12 +70,6 @@ class WorkloadFlags:
         if self.reads_a_text:
             return 128
         return 16 if self.sweep else 512
-
-    def read(self) -> str:
-        """The text to score, or none."""
-        if self.text is None:
-            return ""
-        return read_filled_file(self.text)
 
     def workloads(self, engine: "Engine", text: str, steps: int, room: int) -> list["Workload"]:
         """`room` is how many tokens every strategy can take."""

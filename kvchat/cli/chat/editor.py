@@ -105,12 +105,8 @@ class Editor:
             output=self._output,
         )
 
-    @property
-    def _waiting(self) -> bool:
-        return not self._loading.done
-
     def _placeholder(self) -> str:
-        return f"{loading_status.text or 'the model is loading'}; type away" if self._waiting else ""
+        return "" if self._loading.done else f"{loading_status.text or 'the model is loading'}; type away"
 
     def read(self) -> str:
         """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C or a model that failed to load."""
@@ -119,7 +115,7 @@ class Editor:
                 interrupts.diverted_to(self._abort_soon),
                 set_app(self._session.app),  # patch_stdout's thread looks for the prompt in the default session
                 create_app_session(self._input, self._output),
-                patch_stdout() if self._waiting else nullcontext(),
+                nullcontext() if self._loading.done else patch_stdout(),
             ):
                 return self._session.prompt(pre_run=self._begin_watching, handle_sigint=False)
         finally:
@@ -146,7 +142,7 @@ class Editor:
             return
         self._loading.start()
         app = self._session.app
-        while self._waiting:
+        while not self._loading.done:
             await asyncio.sleep(0.1)
             if loading_status.text:
                 app.invalidate()
