@@ -9,11 +9,10 @@ from dataclasses import replace
 from itertools import chain
 from operator import methodcaller
 from pathlib import Path
-from typing import Protocol
 
 from kvchat.cache import snapshot
 from kvchat.cache.seats import Owner
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence
 from kvchat.core.errors import UsageError
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
@@ -24,13 +23,9 @@ from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Messages, Transcript
-from .window import fit, visible
+from .window import fit, length_before_question, visible
 
 log = logging.getLogger(__name__)
-
-
-class _Engine(Protocol):
-    _frontend: Frontend
 
 
 class Conversation:
@@ -40,8 +35,8 @@ class Conversation:
     A turn without options takes the transcript's settings.
     """
 
-    def __init__(self, engine: _Engine, system: str | None = None, *, transcript: Transcript | None = None) -> None:
-        self._frontend = engine._frontend  # noqa: SLF001 (private only to keep it from users)
+    def __init__(self, frontend: Frontend, system: str | None, transcript: Transcript | None) -> None:
+        self._frontend = frontend
         self._frontend.prompter.require_template()
         if not isinstance(transcript, Transcript | None):
             raise UsageError("transcript must be a kvchat.Transcript. Transcript.load() reads one from a file.")
@@ -55,7 +50,7 @@ class Conversation:
 
     def __copy__(self) -> "Conversation":
         """A branch, which goes on by itself."""
-        return Conversation(self, transcript=deepcopy(self._transcript))
+        return Conversation(self._frontend, None, deepcopy(self._transcript))
 
     @property
     def transcript(self) -> Transcript:
@@ -92,7 +87,7 @@ class Conversation:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The message is empty. Give it some text.")
         self._retries = 0
-        return self._answer([*earlier, _question(text)], options)
+        return self._answer([*earlier, {"role": "user", "content": text}], options)
 
     def retry(self, options: Options | None = None) -> Completion:
         return self.stream_retry(options).finish()
@@ -233,10 +228,11 @@ class Conversation:
         if self._owner.seen == _fingerprint(self.system, self.messages):
             return len(sequence)
         tools = OutputSpec(self._transcript.options()).shown_tools
-        # One question alone might begin as the text that was taken back does.
-        drafts = [replace(self._transcript, messages=[*self.messages, _question(text)]) for text in "a0"]
-        probes = [self._encoder.encode(visible(draft), self.system, tools) for draft in drafts]
-        return min(common_prefix(sequence.tokens, probe) for probe in probes)
+
+        def encode(messages: Messages) -> list[int]:
+            return self._encoder.encode(visible(replace(self._transcript, messages=messages)), self.system, tools)
+
+        return length_before_question(sequence.tokens, self.messages, encode)
 
     def load_cache(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> list[int]:
         """Returns the ids that the next turn need not compute: none, with a warning, if the file does not fit."""
@@ -253,10 +249,6 @@ class Conversation:
             return False
         # A reply's last token is as a rule not cached.
         return any(ids[len(ids) - len(end) :] == end for end in (written, written[:-1]))
-
-
-def _question(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
 
 
 def _fingerprint(system: str | None, messages: Messages) -> int:

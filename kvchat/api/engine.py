@@ -16,6 +16,8 @@ from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options, overridden
 from kvchat.generation.request import Request, SharedPrompt
 from kvchat.system.interrupts import uninterrupted
+from kvchat.system.storage import may_replace
+from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack
 from kvchat.text.streaming import decode
 from kvchat.text.tools import Tool
@@ -23,7 +25,7 @@ from kvchat.text.tools import Tool
 from .batch import Batch, Job, as_result
 from .completion import Completion
 from .conversation import Conversation
-from .frontend import Frontend, may_hold_a_cache
+from .frontend import Frontend
 from .stream import Stream
 from .transcript import Transcript
 
@@ -103,7 +105,7 @@ class Engine:
 
     def converse(self, system: str | None = None, *, transcript: Transcript | None = None) -> Conversation:
         """Starts a chat, or goes on with a transcript, which it then keeps up to date."""
-        return Conversation(self, system, transcript=transcript)
+        return Conversation(self._frontend, system, transcript)
 
     def _requests(
         self, prompt: Prompt, options: Options | None, system: str | None, raw: bool, samples: int
@@ -185,17 +187,12 @@ class Engine:
     def strategy(self) -> Strategy:
         return self._frontend.strategy
 
-    @strategy.setter
-    def strategy(self, attached: Strategy) -> None:
-        if getattr(attached, "model", None) is not self.strategy.model:
-            raise UsageError("That strategy is not attached to this engine's model. Use switch_strategy().")
+    def switch_strategy(self, strategy: str | Strategy) -> None:
+        """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
+        attached = attach_beside(self.strategy, strategy, self.strategy.max_batch)
         with self._frontend.lock, uninterrupted():
             self._frontend.scheduler.switch(attached)
             self._frontend.prompter.context = attached.max_text_tokens
-
-    def switch_strategy(self, strategy: str | Strategy) -> None:
-        """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
-        self.strategy = attach_beside(self.strategy, strategy, self.strategy.max_batch)
 
     def draw_cache(self, width: int, *, cache_salt: str | None = None) -> list[str]:
         """The strategy's drawing of the open sequences that have this salt."""
@@ -232,7 +229,7 @@ class Engine:
     @staticmethod
     def can_save_cache(path: str | os.PathLike[str]) -> bool:
         """False if something other than a cache is there, which save_cache() would refuse to replace."""
-        return may_hold_a_cache(Path(path))
+        return may_replace(Path(path), is_kv_cache)
 
 
 def _with_own(prompt: Prompt, options: Options) -> Options:

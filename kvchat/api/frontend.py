@@ -5,6 +5,7 @@ import os
 from collections import abc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from kvchat.cache import snapshot, snapshot_file
 from kvchat.cache.manager import CacheManager
 from kvchat.cache.seats import Owner
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.core.naming import naming
@@ -24,6 +25,7 @@ from kvchat.generation.options import Options
 from kvchat.generation.request import Request
 from kvchat.generation.scheduler import Scheduler
 from kvchat.system.interrupts import uninterrupted
+from kvchat.system.storage import may_replace
 from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Message
 from kvchat.text.prompts import Prompter
@@ -31,6 +33,7 @@ from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
 from .reading import Reader
+from .window import length_before_question
 
 log = logging.getLogger(__name__)
 
@@ -112,12 +115,8 @@ class Frontend:
         limit = self.cache.max_protected
         if not limit:
             return 0
-        opening = list(takewhile(lambda message: message["role"] != "user", messages))
-        # A template may add a system prompt of its own, or write it into the first question. So render two
-        # different questions: what both have in common with the prompt comes before any question.
-        chats = [[*opening, {"role": "user", "content": text}] for text in "a0"]
-        probes = [self.prompter.encode(chat, system, tools=tools) for chat in chats]
-        count = min(common_prefix(ids, probe) for probe in probes)
+        opening = list(map(dict, takewhile(lambda message: message["role"] != "user", messages)))
+        count = length_before_question(ids, opening, partial(self.prompter.encode, system=system, tools=tools))
         if count > limit and self._warned_of != (count, limit):
             self._warned_of = (count, limit)
             log.warning(
@@ -187,7 +186,7 @@ class Frontend:
         if sequence is None or not length:
             raise UsageError("The cache holds nothing of that text. Save it right after a reply.")
         try:
-            if not may_hold_a_cache(path):
+            if not may_replace(path, is_kv_cache):
                 raise UsageError(f"{path} is not a KV cache, and was left as it is. Name another file.")
             taken = snapshot.take(self.cache.groups, sequence, length)
             snapshot_file.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
@@ -202,10 +201,3 @@ class Frontend:
             sequence = seats.of(owner)
             with seats.awake(sequence) if sequence else nullcontext():
                 yield sequence
-
-
-def may_hold_a_cache(path: Path) -> bool:
-    """Whether writing a cache there would lose nothing else."""
-    if not path.exists():
-        return True
-    return path.is_file() and (not path.stat().st_size or is_kv_cache(path))

@@ -49,8 +49,7 @@ class Scheduler:
             self._unseat(request)
         if self._drafter:
             self._drafter.serve(strategy)
-        if strategy is not self.strategy:
-            strategy.cache_manager.take_over(self._cache)
+        strategy.cache_manager.take_over(self._cache)
         self._use(strategy)
 
     # Requests come and go.

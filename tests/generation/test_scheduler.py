@@ -166,15 +166,6 @@ def test_replies_that_change_places_in_every_round_still_end(tiny, load):
     assert all(stream.is_done for stream in streams)
 
 
-def test_an_earlier_strategy_s_texts_are_reused_on_returning_to_it(tiny):
-    engine = kvchat.load(tiny)
-    first, prompt = engine.strategy, [5] * 30
-    engine.complete(prompt, SEEDED)
-    engine.switch_strategy("block-mask-sliced:window=8")
-    engine.strategy = first
-    assert [engine.complete(each, SEEDED).cached_tokens for each in (prompt, [*prompt[:20], 6])] == [29, 16]
-
-
 def test_an_open_stream_is_collected_with_its_engine_in_silence(tiny, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", (complaints := []).append)
     cycle = [kvchat.load(tiny).stream("hi", SEEDED)]

@@ -159,7 +159,7 @@ def test_a_score_that_fails_is_named_and_changes_nothing(engine, monkeypatch, sc
     ],
 )
 def test_sizes_that_cannot_work_are_refused_before_the_load(cli, monkeypatch, spec, word):
-    monkeypatch.setattr("kvchat.models.load_weights.load_llama", None)
+    monkeypatch.setattr("kvchat.api.loader.load_llama", None)
     cli("complete", "hi", "-s", spec).assert_refused(2, word)
     cli("compare", "-s", "paged", "-s", spec).assert_refused(2, word)
 
