@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 set(csrc kvchat/backends/native/csrc)
-set(sources bindings pass pool program sample schedule_attention schedule_product self_check variants)
+set(sources bindings operations pass pool program sample schedule_attention schedule_product self_check variants)
 list(TRANSFORM sources REPLACE ".+" "${csrc}/\\0.cpp")
 nanobind_add_module(_core NOMINSIZE NOSTRIP ${sources})
 target_link_libraries(_core PRIVATE Threads::Threads)
@@ -51,6 +51,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx512_vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_variant(neon -march=armv8.2-a+dotprod)
+endif()
+
+# mypy reads the source tree, so that is where the module's types go.
+if(NOT SKBUILD_STATE STREQUAL "wheel")
+  nanobind_add_stub(_core_stub MODULE _core DEPENDS _core PYTHON_PATH $<TARGET_FILE_DIR:_core>
+                    OUTPUT ${PROJECT_SOURCE_DIR}/kvchat/backends/native/_core.pyi)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION kvchat/backends/native)

@@ -41,7 +41,8 @@ class SampleKernels(NamedTuple):
     draw: Callable[[_Floats, _Floats, float, int, float, float, float], tuple[int, float]]
 
 
-class Ops(ABC, Generic[Activation, Matrix, Vector]):
+# Protocols, so that a class from C++ can be one. mypy would want contravariant copies of two type variables.
+class Ops(Protocol[Activation, Matrix, Vector]):  # type: ignore[misc]
     """Operations on [tokens, width] activations, for one plan and its caches."""
 
     @abstractmethod
@@ -92,7 +93,7 @@ class Ops(ABC, Generic[Activation, Matrix, Vector]):
         """The rows that the plan wants logits for."""
 
 
-class BackendOps(Ops[Activation, Matrix, Vector]):
+class BackendOps(Ops[Activation, Matrix, Vector], Protocol):  # type: ignore[misc]
     """Adds the two operations that are needed to split a pass over ranks."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.backends.base import Backend, BackendOps, Forward, SampleKernels
+from kvchat.backends.base import Backend, Forward, SampleKernels
 from kvchat.backends.cache import CacheGroup, layer_places
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
@@ -16,7 +16,6 @@ from kvchat.core.formats import Panels, Weight
 from kvchat.core.plan import Plan
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, as_numpy, as_tensor
-from kvchat_weights.config import Gain
 
 from . import _core
 from .cache import NativeCache
@@ -30,59 +29,19 @@ Activation = _core.Activation
 Vector = _core.Vector
 
 
-class Recorder(BackendOps[Activation, Parts, Vector]):
-    def __init__(self, program: _core.Program, caches: Sequence[NativeCache]) -> None:
-        self.program = program
-        self.caches = caches
-        self.places = layer_places(caches)
+class Recorder(_core.Program):
+    """The operations are inherited, from csrc/operations.cpp. mypy checks that they are those of BackendOps."""
+
+    def __init__(self, pool: _core.Pool, variant: str, caches: Sequence[NativeCache]) -> None:
+        super().__init__(pool, variant)
         self.functions: list[Callable[[Tensor], Tensor]] = []  # held here, where the garbage collector sees them
-
-    def embed(self, table: Parts) -> Activation:
-        return self.program.embed(table[0])
-
-    def angles(self, frequencies: Vector, amplitude: float) -> Activation:
-        return self.program.angles(frequencies, amplitude)
-
-    def norm(self, x: Activation, weight: Vector, eps: float) -> Activation:
-        return self.program.norm(x, weight, eps)
-
-    def add_norm(self, x: Activation, weight: Vector, eps: float, residual: Activation) -> Activation:
-        return self.program.norm(x, weight, eps, residual)
-
-    def scale(self, x: Activation, gain: Gain) -> Activation:
-        return self.program.scale(x, *gain)
-
-    def cap(self, x: Activation, limit: float) -> Activation:
-        return self.program.cap(x, limit)
-
-    def linear(self, x: Activation, matrix: Parts, residual: Activation | None = None) -> Activation:
-        return self.program.linear(x, matrix, residual, _core.Gate.none)
-
-    def gated_linear(self, x: Activation, matrix: Parts, activation: str = "silu") -> Activation:
-        return self.program.linear(x, matrix, None, _core.Gate[activation])
-
-    def rotate_and_store(
-        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
-    ) -> Activation:
-        q_norm, k_norm = norms or (None, None)
-        group, within, _ = self.places[layer]
-        cache = self.caches[group].handle
-        return self.program.rotate_and_store(qkv, angles, cache, group, within, q_norm, k_norm, eps)
-
-    def attend(self, q: Activation, layer: int, partly: bool = False) -> Activation:
-        group, within, window = self.places[layer]
-        cache = self.caches[group]
-        return self.program.attend(q, cache.handle, group, within, cache.group.windows.index(window), partly)
-
-    def attend_partly(self, q: Activation, layer: int) -> Activation:
-        return self.attend(q, layer, partly=True)
-
-    def select_outputs(self, x: Activation) -> Activation:
-        return self.program.select_outputs(x)
+        for number, (group, layer, window) in layer_places(caches).items():
+            cache = caches[group]
+            self.place(number, cache.handle, group, layer, cache.group.windows.index(window))
 
     def call(self, function: "Callable[[Tensor], Tensor]", x: Activation, width: int) -> Activation:
         self.functions.append(function)
-        return self.program.call(len(self.functions) - 1, x, width)
+        return self.call_back(len(self.functions) - 1, x, width)
 
     def on_call(self, number: int, x: NDArray[np.float32], out: NDArray[np.float32]) -> None:
         out[:] = self.functions[number](as_tensor(x)).numpy()
@@ -114,7 +73,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
     def capture(self, forward: Forward[Parts, Vector], caches: Sequence[NativeCache]) -> Callable[[Plan], Array]:
         one_torch_thread = OneTorchThread()
         one_torch_thread.set_if_imported()
-        recorder = Recorder(_core.Program(self._pool, self.variant), caches)
+        recorder = Recorder(self._pool, self.variant, caches)
         result = forward(recorder)
 
         def replay(plan: Plan) -> Array:
@@ -129,7 +88,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
                 if group.observed:
                     inputs.observe(_int64(group.observed.rows), group.observed.queries)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
-            recorder.program.run(inputs, result, logits, recorder.on_call)
+            recorder.run(inputs, result, logits, recorder.on_call)
             return logits
 
         return replay
@@ -141,5 +100,5 @@ def _int64(values: list[int]) -> NDArray[np.int64]:
 
 def _masked(scores: NDArray[np.float32], bits: bytearray) -> NDArray[np.float32]:
     out = np.empty_like(scores)
-    _core.mask(scores, bits, out)
+    _core.mask(scores, np.frombuffer(bits, dtype=np.uint8), out)
     return out

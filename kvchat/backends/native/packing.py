@@ -22,7 +22,7 @@ def lay_out(arena: Arena, pool: _core.Pool, weight: Weight) -> Panels:
     if isinstance(weight, Panels):
         return weight
     if isinstance(weight, Packed):
-        planes = {name: arena.copy(plane) for name, plane in weight.planes.items()}
+        planes = {name: arena.copy(as_numpy(plane)) for name, plane in weight.planes.items()}
         if weight.balance is not None:
             planes["balance"] = weight.balance.copy()
         return Panels(weight.format, weight.outputs, weight.inputs, planes)

@@ -1,6 +1,4 @@
 // The Python face of the kernels. Memory belongs to Python; its size is checked here.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,14 +6,13 @@
 
 #include <cfloat>
 
+#include "holding.h"
 #include "interleave.h"
-#include "program.h"
 #include "sample.h"
 #include "variants.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
 using namespace kvchat;
+using namespace nb::literals;
 
 namespace {
 
@@ -24,12 +21,6 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Indices = Array<const int64_t, 1>;
 using Bytes = Array<const uint8_t, 2>;
 using Floats = Array<const float, 1>;
-
-// A kernel argument, and the arrays that it points into.
-template <class T>
-struct Holding : T {
-  std::vector<nb::ndarray<nb::ro>> arrays;
-};
 
 std::vector<std::pair<std::string, bool>> list_variants() {
   std::vector<std::pair<std::string, bool>> listed;
@@ -139,6 +130,14 @@ void make_pass(Pass* self, Indices tokens, Indices positions, Indices outputs) {
   new (self) Pass(copied(tokens), copied(positions), copied(outputs));
 }
 
+void make_program(Program* self, Pool& pool, const std::string& variant) {
+  new (self) Program(pool, variant_named(variant));
+}
+
+void place(Program& program, int number, const Holding<Cache>& cache, int group, int layer, int view) {
+  program.place(number, {cache, group, layer, view});
+}
+
 void add_segment(Pass& pass, Indices keys, Array<const bool, 3> mask) {
   pass.add_segment(mask.shape(1), keys.data(), keys.size(), mask.data(), mask.shape(0), mask.shape(2));
 }
@@ -176,11 +175,6 @@ void run(Program& program, const Pass& pass, const Activation& result, Array<flo
 }  // namespace
 
 NB_MODULE(_core, m) {
-  using HeldVector = const Holding<Vector>&;
-  using HeldMatrix = const Holding<Matrix>&;
-  using HeldCache = const Holding<Cache>&;
-  using X = const Activation&;
-
   nb::set_leak_warnings(false);  // a daemon thread may still hold a model at exit
   m.attr("PANEL") = kPanel;
   m.def("variants", list_variants);
@@ -194,10 +188,9 @@ NB_MODULE(_core, m) {
       .value("q8", Format::q8).value("q4", Format::q4)
       .value("linear4", Format::linear4).value("linear5", Format::linear5).value("linear6", Format::linear6)
       .value("linear8", Format::linear8).value("table4", Format::table4);
-  nb::enum_<Gate>(m, "Gate").value("none", Gate::none).value("silu", Gate::silu).value("gelu", Gate::gelu);
   m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
-  nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](X x) { return x.width; });
+  nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](const Activation& x) { return x.width; });
   nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
   nb::class_<Holding<Matrix>>(m, "Matrix")
       .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "codes"_a, "bias"_a = nb::none(),
@@ -212,44 +205,10 @@ NB_MODULE(_core, m) {
       .def("add_segment", add_segment)
       .def("observe", observe, "rows"_a, "out"_a.noconvert(), nb::keep_alive<1, 3>());
 
-  nb::class_<Program>(m, "Program")
-      .def("__init__",
-           [](Program* self, Pool& pool, const std::string& variant) {
-             new (self) Program(pool, variant_named(variant));
-           },
-           nb::keep_alive<1, 2>())
-      .def("embed", [](Program& p, HeldMatrix table) { return p.embed(table); }, nb::keep_alive<1, 2>())
-      .def("angles", [](Program& p, HeldVector frequencies, float scale) { return p.angles(frequencies, scale); },
-           nb::keep_alive<1, 2>())
-      .def("norm",
-           [](Program& p, X x, HeldVector weight, float eps, const Activation* residual) {
-             return p.norm(x, weight, eps, residual);
-           },
-           "x"_a, "weight"_a, "eps"_a, "residual"_a.none() = nb::none(), nb::keep_alive<1, 3>())
-      .def("scale", &Program::scale)
-      .def("cap", &Program::cap)
-      .def("linear",
-           // The parts are a tuple, so that the program keeps them alive.
-           [](Program& p, X x, nb::tuple parts, const Activation* residual, Gate gate) {
-             std::vector<Matrix> matrices;
-             for (nb::handle part : parts) matrices.push_back(nb::cast<HeldMatrix>(part));
-             return p.linear(x, matrices, residual, gate);
-           },
-           "x"_a, "parts"_a, "residual"_a.none(), "gate"_a, nb::keep_alive<1, 3>())
-      .def("rotate_and_store",
-           [](Program& p, X qkv, const Activation* angles, HeldCache cache, int group, int layer,
-              const Holding<Vector>* q_norm, const Holding<Vector>* k_norm, float eps) {
-             const auto maybe = [](const Vector* v) { return v ? std::optional(*v) : std::nullopt; };
-             return p.rotate_and_store(qkv, angles, cache, group, layer, maybe(q_norm), maybe(k_norm), eps);
-           },
-           "qkv"_a, "angles"_a.none(), "cache"_a, "group"_a, "layer"_a, "q_norm"_a.none(), "k_norm"_a.none(),
-           "eps"_a, nb::keep_alive<1, 4>(), nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>())
-      .def("attend",
-           [](Program& p, X q, HeldCache cache, int group, int layer, int view, bool partly) {
-             return p.attend(q, cache, group, layer, view, partly);
-           },
-           "q"_a, "cache"_a, "group"_a, "layer"_a, "view"_a, "partly"_a = false, nb::keep_alive<1, 3>())
-      .def("call", &Program::call)
-      .def("select_outputs", &Program::select_outputs)
-      .def("run", run, "inputs"_a, "result"_a, "out"_a.noconvert(), "on_call"_a.none() = nb::none());
+  nb::class_<Program> program(m, "Program");
+  program.def("__init__", make_program, nb::keep_alive<1, 2>())
+      .def("place", place, nb::keep_alive<1, 3>())
+      .def("call_back", &Program::call_back)
+      .def("run", run, "inputs"_a, "result"_a, "out"_a.noconvert(), "on_call"_a);
+  bind_operations(program);
 }

@@ -1,4 +1,4 @@
-// What the kernels are given. Kernels trust their arguments: program.cpp checks them first.
+// What the kernels are given. Kernels trust their arguments: operations.cpp checks them first.
 #pragma once
 
 #include <cstddef>

@@ -2,7 +2,9 @@
 // Shapes are checked while recording, and tokens and slots before each replay.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -93,23 +95,23 @@ struct Linear {
   std::vector<Matrix> roundings;  // one matrix for each way in which the input must be rounded
 };
 
+// Where a layer's keys and values are.
+struct Place {
+  Cache cache;
+  int group;  // of a pass
+  int layer;  // within the cache
+  int view;   // among the group's
+};
+
 class Program {
  public:
-  Program(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels), scratch_(pool.threads()) {}
+  using Step = std::function<void(const Pass&)>;
 
-  Activation embed(const Matrix& table);
-  Activation angles(Vector frequencies, float scale);
-  Activation norm(const Activation& x, Vector weight, float eps, const Activation* residual);
-  Activation scale(const Activation& x, float factor, float growth, int period);  // see Gain in config.py
-  Activation cap(const Activation& x, float limit);
-  Activation linear(const Activation& x, const std::vector<Matrix>& matrices, const Activation* residual, Gate gate);
-  Activation rotate_and_store(const Activation& qkv, const Activation* angles, const Cache& cache, int group,
-                              int layer, std::optional<Vector> q_norm, std::optional<Vector> k_norm, float eps);
-  // `partly`: each head's result is followed by the log-sum-exp of its scores.
-  Activation attend(const Activation& q, const Cache& cache, int group, int layer, int view, bool partly);
-  Activation select_outputs(const Activation& x);
+  Program(Pool& pool, const Kernels& kernels) : kernels(kernels), pool_(pool), scratch_(pool.threads()) {}
+
+  void place(int number, const Place& place);
   // Leaves one operation to whoever runs the program. Its OnCall runs on the calling thread, and may throw.
-  Activation call(int number, const Activation& x, int width);
+  Activation call_back(int number, const Activation& x, int width);
   using OnCall = std::function<void(int number, int rows, Value in, Value out)>;
 
   // Copies `result` to `out`, [rows][width]. `interrupted` is asked many times a second, on the
@@ -117,19 +119,41 @@ class Program {
   bool run(const Pass& pass, const Activation& result, float* out, const std::function<bool()>& interrupted,
            const OnCall& on_call);
 
- private:
-  using Step = std::function<void(const Pass&)>;
+  // The rest is for operations.cpp.
 
-  Activation allocate(int width, bool outputs_only);
+  const Kernels& kernels;
+  int threads() const { return pool_.threads(); }
   Value own(const Activation& x) const;
-  void check_cache(const Cache& cache, int group, int layer);
-  void parallel(int tasks, const Pool::Task& task);
-  void for_each_row(int rows, const std::function<void(int)>& body);
+  std::optional<Value> own(const Activation* x) const { return x ? std::optional(own(*x)) : std::nullopt; }
+  Place place_of(int layer) const;
+  void check(Step check) { checks_.push_back(check); }  // it runs before the first step
+
+  // Three ways to record a step: it fills its whole result, one row, or one element.
+  Activation record(int width, bool outputs_only, std::function<void(const Pass&, Value out)> fill);
+
+  template <class Fill>
+  Activation by_row(int width, bool outputs_only, Fill fill) {
+    return record(width, outputs_only, [this, fill](const Pass& pass, Value out) {
+      for_each_row(out.count(pass), [&](int row) { fill(pass, row, out.row(row)); });
+    });
+  }
+
+  template <class Function>
+  Activation by_element(const Activation& x, Function function) {
+    return by_row(x.width, x.outputs_only, [function, in = own(x)](const Pass&, int row, float* out) {
+      std::transform(in.row(row), in.row(row) + in.width, out, function);
+    });
+  }
+
   void multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out);
   void attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out);
 
+ private:
+  void parallel(int tasks, const Pool::Task& task);
+  void for_each_row(int rows, const std::function<void(int)>& body);
+
   Pool& pool_;
-  const Kernels& kernels_;
+  std::map<int, Place> places_;  // by a layer's number in the model
   std::vector<Step> checks_;
   std::vector<Step> steps_;
   std::vector<std::shared_ptr<Buffer>> buffers_;

@@ -84,7 +84,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
     const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
     float* scratch = scratch_[thread].data();
     float* partial = splits == 1 ? scratch : shared_scratch_.data() + (index * splits + split) * partial_size;
-    kernels_.attend({cache.head(layer, job.head),
+    kernels.attend({cache.head(layer, job.head),
                      {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
                      job.queries, group, dim,
                      segment.blocks.data() + begin, end - begin, segment.first_masked - begin,

@@ -66,7 +66,7 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   const auto rounded = [&](int rounding) { return all_rounded + rounding * rows * runs; };
   for (size_t index = 0; index < linear.roundings.size(); index++)
     for_each_row(rows, [&](int row) {
-      kernels_.round_row(linear.roundings[index], x.data + row * x.stride, rounded(index) + row * runs);
+      kernels.round_row(linear.roundings[index], x.data + row * x.stride, rounded(index) + row * runs);
     });
 
   std::vector<Product> products;
@@ -88,15 +88,15 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
   const int max_band = std::max<int>(4 * kBandMultiple, kActivationBytesPerTask / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
-  const int strip_width = kernels_.strip_width(linear.parts[0].matrix.format, rows);
+  const int strip_width = kernels.strip_width(linear.parts[0].matrix.format, rows);
   const std::vector<Linear::Task>& tasks = linear.tasks[strip_width];
   const int tasks_per_band = tasks.size();
   parallel(divide_up(rows, band) * tasks_per_band, [&](int index, int) {
     const Linear::Task& task = tasks[index % tasks_per_band];
     const int row = index / tasks_per_band * band;
     const int height = std::min(band, rows - row);
-    kernels_.multiply(products[task.part], row, height, task.strip);
-    if (linear.gated) kernels_.multiply(products[1], row, height, task.strip);
+    kernels.multiply(products[task.part], row, height, task.strip);
+    if (linear.gated) kernels.multiply(products[1], row, height, task.strip);
   });
 }
 

@@ -1,0 +1,171 @@
+// The operations of base.py. Each checks its shapes and records a step; the last function binds them.
+// A step captures weights by value, which keeps them alive, and activations as Values, which frees their buffers.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "holding.h"
+
+namespace kvchat {
+namespace {
+
+using Weights = Holding<Vector>;
+using Parts = std::vector<Holding<Matrix>>;
+
+Activation embed(Program& program, const Parts& parts) {
+  const Holding<Matrix> table = parts.at(0);
+  program.check([=](const Pass& pass) { require(pass.top_token < table.outputs, "a token id is out of range"); });
+  return program.by_row(table.inputs, false, [=, &program](const Pass& pass, int row, float* out) {
+    program.kernels.unpack_row(table, pass.tokens[row], out);
+  });
+}
+
+Activation angles(Program& program, Weights frequencies, float amplitude) {
+  return program.by_row(2 * frequencies.size, false, [=](const Pass& pass, int row, float* out) {
+    for (int i = 0; i < frequencies.size; i++) {
+      const float angle = float(pass.positions[row]) * frequencies.data[i];
+      out[i] = frequencies.data[i] == 0 ? 1 : std::cos(angle) * amplitude;
+      out[frequencies.size + i] = std::sin(angle) * amplitude;
+    }
+  });
+}
+
+Activation add_norm(Program& program, const Activation& x, Weights weight, float eps, const Activation* residual) {
+  require(weight.size == x.width, "a norm's weight does not fit its input");
+  require(!residual || (residual->width == x.width && residual->outputs_only == x.outputs_only),
+          "a residual does not fit the norm");
+  const Value in = program.own(x);
+  const auto added = program.own(residual);
+  return program.by_row(x.width, x.outputs_only, [=, &program](const Pass&, int row, float* out) {
+    program.kernels.norm(in.row(row), weight.data, eps, in.width, out);
+    if (added) std::transform(out, out + in.width, added->row(row), out, std::plus());
+  });
+}
+
+Activation norm(Program& program, const Activation& x, Weights weight, float eps) {
+  return add_norm(program, x, weight, eps, nullptr);
+}
+
+Activation scale(Program& program, const Activation& x, std::tuple<float, float, int> gain) {  // Gain in config.py
+  require(!x.outputs_only && std::get<int>(gain) > 0, "a gain needs each token's position, and a period");
+  return program.by_row(x.width, false, [gain, in = program.own(x)](const Pass& pass, int row, float* out) {
+    const auto [factor, growth, period] = gain;
+    const float by = factor * (1 + growth * std::log1p(float(std::max<int64_t>(pass.positions[row], 0) / period)));
+    for (int i = 0; i < in.width; i++) out[i] = in.row(row)[i] * by;
+  });
+}
+
+Activation cap(Program& program, const Activation& x, float limit) {
+  return program.by_element(x, [=](float each) { return limit * std::tanh(each / limit); });
+}
+
+Activation product(Program& program, const Activation& x, const Parts& parts, const Activation* residual, Gate gate) {
+  const Linear linear({parts.begin(), parts.end()}, gate, program.threads());
+  require(linear.inputs == x.width, "a matrix does not fit its input");
+  require(!residual || (residual->width == linear.outputs && residual->outputs_only == x.outputs_only),
+          "a residual does not fit the product");
+  const Value in = program.own(x);
+  const auto added = program.own(residual);
+  return program.record(linear.outputs, x.outputs_only, [=, &program, kept = parts](const Pass& pass, Value out) {
+    program.multiply(linear, in.count(pass), in.rows(), added ? added->rows() : Rows{}, out.rows());
+  });
+}
+
+Activation linear(Program& program, const Activation& x, const Parts& parts, const Activation* residual) {
+  return product(program, x, parts, residual, Gate::none);
+}
+
+Activation gated_linear(Program& program, const Activation& x, const Parts& parts, const std::string& activation) {
+  require(activation == "silu" || activation == "gelu", "there is no such activation");
+  return product(program, x, parts, nullptr, activation == "gelu" ? Gate::gelu : Gate::silu);
+}
+
+Activation rotate_and_store(Program& program, const Activation& qkv, const Activation* angles, int layer,
+                            std::optional<std::pair<Weights, Weights>> norms, float eps) {
+  const Place place = program.place_of(layer);
+  const int dim = place.cache.head_dim;
+  const int kv_width = place.cache.heads * dim;
+  const int q_width = qkv.width - 2 * kv_width;
+  require(!qkv.outputs_only && q_width > 0 && q_width % kv_width == 0,
+          "queries, keys and values do not fit the cache");
+  require(!angles || (!angles->outputs_only && angles->width == dim), "the angles do not fit the heads");
+  require(!norms || (norms->first.size == dim && norms->second.size == dim), "a norm does not fit the heads");
+  const Value in = program.own(qkv);
+  const auto turn = program.own(angles);
+  Activation result = program.by_row(q_width + kv_width, false, [=, &program](const Pass& pass, int row, float* out) {
+    const Kernels& kernels = program.kernels;
+    const int64_t slot = pass.groups[place.group].slots[row];
+    for (int at = 0; at < q_width + kv_width; at += dim) {
+      const bool is_query = at < q_width;
+      float* head = out + at;
+      if (norms) kernels.norm(in.row(row) + at, (is_query ? norms->first : norms->second).data, eps, dim, head);
+      else memcpy(head, in.row(row) + at, dim * sizeof(float));
+      if (turn) kernels.rotate(head, turn->row(row), dim);
+      if (is_query || slot < 0) continue;
+      const float* value = in.row(row) + at + kv_width;
+      kernels.store(place.cache.head(place.layer, (at - q_width) / dim), slot, head, value, dim);
+    }
+  });
+  result.width = q_width;  // the keys were rotated beside the queries
+  return result;
+}
+
+template <bool partly>
+Activation attend(Program& program, const Activation& q, int layer) {
+  const Place place = program.place_of(layer);
+  const Value in = program.own(q);
+  const int heads = q.width / place.cache.head_dim;
+  require(!q.outputs_only && q.width % (place.cache.heads * place.cache.head_dim) == 0,
+          "the queries do not fit the cache");
+  program.check([=](const Pass& pass) {
+    const auto& views = pass.groups[place.group].views;
+    require(size_t(place.view) < views.size(), "there is no such view");
+    require(queries_covered(views[place.view]) == int(pass.tokens.size()), "a view leaves out some tokens");
+    for (const Segment& segment : views[place.view])
+      require(segment.mask_heads == 1 || segment.mask_heads == heads, "a mask does not fit the heads");
+    const Observed& observed = pass.groups[place.group].observed;
+    require(observed.rows.empty() || (size_t(place.layer) < observed.layers && observed.width == size_t(in.width)),
+            "the observed queries do not fit their array");
+  });
+  return program.record(q.width + (partly ? heads : 0), false, [=, &program](const Pass& pass, Value out) {
+    const GroupPass& group = pass.groups[place.group];
+    const auto& rows = group.observed.rows;
+    for (size_t i = 0; i < rows.size(); i++)
+      std::copy_n(in.row(rows[i]), in.width, group.observed.out + (place.layer * rows.size() + i) * in.width);
+    program.attention(group.views[place.view], in, place.cache, place.layer, out);
+  });
+}
+
+Activation select_outputs(Program& program, const Activation& x) {
+  require(!x.outputs_only, "the outputs are already selected");
+  return program.record(x.width, true, [in = program.own(x)](const Pass& pass, Value out) {
+    for (int row = 0; row < out.count(pass); row++) std::copy_n(in.row(pass.outputs[row]), in.width, out.row(row));
+  });
+}
+
+}  // namespace
+
+void bind_operations(nb::class_<Program>& program) {
+  using namespace nb::literals;
+  program.def("embed", embed, "table"_a);
+  program.def("angles", angles, "frequencies"_a, "amplitude"_a);
+  program.def("norm", norm, "x"_a, "weight"_a, "eps"_a);
+  program.def("add_norm", add_norm, "x"_a, "weight"_a, "eps"_a, "residual"_a);
+  program.def("scale", scale, "x"_a, "gain"_a);
+  program.def("cap", cap, "x"_a, "limit"_a);
+  program.def("linear", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
+  program.def("project_out", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
+  program.def("gated_linear", gated_linear, "x"_a, "matrix"_a, "activation"_a = "silu");
+  program.def("rotate_and_store", rotate_and_store, "qkv"_a, "angles"_a.none(), "layer"_a, "norms"_a.none(), "eps"_a);
+  program.def("attend", attend<false>, "q"_a, "layer"_a);
+  program.def("attend_partly", attend<true>, "q"_a, "layer"_a);
+  program.def("select_outputs", select_outputs, "x"_a);
+}
+
+}  // namespace kvchat
