@@ -1,11 +1,13 @@
 """The reference operations, with a Triton kernel in place of each that has passed its self-check."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvchat.backends.base import BackendOps
 from kvchat.backends.reference import Inputs, Linear, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.formats import Format
@@ -23,6 +25,44 @@ def product_kernel_for(format: Format | None) -> str:
     return "block product" if format.is_blocks else "quantised product"
 
 
+@dataclass
+class Sum:
+    """A residual, and cuBLAS's product that is still to be added to it. A norm's kernel does that in passing."""
+
+    residual: Tensor
+    addend: Tensor | None
+
+    def take_addend(self) -> Tensor | None:
+        """Whoever takes it adds it to the residual, in place."""
+        addend, self.addend = self.addend, None
+        return addend
+
+    def total(self) -> Tensor:
+        addend = self.take_addend()
+        return self.residual if addend is None else self.residual.add_(addend)
+
+
+class NormedSum(NamedTuple):
+    x: Sum
+    weight: Tensor
+    eps: float
+
+
+Value = Tensor | Sum | Normed | NormedSum
+
+
+def _summed(x: Value) -> Tensor | Normed:
+    if isinstance(x, NormedSum):
+        return Normed(x.x.total(), x.weight, x.eps)
+    return x.total() if isinstance(x, Sum) else x
+
+
+def _rows(x: Value) -> int:
+    if isinstance(x, Normed | NormedSum):
+        return _rows(x.x)
+    return len(x.residual if isinstance(x, Sum) else x)
+
+
 class CudaOps(TorchOps):
     def __init__(
         self, inputs: Inputs, caches: Sequence[TorchCache], dtype: torch.dtype, gpu: Gpu, kernels: Collection[str]
@@ -31,54 +71,40 @@ class CudaOps(TorchOps):
         self.gpu = gpu
         self.kernels = kernels
         self.caller: Callable[[Callable[[Tensor], Tensor], Tensor, int], Tensor] | None = None  # a graph has its own
-        # A residual, and cuBLAS's product that is still to be added to it: the next norm does that in passing.
-        self._owed: tuple[Tensor, Tensor] | None = None
 
-    def _settle(self) -> None:
-        if self._owed:
-            residual, result = self._owed
-            residual += result
-            self._owed = None
+    def computed(self, x: Value) -> Tensor:
+        if isinstance(x, NormedSum) and "norm" in self.kernels:
+            return elementwise.add_norm(self.gpu, Normed(x.x.residual, x.weight, x.eps), x.x.take_addend(), self.dtype)
+        x = _summed(x)
+        if not isinstance(x, Normed):
+            return x
+        return elementwise.add_norm(self.gpu, x, None, self.dtype) if "norm" in self.kernels else super().norm(*x)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Any:
-        return Normed(x, weight, eps)  # only products read a norm, so it is left for them to compute
+    def norm(self, x: Value, weight: Tensor, eps: float) -> Any:
+        """It is left for the product that reads it to compute."""
+        return NormedSum(x, weight, eps) if isinstance(x, Sum) else Normed(self.computed(x), weight, eps)
 
-    def linear(self, x: Tensor | Normed, matrix: Linear, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Value, matrix: Linear, residual: Value | None = None) -> Any:
+        residual = None if residual is None else self.computed(residual)
         if self._is_fused(x, matrix):
-            self._settle()
-            return product.product(self.gpu, x, matrix, self.dtype, residual)
-        result = super().linear(self._rows(x), matrix)
-        if residual is None:
-            return result
-        self._owed = residual, result
-        return residual
+            return product.product(self.gpu, _summed(x), matrix, self.dtype, residual)
+        result = super().linear(self.computed(x).to(self.dtype), matrix)
+        return result if residual is None else Sum(residual, result)
 
     def gated_linear(self, x: Any, matrix: Linear, activation: str = "silu") -> Tensor:
         if self._is_fused(x, matrix) and len(matrix) == 1:
-            self._settle()
-            return product.product(self.gpu, x, matrix, self.dtype, gate=activation)
+            return product.product(self.gpu, _summed(x), matrix, self.dtype, gate=activation)
         if "gate" in self.kernels:
             return elementwise.gate(self.gpu, self.linear(x, matrix), activation)
         return super().gated_linear(x, matrix, activation)
 
-    def _is_fused(self, x: Tensor | Normed, matrix: Linear) -> bool:
-        rows = len(x.x if isinstance(x, Normed) else x)
+    def _is_fused(self, x: Value, matrix: Linear) -> bool:
+        rows = _rows(x)
         for part in matrix:
             kernel = product_kernel_for(part.weight.format if isinstance(part.weight, Quantized) else None)
             if kernel not in self.kernels or not self.gpu.tuning.tile(rows, part.is_quantized):
                 return False
         return True
-
-    def _rows(self, x: Tensor | Normed) -> Tensor:
-        """The input as a plain tensor for cuBLAS, with any owed sum and pending norm computed."""
-        if isinstance(x, Normed) and "norm" in self.kernels and self._owed and self._owed[0] is x.x:
-            _, owed = self._owed
-            self._owed = None
-            return elementwise.add_norm(self.gpu, x, owed, self.dtype)
-        self._settle()
-        if not isinstance(x, Normed):
-            return x.to(self.dtype)
-        return elementwise.add_norm(self.gpu, x, None, self.dtype) if "norm" in self.kernels else super().norm(*x)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
@@ -88,10 +114,22 @@ class CudaOps(TorchOps):
         cache, slots = self.storage(layer)
         return elementwise.rotate_store(self.gpu, qkv, angles, norms, eps, slots, cache, self.dtype)
 
-    def select_outputs(self, x: Tensor) -> Tensor:
-        self._settle()
-        return super().select_outputs(x)
-
-    def call(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-        self._settle()
+    def call(self, function: Callable[[Tensor], Tensor], x: Value, width: int) -> Tensor:
+        x = self.computed(x)
         return self.caller(function, x, width) if self.caller else function(x)
+
+
+def _on_tensors(name: str) -> Callable[..., Any]:
+    """The reference's operation, which gets a tensor in place of each value that is not computed yet."""
+
+    def operation(ops: CudaOps, *arguments: object, **keywords: object) -> Any:
+        def plain(argument: object) -> object:
+            return ops.computed(argument) if isinstance(argument, Value) else argument
+
+        return getattr(TorchOps, name)(ops, *map(plain, arguments), **{key: plain(keywords[key]) for key in keywords})
+
+    return operation
+
+
+for _name in BackendOps.__abstractmethods__ - vars(CudaOps).keys():
+    setattr(CudaOps, _name, _on_tensors(_name))
