@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.core.formats import Packed, Weight
+from kvchat.core.formats import Packed, Panels, Weight
 from kvchat.core.naming import naming
 from kvchat.core.plan import PartialView, Plan, View
 from kvchat.core.quantized import Quantized, stack, unpack
@@ -200,6 +200,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
             return tuple(map(Part, weights, as_tensor(bias).to(self.device, self.dtype).split(outputs)))
 
     def _unpack(self, weight: Weight) -> Tensor | Quantized:
+        assert not isinstance(weight, Panels), "only a back end with lay_out() gets these"
         if not isinstance(weight, Packed):
             return as_tensor(weight).to(self.device).to(self.dtype, copy=True)  # never the checkpoint's mapped file
         return unpack(weight).values(self.dtype) if self.expands_weights else unpack(weight)

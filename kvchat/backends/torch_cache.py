@@ -29,10 +29,7 @@ class CacheLayer(NamedTuple):
     def take(self, slots: slice | Tensor) -> Tensor:
         if self.scales is None:
             return self.data[:, slots]
-        content: Tensor = dequantize_pairs(
-            self.data[:, slots], self.scales[:, slots], self.group.dtype, self.group.head_dim
-        )
-        return content
+        return dequantize_pairs(self.data[:, slots], self.scales[:, slots], self.group.dtype, self.group.head_dim)
 
     def put(self, slots: slice | Tensor, content: Tensor) -> None:
         if self.scales is not None:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kvchat_weights.arrays import Array, Numpy, as_numpy, as_tensor, in_library_of, library_of
+from kvchat_weights.arrays import Array, Either, Numpy, as_numpy, as_tensor, in_library_of, library_of
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-MaskMod = Callable[[Array, Array, Array, Array], Array]  # (batch, head, query, key) -> visible
+MaskMod = Callable[[Any, Any, Any, Any], Any]  # (batch, head, query, key) -> visible, all in the caller's library
 
 
 @dataclass
@@ -70,7 +70,7 @@ class NumpyBlockMask:
 def on_tensors(mask_mod: MaskMod) -> MaskMod:
     """Lets a mask_mod that was written for torch take numpy arrays too."""
 
-    def visible(batch: Array, head: Array, query: Array, key: Array) -> Array:
+    def visible(batch: Array, head: Array, query: Array, key: Array) -> object:
         if isinstance(query, np.ndarray):
             return np.asarray(mask_mod(as_tensor(batch), as_tensor(head), as_tensor(query), as_tensor(key)))
         return mask_mod(batch, head, query, key)
@@ -78,15 +78,17 @@ def on_tensors(mask_mod: MaskMod) -> MaskMod:
     return visible
 
 
-def evaluate(mask_mod: MaskMod, heads: int, queries: Array, keys: Array) -> Array:
+def evaluate(mask_mod: MaskMod, heads: int, queries: Either, keys: Either) -> Either:
     """bool [1 or heads, queries, keys]; 1 if the mask ignores the head. It gives the kind of array that it gets."""
     batch = in_library_of(keys, np.zeros((1, 1, 1), dtype=np.int64))
     head = in_library_of(keys, np.arange(heads)[:, None, None])
     visible = mask_mod(batch, head, queries[None, :, None], keys[None, None, :])
-    return library_of(keys).broadcast_to(visible, (len(visible) if visible.ndim else 1, len(queries), len(keys)))
+    shape = (len(visible) if visible.ndim else 1, len(queries), len(keys))
+    table: Either = library_of(keys).broadcast_to(visible, shape)
+    return table
 
 
-def as_block_lists(blocks: Array) -> tuple[Array, Array]:
+def as_block_lists(blocks: Either) -> tuple[Either, Either]:
     """bool [..., blocks] as a BlockMask stores it: how many are set, and all block numbers, those first."""
     library = library_of(blocks)
     order = library.argsort(~blocks, axis=-1, stable=True)

@@ -19,6 +19,7 @@ their codes and factors mean. A run's low four bits lie as above. With 5 or 6 bi
 high bits in byte i % 4 of a word, above those of code i - 4.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -70,8 +71,8 @@ class Packed:
     format: Format
     outputs: int
     inputs: int
-    planes: dict[str, Array]  # those of Quantized, as bytes: [panels, elements of a row * PANEL * element size]
-    balance: Array | None
+    planes: Mapping[str, Array]  # those of Quantized, as bytes: [panels, elements of a row * PANEL * element size]
+    balance: Numpy | None
 
     @property
     def nbytes(self) -> int:

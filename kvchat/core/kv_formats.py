@@ -13,10 +13,11 @@ bits of as many bytes. The last is cut up, top bits first, to fill what is left 
 
 import functools
 import math
+import operator
 
 import numpy as np
 
-from kvchat_weights.arrays import Array, Numpy, library_of, pad_to
+from kvchat_weights.arrays import Either, Numpy, concatenate, library_of, pad_to
 
 KV_BITS = {"q8": (8, 8), "q4": (6, 4)}  # of keys and values
 KV_SCALES = {"q8": "float32", "q4": "float16"}
@@ -30,35 +31,35 @@ def hadamard_matrix(size: int) -> Numpy:
     return np.array(signs, dtype=np.float32) / math.sqrt(size)
 
 
-def _hadamard(heads: Array) -> Array:
+def _hadamard(heads: Either) -> Either:
     """On blocks of the largest power of two that divides a head."""
     size = heads.shape[-1] & -heads.shape[-1]
-    matrix = library_of(heads).asarray(hadamard_matrix(size), device=heads.device)
+    matrix: Either = library_of(heads).asarray(hadamard_matrix(size), device=heads.device)
     return (heads.reshape(-1, size) @ matrix).reshape(heads.shape)
 
 
-def _split(array: Array, parts: int) -> list[Array]:
+def _split(array: Either, parts: int) -> list[Either]:
     width = array.shape[-1] // parts
     return [array[..., part * width : (part + 1) * width] for part in range(parts)]
 
 
-def _pack(codes: Array, bits: int) -> Array:
-    library = library_of(codes)
+def _pack(codes: Either, bits: int) -> Either:
     spare = 8 - bits
-    *parts, last = _split(codes.view(library.uint8) << spare, 8 // spare)
-    return library.concatenate([part | (last << index * spare) >> bits for index, part in enumerate(parts)], axis=-1)
+    unsigned: Either = codes.view(library_of(codes).uint8)
+    *parts, last = _split(unsigned << spare, 8 // spare)
+    return concatenate([part | (last << index * spare) >> bits for index, part in enumerate(parts)])
 
 
-def _unpack(packed: Array, bits: int) -> Array:
-    library = library_of(packed)
+def _unpack(packed: Either, bits: int) -> Either:
     spare = 8 - bits
     parts = _split(packed, bits // spare)
-    last = sum((part << bits) >> index * spare for index, part in enumerate(parts))
-    return library.concatenate((packed, last), axis=-1).view(library.int8) >> spare
+    last = functools.reduce(operator.or_, ((part << bits) >> index * spare for index, part in enumerate(parts)))
+    signed: Either = concatenate([packed, last]).view(library_of(packed).int8)
+    return signed >> spare
 
 
 @np.errstate(invalid="ignore", over="ignore")  # a NaN lives on in the scale
-def quantize_heads(heads: Array, bits: int, multiple: int = 1) -> tuple[Array, Array]:
+def quantize_heads(heads: Either, bits: int, multiple: int = 1) -> tuple[Either, Either]:
     """Codes, padded with zeros to a multiple of so many dims and packed, and scales."""
     library = library_of(heads)
     heads = library.asarray(heads, dtype=library.float32)
@@ -77,12 +78,13 @@ def quantize_heads(heads: Array, bits: int, multiple: int = 1) -> tuple[Array, A
 
 
 @np.errstate(invalid="ignore")  # a spoilt slot stays NaN
-def dequantize_heads(codes: Array, scales: Array, bits: int, head_dim: int) -> Array:
+def dequantize_heads(codes: Either, scales: Either, bits: int, head_dim: int) -> Either:
     """float32"""
     if bits == 8:
         return codes[..., :head_dim] * scales
     library = library_of(codes)
-    return _hadamard(_unpack(codes, bits)[..., :head_dim] * library.asarray(scales, dtype=library.float32))
+    wide_scales: Either = library.asarray(scales, dtype=library.float32)
+    return _hadamard(_unpack(codes, bits)[..., :head_dim] * wide_scales)
 
 
 # Keys and values in one array, along its first axis. q4 gives each of the two half of their bytes.
@@ -93,7 +95,7 @@ def pair_width(kv_dtype: str, head_dim: int) -> int:
     return (head_dim + -head_dim % _PAIR_MULTIPLE) * 5 // 8 if kv_dtype == "q4" else head_dim
 
 
-def quantize_pairs(pairs: Array, kv_dtype: str) -> tuple[Array, Array]:
+def quantize_pairs(pairs: Either, kv_dtype: str) -> tuple[Either, Either]:
     if kv_dtype == "q8":
         return quantize_heads(pairs, 8)
     library = library_of(pairs)
@@ -101,13 +103,12 @@ def quantize_pairs(pairs: Array, kv_dtype: str) -> tuple[Array, Array]:
     return library.stack(_split(library.concatenate(codes, axis=-1), 2)), library.stack(scales)
 
 
-def dequantize_pairs(codes: Array, scales: Array, kv_dtype: str, head_dim: int) -> Array:
+def dequantize_pairs(codes: Either, scales: Either, kv_dtype: str, head_dim: int) -> Either:
     if kv_dtype == "q8":
         return dequantize_heads(codes, scales, 8, head_dim)
-    library = library_of(codes)
     key_bits, value_bits = KV_BITS["q4"]
-    both = library.concatenate(tuple(codes), axis=-1)
+    both = concatenate(list(codes))
     key_bytes = both.shape[-1] * key_bits // (key_bits + value_bits)
     keys = dequantize_heads(both[..., :key_bytes], scales[0], key_bits, head_dim)
     values = dequantize_heads(both[..., key_bytes:], scales[1], value_bits, head_dim)
-    return library.stack((keys, values))
+    return concatenate([keys[None], values[None]], axis=0)

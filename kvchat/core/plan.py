@@ -1,19 +1,18 @@
 """What one forward pass computes, writes and reads.
 
 A group's cache is a row of numbered slots, each holding one token's keys and values for all of its layers.
-A strategy decides which slots a pass writes and, through a view, which it reads. The views' arrays
-are on the host; a back end moves what it needs. They may be given in numpy or in torch, and read back
-as tensors. Only such reading imports torch: segments() does not.
+A strategy decides which slots a pass writes and, through a view, which it reads. Views take numpy arrays or
+tensors on the host, and store numpy. Their properties give tensors that share its memory; only those import torch.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat_weights.arrays import Array, Numpy, as_numpy, as_tensor, in_library_of
+from kvchat_weights.arrays import Array, Either, Numpy, as_numpy, as_tensor, in_library_of
 
 from .block_mask import NumpyBlockMask, evaluate
 
@@ -21,40 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn.attention.flex_attention import BlockMask
 
-Class = TypeVar("Class")
-
 _NO_MASK = np.empty((1, 1, 0), dtype=np.bool_)
-
-
-def _torch_property(name: str) -> property:
-    def read(view: object) -> Any:
-        """The converted value replaces the stored one, since the reader may change it in place."""
-        value = vars(view)[name]
-        if isinstance(value, NumpyBlockMask):
-            store(view, value.to_torch())
-        elif isinstance(value, np.ndarray):
-            store(view, as_tensor(value))
-        return vars(view)[name]
-
-    def store(view: object, value: Any) -> None:
-        vars(view)[name] = value
-
-    return property(read, store)
-
-
-def _read_in_torch(*fields: str) -> Callable[[type[Class]], type[Class]]:
-    """These fields of a dataclass keep what they are given, and convert it for whoever reads them."""
-
-    def decorate(cls: type[Class]) -> type[Class]:
-        for name in fields:
-            setattr(cls, name, _torch_property(name))
-        return cls
-
-    return decorate
-
-
-def _in_numpy(view: object, field: str) -> Numpy:
-    return as_numpy(vars(view)[field])
 
 
 class Segment(NamedTuple):
@@ -64,17 +30,20 @@ class Segment(NamedTuple):
     mask: NDArray[np.bool_]  # [1 or heads, queries, masked slots]
 
 
-@_read_in_torch("mask")
-@dataclass(frozen=True)
 class MaskView:
     """Each sequence reads its whole slab, and a mask hides most of it."""
 
-    slabs: list[int]  # for each sequence; slab i is the slots from i * capacity
-    counts: list[int]  # queries in each sequence
-    mask: Array  # bool [tokens, capacity]
+    def __init__(self, slabs: list[int], counts: list[int], mask: Array) -> None:
+        self.slabs = slabs  # for each sequence; slab i is the slots from i * capacity
+        self.counts = counts  # queries in each sequence
+        self._mask = as_numpy(mask)  # bool [tokens, capacity]
+
+    @property
+    def mask(self) -> "Tensor":
+        return as_tensor(self._mask)
 
     def segments(self) -> Iterator[Segment]:
-        mask = _in_numpy(self, "mask")
+        mask = self._mask
         capacity = mask.shape[1]
         start = 0
         for slab, count in zip(self.slabs, self.counts):
@@ -82,19 +51,28 @@ class MaskView:
             start += count
 
 
-@_read_in_torch("table", "lengths")
-@dataclass(frozen=True)
 class PagedView:
     """Each sequence reads its pages, causally, up to its length."""
 
-    page_size: int
-    table: Array  # int32 [sequences, most pages]; page i is the slots from i * page_size
-    lengths: Array  # int32 [sequences], the new tokens included
-    counts: list[int]  # queries in each sequence: its last positions
-    window: int | None = None
+    def __init__(
+        self, page_size: int, table: Array, lengths: Array, counts: list[int], window: int | None = None
+    ) -> None:
+        self.page_size = page_size
+        self._table = as_numpy(table)  # int32 [sequences, most pages]; page i is the slots from i * page_size
+        self._lengths = as_numpy(lengths)  # int32 [sequences], the new tokens included
+        self.counts = counts  # queries in each sequence: its last positions
+        self.window = window
+
+    @property
+    def table(self) -> "Tensor":
+        return as_tensor(self._table)
+
+    @property
+    def lengths(self) -> "Tensor":
+        return as_tensor(self._lengths)
 
     def segments(self, most_queries: int = 32) -> Iterator[Segment]:
-        for pages, length, count in zip(_in_numpy(self, "table"), _in_numpy(self, "lengths").tolist(), self.counts):
+        for pages, length, count in zip(self._table, self._lengths.tolist(), self.counts):
             slots = (pages[:, None].astype(np.int64) * self.page_size + np.arange(self.page_size)).ravel()
             window = self.window or length
             if count == 1:  # as below, but this runs for every token
@@ -111,19 +89,24 @@ class PagedView:
                 yield Segment(np.concatenate((slots[shared : start + 1], slots[edges])), mask[None])
 
 
-@_read_in_torch("mask")
-@dataclass(frozen=True)
 class BlockRow:
     """Consecutive queries of one sequence that share one row of a BlockMask."""
 
-    slab: int
-    # That row alone: seq_lengths is (queries, capacity), and mask_mod counts from the first query.
-    mask: "BlockMask | NumpyBlockMask"
+    def __init__(self, slab: int, mask: "BlockMask | NumpyBlockMask") -> None:
+        self.slab = slab
+        # That row alone: seq_lengths is (queries, capacity), and mask_mod counts from the first query.
+        self._mask = mask
+
+    @property
+    def mask(self) -> "BlockMask":
+        """It replaces the stored one, since the reader may give it another mask_mod."""
+        if isinstance(self._mask, NumpyBlockMask):
+            self._mask = self._mask.to_torch()
+        return self._mask
 
     @property
     def numpy_mask(self) -> NumpyBlockMask:
-        given = vars(self)["mask"]
-        return given if isinstance(given, NumpyBlockMask) else NumpyBlockMask.from_torch(given)
+        return self._mask if isinstance(self._mask, NumpyBlockMask) else NumpyBlockMask.from_torch(self._mask)
 
     def blocks(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which blocks are full for every head, and which others some head reads."""
@@ -145,7 +128,7 @@ class BlockRow:
         columns = (np.flatnonzero(blocks)[:, None] * size + np.arange(size)).ravel()
         return columns[columns < self.numpy_mask.seq_lengths[1]]
 
-    def visible(self, columns: Array) -> Array:
+    def visible(self, columns: Either) -> Either:
         """bool [1 or heads, queries, columns], in the columns' library."""
         mask = self.numpy_mask
         queries = np.arange(mask.seq_lengths[0])

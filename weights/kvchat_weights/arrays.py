@@ -1,7 +1,7 @@
 """Numbers as numpy arrays or as torch tensors. The CPU path stays in numpy, since importing torch takes seconds."""
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-Array: TypeAlias = Any  # of either library
 Numpy: TypeAlias = NDArray[Any]
-Either = TypeVar("Either", "Tensor", Numpy)
+Array: TypeAlias = Union[Numpy, "Tensor"]
+Either = TypeVar("Either", "Tensor", Numpy)  # for a function that gives the kind that it gets
 
 # numpy has no bfloat16. Opaque bytes can be copied, but nothing can compute with them by mistake.
 BF16 = np.dtype("V2")
@@ -43,9 +43,11 @@ def as_numpy(array: Array) -> Numpy:
     return np.asarray(array.numpy(force=True))
 
 
-def in_library_of(example: Array, array: Numpy) -> Array:
+def in_library_of(example: Either, array: Numpy) -> Either:
     """`array` as a tensor if `example` is one, and otherwise as it is."""
-    return array if library_of(example) is np else as_tensor(array)
+    if isinstance(example, np.ndarray):
+        return array
+    return as_tensor(array)
 
 
 def convert(array: Numpy, dtype: DTypeLike) -> Numpy:
@@ -68,12 +70,15 @@ def _round_to_bf16(floats: NDArray[np.float32]) -> Numpy:
     return rounded.astype(np.uint16).view(BF16)
 
 
+def concatenate(arrays: list[Either], axis: int = -1) -> Either:
+    joined: Either = library_of(arrays[0]).concatenate(arrays, axis=axis)
+    return joined
+
+
 def pad_to(rows: Either, multiple: int, value: float = 0) -> Either:
     """Lengthens the last axis."""
     missing = -rows.shape[-1] % multiple
     if not missing:
         return rows
-    library = library_of(rows)
-    padding = library.full((*rows.shape[:-1], missing), value, dtype=rows.dtype, device=rows.device)
-    padded: Either = library.concatenate((rows, padding), axis=-1)
-    return padded
+    padding = library_of(rows).full((*rows.shape[:-1], missing), value, dtype=rows.dtype, device=rows.device)
+    return concatenate([rows, padding])

@@ -96,24 +96,24 @@ class CudaBackend(TorchBackend):
                 naming("On CUDA only the paged kernel reads a q8 cache. Use {strategy:paged}, or drop {kv_dtype}.")
             )
         if isinstance(view, PagedView) and (kernel := self._paged_kernel(view, cache)):
-            table = view.table.contiguous().to(self.device)
-            return kernel(replace(view, table=table, lengths=view.lengths.to(self.device)))
+            return kernel(view.table.contiguous().to(self.device), view.lengths.to(self.device), view.counts)
         if isinstance(view, MaskView) and max(view.counts) <= FEW_QUERIES and self.trusts("masked attention"):
             return self._masked(self._int32(view.slabs), view.counts, view.mask.to(self.device).contiguous())
         compiled = isinstance(view, BlockMaskView) and self.compile_flex and self.trusts("flex attention")
         return prepare_attention(view, self.device, compiled, self.gpu.tuning.flex_stages)
 
-    def _paged_kernel(self, view: PagedView, cache: TorchCache) -> Callable[[PagedView], Attend] | None:
-        """The kernel takes the view once its tensors are on the device. None if the torch back end must do it."""
+    def _paged_kernel(self, view: PagedView, cache: TorchCache) -> staging.PagedKernel | None:
+        """None if the torch back end must do it."""
         if self.flash and flash_accepts(cache, self.dtype, view.page_size) and self.trusts("flash-attn"):
-            flash = self.flash
-            return lambda on_device: partial(flash_attention, flash, on_device)
+            return partial(flash_attention, self.flash, view.page_size, view.window)
         is_suited = self.gpu.tuning.attention_prefills or max(view.counts) <= FEW_QUERIES
-        return self._paged if is_suited and self.trusts("paged attention") else None
+        if is_suited and self.trusts("paged attention"):
+            return partial(self._paged, view.page_size, view.window)
+        return None
 
-    def _paged(self, view: PagedView) -> Attend:
-        starts = self._int32([0, *accumulate(view.counts)])
-        pages = attention.Pages(view.page_size, view.table, view.lengths, starts, max(view.counts), view.window)
+    def _paged(self, page_size: int, window: int | None, table: Tensor, lengths: Tensor, counts: list[int]) -> Attend:
+        starts = self._int32([0, *accumulate(counts)])
+        pages = attention.Pages(page_size, table, lengths, starts, max(counts), window)
         return partial(attention.attend, self.gpu, pages)
 
     def _masked(self, slabs: Tensor, counts: list[int], mask: Tensor) -> Attend:

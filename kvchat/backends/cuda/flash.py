@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from kvchat.backends.torch_cache import CacheLayer, TorchCache
-from kvchat.core.plan import PagedView
+from kvchat.backends.torch_cache import Attend, CacheLayer, TorchCache
 
 log = logging.getLogger(__name__)
 
@@ -37,24 +36,27 @@ def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool
     return alike and page_size % PAGE_MULTIPLE == 0 and dim % 8 == 0 and dim <= 256
 
 
-def flash_attention(kernel: Callable[..., Tensor], view: PagedView, q: Tensor, cache: CacheLayer) -> Tensor:
+def flash_attention(
+    kernel: Callable[..., Tensor], page_size: int, window: int | None, table: Tensor, lengths: Tensor, counts: list[int]
+) -> Attend:
     """The new keys are already stored, so the lengths are totals, and causality aligns to the end."""
-    page_size = view.page_size
-    counts = view.counts
-    pages = cache.data.shape[1] // page_size
-    keys, values = torch.unflatten(cache.data[:, : pages * page_size], 1, (pages, page_size))
 
-    def attend(queries: Tensor, rows: slice) -> Tensor:
+    def over_rows(queries: Tensor, cache: CacheLayer, rows: slice) -> Tensor:
+        pages = cache.data.shape[1] // page_size
+        keys, values = torch.unflatten(cache.data[:, : pages * page_size], 1, (pages, page_size))
         return kernel(
             queries,
             keys,
             values,
-            cache_seqlens=view.lengths[rows],  # never an int: 2.8.3 would expand that to the number of pages
-            block_table=view.table[rows],
+            cache_seqlens=lengths[rows],  # never an int: 2.8.3 would expand that to the number of pages
+            block_table=table[rows],
             causal=True,
-            window_size=(view.window - 1, 0) if view.window else (-1, -1),
+            window_size=(window - 1, 0) if window else (-1, -1),
         ).flatten(0, 1)
 
-    if len(set(counts)) == 1:
-        return attend(torch.unflatten(q, 0, (len(counts), -1)), slice(None))
-    return torch.cat([attend(own[None], slice(row, row + 1)) for row, own in enumerate(q.split(counts))])
+    def attend(q: Tensor, cache: CacheLayer) -> Tensor:
+        if len(set(counts)) == 1:
+            return over_rows(torch.unflatten(q, 0, (len(counts), -1)), cache, slice(None))
+        return torch.cat([over_rows(own[None], cache, slice(row, row + 1)) for row, own in enumerate(q.split(counts))])
+
+    return attend

@@ -4,7 +4,6 @@ Every sequence has the same few queries, and sequences are padded to a bucket.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,8 @@ from torch import Tensor
 
 from kvchat.backends.torch_cache import Attend, CacheLayer
 from kvchat.core.plan import BlockMaskView, MaskView, PagedView
+
+PagedKernel = Callable[[Tensor, Tensor, list[int]], Attend]  # from a view's table and lengths on the device, and counts
 
 
 class Staged(NamedTuple):
@@ -25,7 +26,7 @@ def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def stage_paged(view: PagedView, kernel: Callable[[PagedView], Attend]) -> Staged:
+def stage_paged(view: PagedView, kernel: PagedKernel) -> Staged:
     """A padding sequence reads the start of page 0."""
     sequences, pages = view.table.shape
     padding = bucket(sequences) - sequences
@@ -34,7 +35,7 @@ def stage_paged(view: PagedView, kernel: Callable[[PagedView], Attend]) -> Stage
     lengths = F.pad(view.lengths, (0, padding), value=view.counts[0])
 
     def bind(on_device: list[Tensor]) -> Attend:
-        return kernel(replace(view, table=on_device[0], lengths=on_device[1], counts=view.counts[:1] * len(table)))
+        return kernel(on_device[0], on_device[1], view.counts[:1] * len(table))
 
     return Staged([table, lengths], bind, (view.page_size, view.window))
 
