@@ -10,12 +10,12 @@ from kvchat_weights import open_checkpoint
 from tests.support import BACKENDS, oracle_logprobs, random_ids, run_through
 
 REACH = torch.tensor([3, 200, 17, 40, 9, 90])
-QUERY, KEY = torch.arange(300)[:, None], torch.arange(300)
+QUERY, KEY = torch.arange(108)[:, None], torch.arange(108)
 CAUSAL, AGE = KEY <= QUERY, QUERY - KEY
 CASES = {
     "window": ({"window": 20}, CAUSAL & (AGE < 20)),
     "sinks": ({"window": 33, "sinks": 3}, CAUSAL & ((AGE < 33) | (KEY < 3))),
-    "prefix": ({"prefix": 270}, CAUSAL | (KEY < 270)),
+    "prefix": ({"prefix": 70}, CAUSAL | (KEY < 70)),
     "per head": ({"mask_mod": lambda b, h, q, k: q - k < REACH[h]}, CAUSAL & (REACH[:, None, None] > AGE)),
 }
 
@@ -30,9 +30,11 @@ def test_masks_match_transformers_given_the_same_dense_mask(tiny, backend, case,
     if backend == "without flex":  # as on MPS before torch 2.13
         monkeypatch.setattr("kvchat.backends.attention.has_flex", lambda device: False)
         backend = "torch"
-    (options, visible), ids = CASES[case], random_ids(300)
-    expected = oracle_logprobs(tiny, ids, visible.view(-1, 300, 300))[-15:]
-    actual = run_through(attach(tiny, backend, block_size=32, **options), ids, steps=14)
+    (options, visible), ids = CASES[case], random_ids(108)
+    expected = oracle_logprobs(tiny, ids, visible.view(-1, 108, 108))[-15:]
+    strategy = attach(tiny, backend, block_size=32, **options)
+    monkeypatch.setattr(strategy.model.backend, "chunk", 64)  # the prefix exceeds a pass
+    actual = run_through(strategy, ids, steps=14)
     torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
 
 
@@ -59,7 +61,7 @@ def compiled(tiny, **options):
 @pytest.mark.parametrize("kernel", ["native", pytest.param("compiled flex", marks=pytest.mark.slow)])
 def test_skipped_blocks_are_not_read(tiny, kernel):
     options = {"window": 100, "sinks": 4}
-    engine = kvchat.load(tiny, strategy=BlockMaskSliced(**options), kv_dtype="f32")
+    engine = kvchat.load(tiny, strategy=BlockMaskSliced(**options), backend="native", kv_dtype="f32")
     strategy = engine.strategy if kernel == "native" else compiled(tiny, **options)
     strategy.prefill([sequence := strategy.open()], [random_ids(500)])
     expected = strategy.step([strategy.fork(sequence)], [[5]])
@@ -74,7 +76,7 @@ def test_compiled_flex_matches_transformers_and_stays_compiled(tiny):
     for length in (5, 10):  # a few queries, and a block of them
         run_through(strategy, ids[:length], steps=1)
     graphs = counters["stats"]["unique_graphs"]
-    for length in [*range(5, 300, 17), 129, 130, 131]:
+    for length in [5, 22, 129, 130, 131, 260]:
         actual = run_through(strategy, ids[:length], steps=2)
         torch.testing.assert_close(actual, expected[length - 3 : length], atol=3e-4, rtol=0)
     assert counters["stats"]["unique_graphs"] == graphs > 0

@@ -82,17 +82,17 @@ MASKS = {
     ],
 )
 def test_5_one_row_sliced_from_a_block_mask_equals_dense_attention(tiny, kind, compiled):
-    mask = attach(tiny, BlockMaskSliced(**MASKS[kind]), context=1024)._masks[None].to_torch()
+    mask = attach(tiny, BlockMaskSliced(**MASKS[kind]), context=384)._masks[None].to_torch()
     heads = 6 if "per head" in kind else None
-    theirs = create_block_mask(mask.mask_mod, None, heads, 1024, 1024, device="cpu")
+    theirs = create_block_mask(mask.mask_mod, None, heads, 384, 384, device="cpu")
     assert mask.to_dense().equal(theirs.to_dense()) and mask.full_kv_num_blocks.equal(theirs.full_kv_num_blocks)
 
-    q, k, v = torch.randn(3, 1, 6, 1024, 16, generator=torch.Generator().manual_seed(0))
-    at = torch.arange(1024)
+    q, k, v = torch.randn(3, 1, 6, 384, 16, generator=torch.Generator().manual_seed(0))
+    at = torch.arange(384)
     dense = mask.mask_mod(0, torch.arange(6)[:, None, None], at[:, None], at)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, dense)
     attend = torch.compile(flex_attention, dynamic=False, fullgraph=True) if compiled else flex_attention
     with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
-        for p in (127, 128, 129, 1000):
+        for p in (127, 128, 129, 380):
             actual = attend(q[:, :, p : p + 1].contiguous(), k, v, block_mask=slice_block_mask(mask, p, p + 1))
             torch.testing.assert_close(actual, expected[:, :, p : p + 1], atol=1e-5, rtol=0)

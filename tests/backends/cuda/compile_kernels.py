@@ -1,4 +1,7 @@
-"""Compiles each launch that a real model makes. Run without TRITON_INTERPRET: `compile_kernels.py ARCH MODEL...`."""
+"""Compiles each launch that a real model makes.
+
+Run without TRITON_INTERPRET: `compile_kernels.py ARCH some|all MODEL...`.
+"""
 
 import json
 import sys
@@ -28,6 +31,7 @@ TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", t
 TYPES |= {torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 BLOCKS = {75: ["Q6_K"], 80: ["Q8_0", "Q5_0"], 86: ["Q5_K", "Q6_K", "IQ4_XS"], 90: ["Q4_K"]}  # all would take minutes
 ARCHITECTURE = int(sys.argv[1])
+SOME_PRODUCTS = [(None, 1), (None, 8), (Q4, 1), ("Q4_K", 8), (Q8, 2048)]  # each tile and each kind of weights
 META = torch.device("meta")
 GPU = Gpu(META, tuning_for(divmod(ARCHITECTURE, 10))._replace(overlaps=ARCHITECTURE >= 90), multiprocessors=132)
 compiled = {}
@@ -81,8 +85,8 @@ def launch_products(precision, hidden, inner, format):
         return (Part(weight.map_planes(lambda row: empty(outputs, row.shape[1], dtype=row.dtype)), None),)
 
     for tokens in (1, 8, 2048):
-        if GPU.tuning.tile(tokens, format is not None):
-            normed = elementwise.Normed(empty(tokens, hidden), empty(hidden), 1e-5)
+        normed = elementwise.Normed(empty(tokens, hidden), empty(hidden), 1e-5)
+        if GPU.tuning.tile(tokens, format is not None) and (sys.argv[2] == "all" or (format, tokens) in SOME_PRODUCTS):
             gated = product.product(
                 GPU, normed, matrix(2 * inner, hidden), dtype, gate="gelu" if isinstance(format, str) else "silu"
             )
@@ -94,7 +98,7 @@ def launch_products(precision, hidden, inner, format):
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
     precision = "bf16" if ARCHITECTURE >= 80 else "f16"
-    for name in sys.argv[2:]:
+    for name in sys.argv[3:]:
         hidden, inner, *heads = MODELS[name]
         for kv_dtype in (precision, "q8", "f32") if ARCHITECTURE in (75, 86) else (precision,):  # the tight ones
             launch_attention(precision, *heads, kv_dtype)

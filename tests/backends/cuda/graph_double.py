@@ -70,6 +70,18 @@ class CudaDouble:
 
         monkeypatch.setattr(InterpretedFunction, "run", run)
 
+    def as_kernel(self, attention):
+        """Python that reads its tensors, as one launch. Its result has the shape of its first argument."""
+
+        def launch(q, *arguments, **options):
+            if not self.capturing:
+                return attention(q, *arguments, **options)
+            out = torch.empty_like(q)
+            self.capturing.launches.append(lambda: out.copy_(attention(q, *arguments, **options)))
+            return out
+
+        return launch
+
     @contextmanager
     def stream(self, stream):
         before, self.current = self.current, stream

@@ -1,3 +1,6 @@
+import itertools
+
+import pytest
 import torch
 
 from kvchat.backends.cuda.backend import CudaBackend
@@ -7,6 +10,18 @@ DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 # The interpreter computes a bf16 tl.dot wrongly.
 PRECISIONS = ["f32", "f16"] + ["bf16"] * (ON_GPU and torch.cuda.get_device_capability() >= (8, 0))
 TOLERANCE = {"f32": 2e-5, "f16": 6e-3, "bf16": 5e-2}
+
+
+def extra(*values):
+    """A case that repeats others. A GPU always runs it; the interpreter, which is slow, only in `make test-all`."""
+    return pytest.param(*values, marks=() if ON_GPU else pytest.mark.exhaustive)
+
+
+def crossed(*axes):
+    """Every combination. Every second one is extra, which with three axes still leaves each pair of values."""
+    for chosen in itertools.product(*map(enumerate, axes)):
+        indices, values = zip(*chosen)
+        yield extra(*values) if sum(indices) % 2 else values
 
 
 def cuda_backend(precision="f32"):

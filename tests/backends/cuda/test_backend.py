@@ -1,6 +1,7 @@
 """The whole back end, and its self-check."""
 
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,29 +13,34 @@ import kvchat
 from kvchat.backends import reference
 from kvchat.backends.cuda import decode, elementwise, graphs, sampler
 from kvchat.cache.registry import parse_strategy
-from kvchat.diagnostics import selfcheck
-from kvchat.diagnostics.conformance import (
-    CHECKS,
-    random_programs_agree_with_recomputation,
-    rows_of_a_ragged_batch_are_independent,
-)
+from kvchat.diagnostics import conformance, selfcheck
+from kvchat.diagnostics.conformance import CHECKS
 from kvchat.diagnostics.forgetting_conformance import FORGETTING_CHECKS, forks_and_saved_copies_forget_on_their_own
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
-from tests.backends.cuda.support import ON_GPU, PRECISIONS, cuda_backend
-from tests.support import FORGETTING, exhaustive
+from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, cuda_backend, extra, randn
+from tests.support import FORGETTING
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 HEADS = None if ON_GPU else SimpleNamespace(head_dim=16, heads=3, kv_heads=1, activation="gelu")  # small, for speed
 
 
+# The other checks test the strategies, whatever the back end. Ragged batches and saved copies are tested below.
+OF_THE_BACK_END = [
+    ("paged", conformance.block_and_chunk_boundaries_do_not_show),
+    ("paged", conformance.nan_does_not_outlive_its_tokens),
+    ("paged", conformance.an_interrupted_pass_leaves_a_valid_cache),
+    ("static-masked", conformance.capacity_changes_no_logit),
+    ("static-masked", conformance.nan_does_not_outlive_its_tokens),
+]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "check", [exhaustive(each) if each is random_programs_agree_with_recomputation else each for each in CHECKS]
+    ("strategy", "check"), [each if each in OF_THE_BACK_END else extra(*each) for each in product(STRATEGIES, CHECKS)]
 )
-@pytest.mark.parametrize("strategy", ["paged", "static-masked", exhaustive("block-mask-sliced")])
 def test_conformance(strategy, check):
-    if not ON_GPU and strategy != "paged" and check is random_programs_agree_with_recomputation:
+    if not ON_GPU and strategy != "paged" and check is conformance.random_programs_agree_with_recomputation:
         pytest.skip("without a GPU these attend as the torch back end does, where the check runs")
     check(strategy, cuda_backend())
 
@@ -46,7 +52,7 @@ def test_conformance(strategy, check):
 def test_other_options_in_16_bits(strategy):
     backend = cuda_backend(PRECISIONS[-1])
     backend.chunk = 16  # so that some passes want no logits
-    rows_of_a_ragged_batch_are_independent(strategy, backend)
+    conformance.rows_of_a_ragged_batch_are_independent(strategy, backend)
 
 
 @pytest.mark.slow
@@ -54,11 +60,35 @@ def test_other_options_in_16_bits(strategy):
     ("strategy", "check"),
     [
         ("snapkv:budget=16", forks_and_saved_copies_forget_on_their_own),
-        *(exhaustive(name, check) for name in FORGETTING for check in FORGETTING_CHECKS),
+        *(extra(name, check) for name in FORGETTING for check in FORGETTING_CHECKS),
     ],
 )
 def test_strategies_that_forget(strategy, check):
     check(strategy, cuda_backend())
+
+
+@pytest.mark.parametrize("kernels", [(), ("norm",)])
+def test_any_operation_sees_a_residual_with_its_product_added_once(kernels):
+    backend = cuda_backend()
+    backend.trusts = kernels.__contains__  # without the product's kernel, the sum is left for later
+    inputs = reference.Inputs(torch.zeros(2, 3, dtype=torch.int64, device=DEVICE), None, {})
+    x, residual, weight, matrix = randn(3, 8), randn(3, 8), randn(8), (reference.Part(randn(8, 8), None),)
+
+    def results(ops):
+        def total():
+            return ops.linear(x, matrix, residual.clone())
+
+        normed_first = total()
+        return [
+            ops.cap(total(), 2.0),
+            ops.add_norm(x, weight, 1e-5, residual=total()),
+            ops.cap(ops.linear(x, matrix, residual=total()), 9.0),
+            ops.cap(ops.norm(normed_first, weight, 1e-5), 2.0),
+            ops.select_outputs(normed_first),
+        ]
+
+    expected = results(reference.TorchOps(inputs, [], torch.float32))
+    assert_close(torch.stack(results(backend.ops(inputs, []))), torch.stack(expected), "f32")
 
 
 def test_a_q4_cache_is_refused():
@@ -79,7 +109,7 @@ def test_only_paged_reads_a_q8_cache(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("only", [("gate", "paged attention", "sampler"), exhaustive(None)])
+@pytest.mark.parametrize("only", [("gate", "paged attention", "sampler"), extra(None)])
 def test_every_fast_path_passes_its_self_check_once(monkeypatch, only):
     backend = cuda_backend(PRECISIONS[-1])
     backend.fast_paths = {name: backend.fast_paths[name] for name in only or backend.fast_paths}
@@ -106,7 +136,7 @@ def stale_upload(self, tensors, upload=graphs.Buffers.upload):
         ("gate", elementwise, "gate", lambda gpu, both, _: both[:, : both.shape[1] // 2].contiguous()),
         ("gate", elementwise, "gate", lambda gpu, both, _: both[:, : both.shape[1] // 2] * torch.nan),
         ("gate", elementwise, "gate", broken_gate),
-        ("paged graph", graphs.Buffers, "upload", stale_upload),
+        pytest.param("paged graph", graphs.Buffers, "upload", stale_upload, marks=pytest.mark.slow),
     ],
 )
 def test_a_faulty_kernel_is_replaced_with_a_notice(monkeypatch, caplog, name, owner, attribute, fault):

@@ -15,10 +15,12 @@ SHARED_KILOBYTES = {75: 64, 80: 163, 86: 99, 90: 227}  # the most that one block
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [exhaustive(75), exhaustive(80), exhaustive(86), 90])
-def test_every_kernel_compiles_within_shared_memory(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "products"), [(90, "some"), *(exhaustive(each, "all") for each in SHARED_KILOBYTES)]
+)
+def test_every_kernel_compiles_within_shared_memory(architecture, products):
     model = "SmolLM2-360M" if architecture == 80 else "Llama-3.1-8B"  # sm_86 has the same instructions
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture), model]
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(architecture), products, model]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     binaries = json.loads(run.stdout)

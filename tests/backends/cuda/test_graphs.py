@@ -8,20 +8,26 @@ import pytest
 import torch
 
 from kvchat.backends.base import cache_groups
+from kvchat.backends.cuda.flash import find_flash
 from kvchat.backends.cuda.graphs import Graphs
 from kvchat.cache.registry import parse_strategy
 from kvchat.core.plan import GroupPlan, PagedView, Plan
+from kvchat.diagnostics.recompute import recompute
 from kvchat.diagnostics.selfcheck import TOLERANCES, largest_error, sampler_error
-from kvchat.diagnostics.tiny import tiny_model
+from kvchat.diagnostics.tiny import POISON, reference_model, tiny_model
+from tests.backends.cuda.flash_double import FlashDouble
 from tests.backends.cuda.graph_double import CudaDouble, GraphDouble
 from tests.backends.cuda.support import DEVICE, ON_GPU, assert_close, cuda_backend
 
 
 @pytest.fixture
-def counts(monkeypatch):
+def cuda_double(monkeypatch):
+    return None if ON_GPU else CudaDouble(monkeypatch)
+
+
+@pytest.fixture
+def counts(monkeypatch, cuda_double):
     """Of captures and replays, by the real graphs or by their double."""
-    if not ON_GPU:
-        CudaDouble(monkeypatch)
     counted = Counter()
 
     kind = torch.cuda.CUDAGraph if ON_GPU else GraphDouble
@@ -41,11 +47,45 @@ def test_replays_of_batches_drafts_and_single_steps_are_right(counts, name):
     assert counts == {"captures": 3, "replays": 3}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "page_size", "precision"), [("paged attention", 4, "f32"), ("flash-attn", 256, "f16")]
+)
+def test_sliding_layers_with_freed_rows_are_right_eagerly_and_in_replays(
+    counts, cuda_double, kernel, page_size, precision
+):
+    if ON_GPU and kernel == "flash-attn" and not find_flash():
+        pytest.skip("the double reads lengths on the host, which a real graph forbids")
+    backend, shape = cuda_backend(precision), {"sliding_window": 5}  # 25 tokens are kept
+    if not ON_GPU:
+        backend.flash = cuda_double.as_kernel(FlashDouble())
+    backend.trusts = {kernel, "paged graph"}.__contains__
+    strategy = parse_strategy(f"paged:page_size={page_size}").attach(tiny_model(backend, **shape), 1024, 2)
+    # Both prompts free a page. The long text frees another in its third step, and the short one in its first.
+    lengths = [3 * page_size + 22, 2 * page_size + 24]
+    texts = [[(7 * index + length) % POISON for index in range(length + 4)] for length in lengths]
+    batch = [strategy.open(), strategy.open()]
+    strategy.prefill(batch, [texts[0][:-6], texts[1][:-7]])
+    assert all(each.earliest_truncation for each in batch)
+
+    actual = [strategy.prefill(batch, [text[len(each) : -4] for each, text in zip(batch, texts)])]
+    assert not counts
+    before = [each.earliest_truncation for each in batch]
+    actual += [strategy.step(batch, [[text[index]] for text in texts])[:, 0] for index in range(-4, 0)]
+    assert counts == {"captures": 1, "replays": 3}
+    assert [each.earliest_truncation - old for each, old in zip(batch, before)] == [page_size] * 2
+
+    expected = torch.stack([recompute(reference_model(**shape), text, outputs=5) for text in texts])
+    torch.testing.assert_close(torch.stack(actual, 1).cpu(), expected, atol=TOLERANCES[precision], rtol=0)
+
+
+@pytest.mark.slow
 def test_the_sampler_is_replayed(counts):
     assert sampler_error(cuda_backend()) < 1e-4
     assert counts == {"captures": 2, "replays": 4}
 
 
+@pytest.mark.slow
 def test_exchanges_between_ranks_run_once_a_step_between_graphs_and_without_padding(counts):
     def run(backend):
         model, exchanged = tiny_model(backend, num_hidden_layers=1, layer_types=["full_attention"]), []

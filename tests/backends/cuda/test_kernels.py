@@ -21,10 +21,11 @@ from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
 from kvchat_weights.arrays import pad_to
 from kvchat_weights.blocks import BLOCK_TYPES
-from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, dense_attention, randn
+from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, crossed, dense_attention, extra, randn
 from tests.plans import group_of
 
-pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
+each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+in_16_bits = pytest.mark.parametrize("precision", [extra("f32"), *PRECISIONS[1:]])  # whole passes are tested in f32
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +45,9 @@ def int32(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-@pytest.mark.parametrize("width", [1, 44, 960, 4099])
-@pytest.mark.parametrize("with_residual", [False, True])
+@pytest.mark.parametrize(
+    ("precision", "width", "with_residual"), [*crossed(PRECISIONS, [1, 44, 960, 4099], [False, True])]
+)
 def test_norm(gpu, precision, width, with_residual):
     x, delta, weight = randn(3, width), randn(3, width, dtype=DTYPES[precision]), randn(width)
     total = x + delta if with_residual else x.clone()
@@ -54,12 +56,14 @@ def test_norm(gpu, precision, width, with_residual):
     assert_close(x, total, "f32")
 
 
+@each_precision
 @pytest.mark.parametrize("width", [1, 75, 2560])
 def test_gate(gpu, precision, width):
     both = randn(3, 2 * width, dtype=DTYPES[precision]) * 4
     assert_close(elementwise.gate(gpu, both), F.silu(both[:, :width].float()) * both[:, width:], precision)
 
 
+@in_16_bits
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (6, 2, 24), (7, 1, 128)])
 @pytest.mark.parametrize(("normed", "rotated", "q8"), [(0, 1, 0), (1, 1, 0), (1, 0, 0), (0, 1, 1)])
 def test_rotate_and_store(gpu, precision, heads, kv_heads, dim, normed, rotated, q8):
@@ -84,15 +88,13 @@ def random_part(outputs, inputs, format, balanced, dtype):
 
 
 FORMATS = [(None, False), (Q8, True), (Q4, True), (Format(4, 64), False)]
+SHAPES = [(1, 2, 1), (1, 260, 1100), (3, 66, 300), (16, 70, 600), (20, 76, 96)]  # the long rows are split
 
 
-@pytest.mark.parametrize(("format", "balanced"), FORMATS)
-@pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"),
-    [(1, 2, 1), (1, 260, 1100), (3, 66, 300), (16, 70, 600), (20, 76, 96)],  # the long rows are split
-)
-@pytest.mark.parametrize("fused", ["residual", "norm and gate"])
-def test_product(gpu, precision, format, balanced, rows, outputs, inputs, fused):
+@in_16_bits
+@pytest.mark.parametrize(("kind", "shape", "fused"), [*crossed(FORMATS, SHAPES, ["residual", "norm and gate"])])
+def test_product(gpu, precision, kind, shape, fused):
+    (format, balanced), (rows, outputs, inputs) = kind, shape
     if not gpu.tuning.tile(rows, format is not None):
         pytest.skip("cuBLAS has this one")
     dtype = DTYPES[precision]
@@ -109,6 +111,7 @@ def test_product(gpu, precision, format, balanced, rows, outputs, inputs, fused)
     assert_close(actual, expected, precision)
 
 
+@in_16_bits
 @pytest.mark.parametrize("outlier", [3000, torch.nan, torch.inf])
 def test_one_row_in_integers_survives_an_outlier_and_hides_no_nan(gpu, precision, outlier):
     part, weights = random_part(40, 512, Q4, False, DTYPES[precision])
@@ -122,8 +125,10 @@ def test_one_row_in_integers_survives_an_outlier_and_hides_no_nan(gpu, precision
         assert not actual.isfinite().any()
 
 
+@pytest.mark.slow
+@in_16_bits
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 3])  # in integers, and on tensor cores
 def test_a_product_with_blocks_and_gelu(gpu, precision, kind, rows):
     blocks = random_blocks(BLOCK_TYPES[kind], 34, 512, np.random.default_rng(0))
     x = randn(rows, 512, dtype=DTYPES[precision])
@@ -132,8 +137,10 @@ def test_a_product_with_blocks_and_gelu(gpu, precision, kind, rows):
     assert_close(actual, F.gelu(gate, approximate="tanh") * up, precision)
 
 
-@pytest.mark.parametrize("tuned", [tuning.DATA_CENTRE, tuning.BEFORE_AMPERE])
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("precision", "tuned", "rows"), [*crossed(PRECISIONS, [tuning.DATA_CENTRE, tuning.BEFORE_AMPERE], [1, 2])]
+)
 def test_parts_of_different_formats_lie_side_by_side_under_real_tunings(precision, tuned, rows):
     dtype = DTYPES[precision]
     formats = [each for each in FORMATS[:3] if tuned.tile(rows, each[0] is not None)]
@@ -143,6 +150,7 @@ def test_parts_of_different_formats_lie_side_by_side_under_real_tunings(precisio
     assert_close(product(Gpu(DEVICE, tuned, 4), x, parts, dtype), expected, precision)
 
 
+@in_16_bits
 @pytest.mark.parametrize(
     ("group", "dim", "page", "lengths", "counts", "window", "q8"),
     [
@@ -171,6 +179,7 @@ def test_paged_attention(gpu, precision, group, dim, page, lengths, counts, wind
     assert_close(actual, torch.cat(expected), precision)
 
 
+@in_16_bits
 @pytest.mark.parametrize(("capacity", "counts"), [(7, [1]), (600, [1, 1]), (520, [6, 2])])
 def test_attention_through_a_mask(gpu, precision, capacity, counts):
     cache = TorchCache(group_of(1, 2, 24, precision), 3 * capacity, DEVICE).layers[0]
@@ -187,13 +196,12 @@ def test_attention_through_a_mask(gpu, precision, capacity, counts):
     assert_close(attend(gpu, pages, q, cache), torch.cat(expected), precision)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS if ON_GPU else ["f16"])  # f32 needs too much address space
 def test_offsets_past_2_to_the_31_do_not_overflow(gpu, precision):
     """On a CPU the pool is untouched memory, so it costs nothing."""
     slots = 2**31 // 128 + 32
     if ON_GPU and torch.cuda.mem_get_info()[0] < 20e9:
         pytest.skip("the pool needs up to 17 GB")
-    if not ON_GPU and precision == "f32":
-        pytest.skip("more address space than a small machine grants; the arithmetic is the same")
     cache = TorchCache(group_of(1, 1, 128, precision), slots, DEVICE).layers[0]
     qkv, written = randn(20, 3 * 128, dtype=DTYPES[precision]), torch.arange(slots - 32, slots - 12, device=DEVICE)
     q = elementwise.rotate_store(gpu, qkv, None, None, 0.0, written, cache, qkv.dtype).view(20, 1, 128)

@@ -9,7 +9,7 @@ import torch
 from kvchat.backends.cuda import sampler
 from kvchat.backends.sampling_rule import Rule, SampleInput
 from kvchat.backends.torch_sampler import sample_in_torch
-from tests.backends.cuda.support import DEVICE, ON_GPU
+from tests.backends.cuda.support import DEVICE, ON_GPU, extra
 
 RULES = [Rule(0, 3, 0.5, 0), Rule(1, 0, 1, 0), Rule(0.5, 0, 1, 0.1), Rule(1, 5, 1, 0), Rule(1.7, 12, 0.8, 0.1)]
 
@@ -26,7 +26,7 @@ def draw(monkeypatch):
     return draw
 
 
-@pytest.mark.parametrize("vocab", [1, 16, 17, 40])
+@pytest.mark.parametrize("vocab", [1, extra(16), 17, extra(40)])
 def test_the_same_random_number_gives_the_same_token(draw, vocab):
     torch.manual_seed(vocab)
     choose = random.Random(vocab)
@@ -64,7 +64,8 @@ def test_bad_logits_show_in_the_logprob_and_still_give_a_token_of_the_vocabulary
 
 
 @pytest.mark.slow
-def test_its_distribution_is_the_hosts(draw):
+@pytest.mark.parametrize("draws", [extra(8192 if ON_GPU else 256)])
+def test_its_distribution_is_the_hosts(draw, draws):
     """A two-sample chi-squared test, on random numbers that the two sides do not share."""
     rule, choose = Rule(1.7, 12, 0.9, 0.05), random.Random(0)
     logits = torch.randn(24, generator=torch.Generator().manual_seed(0)) * 3
@@ -79,7 +80,7 @@ def test_its_distribution_is_the_hosts(draw):
         statistic = ((ours * ratio - theirs / ratio)[seen] ** 2 / (ours + theirs)[seen]).sum()
         return torch.special.gammaincc((seen.sum() - 1) / 2, statistic / 2)
 
-    ours, hosts = counts(draw, 8192 if ON_GPU else 256), counts(sample_in_torch, 10000)
+    ours, hosts = counts(draw, draws), counts(sample_in_torch, 10000)
     assert p_value(ours, hosts) > 0.01
     rule = rule._replace(temperature=rule.temperature * 0.6)  # the test can tell a wrong distribution
     assert p_value(ours, counts(sample_in_torch, 10000)) < 0.01
