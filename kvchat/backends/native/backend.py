@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kvchat.backends.base import Backend, Forward, SampleKernels
+from kvchat.backends.base import Backend, BackendOps, Forward, SampleKernels
 from kvchat.backends.cache import CacheGroup, layer_places
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
@@ -30,7 +30,7 @@ Vector = _core.Vector
 
 
 class Recorder(_core.Program):
-    """The operations are inherited, from csrc/operations.cpp. mypy checks that they are those of BackendOps."""
+    """The operations are inherited, from csrc/operations.cpp."""
 
     def __init__(self, pool: _core.Pool, variant: str, caches: Sequence[NativeCache]) -> None:
         super().__init__(pool, variant)
@@ -74,7 +74,8 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         one_torch_thread = OneTorchThread()
         one_torch_thread.set_if_imported()
         recorder = Recorder(self._pool, self.variant, caches)
-        result = forward(recorder)
+        ops: BackendOps[Activation, Parts, Vector] = recorder  # here mypy names any operation that is missing
+        result = forward(ops)
 
         def replay(plan: Plan) -> Array:
             one_torch_thread.set_if_imported()
