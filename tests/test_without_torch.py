@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -152,7 +152,7 @@ def test_outside_callers_get_tensors(tiny, name):
 
     view = strategy.select([Span(sequence, 129, sequence.tokens[-1:])], None)
     if name == "paged":
-        assert view.table.dtype == replace(view, window=3).lengths.dtype == torch.int32
+        assert view.table.dtype == view.lengths.dtype == torch.int32
     elif name == "static-masked":
         assert view.mask.equal(torch.arange(256)[None] < 130)
     else:

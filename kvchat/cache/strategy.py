@@ -102,8 +102,8 @@ class Strategy(Placement):
 def feed(call: abc.Callable[..., "Tensor"], sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
     """Calls a strategy's prefill or step. Unless a plugin overrides it, the logits are not made into a tensor."""
     if isinstance(call, MethodType) and call.__func__ in (Strategy.prefill, Strategy.step):
-        call = getattr(cast(Strategy, call.__self__).cache_manager, call.__name__)
-        return call(sequences, tokens)
+        logits: Array = getattr(cast(Strategy, call.__self__).cache_manager, call.__name__)(sequences, tokens)
+        return logits
     return interruptible(call, sequences, tokens)
 
 

@@ -8,6 +8,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,13 @@ from kvchat.backends.base import AnyBackend, SampleKernels
 from kvchat.backends.sampling_rule import Rule, SampleInput
 from kvchat.backends.transfers import Download, upload
 from kvchat.core.errors import UsageError
-from kvchat_weights.arrays import Array, as_numpy, as_tensor, library_of
+from kvchat_weights.arrays import Array, Either, as_numpy, as_tensor, library_of
 
 from .constraints.mask import Mask
 from .options import Options
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DISCOURAGEMENT = 20  # off a logit
 
@@ -34,10 +38,11 @@ class Penalties:
     presence: float = 0  # OpenAI's: subtracted once if it has
 
     def __post_init__(self) -> None:
-        self._in_prompt: Array = None  # bool [vocab]
-        self._in_reply: Array = None  # counts [vocab]
+        # In the logits' library, which the first call shows.
+        self._in_prompt: Any = None  # bool [vocab]
+        self._in_reply: Any = None  # counts [vocab]
 
-    def apply(self, logits: Array) -> Array:
+    def apply(self, logits: Either) -> Either:
         if self.repetition == 1 and not self.frequency and not self.presence:
             return logits
         library = library_of(logits)
@@ -91,7 +96,7 @@ class Sampler:
         """In (0, 1], so that the first running total to reach it belongs to a token with some weight."""
         return 1 - self._random.random()
 
-    def _scores(self, logits: Array, allowed: Mask | None, apply_mask: Callable[[Array, Mask], Array]) -> Array:
+    def _scores(self, logits: Either, allowed: Mask | None, apply_mask: Callable[[Either, Mask], Either]) -> Either:
         scores = self._penalties.apply(logits)
         if allowed is None:
             return scores
@@ -101,7 +106,7 @@ class Sampler:
         return masked
 
 
-def _masked_in_torch(scores: Array, allowed: Mask) -> Array:
+def _masked_in_torch(scores: "Tensor", allowed: Mask) -> "Tensor":
     return scores.where(upload(as_tensor(allowed.as_bools()), scores.device), -math.inf)
 
 

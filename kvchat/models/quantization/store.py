@@ -12,6 +12,7 @@ from kvchat.system.machine import format_bytes
 from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove_drafts, size_of
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import Checkpoint
+from kvchat_weights.arrays import as_numpy
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class WeightStore:
         """Returns whether it is stored. The first failure gives a notice, and ends the attempts."""
         if not self._writable:
             return False
-        tensors = dict(matrix.planes)
+        tensors = {name: as_numpy(plane) for name, plane in matrix.planes.items()}
         if matrix.balance is not None:
             tensors["balance"] = matrix.balance
         labels = self._labels(name, matrix.format) | {"outputs": str(matrix.outputs), "inputs": str(matrix.inputs)}
