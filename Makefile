@@ -13,6 +13,9 @@ IK := build/ik_llama.cpp
 IK_VERSION := 0.1.5
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard $(CSRC)/*)
 
+# Without bytecode, every run would rewrite the tests' assertions and compile transformers' models again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: chat test test-all quick lint install bench neon-check gpu-check
 
 chat: install
@@ -25,7 +28,7 @@ test-all: lint
 	$(BIN)/pytest -n 2 $(ARGS)
 
 quick: .venv/.test
-	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow and not exhaustive" $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check
