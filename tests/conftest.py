@@ -1,4 +1,3 @@
-import functools
 import gc
 import hashlib
 import json
@@ -12,13 +11,12 @@ from dataclasses import dataclass
 import huggingface_hub.constants
 import hypothesis
 import pytest
-import typer.main
 from safetensors.torch import load_file, save_file
+from torch.nn.attention import flex_attention
 
 import kvchat
-from kvchat.backends.native import _core
-from kvchat.cache import registry
 from kvchat.cli import run
+from tests import quick_starts
 from tests.support import write_checkpoint, write_parrot
 from tests.terminal import Terminal, stop_fork_server
 
@@ -26,6 +24,7 @@ NEED_ALL_CORES = ("tests/backends/native", "tests/parallel", "tests/system", "te
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
+quick_starts.do_each_only_once()
 
 # A shell starts a background job with Ctrl-C ignored, and every process that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -44,18 +43,6 @@ def pytest_sessionfinish():
     stop_fork_server()
 
 
-@pytest.fixture(autouse=True, scope="session")
-def quick_starts():
-    """Checking the kernels, looking for plugins and building the command line are most of a tiny model's start."""
-    scan = registry.entry_points
-    scan_once = functools.cache(lambda path, group: scan(group=group))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_core, "find_difference", functools.cache(_core.find_difference))
-        patch.setattr(registry, "entry_points", lambda group: scan_once(tuple(sys.path), group))
-        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def own_core(request):
     """With a worker on every core, kvchat's threads would spin on one another's. Some tests are about threads."""
@@ -71,6 +58,13 @@ def own_core(request):
 
 
 @pytest.fixture(autouse=True)
+def untraced_flex_attention(request, monkeypatch):
+    """Even uncompiled, torch traces it anew for each shape. Only the slow tests wait for that, as users do."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True, raising=False)
+
+
+@pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KVCHAT_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("KVCHAT_DEBUG", raising=False)
@@ -80,6 +74,20 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    """As write_checkpoint(), but each is written once, so no test may change it."""
+    folders = {}
+
+    def checkpoint(family="llama", **changes):
+        key = repr((family, changes))
+        if key not in folders:
+            folders[key] = write_checkpoint(tmp_path_factory.mktemp("shared"), family, **changes)
+        return folders[key]
+
+    return checkpoint
 
 
 @pytest.fixture

@@ -15,10 +15,8 @@ import pyte
 
 CTRL_C, CTRL_D, UP, ALT_ENTER = "\x03", "\x04", "\x1b[A", "\x1b\r"
 
-# Each process is forked from one that has already imported torch, which saves seconds a test.
 _processes = multiprocessing.get_context("forkserver")
-_PRELOADED = ["api.engine", "api.loader", "diagnostics.selfcheck", "cli.app", "cli.chat.editor", "cli.chat.screen"]
-_processes.set_forkserver_preload([*(f"kvchat.{name}" for name in _PRELOADED), "filelock", "tests.terminal"])
+_processes.set_forkserver_preload(["tests.fork_server", "tests.terminal"])
 
 
 def stop_fork_server():

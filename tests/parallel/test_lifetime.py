@@ -5,13 +5,15 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
 
+from tests.parallel import conformance
 from tests.parallel.conftest import free_port
 from tests.support import assert_logprobs_match, exhaustive, write_checkpoint
-from tests.terminal import CTRL_C
+from tests.terminal import CTRL_C, Terminal
 
 pytestmark = pytest.mark.slow
 SHORT = ["--json", "--kv-dtype", "f32", "-n", "6", "--ignore-eos"]
@@ -34,14 +36,13 @@ def torchrun(count, *options, port=None):
         exhaustive("sequence", "cuda", "static-masked"),
     ],
 )
-def test_conformance_with_more_ranks_than_kv_heads(mode, backend, strategy, monkeypatch):
+def test_conformance_with_more_ranks_than_kv_heads(ranks, mode, backend, strategy, monkeypatch):
     if backend == "cuda":
         pytest.importorskip("triton")
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    run = subprocess.run(
-        [*torchrun(3), "tests.parallel.conformance", mode, backend, strategy], capture_output=True, text=True
-    )
-    assert run.returncode == 0 and run.stdout.startswith("passed"), run.stderr[-3000:]
+    monkeypatch.setattr(Terminal, "patience_s", 900)
+    group = ranks(3, prepare=partial(conformance.main, mode, backend, strategy))
+    assert [each.status() for each in group] == [0] * 3 and "passed" in group[0].text, [each.text for each in group]
 
 
 @pytest.mark.parametrize(("mode", "backend"), [("tensor", "native"), exhaustive("sequence", "torch")])
@@ -97,12 +98,11 @@ def test_when_a_rank_dies_the_others_end(ranks, parrot, victim, busy):
 @pytest.mark.exhaustive
 def test_an_idle_chat_outlasts_the_timeout_of_a_pass(ranks):
     impatient = (
-        "import datetime, kvchat.cli, kvchat.parallel.group as group, torch.distributed as dist\n"
+        "import datetime, kvchat.parallel.group as group, torch.distributed as dist\n"
         "sum = group.Group.sum\n"
         "group.Group.sum = lambda *a: dist.group.WORLD.set_timeout(datetime.timedelta(seconds=3)) or sum(*a)\n"
-        "kvchat.cli.main()"
     )
-    group = ranks(2, "chat", "--parallel", "tensor", *SHORT, launcher=[sys.executable, "-c", impatient])
+    group = ranks(2, "chat", "--parallel", "tensor", *SHORT, prepare=partial(exec, impatient, {}))
     group[0].enter("before")
     time.sleep(5)
     group[0].enter("after")
@@ -139,13 +139,12 @@ def test_a_mistake_on_another_rank_ends_rank_0(ranks):
 )
 def test_a_rank_without_memory_ends_the_chat_with_the_remedy(ranks, rank, fault, words):
     script = (
-        "import os, torch, kvchat.cli; from kvchat.models.llama import Llama\n"
+        "import os, torch; from kvchat.models.llama import Llama\n"
         "from kvchat.backends.reference import TorchOps\n"
         f"if os.environ['RANK'] == '{rank}': {fault}\n"
-        "kvchat.cli.main()"
     )
     flags = ["--parallel", "sequence", "-s", "static-masked", "--backend", "torch"]
-    first, second = ranks(2, "chat", *flags, launcher=[sys.executable, "-c", script])
+    first, second = ranks(2, "chat", *flags, prepare=partial(exec, script, {}))
     first.type("hello\r")
     assert (first.status(), second.status()) == (1, 0) and words in first.text and "in step" not in first.text
 
