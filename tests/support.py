@@ -39,6 +39,10 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 

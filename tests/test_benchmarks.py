@@ -69,6 +69,7 @@ def test_the_sweep_covers_the_whole_tuning_table():
     assert set(CHOICES) == set(Tuning._fields)
 
 
+@pytest.mark.slow
 def test_a_row_that_fails_dies_or_hangs_costs_only_itself(monkeypatch):
     monkeypatch.setattr(supervisor, "ROW_SECONDS", 4)
     good = partial(list, "a")

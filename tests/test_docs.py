@@ -96,6 +96,7 @@ def test_the_batch_lines_run(cli):
     assert (outcome.status, len(outcome.objects)) == (0, len(list(map(json.loads, lines.splitlines()))))
 
 
+@pytest.mark.slow
 def test_the_server_s_client_runs(stand_in, home, capsys):
     server = Server(home, stand_in)
     try:

@@ -33,6 +33,7 @@ TEMPLATES = {
 WORDS = ["the", " weather", "|", "é", "\n", " ", "END", "12 345", "north"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *map(exhaustive, range(1, 9))])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_ids_are_those_of_the_whole_chat(tiny, name, seed):

@@ -77,8 +77,7 @@ def test_each_row_of_a_batch_equals_its_solo_run(tiny, strategy):
     assert not engine.strategy.sequences
 
 
-@pytest.mark.parametrize("tokens", [1, 10])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("strategy", "tokens"), [("paged", 1), *((name, 10) for name in STRATEGIES)])
 def test_samples_come_from_one_prefill_however_few_fit(tiny, strategy, tokens):
     runs = []
     for max_batch in (1, 2, 16):

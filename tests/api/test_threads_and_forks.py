@@ -8,11 +8,12 @@ import pytest
 
 import kvchat
 from kvchat import Options
+from tests.support import slow
 
 SEEDED = Options(max_tokens=20, ignore_eos=True, seed=3, temperature=1)
 
 
-@pytest.mark.parametrize("max_batch", [1, 4])
+@pytest.mark.parametrize("max_batch", [slow(1), 4])
 def test_threads_share_an_engine(tiny, max_batch):
     engine = kvchat.load(tiny, kv_dtype="f32", max_batch=max_batch)
     prompts = [f"<|im_end|> is only text {number}" if number % 2 else f"prompt {number}" for number in range(24)]

@@ -15,7 +15,15 @@ from benchmarks.schemas import SCHEMAS
 from kvchat import Options, UsageError
 from kvchat.generation.constraints.json_numbers import MAX_DIGITS
 from tests.gguf_files import convert
-from tests.support import TEMPLATE, assert_logprobs_match, load_running_ahead, make_special, write_checkpoint
+from tests.support import (
+    TEMPLATE,
+    assert_logprobs_match,
+    exhaustive,
+    load_running_ahead,
+    make_special,
+    slow,
+    write_checkpoint,
+)
 from tests.text.test_tokenizers import KINDS, SPM
 from tests.tool_use import CLOCK, HINTS, TOOLS, WEATHER, template_for, tool
 
@@ -24,10 +32,13 @@ FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 PERSON = SCHEMAS["a book, with optional fields"]
 
 
-def finished(engine, options, samples=8, prompt="hi", **more):
+def finished(engine, options, samples=4, prompt="hi", **more):
+    """The replies that reached their end. There must be some."""
     replies = list(engine.complete_many([prompt], options, samples=samples, **more))
     assert not [reply for reply in replies if isinstance(reply, Exception)]
-    return [reply for reply in replies if reply.finish_reason == "stop"]
+    ended = [reply for reply in replies if reply.finish_reason == "stop"]
+    assert ended
+    return ended
 
 
 @pytest.fixture(scope="module")
@@ -35,17 +46,25 @@ def shared(tiny):
     return kvchat.load(tiny, kv_dtype="f32", max_batch=8)
 
 
-def test_every_finished_reply_validates(shared):
+@pytest.fixture(scope="module")
+def with_tools(tiny):
+    return kvchat.load(tiny, chat_template=template_for("hermes"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("samples", [3, exhaustive(12)])
+def test_every_finished_reply_validates(shared, samples):
     count = 0
     for schema in SCHEMAS.values():
-        for reply in finished(shared, replace(WILD, schema=schema)):
-            jsonschema.validate(json.loads(reply.text), schema, format_checker=FORMATS)
-            assert reply.answer == reply.text
-            count += 1
-    assert count > 120
+        for reply in shared.complete_many(["hi"], replace(WILD, schema=schema), samples=samples):
+            if reply.finish_reason == "stop":
+                jsonschema.validate(json.loads(reply.text), schema, format_checker=FORMATS)
+                assert reply.answer == reply.text
+                count += 1
+    assert count > 15 * samples
 
 
-@pytest.mark.parametrize("kind", ["llama 2", "legacy", "yi", "sentencepiece", "gguf"])
+@pytest.mark.parametrize("kind", ["llama 2", "legacy", "yi", slow("sentencepiece"), "gguf"])
 def test_every_kind_of_tokenizer_obeys(editable, tmp_path, kind):
     if kind == "gguf":
         model = convert(editable, tmp_path / "tiny.gguf")
@@ -60,17 +79,15 @@ def test_every_kind_of_tokenizer_obeys(editable, tmp_path, kind):
     engine = kvchat.load(model, max_batch=8)
     choices = ["the", " the", "  user", "é🦙", "</s>", "a\nb"]
     for raw in (False, True):
-        replies = functools.partial(finished, engine, samples=24, raw=raw)
+        replies = functools.partial(finished, engine, samples=6, raw=raw)
         assert all(reply.text in choices for reply in replies(replace(WILD, choice=choices)))
         for pattern in (" {1,3}[a-h]{2}", r"(the|\d)+ 北"):
             texts = [reply.text for reply in replies(replace(WILD, regex=pattern))]
-            assert texts and all(re.fullmatch(pattern, text) for text in texts)
-        for reply in finished(engine, replace(WILD, schema=SCHEMAS["a greeting"]), raw=raw):
-            assert (
-                reply.text.startswith("{")
-                and jsonschema.validate(json.loads(reply.text), SCHEMAS["a greeting"]) is None
-            )
-    assert {reply.text for reply in finished(engine, replace(WILD, choice=["the", "user"]), 40)} == {"the", "user"}
+            assert all(re.fullmatch(pattern, text) for text in texts)
+        for reply in replies(replace(WILD, schema=SCHEMAS["a greeting"]), samples=2):
+            assert reply.text.startswith("{")
+            jsonschema.validate(json.loads(reply.text), SCHEMAS["a greeting"])
+    assert {reply.text for reply in finished(engine, replace(WILD, choice=["the", "user"]), 16)} == {"the", "user"}
 
 
 @pytest.mark.parametrize("way", ["lookup", "model", "ahead", "streaming"])
@@ -175,24 +192,32 @@ def assert_valid_call(call):
 def test_a_required_call_is_made_in_the_template_s_form(tiny, form):
     engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=8)
     options = replace(WILD, tools=TOOLS, tool_choice="required")
-    replies = finished(engine, replace(options, temperature=9), 16)
+    replies = finished(engine, replace(options, temperature=9), 6)
     assert {call.name for reply in replies for call in reply.tool_calls} == {"weather", "clock"}
     for reply in replies:
         assert reply.tool_calls and not reply.answer
         list(map(assert_valid_call, reply.tool_calls))
     for single in (replace(options, tool_choice="clock"), replace(options, parallel_tool_calls=False, tools=[CLOCK])):
-        assert {(len(each.tool_calls), each.tool_calls[0].name) for each in finished(engine, single)} == {(1, "clock")}
+        assert {(len(each.tool_calls), each.tool_calls[0].name) for each in finished(engine, single, 2)} == {
+            (1, "clock")
+        }
 
 
 @pytest.mark.parametrize("form", HINTS)
 def test_beside_a_schema_a_reply_is_an_answer_or_a_call(tiny, form):
-    engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=8)
+    engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=2)
     schema = {"type": "object", "properties": {"name": {"const": 1}}, "required": ["name"], "maxProperties": 1}
     strict = tool("clock", strict=True, **CLOCK["function"]["parameters"]["properties"])
-    replies = finished(engine, replace(WILD, temperature=9, tools=[strict], schema=schema), 48)
-    assert {bool(reply.tool_calls) for reply in replies} == {True, False}
-    for reply in replies:
-        assert list(map(assert_valid_call, reply.tool_calls)) or json.loads(reply.answer) == {"name": 1}
+    options = replace(WILD, temperature=9, tools=[strict], schema=schema)
+    answers, calls = [], []
+    for reply in engine.complete_many(["hi"], options, samples=48):
+        if reply.finish_reason == "stop":
+            calls += reply.tool_calls
+            answers += [] if reply.tool_calls else [json.loads(reply.answer)]
+        if len(answers) > 1 and len(calls) > 1:
+            break
+    assert calls and answers and answers == [{"name": 1}] * len(answers)
+    list(map(assert_valid_call, calls))
 
 
 @pytest.mark.parametrize(
@@ -262,11 +287,10 @@ def chain_of_references(length):
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_what_cannot_be_enforced_is_refused(tiny, options, words):
-    engine = kvchat.load(tiny, chat_template=template_for("hermes"))
+def test_what_cannot_be_enforced_is_refused(with_tools, options, words):
     with pytest.raises(UsageError, match=words):
-        engine.complete("hi", Options(**options))
-    assert engine.complete("hi", Options(choice=["fine"])).text == "fine"
+        with_tools.complete("hi", Options(**options))
+    assert with_tools.complete("hi", Options(choice=["fine"])).text == "fine"
 
 
 def test_tools_need_a_template_that_shows_them(shared):

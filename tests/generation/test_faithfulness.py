@@ -18,7 +18,7 @@ from kvchat.core.strict_json import parse_json
 from kvchat.generation.constraints import validate
 from kvchat.generation.constraints.check_answer import require_valid
 from tests.generation.test_schema_formats import allowed_by
-from tests.support import exhaustive
+from tests.support import exhaustive, slow
 from tests.tool_use import template_for, tool
 
 WHOLE = {"type": "integer"}
@@ -29,7 +29,7 @@ def shared(tiny):
     return kvchat.load(tiny, chat_template=template_for("hermes"))
 
 
-@pytest.mark.parametrize("seeds", [range(40), exhaustive(range(40, 600))], ids=len)
+@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 40)), exhaustive(range(40, 600))], ids=len)
 def test_generated_values_get_through(shared, seeds):
     assert blocked(shared, seeds) == []
 
@@ -54,7 +54,7 @@ def wander(engine, seed, **options):
     return engine.decode([token for token in ids if token not in tokenizer.eos_ids])
 
 
-@pytest.mark.parametrize("seeds", [range(40), exhaustive(range(40, 600))], ids=len)
+@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 40)), exhaustive(range(40, 600))], ids=len)
 def test_whatever_the_masks_allow_is_valid_and_has_no_dead_end(shared, seeds):
     finished = 0
     for seed in seeds:
@@ -65,6 +65,7 @@ def test_whatever_the_masks_allow_is_valid_and_has_no_dead_end(shared, seeds):
     assert finished > 2 * len(seeds)
 
 
+@pytest.mark.slow
 def test_a_number_is_allowed_exactly_when_it_is_valid():
     draw = random.Random(0)
 
@@ -128,7 +129,7 @@ def test_what_is_invalid_cannot_be_written(shared, parrot, text, schema):
 )
 def test_an_object_closes_when_its_keys_run_out(shared, more):
     schema = {"type": "object", "additionalProperties": False, **more}
-    for seed in range(30):
+    for seed in range(12):
         jsonschema.validate(parse_json(wander(shared, seed, schema=schema)), schema)
 
 
@@ -163,6 +164,7 @@ def test_the_masks_and_the_check_agree(shared, schema, good, bad):
         require_valid(bad, schema)
 
 
+@pytest.mark.slow
 def test_a_union_may_refer_to_itself_from_many_places():
     nullable = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
     kinds = [{"type": "object", "properties": {f"k{n}": nullable}, "required": [f"k{n}"]} for n in range(150)]

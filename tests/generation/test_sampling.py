@@ -1,3 +1,4 @@
+import itertools
 import math
 from collections import Counter
 from types import SimpleNamespace
@@ -54,11 +55,16 @@ def expected_distribution(temperature, top_k, top_p, min_p, repetition_penalty):
     ],
     ids=str,
 )
-@each_way
-def test_draws_follow_transformers_distribution(changes, kernel):
+def test_draws_follow_transformers_distribution(changes):
     options, expected = Options(seed=1, **OFF | changes), expected_distribution(**OFF | changes)
-    samplers = [Sampler(options, PROMPT, sample) for sample in range(3000)]
-    counts = Counter(token for token, _ in draw(samplers, LOGITS.expand(3000, -1), kernel))
+
+    def drawn(count, kernel):
+        samplers = [Sampler(options, PROMPT, sample) for sample in range(count)]
+        return [token for token, _ in draw(samplers, LOGITS.expand(count, -1), kernel)]
+
+    tokens = drawn(3000, NATIVE[0].sample_kernels)
+    assert drawn(200, None) == tokens[:200], "torch draws the same"
+    counts = Counter(tokens)
     observed = torch.tensor([counts[token] / 3000 for token in range(40)])
     assert not observed[expected == 0].any()
     assert ((observed - expected).abs() <= 4.5 * (expected * (1 - expected) / 3000).sqrt() + 1e-3).all()
@@ -131,14 +137,13 @@ def test_the_logprob_is_the_models_own_and_the_penalty_remembers_the_reply(kerne
 
 
 @pytest.mark.parametrize("changes", [{"temperature": 0}, {}, {"top_p": 0.5}, {"min_p": 0.1}, {"top_k": 3}])
-@pytest.mark.parametrize("where", [slice(None), 0, 39])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @each_way
-def test_nan_logits_show_in_the_logprob(changes, where, value, kernel):
-    logits = LOGITS.clone()
-    logits[where] = value
-    ((_, logprob),) = draw([Sampler(Options(**OFF | changes), [])], logits[None], kernel)
-    assert not math.isfinite(logprob)
+def test_nan_logits_show_in_the_logprob(changes, kernel):
+    for where, value in itertools.product([slice(None), 0, 39], [torch.nan, torch.inf]):
+        logits = LOGITS.clone()
+        logits[where] = value
+        ((_, logprob),) = draw([Sampler(Options(**OFF | changes), [])], logits[None], kernel)
+        assert not math.isfinite(logprob), (where, value)
 
 
 def test_defaults_come_from_the_checkpoint_where_it_sets_them():

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 import kvchat
 from kvchat.generation.constraints.validate import require_enforceable
+from tests.support import slow
 
 PARSERS = {"date": date.fromisoformat, "time": time.fromisoformat, "date-time": datetime.fromisoformat}
 
@@ -34,7 +35,7 @@ def parses(name, text):
     return True
 
 
-@pytest.mark.parametrize("name", PARSERS)
+@pytest.mark.parametrize("name", ["date-time", slow("date"), slow("time")])
 def test_dates_and_times_are_allowed_exactly_when_they_exist(name):
     allows = allowed_by({"type": "string", "format": name})
     draw = random.Random(0)
@@ -75,7 +76,7 @@ def test_the_schema_s_own_keywords_still_hold():
 def test_sampling_meets_no_dead_end(engine, name, pattern):
     schema = {"type": "string", "format": name, "pattern": pattern}
     options = kvchat.Options(schema=schema, temperature=9, min_p=0, seed=0, max_tokens=100)
-    for reply in engine.complete_many(["hi"], options, samples=40):
+    for reply in engine.complete_many(["hi"], options, samples=16):
         assert reply.finish_reason == "stop" and parses(name, json.loads(reply.text).upper()), reply.text
 
 

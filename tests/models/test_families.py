@@ -1,7 +1,7 @@
 """Every family, as transformers writes it, on every back end and strategy."""
 
-import importlib.util
 import json
+import shutil
 
 import pytest
 import torch
@@ -20,6 +20,7 @@ from tests.support import (
     STRATEGIES,
     byte_level_tokenizer,
     edit_json,
+    exhaustive,
     oracle_logprobs,
     random_ids,
     randomized,
@@ -62,6 +63,7 @@ def rope(settings, theta=100.0):
     return {"rope_parameters": settings | {"rope_theta": theta}}
 
 
+# tests/promises pins a digest for each. Add to them, and change none.
 FAMILIES = {
     "llama 2": ("llama", {"num_key_value_heads": 6, "dtype": torch.float16}),
     "llama 3.1, sharded": ("llama", rope(LLAMA3) | {"shard": "20KB"}),
@@ -97,37 +99,48 @@ def paged(folder):
     return kvchat.load(folder, kv_dtype="f32").strategy
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
+@pytest.fixture(params=FAMILIES)
+def family(request, checkpoint_of):
     model_type, changes = FAMILIES[request.param]
-    return write_checkpoint(tmp_path_factory.mktemp("family"), model_type, **changes)
+    return checkpoint_of(model_type, **changes)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_family_matches_transformers(family, backend):
+    model, expected = kvchat.load(family, backend=backend).strategy.model, oracle_logprobs(family, IDS)
+    for name in STRATEGIES:
+        assert_matches(family, parse_strategy(name).attach(model, 64, 1, "f32"), expected)
+
+
+# Between them, these use every operation. The others differ from them only in what the host computes.
+WITH_OWN_OPERATIONS = ["llama 3.2", "qwen3", "smollm3", "granite", "phi-4-mini, short", "gemma 3", "ministral 3"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    [
+        (name, strategy) if name in WITH_OWN_OPERATIONS and strategy == "paged" else exhaustive(name, strategy)
+        for name in FAMILIES
+        for strategy in STRATEGIES
+    ],
+    indirect=["family"],
+)
+def test_every_family_matches_transformers_on_cuda(family, strategy):
+    pytest.importorskip("triton")
+    from tests.backends.cuda.support import cuda_backend
+
+    model = load_llama(open_checkpoint(str(family)), cuda_backend())
+    assert_matches(family, parse_strategy(strategy).attach(model, 64, 1, "f32"))
 
 
 @pytest.mark.parametrize(
-    ("backend", "strategies"),
-    [
-        *((backend, STRATEGIES) for backend in BACKENDS),
-        pytest.param("cuda", STRATEGIES[:1], marks=pytest.mark.slow),
-        pytest.param("cuda", STRATEGIES[1:], marks=pytest.mark.exhaustive),
-    ],
+    ("family", "type_key"),
+    [*((name, "type") for name in FAMILIES), ("llama 3.2", "rope_type"), ("phi-4-mini, short", "rope_type")],
+    indirect=["family"],
 )
-def test_every_family_matches_transformers(family, backend, strategies):
-    if backend != "cuda":
-        model = kvchat.load(family, backend=backend).strategy.model
-    elif importlib.util.find_spec("triton"):
-        from tests.backends.cuda.support import cuda_backend
-
-        model = load_llama(open_checkpoint(str(family)), cuda_backend())
-    else:
-        pytest.skip("needs Triton")
-    for name in strategies:
-        assert_matches(family, parse_strategy(name).attach(model, 64, 1, "f32"))
-
-
-@pytest.mark.parametrize("type_key", ["type", "rope_type"])
 def test_the_spelling_of_transformers_4(family, tmp_path, type_key):
-    for path in family.iterdir():
-        (tmp_path / path.name).write_bytes(path.read_bytes())
+    shutil.copytree(family, tmp_path, dirs_exist_ok=True)
     config = json.loads((family / "config.json").read_text())
     scaling = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     theta, kind = scaling.pop("rope_theta"), scaling.pop("rope_type")
@@ -154,10 +167,11 @@ def test_longrope_takes_its_long_factors_only_in_a_longer_context(tmp_path, capl
     assert "long RoPE factors" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["granite 4", "phi-4-mini, short", "gemma 3", "ministral 3"])
-def test_the_newer_families_under_caches_that_forget_and_quantised(name, tmp_path):
+def test_the_newer_families_under_caches_that_forget_and_quantised(name, checkpoint_of):
     model_type, changes = FAMILIES[name]
-    folder = write_checkpoint(tmp_path, model_type, **changes)
+    folder = checkpoint_of(model_type, **changes)
     model = kvchat.load(folder, backend="torch").strategy.model
     for each in FORGETTING:
         assert_matches(folder, parse_strategy(f"{each}:budget=56").attach(model, 64, 1, "f32"))

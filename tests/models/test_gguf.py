@@ -1,5 +1,6 @@
 """GGUF's weights, against the gguf package's dequantisation and transformers running that."""
 
+import functools
 import importlib.util
 
 import gguf
@@ -38,8 +39,13 @@ def matrix_of(kind, outputs=37, inputs=768):
     return pack_pieces([blocks.BLOCK_TYPES[kind].decode(stored)]), gguf.dequantize(stored, Type[kind])
 
 
+@functools.cache
+def native_backend(variant):
+    return NativeBackend(2, variant)
+
+
 def run_natively(variant, table, body=lambda ops, x: x):
-    backend = NativeBackend(2, variant)
+    backend = native_backend(variant)
     packed = backend.pack_matrix([table], None, False)
     rows = table.outputs if hasattr(table, "outputs") else len(table)
     cache = backend.allocate(CacheShape(1, 1, 2, "f32"), rows)
@@ -66,7 +72,7 @@ def test_weights_take_little_more_than_in_the_file(kind):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_native_products_round_only_the_activations(kind, variant):
     packed, weights = matrix_of(kind, outputs=150)
-    matrix = NativeBackend(1, variant).pack_matrix([packed], None, False)
+    matrix = native_backend(variant).pack_matrix([packed], None, False)
     generator = np.random.default_rng(0)
     for rows in (1, 2, 3, 5, 13):
         # Codes times a scale for each 32, which rounding gives back.
@@ -103,9 +109,10 @@ def test_mixed_types_under_every_strategy(mixed, backend):
     else:
         pytest.skip("needs Triton")
     model = load_llama(open_checkpoint(str(path)), chosen)
-    expected = oracle_logprobs(folder, IDS)[-3:]
+    ids = IDS[:8] if backend == "cuda" else IDS  # its interpreter is slow
+    expected = oracle_logprobs(folder, ids)[-3:]
     for name in STRATEGIES + FORGETTING if backend != "cuda" else ["paged"]:
-        actual = run_through(parse_strategy(name).attach(model, 64, 1, "f32"), IDS, steps=2)
+        actual = run_through(parse_strategy(name).attach(model, 64, 1, "f32"), ids, steps=2)
         if backend == "native":  # it rounds activations, which a random model magnifies
             assert (actual - expected).abs().mean() < 0.08
         else:

@@ -37,12 +37,20 @@ def story():
     return ids, oracle_logprobs(REAL_MODEL, ids)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "lengths"),  # the steps cross 128 and 256 too
+    [
+        ("paged", (126, 258)),
+        ("static-masked", (126,)),
+        ("block-mask-sliced", (126, 130)),
+        *(exhaustive(name, (126, 130, 254, 258)) for name in STRATEGIES),
+    ],
+)
 @pytest.mark.parametrize("backend", ["native", exhaustive("torch")])
-def test_logprobs_match_transformers(backend, strategy, record_property):
+def test_logprobs_match_transformers(backend, strategy, lengths, record_property):
     ids, expected = story()
     worst = 0
-    for length in (126, 130, 254, 258):  # the steps cross 128 and 256 too
+    for length in lengths:
         actual = run_through(attach_beside(real(backend).strategy, strategy, 1), ids[: length + 3], steps=3)
         worst = max(worst, float((actual - expected[length - 1 : length + 3]).abs().max()))
     record_property("worst", worst)

@@ -15,7 +15,7 @@ from kvchat_weights.tensors import Tensors
 from tests.gguf_files import convert
 from tests.models.test_families import FAMILIES
 from tests.promises.model import write_stable_checkpoint
-from tests.support import BACKENDS, STRATEGIES, assert_logprobs_match, write_checkpoint
+from tests.support import BACKENDS, STRATEGIES, assert_logprobs_match
 
 VERSION_1 = Path(__file__).parent / "released/567f409"
 VERSION_2 = Path(__file__).parent / "released/40673a5"
@@ -126,20 +126,15 @@ def test_a_cache_with_sliding_and_full_layers_is_used(model_of, strategy, backen
     assert_logprobs_match(model, vars(engine.complete(several_windows_back, GREEDY)))
 
 
-def saved_digest(folder, family, form):
-    """The part of a saved cache's `model` label that stands for the model's configuration."""
-    model_type, changes = FAMILIES[family]
-    model = write_checkpoint(folder, model_type, **changes)
-    if form == "gguf":
-        model = convert(model, folder / "model.gguf")
-    engine = kvchat.load(model, context=128 if form == "long context" else 32)
-    engine.save_cache(folder / "saved.kv", [5, 6])
-    return label(folder / "saved.kv").rpartition("-")[2]
-
-
 @pytest.mark.parametrize(("form", "family"), [(form, family) for form in DIGESTS for family in DIGESTS[form]])
-def test_a_configuration_keeps_its_digest_so_that_saved_caches_still_match(tmp_path, form, family):
-    assert saved_digest(tmp_path, family, form) == DIGESTS[form][family]
+def test_a_configuration_keeps_its_digest_so_that_saved_caches_still_match(checkpoint_of, tmp_path, form, family):
+    model_type, changes = FAMILIES[family]
+    model = checkpoint_of(model_type, **changes)
+    if form == "gguf":
+        model = convert(shutil.copytree(model, tmp_path / "source"), tmp_path / "model.gguf")
+    engine = kvchat.load(model, context=128 if form == "long context" else 32)
+    engine.save_cache(tmp_path / "saved.kv", [5, 6])
+    assert label(tmp_path / "saved.kv").rpartition("-")[2] == DIGESTS[form][family]
 
 
 def test_the_input_history_is_read():

@@ -24,7 +24,7 @@ from kvchat_weights.gguf.header import Header
 from kvchat_weights.gguf.splittings import SPLITTINGS
 from kvchat_weights.gguf.vocabulary import vocabulary_of
 from tests.gguf_files import byte_level_keys, convert, sentencepiece_keys
-from tests.support import REAL_MODEL, TEMPLATE
+from tests.support import REAL_MODEL, TEMPLATE, slow
 from tests.text.test_tokenizers import SPM, TEXT
 
 
@@ -135,7 +135,7 @@ def test_a_reply_ends_at_an_infill_token(parrot, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [1, 4, 5], ids=["normal", "user-defined", "unused"])
-@pytest.mark.parametrize("make_keys", [byte_level_keys, lambda: sentencepiece_keys(SPM)], ids=["bpe", "spm"])
+@pytest.mark.parametrize("make_keys", [byte_level_keys, slow(lambda: sentencepiece_keys(SPM))], ids=["bpe", "spm"])
 def test_a_marker_that_the_template_writes_is_its_token_whatever_its_kind(make_keys, kind):
     keys = make_keys()
     ids = with_tokens(keys, dict.fromkeys(["<bos>", "<start_of_turn>", "<|user|>", "<end_of_turn>"], kind))
@@ -173,6 +173,7 @@ def test_text_is_composed_as_in_qwen_s_own_tokenizer(pre, given, composes):
     assert (ours.encode("the cafe\u0301") == theirs.encode("the cafe\u0301")) == composes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file"),
     [
@@ -187,11 +188,12 @@ def test_a_template_that_is_one_of_mistral_s_names_gives_mistral_s_own_ids(name,
     template = ChatTemplate(templates_of(SimpleNamespace(vocabulary=read))["default"], build_tokenizer(read))
     roles = ["system", "user", "assistant", "user"]
     messages = [{"role": role, "content": f"The {role} speaks."} for role in roles]
+    theirs = MistralTokenizer.from_file(str(path))
     for chat in (messages[:2], messages[1:]):
-        theirs = MistralTokenizer.from_file(str(path)).encode_chat_completion(ChatCompletionRequest(messages=chat))
-        assert template.encode(chat) == theirs.tokens
+        assert template.encode(chat) == theirs.encode_chat_completion(ChatCompletionRequest(messages=chat)).tokens
 
 
+@pytest.mark.slow
 def test_sentencepiece_with_added_tokens_as_gemma_and_phi_have_them():
     keys = sentencepiece_keys(SPM)
     first = len(keys["tokenizer.ggml.tokens"])

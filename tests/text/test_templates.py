@@ -9,7 +9,7 @@ from kvchat.text.load_template import find_templates
 from kvchat.text.load_tokenizer import load_tokenizer
 from kvchat.text.streaming import decode
 from kvchat.text.template import ChatTemplate
-from tests.support import TEMPLATE, edit_json
+from tests.support import TEMPLATE, edit_json, slow
 
 MESSAGES = [
     {"role": "system", "content": "be <b>rief</b>"},
@@ -73,9 +73,10 @@ def test_a_system_prompt_joins_the_first_turn_if_it_must(template, caplog, react
         "{{ raise_exception.__globals__ }}",
         "{{ messages.append(1) }}",
         "{% include 'config.json' %}",
-        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-        "{{ 9 ** (9 ** 9) }}",
-        "{% set s = namespace(text='x') %}{% for _ in range(60) %}{% set s.text = s.text ~ s.text %}{% endfor %}",
+        # Each of these costs the sandbox its process.
+        slow("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"),
+        slow("{{ 9 ** (9 ** 9) }}"),
+        slow("{% set s = namespace(text='x') %}{% for _ in range(60) %}{% set s.text = s.text ~ s.text %}{% endfor %}"),
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         "{{ 'x' * 9000000 }}",
         "{% if %}",

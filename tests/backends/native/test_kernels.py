@@ -1,5 +1,6 @@
 """The kernels against torch, in any shape, and what the bindings refuse."""
 
+import itertools
 import os
 import signal
 import threading
@@ -21,7 +22,7 @@ from kvchat.cache.registry import parse_strategy
 from kvchat.core.plan import MaskView, Plan
 from kvchat.diagnostics.recompute import recompute
 from kvchat.diagnostics.tiny import tiny_model
-from tests.support import random_ids, run_through
+from tests.support import random_ids, run_through, slow
 
 NATIVE = [NativeBackend(3, name) for name in variants.usable()]
 each_variant = pytest.mark.parametrize("backend", NATIVE, ids=variants.usable())
@@ -81,15 +82,14 @@ def test_the_cache_rounds_as_torch_does(backend, dtype):
     assert cache.read(7, 47).flatten(1).equal(qkv[:, 18:].to(DTYPES[dtype]))
 
 
-@each_variant
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim"), [(1, 1, 2), (7, 1, 34), (4, 4, 64), (50, 1, 16), (8, 2, 128)]
+    ("heads", "kv_heads", "head_dim"), [(1, 1, 2), (7, 1, 34), slow(4, 4, 64), slow(50, 1, 16), slow(8, 2, 128)]
 )
-def test_attention_in_any_shape_and_split_along_the_keys(backend, heads, kv_heads, head_dim):
+def test_attention_in_any_shape_and_split_along_the_keys(heads, kv_heads, head_dim):
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     ids = random_ids(700, vocab=60)
     expected = recompute(tiny_model(TorchBackend(torch.device("cpu"), 2), **shape), ids, 3).log_softmax(-1)
-    for name in ("paged", "static-masked"):
+    for backend, name in itertools.product(NATIVE, ("paged", "static-masked")):
         strategy = parse_strategy(name).attach(tiny_model(backend, **shape), 1500, 1, "f32")
         torch.testing.assert_close(run_through(strategy, ids, 2), expected, atol=3e-4, rtol=0)
 

@@ -116,6 +116,7 @@ def test_compare_works_straight_after_resuming_under_another_mask(chat):
     assert (outcome.status, outcome.err.count("agrees"), outcome.err.count("approximate")) == (0, 3, 1)
 
 
+@pytest.mark.slow
 def test_the_shell_completes_commands_flags_and_saved_names(chat, monkeypatch):
     chat("hello", flags=["--save", "trip"])
     monkeypatch.setenv("_KVCHAT_COMPLETE", "complete_bash")

@@ -11,6 +11,7 @@ from prompt_toolkit.history import FileHistory
 
 import kvchat
 from kvchat.cli import input_history
+from tests.support import slow
 
 SECRET = "zq4821"
 SHORT = ["-n", 3, "--ignore-eos", "--seed", 1, "--json"]
@@ -44,7 +45,7 @@ def chat(cli, tmp_path, monkeypatch):
     return lambda *lines, flags=(): cli("chat", *SHORT, *flags, stdin="\n".join(lines))
 
 
-@pytest.mark.parametrize("strategy", ["paged", "snapkv:budget=40"])
+@pytest.mark.parametrize("strategy", ["paged", slow("snapkv:budget=40")])
 @pytest.mark.parametrize(
     ("giving", "taking_back"),
     [

@@ -9,10 +9,12 @@ import pytest
 import safetensors
 
 import kvchat
-from tests.support import FORGETTING, assert_logprobs_match
+from tests.support import assert_logprobs_match, exhaustive
 
 EXACT = ["--json", "--kv-dtype", "f32", "--temp", 0, "-n", 3, "--ignore-eos"]
 LONG = "the weather in the north is fine. " * 9
+# A chat treats them all alike, and snapkv has the most state.
+each_strategy = pytest.mark.parametrize("name", ["snapkv", exhaustive("streaming"), exhaustive("keydiff")])
 EXAMPLE = Path(__file__).parents[3] / "examples/forgetful/forgetful.py"
 
 
@@ -26,7 +28,8 @@ def assert_equals_a_cold_run(model, reply):
     assert reply["logprobs"] == pytest.approx(rows[range(len(tokens)), tokens].tolist(), abs=2e-4)
 
 
-@pytest.mark.parametrize("name", FORGETTING)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["snapkv", "streaming", exhaustive("keydiff")])
 def test_no_turn_of_an_endless_chat_computes_more_than_its_own_tokens(cli, name):
     outcome = cli("chat", "-s", name, "-c", 128, *EXACT, stdin="\n".join(f"is {n} fine?" for n in range(50)))
     replies = outcome.objects
@@ -37,7 +40,7 @@ def test_no_turn_of_an_endless_chat_computes_more_than_its_own_tokens(cli, name)
     assert 0 < len(replies[-1]["prompt_ids"]) - replies[-1]["forgotten_tokens"] <= 128
 
 
-@pytest.mark.parametrize("name", FORGETTING)
+@each_strategy
 def test_undo_retry_and_switches_give_a_cold_runs_answer(cli, tiny, name):
     spec = f"{name}:budget=40"
     lines = [LONG, "/retry", LONG, "/undo", "/retry", "/strategy keydiff:budget=48", "so?", "/strategy paged", "and?"]
@@ -62,7 +65,7 @@ def test_a_resumed_chat_goes_on_as_if_it_had_not_stopped(cli, home, kv_dtype):
     assert resumed["logprobs"] == pytest.approx(whole["logprobs"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", FORGETTING)
+@each_strategy
 @pytest.mark.parametrize("undone", ["so?", "the weather in the north is fine. " * 3], ids=["short", "evicts"])
 def test_an_undo_has_the_same_effect_after_leaving(cli, home, name, undone):
     flags = ["-s", f"{name}:budget=96", *EXACT]

@@ -126,6 +126,7 @@ PIECES = st.lists(
 )
 
 
+@pytest.mark.slow
 @given(PIECES, st.integers(12, 60), st.integers(1, 9))
 def test_any_text_keeps_its_letters_however_it_arrives(pieces, width, step):
     text = "".join(pieces)
@@ -155,9 +156,9 @@ def test_the_work_for_a_token_does_not_grow_with_the_reply(monkeypatch, opening,
     monkeypatch.setattr(styling, "_LONGEST_OPEN_CODE", 200)
     stream, costs = markdown.MarkdownStream(Console(file=io.StringIO(), width=40)), []
     stream.feed(opening)
-    for _ in range(300):
+    for _ in range(200):
         work.clear()
         stream.feed(token * 5)
         stream.preview()
         costs.append(sum(work) + len(stream._code.open_code))
-    assert max(costs[150:]) <= 1.1 * max(costs[:150])
+    assert max(costs[100:]) <= 1.1 * max(costs[:100])

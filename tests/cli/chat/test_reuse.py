@@ -7,7 +7,7 @@ import psutil
 import pytest
 import safetensors.torch
 
-from tests.support import REAL_MODEL, STRATEGIES, assert_logprobs_match, edit_json
+from tests.support import REAL_MODEL, STRATEGIES, assert_logprobs_match, edit_json, slow
 from tests.terminal import CTRL_C
 
 EXACT = ["--json", "--kv-dtype", "f32", "--temp", 0, "-n", 3, "--ignore-eos"]
@@ -22,16 +22,11 @@ def shared(held, reply):
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(held, reply["prompt_ids"][:-1]))))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.slow
-def test_turn_20_and_turns_after_undo_and_a_switch(terminal, tiny, strategy):
-    screen = terminal("chat", "-s", strategy, *EXACT)
-    for turn in range(20):
-        screen.enter(f"{turn}")
+@pytest.mark.parametrize("strategy", ["paged", *map(slow, STRATEGIES[1:])])
+def test_turn_20_and_turns_after_undo_and_a_switch(cli, tiny, strategy):
     others = [name for name in STRATEGIES if name != strategy]
-    for line in ("/undo", "other", f"/strategy {others[0]}", "more", f"/strategy {others[1]}", "/retry", "/continue"):
-        screen.enter(line)
-    replies = screen.objects
+    lines = [*map(str, range(20)), "/undo", "other", f"/strategy {others[0]}", "more", f"/strategy {others[1]}"]
+    replies = cli("chat", "-s", strategy, *EXACT, stdin="\n".join([*lines, "/retry", "/continue"])).objects
     assert [reply["strategy"] for reply in replies[19:]] == [strategy, strategy, others[0], others[1], others[1]]
     for before, reply in itertools.pairwise(replies[18:]):
         assert reply["cached_tokens"] == shared(held_after(before), reply) > len(reply["prompt_ids"]) - 35
@@ -56,15 +51,12 @@ def test_a_turn_after_ctrl_c_on_the_real_model(terminal, saved):
 
 
 @pytest.mark.parametrize(("saver", "loader"), list(itertools.pairwise([*STRATEGIES, STRATEGIES[0]])))
-@pytest.mark.slow
-def test_each_strategy_resumes_from_another(terminal, tiny, saver, loader):
-    first = terminal("chat", "-s", saver, *EXACT)
-    first.enter(LONG)
-    assert first.leave() == 0
-    second = terminal("chat", "--resume", "-s", loader, "--backend", "torch" if saver == "paged" else "native", *EXACT)
-    second.enter("and then?")
-    assert second.objects[0]["cached_tokens"] == shared(held_after(first.objects[0]), second.objects[0]) > 256
-    assert_logprobs_match(tiny, second.objects[0])
+def test_each_strategy_resumes_from_another(cli, tiny, saver, loader):
+    (first,) = cli("chat", "-s", saver, *EXACT, stdin=LONG).objects
+    backend = "torch" if saver == "paged" else "native"
+    (second,) = cli("chat", "--resume", "-s", loader, "--backend", backend, *EXACT, stdin="and then?").objects
+    assert second["cached_tokens"] == shared(held_after(first), second) > 256
+    assert_logprobs_match(tiny, second)
 
 
 WINDOW = ["-s", "block-mask-sliced:window=9,sinks=2"]
@@ -107,23 +99,21 @@ def test_a_switch_to_another_mask_computes_again_and_a_bad_one_changes_nothing(c
     assert_logprobs_match(tiny, outcome.objects[1])
 
 
-def test_a_prompt_cache_serves_longer_shorter_and_equal_prompts(terminal, tiny, tmp_path):
+def test_a_prompt_cache_serves_longer_shorter_and_equal_prompts(cli, tiny, tmp_path):
     cached = []
     for prompt, strategy in zip((LONG + "A B C", LONG + "A B", LONG + "A B", "A"), [*STRATEGIES, "paged"]):
-        screen = terminal("complete", "--raw", prompt, "--prompt-cache", tmp_path / "kv", "-s", strategy, *EXACT)
-        assert screen.status() == 0
-        assert_logprobs_match(tiny, reply := screen.objects[0])
+        (reply,) = cli("complete", "--raw", prompt, "--prompt-cache", tmp_path / "kv", "-s", strategy, *EXACT).objects
+        assert_logprobs_match(tiny, reply)
         cached.append(reply["cached_tokens"] and len(reply["prompt_ids"]) - reply["cached_tokens"])
     assert cached == [0, 1, 1, 0]
 
 
 @pytest.mark.parametrize("change", ["weights", "rope", "cut short", "flipped bit"])
-@pytest.mark.slow
-def test_a_prompt_cache_that_no_longer_fits_is_rebuilt(terminal, editable, tmp_path, change):
+def test_a_prompt_cache_that_no_longer_fits_is_rebuilt(cli, editable, tmp_path, change):
     def run():
-        screen = terminal("complete", LONG, "-m", editable, "--prompt-cache", file, *EXACT)
-        assert screen.status() == 0
-        return screen.objects[0], screen.text
+        outcome = cli("complete", LONG, "-m", editable, "--prompt-cache", file, *EXACT)
+        assert outcome.status == 0
+        return outcome.objects[0], outcome.err
 
     (file := tmp_path / "kv").touch()
     assert "saved cache" not in run()[1]
