@@ -128,8 +128,8 @@ def load_model(shape: str, quantization: str, backend: CudaBackend, checked: boo
     def weight(part: Slice) -> Weight:
         return checkpoint.tensors.read(part.weight) if quantization == "none" else _random_quantized(part, quantization)
 
-    def matrix(parts: list[Slice], gated: bool) -> Linear:
-        return backend.pack_matrix([weight(part) for part in parts], None, gated)
+    def matrix(parts: list[Slice]) -> Linear:
+        return backend.pack_matrix([weight(part) for part in parts], None)
 
     return assemble(checkpoint, backend, matrix, quantize=quantization)
 

@@ -148,8 +148,8 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Matrix:
-        """Stacks weights, each in its own format. If gated, they are the gate and the up projection."""
+    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Matrix:
+        """Stacks weights, each in its own format."""
 
     @abstractmethod
     def pack_vector(self, values: Array) -> Vector: ...

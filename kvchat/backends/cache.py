@@ -136,7 +136,7 @@ class Cache(ABC):
         head_dim = self.group.head_dim
         ropes = [spec.rope for spec in self.group.layers.values()]
         # A scaling's amplitude is in the stored keys already. Only the angle changes.
-        by_rope = {rope: rope.frequencies_in_numpy(head_dim) for rope in set(ropes) if rope}
+        by_rope = {rope: rope.frequencies(head_dim) for rope in set(ropes) if rope}
         still = np.zeros(head_dim // 2)
         frequencies = np.array([by_rope[rope] if rope else still for rope in ropes], dtype=np.float64)
         by_slot = as_numpy(shifts).transpose(2, 0, 1)

@@ -190,7 +190,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def describe(self) -> str:
         return f"plain torch on {self.device}, in {self.precision}"
 
-    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Linear:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Linear:
         with explain_out_of_memory("the weights", naming("Use {quantize:q8}, {quantize:q4} or a smaller model.")):
             weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
             unbiased = tuple(Part(weight, None) for weight in weights)

@@ -81,8 +81,8 @@ def _with_random_blocks(checkpoint: Checkpoint, backend: AnyBackend) -> Model:
         whole = pack_pieces([random_blocks(next(kinds), len(part.rows), len(part.columns), generator)])
         return select(replace(whole, inputs=len(part.columns)), part.rows, part.columns)
 
-    def matrix(parts: list[Slice], gated: bool) -> object:
-        return backend.pack_matrix(list(map(weight, parts)), None, gated)
+    def matrix(parts: list[Slice]) -> object:
+        return backend.pack_matrix(list(map(weight, parts)), None)
 
     return assemble(checkpoint, backend, matrix, quantize="gguf")
 

@@ -35,11 +35,11 @@ class Slice(NamedTuple):
 def assemble(
     checkpoint: Checkpoint,
     backend: Backend[Matrix, Vector, Any],
-    make_matrix: Callable[[list[Slice], bool], Matrix],
+    make_matrix: Callable[[list[Slice]], Matrix],
     shard: Shard | None = None,
     quantize: str = "none",
 ) -> Llama[Matrix, Vector]:
-    """`make_matrix` is given the slices that read one input, and whether they are a gate and an up projection."""
+    """`make_matrix` is given the slices that read one input."""
     config = checkpoint.config
     shard = shard or Shard(config)
     quantized = quantize != "none"
@@ -48,11 +48,11 @@ def assemble(
     def vector(name: str, scale: float = 1) -> Vector:
         return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight") * scale)
 
-    def from_hidden(outputs: dict[str, range], gated: bool = False) -> Matrix:
-        return make_matrix([Slice(name, rows, hidden) for name, rows in outputs.items()], gated)
+    def from_hidden(outputs: dict[str, range]) -> Matrix:
+        return make_matrix([Slice(name, rows, hidden) for name, rows in outputs.items()])
 
     def to_hidden(name: str, inputs: Columns) -> Matrix:
-        return make_matrix([Slice(name, hidden, inputs.held, is_summed=True)], False)
+        return make_matrix([Slice(name, hidden, inputs.held, is_summed=True)])
 
     def layer(name: str, own: LayerShard) -> Layer[Matrix, Vector]:
         attention = f"{name}.self_attn"
@@ -65,7 +65,7 @@ def assemble(
             qk_norms=(vector(f"{attention}.q_norm"), vector(f"{attention}.k_norm")) if config.qk_norm else None,
             attention_out=to_hidden(f"{attention}.o_proj", own.attention_inputs(quantized)),
             mlp_norm=vector(f"{name}.post_attention_layernorm"),
-            gate_up=from_hidden({f"{mlp}.gate_proj": own.inner, f"{mlp}.up_proj": own.inner}, gated=True),
+            gate_up=from_hidden({f"{mlp}.gate_proj": own.inner, f"{mlp}.up_proj": own.inner}),
             down=to_hidden(f"{mlp}.down_proj", own.down_inputs(quantized)),
             attention_out_norm=vector(f"{name}.attention_out_norm") if config.out_norms else None,
             mlp_out_norm=vector(f"{name}.mlp_out_norm") if config.out_norms else None,
@@ -78,6 +78,6 @@ def assemble(
     head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): shard.vocab})
     layers = [layer(f"model.layers.{index}", own) for index, own in enumerate(shard.layers)]
     ropes = dict.fromkeys((spec.mixer.rope, spec.mixer.head_dim) for spec in config.layers if spec.mixer.rope)
-    frequencies = {(rope, dim): backend.pack_vector(rope.frequencies_in_numpy(dim)) for rope, dim in ropes}
+    frequencies = {(rope, dim): backend.pack_vector(rope.frequencies(dim)) for rope, dim in ropes}
     final_norm = vector("model.norm", config.logit_scale)
     return Llama(config, backend, embedding, frequencies, layers, final_norm, head, quantize)

@@ -60,12 +60,12 @@ def load_llama(
     def has_bias(part: Slice) -> bool:
         return part.bias in tensors and (is_first_rank or not part.is_summed)  # a sum over ranks adds it once
 
-    def matrix(parts: list[Slice], gated: bool) -> Matrix:
+    def matrix(parts: list[Slice]) -> Matrix:
         weights = [weight(part) for part in parts]
         biases = [tensors.floats(part.bias, as_slice(part.rows)) for part in parts if has_bias(part)]
         if read is not None:
             read["layers" if parts[0].is_in_a_layer else "embeddings"] += sum(each.nbytes for each in weights)
-        return backend.pack_matrix(weights, np.concatenate(biases) if biases else None, gated)
+        return backend.pack_matrix(weights, np.concatenate(biases) if biases else None)
 
     model = assemble(checkpoint, backend, matrix, shard, quantize)
     if panels:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from kvchat.core.errors import ModelError
 from kvchat.core.place import Place
-from kvchat.system.interrupts import uninterrupted
+from kvchat.system.interrupts import exit_at_once, uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -163,9 +163,9 @@ class World:
         self.in_step = False
         log.error("Rank %d has ended, so rank %d ends too.", rank, self.rank)
         if self.rank == 0:
-            os.kill(os.getpid(), signal.SIGTERM)  # a chat then restores the terminal
+            os.kill(os.getpid(), signal.SIGTERM)  # a chat then saves what it can
             time.sleep(_GRACE_S)
-        os._exit(1)
+        exit_at_once(1)
 
     def __enter__(self) -> Self:
         return self
@@ -175,6 +175,10 @@ class World:
             self._watchers[0].join(_GRACE_S)  # rank 0 may be leaving for the same reason, which it reports
             return
         self._closing = True
+        if not self.in_step:  # gloo may wait for ever to send to a rank that has died
+            deadline = threading.Timer(3 * _GRACE_S, exit_at_once, [1])
+            deadline.daemon = True
+            deadline.start()
         for rank in range(1, self.ranks):
             with suppress(RuntimeError):
                 dist.send(torch.tensor([float(self.in_step)]), dst=rank, group=self._lifeline)

@@ -3,13 +3,14 @@
 # `signal` wraps this in slow conversions to enums, and the guard runs for every token.
 import _signal  # type: ignore[import-not-found]
 import math
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 CLEAN_UP_S = 3  # for this long after an interrupt, further ones are ignored, so that its clean-up can finish
 
@@ -67,6 +68,27 @@ def interruptible(work: Callable[..., Result], *arguments: object) -> Result:
         return work(*arguments)
     finally:
         gate.is_open = False
+
+
+_clean_ups: list[Callable[[], None]] = []
+
+
+@contextmanager
+def cleaning_up(clean_up: Callable[[], None]) -> Iterator[None]:
+    """As `finally`, but exit_at_once() runs it too."""
+    _clean_ups.append(clean_up)
+    try:
+        yield
+    finally:
+        clean_up()
+        _clean_ups.remove(clean_up)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """From any thread, for when the main one may be stuck where no signal reaches it."""
+    for clean_up in reversed(_clean_ups):
+        clean_up()
+    os._exit(status)
 
 
 class Interrupts:

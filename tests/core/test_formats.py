@@ -108,7 +108,7 @@ def test_products_of_mixed_formats_compute_with_the_defined_weights(
         expected = F.silu(expected[:, :outputs]) * expected[:, outputs:]
 
     def product(backend):
-        matrix = backend.pack_matrix(parts, bias, gated)
+        matrix = backend.pack_matrix(parts, bias)
         return run_on(backend, x, lambda ops, x: ops.gated_linear(x, matrix) if gated else ops.linear(x, matrix))
 
     torch.testing.assert_close(product(backend), expected, atol=0.06 + 0.14 * gated, rtol=0)  # x is rounded
@@ -125,7 +125,7 @@ def test_extreme_activations_and_weights_overflow_no_lane(backend, format, input
     if rotated:  # so that they are extreme after the rotation
         rows = (pad_to(rows, 32).view(-1, 32) @ sylvester()).view(len(rows), -1)
     weight = quantize(rows, format, torch.ones(rows.shape[1]) if rotated else None)
-    matrix = backend.pack_matrix([pack(weight)], None, False)
+    matrix = backend.pack_matrix([pack(weight)], None)
     actual = run_on(backend, rows * 10**exponent, lambda ops, x: ops.linear(x, matrix)) / 10**exponent
     norms = rows.norm(dim=1)
     assert ((actual - rows @ weight.values().T).abs() <= 0.03 * norms[:, None] * norms + 1e-4).all()
@@ -145,7 +145,7 @@ def test_balancing_and_rotating_tame_outliers(bits):
     x, weight = torch.randn(64, 256) * sizes, torch.randn(64, 256)
 
     def error(balance):
-        matrix = NATIVE[0].pack_matrix([pack(quantize(weight, Format(bits, 64), balance))], None, False)
+        matrix = NATIVE[0].pack_matrix([pack(quantize(weight, Format(bits, 64), balance))], None)
         return (run_on(NATIVE[0], x, lambda ops, x: ops.linear(x, matrix)) - x @ weight.T).norm()
 
     assert error(choose_balance([weight], sizes**2)) < error(None) / 2.5

@@ -45,7 +45,7 @@ def native_backend(variant):
 
 def run_natively(variant, table, body=lambda ops, x: x):
     backend = native_backend(variant)
-    packed = backend.pack_matrix([table], None, False)
+    packed = backend.pack_matrix([table], None)
     rows = table.outputs if hasattr(table, "outputs") else len(table)
     run = backend.capture(lambda ops: ops.select_outputs(body(ops, ops.embed(packed))), [])
     return run(plan_of(list(range(rows))))
@@ -70,7 +70,7 @@ def test_weights_take_little_more_than_in_the_file(kind):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_native_products_round_only_the_activations(kind, variant):
     packed, weights = matrix_of(kind, outputs=150)
-    matrix = native_backend(variant).pack_matrix([packed], None, False)
+    matrix = native_backend(variant).pack_matrix([packed], None)
     generator = np.random.default_rng(0)
     for rows in (1, 2, 3, 5, 13):
         # Codes times a scale for each 32, which rounding gives back.

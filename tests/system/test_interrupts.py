@@ -1,10 +1,11 @@
+import os
 import signal
 import sys
 import time
 
 import pytest
 
-from kvchat.system.interrupts import Interrupts, interruptible, uninterrupted
+from kvchat.system.interrupts import Interrupts, cleaning_up, exit_at_once, interruptible, uninterrupted
 
 
 def ctrl_c(events, name):
@@ -56,3 +57,11 @@ def test_kill_is_not_lost_when_it_lands_in_a_finaliser(monkeypatch):
                 time.sleep(0.01)
     finally:
         signal.signal(signal.SIGINT, usual)
+
+
+def test_an_abrupt_exit_still_cleans_up(monkeypatch):
+    events = []
+    monkeypatch.setattr(os, "_exit", events.append)
+    with cleaning_up(lambda: events.append("terminal")):
+        exit_at_once(1)
+        assert events == ["terminal", 1]

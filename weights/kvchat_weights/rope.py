@@ -31,7 +31,7 @@ class Rope:
         """Linear and YaRN configs often leave max_position_embeddings at its unscaled value."""
         return int(self.trained * self.factor) if self.kind in ("linear", "yarn") else 0
 
-    def frequencies_in_numpy(self, head_dim: int) -> Numpy:
+    def frequencies(self, head_dim: int) -> Numpy:
         """One for each pair of a head. A pair that does not rotate has 0, and the amplitude is not for it."""
         frequencies = self._scaled_frequencies(self.dims or head_dim)
         if divisors := self.long_divisors if self.is_long else self.divisors:

@@ -79,9 +79,9 @@ class CudaBackend(TorchBackend):
     def page_size(self, kv_dtype: str) -> int:
         return PAGE_MULTIPLE if kv_dtype == self.precision and self.flash and self.trusts("flash-attn") else 16
 
-    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Linear:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Linear:
         self._quantized_kernels |= {product_kernel_for(part.format) for part in parts if isinstance(part, Packed)}
-        matrix = super().pack_matrix(parts, bias, gated)
+        matrix = super().pack_matrix(parts, bias)
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
     def ops(self, inputs: Inputs, caches: Sequence[TorchCache]) -> CudaOps:

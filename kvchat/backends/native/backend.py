@@ -61,7 +61,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
         return f"{self.variant} kernels, {counted(self.threads, 'thread')}{forced}"
 
-    def pack_matrix(self, parts: list[Weight], bias: Array | None, gated: bool) -> Parts:
+    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Parts:
         return pack_parts([self.lay_out(part) for part in parts], bias)
 
     def pack_vector(self, values: Array) -> Vector:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kvchat.cli.output import is_dumb
-from kvchat.system.interrupts import interrupts
+from kvchat.system.interrupts import cleaning_up, interrupts
 
 _MARK_PASTES = b"\x1b[?2004h"
 _LEAVE_PASTES_UNMARKED = b"\x1b[?2004l"
@@ -37,12 +37,14 @@ def keys_held_back(are_held: bool = True) -> Iterator[None]:
         (_LOCAL_FLAGS, termios.NOFLSH, are_held),
     ):
         mode[place] = mode[place] | flags if is_set else mode[place] & ~flags
-    termios.tcsetattr(0, termios.TCSANOW, mode)
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         with suppress(termios.error):  # the terminal may have gone
             termios.tcsetattr(0, termios.TCSANOW, before)
+
+    with cleaning_up(restore):
+        termios.tcsetattr(0, termios.TCSANOW, mode)
+        yield
 
 
 @contextmanager

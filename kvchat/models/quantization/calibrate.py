@@ -64,7 +64,7 @@ class _MeasuringOps(TorchOps):
 def calibrate(checkpoint: Checkpoint, tokens: list[int], observe: Observer) -> None:
     """Calls `observe` for each product of the forward pass, in order."""
     backend = TorchBackend(torch.device("cpu"), torch.get_num_threads())
-    slices: Callable[[list[Slice], bool], Any] = lambda parts, gated: parts  # noqa: E731
+    slices: Callable[[list[Slice]], Any] = list
     model = assemble(checkpoint.at_context(len(tokens)), backend, slices)
     groups = cache_groups(model.config, backend, "f32")
     caches = [backend.allocate(group, len(tokens)) for group in groups]

@@ -31,7 +31,7 @@ each_variant = pytest.mark.parametrize("backend", NATIVE, ids=variants.usable())
 
 def run_on(backend, x, body):
     """Feeds the rows of x to body(ops, x)."""
-    table = backend.pack_matrix([x], None, False)
+    table = backend.pack_matrix([x], None)
     rows = list(range(len(x) if torch.is_tensor(x) else x.outputs))
     run = backend.capture(lambda ops: body(ops, ops.embed(table)), [])
     return torch.as_tensor(run(plan_of(rows)))
@@ -50,7 +50,7 @@ def test_products_match_torch(backend, rows, outputs, inputs, dtype, kind):
     outputs = inputs if kind == "residual" else outputs
     x, parts = torch.randn(rows, inputs), [torch.randn(outputs, inputs).to(dtype) for _ in range(1 + (kind == "gated"))]
     bias = torch.randn(outputs * len(parts))
-    matrix, expected = backend.pack_matrix(parts, bias, kind == "gated"), F.linear(x, torch.cat(parts).float(), bias)
+    matrix, expected = backend.pack_matrix(parts, bias), F.linear(x, torch.cat(parts).float(), bias)
     if kind == "gated":
         actual = run_on(backend, x, lambda ops, x: ops.gated_linear(x, matrix))
         expected = F.silu(expected[:, :outputs]) * expected[:, outputs:]
@@ -74,7 +74,7 @@ def test_packing_keeps_every_value(backend, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cache_rounds_as_torch_does(backend, dtype):
     qkv = torch.randn(40, 3 * 18) * 10 ** torch.linspace(-9, 5.5, 40)[:, None]
-    table, cache = backend.pack_matrix([qkv], None, False), backend.allocate(group_of(1, 1, 18, dtype), 50)
+    table, cache = backend.pack_matrix([qkv], None), backend.allocate(group_of(1, 1, 18, dtype), 50)
     rows = list(range(40))
     run = backend.capture(lambda ops: ops.rotate_and_store(ops.embed(table), None, 0, None, 0), [cache])
     run(plan_of(rows, [row + 7 for row in rows]))
@@ -137,7 +137,7 @@ def test_bad_shapes_are_refused_while_recording():
         run_on(
             backend,
             torch.ones(1, 4),
-            lambda ops, x: ops.linear(x, backend.pack_matrix([torch.ones(4, 5)], None, False)),
+            lambda ops, x: ops.linear(x, backend.pack_matrix([torch.ones(4, 5)], None)),
         )
     with pytest.raises(ValueError, match="do not fit their shape"):
         _core.Matrix(_core.Format.f32, 16, 2, np.zeros((1, 64), np.uint8))
@@ -148,15 +148,13 @@ def test_bad_shapes_are_refused_while_recording():
 def test_a_replay_releases_the_gil_and_stops_at_ctrl_c():
     """Left alone this one call would run for minutes, and the timer needs the GIL to end it."""
     backend = NATIVE[0]
-    matrix, cache = backend.pack_matrix([torch.eye(1024)], None, False), backend.allocate(group_of(1, 1, 2, "f32"), 1)
+    matrix, cache = backend.pack_matrix([torch.eye(1024)], None), backend.allocate(group_of(1, 1, 2, "f32"), 1)
 
     def endless(ops):
         x = ops.embed(matrix)
         for _ in range(3000):
             x = ops.linear(x, matrix)
-        return ops.rotate_and_store(
-            ops.linear(x, backend.pack_matrix([torch.ones(6, 1024)], None, False)), None, 0, None, 0
-        )
+        return ops.rotate_and_store(ops.linear(x, backend.pack_matrix([torch.ones(6, 1024)], None)), None, 0, None, 0)
 
     run, rows = backend.capture(endless, [cache]), [0] * 4096
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
