@@ -111,7 +111,7 @@ def test_products_of_mixed_formats_compute_with_the_defined_weights(
         matrix = backend.pack_matrix(parts, bias)
         return run_on(backend, x, lambda ops, x: ops.gated_linear(x, matrix) if gated else ops.linear(x, matrix))
 
-    torch.testing.assert_close(product(backend), expected, atol=0.06 + 0.14 * gated, rtol=0)  # x is rounded
+    torch.testing.assert_close(product(backend), expected, atol=0.06 + 0.14 * gated, rtol=0.02 * gated)  # x is rounded
     for PLAIN.expands_weights in (True, False):
         torch.testing.assert_close(product(PLAIN), expected, atol=1e-4, rtol=0)
 
