@@ -71,6 +71,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if list(examples(page))])
 def test_the_commands_run(page, cli, stand_in, hub_cache, folder, monkeypatch):
     monkeypatch.setenv("KVCHAT_MODEL", str(stand_in))

@@ -31,6 +31,7 @@ def example(install):
     install(tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]["kvchat.strategies"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_example_conforms(example, check):
     runpy.run_path(EXAMPLE / "test_growing.py")["test_conformance"](check)

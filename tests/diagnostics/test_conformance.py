@@ -63,6 +63,7 @@ class NeverCopies(Paged):
         table.pages += [self.pool.take() for _ in range(self._pages_for(span.stop) - table.stop)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [NeverClears(), NeverCopies()], ids=str)
 def test_the_suite_catches_faults(faulty):
     with pytest.raises(AssertionError):
@@ -91,6 +92,7 @@ class InItsClass(KeepsFirstMean):
     means = {}  # noqa: RUF012 (the fault)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [FromSetUp, InAField, InItsClass])
 def test_a_score_with_state_fails(faulty):
     strategy = faulty()

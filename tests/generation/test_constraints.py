@@ -64,6 +64,7 @@ def test_every_finished_reply_validates(shared, samples):
     assert count > 15 * samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama 2", "legacy", "yi", slow("sentencepiece"), "gguf"])
 def test_every_kind_of_tokenizer_obeys(editable, tmp_path, kind):
     if kind == "gguf":
@@ -90,6 +91,7 @@ def test_every_kind_of_tokenizer_obeys(editable, tmp_path, kind):
     assert {reply.text for reply in finished(engine, replace(WILD, choice=["the", "user"]), 16)} == {"the", "user"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["lookup", "model", "ahead", "streaming"])
 def test_drafts_and_other_ways_to_step_give_the_same_replies(tiny, shared, way):
     settings = {"lookup": {"draft": "lookup"}, "model": {"draft": str(tiny)}, "streaming": {"strategy": "streaming"}}

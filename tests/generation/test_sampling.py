@@ -41,6 +41,7 @@ def expected_distribution(temperature, top_k, top_p, min_p, repetition_penalty):
     return hf.LogitsProcessorList(processors)(torch.tensor([PROMPT]), LOGITS[None].clone())[0].softmax(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

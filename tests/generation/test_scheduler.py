@@ -40,7 +40,7 @@ def poison(engine, how):
     engine.strategy.prefill = poisoned
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["paged", *map(exhaustive, STRATEGIES[1:])])
 def test_a_seed_gives_one_reply_through_every_entry_point_alone_and_among_others(tiny, cli, strategy):
     settings = {"strategy": strategy, "kv_dtype": "f32", "max_batch": 4}
     expected = kvchat.load(tiny, **settings).complete("hello", SEEDED)

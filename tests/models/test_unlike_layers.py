@@ -178,6 +178,7 @@ def test_an_engine_goes_on_from_its_saved_cache(folder, tmp_path, quantize, tole
     assert_reply_matches(vars(reply), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "checks"),
     [

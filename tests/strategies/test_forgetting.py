@@ -79,6 +79,7 @@ def test_rounding_does_not_pile_up_in_the_keys_that_move(tiny, kv_dtype):
     assert (pair_lengths(moved) - pair_lengths(first)).abs().max() < tolerance < (moved - first).abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS + FORGETTING_CHECKS)
 @pytest.mark.parametrize(
     ("name", "backend"),
@@ -123,6 +124,7 @@ class ClosesGaps(Oldest):
         return np.arange(indices.shape[2]), indices.shape[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [Unseeded(), NeverMoves(), ForgetsToRotate()], ids=str)
 def test_the_suite_catches_faults(faulty):
     with pytest.raises(AssertionError):

@@ -138,6 +138,7 @@ def test_any_truncation_is_called_so(make):
             open_checkpoint(str(path))
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_header_gets_past_as_another_error(make):
     path = make()
     whole = path.read_bytes()

@@ -140,6 +140,7 @@ def test_after_a_capture_fails_all_is_recorded_anew(counts):
     assert len(calls) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paged", "static-masked", "block-mask-sliced:window=9"])
 def test_graphs_go_with_their_strategy_and_do_not_wait_for_the_collector(name, monkeypatch):
     made, initialize = [], Graphs.__init__

@@ -54,6 +54,7 @@ def test_ties_and_the_largest_random_number(draw):
     assert draw(inputs)[:, 0].tolist() == [0, 19, 2, 18]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_bad_logits_show_in_the_logprob_and_still_give_a_token_of_the_vocabulary(draw, value):
