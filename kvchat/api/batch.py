@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from kvchat.core.errors import KvchatError, UsageError
+from kvchat.core.naming import naming
 from kvchat.generation.request import Request
 
 from .completion import Completion
@@ -94,6 +95,6 @@ def as_result(error: KvchatError) -> UsageError:
     """Wraps any other error, because callers of complete_many() test its results for UsageError alone."""
     if isinstance(error, UsageError):
         return error
-    result = UsageError(str(error))
+    result = UsageError(naming("{}", error))
     result.__cause__ = error
     return result

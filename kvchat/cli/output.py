@@ -51,7 +51,7 @@ def explained(message: object, prefix: str = "--", not_flags: Container[str] = (
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice(explained(record.getMessage()))
+        notice(explained(record.getMessage() if record.args else record.msg))
 
 
 def set_up_output() -> None:

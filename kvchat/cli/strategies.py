@@ -5,7 +5,7 @@ import inspect
 
 from kvchat import ModelError, internals
 
-from .output import notice, write_line
+from .output import explained, notice, write_line
 
 
 def strategies() -> None:
@@ -19,7 +19,7 @@ def strategies() -> None:
         try:
             cls = internals.strategy_class(name)
         except ModelError as error:
-            notice(str(error))
+            notice(explained(error))
             continue
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         options = [

@@ -21,9 +21,6 @@ class Wording(str):
 
     parts: list[str | Argument]
 
-    def __str__(self) -> str:
-        return self  # so that str() of an error, and a log record's message, have the parts too
-
 
 def naming(template: str, *values: object) -> str:
     """As str.format(), but {context} and {quantize:q8} are arguments. Only a {} may bring in a user's text."""
@@ -46,8 +43,9 @@ def argument(name: str, value: object = None) -> str:
 
 
 def parts_of(message: object) -> list[str | Argument]:
-    text = str(message)
-    return text.parts if isinstance(text, Wording) else [text]
+    """Of a text, or of an error's."""
+    text = message.args[0] if isinstance(message, Exception) and message.args else message
+    return text.parts if isinstance(text, Wording) else [str(message)]
 
 
 def spelled(message: object, spell: Callable[[Argument], str] = Argument.as_key) -> str:

@@ -30,6 +30,7 @@ class Values(NamedTuple):
     expected: str = ""
     allows: Callable[[Any], object] = lambda value: True
     kept: Callable[[Any], object] = lambda value: value  # may refuse it too, in words of its own
+    is_secret: bool = False
 
 
 class Declaration(NamedTuple):
@@ -164,7 +165,7 @@ class Options:
     top_logprobs: int | None = _option(_whole(0), OUTPUT, "With --json: the K likeliest tokens at each place.", "K")
     prompt_logprobs: bool = _option(_SWITCH, OUTPUT, "With --json: score the prompt too.", default=False)
     # Only requests with the same salt share cached tokens.
-    cache_salt: str | None = _option(Values(str, "a text that is not empty", _is_text), repr=False)
+    cache_salt: str | None = _option(Values(str, "a text that is not empty", _is_text, is_secret=True), repr=False)
 
     def __post_init__(self) -> None:
         for name, declared in DECLARED.items():
@@ -207,7 +208,8 @@ SAMPLING_DEFAULTS: dict[str, Any] = {
 
 def _checked(name: str, value: Any, values: Values) -> object:
     if not values.allows(value):
-        raise UsageError(naming("{} must be {}; got {!r:.40}.", name, values.expected, value))
+        shown = "" if values.is_secret else f"; got {value!r:.40}"
+        raise UsageError(naming("{} must be {}{}.", name, values.expected, shown))
     kept = values.kept(value)
     for text in kept if isinstance(kept, tuple) else [kept]:
         if isinstance(text, str):

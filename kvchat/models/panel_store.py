@@ -55,7 +55,7 @@ class PanelStore:
 
     def _read(self) -> dict[str, dict[str, Numpy]]:
         tensors, labels = read_tensors(self._path) or ({}, {})
-        if labels != self._labels:
+        if {"arrangement": ""} | labels != self._labels:  # older files do not say
             return {}
         with suppress(OSError):
             os.utime(self._path)  # the least recently used goes first

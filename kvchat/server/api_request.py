@@ -7,7 +7,7 @@ from typing import Any
 
 from kvchat import Options
 
-from .bodies import MAX_CHOICES, SHARED_OPTIONS, Body, Call, ChatBody, Message, ResponseFormat, TextBody, refusal
+from .bodies import MAX_CHOICES, SHARED_OPTIONS, Body, ChatBody, Message, ResponseFormat, TextBody, refusal
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
@@ -104,14 +104,8 @@ def _schema(wanted: ResponseFormat) -> dict[str, Any] | None:
 
 def _message(message: Message) -> dict[str, Any]:
     is_blank = message.content == [] or (message.content is None and message.role == "assistant")
-    return dict(message) | {
+    return dict(iter(message)) | {
         "role": "system" if message.role == "developer" else message.role,
         "content": "" if is_blank else message.content,
         "reasoning_content": message.reasoning_content or None,
-        "tool_calls": list(map(_call, message.tool_calls)),
     }
-
-
-def _call(call: Call) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": call.function.arguments}
-    return {"id": call.id, "type": "function", "function": function}

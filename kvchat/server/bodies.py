@@ -17,12 +17,6 @@ MAX_MESSAGES = 4096
 _NOT_AS_THEY_ARE = ("schema", "top_logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls")
 SHARED_OPTIONS = [name for name in DECLARED if name not in _NOT_AS_THEY_ARE]
 
-_NEUTRAL = {"logit_bias": {}, "best_of": 1, "min_tokens": 0, "suffix": "", "modalities": ["text"], "functions": []}
-_REMEDIES = {
-    "chat_template_kwargs": "Drop it, and start the server with --template-var.",
-    "schema": "Give it in response_format, under json_schema.",
-    "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
-}
 _PROBLEMS = {  # by pydantic's type of error
     "missing": "is missing. Give it.",
     "too_long": "has more than {max_length} items. Send fewer.",
@@ -73,12 +67,14 @@ class Closed(Open):
 
     path: ClassVar[str] = ""
     harmless: ClassVar[tuple[str, ...]] = ()
+    neutral: ClassVar[dict[str, object]] = {}  # harmless with this value
+    remedies: ClassVar[dict[str, str]] = {}
 
     def model_post_init(self, _: object) -> None:
         for name, value in (self.model_extra or {}).items():
-            if name not in self.harmless and value != _NEUTRAL.get(name):
-                hint = suggestion(name[:60], type(self).model_fields, "")
-                remedy = _REMEDIES.get(name, f"Drop it. {hint}".rstrip())
+            if name not in self.harmless and value != self.neutral.get(name):
+                known = [field.alias or own for own, field in type(self).model_fields.items()]
+                remedy = self.remedies.get(name, f"Drop it. {suggestion(name[:60], known, '')}".rstrip())
                 raise refusal(self.path + name[:60], f"is not supported. {remedy}", "unsupported_parameter")
 
 
@@ -98,16 +94,6 @@ class StreamOptions(Open):
     include_usage: bool = False
 
 
-class Function(Open):
-    name: str
-    arguments: TextOrObject = ""
-
-
-class Call(Open):
-    function: Function
-    id: str = ""
-
-
 class Message(Open):
     """Clients send back a reply as they got it, with fields of their own, which the library judges."""
 
@@ -117,7 +103,7 @@ class Message(Open):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] = Field([], fail_fast=True)
+    tool_calls: list[Any] | None = None
 
 
 _fields: dict[str, Any] = {name: (_TYPES.get(DECLARED[name].values.kind, Any), None) for name in SHARED_OPTIONS}
@@ -129,6 +115,19 @@ class Body(_WithOptions):  # type: ignore[misc]
         *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prediction", "prompt_cache_key", "prompt_cache_retention"),  # they ask only for speed
     )
+    neutral: ClassVar[dict[str, object]] = {
+        "logit_bias": {},
+        "best_of": 1,
+        "min_tokens": 0,
+        "suffix": "",
+        "modalities": ["text"],
+        "functions": [],
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        "chat_template_kwargs": "Drop it, and start the server with --template-var.",
+        "schema": "Give it in response_format, under json_schema.",
+        "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
+    }
     n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES), _must_be(f"a whole number from 1 to {MAX_CHOICES}")] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False

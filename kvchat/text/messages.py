@@ -102,6 +102,8 @@ def _checked_call(call: object) -> dict[str, Any]:
     if not (isinstance(call, Mapping) and _has_name(call["function"])):
         raise UsageError('Give each of tool_calls as {"function": {"name": "f", "arguments": {...}}}.')
     arguments = call["function"].get("arguments") or {}
+    if not isinstance(arguments, str | Mapping) or not isinstance(call.get("id") or "", str):
+        raise UsageError("In tool_calls, an id must be a string, and arguments a string or an object. Correct it.")
     if isinstance(arguments, str):  # as in OpenAI's protocol; templates would quote it again
         with suppress(ValueError):  # a model wrote them, so they need not be JSON
             arguments = parse_json(arguments)

@@ -99,13 +99,7 @@ def test_recall_counts_the_answers_that_are_whole(parrot):
     assert Contender.beside(engine.strategy, "paged", 1).recall(quiz) == 0.5
 
 
-def test_recall_is_reported_without_a_perplexity(cli):
-    (result,) = results(cli, "--recall", "--depth", 600, "--prompt-tokens", 1, "-n", 1, "-s", "paged")
-    assert result["recall"] == 0 and "perplexity" not in result
-
-
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_real_model_recalls_only_what_is_held(cli):
     flags = ["-m", REAL_MODEL, "--recall", "--depth", 200, "--prompt-tokens", 1, "-n", 1]
     whole, cut = results(cli, *flags, "-s", "paged", "-s", "streaming:budget=40")

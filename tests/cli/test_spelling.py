@@ -17,6 +17,7 @@ def test_python_the_flags_the_chat_and_a_batch_line_each_have_their_spelling(cli
     with pytest.raises(kvchat.UsageError, match=r"^`top_k` must be") as raised:
         kvchat.Options(top_k=-1)
     assert raised.value.arguments == pickle.loads(pickle.dumps(raised.value)).arguments == ["top_k"]
+    assert type(str(raised.value)) is str
     assert "Error: --top-k must be" in cli("complete", "hi", "--top-k", -1).err
     assert "Error: top-k must be" in cli("chat", stdin="/set top_k -1").err
     line = '{"prompt": "hi", "options": {"top_k": -1}}'

@@ -141,7 +141,6 @@ def test_reasoning_and_calls_are_streamed_apart(serve, parrot, tmp_path):
         assert client.chat.completions.create(model="", messages=[*HI, message, *HI], tools=tools).choices
 
 
-@pytest.mark.exhaustive
 def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
     completions = serve(GRANITE, "-c", 1024).client.chat.completions
     greedy = {"model": "any", "temperature": 0, "max_tokens": 60}
@@ -218,7 +217,9 @@ def test_what_cannot_be_done_gets_a_400_even_in_a_stream(server, change, word):
         ({"messages": None}, "messages", "messages is missing"),
         ({"messages": [{"role": 3}]}, "messages[].role", "must be a string."),
         ({"messages": [{"role": "user", "content": 3}]}, "messages[].content", "must be a string or a list."),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[].tool_calls[].function", "missing"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, None, "each of tool_calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "id": [1]}]}]}, None, "must be a string"),
+        ({"response_format": {"type": "text", "best_of": 1}}, "response_format.best_of", "not supported"),
         ({"response_format": {"type": "yaml"}}, "response_format.type", "'json_object' or 'json_schema'"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "Give both"),
         ({"response_format": {"type": "text", "x": 1}}, "response_format.x", "not supported"),
@@ -230,6 +231,11 @@ def test_what_cannot_be_done_gets_a_400_even_in_a_stream(server, change, word):
 def test_an_error_names_its_parameter(server, change, param, message):
     status, answer = server.ask(CHAT, {"messages": HI} | change)
     assert (status, answer["error"]["param"]) == (400, param) and message in answer["error"]["message"]
+
+
+def test_a_message_may_have_a_field_of_any_name(server):
+    message = HI[0] | {"keys": 1, "model_fields": 2}
+    assert server.ask(CHAT, {"messages": [message], "max_tokens": 1})[0] == 200
 
 
 def test_a_whole_number_may_have_a_point(server):

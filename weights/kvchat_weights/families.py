@@ -130,7 +130,7 @@ def text_config(raw: dict[str, Any], source: str) -> dict[str, Any]:
         raise refusal(source, "has Mamba layers", "Use a Granite without the -h in its name.")
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method", "quantised") if isinstance(quantization, dict) else "quantised"
-        remedy = "Use a GGUF file, or quantise the original checkpoint, as --quantize q4 does."
+        remedy = "Use a GGUF file, or the original with --quantize q4 (quantize='q4' in Python)."
         raise refusal(source, f"has {str(method).upper()} weights", remedy)
     classes = raw.get("architectures")
     if isinstance(classes, list) and classes and not any(_is_plain_class(name, raw) for name in classes):

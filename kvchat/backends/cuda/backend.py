@@ -128,12 +128,15 @@ class CudaBackend(TorchBackend):
 
     # Graphs.
 
-    def _stage_all(self, plan: Plan, caches: Sequence[TorchCache]) -> dict[ViewKey, staging.Staged] | None:
+    def _stage_all(
+        self, plan: Plan, caches: Sequence[TorchCache], queries: int
+    ) -> dict[ViewKey, staging.Staged] | None:
         """None unless a graph can run every view."""
         staged = {}
         for number, (group, cache) in enumerate(zip(plan.groups, caches)):
             for window, view in group.views.items():
-                if not (each := self._stage(view, cache)):
+                has_a_row_each = _query_counts(view) == [queries] * len(plan.starts)
+                if not (has_a_row_each and (each := self._stage(view, cache))):
                     return None
                 staged[number, window] = each
         return staged
@@ -148,8 +151,8 @@ class CudaBackend(TorchBackend):
             return staging.stage_paged(view, kernel) if kernel else None
         if isinstance(view, MaskView):
             return staging.stage_masked(view, self._masked) if self.trusts("masked attention") else None
-        crosses_a_block_row = len({row.slab for row in view.rows}) < len(view.rows)
-        if crosses_a_block_row or not self.trusts("flex attention"):
+        shares_a_slab = len({row.slab for row in view.rows}) < len(view.rows)
+        if shares_a_slab or not self.trusts("flex attention"):
             return None
         return staging.stage_block_rows(view, cache.slots, self.compile_flex, self.gpu.tuning.flex_stages)
 
@@ -161,7 +164,7 @@ class CudaBackend(TorchBackend):
         def run(plan: Plan) -> Tensor:
             with self._selected():
                 queries = _queries_of_a_step(plan)
-                staged = self._stage_all(plan, caches) if queries else None
+                staged = self._stage_all(plan, caches, queries) if queries else None
                 if not staged:
                     return eagerly(plan)
                 with explain_out_of_memory(f"a decode graph for {len(plan.tokens)} tokens"):
@@ -178,6 +181,12 @@ class CudaBackend(TorchBackend):
     def _selected(self) -> AbstractContextManager[object]:
         """Triton and graphs use the current device, which is a setting of the thread."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+
+def _query_counts(view: View | PartialView) -> list[int]:
+    if isinstance(view, BlockMaskView):
+        return [row.numpy_mask.seq_lengths[0] for row in view.rows]
+    return [] if isinstance(view, PartialView) else list(view.counts)
 
 
 def _queries_of_a_step(plan: Plan) -> int:

@@ -9,7 +9,7 @@ from typing import Self
 
 from kvchat import KvchatError, Transcript
 from kvchat.cli import input_history, saved_chats
-from kvchat.cli.output import notice
+from kvchat.cli.output import explained, notice
 from kvchat.cli.saved_chats import Claim, InUseError
 from kvchat.cli.transcripts import typed_texts
 
@@ -112,14 +112,14 @@ class Record:
             if self.autosave:
                 input_history.take_back(self._name_in_history, from_turn, texts, kept=typed_texts(self.transcript))
         except KvchatError as error:
-            notice(str(error))
+            notice(explained(error))
 
     def _hand_history_to(self, claim: Claim) -> None:
         try:
             if self.autosave:
                 input_history.rename(self._name_in_history, claim.name)
         except KvchatError as error:
-            notice(str(error))
+            notice(explained(error))
 
     @property
     def _name_in_history(self) -> str:
@@ -144,7 +144,7 @@ class Record:
             if self.autosave and self.behind:
                 self.save()
         except KvchatError as error:
-            notice(str(error))
+            notice(explained(error))
 
     def _release(self) -> None:
         if self.claim:

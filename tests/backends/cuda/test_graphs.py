@@ -15,6 +15,7 @@ from kvchat.core.plan import GroupPlan, PagedView, Plan
 from kvchat.diagnostics.recompute import recompute
 from kvchat.diagnostics.selfcheck import TOLERANCES, largest_error, sampler_error
 from kvchat.diagnostics.tiny import POISON, reference_model, tiny_model
+from kvchat.plugin import SlabStrategy
 from tests.backends.cuda.flash_double import FlashDouble
 from tests.backends.cuda.graph_double import CudaDouble, GraphDouble
 from tests.backends.cuda.support import DEVICE, ON_GPU, assert_close, cuda_backend
@@ -156,3 +157,14 @@ def test_graphs_go_with_their_strategy_and_do_not_wait_for_the_collector(name, m
         assert [each() for each in made] == [None]
     finally:
         gc.enable()
+
+
+def test_a_view_with_a_row_for_each_token_is_not_padded_as_sequences_are(counts):
+    class PerToken(SlabStrategy):
+        def select(self, spans, window):
+            lengths = torch.arange(spans[0].start, spans[0].stop, dtype=torch.int32) + 1
+            return PagedView(self.context, torch.zeros_like(lengths)[:, None], lengths, [1] * len(lengths), window)
+
+    strategy = PerToken().attach(tiny_model(cuda_backend()), 64)
+    logits = strategy.step([strategy.open()], [[1, 2, 3]])[0]
+    assert not counts and (logits.cpu() - recompute(reference_model(), [1, 2, 3], 3)).abs().max() < TOLERANCES["f32"]
