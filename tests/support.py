@@ -78,6 +78,12 @@ def write_checkpoint(folder, family="llama", dtype=torch.bfloat16, shard="1GB", 
     return folder
 
 
+def write_gemma(folder, window, sliding_layers=5, **changes):
+    kinds = ["sliding_attention"] * sliding_layers + ["full_attention"]
+    layout = {"num_hidden_layers": len(kinds), "layer_types": kinds, "sliding_window": window, "head_dim": 16}
+    return write_checkpoint(folder, "gemma3_text", **layout, **changes)
+
+
 def write_parrot(folder, pieces, endless=False):
     """A checkpoint that answers anything with these pieces of text, a token each. They must all differ."""
     tokenizer = tokenizers.Tokenizer.from_str(byte_level_tokenizer())

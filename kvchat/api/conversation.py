@@ -159,8 +159,8 @@ class Conversation:
             return ids + prefix.ids if prefix.ids else ids
 
         with frontend.lock:
-            draft = replace(transcript, messages=messages)
-            window = fit(draft, encode, frontend.prompter.context, options.max_tokens, continues=prefix != NO_PREFIX)
+            asked = replace(transcript, messages=messages)
+            window = fit(asked, encode, frontend.prompter.context, options.max_tokens, continues=prefix != NO_PREFIX)
             text_before = prefix.ids or (window.ids if prefix.text else None)
             request = frontend.request(
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
@@ -184,6 +184,7 @@ class Conversation:
             if len(transcript.messages) <= len(messages_before):
                 transcript.drop_unused_files()
             owner.seen = _fingerprint(transcript.system, transcript.messages)
+            owner.length = len(completion.prompt_ids) + len(completion.token_ids)
             transcript.model = frontend.model_name
             transcript.overflows = window.overflows
             transcript.reply_ids = prefix.ids + completion.token_ids
@@ -226,7 +227,7 @@ class Conversation:
     def _length_in_use(self, sequence: Sequence) -> int:
         """How many of the sequence's first tokens belong to the conversation as it is now."""
         if self._owner.seen == _fingerprint(self.system, self.messages):
-            return len(sequence)
+            return min(len(sequence), self._owner.length)
         tools = OutputSpec(self._transcript.options()).shown_tools
 
         def encode(messages: Messages) -> list[int]:
@@ -239,6 +240,7 @@ class Conversation:
         self._close_current()
         ids = self._frontend.load_cache(Path(path), self._owner, Options(cache_salt=cache_salt).cache_salt)
         if ids:
+            self._owner.length = len(ids)
             self._owner.seen = _fingerprint(self.system, self.messages) if self._ends_with_last_reply(ids) else None
         return ids
 

@@ -52,8 +52,9 @@ def appending(groups: list[Placement], spans: list[Span]) -> Iterator[None]:
             for group in groups:
                 group.committed(span)
     except BaseException:
-        for span in spans:
-            for group in groups if len(span.sequence) < span.stop else ():
+        uncommitted = [span for span in spans if len(span.sequence) < span.stop]
+        for span in uncommitted:
+            for group in groups:
                 group.release(span.sequence, span.start, span.stop)
         raise
 

@@ -169,7 +169,7 @@ class ForgettingStrategy(SlabStrategy):
 
     def select(self, spans: list[Span], window: int | None) -> PagedView:
         slabs = np.array([[span.sequence.seat] for span in spans], dtype=np.int32)
-        lengths = np.array([span.stop - span.sequence.forgotten for span in spans], dtype=np.int32)
+        lengths = np.array([span.stop - self.first_held(span.sequence) for span in spans], dtype=np.int32)
         return PagedView(self.capacity, slabs, lengths, [len(span.tokens) for span in spans], window)
 
     def rewind_point(self, sequence: Sequence, length: int) -> int:

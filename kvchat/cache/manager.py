@@ -27,6 +27,8 @@ class CacheManager:
     def __init__(self, groups: list[Placement], seats: Seats) -> None:
         """`groups` has a copy of the strategy for each group of layers."""
         first = groups[0]
+        if first.evicts and any(group.capacity != first.capacity for group in groups):
+            raise UsageError(f"{first} must give all groups one budget, since they share positions. Correct it.")
         self.groups = groups
         self.seats = seats
         self.model = first.model
@@ -98,6 +100,7 @@ class CacheManager:
         self.rewind(sequence, length, loosely=True)
         sequence.salt = claim.salt
         sequence.protected = claim.protected
+        sequence.prompt_length = claim.prompt_length
         return self.lend(sequence)
 
     def lend(self, sequence: Sequence) -> Sequence:
@@ -105,9 +108,8 @@ class CacheManager:
         self.seats.lent.append(sequence)
         return sequence
 
-    def park(self, sequence: Sequence, owner: Owner | None, prompt_length: int | None) -> None:
+    def park(self, sequence: Sequence, owner: Owner | None) -> None:
         """Makes the sequence idle. It keeps its tokens until its seat or its memory is needed."""
-        sequence.prompt_length = prompt_length
         self.seats.park(sequence, owner)
         for group in self.groups:
             self._keep_within_bound(group)
@@ -148,11 +150,11 @@ class CacheManager:
 
     def load(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None, prompt_length: int | None) -> int:
         """Restores the snapshot into an idle sequence. Returns how many of its tokens fit."""
-        sequence = self.acquire(Claim([], 0, owner, salt, saved.protected))
+        sequence = self.acquire(Claim([], 0, owner, salt, saved.protected, prompt_length))
         try:
             self.restore(sequence, saved)
         finally:
-            self.park(sequence, owner, prompt_length)
+            self.park(sequence, owner)
         return len(sequence)
 
     def take_over(self, other: "CacheManager") -> None:

@@ -17,6 +17,7 @@ class Claim(NamedTuple):
     owner: Owner | None = None
     salt: str | None = None
     protected: int = 0
+    prompt_length: int | None = None
     follows_on: bool = False  # it adds to its owner's last text, and takes nothing back
 
 

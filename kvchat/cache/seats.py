@@ -16,6 +16,7 @@ class Owner:
     """Stands for a conversation. While it lives, other requests spare the sequence that it used last."""
 
     seen: int | None = None  # a hash of the conversation as its latest reply left it
+    length = 0  # its tokens then. A reply that ran ahead of its reader may have left more in the cache
 
 
 class Seats:

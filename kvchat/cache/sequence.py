@@ -15,7 +15,7 @@ class Sequence:
     computed: int = 0  # how many tokens have ever gone through the model for it
     salt: str | None = field(default=None, repr=False)  # only sequences with one salt share. Set it while empty
     protected: int = 0  # how many first tokens are a system prompt. Set it before any are dropped
-    prompt_length: int | None = None  # while it is idle. None if it came from the user's file, and so is no secret
+    prompt_length: int | None = None  # of its latest reply. None for the user's own text or file, which is no secret
 
     # What dropped rows mean for all groups.
     earliest_truncation: int = 0  # truncating below it, except to 0, computes the text again

@@ -15,6 +15,7 @@ from .placement import Placement
 from .sequence import Sequence, Span
 
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
+_EXACT = "the model's own"
 
 
 class LayerRows(NamedTuple):
@@ -29,6 +30,7 @@ class Snapshot:
     tokens: list[int]
     layers: dict[int, LayerRows]
     states: dict[int, dict[str, Numpy]]  # by group, for those that export one
+    mask: str
     earliest_truncation: int = 0
     is_cut: bool = False
     protected: int = 0
@@ -67,10 +69,7 @@ def _zeros(group: CacheGroup, rows: int) -> tuple[Numpy, Numpy | None]:
 # Which strategies can use one another's rows.
 
 
-def mask_of(strategy: Placement, has_state: bool) -> str:
-    """Strategies for which this is equal compute the same keys and values."""
-    if not has_state and strategy.is_exact(Sequence(seat=0)):
-        return "the model's own"
+def _name_of_mask(strategy: Placement) -> str:
     options = [getattr(strategy, option.name) for option in fields(strategy)]
     # The name of a function, or a file.py:Class that is being edited, does not say what it computes.
     if ":" in strategy.name or not all(isinstance(value, int | float | str | None) for value in options):
@@ -78,11 +77,22 @@ def mask_of(strategy: Placement, has_state: bool) -> str:
     return f"{strategy} holding {strategy.capacity}" if strategy.evicts else str(strategy)
 
 
+def _mask_of(groups: list[Placement], sequence: Sequence) -> str:
+    """Names how the sequence's keys and values were computed."""
+    is_plain = all(group.is_exact(sequence) and not group.export_state(sequence) for group in groups)
+    return _EXACT if is_plain else _name_of_mask(groups[0])
+
+
+def computes_alike(strategy: Placement, mask: str, tokens: list[int]) -> bool:
+    if mask == _EXACT:
+        return strategy.is_exact(Sequence(seat=0, tokens=tokens))
+    return mask == _name_of_mask(strategy)
+
+
 def can_move(sequence: Sequence, source: list[Placement], target: list[Placement]) -> bool:
     """Whether the keys and values that the source has computed for it are right for the target."""
     first, second = source[0], target[0]
-    has_state = any(group.export_state(sequence) for group in source)
-    masks_agree = mask_of(first, has_state) == mask_of(second, has_state)
+    masks_agree = computes_alike(second, _mask_of(source, sequence), sequence.tokens)
     return first.model is second.model and first.kv_dtype == second.kv_dtype and masks_agree
 
 
@@ -121,7 +131,8 @@ def take(groups: list[Placement], sequence: Sequence, length: int | None = None)
             layers[layer] = LayerRows(kv[own], None if scales is None else scales[own])
     shortened = sequence.first(len(tokens))
     states = {number: state for number, group in enumerate(groups) if (state := group.export_state(shortened))}
-    return Snapshot(tokens, layers, states, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
+    mask = _mask_of(groups, sequence)
+    return Snapshot(tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
 
 
 def _read(group: Placement, sequence: Sequence, first: int, stop: int) -> tuple[Numpy, Numpy | None]:
@@ -140,7 +151,7 @@ def _read(group: Placement, sequence: Sequence, first: int, stop: int) -> tuple[
 def restorable(strategy: Placement, saved: Snapshot) -> int:
     """How many of its first tokens the strategy can take."""
     if saved.states:
-        return len(saved.tokens)
+        return len(saved.tokens) if strategy.evicts or len(saved.tokens) <= strategy.context else 0
     if saved.earliest_truncation and strategy.evicts:  # the first tokens may move back into a sliding window
         return 0
     length = min(len(saved.tokens), strategy.max_restored_tokens)
@@ -155,19 +166,21 @@ def restore(groups: list[Placement], sequence: Sequence, saved: Snapshot) -> Non
     sequence.is_cut = saved.is_cut
     for number, state in saved.states.items():
         groups[number].import_state(sequence, state)
-    sequence.tokens.extend(tokens[: sequence.forgotten])
-    for start in range(sequence.forgotten, len(tokens), _PIECE):
-        span = Span(sequence, start, tokens[start : start + _PIECE])
-        with appending(groups, [span]):
-            for group in groups:
-                _write(group, span, saved)
+    for group in groups:
+        sequence.tokens[:] = tokens[: group.first_held(sequence)]
+        while len(sequence) < len(tokens):
+            if not group.room(sequence):
+                group.make_room(sequence)
+            start = len(sequence)
+            _write(group, Span(sequence, start, tokens[start : start + min(_PIECE, group.room(sequence))]), saved)
 
 
 def _write(group: Placement, span: Span, saved: Snapshot) -> None:
     position = span.start
-    for run in _joined(group.extents(span.sequence, span.start, span.stop)):
-        group.cache.write(run.start, saved.content(group.cache.group, position, position + len(run)))
-        position += len(run)
+    with appending([group], [span]):
+        for run in _joined(group.extents(span.sequence, span.start, span.stop)):
+            group.cache.write(run.start, saved.content(group.cache.group, position, position + len(run)))
+            position += len(run)
 
 
 def _joined(runs: list[range]) -> list[range]:

@@ -27,14 +27,14 @@ from kvchat_weights.arrays import Numpy
 
 from .config_digest import config_digest
 from .placement import Placement
-from .snapshot import LayerRows, Snapshot, mask_of, restorable
+from .snapshot import LayerRows, Snapshot, computes_alike, restorable
 
 log = logging.getLogger(__name__)
 
 VERSION = "3"
 
 
-def _conditions(checkpoint: Checkpoint, strategy: Placement, has_state: bool) -> dict[str, str]:
+def _conditions(checkpoint: Checkpoint, strategy: Placement) -> dict[str, str]:
     model = strategy.model
     weights = model.quantize
     if weights in ("q8", "q4"):
@@ -43,7 +43,6 @@ def _conditions(checkpoint: Checkpoint, strategy: Placement, has_state: bool) ->
         "model": f"{identify(checkpoint.tensors).name}-{config_digest(checkpoint.config)}",
         "quantisation": f"{weights}, computed in {model.backend.precision}",
         "cache type": strategy.kv_dtype,
-        "mask": mask_of(strategy, has_state),
     }
 
 
@@ -58,8 +57,8 @@ def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placeme
         tensors |= {f"layer {layer}/{name}": part for name, part in rows._asdict().items() if part is not None}
     for group, state in saved.states.items():
         tensors |= {f"group {group}/{name}": array for name, array in state.items()}
-    labels = {"format": KV_CACHE_FORMAT, "version": VERSION}
-    write_tensors(path, tensors, labels | _conditions(checkpoint, strategy, bool(saved.states)))
+    labels = {"format": KV_CACHE_FORMAT, "version": VERSION, "mask": saved.mask}
+    write_tensors(path, tensors, labels | _conditions(checkpoint, strategy))
 
 
 def read(path: Path, checkpoint: Checkpoint, strategy: Placement) -> Snapshot | None:
@@ -68,7 +67,7 @@ def read(path: Path, checkpoint: Checkpoint, strategy: Placement) -> Snapshot | 
     reader = _READERS.get(labels.get("version", ""))
     problem = "was made with another version" if labels else "is damaged"
     if reader:
-        saved = reader(tensors)
+        saved = reader(tensors, labels.get("mask", ""))
         problem = _mismatch(saved, labels, checkpoint, strategy)
         if not problem:
             return saved
@@ -77,21 +76,22 @@ def read(path: Path, checkpoint: Checkpoint, strategy: Placement) -> Snapshot | 
 
 
 def _mismatch(saved: Snapshot, labels: dict[str, str], checkpoint: Checkpoint, strategy: Placement) -> str:
-    conditions = _conditions(checkpoint, strategy, bool(saved.states))
+    conditions = _conditions(checkpoint, strategy)
     differing = [name for name, value in conditions.items() if labels.get(name) != value]
-    if differing == ["mask"] and saved.states:
-        return "has forgotten other tokens than this strategy may"
     if differing:
         return f"was made with another {differing[0]}"
-    return "" if restorable(strategy, saved) else "lacks rows that this cache would need"
+    if not computes_alike(strategy, saved.mask, saved.tokens):
+        return "has forgotten other tokens than this strategy may" if saved.states else "was made with another mask"
+    return "" if restorable(strategy, saved) else "lacks rows that this cache would need, or does not fit in it"
 
 
-def _from_version_3(tensors: dict[str, Numpy]) -> Snapshot:
+def _from_version_3(tensors: dict[str, Numpy], mask: str) -> Snapshot:
     layers = _numbered(tensors, "layer")
     return Snapshot(
         tokens=tensors["tokens"].tolist(),
         layers={number: LayerRows(own["kv"], own.get("scales")) for number, own in layers.items()},
         states=_numbered(tensors, "group"),
+        mask=mask,
         earliest_truncation=int(tensors["earliest truncation"][0]),
         is_cut="cut" in tensors,
     )
@@ -106,7 +106,7 @@ def _numbered(tensors: dict[str, Numpy], kind: str) -> dict[int, dict[str, Numpy
     return found
 
 
-def _from_version_2(tensors: dict[str, Numpy]) -> Snapshot:
+def _from_version_2(tensors: dict[str, Numpy], mask: str) -> Snapshot:
     kv = tensors["kv"]
     scales = tensors.get("scales")
     state = {name: tensor for name, tensor in tensors.items() if name not in ("tokens", "kv", "scales", "cut")}
@@ -114,6 +114,7 @@ def _from_version_2(tensors: dict[str, Numpy]) -> Snapshot:
         tokens=tensors["tokens"].tolist(),
         layers={at: LayerRows(kv[:, at], None if scales is None else scales[:, at]) for at in range(kv.shape[1])},
         states={0: state} if state else {},
+        mask=mask,
         is_cut="cut" in tensors,
     )
 

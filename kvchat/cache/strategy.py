@@ -44,13 +44,13 @@ class Strategy(Placement):
                 each.take_charge(model, group, context, seats)
             # Without a cycle, a cache is freed as soon as its strategy is dropped.
             manager = CacheManager([weakref.proxy(each) for each in copies], seats)
-        for number, each in enumerate(copies):
-            each._join(manager, following=copies[number + 1 : number + 2])  # noqa: SLF001 (a copy of self)
+        for each in copies:
+            each._join(manager, others=copies[1:] if each is copies[0] else [])  # noqa: SLF001 (a copy of self)
         return copies[0]
 
-    def _join(self, manager: CacheManager, following: list[Self]) -> None:
+    def _join(self, manager: CacheManager, others: list[Self]) -> None:
         self.cache_manager = manager
-        self._following = following  # the next group's copy, which this one keeps alive
+        self._others = others  # the first copy keeps them alive
 
     def groups_for(self, config: Config, backend: AnyBackend, kv_dtype: str) -> list[CacheGroup]:
         return [part for group in cache_groups(config, backend, kv_dtype) for part in self.split(group)]
@@ -91,8 +91,8 @@ class Strategy(Placement):
         """Drops whatever is kept only for reuse. An override calls super().forget(), then drops its own."""
         with self.model.lock, uninterrupted():
             self.cache_manager.forget()
-            for following in self._following:
-                following.forget()
+            for other in self._others:
+                other.forget()
 
     def usage(self) -> Usage:
         with self.model.lock, uninterrupted():

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from kvchat import KvchatError
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove, remove_drafts, size_of
+from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove, remove_temporaries, size_of
 
 from . import saved_chats
 from .confirmation import YesFlag, confirm_deletion, require_deletion
@@ -41,7 +41,7 @@ def cache(clear: Annotated[bool, option("--clear", None, "Delete it.")] = False,
 
 def _delete(paths: list[Path]) -> None:
     saved_chats.remove_leftovers()
-    remove_drafts(cache_folder("packed"))
+    remove_temporaries(cache_folder("packed"))
     try:
         for path in paths:
             remove(path)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvchat import KvchatError, UsageError
-from kvchat.system.storage import data_folder, remove_drafts_of, write_atomically
+from kvchat.system.storage import data_folder, remove_temporaries_of, write_atomically
 
 from . import saved_chats
 from .transcripts import typed_texts
@@ -113,7 +113,7 @@ def _rewrite(change: Callable[[Entry], Entry | None]) -> None:
         if not file.is_file():
             return
         with _locked():
-            remove_drafts_of(file)
+            remove_temporaries_of(file)
             before = _content(file)
             after = _ENTRY.sub(changed, before)
             if after != before:

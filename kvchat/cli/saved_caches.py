@@ -11,7 +11,7 @@ import typer
 from kvchat import KvchatError, ModelError, UsageError
 from kvchat.core import budgets
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import delete_oldest, modified, remove_drafts_of, size_of
+from kvchat.system.storage import delete_oldest, modified, remove_temporaries_of, size_of
 
 from . import saved_chats
 from .output import notice
@@ -76,7 +76,7 @@ class PromptCache:
                 raise UsageError(f"There is no folder {path.parent} for --prompt-cache. Create it first.")
             if not Engine.can_save_cache(path):
                 raise UsageError(f"{path} is not a prompt cache, and was left as it is. Name another file.")
-            remove_drafts_of(self._path)
+            remove_temporaries_of(self._path)
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 

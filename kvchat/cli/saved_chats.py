@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvchat import KvchatError, Transcript, UsageError
 from kvchat.core.errors import suggestion
-from kvchat.system.storage import data_folder, modified, remove_drafts
+from kvchat.system.storage import data_folder, modified, remove_temporaries
 from kvchat.system.tensor_header import is_kv_cache, read_header
 
 _NAME = re.compile(r"\w([\w .-]*[\w-])?")
@@ -39,8 +39,8 @@ def is_own_cache(path: Path) -> bool:
 
 
 def remove_leftovers() -> None:
-    remove_drafts(folder())
-    remove_drafts(data_folder())  # the input history's
+    remove_temporaries(folder())
+    remove_temporaries(data_folder())  # the input history's
     for path in folder().glob(".tmp??????"):  # safetensors' own temporary files, which earlier versions left here
         if is_own_cache(path):
             path.unlink(missing_ok=True)

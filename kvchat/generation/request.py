@@ -88,7 +88,8 @@ class Request:
         return len(self.prompt_scores or ()) if self.is_scoring else len(self.tokens) - 1
 
     def claim(self, most: int) -> Claim:
-        return Claim(self.tokens, most, self.owner, self.salt, self.protected_tokens, self.follows_on)
+        prompt_length = len(self.prompt_ids)
+        return Claim(self.tokens, most, self.owner, self.salt, self.protected_tokens, prompt_length, self.follows_on)
 
     @property
     def reply_length(self) -> int:

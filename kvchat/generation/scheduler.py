@@ -134,7 +134,7 @@ class Scheduler:
         else:
             shared = common_prefix(sequence.tokens, request.tokens)
             self._cache.rewind(sequence, max(shared, sequence.earliest_truncation))
-            self._cache.park(sequence, request.owner, len(request.prompt_ids))
+            self._cache.park(sequence, request.owner)
         if request.is_done:
             request.shared_prompt = None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kvchat.core.budgets import budget
 from kvchat.core.formats import QUANTIZATION_VERSION, Format, Panels
-from kvchat.system.storage import cache_entries, cache_folder, delete_oldest, remove_drafts
+from kvchat.system.storage import cache_entries, cache_folder, delete_oldest, remove_temporaries
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import Checkpoint
 from kvchat_weights.arrays import Numpy
@@ -91,7 +91,7 @@ class PanelStore:
         folder = self._path.parent
         for each in (folder.parent, folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
-        remove_drafts(folder)
+        remove_temporaries(folder)
         self._path.unlink(missing_ok=True)
         if size <= DISK_SHARE * shutil.disk_usage(folder).free:
             delete_oldest(cache_entries("packed"), down_to=self._budget - size)

@@ -82,11 +82,11 @@ def _write_through(path: Path, content: bytes) -> None:
 
 @contextmanager
 def _temporary_for(path: Path) -> Iterator[Path]:
-    """A temporary file in a hidden folder of its own. That is locked, so that remove_drafts() leaves it alone."""
+    """A temporary file in a hidden folder of its own. That is locked, so that remove_temporaries() leaves it alone."""
     from filelock import FileLock
 
-    remove_drafts_of(path)
-    folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=_draft_prefix(path), suffix=".tmp"))
+    remove_temporaries_of(path)
+    folder = Path(tempfile.mkdtemp(dir=path.parent, prefix=_temporary_prefix(path), suffix=".tmp"))
     try:
         with FileLock(folder / "lock"):
             yield folder / "temporary"
@@ -94,21 +94,21 @@ def _temporary_for(path: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _draft_prefix(path: Path) -> str:
+def _temporary_prefix(path: Path) -> str:
     return f".{path.name[:50]}~"  # short enough for any file system, in any script
 
 
-def remove_drafts_of(path: Path) -> None:
-    remove_drafts(path.parent, glob.escape(_draft_prefix(path)))
+def remove_temporaries_of(path: Path) -> None:
+    remove_temporaries(path.parent, glob.escape(_temporary_prefix(path)))
 
 
-def remove_drafts(folder: Path, prefix: str = ".*~") -> None:
+def remove_temporaries(folder: Path, prefix: str = ".*~") -> None:
     """Deletes what killed processes left half written."""
     from filelock import FileLock
 
     for leftover in folder.glob(f"{prefix}????????.tmp"):
         with suppress(OSError):  # as when its writer holds the lock
-            if leftover.is_file():  # earlier versions of kvchat wrote drafts without a folder
+            if leftover.is_file():  # earlier versions of kvchat wrote them without a folder
                 leftover.unlink()
                 continue
             with FileLock(leftover / "lock", blocking=False):

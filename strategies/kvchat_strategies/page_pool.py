@@ -10,6 +10,7 @@ class PagePool:
         self.holders: Counter[int] = Counter()
         self.kept: OrderedDict[int, None] = OrderedDict()  # published, but held by nobody; oldest first
         self.by_digest: dict[bytes, int] = {}
+        self.vetted: set[int] = set()  # published ones that the user of the pool has checked
         self._size = size
         self._digests: dict[int, bytes] = {}
         self._freed: list[int] = []  # a heap; taken before untouched pages, which cost no memory yet
@@ -57,6 +58,7 @@ class PagePool:
             self._digests[page] = digest
 
     def unpublish(self, page: int) -> None:
+        self.vetted.discard(page)
         if self.is_published(page):
             del self.by_digest[self._digests.pop(page)]
         if page in self.kept:

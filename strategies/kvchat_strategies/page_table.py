@@ -10,6 +10,7 @@ class PageTable:
     first: int = 0  # the index of pages[0]
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of each full page, freed ones included
+    checkpoint: range = range(0)  # the indices of freed pages that are still kept for this text
 
     @property
     def stop(self) -> int:
@@ -25,9 +26,8 @@ class PageTable:
     def copy(self) -> "PageTable":
         return PageTable(self.first, list(self.pages), list(self.digests))
 
-    def pop_before(self, index: int) -> list[tuple[int, int]]:
-        """Returns the indices and the pages."""
-        popped = list(zip(range(self.first, index), self.pages))
+    def pop_before(self, index: int) -> list[int]:
+        popped = self.pages[: index - self.first]
         del self.pages[: len(popped)]
         self.first = index
         return popped

@@ -8,13 +8,14 @@ first gets a copy. And each full page is published under a digest of the salt an
 end, so that any later prompt with the same beginning adopts it instead of computing it.
 
 Layers with a sliding window get a pool of their own, and give back the pages that their window has left behind.
+Two windows stay published, as checkpoints for later prompts: at the ends of the system prompt and of the last prompt.
 """
 
 import hashlib
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,9 @@ from .page_table import PageTable
 __all__ = ["Paged"]
 
 KEPT_CONTEXTS = 4
-MARGIN = 400  # tokens, so that taking back a reply of usual length computes nothing again
+# Tokens that a sliding layer holds besides its window.
+MARGIN = 176  # before a prompt's end, so that a question of usual length can be taken back
+SLACK = 16  # before a reply's end, for wrong guesses
 
 
 @dataclass(eq=False)
@@ -48,7 +51,7 @@ class Paged(Strategy):
         return sorted(group.split_by(lambda spec: spec.window), key=lambda part: -(part.windows[0] or math.inf))
 
     def slots_per_sequence(self, group: CacheGroup, context: int, config: object) -> int:
-        return min(_tokens_to_keep(group) or context, context)
+        return min(_most_held(group) or context, context)
 
     def set_up(self) -> int:
         if self.page_size and self.page_size > max(self.context, 256):
@@ -56,8 +59,8 @@ class Paged(Strategy):
         if self.max_kept is not None and self.max_kept < self.context:
             raise UsageError(f"max_kept={self.max_kept} cannot hold one context of {self.context} tokens. Raise it.")
         self.size = self.page_size or self.model.backend.page_size(self.kv_dtype)
-        self._to_keep = _tokens_to_keep(self.cache_group)
-        self._window = self.cache_group.windows[0] if self._to_keep else None
+        self._most_held = _most_held(self.cache_group)
+        self._window = self.cache_group.windows[0] if self._most_held else None
         pages = self._pages_needed()
         max_kept = self._pages_for(self.max_kept) if self.max_kept else KEPT_CONTEXTS * self._pages_for(self.context)
         self.pool = PagePool(pages, min(max_kept, pages))
@@ -69,10 +72,10 @@ class Paged(Strategy):
         whole_contexts = self.max_batch * self._pages_for(self.context)
         if not self._window:
             return whole_contexts
-        between_passes = self.max_batch * (self._pages_for(self._to_keep) + 2)  # both ends may lie within a page
+        between_passes = self.max_batch * (self._pages_for(self._most_held) + 3)  # ends may lie within a page
         one_pass = self._pages_for(max(self.model.backend.chunk, self.max_pass_tokens, self.joint_prefix))
-        system_prompt = self._pages_for(self._window)
-        return min(between_passes + one_pass + system_prompt, whole_contexts)
+        for_reuse = KEPT_CONTEXTS * self._pages_for(self._window)
+        return min(between_passes + one_pass + for_reuse, whole_contexts)
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.size)
@@ -126,6 +129,8 @@ class Paged(Strategy):
             self.pool.drop(table.pages.pop())  # last page first, so that beginnings are evicted last
         del table.digests[start // self.size :]
         table.first = min(table.first, start // self.size)
+        if not start:
+            table.checkpoint = range(0)  # its pages stay kept, for whichever prompt goes on from there
 
     def share(self, parent: Sequence, child: Sequence) -> None:
         self.tables[child.seat] = self.tables[parent.seat].copy()
@@ -149,21 +154,42 @@ class Paged(Strategy):
         return self.context if self._window else 0
 
     def _slide(self, sequence: Sequence, length: int) -> None:
-        if self._window:
-            self._free_before(sequence, (length - self._to_keep) // self.size)
+        """Keeps what a text needs to go on, and to go back to near the end of its prompt."""
+        if not self._window:
+            return
+        table = self.tables[sequence.seat]
+        prompt_end = min(length, sequence.prompt_length or length)
+        first_of_prompt = max(prompt_end - self._window - _margin(self._window), 0) // self.size
+        checkpoint = range(first_of_prompt, prompt_end // self.size)
+        if table.checkpoint != checkpoint:  # of an earlier turn
+            self._stop_keeping(sequence, table.checkpoint)
+            table.checkpoint = range(0)
+        first_needed = (length - self._window - SLACK) // self.size
+        if first_needed > checkpoint.stop:
+            table.checkpoint = checkpoint
+            self._free_before(sequence, first_needed)
+        else:
+            self._free_before(sequence, checkpoint.start)
 
     def _free_before(self, sequence: Sequence, first: int) -> None:
         table = self.tables[sequence.seat]
         if not self._window or first <= table.first:
             return
-        # Other prompts go on from the end of a system prompt, so the window before that is worth keeping.
-        end = sequence.protected // self.size
-        worth_keeping = range(self._first_seen_from(end * self.size) // self.size, end)
-        for index, page in table.pop_before(first):
-            if self.pool.holders[page] == 1 and index not in worth_keeping:
-                self.pool.unpublish(page)
+        freed = range(table.first, min(first, table.stop))
+        for page in table.pop_before(first):
             self.pool.drop(page)
+        self._stop_keeping(sequence, [index for index in freed if index not in table.checkpoint])
         sequence.earliest_truncation = max(sequence.earliest_truncation, first * self.size + self._window - 1)
+
+    def _stop_keeping(self, sequence: Sequence, indices: Iterable[int]) -> None:
+        """Spares the window at the end of a system prompt, from which other prompts go on."""
+        digests = self.tables[sequence.seat].digests
+        end = sequence.protected // self.size
+        spared = range(self._first_seen_from(end * self.size) // self.size, end)
+        for index in indices:
+            page = self.pool.by_digest.get(digests[index]) if index < len(digests) else None
+            if page is not None and page in self.pool.kept and index not in spared:
+                self.pool.unpublish(page)
 
     # Sharing by content.
 
@@ -243,10 +269,13 @@ class Paged(Strategy):
 
     def _find(self, digest: bytes) -> int | None:
         page = self.pool.by_digest.get(digest)
+        if page is None or page in self.pool.vetted:
+            return page
         # A NaN spreads to the earlier tokens of its pass, so even a harmless beginning may be spoilt.
-        if page is not None and not self.cache.is_finite(page * self.size, (page + 1) * self.size):
+        if not self.cache.is_finite(page * self.size, (page + 1) * self.size):
             self.pool.unpublish(page)
             return None
+        self.pool.vetted.add(page)
         return page
 
     def forget(self) -> None:
@@ -273,10 +302,14 @@ class Paged(Strategy):
         return lines
 
 
-def _tokens_to_keep(group: CacheGroup) -> int:
-    """For layers with one sliding window: that window, and a margin within which to truncate. 0 for any others."""
+def _margin(window: int) -> int:
+    return min(MARGIN, 4 * window)
+
+
+def _most_held(group: CacheGroup) -> int:
+    """For layers with one sliding window: a prompt's end, and a reply until its window has left that. Else 0."""
     window, *others = group.windows
-    return window + min(MARGIN, 4 * window) if window and not others else 0
+    return _margin(window) + 2 * window + SLACK if window and not others else 0
 
 
 def _draw_run(pages: list[int], holders: int) -> str:

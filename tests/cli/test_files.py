@@ -84,7 +84,7 @@ def test_a_draft_is_removed_with_all_in_it_but_not_while_it_is_written(tmp_path)
     (tmp_path / ".kv~notes.tmp").write_text("the user's")
     with storage.replacing(tmp_path / "kv") as draft:
         draft.write_text("new")
-        storage.remove_drafts(tmp_path)
+        storage.remove_temporaries(tmp_path)
     assert sorted(os.listdir(tmp_path)) == [".kv~notes.tmp", "kv"] and (tmp_path / "kv").read_text() == "new"
 
 

@@ -9,8 +9,7 @@ import pytest
 
 import kvchat
 from kvchat import Options
-from tests.strategies.test_sliding import write_gemma
-from tests.support import STRATEGIES, assert_logprobs_match, exhaustive, load_running_ahead
+from tests.support import STRATEGIES, assert_logprobs_match, exhaustive, load_running_ahead, write_gemma
 
 SEEDED = Options(max_tokens=12, ignore_eos=True, seed=3, temperature=1)
 LONG = "the weather in the north, 12 345 END. " * 50  # about three chunks

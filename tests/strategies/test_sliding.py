@@ -12,6 +12,7 @@ from kvchat.cache import snapshot
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.bench import Bench
 from kvchat.diagnostics.tiny import tiny_model
+from tests.generation.test_scheduler import passes_of
 from tests.support import (
     BACKENDS,
     STRATEGIES,
@@ -19,17 +20,11 @@ from tests.support import (
     exhaustive,
     oracle_logprobs,
     random_ids,
-    write_checkpoint,
+    write_gemma,
 )
 
 GREEDY = kvchat.Options(temperature=0, max_tokens=8, ignore_eos=True)
 TEXT = "the weather is fine in the north. END 12 345 xyz "
-
-
-def write_gemma(folder, window, sliding_layers=5, **changes):
-    kinds = ["sliding_attention"] * sliding_layers + ["full_attention"]
-    layout = {"num_hidden_layers": len(kinds), "layer_types": kinds, "sliding_window": window, "head_dim": 16}
-    return write_checkpoint(folder, "gemma3_text", **layout, **changes)
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +41,12 @@ def load(model, **settings):
 @pytest.mark.slow
 def test_gemma_3_s_layout_takes_under_three_tenths_at_8192_tokens(tmp_path, backend):
     model = write_gemma(tmp_path, 512, max_position_embeddings=8192)
-    paged = load(model, backend=backend, max_batch=16).strategy
-    paged.prefill([paged.open()], [random_ids(8192)])
+    engine = load(model, backend=backend, max_batch=16)
+    paged = engine.strategy
+    engine.complete(random_ids(7400), replace(GREEDY, max_tokens=792))
     usage, every_row = paged.usage(), 8192 * paged.cache_manager.slot_bytes
-    # A pool hands out its lowest free page, so the highest in use bounds the memory that was ever touched.
-    touched = sum(
-        (max(each.pool.holders) + 1) * 16 * each.cache.group.slot_bytes for each in paged.cache_manager.groups
-    )
-    assert usage.used <= usage.reserved + usage.kept <= touched <= 0.3 * every_row
+    touched = sum(next(each.pool._untouched) * 16 * each.cache_group.slot_bytes for each in paged.cache_manager.groups)
+    assert usage.kept <= touched <= 0.3 * every_row
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -108,6 +101,40 @@ def test_long_requests_still_share_their_system_prompt(gemma):
     shared = next(at for at, pair in enumerate(zip(first.prompt_ids, second.prompt_ids)) if len(set(pair)) > 1)
     assert shared - 16 <= second.cached_tokens <= shared
     assert_logprobs_match(gemma, asdict(second))
+
+
+def test_after_a_long_reply_a_prompt_is_still_cached(gemma, tmp_path):
+    engine, long = load(gemma, max_batch=1), replace(GREEDY, max_tokens=90)
+    chat = engine.converse()
+    for _ in range(2):
+        chat.send(TEXT * 2, long)
+    for again in (lambda: chat.retry(long), lambda: chat.stream_edit(TEXT * 2 + "or?", long).finish()):
+        reply = again()
+        assert len(reply.prompt_ids) - reply.cached_tokens < 40
+        assert_logprobs_match(gemma, asdict(reply))
+    seen = passes_of(engine)
+    engine.save_cache(tmp_path / "kv", reply.prompt_ids)
+    assert sum(tokens for tokens, _ in seen) <= 16
+
+
+def test_of_a_growing_text_only_the_last_prompt_s_end_is_kept(gemma):
+    engine, ids = load(gemma), [5]
+    _, sliding = engine.strategy.cache_manager.groups
+    for turn in range(4):
+        reply = engine.complete(ids, replace(GREEDY, max_tokens=200))
+        assert len(sliding.pool.holders) <= 3 and len(sliding.pool.kept) <= 5
+        ids = ids + reply.token_ids + random_ids(30, seed=turn)
+
+
+@pytest.mark.parametrize("strategy", ["paged", "streaming:budget=32"])
+def test_a_saved_chat_has_nothing_that_ran_ahead_of_its_reader(gemma, tmp_path, strategy):
+    engine, long = load(gemma, strategy=strategy), replace(GREEDY, max_tokens=120)
+    chat = engine.converse()
+    with chat.stream("hi", long) as stream:
+        next(stream)
+        engine.complete("other", long)
+    chat.save_cache(tmp_path / "kv")
+    assert engine.load_cache(tmp_path / "kv") == stream.prompt_ids + stream.completion.token_ids
 
 
 @pytest.mark.slow

@@ -278,7 +278,7 @@ def _strategy(session: Session, strategy: str) -> None:
     elif moved:
         fate = f"{moved:,} of {held:,} cached tokens came along, and the rest is computed again"
     else:
-        fate = "it attends to other tokens, so the text is computed again"
+        fate = "it needs other keys and values, so the text is computed again"
     return aside(f"Now {session.engine.strategy}; {fate}.")
 
 

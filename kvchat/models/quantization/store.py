@@ -9,7 +9,7 @@ from pathlib import Path
 from kvchat.core.formats import QUANTIZATION_VERSION, Format, Packed
 from kvchat.models.identity import identify, label_of, last_name
 from kvchat.system.machine import format_bytes
-from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove_drafts, size_of
+from kvchat.system.storage import CACHE_ENTRIES, cache_entries, cache_folder, remove_temporaries, size_of
 from kvchat.system.tensor_file import read_tensors, write_tensors
 from kvchat_weights import Checkpoint
 from kvchat_weights.arrays import as_numpy
@@ -100,4 +100,4 @@ class WeightStore:
                 freed += before - size_of(folder)
         if freed:
             log.warning("Deleted %s of quantised weights, from an earlier kvchat or checkpoint.", format_bytes(freed))
-        remove_drafts(self.folder)
+        remove_temporaries(self.folder)
