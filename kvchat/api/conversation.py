@@ -222,7 +222,7 @@ class Conversation:
             length = self._length_in_use(sequence)
             if length < sequence.earliest_truncation:
                 return 0
-            return 8 * length + snapshot.size_of(self._frontend.cache.groups, sequence, length)
+            return 8 * length + snapshot.size_of(self._frontend.cache.placements, sequence, length)
 
     def _length_in_use(self, sequence: Sequence) -> int:
         """How many of the sequence's first tokens belong to the conversation as it is now."""

@@ -214,12 +214,12 @@ class Engine:
         options = Options(max_tokens=1, cache_salt=cache_salt)
         with frontend.lock:
             cache = frontend.cache
-            sequence = reuse.holding(cache.groups, cache.seats, ids, cache_salt)
+            sequence = reuse.holding(cache.placements, cache.seats, ids, cache_salt)
             if ids and sequence is None:
                 request = frontend.request(ids, options, raw=True)
                 request.protected_tokens = reuse.protected_in(cache.seats, ids, cache_salt)
                 Stream(frontend, request).finish()
-                sequence = reuse.holding(cache.groups, cache.seats, ids, cache_salt)
+                sequence = reuse.holding(cache.placements, cache.seats, ids, cache_salt)
             frontend.save_cache(Path(path), sequence, len(ids))
 
     def load_cache(self, path: str | os.PathLike[str], *, cache_salt: str | None = None) -> list[int]:

@@ -188,7 +188,7 @@ class Frontend:
         try:
             if not may_replace(path, is_kv_cache):
                 raise UsageError(f"{path} is not a KV cache, and was left as it is. Name another file.")
-            taken = snapshot.take(self.cache.groups, sequence, length)
+            taken = snapshot.take(self.cache.placements, sequence, length)
             snapshot_file.write(Path(os.path.realpath(path)), taken, self.prompter.checkpoint, self.strategy)
         except OSError as error:
             raise KvchatError(f"Cannot write {path}: {error.strerror or error}. Name another file.") from error

@@ -11,16 +11,16 @@ log = logging.getLogger(__name__)
 
 
 class Adoption:
-    def __init__(self, groups: list[Placement]) -> None:
-        self._groups = groups
-        self._knows_salts = _adopts_by_salt(groups[0].__class__)
+    def __init__(self, placements: list[Placement]) -> None:
+        self._placements = placements
+        self._knows_salts = _adopts_by_salt(placements[0].__class__)
         self._is_allowed = True
 
     def note_salts(self, sequences: Iterable[Sequence]) -> None:
         """An adopt() that knows no salts could hand a salted text to anyone, and so is never called again."""
         if self._is_allowed and not self._knows_salts and any(each.salt is not None for each in sequences):
             self._is_allowed = False
-            log.warning("%s does not declare adopts_by_salt, so its adopt() is no longer used.", self._groups[0])
+            log.warning("%s does not declare adopts_by_salt, so its adopt() is no longer used.", self._placements[0])
 
     def adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
         """Appends what is cached of the row. Returns the tokens that are left to compute.
@@ -33,15 +33,15 @@ class Adoption:
         text = sequence.tokens + row
         agreed = row[:-outputs]
         stops = []
-        for group in self._groups:
-            agreed = agreed[: group.adopt(sequence, agreed)]
+        for placement in self._placements:
+            agreed = agreed[: placement.adopt(sequence, agreed)]
             stops.append(start + len(agreed))
         sequence.tokens.extend(agreed)
-        for group, stop in zip(self._groups, stops):
+        for placement, stop in zip(self._placements, stops):
             if stop > len(sequence):
-                group.release(sequence, len(sequence), stop)
-        in_whole_steps = len(sequence) - len(sequence) % self._groups[0].reuse_step
-        return text[rewind(self._groups, sequence, max(in_whole_steps, start)) :]
+                placement.release(sequence, len(sequence), stop)
+        in_whole_steps = len(sequence) - len(sequence) % self._placements[0].reuse_step
+        return text[rewind(self._placements, sequence, max(in_whole_steps, start)) :]
 
 
 def _adopts_by_salt(strategy_class: type) -> bool:

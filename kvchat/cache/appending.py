@@ -24,43 +24,45 @@ class PendingTokens(NamedTuple):
 
 
 def run_pass(
-    groups: list[Placement], forward: Callable[[Plan], Array], spans: list[Span], pending: PendingTokens | None
+    placements: list[Placement], forward: Callable[[Plan], Array], spans: list[Span], pending: PendingTokens | None
 ) -> Array:
-    with appending(groups, spans):
-        plan = _plan(groups, spans)
+    with appending(placements, spans):
+        plan = _plan(placements, spans)
         logits = interruptible(forward, replace(plan, pending=pending.on_device) if pending else plan)
         for span, token in zip(spans, pending.read() if pending else []):
             span.tokens[0] = token
-        for group, own in zip(groups, plan.groups):
+        for placement, own in zip(placements, plan.groups):
             if own.observed:
-                group.keep_queries(spans, own.observed)
+                placement.keep_queries(spans, own.observed)
     for span in spans:
         span.sequence.computed += len(span.tokens)
     return logits
 
 
 @contextmanager
-def appending(groups: list[Placement], spans: list[Span]) -> Iterator[None]:
+def appending(placements: list[Placement], spans: list[Span]) -> Iterator[None]:
     """The block fills the spans' slots. Their tokens count as cached only if it succeeds."""
     try:
         for span in spans:
-            for group in groups:
-                group.reserve(span)
+            for placement in placements:
+                placement.reserve(span)
         yield
         for span in spans:
             span.sequence.tokens.extend(span.tokens)
-            for group in groups:
-                group.committed(span)
+            for placement in placements:
+                placement.committed(span)
     except BaseException:
         uncommitted = [span for span in spans if len(span.sequence) < span.stop]
         for span in uncommitted:
-            for group in groups:
-                group.release(span.sequence, span.start, span.stop)
+            for placement in placements:
+                placement.release(span.sequence, span.start, span.stop)
         raise
 
 
-def _plan(groups: list[Placement], spans: list[Span]) -> Plan:
-    plan = Plan(tokens=[], positions=[], starts=[], outputs=[], groups=[_group_plan(each, spans) for each in groups])
+def _plan(placements: list[Placement], spans: list[Span]) -> Plan:
+    plan = Plan(
+        tokens=[], positions=[], starts=[], outputs=[], groups=[_group_plan(each, spans) for each in placements]
+    )
     for span in spans:
         plan.starts.append(len(plan.tokens))
         plan.tokens.extend(span.tokens)
@@ -69,10 +71,10 @@ def _plan(groups: list[Placement], spans: list[Span]) -> Plan:
     return plan
 
 
-def _group_plan(group: Placement, spans: list[Span]) -> GroupPlan:
+def _group_plan(placement: Placement, spans: list[Span]) -> GroupPlan:
     slots: list[int] = []
     for span in spans:
-        for run in group.extents(span.sequence, span.start, span.stop):
+        for run in placement.extents(span.sequence, span.start, span.stop):
             slots.extend(run)
-    views = {window: group.select(spans, window) for window in group.cache.group.windows}
-    return GroupPlan(slots, views, group.wanted_queries(spans))
+    views = {window: placement.select(spans, window) for window in placement.cache_group.windows}
+    return GroupPlan(slots, views, placement.wanted_queries(spans))

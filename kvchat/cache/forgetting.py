@@ -194,7 +194,7 @@ class ForgettingStrategy(SlabStrategy):
             self._queries[child.seat] = self._queries[parent.seat].copy()
 
     def _all_held(self, sequence: Sequence) -> Survivors:
-        group = self.cache.group
+        group = self.cache_group
         survivors = self.survivors(sequence) or Survivors.none(len(group.layers), group.kv_heads)
         return survivors.extended_to(len(sequence))
 
@@ -245,7 +245,7 @@ class ForgettingStrategy(SlabStrategy):
             self._queries[seat][:, place] = queries
 
     def _zero_queries(self, count: int) -> Numpy:
-        group = self.cache.group
+        group = self.cache_group
         return np.zeros((len(group.layers), count, group.heads * group.head_dim), dtype=np.float32)
 
     # Evicting.
@@ -297,7 +297,7 @@ class ForgettingStrategy(SlabStrategy):
 
     def _scores(self, sequence: Sequence, layer: int, indices: Numpy) -> Numpy:
         """Made finite, because _choose() uses infinities for the tokens that must stay or go."""
-        group = self.cache.group
+        group = self.cache_group
         observed = self._queries[sequence.seat][layer] if sequence.seat in self._queries else self._zero_queries(0)
         queries = observed.reshape(-1, group.kv_heads, group.heads // group.kv_heads, group.head_dim)
         slots = range(self.first_slot(sequence), self.first_slot(sequence) + self.capacity)
@@ -324,7 +324,7 @@ class ForgettingStrategy(SlabStrategy):
 
         A view counts a sliding window in slots. That is right if the layer holds nothing beyond it, or has no gaps.
         """
-        reaches = [min(spec.window or self.reach, self.reach) for spec in self.cache.group.layers.values()]
+        reaches = [min(spec.window or self.reach, self.reach) for spec in self.cache_group.layers.values()]
         first: Numpy = length + self.evicted_at_once - np.maximum(reaches, self.capacity)
         return first.clip(min=0)
 

@@ -24,20 +24,20 @@ Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each 
 
 
 class CacheManager:
-    def __init__(self, groups: list[Placement], seats: Seats) -> None:
-        """`groups` has a copy of the strategy for each group of layers."""
-        first = groups[0]
-        if first.evicts and any(group.capacity != first.capacity for group in groups):
+    def __init__(self, placements: list[Placement], seats: Seats) -> None:
+        """`placements` has a copy of the strategy for each group of layers."""
+        first = placements[0]
+        if first.evicts and any(placement.capacity != first.capacity for placement in placements):
             raise UsageError(f"{first} must give all groups one budget, since they share positions. Correct it.")
-        self.groups = groups
+        self.placements = placements
         self.seats = seats
         self.model = first.model
-        self.forward = self.model.capture([group.cache for group in groups])
+        self.forward = self.model.capture([placement.cache for placement in placements])
         self.max_text_tokens = sys.maxsize if first.evicts else first.context
-        self.slot_bytes = sum(group.cache.group.slot_bytes for group in groups)  # of a token in all layers
-        self.max_protected = max(group.max_protected for group in groups)
+        self.slot_bytes = sum(placement.cache_group.slot_bytes for placement in placements)  # of a token in all layers
+        self.max_protected = max(placement.max_protected for placement in placements)
         self._first = first
-        self._adoption = Adoption(groups)
+        self._adoption = Adoption(placements)
 
     # Sequences.
 
@@ -49,16 +49,16 @@ class CacheManager:
         if giving_way:
             self._discard(giving_way)
         sequence = self.seats.take()
-        for group in self.groups:
-            group.opened(sequence)
+        for placement in self.placements:
+            placement.opened(sequence)
         return sequence
 
     def fork(self, parent: Sequence) -> Sequence:
         self.seats.require_open(parent)
         child = self.open(sparing=parent)
         child.copy_from(parent)
-        for group in self.groups:
-            group.share(parent, child)
+        for placement in self.placements:
+            placement.share(parent, child)
         return child
 
     def close(self, sequence: Sequence) -> None:
@@ -70,7 +70,7 @@ class CacheManager:
         self.seats.leave(sequence)
 
     def rewind(self, sequence: Sequence, length: int, loosely: bool = False) -> int:
-        return reuse.rewind(self.groups, sequence, length, loosely)
+        return reuse.rewind(self.placements, sequence, length, loosely)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         """Leaves exactly this length, and computes again what a rewind loses."""
@@ -79,7 +79,7 @@ class CacheManager:
             raise UsageError(f"Cannot truncate {len(sequence)} tokens to {length}. Give a length in between.")
         if length == len(sequence):
             return
-        landing = reuse.rewind_point(self.groups, sequence, length)
+        landing = reuse.rewind_point(self.placements, sequence, length)
         lost = sequence.tokens[landing:length]
         self.rewind(sequence, landing)
         if lost:
@@ -89,7 +89,7 @@ class CacheManager:
 
     def acquire(self, claim: Claim) -> Sequence:
         """An open sequence that holds as much of the claim as is worth reusing. A seat must be available."""
-        source, length, forks = reuse.best_start(self.groups, self.seats, claim)
+        source, length, forks = reuse.best_start(self.placements, self.seats, claim)
         if source and forks:
             if own := self.seats.of(claim.owner):
                 self._discard(own)
@@ -111,14 +111,14 @@ class CacheManager:
     def park(self, sequence: Sequence, owner: Owner | None) -> None:
         """Makes the sequence idle. It keeps its tokens until its seat or its memory is needed."""
         self.seats.park(sequence, owner)
-        for group in self.groups:
-            self._keep_within_bound(group)
+        for placement in self.placements:
+            self._keep_within_bound(placement)
 
-    def _keep_within_bound(self, group: Placement) -> None:
-        while (excess := reports.kept_slots(group, self.seats) - group.max_kept_slots) > 0:
-            before = group.kept_slots()
-            group.drop_kept(excess)
-            if group.kept_slots() < before:
+    def _keep_within_bound(self, placement: Placement) -> None:
+        while (excess := reports.kept_slots(placement, self.seats) - placement.max_kept_slots) > 0:
+            before = placement.kept_slots()
+            placement.drop_kept(excess)
+            if placement.kept_slots() < before:
                 continue
             older = self.seats.idle[:-1]
             if not older:
@@ -131,11 +131,11 @@ class CacheManager:
 
     @property
     def max_kept_bytes(self) -> int:
-        return sum(group.max_kept_slots * group.cache.group.slot_bytes for group in self.groups)
+        return sum(placement.max_kept_slots * placement.cache_group.slot_bytes for placement in self.placements)
 
     def draw(self, width: int, sequences: list[Sequence] | None = None) -> list[str]:
         """Each group's drawing of these sequences, or of all open ones."""
-        return reports.drawing(self.groups, self.seats, self.seats.open if sequences is None else sequences, width)
+        return reports.drawing(self.placements, self.seats, self.seats.open if sequences is None else sequences, width)
 
     # Snapshots.
 
@@ -143,7 +143,7 @@ class CacheManager:
         """Fills an empty sequence with as much of the snapshot as it can hold."""
         self._prepare([sequence], decoding=False)
         try:
-            snapshot.restore(self.groups, sequence, saved)
+            snapshot.restore(self.placements, sequence, saved)
         except BaseException:
             self.rewind(sequence, 0)  # a part may lack rows that the next token needs
             raise
@@ -159,9 +159,9 @@ class CacheManager:
 
     def take_over(self, other: "CacheManager") -> None:
         """Copies the other's latest idle sequences, as far as they fit and their keys and values are right here."""
-        movable = [each for each in other.seats.idle if snapshot.can_move(each, other.groups, self.groups)]
+        movable = [each for each in other.seats.idle if snapshot.can_move(each, other.placements, self.placements)]
         for sequence in movable[max(len(movable) - self.seats.available, 0) :]:
-            saved = snapshot.take(other.groups, sequence)
+            saved = snapshot.take(other.placements, sequence)
             self.load(saved, other.seats.owner_of(sequence), sequence.salt, sequence.prompt_length)
 
     # Checking calls.
@@ -196,7 +196,7 @@ class CacheManager:
     @property
     def chunk(self) -> int:
         """The most tokens in one pass. A joint prefix cannot be cut."""
-        return max(min(group.max_pass_tokens for group in self.groups), self._first.joint_prefix)
+        return max(min(placement.max_pass_tokens for placement in self.placements), self._first.joint_prefix)
 
     def prefill(self, sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
         rows = self._checked(sequences, tokens)
@@ -237,20 +237,20 @@ class CacheManager:
 
     def make_room(self, sequence: Sequence) -> int:
         """For a sequence that is about to grow. Returns how many tokens its next pass can append."""
-        full = [group for group in self.groups if not group.room(sequence)]
-        for group in full:
+        full = [placement for placement in self.placements if not placement.room(sequence)]
+        for placement in full:
             try:
-                group.make_room(sequence)
+                placement.make_room(sequence)
             except BaseException:
-                if group is not full[0]:  # the groups no longer agree
+                if placement is not full[0]:  # the groups no longer agree
                     self.rewind(sequence, 0)
                 raise
-        return min(self.chunk, *(group.room(sequence) for group in self.groups))
+        return min(self.chunk, *(placement.room(sequence) for placement in self.placements))
 
     def _prepare(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
         self._adoption.note_salts(sequences)
-        for group in self.groups:
-            group.arrange(sequences, decoding)
+        for placement in self.placements:
+            placement.arrange(sequences, decoding)
 
     def _append(self, sequences: abc.Sequence[Sequence], rows: list[list[int]], outputs: int) -> Array:
         """Packs short rows into one pass and cuts long ones into several, so that memory stays bounded."""
@@ -273,7 +273,7 @@ class CacheManager:
         return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
 
     def _run(self, spans: list[Span], pending: PendingTokens | None = None) -> Array:
-        return run_pass(self.groups, self.forward, spans, pending)
+        return run_pass(self.placements, self.forward, spans, pending)
 
     def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
         if len(sequence) < self._first.joint_prefix:  # its tokens attend to one another, so a part is computed again

@@ -1,4 +1,4 @@
-"""The hooks of a strategy, which are all that the cache manager asks of it.
+"""The hooks of a strategy, which are all that the cache manager asks of it. It has one placement for each group.
 
 They say where one group's rows go and what attention reads. They never compute, tokenize or sample.
 """

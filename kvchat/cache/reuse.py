@@ -29,47 +29,47 @@ class Start(NamedTuple):
     forks: bool = False  # whether the source stays as it is
 
 
-def rewind_point(groups: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
+def rewind_point(placements: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
     """The greatest length, up to this one, that the sequence can go back to in all groups without computing.
 
     With `loosely`, that may lie before the latest eviction. What the eviction dropped then stays forgotten.
     """
-    while (agreed := min(group.rewind_point(sequence, length) for group in groups)) < length:
+    while (agreed := min(placement.rewind_point(sequence, length) for placement in placements)) < length:
         length = agreed
     crosses_eviction = sequence.forgotten and length < sequence.earliest_truncation
     return 0 if crosses_eviction and not loosely else length
 
 
-def rewind(groups: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
+def rewind(placements: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
     """Goes back to this length, or as much further as it must. Never computes. Returns where it landed."""
-    length = rewind_point(groups, sequence, length, loosely)
+    length = rewind_point(placements, sequence, length, loosely)
     if length < len(sequence):
-        for group in groups:
-            group.release(sequence, length, len(sequence))
+        for placement in placements:
+            placement.release(sequence, length, len(sequence))
     sequence.cut_to(length)
     return length
 
 
-def reusable(groups: list[Placement], sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:
+def reusable(placements: list[Placement], sequence: Sequence, tokens: list[int], loosely: bool = False) -> int:
     """How many of a text's first tokens the sequence can give without computing any."""
-    return rewind_point(groups, sequence, common_prefix(sequence.tokens, tokens), loosely)
+    return rewind_point(placements, sequence, common_prefix(sequence.tokens, tokens), loosely)
 
 
-def offers(groups: list[Placement], seats: Seats, claim: Claim) -> dict[Sequence, int]:
+def offers(placements: list[Placement], seats: Seats, claim: Claim) -> dict[Sequence, int]:
     """How many tokens each idle sequence can give. The least recently used first."""
     own = seats.of(claim.owner)
-    return {sequence: _offer(groups, sequence, claim, is_own=sequence is own) for sequence in seats.idle}
+    return {sequence: _offer(placements, sequence, claim, is_own=sequence is own) for sequence in seats.idle}
 
 
-def _offer(groups: list[Placement], sequence: Sequence, claim: Claim, is_own: bool) -> int:
+def _offer(placements: list[Placement], sequence: Sequence, claim: Claim, is_own: bool) -> int:
     if sequence.salt != claim.salt or (sequence.is_cut and not is_own):
         return 0
-    if not all(group.has_spared(sequence, claim.protected) for group in groups):
+    if not all(placement.has_spared(sequence, claim.protected) for placement in placements):
         return 0
     shared = common_prefix(sequence.tokens, claim.tokens)
     if not is_own:
-        shared = _rounded_down(sequence, shared, groups[0].reuse_step)
-    return rewind_point(groups, sequence, min(shared, claim.most), loosely=is_own and claim.follows_on)
+        shared = _rounded_down(sequence, shared, placements[0].reuse_step)
+    return rewind_point(placements, sequence, min(shared, claim.most), loosely=is_own and claim.follows_on)
 
 
 def _rounded_down(sequence: Sequence, shared: int, step: int) -> int:
@@ -80,8 +80,8 @@ def _rounded_down(sequence: Sequence, shared: int, step: int) -> int:
     return max(end for end in ends if end <= shared)
 
 
-def best_start(groups: list[Placement], seats: Seats, claim: Claim) -> Start:
-    offered = offers(groups, seats, claim)
+def best_start(placements: list[Placement], seats: Seats, claim: Claim) -> Start:
+    offered = offers(placements, seats, claim)
     own = seats.of(claim.owner)
     overwritten = own or seats.next_to_go()
     in_place = Start(overwritten, offered[overwritten] if overwritten else 0)
@@ -97,10 +97,10 @@ def best_start(groups: list[Placement], seats: Seats, claim: Claim) -> Start:
     return Start(best, offered[best], forks=True) if fork_pays else in_place
 
 
-def holding(groups: list[Placement], seats: Seats, tokens: list[int], salt: str | None) -> Sequence | None:
+def holding(placements: list[Placement], seats: Seats, tokens: list[int], salt: str | None) -> Sequence | None:
     """An idle sequence with all of `tokens`. It must be able to drop the last, which a reply computes again."""
     for sequence in seats.idle:
-        has_all = reusable(groups, sequence, tokens) == len(tokens) > sequence.earliest_truncation
+        has_all = reusable(placements, sequence, tokens) == len(tokens) > sequence.earliest_truncation
         if has_all and sequence.salt == salt and not sequence.is_cut:
             return sequence
     return None

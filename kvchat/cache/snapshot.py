@@ -77,10 +77,10 @@ def _name_of_mask(strategy: Placement) -> str:
     return f"{strategy} holding {strategy.capacity}" if strategy.evicts else str(strategy)
 
 
-def _mask_of(groups: list[Placement], sequence: Sequence) -> str:
+def _mask_of(placements: list[Placement], sequence: Sequence) -> str:
     """Names how the sequence's keys and values were computed."""
-    is_plain = all(group.is_exact(sequence) and not group.export_state(sequence) for group in groups)
-    return _EXACT if is_plain else _name_of_mask(groups[0])
+    is_plain = all(placement.is_exact(sequence) and not placement.export_state(sequence) for placement in placements)
+    return _EXACT if is_plain else _name_of_mask(placements[0])
 
 
 def computes_alike(strategy: Placement, mask: str, tokens: list[int]) -> bool:
@@ -99,50 +99,52 @@ def can_move(sequence: Sequence, source: list[Placement], target: list[Placement
 # Taking and restoring.
 
 
-def first_rows(group: Placement, sequence: Sequence) -> dict[int, int]:
+def first_rows(placement: Placement, sequence: Sequence) -> dict[int, int]:
     """For each layer, the first position whose row is worth saving."""
-    rows = dict.fromkeys(group.cache.group.layers, group.first_held(sequence))
-    for layer, spec in group.cache.group.layers.items():
+    rows = dict.fromkeys(placement.cache_group.layers, placement.first_held(sequence))
+    for layer, spec in placement.cache_group.layers.items():
         if spec.window and not sequence.forgotten:
             rows[layer] = max(rows[layer], sequence.earliest_truncation + 1 - spec.window)
     return rows
 
 
-def size_of(groups: list[Placement], sequence: Sequence, length: int) -> int:
+def size_of(placements: list[Placement], sequence: Sequence, length: int) -> int:
     """The bytes of keys and values that take() would copy."""
     total = 0
-    for group in groups:
-        firsts = first_rows(group, sequence).values()
-        total += sum(length - first for first in firsts) * group.cache.group.slot_bytes // len(firsts)
+    for placement in placements:
+        firsts = first_rows(placement, sequence).values()
+        total += sum(length - first for first in firsts) * placement.cache_group.slot_bytes // len(firsts)
     return total
 
 
-def take(groups: list[Placement], sequence: Sequence, length: int | None = None) -> Snapshot:
+def take(placements: list[Placement], sequence: Sequence, length: int | None = None) -> Snapshot:
     """Copies the first `length` tokens, or all. They must reach at least to the sequence's earliest truncation."""
     tokens = sequence.tokens[:length]
     assert len(tokens) >= sequence.earliest_truncation
     layers = {}
-    for group in groups:
-        firsts = first_rows(group, sequence)
+    for placement in placements:
+        firsts = first_rows(placement, sequence)
         start = min(firsts.values())
-        kv, scales = _read(group, sequence, start, len(tokens))
+        kv, scales = _read(placement, sequence, start, len(tokens))
         for index, (layer, first) in enumerate(firsts.items()):
             own = (slice(first - start, None), index)
             layers[layer] = LayerRows(kv[own], None if scales is None else scales[own])
     shortened = sequence.first(len(tokens))
-    states = {number: state for number, group in enumerate(groups) if (state := group.export_state(shortened))}
-    mask = _mask_of(groups, sequence)
+    states = {
+        number: state for number, placement in enumerate(placements) if (state := placement.export_state(shortened))
+    }
+    mask = _mask_of(placements, sequence)
     return Snapshot(tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
 
 
-def _read(group: Placement, sequence: Sequence, first: int, stop: int) -> tuple[Numpy, Numpy | None]:
-    kv, scales = _zeros(group.cache.group, stop - first)
+def _read(placement: Placement, sequence: Sequence, first: int, stop: int) -> tuple[Numpy, Numpy | None]:
+    kv, scales = _zeros(placement.cache_group, stop - first)
     for start in range(first, stop, _PIECE):
-        runs = _joined(group.extents(sequence, start, min(start + _PIECE, stop)))
-        content = np.concatenate([as_numpy(group.cache.fetch(run.start, run.stop)) for run in runs])
+        runs = _joined(placement.extents(sequence, start, min(start + _PIECE, stop)))
+        content = np.concatenate([as_numpy(placement.cache.fetch(run.start, run.stop)) for run in runs])
         piece = slice(start - first, start - first + _PIECE)
         if scales is not None:
-            parts = quantize_pairs(np.moveaxis(content, 2, 0), group.kv_dtype)
+            parts = quantize_pairs(np.moveaxis(content, 2, 0), placement.kv_dtype)
             content, scales[piece] = (np.moveaxis(part, 0, 2) for part in parts)
         kv[piece] = content
     return kv, scales
@@ -158,28 +160,30 @@ def restorable(strategy: Placement, saved: Snapshot) -> int:
     return length if length >= saved.earliest_truncation else 0
 
 
-def restore(groups: list[Placement], sequence: Sequence, saved: Snapshot) -> None:
-    tokens = saved.tokens[: restorable(groups[0], saved)]
+def restore(placements: list[Placement], sequence: Sequence, saved: Snapshot) -> None:
+    tokens = saved.tokens[: restorable(placements[0], saved)]
     if not tokens:
         return
     sequence.earliest_truncation = saved.earliest_truncation
     sequence.is_cut = saved.is_cut
     for number, state in saved.states.items():
-        groups[number].import_state(sequence, state)
-    for group in groups:
-        sequence.tokens[:] = tokens[: group.first_held(sequence)]
+        placements[number].import_state(sequence, state)
+    for placement in placements:
+        sequence.tokens[:] = tokens[: placement.first_held(sequence)]
         while len(sequence) < len(tokens):
-            if not group.room(sequence):
-                group.make_room(sequence)
+            if not placement.room(sequence):
+                placement.make_room(sequence)
             start = len(sequence)
-            _write(group, Span(sequence, start, tokens[start : start + min(_PIECE, group.room(sequence))]), saved)
+            _write(
+                placement, Span(sequence, start, tokens[start : start + min(_PIECE, placement.room(sequence))]), saved
+            )
 
 
-def _write(group: Placement, span: Span, saved: Snapshot) -> None:
+def _write(placement: Placement, span: Span, saved: Snapshot) -> None:
     position = span.start
-    with appending([group], [span]):
-        for run in _joined(group.extents(span.sequence, span.start, span.stop)):
-            group.cache.write(run.start, saved.content(group.cache.group, position, position + len(run)))
+    with appending([placement], [span]):
+        for run in _joined(placement.extents(span.sequence, span.start, span.stop)):
+            placement.cache.write(run.start, saved.content(placement.cache_group, position, position + len(run)))
             position += len(run)
 
 

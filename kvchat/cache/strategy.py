@@ -96,7 +96,7 @@ class Strategy(Placement):
 
     def usage(self) -> Usage:
         with self.model.lock, uninterrupted():
-            return reports.usage(self.cache_manager.groups, self._seats)
+            return reports.usage(self.cache_manager.placements, self._seats)
 
 
 def feed(call: abc.Callable[..., "Tensor"], sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:

@@ -136,7 +136,7 @@ def _recomputed(model: Model, workload: Workload, context: int) -> Tensor | None
 def kl_limit(strategy: Strategy, is_exact: bool) -> float | None:
     """Set by the coarser of the cache's and the back end's types."""
     types = (strategy.kv_dtype, strategy.model.backend.precision)
-    is_quantized = strategy.model.quantize != "none" or strategy.cache.group.is_quantized
+    is_quantized = strategy.model.quantize != "none" or strategy.cache_group.is_quantized
     if is_quantized or not is_exact:
         return None
     return max(KL_LIMITS[each] for each in types)

@@ -124,7 +124,7 @@ def an_interrupted_pass_leaves_a_valid_cache(bench: Bench) -> None:
 
 @_check
 def a_saved_sequence_goes_on_in_a_new_cache(bench: Bench) -> None:
-    saved = snapshot.take(bench.attach(context=300).cache_manager.groups, bench.start(bench.tokens(270)))
+    saved = snapshot.take(bench.attach(context=300).cache_manager.placements, bench.start(bench.tokens(270)))
     strategy = bench.attach(context=290)
     other = bench.start(bench.tokens(5))
     restored = strategy.open()

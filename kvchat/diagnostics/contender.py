@@ -19,7 +19,9 @@ class Contender:
         self.strategy = strategy
         self._cache = strategy.cache_manager
         self.sequences = [strategy.open() for _ in range(batch)]
-        self._drops_rows = strategy.evicts or any(any(group.cache.group.windows) for group in self._cache.groups)
+        self._drops_rows = strategy.evicts or any(
+            any(placement.cache_group.windows) for placement in self._cache.placements
+        )
         # Each run restores its context from here, since truncating past dropped rows would compute it again.
         self._contexts: dict[Sequence, snapshot.Snapshot] = {}
 
@@ -36,10 +38,10 @@ class Contender:
         if held is None:
             return
         self.sequences[0].protected = held.protected
-        groups = source.cache_manager.groups
-        length = reusable(groups, held, workload.context[0])
-        if length and snapshot.can_move(held, groups, self._cache.groups):
-            self._cache.restore(self.sequences[0], snapshot.take(groups, held, length))
+        placements = source.cache_manager.placements
+        length = reusable(placements, held, workload.context[0])
+        if length and snapshot.can_move(held, placements, self._cache.placements):
+            self._cache.restore(self.sequences[0], snapshot.take(placements, held, length))
 
     def run(self, workload: Workload, see: Callable[[Tensor], object] = lambda _: None) -> tuple[float, float]:
         """Seconds of prefill and of decoding. `see` gets each pass's logits, [batch, vocab]."""
@@ -73,11 +75,11 @@ class Contender:
     def _hold(self, sequence: Sequence, context: list[int]) -> None:
         """Leaves the sequence with just these tokens."""
         strategy = self.strategy
-        strategy.truncate(sequence, reusable(self._cache.groups, sequence, context))
+        strategy.truncate(sequence, reusable(self._cache.placements, sequence, context))
         saved = self._contexts.get(sequence)
         if saved and not len(sequence) and saved.tokens == context[: len(saved.tokens)]:
             self._cache.restore(sequence, saved)
         if len(sequence) < len(context):
             strategy.prefill([sequence], [context[len(sequence) :]])
         if context and self._drops_rows and not (saved and saved.tokens == context):
-            self._contexts[sequence] = snapshot.take(self._cache.groups, sequence)
+            self._contexts[sequence] = snapshot.take(self._cache.placements, sequence)

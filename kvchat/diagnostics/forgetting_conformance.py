@@ -37,7 +37,7 @@ class ForgettingBench(Bench):
     def attach(self, context: int | None = None, max_batch: int = 3) -> Strategy:
         self._unattached = _new_instance(self._as_given)
         strategy = super().attach(context or self.budget, max_batch)
-        self._groups = cast(list[ForgettingStrategy], strategy.cache_manager.groups)
+        self._groups = cast(list[ForgettingStrategy], strategy.cache_manager.placements)
         for group in self._groups:
             vars(group)["make_room"] = partial(self._evict_and_note, group, group.make_room)
         return strategy
@@ -59,12 +59,12 @@ class ForgettingBench(Bench):
         return [each for group in self._groups for each in self._evictions_in(group, sequence)]
 
     def expected(self, sequence: Sequence, outputs: int) -> Tensor:
-        histories = [(group.cache.group, self._evictions_in(group, sequence)) for group in self._groups]
+        histories = [(group.cache_group, self._evictions_in(group, sequence)) for group in self._groups]
         return replay(self.reference, sequence.tokens, histories)[-outputs:]
 
 
 def _name(group: Strategy, sequence: Sequence, left: Survivors) -> Hashable:
-    return *group.cache.group.layers, *sequence.tokens[: left.length], left.indices.tobytes()
+    return *group.cache_group.layers, *sequence.tokens[: left.length], left.indices.tobytes()
 
 
 def _new_instance(strategy: Strategy) -> Strategy:
@@ -165,7 +165,7 @@ def forks_and_saved_copies_forget_on_their_own(bench: ForgettingBench) -> None:
     strategy = bench.attach()
     parent = bench.start(bench.tokens(bench.budget + 3))
     child = strategy.fork(parent)
-    saved = snapshot.take(strategy.cache_manager.groups, parent)
+    saved = snapshot.take(strategy.cache_manager.placements, parent)
     bench.step([parent, child], bench.budget // 2)
     strategy = bench.attach()
     bench.start(bench.tokens(5))

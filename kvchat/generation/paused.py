@@ -11,7 +11,7 @@ from .request import Request
 
 class PausedReplies:
     def __init__(self, cache: CacheManager, context: int) -> None:
-        self._groups = cache.groups
+        self._placements = cache.placements
         self._max_bytes = max(cache.seats.count // 4, 1) * context * cache.slot_bytes  # a quarter of all, or a context
         self._snapshots: WeakKeyDictionary[Request, snapshot.Snapshot] = WeakKeyDictionary()
 
@@ -20,12 +20,12 @@ class PausedReplies:
         return sum(saved.nbytes for saved in self._snapshots.values())
 
     def has_room_for(self, sequence: Sequence) -> bool:
-        return self.nbytes + snapshot.size_of(self._groups, sequence, len(sequence)) <= self._max_bytes
+        return self.nbytes + snapshot.size_of(self._placements, sequence, len(sequence)) <= self._max_bytes
 
     def add(self, request: Request, sequence: Sequence) -> None:
         length = min(common_prefix(sequence.tokens, request.tokens), request.reusable_length)
         if length >= sequence.earliest_truncation:
-            self._snapshots[request] = snapshot.take(self._groups, sequence, length)
+            self._snapshots[request] = snapshot.take(self._placements, sequence, length)
 
     def pop(self, request: Request) -> snapshot.Snapshot | None:
         return self._snapshots.pop(request, None)

@@ -202,11 +202,11 @@ class Scheduler:
         prompt = request.prompt_ids
         if shared is None or shared.logits is None or request.reply_length:
             return False
-        groups = self._cache.groups
+        placements = self._cache.placements
         siblings = [own for other, own in self.running.items() if other.shared_prompt is shared and not other.error]
-        parents = [sibling for sibling in siblings if reuse.reusable(groups, sibling, prompt) == len(prompt)]
+        parents = [sibling for sibling in siblings if reuse.reusable(placements, sibling, prompt) == len(prompt)]
         claim = request.claim(most=len(prompt))
-        if len(prompt) in reuse.offers(groups, self._seats, claim).values():
+        if len(prompt) in reuse.offers(placements, self._seats, claim).values():
             sequence = self._cache.acquire(claim)
         elif parents:
             sequence = self._cache.lend(self._cache.fork(parents[0]))

@@ -55,7 +55,7 @@ def test_a_score_that_fails_in_the_second_group_leaves_no_half_evicted_sequence(
 
 def test_all_caches_go_with_the_strategy_and_do_not_wait_for_the_collector(engine):
     strategy = by_layer(KeyDiff)().attach(engine.strategy.model, 64)
-    caches = [weakref.ref(group.cache) for group in strategy.cache_manager.groups]
+    caches = [weakref.ref(group.cache) for group in strategy.cache_manager.placements]
     gc.disable()
     try:
         del strategy

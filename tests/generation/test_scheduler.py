@@ -325,7 +325,7 @@ class Machine:
         manager = self.engine.strategy.cache_manager
         seats = manager.seats
         assert set(seats.open) == {*self.own, *seats.lent} and set(seats.lent) <= set(self.scheduler.running.values())
-        for group in manager.groups if self.engine.strategy.name == "paged" else ():
+        for group in manager.placements if self.engine.strategy.name == "paged" else ():
             held = Counter(page for each in seats.open + seats.idle for page in group.tables[each.seat].pages)
             assert held == group.pool.holders and not held.keys() & group.pool.kept.keys()
 

@@ -45,7 +45,9 @@ def test_gemma_3_s_layout_takes_under_three_tenths_at_8192_tokens(tmp_path, back
     paged = engine.strategy
     engine.complete(random_ids(7400), replace(GREEDY, max_tokens=792))
     usage, every_row = paged.usage(), 8192 * paged.cache_manager.slot_bytes
-    touched = sum(next(each.pool._untouched) * 16 * each.cache_group.slot_bytes for each in paged.cache_manager.groups)
+    touched = sum(
+        next(each.pool._untouched) * 16 * each.cache_group.slot_bytes for each in paged.cache_manager.placements
+    )
     assert usage.kept <= touched <= 0.3 * every_row
 
 
@@ -119,7 +121,7 @@ def test_after_a_long_reply_a_prompt_is_still_cached(gemma, tmp_path):
 
 def test_of_a_growing_text_only_the_last_prompt_s_end_is_kept(gemma):
     engine, ids = load(gemma), [5]
-    _, sliding = engine.strategy.cache_manager.groups
+    _, sliding = engine.strategy.cache_manager.placements
     for turn in range(4):
         reply = engine.complete(ids, replace(GREEDY, max_tokens=200))
         assert len(sliding.pool.holders) <= 3 and len(sliding.pool.kept) <= 5
@@ -146,7 +148,7 @@ def test_random_programs_agree_with_recomputation_and_lose_no_page(seed, page_si
     bench.run_random_program(longest=120, actions=150)
     for sequence in list(paged.sequences):
         paged.close(sequence)
-    assert not any(group.pool.holders for group in paged.cache_manager.groups)
+    assert not any(group.pool.holders for group in paged.cache_manager.placements)
 
 
 def test_the_pool_suffices_when_every_seat_is_full():
@@ -154,6 +156,6 @@ def test_the_pool_suffices_when_every_seat_is_full():
     sequences = [paged.open() for _ in range(3)]
     for count in (250, 7, 600, 1, 85, 256):
         paged.prefill(sequences, [random_ids(count, vocab=60, seed=row) for row in range(3)])
-    _, sliding = paged.cache_manager.groups
+    _, sliding = paged.cache_manager.placements
     assert sliding.cache.slots < 2000
-    assert snapshot.size_of([sliding], sequences[0], len(sequences[0])) < 130 * sliding.cache.group.slot_bytes
+    assert snapshot.size_of([sliding], sequences[0], len(sequences[0])) < 130 * sliding.cache_group.slot_bytes
