@@ -18,6 +18,8 @@ from tests.support import BACKENDS, FORGETTING, exhaustive, oracle_logprobs, ran
 
 IDS = random_ids(110)
 SIZES = "budget=32,block=6"
+# The oracle computes a Llama's layer. test_families.py evicts from the other families too.
+LIKE_LLAMA = [name for name in FAMILIES if not name.startswith(("granite", "phi", "gemma", "ministral"))]
 
 
 @functools.cache
@@ -49,7 +51,7 @@ def test_each_method_is_exact_until_it_evicts_and_then_equals_its_plain_version(
         ("llama 3.2", "keydiff", {"max_position_embeddings": 64}),
         ("smollm3", "snapkv", {"max_position_embeddings": 64}),
         ("mistral", "keydiff", {"sliding_window": 45}),
-        *(exhaustive(family, name, {}) for family in FAMILIES for name in FORGETTING),
+        *(exhaustive(family, name, {}) for family in LIKE_LLAMA for name in FORGETTING),
     ],
 )
 def test_rope_scaling_windows_layers_without_rope_and_texts_beyond_the_models_context(

@@ -94,7 +94,7 @@ def test_a_saved_cache_is_used_only_where_it_gives_a_cold_runs_answer(cli, home,
 def test_a_switch_to_another_mask_computes_again_and_a_bad_one_changes_nothing(cli, tiny):
     lines = [LONG, "/strategy paged:page_size=9999", "/strategy pagd", "/strategy paged", "next"]
     outcome = cli("chat", *WINDOW, *EXACT, stdin="\n".join(lines))
-    assert outcome.err.count("Error:") == 2 and "attends to other tokens" in outcome.err
+    assert outcome.err.count("Error:") == 2 and "needs other keys and values" in outcome.err
     assert outcome.objects[1]["cached_tokens"] == 0
     assert_logprobs_match(tiny, outcome.objects[1])
 
