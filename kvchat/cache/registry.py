@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import KvchatError, ModelError, UsageError, concerning, suggestion
 
+from .class_path import is_class_path
+
 if TYPE_CHECKING:
     from .strategy import Strategy
 
@@ -25,11 +27,6 @@ _SPELLINGS = {int: "a whole number", float: "a number", bool: "true or false", s
 def registered() -> dict[str, EntryPoint]:
     """Imports nothing, so that a broken plugin breaks only itself."""
     return {entry.name: entry for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name)}
-
-
-def is_class_path(name: str) -> bool:
-    """Whether it is `file.py:Class` or `package.module:Class`. Only a user may name one, never a stored file."""
-    return ":" in name
 
 
 @concerning("strategy")

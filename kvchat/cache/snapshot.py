@@ -11,6 +11,7 @@ from kvchat.core.kv_formats import KV_SCALES, dequantize_pairs, quantize_pairs
 from kvchat_weights.arrays import Numpy, as_numpy
 
 from .appending import appending
+from .class_path import is_class_path
 from .placement import Placement
 from .sequence import Sequence, Span
 
@@ -72,14 +73,19 @@ def _zeros(group: CacheGroup, rows: int) -> tuple[Numpy, Numpy | None]:
 def _name_of_mask(strategy: Placement) -> str:
     options = [getattr(strategy, option.name) for option in fields(strategy)]
     # The name of a function, or a file.py:Class that is being edited, does not say what it computes.
-    if ":" in strategy.name or not all(isinstance(value, int | float | str | None) for value in options):
+    if is_class_path(strategy.name) or not all(isinstance(value, int | float | str | None) for value in options):
         return f"an object, {uuid.uuid4()}"
     return f"{strategy} holding {strategy.capacity}" if strategy.evicts else str(strategy)
 
 
-def _mask_of(placements: list[Placement], sequence: Sequence) -> str:
+def _states_of(placements: list[Placement], sequence: Sequence) -> dict[int, dict[str, Numpy]]:
+    states = [placement.export_state(sequence) for placement in placements]
+    return {number: state for number, state in enumerate(states) if state}
+
+
+def _mask_of(placements: list[Placement], sequence: Sequence, has_state: bool) -> str:
     """Names how the sequence's keys and values were computed."""
-    is_plain = all(placement.is_exact(sequence) and not placement.export_state(sequence) for placement in placements)
+    is_plain = not has_state and all(placement.is_exact(sequence) for placement in placements)
     return _EXACT if is_plain else _name_of_mask(placements[0])
 
 
@@ -92,7 +98,8 @@ def computes_alike(strategy: Placement, mask: str, tokens: list[int]) -> bool:
 def can_move(sequence: Sequence, source: list[Placement], target: list[Placement]) -> bool:
     """Whether the keys and values that the source has computed for it are right for the target."""
     first, second = source[0], target[0]
-    masks_agree = computes_alike(second, _mask_of(source, sequence), sequence.tokens)
+    mask = _mask_of(source, sequence, has_state=bool(_states_of(source, sequence)))
+    masks_agree = computes_alike(second, mask, sequence.tokens)
     return first.model is second.model and first.kv_dtype == second.kv_dtype and masks_agree
 
 
@@ -129,11 +136,8 @@ def take(placements: list[Placement], sequence: Sequence, length: int | None = N
         for index, (layer, first) in enumerate(firsts.items()):
             own = (slice(first - start, None), index)
             layers[layer] = LayerRows(kv[own], None if scales is None else scales[own])
-    shortened = sequence.first(len(tokens))
-    states = {
-        number: state for number, placement in enumerate(placements) if (state := placement.export_state(shortened))
-    }
-    mask = _mask_of(placements, sequence)
+    states = _states_of(placements, sequence.first(len(tokens)))
+    mask = _mask_of(placements, sequence, has_state=bool(states))
     return Snapshot(tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
 
 
@@ -174,9 +178,8 @@ def restore(placements: list[Placement], sequence: Sequence, saved: Snapshot) ->
             if not placement.room(sequence):
                 placement.make_room(sequence)
             start = len(sequence)
-            _write(
-                placement, Span(sequence, start, tokens[start : start + min(_PIECE, placement.room(sequence))]), saved
-            )
+            piece = tokens[start : start + min(_PIECE, placement.room(sequence))]
+            _write(placement, Span(sequence, start, piece), saved)
 
 
 def _write(placement: Placement, span: Span, saved: Snapshot) -> None:
