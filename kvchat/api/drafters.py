@@ -8,7 +8,7 @@ from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.naming import naming
 from kvchat.diagnostics.guard import guard
-from kvchat.generation.drafting import Drafter, Lookup, ModelDrafter
+from kvchat.generation.drafting import MAX_DRAFTED, MAX_LOOKED_UP, AutoLookup, Drafter, Lookup, ModelDrafter
 from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
 from kvchat.text.load_tokenizer import tokenizer_of
@@ -20,7 +20,7 @@ from .settings import Settings
 
 
 def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBackend) -> Model | None:
-    if settings.draft in ("none", "lookup"):
+    if settings.draft in ("auto", "none", "lookup"):
         return None
 
     def fit(config: Config, stored_bytes: float = 2) -> None:
@@ -29,7 +29,7 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     try:
         checkpoint = open_checkpoint(settings.draft, approve=fit)
     except CheckpointError as error:
-        raise ModelError(naming("{draft} takes none, lookup or a model. {}", error)) from error
+        raise ModelError(naming("{draft} takes auto, none, lookup or a model. {}", error)) from error
     report_stand_in(checkpoint)
     if not _are_alike(tokenizer_of(checkpoint), tokenizer):
         raise UsageError(
@@ -52,6 +52,9 @@ def _are_alike(first: Tokenizer, second: Tokenizer) -> bool:
 def make_drafter(settings: Settings, draft_model: Model | None, target: Strategy) -> Drafter | None:
     if draft_model:
         return ModelDrafter(draft_model, target)
+    is_native = target.model.backend.name == "native"  # the one back end whose cost of a row is known
     if settings.draft == "lookup":
-        return Lookup()
+        return Lookup(MAX_LOOKED_UP if is_native else MAX_DRAFTED)
+    if settings.draft == "auto" and is_native:
+        return AutoLookup(MAX_LOOKED_UP)
     return None

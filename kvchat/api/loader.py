@@ -42,7 +42,7 @@ def load(
     context: int | None = None,
     max_batch: int | None = None,
     threads: int | None = None,
-    draft: str = "none",
+    draft: str = "auto",
     chat_template: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
 ) -> Engine:

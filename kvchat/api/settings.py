@@ -33,7 +33,7 @@ class Settings:
     context: int | None = None
     max_batch: int | None = None
     threads: int | None = None
-    draft: str = "none"
+    draft: str = "auto"
     chat_template: str | None = None
     template_variables: Mapping[str, Any] | None = None
     parallel: str | None = None

@@ -137,6 +137,10 @@ class ForgettingStrategy(SlabStrategy):
         return not sequence.forgotten
 
     @property
+    def suits_drafts(self) -> bool:
+        return True
+
+    @property
     def max_pass_tokens(self) -> int:
         return self.model.backend.chunk
 

@@ -106,6 +106,12 @@ class Placement(ABC):
         return not self.approximate
 
     @property
+    def suits_drafts(self) -> bool:
+        """Whether a step of several tokens gives what single steps would, and can be taken back without computing."""
+        drops_rows = self.__class__.first_held is not Placement.first_held
+        return not self.approximate and not drops_rows
+
+    @property
     def max_pass_tokens(self) -> int:
         """Longer prefills are cut into passes of this many tokens."""
         return self.model.backend.chunk

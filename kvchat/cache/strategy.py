@@ -8,7 +8,7 @@ import weakref
 from collections import abc
 from dataclasses import dataclass
 from types import MethodType
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self, TypeGuard, cast
 
 from kvchat.backends.base import AnyBackend, cache_groups
 from kvchat.backends.cache import CacheGroup
@@ -99,9 +99,14 @@ class Strategy(Placement):
             return reports.usage(self.cache_manager.placements, self._seats)
 
 
+def is_built_in(call: abc.Callable[..., "Tensor"]) -> TypeGuard[MethodType]:
+    """Whether a strategy's prefill or step is kvchat's, and not a plugin's own."""
+    return isinstance(call, MethodType) and call.__func__ in (Strategy.prefill, Strategy.step)
+
+
 def feed(call: abc.Callable[..., "Tensor"], sequences: abc.Sequence[Sequence], tokens: Rows) -> Array:
     """Calls a strategy's prefill or step. Unless a plugin overrides it, the logits are not made into a tensor."""
-    if isinstance(call, MethodType) and call.__func__ in (Strategy.prefill, Strategy.step):
+    if is_built_in(call):
         logits: Array = getattr(cast(Strategy, call.__self__).cache_manager, call.__name__)(sequences, tokens)
         return logits
     return interruptible(call, sequences, tokens)

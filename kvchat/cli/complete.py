@@ -55,7 +55,7 @@ def complete(
     ] = None,
     as_json: JsonFlag = False,
     strategy: StrategyFlag = "paged",
-    draft: DraftFlag = "none",
+    draft: DraftFlag = "auto",
 ) -> int:
     """Print one reply, or one for each line of a batch.
 

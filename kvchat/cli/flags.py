@@ -51,7 +51,7 @@ StrategyFlag = Annotated[
     ),
 ]
 DraftFlag = Annotated[
-    str, option("--draft", "none|lookup|MODEL", "Guess ahead, from the context or with a smaller model.")
+    str, option("--draft", "auto|none|lookup|MODEL", "Guess ahead, from the context or with a smaller model.")
 ]
 SystemFlag = Annotated[str | None, option("--system", "TEXT", "The system prompt.")]
 JsonFlag = Annotated[bool, option("--json", None, "Print JSON, one object a line.")]

@@ -36,7 +36,7 @@ def serve(
         int, option("--max-queue", "N", "The most replies running or waiting for each key.", min=1)
     ] = 256,
     strategy: StrategyFlag = "paged",
-    draft: DraftFlag = "none",
+    draft: DraftFlag = "auto",
 ) -> None:
     """Keep a model loaded, and answer in OpenAI's protocol.
 

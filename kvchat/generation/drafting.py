@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sequence import Sequence, common_prefix
-from kvchat.cache.strategy import Strategy, feed
+from kvchat.cache.strategy import Strategy, feed, is_built_in
 from kvchat.models.llama import Model
 from kvchat_weights.arrays import Array, library_of
 
-MAX_DRAFTED = 5  # with the token before them, these fill one register tile of the native kernels
-WORTH_CHECKING = 0.3  # the chance of acceptance at which one more row costs what it saves
-ROWS_PER_WEIGHT_READ = 4  # on a CPU, computing this many rows takes about as long as reading the weights
+from .repetition import Repetition
+
+MAX_DRAFTED = 5  # with the token before them, these fill one register tile of the native kernels, or a CUDA graph
+MAX_LOOKED_UP = 11  # two tiles. Such guesses cost nothing to make, and a long match seldom ends
+WORTH_GUESSING = 0.3  # the chance of acceptance at which a draft model's step costs what it saves
+ROWS_PER_WEIGHT_READ = 3  # on a CPU with 4-bit weights, where rows are dearest, this many take as long as the read
 
 
 class Acceptance:
@@ -32,7 +35,7 @@ class Acceptance:
 
     @property
     def promising_length(self) -> int:
-        length = int(math.log(WORTH_CHECKING, self.rate))
+        length = int(math.log(WORTH_GUESSING, self.rate))
         return min(max(length, 1), MAX_DRAFTED)
 
     def learn(self, guesses: list[int], sampled: list[int]) -> None:
@@ -47,34 +50,36 @@ class Draft:
     """What a drafter fills in for one request."""
 
     seat: int  # a drafter keeps its state by seat, so it has nothing to free when a request ends
-    tokens: list[int]
+    tokens: list[int]  # the request's own list, which only grows
     max_length: int
-    acceptance_rate: float
-    guesses: list[int] = field(default_factory=list)
+    acceptance: Acceptance = field(default_factory=Acceptance)
     salt: str | None = None
+    guesses: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that each guess is kept, with all before it
 
-    def padded_to(self, width: int) -> list[int]:
-        """Too few guesses are filled up with the last token, which is one more guess."""
-        padding = self.tokens[-1:] * (width - len(self.guesses))
-        return self.guesses[:width] + padding
+    def add(self, guess: int, chance: float) -> None:
+        """`chance` is the guess's if those before it are kept."""
+        self.guesses.append(guess)
+        self.chances.append(chance * self.chances[-1] if self.chances else chance)
 
 
 def guesses_worth_checking(drafts: list[Draft]) -> int:
-    """A step takes as many tokens from every row, so each place must pay for itself over the whole batch."""
-    rows = len(drafts)
-    if rows == 1:
-        return len(drafts[0].guesses)
-    break_even = rows / (rows + ROWS_PER_WEIGHT_READ)
-    for place in range(MAX_DRAFTED):
-        chances = [draft.acceptance_rate ** (place + 1) for draft in drafts if place < len(draft.guesses)]
-        if sum(chances) / rows < break_even:
-            return place
-    return MAX_DRAFTED
+    """A step takes as many tokens from every row, so each place must pay for itself over the whole batch.
+
+    A kept guess saves a row later. It saves a step's read of the weights only if the slowest reply gains too.
+    """
+    places = zip(*(draft.chances for draft in drafts))
+    savings = [sum(chances) + ROWS_PER_WEIGHT_READ * min(chances) for chances in places]
+    return sum(saving > len(drafts) for saving in savings)
 
 
 class Drafter(ABC):
     @abstractmethod
     def guess(self, drafts: list[Draft]) -> None: ...
+
+    def suits(self, target: Strategy) -> bool:
+        """Whether to draft for this strategy's next step."""
+        return True
 
     def serve(self, target: Strategy) -> None:
         """Called when the model that checks the guesses gets another strategy."""
@@ -83,29 +88,24 @@ class Drafter(ABC):
 class Lookup(Drafter):
     """Guesses that the last few tokens go on as they did the last time."""
 
-    def __init__(self) -> None:
-        self._spelled: dict[int, tuple[list[int], str]] = {}
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._repetitions: dict[int, Repetition] = {}
 
     def guess(self, drafts: list[Draft]) -> None:
         for draft in drafts:
-            text = self._spell(draft)
-            match_lengths = [12, 6, 3]
-            if draft.acceptance_rate > 0.6:
-                match_lengths.append(2)
-            for length in match_lengths:
-                found = text.rfind(text[-length:], 0, -1)
-                if found >= 0:
-                    start = found + length
-                    draft.guesses = draft.tokens[start : start + draft.max_length]
-                    break
+            repetition = self._repetitions.get(draft.seat)
+            if repetition is None or repetition.tokens is not draft.tokens:
+                repetition = self._repetitions[draft.seat] = Repetition(draft.tokens)
+            for guess, chance in repetition.foresee(min(self._most, draft.max_length)):
+                draft.add(guess, chance)
 
-    def _spell(self, draft: Draft) -> str:
-        """A character for each token, so that str.rfind does the search."""
-        tokens, text = self._spelled.get(draft.seat, ([], ""))
-        known = common_prefix(tokens, draft.tokens)
-        text = text[:known] + "".join(map(chr, draft.tokens[known:]))
-        self._spelled[draft.seat] = (list(draft.tokens), text)
-        return text
+
+class AutoLookup(Lookup):
+    """Nobody asked for it, so it leaves alone a strategy that could tell the difference."""
+
+    def suits(self, target: Strategy) -> bool:
+        return is_built_in(target.step) and all(each.suits_drafts for each in target.cache_manager.placements)
 
 
 @dataclass
@@ -140,13 +140,14 @@ class ModelDrafter(Drafter):
             logits = feed(self._strategy.prefill, [row.sequence for row in rows], [row.pending for row in rows])
             chances, tokens = _likeliest(logits[:, : self._target_vocab])
             for row, chance, token in zip(rows, chances.tolist(), tokens.tolist()):
-                row.draft.guesses.append(token)
+                row.draft.add(token, row.draft.acceptance.rate)
                 row.pending = [token]
                 row.confidence *= math.sqrt(chance)  # guesses are right more often than the draft model thinks
-            rows = [row for row in rows if row.confidence > WORTH_CHECKING and self._has_room(row.draft)]
+            rows = [row for row in rows if row.confidence > WORTH_GUESSING and self._has_room(row.draft)]
 
     def _has_room(self, draft: Draft) -> bool:
-        length = min(draft.max_length, self._strategy.max_text_tokens - len(draft.tokens))
+        room = self._strategy.max_text_tokens - len(draft.tokens)
+        length = min(draft.max_length, draft.acceptance.promising_length, room)
         return draft.seat < len(self._sequences) and len(draft.guesses) < length
 
     def _catch_up(self, drafts: list[Draft]) -> list[_Guessing]:

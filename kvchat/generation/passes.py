@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kvchat.cache.appending import PendingTokens
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy, feed
+from kvchat.core.errors import CacheFullError
 from kvchat_weights.arrays import Array, library_of
 
 from .drafting import Draft, Drafter, guesses_worth_checking
@@ -114,7 +115,7 @@ def _score_chunk(strategy: Strategy, row: Row) -> Array:
     cache = strategy.cache_manager
     cache.truncate(sequence, min(len(sequence), len(scores)))  # Ctrl-C may have come between a pass and its scores
     start = len(sequence)
-    width = max(min(cache.chunk, MAX_LOGITS // strategy.model.config.vocab_size), strategy.joint_prefix)
+    width = max(_most_outputs(strategy), strategy.joint_prefix)
     logits = feed(strategy.step, [sequence], [row.pending[:width]])[0]
     following = request.prompt_ids[start + 1 :]
     new = [Distribution(own).score(token, request.top_count or 0) for own, token in zip(logits, following)]
@@ -128,13 +129,12 @@ def _score_chunk(strategy: Strategy, row: Row) -> Array:
 def decode(strategy: Strategy, rows: list[Row], drafter: Drafter | None) -> None:
     """One more token for each row, and another for each right guess."""
     started = time.perf_counter()
-    if drafter:
+    if drafter and drafter.suits(strategy):
         _step_with_guesses(strategy, rows, drafter)
     elif strategy.cache_manager.can_step_ahead:
         _sample_and_step(strategy, rows)
     else:
-        logits = feed(strategy.step, [row.sequence for row in rows], [row.pending for row in rows])
-        sample(strategy, [row.request for row in rows], logits[:, 0])
+        _step(strategy, rows, [[] for _ in rows])
     seconds = time.perf_counter() - started
     for row in rows:
         row.request.decode_s += seconds
@@ -170,30 +170,49 @@ def _step_ahead(strategy: Strategy, going_on: list[Row], tokens: NextTokens | No
         row.request.next_logits = own
 
 
-def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) -> None:
-    drafts = [_empty_draft(row) for row in rows]
-    drafter.guess(drafts)
-    cache = strategy.cache_manager
-    room_in_context = cache.max_text_tokens - max(len(row.request.tokens) for row in rows)
-    room_in_pass = min(cache.make_room(row.sequence) for row in rows) - 1  # a wrong guess must cause no eviction
-    width = min(guesses_worth_checking(drafts), room_in_context, room_in_pass)
-    guesses = [draft.padded_to(width) for draft in drafts]
+def _step(strategy: Strategy, rows: list[Row], guesses: list[list[int]]) -> None:
+    """A row gets one token, and goes on for as long as its tokens are the guessed ones."""
     tokens = [row.pending + own for row, own in zip(rows, guesses)]
-    logits = feed(strategy.step, [row.sequence for row in rows], tokens)  # [rows, 1 + width, vocab]
-
-    for (request, sequence), draft, own_guesses, own_logits in zip(rows, drafts, guesses, logits):
-        known = len(request.tokens)
-        sample(strategy, [request], own_logits[:1])
+    logits = feed(strategy.step, [row.sequence for row in rows], tokens)  # [rows, 1 + guesses, vocab]
+    sample(strategy, [row.request for row in rows], logits[:, 0])
+    for (request, sequence), own_guesses, own_logits in zip(rows, guesses, logits):
         for place, guess in enumerate(own_guesses, start=1):
             if request.is_done or request.tokens[-1] != guess:
                 break
             sample(strategy, [request], own_logits[place : place + 1])
-        request.acceptance.learn(draft.guesses, request.tokens[known:])
-        cache.truncate(sequence, len(request.tokens) - 1)
+        strategy.cache_manager.truncate(sequence, len(request.tokens) - 1)
+
+
+def _step_with_guesses(strategy: Strategy, rows: list[Row], drafter: Drafter) -> None:
+    drafts = [_empty_draft(row) for row in rows]
+    drafter.guess(drafts)
+    lengths = [len(draft.tokens) for draft in drafts]
+    width = min(guesses_worth_checking(drafts), _room_for_guesses(strategy, rows))
+    try:
+        _step(strategy, rows, [draft.guesses[:width] for draft in drafts])
+    except CacheFullError:  # a plugin's pool may have room for the tokens, but not for the guesses
+        if not width:
+            raise
+        _step(strategy, rows, [[] for _ in rows])
+    for draft, length in zip(drafts, lengths):
+        draft.acceptance.learn(draft.guesses, draft.tokens[length:])
+
+
+def _room_for_guesses(strategy: Strategy, rows: list[Row]) -> int:
+    """For each row. The step must stay one pass, and a wrong guess must cause no eviction."""
+    cache = strategy.cache_manager
+    in_context = cache.max_text_tokens - max(len(row.sequence) for row in rows)
+    before_eviction = min(cache.make_room(row.sequence) for row in rows)
+    in_pass = _most_outputs(strategy) // len(rows)
+    return max(min(in_context, before_eviction, in_pass) - 1, 0)
+
+
+def _most_outputs(strategy: Strategy) -> int:
+    """How many tokens a pass may take if it gives logits for all."""
+    return min(strategy.cache_manager.chunk, MAX_LOGITS // strategy.model.config.vocab_size)
 
 
 def _empty_draft(row: Row) -> Draft:
     request = row.request
     room = request.max_tokens - request.reply_length - 1
-    length = min(request.acceptance.promising_length, room)
-    return Draft(row.sequence.seat, request.tokens, length, request.acceptance.rate, salt=request.salt)
+    return Draft(row.sequence.seat, request.tokens, room, request.acceptance, request.salt)

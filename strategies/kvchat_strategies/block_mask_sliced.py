@@ -65,6 +65,10 @@ class BlockMaskSliced(SlabStrategy):
     def approximate(self) -> bool:
         return bool(self.window or self.prefix or self.mask_mod)
 
+    @property
+    def suits_drafts(self) -> bool:
+        return True
+
     def set_up(self) -> int:
         if self.prefix >= self.context:
             raise UsageError(f"prefix={self.prefix} leaves no room in a context of {self.context}. Lower it.")

@@ -150,6 +150,11 @@ class Paged(Strategy):
         return max(position + 1 - self._window, 0) if self._window else 0
 
     @property
+    def suits_drafts(self) -> bool:
+        """SLACK is for that. A subclass may attend in its own way."""
+        return not self.approximate
+
+    @property
     def max_protected(self) -> int:
         return self.context if self._window else 0
 

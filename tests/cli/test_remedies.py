@@ -29,7 +29,7 @@ class Undecorated(ForgettingStrategy):
         ("complete hi -n", "requires an argument. See"),
         ("complete hi -s paged,keydiff", "one name at a time"),
         ("complete hi -s keydiff:64", "key=value"),
-        ("complete hi --draft lokup", "--draft takes none, lookup or a model"),
+        ("complete hi --draft lokup", "--draft takes auto, none, lookup or a model"),
         ("compare -c 128 -n 2", "Raise --context, or lower --depth, --prompt-tokens or --max-tokens."),
     ],
 )

@@ -5,7 +5,8 @@ import pytest
 
 import kvchat
 from kvchat import Options
-from kvchat.generation.drafting import MAX_DRAFTED, Acceptance, Draft, Lookup, guesses_worth_checking
+from kvchat.generation.drafting import MAX_DRAFTED, Acceptance, Draft, guesses_worth_checking
+from kvchat.generation.repetition import Repetition
 from tests.support import STRATEGIES, assert_logprobs_match, edit_json, oracle_logprobs
 
 
@@ -25,7 +26,7 @@ def counting_steps(engine):
     ],
 )
 def test_drafting_does_not_change_the_reply(repetitive, strategy, draft, temperature):
-    tiny, engine = repetitive, kvchat.load(repetitive, kv_dtype="f32")
+    tiny, engine = repetitive, kvchat.load(repetitive, kv_dtype="f32", draft="none")
     drafting = kvchat.load(tiny, strategy=strategy, kv_dtype="f32", draft=draft.replace("itself", str(tiny)))
     options, widths = (
         Options(temperature=temperature, seed=1, max_tokens=200, ignore_eos=True),
@@ -48,7 +49,7 @@ def test_drafts_work_in_batches_and_samples(repetitive, strategy, draft):
     options = Options(temperature=0.05, seed=1, ignore_eos=True)  # to the end of the context, at different times
 
     replies = list(drafting.complete_many(prompts, options, samples=2))
-    plain = kvchat.load(repetitive, **settings).complete_many(prompts, options, samples=2)
+    plain = kvchat.load(repetitive, draft="none", **settings).complete_many(prompts, options, samples=2)
     assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in plain]
     assert any(rows == 2 and width > 1 for rows, width in shapes)
     assert sum(rows for rows, _ in shapes) < sum(len(reply.token_ids) - 1 for reply in replies)
@@ -90,17 +91,38 @@ def test_the_length_follows_acceptance():
 
 
 def test_lookup_guesses_what_followed_the_last_time():
-    drafts = [Draft(0, [*range(20), *range(5)], 3, 0.5), Draft(1, [1, 2, 3, 4], 3, 0.5)]
-    Lookup().guess(drafts)
-    assert [draft.guesses for draft in drafts] == [[5, 6, 7], []]
+    def guesses(tokens):
+        return [token for token, _ in Repetition(tokens).foresee(3)]
+
+    assert guesses([*range(20), *range(5)]) == [5, 6, 7]
+    assert guesses([1, 2, 7, 1, 2, 8, 9, 1, 2]) == [8, 9, 1]
+    assert guesses([1, 2, 1, 2]) == [1, 2, 1]
+    assert guesses([1, 2, 3, 4]) == guesses([1]) == []
 
 
-def test_a_batch_checks_guesses_only_if_most_rows_gain():
+def test_lookup_stops_after_wrong_guesses_and_starts_again_without_checking_any():
+    tokens = [1, 2, 3, 100]
+    repetition = Repetition(tokens)
+
+    def is_drafting_after(endings):
+        for number, ending in endings:
+            tokens.extend([number, 0, 1, 2, 3, ending])
+        tokens.extend([-len(tokens), 0, 1, 2, 3])
+        ((_, chance),) = repetition.foresee(1)
+        tokens.append(ending)
+        return guesses_worth_checking([Draft(0, [], 1, chances=[chance])])
+
+    assert is_drafting_after([(10, 100)])
+    assert not is_drafting_after((1000 + each, 2000 + each) for each in range(30))
+    assert is_drafting_after((3000 + each, 100) for each in range(10))
+
+
+def test_a_batch_checks_guesses_only_if_all_rows_are_nearly_sure():
     def width(*rates):
-        return guesses_worth_checking([Draft(0, [], 3, rate, [1, 2, 3]) for rate in rates])
+        return guesses_worth_checking([Draft(0, [], 3, chances=[rate, rate**2, rate**3]) for rate in rates])
 
-    assert width(0.95, 0.95, 0.95, 0.95) == 3
-    assert width(0.95, 0.1, 0.1, 0.1) == 0
+    assert width(0.7) == width(*[0.95] * 8) == 3
+    assert width(0.2) == width(*[0.7] * 8) == width(*[1] * 6, 0.1, 0.1) == 0
 
 
 def test_drafts_stop_at_the_end_of_the_context(tiny):

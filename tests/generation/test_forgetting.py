@@ -31,7 +31,7 @@ def test_batches_samples_drafts_and_running_ahead(repetitive, name):
     def replies(engine):
         return list(engine.complete_many(PROMPTS, OPTIONS, samples=2, raw=True))
 
-    alone = replies(kvchat.load(repetitive, **settings(name, max_batch=1)))
+    alone = replies(kvchat.load(repetitive, **settings(name, max_batch=1, draft="none")))
     assert_is_the_methods(repetitive, name, alone[-1])
     assert len(alone[0].prompt_ids) > 64 and all(reply.forgotten_tokens for reply in alone)
     for engine in (

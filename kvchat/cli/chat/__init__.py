@@ -39,7 +39,7 @@ def chat(
     plain: Annotated[bool, option("--plain", None, "Show replies as they are, not as Markdown.")] = False,
     as_json: JsonFlag = False,
     strategy: StrategyFlag = "paged",
-    draft: DraftFlag = "none",
+    draft: DraftFlag = "auto",
 ) -> None:
     """Chat in the terminal.
 
