@@ -125,12 +125,19 @@ class Paged(Strategy):
 
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
         table = self.tables[sequence.seat]
+        if sequence.prompt_length and start > sequence.prompt_length and stop - start <= SLACK:
+            self._unpublish_from(table, start // self.size)  # wrong guesses, which would crowd out real texts
         while table.pages and table.stop > self._pages_for(start):
             self.pool.drop(table.pages.pop())  # last page first, so that beginnings are evicted last
         del table.digests[start // self.size :]
         table.first = min(table.first, start // self.size)
         if not start:
             table.checkpoint = range(0)  # its pages stay kept, for whichever prompt goes on from there
+
+    def _unpublish_from(self, table: PageTable, first: int) -> None:
+        for index in range(first, table.stop):
+            if self.pool.holders[table[index]] == 1:
+                self.pool.unpublish(table[index])
 
     def share(self, parent: Sequence, child: Sequence) -> None:
         self.tables[child.seat] = self.tables[parent.seat].copy()

@@ -73,11 +73,20 @@ def test_a_chat_and_its_saved_cache_are_the_same(repetitive, tmp_path, settings)
 
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 0.3}, {"frequency_penalty": 0.01, "top_p": 0.9}, {"regex": "[^a]{90}", "ignore_eos": False}],
+    [{"temperature": 0.3}, {"frequency_penalty": 0.01, "top_p": 0.9}, {"regex": "(ab[cd]){60}", "ignore_eos": False}],
     ids=str,
 )
 def test_seeds_penalties_and_constraints_give_the_same_reply(repetitive, options):
     assert_same(*both(repetitive, lambda engine: engine.complete(PROMPT, replace(OPTIONS, **options))))
+
+
+def test_wrong_guesses_are_not_kept_for_reuse(repetitive):
+    def kept(engine):
+        engine.complete(PROMPT, OPTIONS)
+        return engine.strategy.usage().kept
+
+    drafted, plain = both(repetitive, kept, strategy="paged:page_size=2")
+    assert drafted == plain
 
 
 def test_sliding_layers_compute_nothing_again(tmp_path):

@@ -72,7 +72,8 @@ def test_open_streams_share_their_steps(engine):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_running_reply_waits_for_one_chunk_of_a_long_prompt(tiny, parrot, strategy):
-    engine = kvchat.load(parrot("tick ", "tock ", endless=True), strategy=strategy, context=4500, max_batch=2)
+    model = parrot("tick ", "tock ", endless=True)
+    engine = kvchat.load(model, strategy=strategy, context=4500, max_batch=2, draft="none")
     running = engine.stream("go")
     next(running)
     seen = passes_of(engine)
