@@ -106,6 +106,12 @@ def repetitive(editable):
 
 
 @pytest.fixture
+def eager_drafts(monkeypatch):
+    """Has every guess checked. A random model's would seldom be worth it."""
+    monkeypatch.setattr("kvchat.generation.drafting.ROWS_PER_WEIGHT_READ", 1e9)
+
+
+@pytest.fixture
 def hub_cache(tiny, tmp_path, monkeypatch):
     """An empty Hugging Face cache. Calling it puts a checkpoint there, as a download would."""
     root = tmp_path / "hub"

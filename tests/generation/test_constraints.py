@@ -93,6 +93,7 @@ def test_every_kind_of_tokenizer_obeys(editable, tmp_path, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["lookup", "model", "ahead", "streaming"])
+@pytest.mark.usefixtures("eager_drafts")
 def test_drafts_and_other_ways_to_step_give_the_same_replies(tiny, shared, way):
     settings = {"lookup": {"draft": "lookup"}, "model": {"draft": str(tiny)}, "streaming": {"strategy": "streaming"}}
     load = load_running_ahead if way == "ahead" else kvchat.load

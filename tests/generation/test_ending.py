@@ -49,13 +49,15 @@ def test_reasoning_tags_that_are_special_stay_in_the_text_and_go_back_as_tokens(
 
 
 @pytest.mark.parametrize("setting", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"])
-@pytest.mark.parametrize(("backend", "draft"), [("native", "lookup"), ("torch", "none")])
+@pytest.mark.parametrize(("backend", "draft"), [("native", "itself"), ("torch", "none")])
+@pytest.mark.usefixtures("eager_drafts")
 def test_forbidden_tokens_are_those_of_transformers(editable, engine, setting, backend, draft):
     free = engine.complete("hello", GREEDY)
     prompt, usual = free.prompt_ids, free.token_ids
     value = {"bad_words_ids": [[prompt[-1], usual[0]], usual[3:5], [usual[2]]]}.get(setting, usual[:3])
     edit_json(editable / "generation_config.json", **{setting: value})
     expected = oracle(str(editable)).generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
+    draft = draft.replace("itself", str(editable))
     reply = kvchat.load(editable, kv_dtype="f32", backend=backend, draft=draft).complete("hello", GREEDY)
     assert prompt + reply.token_ids == expected[0].tolist() and reply.token_ids != usual
 

@@ -239,7 +239,7 @@ class Machine:
 
     def __init__(self, model, strategy, draft, seed, ahead):
         self.random = random.Random(seed)
-        self.solo = kvchat.load(model, strategy=strategy, kv_dtype="f32", max_batch=1)
+        self.solo = kvchat.load(model, strategy=strategy, kv_dtype="f32", max_batch=1, draft="none")
         load = load_running_ahead if ahead else kvchat.load
         self.engine = load(model, strategy=strategy, kv_dtype="f32", max_batch=3, draft=draft)
         self.scheduler = self.engine._frontend.scheduler
@@ -362,6 +362,7 @@ class Machine:
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("eager_drafts")
 def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, tmp_path, strategy, draft, ahead, slides):
     model = write_gemma(tmp_path, window=8, sliding_layers=1) if slides else tiny
     machine = Machine(model, strategy, draft.replace("itself", str(model)), f"{strategy} {draft} {ahead}", ahead)
