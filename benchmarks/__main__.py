@@ -1,36 +1,61 @@
-"""Prints the tables of docs/performance.md. Run nothing else meanwhile.
+"""Measures the named parts, or all, and writes their rows into docs/performance.md. Run nothing else meanwhile."""
 
-python -m benchmarks [360M|depth|135M|1.7B|gguf|transformers|features ...]
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
-Parts of `features`: memory, first_run, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling,
-contention.
-"""
+from . import depth, drafts, paired, quality, start_up
+from .page import machine
+from .paired import PEER_FORMATS, Case
+from .running import GRANITE, smol
 
-import sys
-
-from kvchat.backends.native.backend import NativeBackend
-from kvchat.system.machine import usable_cores
-
-from . import features, paired
-from .paired import Case
-from .running import processor
-
-ENGINES = ("llama.cpp", "ik_llama.cpp")
 CASES = {
-    "360M": [Case("360M", quantize, 0, ENGINES, rounds=5) for quantize in paired.PEER_FORMATS],
-    "depth": [Case("360M", "q8", 4096, ENGINES)],
-    "135M": [Case("135M", quantize, 0, ENGINES) for quantize in paired.PEER_FORMATS],
-    "1.7B": [Case("1.7B", quantize, 0, ENGINES) for quantize in paired.PEER_FORMATS],
-    "gguf": [Case(size, "none", 0, ENGINES, rounds=5, file_format="Q4_K_M") for size in ("360M", "1.7B")],
-    "transformers": [Case("360M", "none", 0, ("transformers",))],
+    **{f"360M/{quantize}": Case("360M", quantize, rounds=5) for quantize in PEER_FORMATS},
+    "depth": Case("360M", "q8", depth=4096),
+    "gguf/360M": Case("360M", rounds=5, file_format="Q4_K_M"),
+    **{f"1.7B/{quantize}": Case("1.7B", quantize) for quantize in PEER_FORMATS},
+    "1.7B-depth": Case("1.7B", "q8", depth=4096),
+    "gguf/1.7B": Case("1.7B", rounds=5, file_format="Q4_K_M"),
+    **{f"135M/{quantize}": Case("135M", quantize) for quantize in PEER_FORMATS},
 }
 
-chosen = sys.argv[1:] or ["features", *CASES]
-named_features = [measure.__name__ for measure in features.MEASURES if measure.__name__ in chosen]
-if unknown := set(chosen) - {"features", *CASES, *named_features}:
-    sys.exit(f"Unknown: {', '.join(unknown)}\n{__doc__}")
-print(f"{processor()}; {NativeBackend(usable_cores()).describe()}")
-if named_features or "features" in chosen:
-    features.table(named_features)
-if cases := [case for name in chosen for case in CASES.get(name, ())]:
-    paired.table(cases)
+
+def parts(text: str) -> dict[str, Callable[[], None]]:
+    """In the order in which they run. Start-up is first, since Linux counts this process's size in a child's peak."""
+    return {
+        "start-up": start_up.record,
+        **{name: partial(paired.record, case) for name, case in CASES.items()},
+        "granite": partial(depth.record, GRANITE),
+        **{f"drafts/{name}": partial(drafts.record, smol("360M"), task) for name, task in drafts.TASKS.items()},
+        "accuracy/360M": partial(quality.record, "360M", smol("360M"), text),
+        "accuracy/granite": partial(quality.record, "Granite", GRANITE, text),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="PART", help=f"{', '.join(parts(''))}; or what precedes a slash")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="the text on which accuracy is scored")
+    arguments = parser.parse_intermixed_args()
+    if arguments.text and not arguments.text.is_file():
+        parser.error(f"{arguments.text} is not a file.")
+    known = parts(arguments.text.read_text(encoding="utf-8") if arguments.text else "")
+    chosen = set() if arguments.names else set(known)
+    for name in arguments.names:
+        named = {part for part in known if name in (part, part.partition("/")[0])}
+        if not named:
+            parser.error(f"No part is called {name}. There are: {', '.join(known)}.")
+        chosen |= named
+    if not arguments.text and any(part.startswith("accuracy") for part in chosen):
+        parser.error("Accuracy needs --text FILE. Give it, or name only other parts.")
+
+    print(machine())
+    for part, measure in known.items():
+        if part in chosen:
+            print(f"\n{part}", flush=True)
+            measure()
+
+
+if __name__ == "__main__":
+    main()

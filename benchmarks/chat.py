@@ -22,7 +22,7 @@ MODEL = ["-m", smol("360M")]
 
 
 def start(*arguments: object) -> Terminal:
-    screen = Terminal("chat", *arguments, launcher=KVCHAT)
+    screen = Terminal("chat", "--draft", "none", *arguments, launcher=KVCHAT)
     screen.patience_s = 1800  # a slow processor takes minutes over a long prompt
     return screen
 
@@ -136,7 +136,7 @@ def turns() -> None:
     flags = ["-m", model, "-s", strategy, "-t", 1, "-n", 16, "--ignore-eos", "--seed", 0]
     with start(*flags) as screen:
         report("`kvchat chat`, saving", screen.enter, psutil.Process(screen.process.pid))
-    chat = kvchat.load(model, strategy=strategy, threads=1).converse()
+    chat = kvchat.load(model, strategy=strategy, threads=1, draft="none").converse()
     options = kvchat.Options(max_tokens=16, ignore_eos=True, seed=0)
     report("Python", lambda text: chat.send(text, options), psutil.Process())
 

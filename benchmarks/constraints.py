@@ -17,7 +17,7 @@ from kvchat.generation.constraints.constraint import Constraint
 from kvchat.generation.sampling import Sampler
 from kvchat.text.sandbox import judge
 
-from .running import header, processor, row, smol
+from .running import GRANITE, header, processor, row, smol
 from .schemas import SCHEMAS
 
 
@@ -64,9 +64,8 @@ def time_in(*places: tuple[Any, str]) -> Iterator[list[float]]:
 
 
 def cost() -> None:
-    granite = "ibm-granite/granite-4.0-350m"
-    for model, quantize in ((smol("135M"), "none"), (smol("135M"), "q4"), (smol("360M"), "q8"), (granite, "none")):
-        engine = kvchat.load(model, quantize=quantize, max_batch=1)
+    for model, quantize in ((smol("135M"), "none"), (smol("135M"), "q4"), (smol("360M"), "q8"), (GRANITE, "none")):
+        engine = kvchat.load(model, quantize=quantize, max_batch=1, draft="none")
         started = time.perf_counter()
         engine.complete("Hello", kvchat.Options(schema={"const": 1}))
         first_use = time.perf_counter() - started

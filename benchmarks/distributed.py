@@ -1,4 +1,4 @@
-"""The tables of docs/distributed.md, with gloo on loopback. Linux only. Run nothing else meanwhile.
+"""Speed, traffic and agreement of several ranks, with gloo on loopback. Linux only. Run nothing else meanwhile.
 
 python -m benchmarks.distributed [speed|traffic|agreement ...]
 """
@@ -68,7 +68,7 @@ def traffic() -> None:
     prompts = BUILD_FOLDER / "hello.txt"
     prompts.write_text("Hello\n")
     arguments: list[object] = ["complete", "--batch", prompts, "--max-batch", 1, "-m", smol("360M"), "--ignore-eos"]
-    arguments += ["-s", "static-masked", "-c", 8192]
+    arguments += ["-s", "static-masked", "-c", 8192, "--draft", "none"]
     for mode, ranks in ((None, 1), ("tensor", 2), ("tensor", 3), ("sequence", 2), ("sequence", 3)):
         (few, _), (many, peaks) = (_watched(command(mode, ranks, *arguments, "-n", count)) for count in (1, 101))
         row(
@@ -83,7 +83,7 @@ def agreement() -> None:
     """Each context puts a slice boundary at position 310, which decoding crosses."""
     header("Split", "Ranks", "native", "torch")
     arguments: list[object] = ["complete", "--raw", PASSAGE, "-m", smol("135M"), "-s", "static-masked"]
-    arguments += ["--kv-dtype", "f32", "--temp", 0, "-n", 40, "--ignore-eos", "--json"]
+    arguments += ["--kv-dtype", "f32", "--temp", 0, "-n", 40, "--ignore-eos", "--draft", "none", "--json"]
     for mode, ranks, context in (("tensor", 2, 620), ("tensor", 3, 465), ("sequence", 2, 620), ("sequence", 3, 465)):
         worst = []
         for backend in ("native", "torch"):

@@ -13,11 +13,10 @@ from jsonschema import Draft202012Validator as Validator
 import kvchat
 from kvchat.generation.constraints.constraint import Constraint
 
-from .running import header, row, smol
+from .running import GRANITE, header, row, smol
 from .schemas import AWKWARD
 from .values import Examples
 
-GRANITE = "ibm-granite/granite-4.0-350m"
 REQUEST = "Repeat this JSON exactly, and write nothing else:\n"  # to a terser one, Granite mostly apologises
 
 

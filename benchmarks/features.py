@@ -1,4 +1,7 @@
-"""Batches, drafts, sampling and contention, in one table with those of scheduling.py and start_up.py."""
+"""A first run, batches, a draft model, sampling, contention, and transformers as a peer. Run nothing else meanwhile.
+
+python -m benchmarks.features [first_run|batch|streams|stall|draft_model|sampling|contention|transformers ...]
+"""
 
 import subprocess
 import sys
@@ -12,9 +15,10 @@ import kvchat
 from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import synthetic
 
+from .paired import Case, figures
 from .running import PASSAGE, VOCAB, choose, header, ratio, row, smol
-from .scheduling import batch_lookup, stall, streams
-from .start_up import first_run, memory, start_up
+from .scheduling import stall, streams
+from .start_up import first_run
 
 
 def decode_rate(engine: kvchat.Engine, prompt: str, tokens: int) -> float:
@@ -23,7 +27,7 @@ def decode_rate(engine: kvchat.Engine, prompt: str, tokens: int) -> float:
 
 
 def batch() -> None:
-    engine = kvchat.load(smol("360M"), quantize="q8", max_batch=1)
+    engine = kvchat.load(smol("360M"), quantize="q8", max_batch=1, draft="none")
 
     def total_rate(size: int) -> Callable[[], float]:
         contender = Contender.beside(engine.strategy, "paged", size)
@@ -31,21 +35,6 @@ def batch() -> None:
         return lambda: 64 * size / contender.run(workload)[1]
 
     ratio("Total decode rate of 8 sequences against 1, q8, depth 512", total_rate(8), total_rate(1), pairs=5)
-
-
-def lookup() -> None:
-    plain, drafting = (kvchat.load(smol("360M"), draft=draft, max_batch=1) for draft in ("none", "lookup"))
-    prompts = {
-        "repeating a 300-token passage with an edit": f"{PASSAGE}\n\nRepeat the text above word for word, "
-        "but change Karn Point to Gull Point.",
-        "open-ended text": "Write a story about a robot who learns to paint.",
-    }
-    for what, text in prompts.items():
-        ratio(
-            f"`--draft lookup`, {what}",
-            partial(decode_rate, drafting, text, 300),
-            partial(decode_rate, plain, text, 300),
-        )
 
 
 def draft_model() -> None:
@@ -64,7 +53,7 @@ def sampling() -> None:
 
 
 def sampling_share(quantize: str) -> None:
-    engine = kvchat.load(smol("360M"), quantize=quantize, max_batch=1)
+    engine = kvchat.load(smol("360M"), quantize=quantize, max_batch=1, draft="none")
     step = engine.strategy.step
     stepping = []
 
@@ -84,7 +73,7 @@ def sampling_share(quantize: str) -> None:
 
 
 def contention() -> None:
-    engine = kvchat.load(smol("360M"), quantize="q8", max_batch=1)
+    engine = kvchat.load(smol("360M"), quantize="q8", max_batch=1, draft="none")
     rate = partial(decode_rate, engine, "Write a long story.", 128)
 
     def rate_beside(busy: int) -> float:
@@ -101,11 +90,17 @@ def contention() -> None:
         ratio(f"Decode beside {busy} busy {noun}, q8", partial(rate_beside, busy), rate)
 
 
-# Memory goes first: Linux counts this process's size in a child's peak.
-MEASURES = (memory, first_run, start_up, batch, streams, stall, lookup, batch_lookup, draft_model, sampling, contention)
+def transformers() -> None:
+    cells = figures(Case("360M", peers=("transformers",)))
+    row("Prefill, exact", "{} against {}: {}".format(*cells[:3]))
+    row("Decode, exact", "{} against {}: {}".format(*cells[3:6]))
 
 
-def table(names: list[str]) -> None:
+# The first run goes first: Linux counts this process's size in a child's peak memory.
+MEASURES = (first_run, batch, streams, stall, draft_model, sampling, contention, transformers)
+
+if __name__ == "__main__":
+    measures = choose(MEASURES, sys.argv[1:], __doc__)
     header("What", "Result")
-    for measure in choose(MEASURES, names, __doc__):
+    for measure in measures:
         measure()

@@ -81,13 +81,12 @@ def speed(_: Path) -> None:
     """256 steps have two evictions in them, which is their usual share."""
     loaded = kvchat.load(smol("360M"), max_batch=1).strategy
 
-    def decoding(spec: str, depth: int, kv_dtype: str = "f16") -> Callable[[], float]:
-        contender = Contender.beside(loaded, spec, 1, kv_dtype)
+    def decoding(spec: str, depth: int) -> Callable[[], float]:
+        contender = Contender.beside(loaded, spec, 1)
         workload = synthetic(VOCAB, 1, 256, depth)
         return lambda: 256 / contender.run(workload)[1]
 
     header("Decode", "Result")
-    ratio("q4 against f16, at depth 4,096", decoding("paged", 4096, "q4"), decoding("paged", 4096), pairs=5)
     near = decoding("paged", 768)  # so that it never reads more than the budget
     for name in METHODS:
         far = decoding(f"{name}:budget=1024", 7000)
@@ -99,7 +98,7 @@ def endless_chat(text: Path) -> None:
     sentences = [each for each in text.read_text().split(" . ") if 40 < len(each) < 200]
     header("200 turns at `-c 1024`", "Tokens", "Most computed by a turn", "Turns beyond their own", "Memory, MB")
     for name in METHODS:
-        chat = kvchat.load(smol("360M"), strategy=name, context=1024, max_batch=1).converse()
+        chat = kvchat.load(smol("360M"), strategy=name, context=1024, max_batch=1, draft="none").converse()
         computed = []
         memory = []
         excessive = 0

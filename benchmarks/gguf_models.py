@@ -1,15 +1,13 @@
-"""kvchat and llama.cpp on the same GGUF files: token ids, accuracy, memory and start. `make bench ARGS=gguf` has speed.
+"""kvchat and llama.cpp on the same GGUF files: token ids, accuracy and memory. `make bench ARGS=gguf` has speed.
 
-python -m benchmarks.gguf_models TEXT_FILE [start|accuracy ...]
+python -m benchmarks.gguf_models TEXT_FILE
 """
 
 import sys
 from collections import Counter
 from pathlib import Path
-from statistics import median
 
 import torch
-import transformers
 from torch import Tensor
 
 import kvchat
@@ -19,8 +17,8 @@ from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 
 from .conversion import gguf_file
-from .quality import kl
-from .running import KVCHAT, choose, empty_home, header, row, run, smol
+from .quality import kl, reference_logits
+from .running import header, row, smol
 
 FILES = {"360M": ["f16", "Q8_0", "Q4_0", "Q4_K_M"], "1.7B": ["Q4_K_M"]}
 TOKENS = 1024
@@ -46,10 +44,7 @@ def accuracy(text: str) -> None:
     header("Model", "File", "Token ids", "KL", "llama.cpp's", "Ratio", "Weights in memory")
     for size, formats in FILES.items():
         ids = kvchat.load(file_of(size, formats[0])).encode(text[:8192], raw=True)[:TOKENS]
-        with torch.inference_mode():
-            model = transformers.AutoModelForCausalLM.from_pretrained(smol(size), dtype=torch.float32)
-            exact = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
-        del model
+        exact = reference_logits(smol(size), ids, list(range(len(ids))))
         for format in formats:
             path = file_of(size, format)
             engine = kvchat.load(path, strategy="streaming", max_batch=1)  # which takes a text of any length
@@ -63,24 +58,7 @@ def accuracy(text: str) -> None:
             row(size, format, verdict, f"{ours:.3g}", f"{theirs:.3g}", f"{ours / theirs:.3f}", share)
 
 
-@empty_home()
-def start(_: str) -> None:
-    """From process start to exit, for one token. The first run stores a packed copy."""
-    header("Model", "Weights", "First run", "Later runs", "Their peak memory")
-    for size, formats in FILES.items():
-        models = {"safetensors": smol(size)} | {format: str(file_of(size, format)) for format in formats}
-        commands = [[*KVCHAT, "complete", "Hello", "-n", 1, "-m", model] for model in models.values()]
-        firsts = [run(command) for command in commands]
-        rounds = [[run(command) for command in commands] for _ in range(9)]
-        for name, first, later in zip(models, firsts, zip(*rounds)):
-            seconds = median(each.seconds for each in later)
-            row(size, name, f"{first.seconds:.1f} s", f"{seconds:.2f} s", f"{later[0].peak_bytes / 1e6:,.0f} MB")
-
-
-MEASURES = (start, accuracy)  # in this order, since Linux counts this process's size in a child's peak memory
-
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
+    if len(sys.argv) != 2:
         sys.exit(__doc__)
-    for measure in choose(MEASURES, sys.argv[2:], __doc__):
-        measure(Path(sys.argv[1]).read_text())
+    accuracy(Path(sys.argv[1]).read_text())

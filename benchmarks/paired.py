@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import groupby
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -21,9 +20,15 @@ from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 
 from .conversion import gguf_file
+from .page import Table
 from .peers import DECODE, PREFILL
-from .running import BUILD_FOLDER, VOCAB, header, row, smol
+from .running import BUILD_FOLDER, VOCAB, smol
 
+TABLE = Table(
+    "peers",
+    ("Model", "Weights", "Depth"),
+    ("Prefill", "Faster peer", "Ratio", "Decode", "Faster peer", "Ratio", "Of bandwidth"),
+)
 PEER_FORMATS = {"none": "f16", "q8": "Q8_0", "q4": "Q4_0"}
 
 Rates = dict[str, float]
@@ -31,9 +36,9 @@ Rates = dict[str, float]
 
 class Case(NamedTuple):
     size: str
-    quantize: str
-    depth: int
-    peers: tuple[str, ...]
+    quantize: str = "none"
+    depth: int = 0
+    peers: tuple[str, ...] = ("llama.cpp", "ik_llama.cpp")
     rounds: int = 3
     file_format: str = ""  # of a GGUF file that all sides read
 
@@ -45,7 +50,7 @@ class Case(NamedTuple):
 
 
 class Round(NamedTuple):
-    peers: list[Rates]
+    peers: dict[str, Rates]
     ours: Rates
     bandwidth: float
 
@@ -99,11 +104,14 @@ def peer_side(peer: str, case: Case) -> Iterator[Callable[[], Rates]]:
 class OurSide:
     """The timed runs of `kvchat compare`, without its recomputation."""
 
-    def __init__(self, case: Case) -> None:
-        engine = kvchat.load(case.model, quantize=case.quantize, max_batch=1)
-        self.contender = Contender(engine.strategy, batch=1)
-        self.workload = synthetic(VOCAB, PREFILL, DECODE, case.depth)
-        self.contender.run(synthetic(VOCAB, 8, 8, case.depth))  # fills the context, and warms up
+    def __init__(self, contender: Contender, depth: int) -> None:
+        self.contender = contender
+        self.workload = synthetic(VOCAB, PREFILL, DECODE, depth)
+        self.contender.run(synthetic(VOCAB, 8, 8, depth))  # fills the context, and warms up
+
+    def cache_bytes(self) -> int:
+        """What the last step read."""
+        return self.contender.strategy.usage().read
 
     def measure(self) -> Rates:
         prefill, decode = self.contender.run(self.workload)
@@ -111,31 +119,34 @@ class OurSide:
 
 
 def rate_cells(rounds: list[Round], key: str) -> list[str]:
-    """Our rate, then each peer's with our ratio to it. The lowest ratio is bold."""
-    by_peer = list(zip(*(each.peers for each in rounds)))
-    ratios = [median(each.ours[key] / rates[key] for each, rates in zip(rounds, runs)) for runs in by_peer]
-    cells = [f"{median(each.ours[key] for each in rounds):.1f}"]
-    for runs, ratio in zip(by_peer, ratios):
-        stars = "**" if ratio == min(ratios) else ""
-        cells.append(f"{median(rates[key] for rates in runs):.1f}, {stars}{ratio:.2f}x{stars}")
-    return cells
+    """Our rate, the faster peer's, and our ratio to it. The faster peer is the one to which that ratio is lowest."""
+    ratios = {peer: median(each.ours[key] / each.peers[peer][key] for each in rounds) for peer in rounds[0].peers}
+    faster = min(ratios, key=lambda peer: ratios[peer])
+    ours = median(each.ours[key] for each in rounds)
+    theirs = median(each.peers[faster][key] for each in rounds)
+    return [f"{ours:.1f}", f"{theirs:.1f} {faster}", f"**{ratios[faster]:.2f}x**"]
 
 
-def measure_case(case: Case) -> None:
+def bandwidth_cell(bytes_read: float, decode_rates: list[float], bandwidths: list[float]) -> str:
+    share = median(bytes_read * rate / probed for rate, probed in zip(decode_rates, bandwidths))
+    return f"{share:.0%} of {median(bandwidths) / 1e9:.0f} GB/s"
+
+
+def figures(case: Case) -> list[str]:
     with ExitStack() as stack:
-        peers = [stack.enter_context(peer_side(peer, case)) for peer in case.peers]
-        ours = OurSide(case)
-        rounds = [Round([peer() for peer in peers], ours.measure(), bandwidth()) for _ in range(case.rounds)]
-    read = weight_bytes(case.model, case.quantize) + ours.contender.strategy.usage().read
-    share = median(read * each.ours["decode_tok_s"] / each.bandwidth for each in rounds)
-    of_bandwidth = f"{share:.0%} of {median(each.bandwidth for each in rounds) / 1e9:.0f} GB/s"
-    prefill = rate_cells(rounds, "prefill_tok_s")
-    decode = rate_cells(rounds, "decode_tok_s")
-    row(case.size, case.file_format or case.quantize, case.depth, *prefill, *decode, of_bandwidth)
+        peers = {peer: stack.enter_context(peer_side(peer, case)) for peer in case.peers}
+        engine = kvchat.load(case.model, quantize=case.quantize, max_batch=1, draft="none")
+        ours = OurSide(Contender(engine.strategy, batch=1), case.depth)
+        rounds = [
+            Round({peer: measure() for peer, measure in peers.items()}, ours.measure(), bandwidth())
+            for _ in range(case.rounds)
+        ]
+    bytes_read = weight_bytes(case.model, case.quantize) + ours.cache_bytes()
+    decode_rates = [each.ours["decode_tok_s"] for each in rounds]
+    share = bandwidth_cell(bytes_read, decode_rates, [each.bandwidth for each in rounds])
+    return [*rate_cells(rounds, "prefill_tok_s"), *rate_cells(rounds, "decode_tok_s"), share]
 
 
-def table(cases: list[Case]) -> None:
-    for peers, alike in groupby(cases, key=lambda case: case.peers):
-        header("Model", "`-q`", "Depth", "Prefill", *peers, "Decode", *peers, "Of bandwidth")
-        for case in alike:
-            measure_case(case)
+def record(case: Case) -> None:
+    weights = case.file_format or ("exact" if case.quantize == "none" else case.quantize)
+    TABLE.record(case.size, weights, f"{case.depth:,}", *figures(case))

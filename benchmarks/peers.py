@@ -1,6 +1,9 @@
 """The peers' side of the benchmark. Each line on stdin asks for one timed run, which is answered in JSON.
 
 python -m benchmarks.peers llama.cpp|ik_llama.cpp|transformers MODEL FORMAT DEPTH THREADS
+
+llama.cpp's own quantiser makes their files from the same checkpoint. They map those, as they do by default, unless they
+repack them. transformers runs without torch.compile.
 """
 
 import ctypes

@@ -19,6 +19,7 @@ Measure = TypeVar("Measure", bound=Callable[..., None])
 
 KVCHAT = [sys.executable, "-m", "kvchat"]
 BUILD_FOLDER = Path(__file__).parent.parent / "build"
+GRANITE = "ibm-granite/granite-4.0-350m"
 VOCAB = 30000  # random tokens have ids below this
 PASSAGE = """\
 The old lighthouse at Karn Point was built in 1874, after three ships were lost on the reef in a single winter. \
@@ -34,6 +35,17 @@ The last keeper left in 1988, when the station was automated. For ten years the 
 of neighbours raised the money to repair the roofs and open a small museum. Today visitors can climb the ninety steps, \
 read the pages of the diary, and look out over the reef, where the sea still breaks white on the calmest of days. \
 The museum is open from April to October, and the tea room sells cakes that are made in the village."""
+TOPICS = (
+    "a robot who learns to paint",
+    "a fox in the city",
+    "the last lighthouse keeper",
+    "a lost letter",
+    "a night train",
+    "two rival bakers",
+    "a garden on the moon",
+    "an old violin",
+)
+STORIES = [f"Write a story about {topic}." for topic in TOPICS]
 
 
 def smol(size: str) -> str:
@@ -99,14 +111,20 @@ def compare(*arguments: object) -> list[dict[str, Any]]:
     return results
 
 
+def row_line(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def header_lines(*cells: str) -> list[str]:
+    return [row_line(*cells), "|---" * len(cells) + "|"]
+
+
 def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(row_line(*cells), flush=True)
 
 
 def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
+    print("", *header_lines(*cells), sep="\n")
 
 
 def ratio(what: str, first: Callable[[], float], second: Callable[[], float], pairs: int = 3) -> None:

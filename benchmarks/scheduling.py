@@ -8,9 +8,8 @@ from itertools import pairwise
 import kvchat
 from kvchat.diagnostics.workloads import synthetic
 
-from .running import PASSAGE, ratio, row, smol
+from .running import PASSAGE, STORIES, ratio, row, smol
 
-TOPICS = ("a robot who learns to paint", "a fox in the city", "the last lighthouse keeper", "a lost letter")
 GREEDY = kvchat.Options(temperature=0, max_tokens=64, ignore_eos=True)
 
 
@@ -18,7 +17,7 @@ def _total_rate(engine: kvchat.Engine, together: bool) -> float:
     """From the first call to the last token, prefill included. Only the template's opening is found cached."""
     engine.strategy.forget()
     engine.complete("Hello", kvchat.Options(max_tokens=1))
-    prompts = [f"Write a story about {topic}." for topic in TOPICS]
+    prompts = STORIES[:4]
     started = time.perf_counter()
     if together:
         streams = [engine.stream(prompt, GREEDY) for prompt in prompts]
@@ -30,13 +29,13 @@ def _total_rate(engine: kvchat.Engine, together: bool) -> float:
 
 def streams() -> None:
     for quantize in ("none", "q8", "q4"):
-        engine = kvchat.load(smol("360M"), quantize=quantize, max_batch=4)
+        engine = kvchat.load(smol("360M"), quantize=quantize, max_batch=4, draft="none")
         what = f"Four streams at once against one after another, `-q {quantize}`"
         ratio(what, partial(_total_rate, engine, True), partial(_total_rate, engine, False))
 
 
 def stall() -> None:
-    engine = kvchat.load(smol("360M"), max_batch=2)
+    engine = kvchat.load(smol("360M"), max_batch=2, draft="none")
     running = engine.stream("Write a long story.", kvchat.Options(temperature=0, ignore_eos=True))
     next(running)
     words = engine.encode(PASSAGE * 20, raw=True)
@@ -65,23 +64,3 @@ def stall() -> None:
         f"{longest:.2f} s; its slowest chunk alone takes {statistics.median(seconds):.2f} s, "
         f"and all of it {times[-1] - times[0]:.1f} s",
     )
-
-
-def _batch_rate(engine: kvchat.Engine, prompts: list[str]) -> float:
-    replies = engine.complete_many(prompts, kvchat.Options(temperature=0, max_tokens=128, ignore_eos=True))
-    completions = [reply for reply in replies if isinstance(reply, kvchat.Completion)]
-    return sum(len(reply.token_ids) - 1 for reply in completions) / max(reply.timings.decode_s for reply in completions)
-
-
-def batch_lookup() -> None:
-    plain = kvchat.load(smol("360M"), max_batch=4)
-    drafting = kvchat.load(smol("360M"), max_batch=4, draft="lookup")
-    repeat = f"{PASSAGE}\n\nRepeat the text above word for word, but change Karn Point to"
-    batches = {
-        "repeating a passage": [f"{repeat} {bird} Point." for bird in ("Gull", "Tern", "Swan", "Crow")],
-        "open-ended text": [f"Write a story about {topic}." for topic in TOPICS],
-    }
-    for what, prompts in batches.items():
-        first = partial(_batch_rate, drafting, prompts)
-        second = partial(_batch_rate, plain, prompts)
-        ratio(f"`--draft lookup` in a batch of four, {what}", first, second)

@@ -31,6 +31,7 @@ from .running import KVCHAT, PASSAGE, choose, header, processor, ratio, row, smo
 from .schemas import SCHEMAS
 
 Json = dict[str, Any]
+SERVE = [*KVCHAT, "serve", "--draft", "none"]
 CHAT = "/v1/chat/completions"
 _story_numbers = count()
 
@@ -98,7 +99,7 @@ def _total_rate(server: Server, clients: int, tokens: int = 128) -> float:
 
 def clients() -> None:
     with ExitStack() as stack:
-        servers = {"kvchat": stack.enter_context(started(*KVCHAT, "serve", "-m", smol("360M"), "-q", "q8"))}
+        servers = {"kvchat": stack.enter_context(started(*SERVE, "-m", smol("360M"), "-q", "q8"))}
         if program := os.environ.get("LLAMA_SERVER"):
             file = gguf_file(smol("360M"), "Q8_0", with_tokenizer=True)
             for attention in ("on", "off"):
@@ -124,14 +125,14 @@ def _library_rate(engine: kvchat.Engine, tokens: int) -> float:
 
 def overhead() -> None:
     for size, quantize in (("360M", "q8"), ("135M", "q4")):
-        engine = kvchat.load(smol(size), quantize=quantize)
-        with started(*KVCHAT, "serve", "-m", smol(size), "-q", quantize) as server:
+        engine = kvchat.load(smol(size), quantize=quantize, draft="none")
+        with started(*SERVE, "-m", smol(size), "-q", quantize) as server:
             what = f"One stream against the Python API, {size} at `-q {quantize}`"
             ratio(what, partial(_total_rate, server, 1, 64), partial(_library_rate, engine, 64), pairs=41)
 
 
 def prefix() -> None:
-    with started(*KVCHAT, "serve", "-m", smol("360M"), "-q", "q8") as server:
+    with started(*SERVE, "-m", smol("360M"), "-q", "q8") as server:
         for question in ("When was the lighthouse built?", "Who was its first keeper?"):
             messages = [{"role": "system", "content": PASSAGE * 7}, {"role": "user", "content": question}]
             begun = time.perf_counter()
@@ -142,7 +143,7 @@ def prefix() -> None:
 
 
 def newcomer() -> None:
-    with started(*KVCHAT, "serve", "-m", smol("135M")) as server:
+    with started(*SERVE, "-m", smol("135M")) as server:
 
         def seconds() -> float:
             begun = time.perf_counter()
@@ -191,7 +192,7 @@ def _visit(server: Server, solo: list[str], number: int) -> str:
 
 
 def soak() -> None:
-    with started(*KVCHAT, "serve", "-m", smol("135M")) as server:
+    with started(*SERVE, "-m", smol("135M")) as server:
         solo = [_text_of(server.ask(CHAT, _sound_request(case))[1]) for case in range(200)]
         outcomes = Counter[str]()
         megabytes = []

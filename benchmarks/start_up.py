@@ -7,8 +7,10 @@ from importlib.util import find_spec
 from kvchat.system.machine import usable_cores
 
 from .conversion import gguf_file
+from .page import Table
 from .running import KVCHAT, PASSAGE, empty_home, row, run, smol
 
+TABLE = Table("start-up", ("What",), ("Result",))
 # Of the default model, SmolLM2-360M.
 WEIGHT_BYTES = 723.6e6
 CACHE_BYTES_PER_TOKEN = 40960
@@ -36,22 +38,16 @@ def llama_cpp_starts() -> dict[str, tuple[object, ...]]:
 
 def start_up() -> None:
     """From process start to exit. Each round runs every command once."""
-    one_token = (*KVCHAT, "complete", "Hello", "-n", 1)
-    commands: dict[str, tuple[object, ...]] = {
-        '`python -c "import torch"`': (sys.executable, "-c", "import torch"),
-        "`kvchat --help`": (*KVCHAT, "--help"),
-    }
+    commands: dict[str, tuple[object, ...]] = {"`kvchat --help`": (*KVCHAT, "--help")}
     for quantize in ("none", "q4"):
-        commands[f"One token, `--raw -q {quantize}`"] = (*one_token, "--raw", "-q", quantize)
-        commands[f"One token with the chat template, `-q {quantize}`"] = (*one_token, "-q", quantize)
+        flags = ("--raw", "-n", 1, "-q", quantize, "--draft", "none")
+        commands[f"One token, `-q {quantize}`"] = (*KVCHAT, "complete", "Hello", *flags)
     commands |= llama_cpp_starts()
     for command in commands.values():
         seconds(*command)  # fills the caches
     rounds = [[seconds(*command) for command in commands.values()] for _ in range(15)]
-    for index, what in enumerate(commands):
-        taken = statistics.median(each[index] for each in rounds)
-        share = statistics.median(each[index] / each[0] for each in rounds)
-        row(what, f"{taken:.2f} s, {share:.2f} of `import torch`" if index else f"{taken:.2f} s")
+    for what, times in zip(commands, zip(*rounds)):
+        TABLE.record(what, f"{statistics.median(times):.2f} s")
 
 
 def first_run() -> None:
@@ -66,8 +62,13 @@ def first_run() -> None:
 
 
 def memory() -> None:
-    run([*KVCHAT, "complete", "Hi", "-n", 1])  # stores the packed copy
-    result = run([*KVCHAT, "complete", "--raw", PASSAGE * 4, "-n", 64, "--json"])
+    result = run([*KVCHAT, "complete", "--raw", PASSAGE * 4, "-n", 64, "--ignore-eos", "--draft", "none", "--json"])
     tokens = len(result.objects[0]["prompt_ids"] + result.objects[0]["token_ids"])
     rest = result.peak_bytes - WEIGHT_BYTES - tokens * CACHE_BYTES_PER_TOKEN
-    row(f"Peak memory, {tokens} tokens", f"{result.peak_bytes / 1e6:.0f} MB: weights + cache + {rest / 1e6:.0f} MB")
+    total = f"{result.peak_bytes / 1e6:.0f} MB: weights + cache + {rest / 1e6:.0f} MB"
+    TABLE.record(f"Peak memory, {tokens:,} tokens", total)
+
+
+def record() -> None:
+    start_up()  # it also stores the packed copy, which must not count as memory
+    memory()

@@ -39,7 +39,8 @@ def long_batch(context: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             prompts = Path(folder, "prompts.txt")
             prompts.write_text("".join(f"What is {n} + 1?\n" for n in range(count)))
-            runs.append(kvchat("complete", "-m", smol("135M"), "--batch", prompts, "-n", 8, "--seed", 0, "-c", context))
+            flags = ["-n", 8, "--seed", 0, "-c", context, "--draft", "none"]
+            runs.append(kvchat("complete", "-m", smol("135M"), "--batch", prompts, *flags))
     few, many = runs
     row(
         f"A batch of 2,000 short prompts against 200 (135M, `-c {context}`)",

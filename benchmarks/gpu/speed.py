@@ -88,7 +88,7 @@ def command_line(shape: str) -> list[str]:
     checkpoint = checkpoint_of(shape)
     names = [name for name in expected_shapes(checkpoint.config) if not (name == HEAD and checkpoint.config.tied)]
     save_file({name: checkpoint.tensors.read(name).cpu() for name in names}, checkpoint.folder / "model.safetensors")
-    flags = ["-m", str(checkpoint.folder), "--raw", "--ignore-eos", "-n", str(1 + STEPS), "--json"]
+    flags = ["-m", str(checkpoint.folder), "--raw", "--ignore-eos", "-n", str(1 + STEPS), "--draft", "none", "--json"]
     for _ in range(2):
         started = time.perf_counter()
         printed = subprocess.run([*KVCHAT, "complete", new_prompt(), *flags], stdout=subprocess.PIPE, check=True).stdout
