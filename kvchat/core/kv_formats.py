@@ -43,14 +43,14 @@ def _split(array: Either, parts: int) -> list[Either]:
     return [array[..., part * width : (part + 1) * width] for part in range(parts)]
 
 
-def _pack(codes: Either, bits: int) -> Either:
+def pack_codes(codes: Either, bits: int) -> Either:
     spare = 8 - bits
     unsigned: Either = codes.view(library_of(codes).uint8)
     *parts, last = _split(unsigned << spare, 8 // spare)
     return concatenate([part | (last << index * spare) >> bits for index, part in enumerate(parts)])
 
 
-def _unpack(packed: Either, bits: int) -> Either:
+def unpack_codes(packed: Either, bits: int) -> Either:
     spare = 8 - bits
     parts = _split(packed, bits // spare)
     last = functools.reduce(operator.or_, ((part << bits) >> index * spare for index, part in enumerate(parts)))
@@ -59,8 +59,8 @@ def _unpack(packed: Either, bits: int) -> Either:
 
 
 @np.errstate(invalid="ignore", over="ignore")  # a NaN lives on in the scale
-def quantize_heads(heads: Either, bits: int, multiple: int = 1) -> tuple[Either, Either]:
-    """Codes, padded with zeros to a multiple of so many dims and packed, and scales."""
+def quantize_heads(heads: Either, bits: int, multiple: int) -> tuple[Either, Either]:
+    """int8 codes, padded with zeros to a multiple of so many dims, and scales."""
     library = library_of(heads)
     heads = library.asarray(heads, dtype=library.float32)
     if bits == 8:
@@ -74,7 +74,7 @@ def quantize_heads(heads: Either, bits: int, multiple: int = 1) -> tuple[Either,
     lowest_code = -(1 << bits - 1)
     scales = library.asarray(library.where(highest > -lowest, highest, lowest) / lowest_code, dtype=library.float16)
     codes = (rotated / library.where(scales == 0, 1, scales)).round().clip(lowest_code, -lowest_code - 1)
-    return _pack(pad_to(library.asarray(codes, dtype=library.int8), multiple), bits), scales
+    return pad_to(library.asarray(codes, dtype=library.int8), multiple), scales
 
 
 @np.errstate(invalid="ignore")  # a spoilt slot stays NaN
@@ -84,7 +84,7 @@ def dequantize_heads(codes: Either, scales: Either, bits: int, head_dim: int) ->
         return codes[..., :head_dim] * scales
     library = library_of(codes)
     wide_scales: Either = library.asarray(scales, dtype=library.float32)
-    return _hadamard(_unpack(codes, bits)[..., :head_dim] * wide_scales)
+    return _hadamard(codes[..., :head_dim] * wide_scales)
 
 
 # Keys and values in one array, along its first axis. q4 gives each of the two half of their bytes.
@@ -97,10 +97,11 @@ def pair_width(kv_dtype: str, head_dim: int) -> int:
 
 def quantize_pairs(pairs: Either, kv_dtype: str) -> tuple[Either, Either]:
     if kv_dtype == "q8":
-        return quantize_heads(pairs, 8)
+        return quantize_heads(pairs, 8, 1)
     library = library_of(pairs)
     codes, scales = zip(*(quantize_heads(half, bits, _PAIR_MULTIPLE) for half, bits in zip(pairs, KV_BITS["q4"])))
-    return library.stack(_split(library.concatenate(codes, axis=-1), 2)), library.stack(scales)
+    packed = concatenate(list(map(pack_codes, codes, KV_BITS["q4"])))
+    return library.stack(_split(packed, 2)), library.stack(scales)
 
 
 def dequantize_pairs(codes: Either, scales: Either, kv_dtype: str, head_dim: int) -> Either:
@@ -109,6 +110,6 @@ def dequantize_pairs(codes: Either, scales: Either, kv_dtype: str, head_dim: int
     key_bits, value_bits = KV_BITS["q4"]
     both = concatenate(list(codes))
     key_bytes = both.shape[-1] * key_bits // (key_bits + value_bits)
-    keys = dequantize_heads(both[..., :key_bytes], scales[0], key_bits, head_dim)
-    values = dequantize_heads(both[..., key_bytes:], scales[1], value_bits, head_dim)
+    keys = dequantize_heads(unpack_codes(both[..., :key_bytes], key_bits), scales[0], key_bits, head_dim)
+    values = dequantize_heads(unpack_codes(both[..., key_bytes:], value_bits), scales[1], value_bits, head_dim)
     return concatenate([keys[None], values[None]], axis=0)

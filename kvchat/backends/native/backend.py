@@ -33,7 +33,8 @@ class Recorder(_core.Program):
     """The operations are inherited, from csrc/operations.cpp."""
 
     def __init__(self, pool: _core.Pool, variant: str, caches: Sequence[NativeCache]) -> None:
-        super().__init__(pool, variant)
+        in_float32 = all(cache.group.dtype == "f32" for cache in caches)
+        super().__init__(pool, variant, in_float32)
         self.functions: list[Callable[[Tensor], Tensor]] = []  # held here, where the garbage collector sees them
         for number, (group, layer, window) in layer_places(caches).items():
             cache = caches[group]

@@ -130,8 +130,8 @@ void make_pass(Pass* self, Indices tokens, Indices positions, Indices outputs) {
   new (self) Pass(copied(tokens), copied(positions), copied(outputs));
 }
 
-void make_program(Program* self, Pool& pool, const std::string& variant) {
-  new (self) Program(pool, variant_named(variant));
+void make_program(Program* self, Pool& pool, const std::string& variant, bool in_float32) {
+  new (self) Program(pool, variant_named(variant), in_float32);
 }
 
 void place(Program& program, int number, const Holding<Cache>& cache, int group, int layer, int view) {

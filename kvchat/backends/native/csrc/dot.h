@@ -22,6 +22,12 @@ INLINE IntVec broadcast_word(const void* from) {
 #endif
 }
 
+// Adds up the values that go into the same 16-bit sum of a Dot. Lanes 0 and 2 hold the two results.
+INLINE Vec add_by_sum(Vec v) {
+  for_each_distance<4>([&](int distance) { v += swap_lanes(v, distance); });
+  return v + swap_lanes(v, 1);
+}
+
 // Each byte, which is below 16, becomes that entry of the table.
 INLINE IntVec look_up(const uint8_t (&table)[16], IntVec bytes) {
 #if defined(KVCHAT_AVX512)
@@ -38,7 +44,7 @@ INLINE IntVec look_up(const uint8_t (&table)[16], IntVec bytes) {
 #endif
 }
 
-#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx512)
+#if defined(KVCHAT_X86)
 
 // Both multiply neighbouring elements and add the two products, in an element twice as wide.
 #if defined(KVCHAT_AVX512)
@@ -48,6 +54,10 @@ INLINE IntVec pair_shorts(Shorts a, Shorts b) { return (IntVec)_mm512_madd_epi16
 INLINE ShortBits pair_bytes(IntVec a, IntVec b) { return (ShortBits)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 INLINE IntVec pair_shorts(Shorts a, Shorts b) { return (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif
+
+#endif
+
+#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx512)
 
 // Two instructions for a vector of products. Each output has two 16-bit sums, one for the first two
 // codes of its words and one for the last two. They may wrap on the way, but formats.py and rounding.h
@@ -110,6 +120,61 @@ struct Dot {
 };
 
 #endif
+
+// The same with 16 bits: a word holds two signed codes, and sums have 32 bits.
+struct PairDot {
+  static INLINE IntVec add(IntVec sums, IntVec right, IntVec left) {
+#if defined(KVCHAT_VARIANT_avx512_vnni)
+    return (IntVec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)right, (__m512i)left);
+#elif defined(KVCHAT_VARIANT_avx_vnni)
+    return (IntVec)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)right, (__m256i)left);
+#elif defined(KVCHAT_X86)
+    return sums + pair_shorts((Shorts)right, (Shorts)left);
+#elif defined(KVCHAT_VARIANT_neon)
+    const int16x8_t both = (int16x8_t)right;
+    const int16x4_t two = vget_low_s16((int16x8_t)left);
+    return (IntVec)vmlal_lane_s16(vmlal_lane_s16((int32x4_t)sums, vget_low_s16(both), two, 0), vget_high_s16(both), two, 1);
+#else
+    const auto low = [](IntVec v) { return (IntVec)((BitsVec)v << 16) >> 16; };
+    return sums + low(right) * low(left) + (right >> 16) * (left >> 16);
+#endif
+  }
+
+  // Words of the codes in the low bits of these floats.
+  static INLINE IntVec pair(Vec even, Vec odd) { return arranged(((BitsVec)even & 0xffff) | (BitsVec)odd << 16); }
+
+  // Words of pairs of bytes.
+  static INLINE IntVec load(const int8_t* pairs) {
+#if defined(KVCHAT_AVX512)
+    return (IntVec)_mm512_cvtepi8_epi16(read<__m256i>(pairs));
+#elif defined(KVCHAT_X86)
+    return (IntVec)_mm256_cvtepi8_epi16(read<__m128i>(pairs));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+    return arranged((BitsVec)__builtin_convertvector(read<Bytes>(pairs), Shorts));
+#endif
+  }
+
+  // NEON wants the first codes of all words, and then the second.
+  static INLINE IntVec arranged(BitsVec words) {
+#if defined(KVCHAT_VARIANT_neon)
+    const uint8_t order[] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return (IntVec)vqtbl1q_u8((uint8x16_t)words, read<uint8x16_t>(order));
+#else
+    return (IntVec)words;
+#endif
+  }
+};
+
+// The integer inner loop: multiplies a word of each column by a word of each row. The rows lie `stride` bytes apart.
+template <class AnyDot, int Height, int Vecs>
+INLINE void add_word(IntVec (&sums)[Height][Vecs], const IntVec (&right)[Vecs], const void* left, size_t stride) {
+  UNROLL for (int row = 0; row < Height; row++) {
+    const IntVec word = broadcast_word((const char*)left + row * stride);
+    UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = AnyDot::add(sums[row][v], right[v], word);
+    UNROLL for (int v = 0; v < Vecs; v++) KEEP_IN_REGISTER(sums[row][v]);
+  }
+}
 
 }  // namespace
 }  // namespace kvchat

@@ -56,10 +56,6 @@ INLINE void apply_epilogue(Epilogue epilogue, int height, Rows sums, Rows operan
   }
 }
 
-INLINE Rows from_corner(Rows rows, size_t row, int column) {
-  return rows.data ? Rows{rows.data + row * rows.stride + column, rows.stride} : rows;
-}
-
 INLINE void copy_rows(Rows from, Rows to, int height, int width) {
   for (int row = 0; row < height; row++)
     memcpy(to.data + row * to.stride, from.data + row * from.stride, width * sizeof(float));

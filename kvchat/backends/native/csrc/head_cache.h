@@ -12,13 +12,40 @@ INLINE T* keys_of(const HeadCache& cache, int tile) { return (T*)(cache.data + t
 template <class T>
 INLINE T* values_of(const HeadCache& cache, int tile) { return keys_of<T>(cache, tile) + cache.padded_dim * kPanel; }
 
-template <class T>
-constexpr bool kScaled = sizeof(T) == 1;
+// Where element (k, lane) of a panel is, if `Pack` neighbours along k lie together.
+template <int Pack>
+INLINE int packed_index(int k, int lane) { return (k / Pack * kPanel + lane) * Pack + k % Pack; }
 
-// The keys' scales, then the values'.
+template <int Pack>
+INLINE int value_index(int slot, int d) { return d / kPanel * kPanel * kPanel + packed_index<Pack>(slot, d % kPanel); }
+
 template <class T>
-INLINE float* scales_of(const HeadCache& cache, int tile) {
-  return (float*)(values_of<T>(cache, tile) + cache.padded_dim * kPanel);
+void store_floats(T*, const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
+  T* keys = keys_of<T>(cache, slot / kPanel);
+  T* values = values_of<T>(cache, slot / kPanel);
+  for (int d = 0; d < head_dim; d++) {
+    narrow(key[d], keys + packed_index<1>(d, slot % kPanel));
+    narrow(value[d], values + value_index<1>(slot % kPanel, d));
+  }
+}
+
+// The parts of a quantised tile. The keys' scales are followed by the values'.
+template <class Code, class Scale>
+struct CodeTile {
+  Code* keys;
+  Code* values;
+  Scale* scales;
+};
+
+INLINE CodeTile<int8_t, float> q8_tile(const HeadCache& cache, int tile) {
+  int8_t* values = values_of<int8_t>(cache, tile);
+  return {keys_of<int8_t>(cache, tile), values, (float*)(values + cache.padded_dim * kPanel)};
+}
+
+INLINE CodeTile<uint8_t, F16> q4_tile(const HeadCache& cache, int tile) {
+  uint8_t* keys = keys_of<uint8_t>(cache, tile);
+  uint8_t* values = keys + cache.padded_dim * 3 / 4 * kPanel;
+  return {keys, values, (F16*)(values + cache.padded_dim / 2 * kPanel)};
 }
 
 // Returns what to divide the head by.
@@ -33,16 +60,14 @@ INLINE float choose_scale(const float* head, int head_dim, float* scale) {
   return *scale > 1e-30f ? *scale : 1e-30f;
 }
 
-template <class T>
-void store_as(T*, const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  const int tile = slot / kPanel;
+void store_q8(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
+  const auto tile = q8_tile(cache, slot / kPanel);
   const int lane = slot % kPanel;
-  T *keys = keys_of<T>(cache, tile) + lane, *values = values_of<T>(cache, tile) + lane * kPanel;
-  const float key_scale = kScaled<T> ? choose_scale(key, head_dim, scales_of<T>(cache, tile) + lane) : 1;
-  const float value_scale = kScaled<T> ? choose_scale(value, head_dim, scales_of<T>(cache, tile) + kPanel + lane) : 1;
+  const float key_scale = choose_scale(key, head_dim, tile.scales + lane);
+  const float value_scale = choose_scale(value, head_dim, tile.scales + kPanel + lane);
   for (int d = 0; d < head_dim; d++) {
-    narrow(key[d] / key_scale, keys + d * kPanel);
-    narrow(value[d] / value_scale, values + d / kPanel * kPanel * kPanel + d % kPanel);
+    narrow(key[d] / key_scale, tile.keys + packed_index<2>(d, lane));
+    narrow(value[d] / value_scale, tile.values + value_index<2>(lane, d));
   }
 }
 
@@ -66,7 +91,7 @@ INLINE void hadamard(float* head, int head_dim) {
   for (int d = 0; d < head_dim; d++) head[d] *= scale;
 }
 
-// Rotates a head and rounds it. Each code is left at the top of its byte.
+// Rotates a head and rounds it. Each code is made unsigned, and left at the top of its byte.
 template <int Bits>
 INLINE F16 round_rotated(const float* head, int head_dim, int padded_dim, uint8_t* codes) {
   constexpr int kHalfRange = 1 << (Bits - 1);
@@ -88,70 +113,32 @@ INLINE F16 round_rotated(const float* head, int head_dim, int padded_dim, uint8_
   for (int d = 0; d < padded_dim; d++) {
     int8_t code;
     narrow(rotated[d] / divisor, &code);
-    codes[d] = uint8_t(code < -kHalfRange ? -kHalfRange : smaller(code, kHalfRange - 1)) << (8 - Bits);
+    codes[d] = (code < -kHalfRange ? 0 : smaller(code, kHalfRange - 1) + kHalfRange) << (8 - Bits);
   }
   return scale[0];
 }
 
-struct Q4Tile {
-  uint8_t* keys;
-  uint8_t* values;
-  F16* scales;
-};
-
-INLINE Q4Tile q4_tile(const HeadCache& cache, int tile) {
-  uint8_t* keys = keys_of<uint8_t>(cache, tile);
-  uint8_t* values = keys + cache.padded_dim * 3 / 4 * kPanel;
-  return {keys, values, (F16*)(values + cache.padded_dim / 2 * kPanel)};
-}
-
 void store_q4(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  const Q4Tile tile = q4_tile(cache, slot / kPanel);
+  constexpr int kQuarter = kRun / 4;
+  const auto tile = q4_tile(cache, slot / kPanel);
   const int lane = slot % kPanel;
-  const int quarter = cache.padded_dim / 4;
   uint8_t codes[kMaxQ4HeadDim];
   tile.scales[lane] = round_rotated<6>(key, head_dim, cache.padded_dim, codes);
-  for (int part = 0; part < 3; part++)
-    for (int d = 0; d < quarter; d++) {
-      const int two_bits = codes[3 * quarter + d] >> (6 - 2 * part) & 3;
-      tile.keys[(part * quarter + d) * kPanel + lane] = codes[part * quarter + d] | two_bits;
+  for (int first = 0; first < cache.padded_dim; first += kRun)
+    for (int i = 0; i < 3 * kQuarter; i++) {
+      const int two_bits = codes[first + 3 * kQuarter + i % kQuarter] >> (6 - i / kQuarter * 2) & 3;
+      tile.keys[packed_index<4>(first * 3 / 4 + i, lane)] = codes[first + i] | two_bits;
     }
   tile.scales[kPanel + lane] = round_rotated<4>(value, head_dim, cache.padded_dim, codes);
-  for (int d = 0; d < 2 * quarter; d++)
-    tile.values[(d / kPanel * kPanel + lane) * kPanel + d % kPanel] = codes[d] | codes[2 * quarter + d] >> 4;
-}
-
-// At the top of a byte a code keeps its sign. It is larger there, so its scale shrinks.
-INLINE void expand_q4_tile(const Q4Tile& from, const HeadCache& q8, int tile) {
-  const auto put = [](uint8_t* to, BitsVec codes) { memcpy(to, &codes, sizeof codes); };
-  const int quarter = q8.padded_dim / 4 * kPanel;
-  uint8_t* keys = keys_of<uint8_t>(q8, tile);
-  uint8_t* values = values_of<uint8_t>(q8, tile);
-  float* scales = scales_of<uint8_t>(q8, tile);
-  for (int at = 0; at < quarter; at += sizeof(BitsVec)) {
-    BitsVec last = {};
-    UNROLL for (int part = 0; part < 3; part++) {
-      const BitsVec bytes = read<BitsVec>(from.keys + part * quarter + at);
-      put(keys + part * quarter + at, bytes & 0xfcfcfcfc);
-      last |= (bytes & 0x03030303) << (6 - 2 * part);
-    }
-    put(keys + 3 * quarter + at, last);
-  }
-  for (int at = 0; at < 2 * quarter; at += sizeof(BitsVec)) {
-    const BitsVec bytes = read<BitsVec>(from.values + at);
-    put(values + at, bytes & 0xf0f0f0f0);
-    put(values + 2 * quarter + at, bytes << 4 & 0xf0f0f0f0);
-  }
-  UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-    store(scales + lane, load(from.scales + lane) * (1.f / 4));
-    store(scales + kPanel + lane, load(from.scales + kPanel + lane) * (1.f / 16));
-  }
+  for (int first = 0; first < cache.padded_dim; first += kRun)
+    for (int i = 0; i < kRun / 2; i++)
+      tile.values[value_index<4>(lane, first / 2 + i)] = codes[first + i] | codes[first + kRun / 2 + i] >> 4;
 }
 
 void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
   if (cache.format == Format::q4) store_q4(cache, slot, key, value, head_dim);
-  if (cache.format == Format::q8) store_as((int8_t*)nullptr, cache, slot, key, value, head_dim);
-  with_element(cache.format, [&](auto* type) { store_as(type, cache, slot, key, value, head_dim); });
+  if (cache.format == Format::q8) store_q8(cache, slot, key, value, head_dim);
+  with_element(cache.format, [&](auto* type) { store_floats(type, cache, slot, key, value, head_dim); });
 }
 
 }  // namespace

@@ -74,6 +74,23 @@ struct Run {
   };
 };
 
+// Neighbouring floats of one row, rounded to 16 bits (spans.h).
+constexpr int kSpan = 128;
+struct Span {
+  int16_t codes[kSpan];
+  float scale;
+};
+
+// [span][row], so that the rows that meet a span of weights are one linear stream.
+struct Spans {
+  const Span* data;
+  size_t stride;
+};
+
+// With fewer rows, rounding the right-hand operand to 16 bits costs more than it saves.
+constexpr int kFewestSpanRows = 24;
+constexpr int kMaxBand = 264;  // the rows of one call to multiply()
+
 // What becomes of y = x * weights + bias.
 enum class Epilogue {
   store,     // out = y
@@ -90,6 +107,7 @@ struct Product {
   Epilogue epilogue;
   Rows operand;
   Rows out;
+  Spans spans = {};  // for exact weights: x, unless the product is to be in float32
 };
 
 // Panels that are multiplied together. They lie far apart, so that each is the next piece of a long
@@ -101,9 +119,11 @@ struct Strip {
   int step;  // from one to the next, in panels
 };
 
-// One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then
-// values as [dim / kPanel][slot][kPanel]; with q8 and q4, then a scale for each key and each value.
-// With q4, a head's bytes (kv_formats.py) take the place of its dims, and the scales are float16.
+// One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then values as
+// [dim / kPanel][slot][kPanel]; with q8 and q4, then a scale for each key and each value.
+// With q8, an element is two neighbours along the first axis of a panel: two dims of a key, or two slots of values.
+// With q4 it is four, the scales are float16, and a head's bytes take the place of its dims: each run of 32 codes is
+// made unsigned and packed as in kv_formats.py.
 struct HeadCache {
   Format format;
   int padded_dim;
@@ -112,7 +132,7 @@ struct HeadCache {
 };
 
 constexpr int padded_head_dim(Format format, int head_dim) {
-  const int multiple = format == Format::q4 ? 2 * kPanel : kPanel;
+  const int multiple = format == Format::q4 ? kRun : kPanel;
   return (head_dim + multiple - 1) / multiple * multiple;
 }
 
@@ -141,17 +161,19 @@ struct Attention {
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
   size_t mask_head_stride;
   size_t mask_query_stride;
+  bool in_spans;   // whether a cache of floats is multiplied in 16-bit integers
   float* scratch;  // attention_scratch() floats
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score and the weights' sum
 };
 
-constexpr int kKeysPerChunk = 128;
+constexpr int kKeysPerChunk = kSpan;
 constexpr int kBlocksPerChunk = kKeysPerChunk / kPanel;
 constexpr int kMaxQ4HeadDim = 512;
 
-// For the scores, the queries, and one chunk of a q4 cache as q8.
+// For each row: its scores and its query, and both of them rounded.
 constexpr size_t attention_scratch(int rows, int padded_dim) {
-  return rows * (kKeysPerChunk + padded_dim) + kBlocksPerChunk * tile_bytes(Format::q8, padded_dim) / sizeof(float);
+  const int spans = 1 + (padded_dim + kSpan - 1) / kSpan;
+  return rows * (kKeysPerChunk + padded_dim + spans * sizeof(Span) / sizeof(float) + 2);
 }
 
 // One variant of the kernels.
@@ -161,6 +183,7 @@ struct Kernels {
   int (*strip_width)(Format, int rows);  // what multiply() is fastest on
   void (*multiply)(const Product&, int first_row, int rows, Strip);
   void (*round_row)(const Matrix&, const float* x, Run* out);
+  void (*round_spans)(const float* x, int width, Span* out, size_t stride);
   void (*unpack_row)(const Matrix&, int row, float* out);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
   void (*rotate)(float* head, const float* cos_sin, int head_dim);

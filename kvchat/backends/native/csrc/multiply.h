@@ -2,6 +2,7 @@
 #pragma once
 
 #include "blocks.h"
+#include "spans.h"
 
 namespace kvchat {
 namespace {
@@ -22,7 +23,38 @@ NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, 
 }
 
 template <class T>
+void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
+  constexpr int kSpanLines = kSpan * kPanel * sizeof(T) / 64;
+  const Matrix& matrix = p.weights;
+  Vec sums[kMaxBand * kMaxStrip * kVecsPerPanel];
+  const Rows totals = {(float*)sums, size_t(strip.panels) * kPanel};
+  const auto panel_of = [&](int index) { return strip.first_panel + index * strip.step; };
+  const int lines_per_tile = (kSpanLines * kTileRows + rows - 1) / rows;
+  for (int first = 0; first < matrix.inputs; first += kSpan) {
+    const int depth = smaller(kSpan, matrix.inputs - first);
+    const auto weights_of = [&](int index) {
+      return (const T*)(matrix.data + panel_of(index) * matrix.panel_bytes) + first * kPanel;
+    };
+    const auto source_of = [&](int index) {
+      return [weights = weights_of(index)](int k, int lane) { return load(weights + k * kPanel + lane); };
+    };
+    const auto prefetch = [&](int index, int row, int height) {
+      prefetch_share(weights_of(index) + depth * kPanel, row, lines_per_tile);
+      if (first + depth == matrix.inputs) prefetch_outputs(p, first_row + row, height, panel_of(index));
+    };
+    const Span* x = p.spans.data + first / kSpan * p.spans.stride + first_row;
+    multiply_span(x, rows, depth, strip.panels, source_of, prefetch, totals, first > 0);
+  }
+  for (int index = 0; index < strip.panels; index++)
+    for (int row = 0; row < rows; row += kTileRows) {
+      const int height = smaller(kTileRows, rows - row);
+      finish_panel(p, from_corner(totals, row, index * kPanel), first_row + row, height, panel_of(index));
+    }
+}
+
+template <class T>
 void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
+  if (p.spans.data) return multiply_in_spans<T>(p, first_row, rows, strip);
   for_each_product_tile(p, first_row, rows, strip, [&](auto height, auto width, int row, int panel, Prefetch prefetch) {
     multiply_tile<T, height.value, width.value>(p, row, panel, strip.step, prefetch);
   });

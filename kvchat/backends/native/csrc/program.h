@@ -107,7 +107,9 @@ class Program {
  public:
   using Step = std::function<void(const Pass&)>;
 
-  Program(Pool& pool, const Kernels& kernels) : kernels(kernels), pool_(pool), scratch_(pool.threads()) {}
+  // With `in_float32`, floats are never rounded to integers.
+  Program(Pool& pool, const Kernels& kernels, bool in_float32)
+      : kernels(kernels), pool_(pool), in_float32_(in_float32), scratch_(pool.threads()) {}
 
   void place(int number, const Place& place);
   // Leaves one operation to whoever runs the program. Its OnCall runs on the calling thread, and may throw.
@@ -152,7 +154,10 @@ class Program {
   void parallel(int tasks, const Pool::Task& task);
   void for_each_row(int rows, const std::function<void(int)>& body);
 
+  bool in_spans(int rows) const { return !in_float32_ && rows >= kFewestSpanRows; }
+
   Pool& pool_;
+  const bool in_float32_;
   std::map<int, Place> places_;  // by a layer's number in the model
   std::vector<Step> checks_;
   std::vector<Step> steps_;
@@ -160,6 +165,7 @@ class Program {
   std::vector<Value> values_;
   std::vector<Buffer> scratch_;  // one for each thread
   Buffer shared_scratch_;
+  std::vector<Span> spans_;
 
   const std::function<bool()>* interrupted_ = nullptr;
   const OnCall* on_call_ = nullptr;

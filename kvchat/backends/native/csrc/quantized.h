@@ -60,23 +60,10 @@ struct GroupScales {
   }
 };
 
-// Calls body(row, v) for each vector of a tile.
-template <int Height, int Vecs, class Body>
-INLINE void for_each_sum(Body body) {
-  UNROLL for (int row = 0; row < Height; row++)
-    UNROLL for (int v = 0; v < Vecs; v++) body(row, v);
-}
-
 // Multiplies a word of weights by each row's four codes from `input` on.
 template <int Height, int Vecs>
 INLINE void add_word(IntVec (&sums)[Height][Vecs], const IntVec (&weights)[Vecs], const Cursor& at, int input) {
-  UNROLL for (int row = 0; row < Height; row++) {
-    const IntVec four = broadcast_word(at.x[row * at.x_stride].codes + input);
-    UNROLL for (int v = 0; v < Vecs; v++) {
-      sums[row][v] = Dot::add(sums[row][v], weights[v], four);
-      KEEP_IN_REGISTER(sums[row][v]);
-    }
-  }
+  add_word<Dot>(sums, weights, at.x->codes + input, at.x_stride * sizeof(Run));
 }
 
 // The inner loop. Adds one run's products to the sums, and moves past the run.

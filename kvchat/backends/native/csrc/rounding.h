@@ -46,12 +46,6 @@ INLINE void transform_run(const Matrix& matrix, const float* x, int first, Vec* 
   rotate_run(run);
 }
 
-// Adds up the values that go into the same 16-bit sum. Lanes 0 and 2 hold the two results.
-INLINE Vec add_by_sum(Vec v) {
-  for_each_distance<4>([&](int distance) { v += swap_lanes(v, distance); });
-  return v + swap_lanes(v, 1);
-}
-
 // The largest code that a group can have without overflowing 16 bits beside q8 weights.
 // Multiplied by `inverse_top`, its values reach 1.
 INLINE float largest_safe_code(const Vec* values, int runs, float inverse_top) {
@@ -73,7 +67,7 @@ INLINE float largest_safe_code(const Vec* values, int runs, float inverse_top) {
 }
 
 // Returns the codes' totals, as add_by_sum() does.
-INLINE Vec write_codes(const Vec* run, float inverse_top, float top_code, int8_t* codes) {
+INLINE Vec write_run(const Vec* run, float inverse_top, float top_code, int8_t* codes) {
   int32_t rounded[kRun];
   Vec totals = {};
   UNROLL for (int v = 0; v < kVecsPerRun; v++) {
@@ -129,7 +123,7 @@ INLINE void add_block_sums(Format format, Vec totals, Run& run) {
 
 INLINE void write_group(Format format, const Group& group, Run* out) {
   for (int run = 0; run < group.runs; run++) {
-    const Vec totals = write_codes(group.values + run * kVecsPerRun, group.inverse_top, group.top_code, out[run].codes);
+    const Vec totals = write_run(group.values + run * kVecsPerRun, group.inverse_top, group.top_code, out[run].codes);
     out[run].scale = group.top / group.top_code;
     if (is_blocks(format)) return add_block_sums(format, totals, out[run]);  // their group is one run
     out[run].start = Dot::start(Dot::kByteOffset, int(totals[0]), int(totals[2]));

@@ -7,7 +7,7 @@
 namespace kvchat {
 namespace {
 
-constexpr int kRowsPerTask = 48;
+constexpr int kRowsPerTask = 128;
 constexpr int kTasksPerThread = 4;
 constexpr int kFewestBlocksPerSplit = 16;
 
@@ -90,7 +90,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
                      segment.blocks.data() + begin, end - begin, segment.first_masked - begin,
                      segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
                      head_stride, masked,
-                     scratch + partial_size, partial});
+                     in_spans(job.queries * group), scratch + partial_size, partial});
     if (splits == 1) merge(job, partial);
   });
   if (splits > 1)

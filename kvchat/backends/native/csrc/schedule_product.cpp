@@ -69,10 +69,18 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
       kernels.round_row(linear.roundings[index], x.data + row * x.stride, rounded(index) + row * runs);
     });
 
+  const auto is_exact = [](const Linear::Part& part) { return part.rounding < 0; };
+  Spans spans = {};
+  if (in_spans(rows) && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
+    spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(linear.inputs, kSpan)));
+    for_each_row(rows, [&](int row) { kernels.round_spans(x.data + row * x.stride, linear.inputs, &spans_[row], rows); });
+    spans = {spans_.data(), size_t(rows)};
+  }
+
   std::vector<Product> products;
   for (const Linear::Part& part : linear.parts) {
     const Run* codes = part.rounding < 0 ? nullptr : rounded(part.rounding);
-    Product product{part.matrix, x, codes, Epilogue::store, {}, {out.data + part.column, out.stride}};
+    Product product{part.matrix, x, codes, Epilogue::store, {}, {out.data + part.column, out.stride}, spans};
     if (residual.data) {
       product.epilogue = Epilogue::add;
       product.operand = {residual.data + part.column, residual.stride};
@@ -86,7 +94,7 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   }
 
   const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
-  const int max_band = std::max<int>(4 * kBandMultiple, kActivationBytesPerTask / row_bytes);
+  const int max_band = spans.data ? kMaxBand : std::max<int>(4 * kBandMultiple, kActivationBytesPerTask / row_bytes);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
   const int strip_width = kernels.strip_width(linear.parts[0].matrix.format, rows);
   const std::vector<Linear::Task>& tasks = linear.tasks[strip_width];

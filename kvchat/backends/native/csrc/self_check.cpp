@@ -102,7 +102,7 @@ Floats attention(const Kernels& kernels, Format format) {
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats partial(rows * (padded_dim + kPanel));
     kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, kTiles - 1,
-                    (const uint16_t*)mask.data(), 0, 1, scratch.data(), partial.data()});
+                    (const uint16_t*)mask.data(), 0, 1, false, scratch.data(), partial.data()});
     results.insert(results.end(), partial.begin(), partial.end());
   }
   return results;

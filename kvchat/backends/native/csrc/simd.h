@@ -16,6 +16,11 @@ INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & 0x7fffffff); }
 
+INLINE Vec square_root(Vec v) {
+  UNROLL for (int lane = 0; lane < kLanes; lane++) v[lane] = __builtin_sqrtf(v[lane]);
+  return v;
+}
+
 INLINE void narrow(float x, float* to) { *to = x; }
 
 INLINE void narrow(float x, int8_t* to) {
@@ -97,6 +102,22 @@ INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 
 // (1 + tanh(u)) / 2 = sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
 INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * x * fma(x * x, splat(0.044715f), splat(1))); }
+
+// Rounds x * factor to integers. `count` is a multiple of kPanel. Returns the sums of each lane's codes.
+template <class Code>
+INLINE Vec write_codes(const float* x, int count, float factor, Code* codes) {
+  Vec totals = {};
+  for (int first = 0; first < count; first += kPanel) {
+    int32_t rounded[kPanel];
+    UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Vec shifted = fma(load(x + first + lane), splat(factor), splat(kRounder));
+      memcpy(rounded + lane, &shifted, sizeof shifted);
+      totals += shifted - kRounder;
+    }
+    for (int i = 0; i < kPanel; i++) codes[first + i] = Code(rounded[i]);
+  }
+  return totals;
+}
 
 // Calls body with a null pointer to the format's element type, if it is a float.
 template <class Body>

@@ -82,6 +82,17 @@ struct Tile {
   }
 };
 
+// Calls body(row, v) for each vector of a tile.
+template <int Height, int Vecs, class Body>
+INLINE void for_each_sum(Body body) {
+  UNROLL for (int row = 0; row < Height; row++)
+    UNROLL for (int v = 0; v < Vecs; v++) body(row, v);
+}
+
+INLINE Rows from_corner(Rows rows, size_t row, int column) {
+  return rows.data ? Rows{rows.data + row * rows.stride + column, rows.stride} : rows;
+}
+
 template <int Max, class Body>
 INLINE void with_count(int count, Body body) {
   if (count == Max) return body(Count<Max>{});
@@ -95,6 +106,19 @@ INLINE void for_each_width(int panel, int panels, Body body) {
   if constexpr (Width > 1) for_each_width<Width / 2>(panel, panels, body);
 }
 
+// Covers rows with tiles: body(Count<height>, row). They are as equal as can be: 8 rows are 4 + 4, not 6 + 2.
+template <class Body>
+INLINE void for_each_height(int rows, Body body) {
+  const int tiles = (rows + kTileRows - 1) / kTileRows;
+  const int shortest = rows / tiles;
+  const int taller_tiles = rows % tiles;
+  for (int tile = 0, row = 0; tile < tiles; tile++) {
+    const int count = shortest + (tile < taller_tiles);
+    with_count<kTileRows>(count, [&](auto height) { body(height, row); });
+    row += count;
+  }
+}
+
 // Covers rows x panels with tiles: body(Count<height>, Count<width>, row, panel).
 template <class Body>
 INLINE void for_each_tile(int rows, int panels, Body body) {
@@ -105,16 +129,8 @@ INLINE void for_each_tile(int rows, int panels, Body body) {
     });
     return;
   }
-  // The tiles are as equal as can be: 8 rows are 4 + 4, not 6 + 2.
-  const int tiles = (rows + kTileRows - 1) / kTileRows;
-  const int shortest = rows / tiles;
-  const int taller_tiles = rows % tiles;
   for_each_width<tile_width(kTileRows)>(0, panels, [&](auto width, int panel) {
-    for (int tile = 0, row = 0; tile < tiles; tile++) {
-      const int count = shortest + (tile < taller_tiles);
-      with_count<kTileRows>(count, [&](auto height) { body(height, width, row, panel); });
-      row += count;
-    }
+    for_each_height(rows, [&](auto height, int row) { body(height, width, row, panel); });
   });
 }
 

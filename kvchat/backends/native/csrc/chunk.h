@@ -1,0 +1,29 @@
+// The blocks that go through the softmax together, and what attention over every kind of cache shares.
+#pragma once
+
+#include "head_cache.h"
+#include "tile.h"
+
+namespace kvchat {
+namespace {
+
+struct Chunk {
+  const Block* blocks;
+  int count;
+  unsigned seen[kBlocksPerChunk];            // the slots that any row sees. What the others hold must change nothing
+  const uint8_t* upcoming[kBlocksPerChunk];  // the tile to prefetch for each block
+};
+
+// What a task works on. All but the cache have a row for each head of each query.
+struct Workspace {
+  HeadCache cache;
+  int head_dim;
+  int rows;
+  Rows q;        // scaled, and padded with zeros
+  Rows scores;   // of one chunk, and then its weights
+  Rows partial;  // as in Attention
+  void* rounded;  // room for the weights, and then the queries, as integers
+};
+
+}  // namespace
+}  // namespace kvchat

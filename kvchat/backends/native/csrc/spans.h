@@ -1,0 +1,114 @@
+// Products of floats in 16-bit integers, of which an instruction multiplies twice as many. Each side is scaled, a span
+// at a time, to a fixed norm. The two norms multiply to less than 2^31, so by Cauchy-Schwarz no sum overflows.
+#pragma once
+
+#include "dot.h"
+#include "tile.h"
+
+namespace kvchat {
+namespace {
+
+// Rounding adds at most 6 to each. A column's norm also bounds its codes, which spares a search for the largest.
+constexpr float kRowNorm = 65500;
+constexpr float kColumnNorm = 32760;
+constexpr float kMaxShort = 32767;
+constexpr float kFewestSquares = 1e-32f;  // keeps a scale above zero, and the sums clear of subnormal numbers
+
+constexpr int kSpanPanels = tile_width(kTileRows);
+
+// One span of a panel. A word holds two neighbouring inputs of one column.
+struct SpanPanel {
+  IntVec words[kSpan / 2][kVecsPerPanel];
+  Vec scales[kVecsPerPanel];
+};
+
+// `count` is a multiple of kPanel. A value that is not finite lives on in the scale.
+INLINE void round_span(const float* x, int count, Span& out) {
+  Vec squares[2] = {splat(kFewestSquares)};
+  Vec tops = {};
+  for (int first = 0; first < count; first += kPanel)
+    UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
+      const Vec own = load(x + first + v * kLanes);
+      squares[v % 2] = fma(own, own, squares[v % 2]);
+      tops = larger(tops, magnitude(own));
+    }
+  out.scale = larger(largest(tops) * (1 / kMaxShort), __builtin_sqrtf(sum(squares[0] + squares[1])) * (1 / kRowNorm));
+  write_codes(x, count, 1 / out.scale, out.codes);
+}
+
+void round_spans(const float* x, int width, Span* out, size_t stride) {
+  for (; width >= kSpan; width -= kSpan, x += kSpan, out += stride) round_span(x, kSpan, *out);
+  if (width == 0) return;
+  float padded[kSpan] = {};
+  memcpy(padded, x, width * sizeof(float));
+  round_span(padded, (width + kPanel - 1) / kPanel * kPanel, *out);
+}
+
+// source(k, lane) is a vector of the panel's row k.
+template <class Source>
+INLINE void round_panel(int depth, Source source, SpanPanel& out) {
+  const auto for_each_pair = [&](auto body) {
+    for (int k = 0; k + 1 < depth; k += 2)
+      UNROLL for (int v = 0; v < kVecsPerPanel; v++) body(k / 2, v, source(k, v * kLanes), source(k + 1, v * kLanes));
+    if (depth % 2)
+      UNROLL for (int v = 0; v < kVecsPerPanel; v++) body(depth / 2, v, source(depth - 1, v * kLanes), Vec{});
+  };
+  Vec squares[2][kVecsPerPanel] = {};
+  UNROLL for (int v = 0; v < kVecsPerPanel; v++) squares[0][v] = squares[1][v] = splat(kFewestSquares);
+  for_each_pair([&](int, int v, Vec even, Vec odd) {
+    squares[0][v] = fma(even, even, squares[0][v]);
+    squares[1][v] = fma(odd, odd, squares[1][v]);
+  });
+  Vec inverses[kVecsPerPanel];
+  UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
+    out.scales[v] = square_root(squares[0][v] + squares[1][v]) * (1 / kColumnNorm);
+    inverses[v] = 1.f / out.scales[v];
+  }
+  for_each_pair([&](int word, int v, Vec even, Vec odd) {
+    out.words[word][v] = PairDot::pair(fma(even, inverses[v], splat(kRounder)), fma(odd, inverses[v], splat(kRounder)));
+  });
+}
+
+// out = x * panels, plus what it held if `adds`.
+template <int Height, int Panels>
+NO_INLINE void span_tile(const Span* x, const SpanPanel* panels, int depth, Rows out, bool adds) {
+  constexpr int kVecs = Panels * kVecsPerPanel;
+  IntVec sums[Height][kVecs];
+  for_each_sum<Height, kVecs>([&](int row, int v) { sums[row][v] = IntVec{}; });
+  const ptrdiff_t words = (depth + 1) / 2;
+  ptrdiff_t word = 0;
+  do {
+    IntVec right[kVecs];
+    UNROLL for (int v = 0; v < kVecs; v++) right[v] = panels[v / kVecsPerPanel].words[word][v % kVecsPerPanel];
+    add_word<PairDot>(sums, right, x->codes + 2 * word, sizeof(Span));
+  } while (++word < words);
+  for_each_sum<Height, kVecs>([&](int row, int v) {
+    float* to = out.data + row * out.stride + v * kLanes;
+    const Vec y = to_floats(sums[row][v]) * panels[v / kVecsPerPanel].scales[v % kVecsPerPanel];
+    store(to, fma(y, splat(x[row].scale), adds ? load(to) : Vec{}));
+  });
+}
+
+// Each tile that meets a panel fetches its share of what comes next, so that memory is read evenly.
+INLINE void prefetch_share(const void* next, int row, int lines_per_tile) {
+  const char* share = (const char*)next + (row + kTileRows / 2) / kTileRows * lines_per_tile * 64;
+  for (int line = 0; line < lines_per_tile; line++) __builtin_prefetch(share + line * 64);
+}
+
+// Multiplies one span of each row by some panels, which are rounded once for all rows. source_of(panel) is as
+// round_panel() takes it. prefetch(panel, row, height) is called before each tile.
+template <class SourceOf, class Ahead>
+INLINE void multiply_span(const Span* x, int rows, int depth, int panels, SourceOf source_of, Ahead prefetch, Rows out,
+                          bool adds) {
+  SpanPanel rounded[kSpanPanels];
+  for_each_width<kSpanPanels>(0, panels, [&](auto width, int first) {
+    for (int i = 0; i < width.value; i++) round_panel(depth, source_of(first + i), rounded[i]);
+    for_each_height(rows, [&](auto height, int row) {
+      for (int i = 0; i < width.value; i++) prefetch(first + i, row, height.value);
+      span_tile<height.value, width.value>(x + row, rounded, depth, from_corner(out, row, first * kPanel), adds);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace kvchat
