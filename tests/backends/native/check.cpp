@@ -199,23 +199,27 @@ Floats round_and_check(const Matrix& matrix, const float* x, Run* runs, int coun
 }
 
 // The error is relative to the sum of the products' sizes.
-void check_product(Weights& weights, Floats x, Epilogue epilogue) {
+void check_product(Weights& weights, Floats x, Epilogue epilogue, bool in_spans = false) {
   const Matrix& matrix = weights.matrix;
   const int rows = x.size() / matrix.inputs;
   const int stride = matrix.outputs + 1;  // the extra column must be left alone
   std::vector<Run> runs(rows * weights.runs);
+  std::vector<Span> spans(rows * (matrix.inputs / kSpan + 1));
   std::vector<Floats> inputs;
   for (int row = 0; row < rows; row++) {
     const float* own = &x[row * matrix.inputs];
     if (matrix.scales) inputs.push_back(round_and_check(matrix, own, &runs[row * weights.runs], weights.runs));
     else inputs.emplace_back(own, own + matrix.inputs);
   }
+  if (in_spans) kernels.round_spans({x.data(), size_t(matrix.inputs)}, rows, matrix.inputs, spans.data(), rows);
   Floats operand = normal(rows * stride), out(rows * stride, 7);
   const Product product{matrix, {x.data(), size_t(matrix.inputs)}, runs.data(), epilogue,
-                        {operand.data(), size_t(stride)}, {out.data(), size_t(stride)}};
+                        {operand.data(), size_t(stride)}, {out.data(), size_t(stride)},
+                        {in_spans ? spans.data() : nullptr, size_t(rows)}};
   const int panels = (matrix.outputs + kPanel - 1) / kPanel;
-  kernels.multiply(product, 0, rows, {0, (panels + 1) / 2, 2});
-  kernels.multiply(product, 0, rows, {1, panels / 2, 2});
+  for (int first : {0, 1})
+    for (int panel = first; panel < panels; panel += 2 * kMaxStrip)
+      kernels.multiply(product, 0, rows, {panel, std::min(kMaxStrip, (panels - panel + 1) / 2), 2});
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {
@@ -234,7 +238,7 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue) {
     }
     track(worst, out[row * stride + matrix.outputs], 7);
   }
-  expect("multiply", matrix.format, rows, worst, 3e-6);
+  expect(in_spans ? "multiply in spans" : "multiply", matrix.format, rows, worst, in_spans ? 2e-4 : 3e-6);
 }
 
 void check_random_product(Format format, int rows) {
@@ -244,6 +248,7 @@ void check_random_product(Format format, int rows) {
   weights.matrix.bias = bias.data();
   if (weights.matrix.scales && !is_blocks(format) && rows % 2) weights.matrix.balance = balance.data();
   check_product(weights, normal(rows * inputs), Epilogue(generator() % 5));
+  if (!is_quantized(format)) check_product(weights, normal(rows * inputs), Epilogue(generator() % 5), true);
 
   Floats row(inputs), expected = weights.levels[rows];
   if (weights.matrix.balance) expected = rotated(expected);
@@ -274,31 +279,65 @@ void check_extreme_product(Format format, int trial) {
   check_product(weights, x, Epilogue::store);
 }
 
+// The same in 16 bits, where only the norms keep a sum within 32.
+void check_extreme_spans(int trial) {
+  const int inputs = 2 * kSpan;
+  const int live = trial % 2 ? 1 + generator() % 6 : 1 + generator() % kSpan;
+  const float sizes[] = {1, 1e-12f, 1e12f, 0};
+  Weights weights(Format::f32, 2, inputs, kRun);
+  Floats x(inputs);
+  for (int k = 0; k < inputs; k++) {
+    const float direction = k % kSpan >= live ? 0 : trial % 3 ? 1 : normal(1)[0];
+    x[k] = direction * sizes[trial % 7 % 4];
+    for (int output = 0; output < 2; output++)
+      ((float*)weights.bytes.data())[k * kPanel + output] = weights.levels[output][k] = output ? direction : -direction;
+  }
+  check_product(weights, x, Epilogue::store, true);
+}
+
 void check_that_nan_survives_rounding(Format format, float poison) {
   Weights weights(format, kPanel, 70, 64);
   Floats x = normal(70), out(kPanel);
   x[generator() % 70] = poison;
   std::vector<Run> runs(weights.runs);
-  kernels.round_row(weights.matrix, x.data(), runs.data());
-  kernels.multiply({weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}}, 0, 1, {0, 1, 0});
+  Span span;
+  if (is_quantized(format)) kernels.round_row(weights.matrix, x.data(), runs.data());
+  else kernels.round_spans({x.data(), 70}, 1, 70, &span, 1);
+  const Product product{weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}, {&span, 1}};
+  kernels.multiply(product, 0, 1, {0, 1, 0});
   expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return std::isnan(y); }), 0);
 }
 
-void check_attention(Format format, int queries, double tolerance) {
-  const int dim = 72, padded = padded_head_dim(format, dim), group = 3, tiles = 11, rows = queries * group, masked = 2;
+// With `is_extreme`, all keys and queries are alike and all values too, so that every integer sum is as large as it gets.
+void check_attention(Format format, int queries, bool in_spans, double tolerance, bool is_extreme = false) {
+  const int dim = queries % 4 ? 72 : 168, padded = padded_head_dim(format, dim);
+  const int group = 3, tiles = 11, rows = queries * group, masked = 2;
+  // q4 rotates heads in blocks of 8, which turns this into a head of equal numbers.
+  const auto extreme = [&](size_t count, float size) {
+    Floats heads(count);
+    for (size_t i = 0; i < count; i++) heads[i] = format != Format::q4 || i % 8 == 0 ? size : 0;
+    return heads;
+  };
   Floats memory(tiles * tile_bytes(format, padded) / 4);
   Floats keys = normal(tiles * kPanel * dim);
   Floats values = normal(keys.size());
+  if (is_extreme) {
+    keys = values = extreme(keys.size(), queries % 2 ? 1 : -1);
+    for (int slot = 0; slot < tiles * kPanel; slot++) keys[slot * dim] = values[slot * dim] *= -8 / 7.f;
+  }
   const HeadCache cache{format, padded, (uint8_t*)memory.data(), tile_bytes(format, padded)};
   for (int slot = 0; slot < tiles * kPanel; slot++)
     kernels.store(cache, slot, &keys[slot * dim], &values[slot * dim], dim);
+  const Floats spoilt(dim, NAN);  // in a slot that no block lists
+  kernels.store(cache, 5 * kPanel, spoilt.data(), spoilt.data(), dim);
   std::vector<Block> blocks;
   for (int tile = tiles; tile--;) blocks.push_back(tile == 5 ? Block{tile, 3, 7} : Block{tile, 0, kPanel});
   std::vector<uint16_t> mask(queries * masked);
   for (uint16_t& bits : mask) bits = generator();
-  Floats q = normal(rows * dim), scratch(attention_scratch(rows, padded)), partial(rows * (padded + kPanel));
-  kernels.attend({cache, {q.data(), group * dim}, queries, group, dim, blocks.data(), tiles, tiles - masked,
-                  mask.data(), 0, masked, scratch.data(), partial.data()});
+  Floats q = is_extreme ? extreme(rows * dim, queries % 3 ? 0.1f : -0.1f) : normal(rows * dim);
+  Floats scratch(attention_scratch(rows, padded), NAN), partial(rows * (padded + kPanel));
+  kernels.attend({cache, {q.data(), size_t(group * dim)}, queries, group, dim, blocks.data(), tiles, 0, tiles, tiles - masked,
+                  mask.data(), 0, masked, in_spans, scratch.data(), partial.data()});
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {
@@ -315,6 +354,7 @@ void check_attention(Format format, int queries, double tolerance) {
       }
     const float* own = &partial[row * (padded + kPanel)];
     for (int d = 0; d < dim; d++) track(worst, own[d] / own[padded + 1], summed[d] / total);
+    track(worst, (own[padded] / kLog2E + std::log(own[padded + 1])) / 2, std::log(total) / 2);
   }
   expect("attend", format, queries, worst, tolerance);
 }
@@ -370,11 +410,16 @@ int main() {
     for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4})
       check_random_product(format, size);
     for (Format format : blocks) check_random_product(format, size);
-    check_attention(Format::f32, size, 1e-5);
-    check_attention(Format::f16, size, 1e-3);
-    check_attention(Format::bf16, size, 1e-2);
-    check_attention(Format::q8, size, 2e-2);
-    check_attention(Format::q4, size, 0.2);
+    check_attention(Format::f32, size, false, 1e-5);
+    for (bool in_spans : {false, true}) {
+      check_attention(Format::f16, size, in_spans, 1e-3);
+      check_attention(Format::bf16, size, in_spans, 1e-2);
+    }
+    for (bool is_extreme : {false, true}) {
+      check_attention(Format::f32, size, true, 3e-4, is_extreme);
+      check_attention(Format::q8, size, false, 2e-2, is_extreme);
+      check_attention(Format::q4, size, false, 0.2, is_extreme);
+    }
     check_norm_and_rotate(2 * size);
     check_scores(size * size);
   }
@@ -382,6 +427,8 @@ int main() {
     for (int trial = 0; trial < 700; trial++) check_extreme_product(format, trial);
     for (float poison : {NAN, INFINITY, -INFINITY}) check_that_nan_survives_rounding(format, poison);
   }
+  for (int trial = 0; trial < 300; trial++) check_extreme_spans(trial);
+  for (float poison : {NAN, INFINITY, -INFINITY}) check_that_nan_survives_rounding(Format::bf16, poison);
   for (Format format : blocks) {
     for (int trial = 0; trial < 140; trial++) check_extreme_product(format, trial);
     check_that_nan_survives_rounding(format, NAN);

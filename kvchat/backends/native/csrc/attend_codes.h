@@ -3,43 +3,80 @@
 #pragma once
 
 #include "chunk.h"
-#include "dot.h"
+#include "spans.h"
 
 namespace kvchat {
 namespace {
 
-constexpr int kWordsPerRun = 8;  // without VNNI, the products of bytes are summed in 16 bits for so long
+constexpr int kWordsPerRun = 8;  // without VNNI, products of bytes are summed in 16 bits for so long
 
-// Each format says how to read a vector of words. `run` and `words` point at that vector's first word.
+// A format says how to round what meets its codes, and how to read a vector of their words.
 struct Q8Codes {
-  using Left = int16_t;
+  using Left = Span;
   using Multiply = PairDot;
-  static constexpr auto tile = q8_tile;
-  static constexpr int kPack = 2;
-  static constexpr int kKeyRunBytes = 16 * kPanel;
-  static constexpr int kPanelsPerByte = 1;
-  static constexpr float kKeyOffset = 0;
-  static constexpr float kValueOffset = 0;
-  static constexpr float kTopCode = 16383;  // so that 1,024 products fit 32 bits
+  using Scale = float;
+  static constexpr int kPack = 2;  // codes in a word
+  static constexpr int kKeyBits = 8;
+  static constexpr int kValueBits = 8;
   static constexpr bool kWidens = false;
 
-  static INLINE IntVec key_word(const int8_t* run, int word) { return PairDot::load(run + word * kPack * kPanel); }
-  static INLINE IntVec value_word(const int8_t* words, int) { return PairDot::load(words); }
-  static INLINE float query_size(const float*, int, float top) { return top; }
   static INLINE void rotate(float*, int) {}
+  static INLINE void round_queries(Rows q, int rows, int dim, Left* out) { round_span(q, rows, dim, out); }
+  static INLINE void round_weights(Rows weights, int rows, int keys, Left* out) { round_span(weights, rows, keys, out); }
+  static INLINE IntVec key_word(const uint8_t* run, int word) { return PairDot::load(run + word * kPack * kPanel); }
+  static INLINE IntVec value_word(const uint8_t* words, int) { return PairDot::load(words); }
+  static INLINE Vec product(Vec dots, const Left& left, int) { return dots * left.scale; }
 };
 
 struct Q4Codes {
-  using Left = int8_t;
+  struct Left {
+    int8_t codes[kSpan];
+    float scale;
+    float total;  // of the codes
+  };
   using Multiply = Dot;
-  static constexpr auto tile = q4_tile;
+  using Scale = F16;
   static constexpr int kPack = 4;
-  static constexpr int kKeyRunBytes = 24 * kPanel;
-  static constexpr int kPanelsPerByte = 2;
-  static constexpr float kKeyOffset = 32;
-  static constexpr float kValueOffset = 8;
-  static constexpr float kTopCode = 127;
+  static constexpr int kKeyBits = 6;
+  static constexpr int kValueBits = 4;
   static constexpr bool kWidens = Dot::kWidensEachRun;
+
+  static INLINE void rotate(float* head, int head_dim) { hadamard(head, head_dim); }
+
+  // size_of(row, its largest magnitude) is what gets the code 127.
+  template <class SizeOf>
+  static INLINE void round(Rows x, int rows, int count, Left* out, SizeOf size_of) {
+    for (int row = 0; row < rows; row++) {
+      const float* own = x.data + row * x.stride;
+      Vec tops = splat(1e-30f);
+      for (int k = 0; k < count; k += kLanes) tops = larger(magnitude(load(own + k)), tops);
+      out[row].scale = size_of(own, largest(tops)) * (1 / 127.f);
+    }
+    // A NaN lives on in the total.
+    for (int row = 0; row < rows; row++)
+      out[row].total = sum(write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes));
+  }
+
+  // The codes of one sign that go into a 16-bit sum must not add up to more than 32,767 / 63.
+  static INLINE void round_queries(Rows q, int rows, int dim, Left* out) {
+    constexpr float kMaxTotal = 512;  // rounding can add 8
+    round(q, rows, dim, out, [&](const float* own, float size) {
+      for (int first = 0; first < dim; first += kRun) {
+        Vec positive = {};
+        Vec negative = {};
+        UNROLL for (int lane = 0; lane < kRun; lane += kLanes) {
+          positive += larger(load(own + first + lane), Vec{});
+          negative += larger(-load(own + first + lane), Vec{});
+        }
+        size = larger(largest(larger(add_by_sum(positive), add_by_sum(negative))) * (127 / kMaxTotal), size);
+      }
+      return size;
+    });
+  }
+
+  static INLINE void round_weights(Rows weights, int rows, int keys, Left* out) {
+    round(weights, rows, keys, out, [](const float*, float size) { return size; });
+  }
 
   static INLINE IntVec key_word(const uint8_t* run, int word) {
     const auto stored = [&](int index) { return read<BitsVec>(run + index * kPack * kPanel); };
@@ -52,71 +89,30 @@ struct Q4Codes {
     return (IntVec)(read<BitsVec>(words) >> (panel % 2 ? 0 : 4) & 0x0f0f0f0f);
   }
 
-  // What gets the top code. The codes of one sign that go into a 16-bit sum must not exceed 520, which is 32,767 / 63.
-  static INLINE float query_size(const float* q, int dim, float top) {
-    constexpr float kMaxTotal = 512;  // rounding can add 8
-    for (int first = 0; first < dim; first += kRun) {
-      Vec positive = {};
-      Vec negative = {};
-      UNROLL for (int lane = 0; lane < kRun; lane += kLanes) {
-        positive += larger(load(q + first + lane), Vec{});
-        negative += larger(-load(q + first + lane), Vec{});
-      }
-      top = larger(largest(larger(add_by_sum(positive), add_by_sum(negative))) * (kTopCode / kMaxTotal), top);
-    }
-    return top;
+  // Takes off what made codes of so many bits unsigned.
+  static INLINE Vec product(Vec dots, const Left& left, int bits) {
+    return fma(splat(left.total), splat(-(1 << (bits - 1))), dots) * left.scale;
   }
-
-  static INLINE void rotate(float* head, int head_dim) { hadamard(head, head_dim); }
 };
 
 template <class Codes>
 struct InCodes {
   using Left = typename Codes::Left;
+  using Scale = typename Codes::Scale;
+  static constexpr int kPack = Codes::kPack;
+  static constexpr int kCodesPerRun = kWordsPerRun * kPack;
+  static constexpr int kKeyRunBytes = kCodesPerRun * Codes::kKeyBits / 8 * kPanel;
+  static constexpr int kPanelsPerByte = 8 / Codes::kValueBits;
 
-  // What a row's codes stand for. The codes follow it.
-  struct Header {
-    float scale;
-    float total;  // of the codes
-  };
-
-  // Rows of codes, each after its header.
-  struct LeftRows {
-    char* data;
-    size_t stride;
-    INLINE Header& header(int row) const { return *(Header*)(data + row * stride); }
-    INLINE Left* codes(int row) const { return (Left*)(&header(row) + 1); }
-  };
-
-  static INLINE LeftRows weights_of(const Workspace& w, int row) {
-    constexpr size_t kStride = sizeof(Header) + kKeysPerChunk * sizeof(Left);
-    return {(char*)w.rounded + row * kStride, kStride};
-  }
-
-  static INLINE LeftRows queries_of(const Workspace& w, int row) {
-    const size_t stride = sizeof(Header) + w.cache.padded_dim * sizeof(Left);
-    return {weights_of(w, w.rows).data + row * stride, stride};
-  }
-
-  // `size` gets the top code. `poison` is 0, or NaN if a value is not finite.
-  static INLINE void round_left(const float* x, int count, float size, float poison, LeftRows out) {
-    size = larger(size, 1e-30f);
-    out.header(0) = {size * (1 / Codes::kTopCode) + poison, sum(write_codes(x, count, Codes::kTopCode / size, out.codes(0)))};
-  }
+  static INLINE size_t key_bytes(size_t dims) { return dims * Codes::kKeyBits / 8 * kPanel; }
+  static INLINE size_t value_bytes(size_t dims) { return dims * Codes::kValueBits / 8 * kPanel; }
+  static INLINE size_t code_bytes(const Workspace& w) { return key_bytes(w.q.stride) + value_bytes(w.q.stride); }
 
   static void begin(const Workspace& w) {
     const int dim = w.cache.padded_dim;
-    for (int row = 0; row < w.rows; row++) {
-      float* q = w.q.data + row * w.q.stride;
-      Codes::rotate(q, w.head_dim);  // as the keys were
-      Vec tops = {};
-      Vec poison = {};
-      for (int d = 0; d < dim; d += kLanes) {
-        tops = larger(magnitude(load(q + d)), tops);
-        poison += load(q + d) * 0.f;
-      }
-      round_left(q, dim, Codes::query_size(q, dim, largest(tops)), sum(poison), queries_of(w, row));
-    }
+    for (int row = 0; row < w.rows; row++) Codes::rotate(w.q.data + row * w.q.stride, w.head_dim);  // as the keys were
+    for (int first = 0; first < dim; first += kSpan)
+      Codes::round_queries(from_corner(w.q, 0, first), w.rows, smaller(kSpan, dim - first), w.queries<Left>(first));
   }
 
   static void end(const Workspace& w) {
@@ -129,119 +125,112 @@ struct InCodes {
     IntVec sums[Height][Vecs];
     IntVec widened[Height][Vecs];
     for_each_sum<Height, Vecs>([&](int row, int v) { sums[row][v] = widened[row][v] = IntVec{}; });
-    int run = 0;
-    do {
+    if (Codes::kWidens) KEEP_IN_MEMORY(widened);
+    for (int run = 0;;) {
       add_run(sums, run);
-      if constexpr (Codes::kWidens)
-        for_each_sum<Height, Vecs>([&](int row, int v) {
-          widened[row][v] += Dot::widen(sums[row][v]);
-          sums[row][v] = IntVec{};
-        });
-    } while (++run < runs);
-    for_each_sum<Height, Vecs>([&](int row, int v) { finish(row, v, to_floats(widened[row][v] + sums[row][v])); });
-  }
-
-  template <int Height, int Panels>
-  static NO_INLINE void score_tile(const Workspace& w, const Chunk& chunk, int first_row, int first_block) {
-    constexpr int kVecs = Panels * kVecsPerPanel;
-    const LeftRows q = queries_of(w, first_row);
-    float* scores = from_corner(w.scores, first_row, first_block * kPanel).data;
-    decltype(Codes::tile(w.cache, 0)) tiles[Panels];
-    UNROLL for (int p = 0; p < Panels; p++) tiles[p] = Codes::tile(w.cache, chunk.blocks[first_block + p].tile);
-
-    const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
-      const size_t at = run * Codes::kKeyRunBytes;
-      UNROLL for (int word = 0; word < kWordsPerRun; word++) {
-        if (word * 64 < Codes::kKeyRunBytes)
-          UNROLL for (int p = 0; p < Panels; p++) __builtin_prefetch(chunk.upcoming[first_block + p] + at + word * 64);
-        KEEP_LOADS_HERE();
-        IntVec keys[kVecs];
-        UNROLL for (int v = 0; v < kVecs; v++)
-          keys[v] = Codes::key_word(tiles[v / kVecsPerPanel].keys + at + v % kVecsPerPanel * kLanes * Codes::kPack, word);
-        add_word<typename Codes::Multiply>(sums, keys, q.codes(0) + (run * kWordsPerRun + word) * Codes::kPack, q.stride);
-      }
-    };
-    sum_runs<Height, kVecs>(w.cache.padded_dim / (kWordsPerRun * Codes::kPack), add_run, [&](int row, int v, Vec dots) {
-      const Vec scales = load(tiles[v / kVecsPerPanel].scales + v % kVecsPerPanel * kLanes);
-      if constexpr (Codes::kKeyOffset != 0) dots -= Codes::kKeyOffset * q.header(row).total;
-      store(scores + row * kKeysPerChunk + v * kLanes, dots * q.header(row).scale * scales);
+      if (++run == runs) break;
+      if (!Codes::kWidens) continue;
+      for_each_sum<Height, Vecs>([&](int row, int v) {
+        widened[row][v] += Dot::widen(sums[row][v]);
+        sums[row][v] = IntVec{};
+      });
+    }
+    for_each_sum<Height, Vecs>([&](int row, int v) {
+      finish(row, v, to_floats(Codes::kWidens ? widened[row][v] + Dot::widen(sums[row][v]) : sums[row][v]));
     });
   }
 
-  // A run may take two blocks. Past the last block the weights are zero, so any tile will do.
-  template <int Height, int Panels>
-  static NO_INLINE void value_tile(const Workspace& w, const Chunk& chunk, int first_row, int first_panel) {
-    constexpr int kVecs = Panels * kVecsPerPanel;
-    constexpr int kWordsPerBlock = kPanel / Codes::kPack;
-    constexpr int kBlocksPerRun = kWordsPerRun / kWordsPerBlock;
-    constexpr int kWordBytes = Codes::kPack * kPanel;
-    const LeftRows weights = weights_of(w, first_row);
-    const Rows out = from_corner(w.partial, first_row, first_panel * kPanel);
-    if (Panels > 1 && first_panel % 2) __builtin_unreachable();
-
-    const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
-      UNROLL for (int part = 0; part < kBlocksPerRun; part++) {
-        const int b = run * kBlocksPerRun + part;
-        const int read_block = smaller(b, chunk.count - 1);
-        const auto tile = Codes::tile(w.cache, chunk.blocks[read_block].tile);
-        const auto* values = tile.values + first_panel / Codes::kPanelsPerByte * kPanel * kPanel;
-        const uint8_t* upcoming = chunk.upcoming[read_block] + (values - tile.keys);
-        UNROLL for (int word = 0; word < kWordsPerBlock; word++) {
+  // One span of the queries, from `first_dim` on, against all blocks.
+  template <int Height>
+  static NO_INLINE void score_rows(const Workspace& w, const Chunk& chunk, int first_row, int first_dim) {
+    const Left* q = w.queries<Left>(first_dim) + first_row;
+    const int runs = smaller(kSpan, w.cache.padded_dim - first_dim) / kCodesPerRun;
+    const size_t scales_at = code_bytes(w);
+    for_each_width<tile_width(Height)>(0, chunk.count, [&](auto width, int b) {
+      constexpr int kVecs = width.value * kVecsPerPanel;
+      float* scores = w.scores.data + first_row * kKeysPerChunk + b * kPanel;
+      const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
+        const uint8_t* keys[width.value];
+        UNROLL for (int p = 0; p < width.value; p++) {
+          const size_t at = key_bytes(first_dim) + run * kKeyRunBytes;
+          keys[p] = chunk.tiles[b + p] + at;
+          if (first_row == 0) prefetch_bytes(chunk.upcoming[b + p] + at, kKeyRunBytes);
+        }
+        UNROLL for (int word = 0; word < kWordsPerRun; word++) {
           KEEP_LOADS_HERE();
           IntVec right[kVecs];
-          UNROLL for (int v = 0; v < kVecs; v++) {
-            const int panel = v / kVecsPerPanel;
-            const int at = panel / Codes::kPanelsPerByte * kPanel * kPanel + word * kWordBytes;
-            if (v % (kVecsPerPanel * Codes::kPanelsPerByte) == 0 && at % 64 == 0) __builtin_prefetch(upcoming + at);
-            right[v] = Codes::value_word(values + at + v % kVecsPerPanel * kLanes * Codes::kPack, Panels > 1 ? panel : first_panel);
-          }
-          add_word<typename Codes::Multiply>(sums, right, weights.codes(0) + b * kPanel + word * Codes::kPack, weights.stride);
+          UNROLL for (int v = 0; v < kVecs; v++)
+            right[v] = Codes::key_word(keys[v / kVecsPerPanel] + v % kVecsPerPanel * kLanes * kPack, word);
+          add_word<typename Codes::Multiply>(sums, right, q->codes + run * kCodesPerRun + word * kPack, sizeof *q);
         }
-      }
-    };
-    sum_runs<Height, kVecs>((chunk.count + kBlocksPerRun - 1) / kBlocksPerRun, add_run, [&](int row, int v, Vec dots) {
-      float* to = out.data + row * out.stride + v * kLanes;
-      if constexpr (Codes::kValueOffset != 0) dots -= Codes::kValueOffset * weights.header(row).total;
-      store(to, fma(dots, splat(weights.header(row).scale), load(to)));
+      };
+      sum_runs<Height, kVecs>(runs, add_run, [&](int row, int v, Vec dots) {
+        const Scale* scales = (const Scale*)(chunk.tiles[b + v / kVecsPerPanel] + scales_at);
+        float* to = scores + row * kKeysPerChunk + v * kLanes;
+        const Vec own = Codes::product(dots, q[row], Codes::kKeyBits) * load(scales + v % kVecsPerPanel * kLanes);
+        store(to, first_dim ? own + load(to) : own);
+      });
+    });
+  }
+
+  // A run may take two blocks. Past the last block the weights are zero.
+  template <int Height>
+  static NO_INLINE void add_rows(const Workspace& w, const Chunk& chunk, int first_row) {
+    constexpr int kBlocksPerRun = kCodesPerRun / kPanel;
+    const Left* weights = w.weights<Left>() + first_row;
+    const int runs = (chunk.count + kBlocksPerRun - 1) / kBlocksPerRun;
+    for_each_width<tile_width(Height)>(0, w.cache.padded_dim / kPanel, [&](auto width, int first_panel) {
+      constexpr int kVecs = width.value * kVecsPerPanel;
+      constexpr int kPanelBytes = kPanel * kPanel;
+      const size_t at = key_bytes(w.cache.padded_dim) + first_panel / kPanelsPerByte * kPanelBytes;
+      const size_t share = key_bytes(w.cache.padded_dim) + value_bytes(first_panel * kPanel);
+      const Rows out = from_corner(w.partial, first_row, first_panel * kPanel);
+      const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
+        UNROLL for (int part = 0; part < kBlocksPerRun; part++) {
+          const int b = run * kBlocksPerRun + part;
+          const uint8_t* values = chunk.tiles[b] + at;
+          if (first_row == 0) prefetch_bytes(chunk.upcoming[b] + share, value_bytes(width.value * kPanel));
+          UNROLL for (int word = 0; word < kPanel / kPack; word++) {
+            KEEP_LOADS_HERE();
+            IntVec right[kVecs];
+            UNROLL for (int v = 0; v < kVecs; v++) {
+              const int p = v / kVecsPerPanel;
+              const uint8_t* words = values + p / kPanelsPerByte * kPanelBytes + word * kPack * kPanel;
+              right[v] = Codes::value_word(words + v % kVecsPerPanel * kLanes * kPack, width.value > 1 ? p : first_panel);
+            }
+            add_word<typename Codes::Multiply>(sums, right, weights->codes + b * kPanel + word * kPack, sizeof *weights);
+          }
+        }
+      };
+      sum_runs<Height, kVecs>(runs, add_run, [&](int row, int v, Vec dots) {
+        float* to = out.data + row * out.stride + v * kLanes;
+        store(to, load(to) + Codes::product(dots, weights[row], Codes::kValueBits));
+      });
     });
   }
 
   static void score(const Workspace& w, const Chunk& chunk) {
-    for_each_tile(w.rows, chunk.count, [&](auto height, auto width, int row, int b) {
-      score_tile<height.value, width.value>(w, chunk, row, b);
-    });
+    for (int first = 0; first < w.cache.padded_dim; first += kSpan)
+      for_each_height(w.rows, [&](auto height, int row) { score_rows<height.value>(w, chunk, row, first); });
   }
 
   static void add_values(const Workspace& w, const Chunk& chunk) {
     // A value's scale multiplies its weight.
-    const int vecs = chunk.count * kVecsPerPanel;
-    Vec scales[kBlocksPerChunk * kVecsPerPanel];
-    Vec poison = {};
     for (int b = 0; b < chunk.count; b++) {
-      const auto tile = Codes::tile(w.cache, chunk.blocks[b].tile);
-      const uint8_t* upcoming = chunk.upcoming[b] + ((uint8_t*)tile.scales - (uint8_t*)tile.keys);
-      for (size_t at = 0; at < 2 * kPanel * sizeof *tile.scales; at += 64) __builtin_prefetch(upcoming + at);
-      UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
-        const Vec own = select(lanes_of(chunk.seen[b] >> v * kLanes), load(tile.scales + kPanel + v * kLanes), Vec{});
-        scales[b * kVecsPerPanel + v] = own;
-        poison += own * 0.f;
+      const Scale* scales = (const Scale*)(chunk.tiles[b] + code_bytes(w)) + kPanel;
+      prefetch_bytes(chunk.upcoming[b] + code_bytes(w), 2 * kPanel * sizeof(Scale));
+      UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        const Vec seen = select(lanes_of(chunk.seen[b] >> lane), load(scales + lane), Vec{});
+        float* weights = w.scores.data + b * kPanel + lane;
+        for (int row = 0; row < w.rows; row++, weights += kKeysPerChunk) store(weights, load(weights) * seen);
       }
     }
-    for (int row = 0; row < w.rows; row++) {
-      float* weights = w.scores.data + row * kKeysPerChunk;
-      Vec tops = {};
-      for (int v = 0; v < vecs; v++) {
-        const Vec own = load(weights + v * kLanes) * scales[v];
-        store(weights + v * kLanes, own);
-        tops = larger(magnitude(own), tops);
-      }
-      const LeftRows out = weights_of(w, row);
-      round_left(weights, chunk.count * kPanel, largest(tops), sum(poison), out);
-      if (chunk.count % 2) memset(out.codes(0) + chunk.count * kPanel, 0, kPanel * sizeof(Left));
-    }
-    for_each_tile(w.rows, w.cache.padded_dim / kPanel, [&](auto height, auto width, int row, int panel) {
-      value_tile<height.value, width.value>(w, chunk, row, panel);
-    });
+    const int keys = chunk.count * kPanel;
+    Left* weights = w.weights<Left>();
+    Codes::round_weights(w.scores, w.rows, keys, weights);
+    if (keys % kCodesPerRun)
+      for (int row = 0; row < w.rows; row++) memset(weights[row].codes + keys, 0, kPanel * sizeof *weights->codes);
+    for_each_height(w.rows, [&](auto height, int row) { add_rows<height.value>(w, chunk, row); });
   }
 };
 

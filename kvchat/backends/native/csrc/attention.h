@@ -27,9 +27,12 @@ INLINE void for_each_mask(const Attention& a, int block, Body body) {
 }
 
 INLINE Chunk chunk_from(const Attention& a, int first) {
-  Chunk chunk{a.blocks + first, smaller(kBlocksPerChunk, a.block_count - first), {}, {}};
+  Chunk chunk{a.blocks + first, smaller(kBlocksPerChunk, a.end - first), {}, {}, {}};
+  for (int b = 0; b < kBlocksPerChunk; b++) {
+    chunk.tiles[b] = keys_of<uint8_t>(a.cache, chunk.blocks[smaller(b, chunk.count - 1)].tile);
+    chunk.upcoming[b] = upcoming_tile(a, first + smaller(b, chunk.count - 1));
+  }
   for (int b = 0; b < chunk.count; b++) {
-    chunk.upcoming[b] = upcoming_tile(a, first + b);
     if (first + b < a.first_masked) chunk.seen[b] = ((1u << chunk.blocks[b].count) - 1) << chunk.blocks[b].first;
     else for_each_mask(a, first + b, [&](int, unsigned visible) { chunk.seen[b] |= visible; });
   }
@@ -48,24 +51,37 @@ void hide_masked(const Attention& a, const Workspace& w, const Chunk& chunk, int
   }
 }
 
-// Turns one row's scores into weights, and rescales what it has summed so far to the new top score.
-INLINE void softmax_chunk(float* scores, int keys, float* partial, int padded_dim) {
-  float &top = partial[padded_dim], &total = partial[padded_dim + 1];
-  Vec tops = splat(top), totals = {};
-  for (int k = 0; k < keys; k += kLanes) tops = larger(load(scores + k), tops);
-  const float new_top = largest(tops);
-  if (new_top > top) {
-    const Vec shrink = exp_negative(splat(top - new_top));
-    for (int d = 0; d < padded_dim; d += kLanes) store(partial + d, load(partial + d) * shrink);
+// Turns the scores into weights, and rescales what each row has summed so far to its new top score.
+INLINE void softmax_chunk(const Workspace& w, int keys) {
+  const int dim = w.cache.padded_dim;
+  for (int row = 0; row < w.rows; row++) {
+    const float* scores = w.scores.data + row * kKeysPerChunk;
+    float* partial = w.partial.data + row * w.partial.stride;
+    float &top = partial[dim], &total = partial[dim + 1];
+    Vec tops = splat(top);
+    for (int first = 0; first < keys; first += kPanel)
+      UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) tops = larger(load(scores + first + lane), tops);
+    const float new_top = largest(tops);
+    if (new_top == top) continue;
+    const Vec shrink = exp2_negative(splat(top - new_top));
+    for (int d = 0; d < dim; d += kLanes) store(partial + d, load(partial + d) * shrink);
     total *= shrink[0];
     top = new_top;
   }
-  for (int k = 0; k < keys; k += kLanes) {
-    const Vec weights = exp_negative(load(scores + k) - new_top);
-    store(scores + k, weights);
-    totals += weights;
+  // In a loop of its own, so that no row waits for its top score.
+  for (int row = 0; row < w.rows; row++) {
+    float* scores = w.scores.data + row * kKeysPerChunk;
+    float* partial = w.partial.data + row * w.partial.stride;
+    const float top = partial[dim];
+    Vec totals = {};
+    for (int first = 0; first < keys; first += kPanel)
+      UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        const Vec weights = exp2_negative(load(scores + first + lane) - top);
+        store(scores + first + lane, weights);
+        totals += weights;
+      }
+    partial[dim + 1] += sum(totals);
   }
-  total += sum(totals);
 }
 
 // `Products` says how a cache's keys and values are multiplied.
@@ -77,7 +93,7 @@ void attend_with(const Attention& a) {
   const Rows q = {scores.data + rows * scores.stride, dim};
   const Rows partial = {a.partial, dim + kPanel};
   const Workspace w{a.cache, a.head_dim, rows, q, scores, partial, q.data + rows * q.stride};
-  const float scale = 1 / __builtin_sqrtf(a.head_dim);
+  const float scale = kLog2E / __builtin_sqrtf(a.head_dim);
   memset(q.data, 0, sizeof(float) * rows * q.stride);
   memset(partial.data, 0, sizeof(float) * rows * partial.stride);
   for (int row = 0; row < rows; row++) {
@@ -86,12 +102,11 @@ void attend_with(const Attention& a) {
     partial.data[row * partial.stride + dim] = -__FLT_MAX__;  // finite, so that a row that sees nothing makes no NaN
   }
   Products::begin(w);
-  for (int first = 0; first < a.block_count; first += kBlocksPerChunk) {
+  for (int first = a.begin; first < a.end; first += kBlocksPerChunk) {
     const Chunk chunk = chunk_from(a, first);
     Products::score(w, chunk);
     hide_masked(a, w, chunk, first);
-    for (int row = 0; row < rows; row++)
-      softmax_chunk(scores.data + row * scores.stride, chunk.count * kPanel, partial.data + row * partial.stride, dim);
+    softmax_chunk(w, chunk.count * kPanel);
     Products::add_values(w, chunk);
   }
   Products::end(w);

@@ -11,6 +11,7 @@ struct Chunk {
   const Block* blocks;
   int count;
   unsigned seen[kBlocksPerChunk];            // the slots that any row sees. What the others hold must change nothing
+  const uint8_t* tiles[kBlocksPerChunk];     // past the last block, its tile again
   const uint8_t* upcoming[kBlocksPerChunk];  // the tile to prefetch for each block
 };
 
@@ -23,6 +24,13 @@ struct Workspace {
   Rows scores;   // of one chunk, and then its weights
   Rows partial;  // as in Attention
   void* rounded;  // room for the weights, and then the queries, as integers
+
+  template <class AnySpan>
+  INLINE AnySpan* weights() const { return (AnySpan*)rounded; }
+
+  // Each row's span from this dim on.
+  template <class AnySpan>
+  INLINE AnySpan* queries(int first_dim) const { return weights<AnySpan>() + (1 + first_dim / kSpan) * rows; }
 };
 
 }  // namespace

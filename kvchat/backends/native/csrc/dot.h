@@ -144,7 +144,7 @@ struct PairDot {
   static INLINE IntVec pair(Vec even, Vec odd) { return arranged(((BitsVec)even & 0xffff) | (BitsVec)odd << 16); }
 
   // Words of pairs of bytes.
-  static INLINE IntVec load(const int8_t* pairs) {
+  static INLINE IntVec load(const void* pairs) {
 #if defined(KVCHAT_AVX512)
     return (IntVec)_mm512_cvtepi8_epi16(read<__m256i>(pairs));
 #elif defined(KVCHAT_X86)
@@ -172,7 +172,7 @@ INLINE void add_word(IntVec (&sums)[Height][Vecs], const IntVec (&right)[Vecs], 
   UNROLL for (int row = 0; row < Height; row++) {
     const IntVec word = broadcast_word((const char*)left + row * stride);
     UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = AnyDot::add(sums[row][v], right[v], word);
-    UNROLL for (int v = 0; v < Vecs; v++) KEEP_IN_REGISTER(sums[row][v]);
+    UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = in_register(sums[row][v]);
   }
 }
 

@@ -30,14 +30,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
-// Left alone, GCC reorders unrolled integer sums and their loads until it runs out of registers.
-#if defined(__AVX2__)
-#define KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
-#elif defined(__ARM_FEATURE_DOTPROD)
-#define KEEP_IN_REGISTER(vector) asm volatile("" : "+w"(vector))
-#else
-#define KEEP_IN_REGISTER(vector)
-#endif
+#define KEEP_IN_MEMORY(array) asm volatile("" : : "r"(array) : "memory")
 #define KEEP_LOADS_HERE() asm volatile("" ::: "memory")
 
 namespace kvchat {
@@ -62,6 +55,7 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t IntVec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t BitsVec __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t HalfVec __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t ByteVec __attribute__((vector_size(kLanes)));
 
 struct F16 { uint16_t bits; };
 struct BF16 { uint16_t bits; };
@@ -71,6 +65,19 @@ INLINE T read(const void* from) {
   T value;
   memcpy(&value, from, sizeof value);
   return value;
+}
+
+template <class T>
+INLINE void write(void* to, T value) { memcpy(to, &value, sizeof value); }
+
+// Left alone, GCC reorders unrolled integer sums and their loads until it runs out of registers.
+INLINE IntVec in_register(IntVec v) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(v));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  asm volatile("" : "+w"(v));
+#endif
+  return v;
 }
 
 INLINE Vec to_floats(IntVec v) { return __builtin_convertvector(v, Vec); }
@@ -89,6 +96,9 @@ INLINE Vec load(const BF16* from) { return (Vec)((BitsVec)_mm512_cvtepu16_epi32(
 INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
 INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm512_cvtepu8_epi32(read<__m128i>(from))); }
 
+INLINE void store_codes(int16_t* to, IntVec v) { write(to, __builtin_convertvector(v, HalfVec)); }
+INLINE void store_codes(int8_t* to, IntVec v) { write(to, __builtin_convertvector(v, ByteVec)); }
+
 #else
 
 INLINE __m128i eight_bytes(const void* from) { return _mm_loadl_epi64((const __m128i*)from); }
@@ -98,6 +108,13 @@ INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm256_cvtepi8_epi32(eight_bytes(from))); }
 INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm256_cvtepu8_epi32(eight_bytes(from))); }
+
+// GCC makes many more instructions of a plain conversion.
+INLINE __m128i to_shorts(IntVec v) {
+  return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+}
+INLINE void store_codes(int16_t* to, IntVec v) { write(to, to_shorts(v)); }
+INLINE void store_codes(int8_t* to, IntVec v) { _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(to_shorts(v), __m128i{})); }
 
 // One shuffle, where widening and shifting would be two instructions.
 INLINE Vec load(const BF16* from) {
@@ -112,6 +129,8 @@ INLINE Vec load(const BF16* from) {
 INLINE Vec load(const BF16* from) { return (Vec)(__builtin_convertvector(read<HalfVec>(from), BitsVec) << 16); }
 INLINE Vec load(const int8_t* from) { return to_floats(IntVec{from[0], from[1], from[2], from[3]}); }
 INLINE Vec load(const uint8_t* from) { return to_floats(IntVec{from[0], from[1], from[2], from[3]}); }
+INLINE void store_codes(int16_t* to, IntVec v) { write(to, __builtin_convertvector(v, HalfVec)); }
+INLINE void store_codes(int8_t* to, IntVec v) { write(to, __builtin_convertvector(v, ByteVec)); }
 
 #if defined(KVCHAT_VARIANT_neon)
 

@@ -14,6 +14,8 @@ constexpr int kPanel = 16;
 constexpr int kRun = 32;
 constexpr int kMaxGroup = 256;
 
+constexpr float kLog2E = 1.44269504f;
+
 // Those from linear4 on hold GGUF's blocks, and are for weights only.
 enum class Format { f32, f16, bf16, q8, q4, linear4, linear5, linear6, linear8, table4 };
 
@@ -157,13 +159,14 @@ struct Attention {
   int head_dim;
   const Block* blocks;
   int block_count;
+  int begin, end;        // those that this task takes. It prefetches the next, as the same thread often goes on there
   int first_masked;      // blocks before this one are wholly visible
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
   size_t mask_head_stride;
   size_t mask_query_stride;
   bool in_spans;   // whether a cache of floats is multiplied in 16-bit integers
   float* scratch;  // attention_scratch() floats
-  float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score and the weights' sum
+  float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score in bits and the weights' sum
 };
 
 constexpr int kKeysPerChunk = kSpan;
@@ -173,7 +176,7 @@ constexpr int kMaxQ4HeadDim = 512;
 // For each row: its scores and its query, and both of them rounded.
 constexpr size_t attention_scratch(int rows, int padded_dim) {
   const int spans = 1 + (padded_dim + kSpan - 1) / kSpan;
-  return rows * (kKeysPerChunk + padded_dim + spans * sizeof(Span) / sizeof(float) + 2);
+  return rows * (kKeysPerChunk + padded_dim + spans * sizeof(Span) / sizeof(float));
 }
 
 // One variant of the kernels.
@@ -183,7 +186,7 @@ struct Kernels {
   int (*strip_width)(Format, int rows);  // what multiply() is fastest on
   void (*multiply)(const Product&, int first_row, int rows, Strip);
   void (*round_row)(const Matrix&, const float* x, Run* out);
-  void (*round_spans)(const float* x, int width, Span* out, size_t stride);
+  void (*round_spans)(Rows x, int rows, int width, Span* out, size_t stride);
   void (*unpack_row)(const Matrix&, int row, float* out);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
   void (*rotate)(float* head, const float* cos_sin, int head_dim);

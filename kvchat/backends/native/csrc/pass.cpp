@@ -14,12 +14,14 @@ int64_t checked_top(const int64_t* values, size_t count, int64_t lowest, const c
   return top;
 }
 
-void append_blocks(std::vector<Block>& blocks, const int64_t* keys, size_t count) {
+std::vector<Block> into_blocks(const int64_t* keys, size_t count) {
+  std::vector<Block> blocks;
   for (size_t i = 0; i < count; i++) {
     const int lane = keys[i] % kPanel;
     if (i && lane && keys[i] == keys[i - 1] + 1) blocks.back().count++;
     else blocks.push_back({int32_t(keys[i] / kPanel), uint8_t(lane), 1});
   }
+  return blocks;
 }
 
 }  // namespace
@@ -58,15 +60,19 @@ void Pass::add_segment(int queries, const int64_t* keys, size_t key_count, const
   require(masked <= key_count && heads > 0, "a mask does not fit its keys");
   group.top_slot = std::max(group.top_slot, checked_top(keys, key_count, 0, "a slot to read is outside the cache"));
 
-  append_blocks(segment.blocks, keys, key_count - masked);
+  segment.blocks = into_blocks(keys, key_count);
+  // The mask may begin within a block.
+  size_t covered = 0;
   segment.first_masked = segment.blocks.size();
-  append_blocks(segment.blocks, keys + key_count - masked, masked);
-  for (int row = 0; row < heads * queries; row++)
+  while (covered < masked) covered += segment.blocks[--segment.first_masked].count;
+  for (int row = 0; row < heads * queries; row++) {
+    size_t left = covered;
     for (size_t b = segment.first_masked; b < segment.blocks.size(); b++) {
       unsigned bits = 0;
-      for (int i = 0; i < segment.blocks[b].count; i++) bits |= unsigned(*mask++) << i;
+      for (int i = 0; i < segment.blocks[b].count; i++) bits |= unsigned(left-- > masked || *mask++) << i;
       segment.mask.push_back(bits << segment.blocks[b].first);
     }
+  }
   view.push_back(std::move(segment));
 }
 

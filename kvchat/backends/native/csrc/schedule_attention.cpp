@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kRowsPerTask = 128;
 constexpr int kTasksPerThread = 4;
-constexpr int kFewestBlocksPerSplit = 16;
+constexpr int kFewestBlocksPerPiece = 16;
+constexpr int kFewestSpanQueries = 16;  // more than a step has with its guesses
 
 // Some of a segment's queries against one KV head.
 struct Job {
@@ -19,6 +20,17 @@ struct Job {
   int head;
 };
 
+// Where pieces begin, and where the last ends. They double in size after each `per_size`. The places do not depend on
+// the number of blocks, so a token gets the very same sums whether or not guesses follow it.
+std::vector<int> cut_into_pieces(int blocks, int per_size) {
+  std::vector<int> edges = {0};
+  do {
+    const int size = per_size > 1 ? kFewestBlocksPerPiece << (edges.size() - 1) / per_size : blocks;
+    edges.push_back(std::min(edges.back() + size, blocks));
+  } while (edges.back() < blocks);
+  return edges;
+}
+
 // Joins the pieces of one row, `distance` floats apart, by their top scores.
 void merge_row(const float* partial, int pieces, size_t distance, int dim, int padded_dim, bool partly, float* out) {
   float top = partial[padded_dim];
@@ -26,13 +38,13 @@ void merge_row(const float* partial, int pieces, size_t distance, int dim, int p
   for (int i = 1; i < pieces; i++) top = std::max(top, partial[i * distance + padded_dim]);
   std::fill_n(out, dim, 0.f);
   for (int i = 0; i < pieces; i++, partial += distance) {
-    const float weight = pieces == 1 ? 1 : std::exp(partial[padded_dim] - top);
+    const float weight = pieces == 1 ? 1 : std::exp2(partial[padded_dim] - top);
     total += weight * partial[padded_dim + 1];
     for (int d = 0; d < dim; d++) out[d] += weight * partial[d];
   }
   const float scale = total == 0 ? 0 : 1 / total;
   for (int d = 0; d < dim; d++) out[d] *= scale;
-  if (partly) out[dim] = total == 0 ? -__FLT_MAX__ : top + std::log(total);
+  if (partly) out[dim] = total == 0 ? -__FLT_MAX__ : top / kLog2E + std::log(total);
 }
 
 }  // namespace
@@ -55,46 +67,47 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
         max_rows = std::max(max_rows, jobs.back().queries * group);
       }
   if (jobs.empty()) return;
-  // In decoding, a job prefetches the next head's keys. In a prefill, the jobs of one head share theirs.
+  // In a prefill, the jobs of one head share their keys.
   if (max_rows > group) std::stable_sort(jobs.begin(), jobs.end(), [](Job a, Job b) { return a.head < b.head; });
 
-  // Too few jobs would leave threads idle, so each then takes only a share of the keys.
+  // Too few jobs would leave threads idle, so each task then takes only a piece of the keys.
   const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), jobs.size());
-  const int splits = std::clamp(max_blocks / kFewestBlocksPerSplit, 1, wanted);
+  const std::vector<int> edges = cut_into_pieces(max_blocks, wanted);
+  const int pieces = edges.size() - 1;
   const size_t partial_size = max_rows * (padded_dim + kPanel);
   for (Buffer& scratch : scratch_) scratch.reserve(partial_size + attention_scratch(max_rows, padded_dim));
-  if (splits > 1) shared_scratch_.reserve(jobs.size() * splits * partial_size);
+  if (pieces > 1) shared_scratch_.reserve(jobs.size() * pieces * partial_size);
+  std::vector<std::atomic<int>> finished(jobs.size());
 
   const auto merge = [&](const Job& job, const float* partial) {
     for (int row = 0; row < job.queries * group; row++) {
       float* to = out.row(job.segment->first_query + job.first_query + row / group);
-      merge_row(partial + row * (padded_dim + kPanel), splits, partial_size, dim, padded_dim, partly,
+      merge_row(partial + row * (padded_dim + kPanel), pieces, partial_size, dim, padded_dim, partly,
                 to + (job.head * group + row % group) * (dim + partly));
     }
   };
 
-  parallel(jobs.size() * splits, [&](int task, int thread) {
-    const size_t index = task % jobs.size();
-    const size_t split = task / jobs.size();
+  parallel(jobs.size() * pieces, [&](int task, int thread) {
+    const int index = task / pieces;
+    const int piece = task % pieces;
     const Job& job = jobs[index];
     const Segment& segment = *job.segment;
-    const size_t blocks = segment.blocks.size(), masked = blocks - segment.first_masked;
-    const int begin = blocks * split / splits;
-    const int end = blocks * (split + 1) / splits;
+    const int blocks = segment.blocks.size();
+    const size_t masked = blocks - segment.first_masked;
     const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
     float* scratch = scratch_[thread].data();
-    float* partial = splits == 1 ? scratch : shared_scratch_.data() + (index * splits + split) * partial_size;
+    float* partials = pieces == 1 ? scratch : shared_scratch_.data() + index * pieces * partial_size;
     kernels.attend({cache.head(layer, job.head),
-                     {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
-                     job.queries, group, dim,
-                     segment.blocks.data() + begin, end - begin, segment.first_masked - begin,
-                     segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
-                     head_stride, masked,
-                     in_spans(job.queries * group), scratch + partial_size, partial});
-    if (splits == 1) merge(job, partial);
+                    {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
+                    job.queries, group, dim,
+                    segment.blocks.data(), blocks, edges[piece], std::min(edges[piece + 1], blocks),
+                    segment.first_masked,
+                    segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
+                    head_stride, masked,
+                    segment.queries >= kFewestSpanQueries && in_spans(job.queries * group),
+                    scratch + partial_size, partials + piece * partial_size});
+    if (++finished[index] == pieces) merge(job, partials);
   });
-  if (splits > 1)
-    for (size_t i = 0; i < jobs.size(); i++) merge(jobs[i], shared_scratch_.data() + i * splits * partial_size);
 }
 
 }  // namespace kvchat

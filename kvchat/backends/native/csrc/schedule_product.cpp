@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kActivationBytesPerTask = 256 << 10;  // stays in L2 while the weights stream past
 constexpr int kBandMultiple = 6;                    // so that a band is whole tiles in every variant
+constexpr int kRowsRoundedTogether = 8;
 
 // Whether two quantised matrices can share their rounded activations.
 bool round_alike(const Matrix& a, const Matrix& b) {
@@ -73,7 +74,11 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
   Spans spans = {};
   if (in_spans(rows) && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
     spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(linear.inputs, kSpan)));
-    for_each_row(rows, [&](int row) { kernels.round_spans(x.data + row * x.stride, linear.inputs, &spans_[row], rows); });
+    parallel(divide_up(rows, kRowsRoundedTogether), [&](int task, int) {
+      const int row = task * kRowsRoundedTogether;
+      const int count = std::min(kRowsRoundedTogether, rows - row);
+      kernels.round_spans({x.data + row * x.stride, x.stride}, count, linear.inputs, &spans_[row], rows);
+    });
     spans = {spans_.data(), size_t(rows)};
   }
 

@@ -37,7 +37,7 @@ Bytes weight_bytes(Noise& noise, Format format, size_t count) {
   return noise.bytes(count, 0x3c, 0x3e);  // whatever the type, these bytes make a number near 1
 }
 
-Floats products(const Kernels& kernels, Format format, int group) {
+Floats products(const Kernels& kernels, Format format, int group, bool in_spans = false) {
   constexpr int kPanels = 2 * kMaxStrip - 1;
   constexpr int kOutputs = kPanels * kPanel - 3;
   constexpr int kRuns = 11;  // more than the widest group
@@ -68,13 +68,15 @@ Floats products(const Kernels& kernels, Format format, int group) {
   std::vector<Run> rounded(kMaxRows * kRuns);
   for (int row = 0; quantized && row < kMaxRows; row++)
     kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
+  std::vector<Span> spans(kMaxRows * (kInputs / kSpan + 1));
+  if (in_spans) kernels.round_spans({x.data(), kInputs}, kMaxRows, kInputs, spans.data(), kMaxRows);
   Floats results(kInputs);
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats out(rows * kOutputs);
     const Epilogue epilogue = Epilogue(rows % 5);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
-                          {operand.data(), kOutputs}, {out.data(), kOutputs}};
+                          {operand.data(), kOutputs}, {out.data(), kOutputs}, {in_spans ? spans.data() : nullptr, kMaxRows}};
     kernels.multiply(product, 0, rows, {0, kMaxStrip, 2});
     kernels.multiply(product, 0, rows, {1, kMaxStrip - 1, 2});
     results.insert(results.end(), out.begin(), out.end());
@@ -82,7 +84,7 @@ Floats products(const Kernels& kernels, Format format, int group) {
   return results;
 }
 
-Floats attention(const Kernels& kernels, Format format) {
+Floats attention(const Kernels& kernels, Format format, bool in_spans = false) {
   constexpr int kDim = 5 * kPanel;
   constexpr int kTiles = 5;
   const int padded_dim = padded_head_dim(format, kDim);
@@ -101,8 +103,8 @@ Floats attention(const Kernels& kernels, Format format) {
   Floats results;
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats partial(rows * (padded_dim + kPanel));
-    kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, kTiles - 1,
-                    (const uint16_t*)mask.data(), 0, 1, false, scratch.data(), partial.data()});
+    kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, 0, kTiles, kTiles - 1,
+                    (const uint16_t*)mask.data(), 0, 1, in_spans, scratch.data(), partial.data()});
     results.insert(results.end(), partial.begin(), partial.end());
   }
   return results;
@@ -144,6 +146,7 @@ bool agree(const Floats& actual, const Floats& expected, float tolerance) {
 std::string find_difference(const Kernels& tested, const Kernels& trusted) {
   constexpr float kExact = 1e-5f;
   constexpr float kRounded = 2e-3f;  // a value on the boundary between two codes may go either way
+  constexpr float kShort = 1e-4f;    // likewise with 16 bits
   const std::string format_names[] = {"f32", "f16", "bf16", "q8", "q4"};
 
   for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) {
@@ -153,8 +156,13 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
       const Floats actual = products(tested, format, group);
       if (!agree(actual, products(trusted, format, group), quantized ? kRounded : kExact)) return name + " products";
     }
-    if (!agree(attention(tested, format), attention(trusted, format), kExact)) return name + " attention";
+    const float tolerance = format == Format::q4 ? kRounded : quantized ? kShort : kExact;
+    if (!agree(attention(tested, format), attention(trusted, format), tolerance)) return name + " attention";
   }
+  if (!agree(products(tested, Format::bf16, kRun, true), products(trusted, Format::bf16, kRun, true), kShort))
+    return "16-bit products";
+  if (!agree(attention(tested, Format::f16, true), attention(trusted, Format::f16, true), kShort))
+    return "16-bit attention";
   for (Format format : {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4}) {
     const int group = format == Format::linear5 || format == Format::linear8 ? kRun : kMaxGroup;
     if (!agree(products(tested, format, group), products(trusted, format, group), kRounded)) return "GGUF products";

@@ -80,17 +80,19 @@ INLINE Vec mix_lanes(Vec v) {
 // Lane i is set where bit i is.
 INLINE IntVec lanes_of(unsigned bits) { return ((1 << lane_numbers()) & int(bits)) != 0; }
 
-// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. NaN stays NaN.
-INLINE Vec exp_negative(Vec x) {
-  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder));
-  const Vec n = shifted - kRounder;
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  const float taylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f, 1.f};
-  Vec series = splat(1 / 720.f);
-  UNROLL for (float term : taylor) series = fma(series, r, splat(term));
+// 2^x for x <= 0, as 2^n * 2^r with |r| <= 1 / 2. The polynomial is off by less than 1e-7. NaN stays NaN.
+INLINE Vec exp2_negative(Vec x) {
+  constexpr float kBiased = kRounder + 127;  // leaves a float's exponent in the low bits
+  const Vec shifted = x + kBiased;
+  const Vec r = x - (shifted - kBiased);
+  const float terms[] = {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  Vec series = splat(0.00132647272f);
+  UNROLL for (float term : terms) series = fma(series, r, splat(term));
   // The cut-off keeps later products clear of subnormal numbers, which are slow.
-  return select(x < -64.f, Vec{}, series * (Vec)(((BitsVec)shifted + 127) << 23));
+  return select(x < -92.f, Vec{}, series * (Vec)((BitsVec)shifted << 23));
 }
+
+INLINE Vec exp_negative(Vec x) { return exp2_negative(x * kLog2E); }
 
 INLINE Vec times_sigmoid(Vec x, Vec u) {
   const IntVec negative = u < 0.f;
@@ -107,15 +109,12 @@ INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * x * fma(x * x, sp
 template <class Code>
 INLINE Vec write_codes(const float* x, int count, float factor, Code* codes) {
   Vec totals = {};
-  for (int first = 0; first < count; first += kPanel) {
-    int32_t rounded[kPanel];
+  for (int first = 0; first < count; first += kPanel)
     UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
       const Vec shifted = fma(load(x + first + lane), splat(factor), splat(kRounder));
-      memcpy(rounded + lane, &shifted, sizeof shifted);
+      store_codes(codes + first + lane, (IntVec)((BitsVec)shifted - (BitsVec)splat(kRounder)));
       totals += shifted - kRounder;
     }
-    for (int i = 0; i < kPanel; i++) codes[first + i] = Code(rounded[i]);
-  }
   return totals;
 }
 

@@ -22,26 +22,34 @@ struct SpanPanel {
   Vec scales[kVecsPerPanel];
 };
 
-// `count` is a multiple of kPanel. A value that is not finite lives on in the scale.
-INLINE void round_span(const float* x, int count, Span& out) {
-  Vec squares[2] = {splat(kFewestSquares)};
-  Vec tops = {};
-  for (int first = 0; first < count; first += kPanel)
-    UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
-      const Vec own = load(x + first + v * kLanes);
-      squares[v % 2] = fma(own, own, squares[v % 2]);
-      tops = larger(tops, magnitude(own));
-    }
-  out.scale = larger(largest(tops) * (1 / kMaxShort), __builtin_sqrtf(sum(squares[0] + squares[1])) * (1 / kRowNorm));
-  write_codes(x, count, 1 / out.scale, out.codes);
+// One span of each row. `count` is a multiple of kPanel. A value that is not finite lives on in the scale.
+INLINE void round_span(Rows x, int rows, int count, Span* out) {
+  for (int row = 0; row < rows; row++) {
+    Vec squares[2] = {splat(kFewestSquares)};
+    Vec tops = {};
+    for (int first = 0; first < count; first += kPanel)
+      UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
+        const Vec own = load(x.data + row * x.stride + first + v * kLanes);
+        squares[v % 2] = fma(own, own, squares[v % 2]);
+        tops = larger(tops, magnitude(own));
+      }
+    const float norm = __builtin_sqrtf(sum(squares[0] + squares[1]));
+    out[row].scale = larger(largest(tops) * (1 / kMaxShort), norm * (1 / kRowNorm));
+  }
+  // In a loop of its own, so that no row waits for its scale.
+  for (int row = 0; row < rows; row++) write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes);
 }
 
-void round_spans(const float* x, int width, Span* out, size_t stride) {
-  for (; width >= kSpan; width -= kSpan, x += kSpan, out += stride) round_span(x, kSpan, *out);
-  if (width == 0) return;
-  float padded[kSpan] = {};
-  memcpy(padded, x, width * sizeof(float));
-  round_span(padded, (width + kPanel - 1) / kPanel * kPanel, *out);
+void round_spans(Rows x, int rows, int width, Span* out, size_t stride) {
+  for (int first = 0; first < width; first += kSpan, out += stride) {
+    const int count = smaller(kSpan, width - first);
+    if (count % kPanel == 0) round_span(from_corner(x, 0, first), rows, count, out);
+    else for (int row = 0; row < rows; row++) {
+      float padded[kSpan] = {};
+      memcpy(padded, from_corner(x, row, first).data, count * sizeof(float));
+      round_span({padded, 0}, 1, kSpan, out + row);
+    }
+  }
 }
 
 // source(k, lane) is a vector of the panel's row k.
@@ -92,7 +100,7 @@ NO_INLINE void span_tile(const Span* x, const SpanPanel* panels, int depth, Rows
 // Each tile that meets a panel fetches its share of what comes next, so that memory is read evenly.
 INLINE void prefetch_share(const void* next, int row, int lines_per_tile) {
   const char* share = (const char*)next + (row + kTileRows / 2) / kTileRows * lines_per_tile * 64;
-  for (int line = 0; line < lines_per_tile; line++) __builtin_prefetch(share + line * 64);
+  prefetch_bytes(share, lines_per_tile * 64);
 }
 
 // Multiplies one span of each row by some panels, which are rounded once for all rows. source_of(panel) is as

@@ -26,6 +26,10 @@ struct Prefetch {
   ptrdiff_t pace = 64;
 };
 
+INLINE void prefetch_bytes(const void* from, int count) {
+  for (int at = 0; at < count; at += 64) __builtin_prefetch((const char*)from + at);
+}
+
 template <int Height, int Panels>
 struct Tile {
   static constexpr int kVecs = Panels * kVecsPerPanel;

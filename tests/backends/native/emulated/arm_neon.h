@@ -7,5 +7,8 @@
 #include <simde/arm/neon/dot.h>
 #include <simde/arm/neon/dup_n.h>
 #include <simde/arm/neon/fma.h>
+#include <simde/arm/neon/get_high.h>
+#include <simde/arm/neon/get_low.h>
 #include <simde/arm/neon/maxnm.h>
+#include <simde/arm/neon/mlal_lane.h>
 #include <simde/arm/neon/qtbl.h>

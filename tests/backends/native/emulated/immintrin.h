@@ -5,7 +5,9 @@
 #define SIMDE_NO_NATIVE
 #include <simde/x86/avx2.h>
 #include <simde/x86/avx512/broadcast.h>
+#include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
@@ -36,6 +38,7 @@ Result widen_by_halves(Source source, Widen widen) {
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepu8_epi32
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #undef _cvtss_sh
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtph_ps(x) widen_by_halves<simde__m512>(x, simde_mm256_cvtph_ps)
@@ -43,4 +46,5 @@ Result widen_by_halves(Source source, Widen widen) {
 #define _mm512_cvtepi8_epi32(x) widen_by_halves<simde__m512i>(x, simde_mm256_cvtepi8_epi32)
 #define _mm512_cvtepu8_epi32(x) widen_by_halves<simde__m512i>(x, simde_mm256_cvtepu8_epi32)
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _cvtss_sh(x, rounding) simde_mm_extract_epi16(simde_mm_cvtps_ph(simde_mm_set1_ps(x), rounding), 0)
