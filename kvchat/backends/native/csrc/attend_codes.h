@@ -157,10 +157,9 @@ struct InCodes {
           if (first_row == 0) prefetch_bytes(chunk.upcoming[b + p] + at, kKeyRunBytes);
         }
         UNROLL for (int word = 0; word < kWordsPerRun; word++) {
-          KEEP_LOADS_HERE();
-          IntVec right[kVecs];
-          UNROLL for (int v = 0; v < kVecs; v++)
-            right[v] = Codes::key_word(keys[v / kVecsPerPanel] + v % kVecsPerPanel * kLanes * kPack, word);
+          const auto right = [&](int v) {
+            return Codes::key_word(keys[v / kVecsPerPanel] + v % kVecsPerPanel * kLanes * kPack, word);
+          };
           add_word<typename Codes::Multiply>(sums, right, q->codes + run * kCodesPerRun + word * kPack, sizeof *q);
         }
       };
@@ -191,13 +190,11 @@ struct InCodes {
           const uint8_t* values = chunk.tiles[b] + at;
           if (first_row == 0) prefetch_bytes(chunk.upcoming[b] + share, value_bytes(width.value * kPanel));
           UNROLL for (int word = 0; word < kPanel / kPack; word++) {
-            KEEP_LOADS_HERE();
-            IntVec right[kVecs];
-            UNROLL for (int v = 0; v < kVecs; v++) {
+            const auto right = [&](int v) {
               const int p = v / kVecsPerPanel;
               const uint8_t* words = values + p / kPanelsPerByte * kPanelBytes + word * kPack * kPanel;
-              right[v] = Codes::value_word(words + v % kVecsPerPanel * kLanes * kPack, width.value > 1 ? p : first_panel);
-            }
+              return Codes::value_word(words + v % kVecsPerPanel * kLanes * kPack, width.value > 1 ? p : first_panel);
+            };
             add_word<typename Codes::Multiply>(sums, right, weights->codes + b * kPanel + word * kPack, sizeof *weights);
           }
         }

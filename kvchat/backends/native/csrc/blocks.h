@@ -33,16 +33,12 @@ template <Format Kind, Bits Which, int Height, int Vecs>
 INLINE void add_step(IntVec (&sums)[Height][Vecs], const Cursor& at, int step) {
   constexpr int kWords = kRun / 4 / steps_per_run(Kind);
   UNROLL for (int index = 0; index < kWords; index++) {
-    KEEP_LOADS_HERE();
     const int word = step * kWords + index;
-    IntVec weights[Vecs];
-    UNROLL for (int v = 0; v < Vecs; v++) {
-      const uint8_t* panel = at.codes + v / kVecsPerPanel * at.codes_stride;
-      const IntVec codes = block_word<Kind>(panel + v % kVecsPerPanel * sizeof(IntVec), word);
-      if (Which == Bits::all) weights[v] = fills_bytes(Kind) ? Dot::q8_weights(codes) : codes;
-      else weights[v] = (Which == Bits::high ? codes >> 4 : codes) & 0x0f0f0f0f;
-    }
-    add_word(sums, weights, at, 4 * word);
+    add_word(sums, at, 4 * word, [&](const uint8_t* run) {
+      const IntVec codes = block_word<Kind>(run, word);
+      if (Which == Bits::all) return fills_bytes(Kind) ? Dot::q8_weights(codes) : codes;
+      return (Which == Bits::high ? codes >> 4 : codes) & 0x0f0f0f0f;
+    });
   }
 }
 

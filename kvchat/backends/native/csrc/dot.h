@@ -166,13 +166,28 @@ struct PairDot {
   }
 };
 
-// The integer inner loop: multiplies a word of each column by a word of each row. The rows lie `stride` bytes apart.
-template <class AnyDot, int Height, int Vecs>
-INLINE void add_word(IntVec (&sums)[Height][Vecs], const IntVec (&right)[Vecs], const void* left, size_t stride) {
-  UNROLL for (int row = 0; row < Height; row++) {
-    const IntVec word = broadcast_word((const char*)left + row * stride);
-    UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = AnyDot::add(sums[row][v], right[v], word);
-    UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = in_register(sums[row][v]);
+// The integer inner loop: multiplies a word of each column, right(v), by a word of each row. The rows lie `stride` bytes
+// apart. Whichever operand needs fewer registers stays in them.
+template <class AnyDot, int Height, int Vecs, class Right>
+INLINE void add_word(IntVec (&sums)[Height][Vecs], Right right, const void* left, size_t stride) {
+  const auto word_of = [&](int row) { return broadcast_word((const char*)left + row * stride); };
+  KEEP_LOADS_HERE();
+  if constexpr (Height >= Vecs) {
+    IntVec held[Vecs];
+    UNROLL for (int v = 0; v < Vecs; v++) held[v] = right(v);
+    UNROLL for (int row = 0; row < Height; row++) {
+      const IntVec word = word_of(row);
+      UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = AnyDot::add(sums[row][v], held[v], word);
+      UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = in_register(sums[row][v]);
+    }
+  } else {
+    IntVec held[Height];
+    UNROLL for (int row = 0; row < Height; row++) held[row] = word_of(row);
+    UNROLL for (int v = 0; v < Vecs; v++) {
+      const IntVec column = right(v);
+      UNROLL for (int row = 0; row < Height; row++)
+        sums[row][v] = in_register(AnyDot::add(sums[row][v], column, held[row]));
+    }
   }
 }
 

@@ -60,10 +60,13 @@ struct GroupScales {
   }
 };
 
-// Multiplies a word of weights by each row's four codes from `input` on.
-template <int Height, int Vecs>
-INLINE void add_word(IntVec (&sums)[Height][Vecs], const IntVec (&weights)[Vecs], const Cursor& at, int input) {
-  add_word<Dot>(sums, weights, at.x->codes + input, at.x_stride * sizeof(Run));
+// Multiplies a word of weights by each row's four codes from `input` on. weights(at) reads a vector of them.
+template <int Height, int Vecs, class Weights>
+INLINE void add_word(IntVec (&sums)[Height][Vecs], const Cursor& at, int input, Weights weights) {
+  const auto right = [&](int v) {
+    return weights(at.codes + v / kVecsPerPanel * at.codes_stride + v % kVecsPerPanel * sizeof(IntVec));
+  };
+  add_word<Dot>(sums, right, at.x->codes + input, at.x_stride * sizeof(Run));
 }
 
 // The inner loop. Adds one run's products to the sums, and moves past the run.
@@ -72,16 +75,11 @@ INLINE void add_run(IntVec (&sums)[Height][Vecs], Cursor& at) {
   constexpr int kCodesPerByte = Kind == Format::q4 ? 2 : 1;
   UNROLL for (int word = 0; word < kRun / 4 / kCodesPerByte; word++, at.codes += kWordBytes) {
     prefetch_word<Height, Vecs / kVecsPerPanel>(at);
-    UNROLL for (int half = 0; half < kCodesPerByte; half++) {
-      KEEP_LOADS_HERE();
-      IntVec weights[Vecs];
-      UNROLL for (int v = 0; v < Vecs; v++) {
-        const uint8_t* panel = at.codes + v / kVecsPerPanel * at.codes_stride;
-        const IntVec stored = read<IntVec>(panel + v % kVecsPerPanel * sizeof(IntVec));
-        weights[v] = Kind == Format::q8 ? Dot::q8_weights(stored) : (stored >> 4 * half) & 0x0f0f0f0f;
-      }
-      add_word(sums, weights, at, 16 * half + 4 * word);
-    }
+    UNROLL for (int half = 0; half < kCodesPerByte; half++)
+      add_word(sums, at, 16 * half + 4 * word, [&](const uint8_t* words) {
+        const IntVec stored = read<IntVec>(words);
+        return Kind == Format::q8 ? Dot::q8_weights(stored) : (stored >> 4 * half) & 0x0f0f0f0f;
+      });
   }
   at.x++;
 }

@@ -86,8 +86,7 @@ NO_INLINE void span_tile(const Span* x, const SpanPanel* panels, int depth, Rows
   const ptrdiff_t words = (depth + 1) / 2;
   ptrdiff_t word = 0;
   do {
-    IntVec right[kVecs];
-    UNROLL for (int v = 0; v < kVecs; v++) right[v] = panels[v / kVecsPerPanel].words[word][v % kVecsPerPanel];
+    const auto right = [&](int v) { return panels[v / kVecsPerPanel].words[word][v % kVecsPerPanel]; };
     add_word<PairDot>(sums, right, x->codes + 2 * word, sizeof(Span));
   } while (++word < words);
   for_each_sum<Height, kVecs>([&](int row, int v) {
