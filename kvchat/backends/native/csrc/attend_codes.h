@@ -102,6 +102,7 @@ struct InCodes {
   static constexpr int kPack = Codes::kPack;
   static constexpr int kCodesPerRun = kWordsPerRun * kPack;
   static constexpr int kKeyRunBytes = kCodesPerRun * Codes::kKeyBits / 8 * kPanel;
+  static constexpr int kScaleBytes = 2 * kPanel * sizeof(Scale);
   static constexpr int kPanelsPerByte = 8 / Codes::kValueBits;
 
   static INLINE size_t key_bytes(size_t dims) { return dims * Codes::kKeyBits / 8 * kPanel; }
@@ -151,11 +152,9 @@ struct InCodes {
       float* scores = w.scores.data + first_row * kKeysPerChunk + b * kPanel;
       const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
         const uint8_t* keys[width.value];
-        UNROLL for (int p = 0; p < width.value; p++) {
-          const size_t at = key_bytes(first_dim) + run * kKeyRunBytes;
-          keys[p] = chunk.tiles[b + p] + at;
-          if (first_row == 0) prefetch_bytes(chunk.upcoming[b + p] + at, kKeyRunBytes);
-        }
+        UNROLL for (int p = 0; p < width.value; p++) keys[p] = chunk.tiles[b + p] + key_bytes(first_dim) + run * kKeyRunBytes;
+        const size_t bytes_read = key_bytes(first_dim) * kBlocksPerChunk + (b * runs + run * width.value) * kKeyRunBytes;
+        if (first_row == 0) chunk.prefetch<width.value * kKeyRunBytes>(bytes_read);
         UNROLL for (int word = 0; word < kWordsPerRun; word++) {
           const auto right = [&](int v) {
             return Codes::key_word(keys[v / kVecsPerPanel] + v % kVecsPerPanel * kLanes * kPack, word);
@@ -182,13 +181,14 @@ struct InCodes {
       constexpr int kVecs = width.value * kVecsPerPanel;
       constexpr int kPanelBytes = kPanel * kPanel;
       const size_t at = key_bytes(w.cache.padded_dim) + first_panel / kPanelsPerByte * kPanelBytes;
-      const size_t share = key_bytes(w.cache.padded_dim) + value_bytes(first_panel * kPanel);
+      constexpr int kBlockBytes = width.value * kPanelBytes / kPanelsPerByte;
+      const size_t bytes_read = (key_bytes(w.cache.padded_dim) + value_bytes(first_panel * kPanel)) * kBlocksPerChunk;
       const Rows out = from_corner(w.partial, first_row, first_panel * kPanel);
       const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
         UNROLL for (int part = 0; part < kBlocksPerRun; part++) {
           const int b = run * kBlocksPerRun + part;
           const uint8_t* values = chunk.tiles[b] + at;
-          if (first_row == 0) prefetch_bytes(chunk.upcoming[b] + share, value_bytes(width.value * kPanel));
+          if (first_row == 0) chunk.prefetch<kBlockBytes>(bytes_read + b * kBlockBytes);
           UNROLL for (int word = 0; word < kPanel / kPack; word++) {
             const auto right = [&](int v) {
               const int p = v / kVecsPerPanel;
@@ -215,7 +215,7 @@ struct InCodes {
     // A value's scale multiplies its weight.
     for (int b = 0; b < chunk.count; b++) {
       const Scale* scales = (const Scale*)(chunk.tiles[b] + code_bytes(w)) + kPanel;
-      prefetch_bytes(chunk.upcoming[b] + code_bytes(w), 2 * kPanel * sizeof(Scale));
+      chunk.prefetch<kScaleBytes>(code_bytes(w) * kBlocksPerChunk + b * kScaleBytes);
       UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
         const Vec seen = select(lanes_of(chunk.seen[b] >> lane), load(scales + lane), Vec{});
         float* weights = w.scores.data + b * kPanel + lane;

@@ -12,29 +12,35 @@ struct InFloats {
   static void begin(const Workspace&) {}
   static void end(const Workspace&) {}
 
-  // Also prefetches the values of the same tiles.
+  static constexpr int kRowBytes = kPanel * sizeof(T);  // of a panel
+
   template <int Height, int Panels>
-  static NO_INLINE void score_tile(const Workspace& w, const float* q, const uint8_t* const* tiles, float* scores) {
+  static NO_INLINE void score_tile(const Workspace& w, const Chunk& chunk, int row, int b) {
     const T* keys[Panels];
-    UNROLL for (int p = 0; p < Panels; p++) keys[p] = (const T*)tiles[p];
+    UNROLL for (int p = 0; p < Panels; p++) keys[p] = (const T*)chunk.tiles[b + p];
+    const size_t bytes_read = b * w.cache.padded_dim * kRowBytes;
     Tile<Height, Panels> tile;
     tile.clear();
-    tile.add_product(q, w.q.stride, keys, w.head_dim, {ptrdiff_t(w.cache.padded_dim * kPanel * sizeof(T))});
-    tile.store_to(scores, kKeysPerChunk);
+    tile.add_product(w.q.data + row * w.q.stride, w.q.stride, keys, w.cache.padded_dim,
+                     [&](size_t d) { chunk.prefetch<Panels * kRowBytes>(bytes_read + d * Panels * kRowBytes); });
+    tile.store_to(w.scores.data + row * kKeysPerChunk + b * kPanel, kKeysPerChunk);
   }
 
-  // Also prefetches the keys of the upcoming tiles.
   template <int Height, int Panels>
-  static NO_INLINE void value_tile(const Workspace& w, const Chunk& chunk, const float* weights, int panel, Rows out) {
+  static NO_INLINE void value_tile(const Workspace& w, const Chunk& chunk, int row, int panel) {
+    const float* weights = w.scores.data + row * kKeysPerChunk;
+    const Rows out = from_corner(w.partial, row, panel * kPanel);
+    const size_t first_row = w.cache.padded_dim + panel * kPanel;  // in a tile
     Tile<Height, Panels> tile;
     tile.clear();
     for (int b = 0; b < chunk.count; b++) {
       const Block block = chunk.blocks[b];
-      const T* start = (const T*)chunk.tiles[b] + w.cache.padded_dim * kPanel;
       const T* values[Panels];
-      UNROLL for (int p = 0; p < Panels; p++) values[p] = start + ((panel + p) * kPanel + block.first) * kPanel;
-      const ptrdiff_t ahead = chunk.upcoming[b] - (const uint8_t*)start;
-      tile.add_product(weights + b * kPanel + block.first, kKeysPerChunk, values, block.count, {ahead});
+      UNROLL for (int p = 0; p < Panels; p++)
+        values[p] = (const T*)chunk.tiles[b] + (first_row + p * kPanel + block.first) * kPanel;
+      const size_t bytes_read = (first_row * kBlocksPerChunk + b * Panels * kPanel) * kRowBytes;
+      tile.add_product(weights + b * kPanel + block.first, kKeysPerChunk, values, block.count,
+                       [&](size_t k) { chunk.prefetch<Panels * kRowBytes>(bytes_read + k * Panels * kRowBytes); });
     }
     tile.add_from(out.data, out.stride);
     tile.store_to(out.data, out.stride);
@@ -42,15 +48,13 @@ struct InFloats {
 
   static void score(const Workspace& w, const Chunk& chunk) {
     for_each_tile(w.rows, chunk.count, [&](auto height, auto width, int row, int b) {
-      float* scores = from_corner(w.scores, row, b * kPanel).data;
-      score_tile<height.value, width.value>(w, w.q.data + row * w.q.stride, chunk.tiles + b, scores);
+      score_tile<height.value, width.value>(w, chunk, row, b);
     });
   }
 
   static void add_values(const Workspace& w, const Chunk& chunk) {
     for_each_tile(w.rows, w.cache.padded_dim / kPanel, [&](auto height, auto width, int row, int panel) {
-      const float* weights = w.scores.data + row * kKeysPerChunk;
-      value_tile<height.value, width.value>(w, chunk, weights, panel, from_corner(w.partial, row, panel * kPanel));
+      value_tile<height.value, width.value>(w, chunk, row, panel);
     });
   }
 };
@@ -62,14 +66,15 @@ struct InSpans {
 
   static void score(const Workspace& w, const Chunk& chunk) {
     const int lines = tile_bytes(w.cache.format, w.cache.padded_dim) / 64;
-    const int lines_per_tile = (lines * kTileRows + w.rows - 1) / w.rows;
+    const float per_row = 1.f / w.rows;
     for (int first = 0; first < w.head_dim; first += kSpan) {
       const auto keys_in = [&](int b) {
         const T* keys = (const T*)chunk.tiles[b] + first * kPanel;
         return [keys](int d, int lane) { return load(keys + d * kPanel + lane); };
       };
-      const auto prefetch = [&](int b, int row, int) {
-        if (first == 0) prefetch_share(chunk.upcoming[b], row, lines_per_tile);
+      const auto prefetch = [&](int b, int row, int height) {
+        if (first > 0) return;
+        for_each_line_in_share(lines, row, height, per_row, [&](int line) { chunk.prefetch(64 * (b * lines + line)); });
       };
       const Span* q = w.queries<Span>(first);
       multiply_span(q, w.rows, smaller(kSpan, w.head_dim - first), chunk.count, keys_in, prefetch, w.scores, first > 0);

@@ -9,11 +9,10 @@ namespace {
 
 constexpr float kHidden = -__builtin_inff();
 
-// The tile to prefetch for a block: the one a chunk later, or near the end, one of the next head's first tiles.
+// A block's tile. Past the last block come those of the next head.
 INLINE const uint8_t* upcoming_tile(const Attention& a, int block) {
-  const int later = block + kBlocksPerChunk;
-  if (later < a.block_count) return keys_of<uint8_t>(a.cache, a.blocks[later].tile);
-  const Block wrapped = a.blocks[smaller(later - a.block_count, a.block_count - 1)];
+  if (block < a.block_count) return keys_of<uint8_t>(a.cache, a.blocks[block].tile);
+  const Block wrapped = a.blocks[smaller(block - a.block_count, a.block_count - 1)];
   return keys_of<uint8_t>(a.cache, wrapped.tile) + tile_bytes(a.cache.format, a.cache.padded_dim);
 }
 
@@ -30,7 +29,7 @@ INLINE Chunk chunk_from(const Attention& a, int first) {
   Chunk chunk{a.blocks + first, smaller(kBlocksPerChunk, a.end - first), {}, {}, {}};
   for (int b = 0; b < kBlocksPerChunk; b++) {
     chunk.tiles[b] = keys_of<uint8_t>(a.cache, chunk.blocks[smaller(b, chunk.count - 1)].tile);
-    chunk.upcoming[b] = upcoming_tile(a, first + smaller(b, chunk.count - 1));
+    chunk.upcoming[b] = upcoming_tile(a, first + chunk.count + b);
   }
   for (int b = 0; b < chunk.count; b++) {
     if (first + b < a.first_masked) chunk.seen[b] = ((1u << chunk.blocks[b].count) - 1) << chunk.blocks[b].first;

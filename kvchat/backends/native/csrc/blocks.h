@@ -73,10 +73,10 @@ struct Factors {
     const int panel = v / kVecsPerPanel;
     const int lane = v % kVecsPerPanel * kLanes;
     const F16* own = by_group + panel * group_stride + group * kPanel + lane;
-    if (lane == 0) __builtin_prefetch((const char*)own + kAhead);
+    if (lane == 0) fetch((const char*)own + kAhead);
     if (!steps) return load(own);
     const int8_t* own_step = steps + panel * step_stride + step * kPanel + lane;
-    if (lane == 0) __builtin_prefetch(own_step + kAhead);
+    if (lane == 0) fetch(own_step + kAhead);
     return load(own) * load(own_step);
   }
 };

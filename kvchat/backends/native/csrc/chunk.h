@@ -12,7 +12,18 @@ struct Chunk {
   int count;
   unsigned seen[kBlocksPerChunk];            // the slots that any row sees. What the others hold must change nothing
   const uint8_t* tiles[kBlocksPerChunk];     // past the last block, its tile again
-  const uint8_t* upcoming[kBlocksPerChunk];  // the tile to prefetch for each block
+  const uint8_t* upcoming[kBlocksPerChunk];  // the next chunk's tiles
+
+  // Is called for each cache line's worth of this chunk that is read. The next chunk is fetched as one linear stream
+  // for each tile, since that sets off the processor's own prefetcher, which keeps more lines in flight.
+  INLINE void prefetch(size_t bytes_read) const {
+    fetch(upcoming[bytes_read / 64 % kBlocksPerChunk] + bytes_read / kBlocksPerChunk);
+  }
+
+  template <int Bytes>
+  INLINE void prefetch(size_t bytes_read) const {
+    UNROLL for (int at = 0; at < Bytes; at += 64) prefetch(bytes_read + at);
+  }
 };
 
 // What a task works on. All but the cache have a row for each head of each query.

@@ -6,11 +6,17 @@
 namespace kvchat {
 namespace {
 
+// What a tile prefetches: it starts `lead` bytes past its panels, and moves `pace` bytes for each 64 that it reads.
+struct Prefetch {
+  ptrdiff_t lead;
+  ptrdiff_t pace = 64;
+};
+
 // Another core has often written these lines last, and finish() would wait for each in turn.
 INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int panel) {
   for (size_t row = first_row; row < first_row + height; row++) {
-    __builtin_prefetch(p.out.data + row * p.out.stride + panel * kPanel, 1);
-    if (p.operand.data) __builtin_prefetch(p.operand.data + row * p.operand.stride + panel * kPanel);
+    fetch(p.out.data + row * p.out.stride + panel * kPanel);
+    if (p.operand.data) fetch(p.operand.data + row * p.operand.stride + panel * kPanel);
   }
 }
 

@@ -80,6 +80,12 @@ INLINE IntVec in_register(IntVec v) {
   return v;
 }
 
+// To GCC a prefetch has no effect, and it drops calls to a lambda that does nothing else.
+INLINE void fetch(const void* line) {
+  __builtin_prefetch(line);
+  asm volatile("");
+}
+
 INLINE Vec to_floats(IntVec v) { return __builtin_convertvector(v, Vec); }
 INLINE Vec select(IntVec where, Vec yes, Vec no) { return (Vec)((where & (IntVec)yes) | (~where & (IntVec)no)); }
 

@@ -14,7 +14,10 @@ NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, 
   UNROLL for (int i = 0; i < Panels; i++) panels[i] = (const T*)(matrix.data + (panel + i * step) * matrix.panel_bytes);
   Tile<Height, Panels> tile;
   tile.clear();
-  tile.add_product(p.x.data + row * p.x.stride, p.x.stride, panels, matrix.inputs, prefetch);
+  const ptrdiff_t pace = (prefetch.pace * kPanel * sizeof(T) + 63) / 64;
+  tile.add_product(p.x.data + row * p.x.stride, p.x.stride, panels, matrix.inputs, [&](ptrdiff_t k) {
+    UNROLL for (int i = 0; i < Panels; i++) fetch((const char*)panels[i] + prefetch.lead + k * pace);
+  });
 
   // A copy, because sums whose address is taken would not stay in registers.
   Vec sums[Height][Panels * kVecsPerPanel];
@@ -29,7 +32,7 @@ void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
   Vec sums[kMaxBand * kMaxStrip * kVecsPerPanel];
   const Rows totals = {(float*)sums, size_t(strip.panels) * kPanel};
   const auto panel_of = [&](int index) { return strip.first_panel + index * strip.step; };
-  const int lines_per_tile = (kSpanLines * kTileRows + rows - 1) / rows;
+  const float per_row = 1.f / rows;
   for (int first = 0; first < matrix.inputs; first += kSpan) {
     const int depth = smaller(kSpan, matrix.inputs - first);
     const auto weights_of = [&](int index) {
@@ -39,7 +42,8 @@ void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
       return [weights = weights_of(index)](int k, int lane) { return load(weights + k * kPanel + lane); };
     };
     const auto prefetch = [&](int index, int row, int height) {
-      prefetch_share(weights_of(index) + depth * kPanel, row, lines_per_tile);
+      const char* next = (const char*)(weights_of(index) + depth * kPanel);
+      for_each_line_in_share(kSpanLines, row, height, per_row, [&](int line) { fetch(next + 64 * line); });
       if (first + depth == matrix.inputs) prefetch_outputs(p, first_row + row, height, panel_of(index));
     };
     const Span* x = p.spans.data + first / kSpan * p.spans.stride + first_row;

@@ -33,7 +33,7 @@ INLINE Cursor start_of_tile(const Product& p, size_t first_row, int panel, int s
 // Is called once for each word of codes that a tile reads.
 template <int Height, int Panels>
 INLINE void prefetch_word(Cursor& at) {
-  UNROLL for (int panel = 0; panel < Panels; panel++) __builtin_prefetch(at.prefetched + panel * at.codes_stride);
+  UNROLL for (int panel = 0; panel < Panels; panel++) fetch(at.prefetched + panel * at.codes_stride);
   at.prefetched += Height <= kTileRows / 2 ? kWordBytes : at.pace;  // a short tile is always alone
 }
 
@@ -52,8 +52,8 @@ struct GroupScales {
   INLINE void advance() {
     constexpr int kAhead = 4 * kPanel;
     UNROLL for (int panel = 0; panel < Panels; panel++) {
-      __builtin_prefetch(scales + panel * stride + kAhead);
-      if (Kind == Format::q4) __builtin_prefetch(zeros + panel * stride + kAhead);
+      fetch(scales + panel * stride + kAhead);
+      if (Kind == Format::q4) fetch(zeros + panel * stride + kAhead);
     }
     scales += kPanel;
     if (Kind == Format::q4) zeros += kPanel;

@@ -96,10 +96,10 @@ NO_INLINE void span_tile(const Span* x, const SpanPanel* panels, int depth, Rows
   });
 }
 
-// Each tile that meets a panel fetches its share of what comes next, so that memory is read evenly.
-INLINE void prefetch_share(const void* next, int row, int lines_per_tile) {
-  const char* share = (const char*)next + (row + kTileRows / 2) / kTileRows * lines_per_tile * 64;
-  prefetch_bytes(share, lines_per_tile * 64);
+// Calls body(line) for one tile's share of so many cache lines, so that memory is read evenly.
+template <class Body>
+INLINE void for_each_line_in_share(int lines, int row, int height, float per_row, Body body) {
+  for (int line = lines * row * per_row; line < lines * (row + height) * per_row; line++) body(line);
 }
 
 // Multiplies one span of each row by some panels, which are rounded once for all rows. source_of(panel) is as

@@ -20,16 +20,6 @@ constexpr int tile_width(int rows) {
   return width;
 }
 
-// What a tile prefetches: it starts `lead` bytes past its panels, and moves `pace` bytes for each 64 that it reads.
-struct Prefetch {
-  ptrdiff_t lead;
-  ptrdiff_t pace = 64;
-};
-
-INLINE void prefetch_bytes(const void* from, int count) {
-  for (int at = 0; at < count; at += 64) __builtin_prefetch((const char*)from + at);
-}
-
 template <int Height, int Panels>
 struct Tile {
   static constexpr int kVecs = Panels * kVecsPerPanel;
@@ -50,15 +40,12 @@ struct Tile {
       UNROLL for (int v = 0; v < kVecs; v++) store(to + row * stride + v * kLanes, sums[row][v]);
   }
 
-  // sums += a[Height][depth] * panels[depth][kPanel]
-  template <class T>
-  INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth,
-                          Prefetch prefetch) {
-    constexpr int kStepBytes = kPanel * sizeof(T);
-    const ptrdiff_t pace = (prefetch.pace * kStepBytes + 63) / 64;
+  // sums += a[Height][depth] * panels[depth][kPanel]. It calls prefetch(k) before each step.
+  template <class T, class Ahead>
+  INLINE void add_product(const float* a, size_t stride, const T* const (&panels)[Panels], int depth, Ahead prefetch) {
     // Unrolled, this loop makes GCC spill sums, at half the speed.
-    NO_UNROLL for (ptrdiff_t k = 0; k < depth; k++) {
-      UNROLL for (int p = 0; p < Panels; p++) __builtin_prefetch((const char*)panels[p] + prefetch.lead + k * pace);
+    NO_UNROLL for (size_t k = 0; k < size_t(depth); k++) {
+      prefetch(k);
       add_outer(a, stride, panels, k);
     }
   }
