@@ -29,11 +29,7 @@ struct Q8Codes {
 };
 
 struct Q4Codes {
-  struct Left {
-    int8_t codes[kSpan];
-    float scale;
-    float total;  // of the codes
-  };
+  using Left = ByteSpan;  // its extra is the total of its codes
   using Multiply = Dot;
   using Scale = F16;
   static constexpr int kPack = 4;
@@ -54,7 +50,7 @@ struct Q4Codes {
     }
     // A NaN lives on in the total.
     for (int row = 0; row < rows; row++)
-      out[row].total = sum(write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes));
+      out[row].extra = sum(write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes));
   }
 
   // The codes of one sign that go into a 16-bit sum must not add up to more than 32,767 / 63.
@@ -91,7 +87,7 @@ struct Q4Codes {
 
   // Takes off what made codes of so many bits unsigned.
   static INLINE Vec product(Vec dots, const Left& left, int bits) {
-    return fma(splat(left.total), splat(-(1 << (bits - 1))), dots) * left.scale;
+    return fma(splat(left.extra), splat(-(1 << (bits - 1))), dots) * left.scale;
   }
 };
 
@@ -120,27 +116,6 @@ struct InCodes {
     for (int row = 0; row < w.rows; row++) Codes::rotate(w.partial.data + row * w.partial.stride, w.head_dim);
   }
 
-  // Calls add_run(sums, run) for each run, and then finish(row, v, the sum over all runs).
-  template <int Height, int Vecs, class AddRun, class Finish>
-  static INLINE void sum_runs(int runs, AddRun add_run, Finish finish) {
-    IntVec sums[Height][Vecs];
-    IntVec widened[Height][Vecs];
-    for_each_sum<Height, Vecs>([&](int row, int v) { sums[row][v] = widened[row][v] = IntVec{}; });
-    if (Codes::kWidens) KEEP_IN_MEMORY(widened);
-    for (int run = 0;;) {
-      add_run(sums, run);
-      if (++run == runs) break;
-      if (!Codes::kWidens) continue;
-      for_each_sum<Height, Vecs>([&](int row, int v) {
-        widened[row][v] += Dot::widen(sums[row][v]);
-        sums[row][v] = IntVec{};
-      });
-    }
-    for_each_sum<Height, Vecs>([&](int row, int v) {
-      finish(row, v, to_floats(Codes::kWidens ? widened[row][v] + Dot::widen(sums[row][v]) : sums[row][v]));
-    });
-  }
-
   // One span of the queries, from `first_dim` on, against all blocks.
   template <int Height>
   static NO_INLINE void score_rows(const Workspace& w, const Chunk& chunk, int first_row, int first_dim) {
@@ -162,7 +137,7 @@ struct InCodes {
           add_word<typename Codes::Multiply>(sums, right, q->codes + run * kCodesPerRun + word * kPack, sizeof *q);
         }
       };
-      sum_runs<Height, kVecs>(runs, add_run, [&](int row, int v, Vec dots) {
+      sum_runs<Height, kVecs, Codes::kWidens>(runs, add_run, [&](int row, int v, Vec dots) {
         const Scale* scales = (const Scale*)(chunk.tiles[b + v / kVecsPerPanel] + scales_at);
         float* to = scores + row * kKeysPerChunk + v * kLanes;
         const Vec own = Codes::product(dots, q[row], Codes::kKeyBits) * load(scales + v % kVecsPerPanel * kLanes);
@@ -199,7 +174,7 @@ struct InCodes {
           }
         }
       };
-      sum_runs<Height, kVecs>(runs, add_run, [&](int row, int v, Vec dots) {
+      sum_runs<Height, kVecs, Codes::kWidens>(runs, add_run, [&](int row, int v, Vec dots) {
         float* to = out.data + row * out.stride + v * kLanes;
         store(to, load(to) + Codes::product(dots, weights[row], Codes::kValueBits));
       });

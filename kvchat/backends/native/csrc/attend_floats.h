@@ -59,25 +59,33 @@ struct InFloats {
   }
 };
 
+// Prefetches the next chunk, a share before each tile of scores.
+struct ChunkAhead {
+  const Chunk& chunk;
+  int lines;
+  float per_row;
+
+  INLINE ChunkAhead(const Workspace& w, const Chunk& chunk, int first_dim)
+      : chunk(chunk), lines(first_dim ? 0 : tile_bytes(w.cache.format, w.cache.padded_dim) / 64), per_row(1.f / w.rows) {}
+
+  INLINE void operator()(int b, int row, int height) const {
+    for_each_line_in_share(lines, row, height, per_row, [&](int line) { chunk.prefetch(64 * (b * lines + line)); });
+  }
+};
+
 template <class T>
 struct InSpans {
   static void begin(const Workspace& w) { round_spans(w.q, w.rows, w.cache.padded_dim, w.queries<Span>(0), w.rows); }
   static void end(const Workspace&) {}
 
   static void score(const Workspace& w, const Chunk& chunk) {
-    const int lines = tile_bytes(w.cache.format, w.cache.padded_dim) / 64;
-    const float per_row = 1.f / w.rows;
     for (int first = 0; first < w.head_dim; first += kSpan) {
       const auto keys_in = [&](int b) {
         const T* keys = (const T*)chunk.tiles[b] + first * kPanel;
         return [keys](int d, int lane) { return load(keys + d * kPanel + lane); };
       };
-      const auto prefetch = [&](int b, int row, int height) {
-        if (first > 0) return;
-        for_each_line_in_share(lines, row, height, per_row, [&](int line) { chunk.prefetch(64 * (b * lines + line)); });
-      };
       const Span* q = w.queries<Span>(first);
-      multiply_span(q, w.rows, smaller(kSpan, w.head_dim - first), chunk.count, keys_in, prefetch, w.scores, first > 0);
+      multiply_span(q, w.rows, smaller(kSpan, w.head_dim - first), chunk.count, keys_in, ChunkAhead(w, chunk, first), w.scores, first > 0);
     }
   }
 

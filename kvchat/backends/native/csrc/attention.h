@@ -1,13 +1,14 @@
 // Tiled attention with an online softmax. Each key and value is read once for a whole query group.
 #pragma once
 
+#include "attend_bytes.h"
 #include "attend_codes.h"
-#include "attend_floats.h"
 
 namespace kvchat {
 namespace {
 
 constexpr float kHidden = -__builtin_inff();
+constexpr int kLatestBlocks = 16;
 
 // A block's tile. Past the last block come those of the next head.
 INLINE const uint8_t* upcoming_tile(const Attention& a, int block) {
@@ -83,8 +84,23 @@ INLINE void softmax_chunk(const Workspace& w, int keys) {
   }
 }
 
-// `Products` says how a cache's keys and values are multiplied.
+// Whether a chunk is whole, and holds neither the first keys nor the latest, which get most of the weight.
+INLINE bool is_distant(const Attention& a, const Chunk& chunk, int first) {
+  bool is_whole = first > 0 && first + kBlocksPerChunk + kLatestBlocks <= a.first_masked;
+  for (unsigned seen : chunk.seen) is_whole &= seen == (1u << kPanel) - 1;
+  return is_whole;
+}
+
 template <class Products>
+INLINE void attend_to_chunk(const Attention& a, const Workspace& w, const Chunk& chunk, int first) {
+  Products::score(w, chunk);
+  hide_masked(a, w, chunk, first);
+  softmax_chunk(w, chunk.count * kPanel);
+  Products::add_values(w, chunk);
+}
+
+// `Products` says how a cache's keys and values are multiplied, and `Distant` how those of distant chunks are.
+template <class Products, class Distant = Products>
 void attend_with(const Attention& a) {
   const int rows = a.queries * a.group;
   const size_t dim = a.cache.padded_dim;
@@ -101,20 +117,23 @@ void attend_with(const Attention& a) {
     partial.data[row * partial.stride + dim] = -__FLT_MAX__;  // finite, so that a row that sees nothing makes no NaN
   }
   Products::begin(w);
+  constexpr bool kHasTwo = !__is_same(Products, Distant);
+  if (kHasTwo) Distant::begin(w);
   for (int first = a.begin; first < a.end; first += kBlocksPerChunk) {
     const Chunk chunk = chunk_from(a, first);
-    Products::score(w, chunk);
-    hide_masked(a, w, chunk, first);
-    softmax_chunk(w, chunk.count * kPanel);
-    Products::add_values(w, chunk);
+    if (kHasTwo && is_distant(a, chunk, first)) attend_to_chunk<Distant>(a, w, chunk, first);
+    else attend_to_chunk<Products>(a, w, chunk, first);
   }
   Products::end(w);
 }
 
 template <class T>
 void attend_floats(T*, const Attention& a) {
-  if (a.in_spans) attend_with<InSpans<T>>(a);
-  else attend_with<InFloats<T>>(a);
+  const int dim = a.cache.padded_dim;
+  const bool has_distant = a.first_masked >= 2 * kBlocksPerChunk + kLatestBlocks && dim % kRun == 0 && dim <= kMaxQ4HeadDim;
+  if (a.rounding == Rounding::none) attend_with<InFloats<T>>(a);
+  else if (a.rounding == Rounding::bytes && has_distant) attend_with<InSpans<T>, InBytes<T>>(a);
+  else attend_with<InSpans<T>>(a);
 }
 
 void attend(const Attention& a) {

@@ -131,7 +131,7 @@ void make_pass(Pass* self, Indices tokens, Indices positions, Indices outputs) {
 }
 
 void make_program(Program* self, Pool& pool, const std::string& variant, bool in_float32) {
-  new (self) Program(pool, variant_named(variant), in_float32);
+  new (self) Program(pool, variant_named(variant), in_float32 ? Rounding::none : Rounding::shorts);
 }
 
 void place(Program& program, int number, const Holding<Cache>& cache, int group, int layer, int view) {

@@ -42,6 +42,10 @@ struct Workspace {
   // Each row's span from this dim on.
   template <class AnySpan>
   INLINE AnySpan* queries(int first_dim) const { return weights<AnySpan>() + (1 + first_dim / kSpan) * rows; }
+
+  INLINE ByteSpan* far_queries(int first_dim) const {
+    return (ByteSpan*)queries<Span>(cache.padded_dim + kSpan - 1) + first_dim / kSpan * rows;
+  }
 };
 
 }  // namespace

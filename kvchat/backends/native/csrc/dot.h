@@ -2,7 +2,7 @@
 // four codes of the activations. Weights are unsigned and activations are signed.
 #pragma once
 
-#include "simd.h"
+#include "tile.h"
 
 namespace kvchat {
 namespace {
@@ -189,6 +189,27 @@ INLINE void add_word(IntVec (&sums)[Height][Vecs], Right right, const void* left
         sums[row][v] = in_register(AnyDot::add(sums[row][v], column, held[row]));
     }
   }
+}
+
+// Calls add_run(sums, run) for each run, and then finish(row, v, the sum over all runs).
+template <int Height, int Vecs, bool Widens, class AddRun, class Finish>
+INLINE void sum_runs(int runs, AddRun add_run, Finish finish) {
+  IntVec sums[Height][Vecs];
+  IntVec widened[Height][Vecs];
+  for_each_sum<Height, Vecs>([&](int row, int v) { sums[row][v] = widened[row][v] = IntVec{}; });
+  if (Widens) KEEP_IN_MEMORY(widened);
+  for (int run = 0;;) {
+    add_run(sums, run);
+    if (++run == runs) break;
+    if (!Widens) continue;
+    for_each_sum<Height, Vecs>([&](int row, int v) {
+      widened[row][v] += Dot::widen(sums[row][v]);
+      sums[row][v] = IntVec{};
+    });
+  }
+  for_each_sum<Height, Vecs>([&](int row, int v) {
+    finish(row, v, to_floats(Widens ? widened[row][v] + Dot::widen(sums[row][v]) : sums[row][v]));
+  });
 }
 
 }  // namespace

@@ -83,6 +83,13 @@ struct Span {
   float scale;
 };
 
+// The same with 8 bits.
+struct ByteSpan {
+  int8_t codes[kSpan];
+  float scale;
+  float extra;
+};
+
 // [span][row], so that the rows that meet a span of weights are one linear stream.
 struct Spans {
   const Span* data;
@@ -150,6 +157,9 @@ struct Block {
   uint8_t first, count;
 };
 
+// How attention multiplies a cache of floats. With bytes, the first and the latest keys still get 16 bits.
+enum class Rounding { none, shorts, bytes };
+
 // Some queries, all heads of one group, against a list of blocks. Rows run [query][head].
 struct Attention {
   HeadCache cache;
@@ -164,7 +174,7 @@ struct Attention {
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
   size_t mask_head_stride;
   size_t mask_query_stride;
-  bool in_spans;   // whether a cache of floats is multiplied in 16-bit integers
+  Rounding rounding;
   float* scratch;  // attention_scratch() floats
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score in bits and the weights' sum
 };
@@ -175,8 +185,8 @@ constexpr int kMaxQ4HeadDim = 512;
 
 // For each row: its scores and its query, and both of them rounded.
 constexpr size_t attention_scratch(int rows, int padded_dim) {
-  const int spans = 1 + (padded_dim + kSpan - 1) / kSpan;
-  return rows * (kKeysPerChunk + padded_dim + spans * sizeof(Span) / sizeof(float));
+  const int spans = (padded_dim + kSpan - 1) / kSpan;
+  return rows * (kKeysPerChunk + padded_dim + ((1 + spans) * sizeof(Span) + spans * sizeof(ByteSpan)) / sizeof(float));
 }
 
 // One variant of the kernels.

@@ -10,6 +10,7 @@ namespace {
 constexpr int kVecsPerRun = kRun / kLanes;
 constexpr float kMaxCode = 127;
 constexpr float kMaxNorm = 179;  // rounding can add 2, which makes the 181 of formats.py
+constexpr float kRunRotationScale = 0.17677669529f;  // 1 / sqrt(kRun)
 
 INLINE int runs_in(int inputs) { return (inputs + kRun - 1) / kRun; }
 
@@ -19,17 +20,23 @@ INLINE int activation_group(const Matrix& matrix) {
   return matrix.format == Format::q4 && matrix.balance ? kMaxGroup : matrix.group;
 }
 
+// The Hadamard transform across some vectors, in each lane. It is not normalised.
+template <int Count>
+INLINE void mix_vectors(Vec* vectors) {
+  UNROLL for (int distance = 1; distance < Count; distance *= 2)
+    UNROLL for (int pair = 0; pair < Count / 2; pair++) {
+      Vec* low = vectors + pair / distance * 2 * distance + pair % distance;
+      const Vec difference = *low - low[distance];
+      *low += low[distance];
+      low[distance] = difference;
+    }
+}
+
 // The orthonormal Hadamard transform of one run. It is its own inverse.
 INLINE void rotate_run(Vec* run) {
   UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] = mix_lanes(run[v]);
-  UNROLL for (int distance = 1; distance < kVecsPerRun; distance *= 2)
-    UNROLL for (int v = 0; v < kVecsPerRun; v++) {
-      if (v & distance) continue;
-      const Vec difference = run[v] - run[v + distance];
-      run[v] += run[v + distance];
-      run[v + distance] = difference;
-    }
-  UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] *= 0.17677669529f;  // 1 / sqrt(kRun)
+  mix_vectors<kVecsPerRun>(run);
+  UNROLL for (int v = 0; v < kVecsPerRun; v++) run[v] *= kRunRotationScale;
 }
 
 // The run that starts at input `first`, as the matrix's codes expect it.

@@ -95,6 +95,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
     const int blocks = segment.blocks.size();
     const size_t masked = blocks - segment.first_masked;
     const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
+    const bool is_prefill = segment.queries >= kFewestSpanQueries && job.queries * group >= kFewestSpanRows;
     float* scratch = scratch_[thread].data();
     float* partials = pieces == 1 ? scratch : shared_scratch_.data() + index * pieces * partial_size;
     kernels.attend({cache.head(layer, job.head),
@@ -104,7 +105,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
                     segment.first_masked,
                     segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
                     head_stride, masked,
-                    segment.queries >= kFewestSpanQueries && in_spans(job.queries * group),
+                    is_prefill ? rounding_ : Rounding::none,
                     scratch + partial_size, partials + piece * partial_size});
     if (++finished[index] == pieces) merge(job, partials);
   });

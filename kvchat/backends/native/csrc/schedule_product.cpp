@@ -72,7 +72,7 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
 
   const auto is_exact = [](const Linear::Part& part) { return part.rounding < 0; };
   Spans spans = {};
-  if (in_spans(rows) && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
+  if (rounding_ != Rounding::none && rows >= kFewestSpanRows && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
     spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(linear.inputs, kSpan)));
     parallel(divide_up(rows, kRowsRoundedTogether), [&](int task, int) {
       const int row = task * kRowsRoundedTogether;

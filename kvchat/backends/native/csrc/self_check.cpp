@@ -104,7 +104,7 @@ Floats attention(const Kernels& kernels, Format format, bool in_spans = false) {
   for (int rows = 1; rows <= kMaxRows; rows++) {
     Floats partial(rows * (padded_dim + kPanel));
     kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, 0, kTiles, kTiles - 1,
-                    (const uint16_t*)mask.data(), 0, 1, in_spans, scratch.data(), partial.data()});
+                    (const uint16_t*)mask.data(), 0, 1, Rounding(in_spans), scratch.data(), partial.data()});
     results.insert(results.end(), partial.begin(), partial.end());
   }
   return results;

@@ -23,7 +23,8 @@ struct SpanPanel {
 };
 
 // One span of each row. `count` is a multiple of kPanel. A value that is not finite lives on in the scale.
-INLINE void round_span(Rows x, int rows, int count, Span* out) {
+template <class AnySpan>
+INLINE void round_span(Rows x, int rows, int count, AnySpan* out, float top_code = kMaxShort, float top_norm = kRowNorm) {
   for (int row = 0; row < rows; row++) {
     Vec squares[2] = {splat(kFewestSquares)};
     Vec tops = {};
@@ -34,7 +35,7 @@ INLINE void round_span(Rows x, int rows, int count, Span* out) {
         tops = larger(tops, magnitude(own));
       }
     const float norm = __builtin_sqrtf(sum(squares[0] + squares[1]));
-    out[row].scale = larger(largest(tops) * (1 / kMaxShort), norm * (1 / kRowNorm));
+    out[row].scale = larger(largest(tops) * (1 / top_code), norm * (1 / top_norm));
   }
   // In a loop of its own, so that no row waits for its scale.
   for (int row = 0; row < rows; row++) write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes);
@@ -69,7 +70,9 @@ INLINE void round_panel(int depth, Source source, SpanPanel& out) {
   });
   Vec inverses[kVecsPerPanel];
   UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
-    out.scales[v] = square_root(squares[0][v] + squares[1][v]) * (1 / kColumnNorm);
+    // With a power of two, most 16-bit floats become integers exactly.
+    const Vec least = square_root(squares[0][v] + squares[1][v]) * (1 / kColumnNorm);
+    out.scales[v] = 2 * (Vec)((IntVec)least & 0x7f800000) + least * 0.f;
     inverses[v] = 1.f / out.scales[v];
   }
   for_each_pair([&](int word, int v, Vec even, Vec odd) {
