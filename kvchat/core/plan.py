@@ -71,7 +71,7 @@ class PagedView:
     def lengths(self) -> "Tensor":
         return as_tensor(self._lengths)
 
-    def segments(self, most_queries: int = 32) -> Iterator[Segment]:
+    def segments(self, most_queries: int = 64) -> Iterator[Segment]:
         for pages, length, count in zip(self._table, self._lengths.tolist(), self.counts):
             slots = (pages[:, None].astype(np.int64) * self.page_size + np.arange(self.page_size)).ravel()
             window = self.window or length

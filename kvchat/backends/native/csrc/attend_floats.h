@@ -82,10 +82,10 @@ struct InSpans {
     for (int first = 0; first < w.head_dim; first += kSpan) {
       const auto keys_in = [&](int b) {
         const T* keys = (const T*)chunk.tiles[b] + first * kPanel;
-        return [keys](int d, int lane) { return load(keys + d * kPanel + lane); };
+        return [keys](int d) { return keys + d * kPanel; };
       };
       const Span* q = w.queries<Span>(first);
-      multiply_span(q, w.rows, smaller(kSpan, w.head_dim - first), chunk.count, keys_in, ChunkAhead(w, chunk, first), w.scores, first > 0);
+      multiply_span<T>(q, w.rows, smaller(kSpan, w.head_dim - first), chunk.count, keys_in, ChunkAhead(w, chunk, first), w.scores, first > 0);
     }
   }
 
@@ -102,9 +102,9 @@ struct InSpans {
         UNROLL for (int slot = 0; slot < kPanel; slot++)
           values[b * kPanel + slot] = chunk.seen[b] >> slot & 1 ? start + slot * kPanel : kZeros;
       }
-      return [&](int k, int lane) { return load(values[k] + lane); };
+      return [&](int k) { return values[k]; };
     };
-    multiply_span(weights, w.rows, keys, w.cache.padded_dim / kPanel, values_in, [](int, int, int) {}, w.partial, true);
+    multiply_span<T>(weights, w.rows, keys, w.cache.padded_dim / kPanel, values_in, [](int, int, int) {}, w.partial, true);
   }
 };
 

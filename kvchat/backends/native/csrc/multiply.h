@@ -39,7 +39,7 @@ void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
       return (const T*)(matrix.data + panel_of(index) * matrix.panel_bytes) + first * kPanel;
     };
     const auto source_of = [&](int index) {
-      return [weights = weights_of(index)](int k, int lane) { return load(weights + k * kPanel + lane); };
+      return [weights = weights_of(index)](int k) { return weights + k * kPanel; };
     };
     const auto prefetch = [&](int index, int row, int height) {
       const char* next = (const char*)(weights_of(index) + depth * kPanel);
@@ -47,7 +47,7 @@ void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
       if (first + depth == matrix.inputs) prefetch_outputs(p, first_row + row, height, panel_of(index));
     };
     const Span* x = p.spans.data + first / kSpan * p.spans.stride + first_row;
-    multiply_span(x, rows, depth, strip.panels, source_of, prefetch, totals, first > 0);
+    multiply_span<T>(x, rows, depth, strip.panels, source_of, prefetch, totals, first > 0);
   }
   for (int index = 0; index < strip.panels; index++)
     for (int row = 0; row < rows; row += kTileRows) {

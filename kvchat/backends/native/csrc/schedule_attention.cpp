@@ -7,10 +7,11 @@
 namespace kvchat {
 namespace {
 
-constexpr int kRowsPerTask = 128;
+constexpr int kRowsPerTask = 256;
 constexpr int kTasksPerThread = 4;
 constexpr int kFewestBlocksPerPiece = 16;
 constexpr int kFewestSpanQueries = 16;  // more than a step has with its guesses
+constexpr int kFewestByteRows = 48;
 
 // Some of a segment's queries against one KV head.
 struct Job {
@@ -19,6 +20,13 @@ struct Job {
   int queries;
   int head;
 };
+
+// Keys and values are rounded anew for each job, which pays only if enough rows share them.
+Rounding rounding_for(const Job& job, int group, Rounding allowed) {
+  const int rows = job.queries * group;
+  if (job.segment->queries < kFewestSpanQueries || rows < kFewestSpanRows) return Rounding::none;
+  return rows < kFewestByteRows ? std::min(allowed, Rounding::shorts) : allowed;
+}
 
 // Where pieces begin, and where the last ends. They double in size after each `per_size`. The places do not depend on
 // the number of blocks, so a token gets the very same sums whether or not guesses follow it.
@@ -95,7 +103,6 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
     const int blocks = segment.blocks.size();
     const size_t masked = blocks - segment.first_masked;
     const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
-    const bool is_prefill = segment.queries >= kFewestSpanQueries && job.queries * group >= kFewestSpanRows;
     float* scratch = scratch_[thread].data();
     float* partials = pieces == 1 ? scratch : shared_scratch_.data() + index * pieces * partial_size;
     kernels.attend({cache.head(layer, job.head),
@@ -105,7 +112,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
                     segment.first_masked,
                     segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
                     head_stride, masked,
-                    is_prefill ? rounding_ : Rounding::none,
+                    rounding_for(job, group, rounding_),
                     scratch + partial_size, partials + piece * partial_size});
     if (++finished[index] == pieces) merge(job, partials);
   });

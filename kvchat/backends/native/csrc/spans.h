@@ -53,14 +53,15 @@ void round_spans(Rows x, int rows, int width, Span* out, size_t stride) {
   }
 }
 
-// source(k, lane) is a vector of the panel's row k.
-template <class Source>
-INLINE void round_panel(int depth, Source source, SpanPanel& out) {
+// row_of(k) points at the panel's row k.
+template <class T, class RowOf>
+INLINE void round_panel(int depth, RowOf row_of, SpanPanel& out) {
+  const auto source = [&](int k, int v) { return load(row_of(k) + v * kLanes); };
   const auto for_each_pair = [&](auto body) {
     for (int k = 0; k + 1 < depth; k += 2)
-      UNROLL for (int v = 0; v < kVecsPerPanel; v++) body(k / 2, v, source(k, v * kLanes), source(k + 1, v * kLanes));
+      UNROLL for (int v = 0; v < kVecsPerPanel; v++) body(k / 2, v, source(k, v), source(k + 1, v));
     if (depth % 2)
-      UNROLL for (int v = 0; v < kVecsPerPanel; v++) body(depth / 2, v, source(depth - 1, v * kLanes), Vec{});
+      UNROLL for (int v = 0; v < kVecsPerPanel; v++) body(depth / 2, v, source(depth - 1, v), Vec{});
   };
   Vec squares[2][kVecsPerPanel] = {};
   UNROLL for (int v = 0; v < kVecsPerPanel; v++) squares[0][v] = squares[1][v] = splat(kFewestSquares);
@@ -70,9 +71,9 @@ INLINE void round_panel(int depth, Source source, SpanPanel& out) {
   });
   Vec inverses[kVecsPerPanel];
   UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
-    // With a power of two, most 16-bit floats become integers exactly.
     const Vec least = square_root(squares[0][v] + squares[1][v]) * (1 / kColumnNorm);
-    out.scales[v] = 2 * (Vec)((IntVec)least & 0x7f800000) + least * 0.f;
+    const Vec power_of_two = 2 * (Vec)((IntVec)least & 0x7f800000) + least * 0.f;
+    out.scales[v] = __is_same(T, BF16) ? power_of_two : least;  // with that, most bfloat16s are integers already
     inverses[v] = 1.f / out.scales[v];
   }
   for_each_pair([&](int word, int v, Vec even, Vec odd) {
@@ -107,12 +108,12 @@ INLINE void for_each_line_in_share(int lines, int row, int height, float per_row
 
 // Multiplies one span of each row by some panels, which are rounded once for all rows. source_of(panel) is as
 // round_panel() takes it. prefetch(panel, row, height) is called before each tile.
-template <class SourceOf, class Ahead>
+template <class T, class SourceOf, class Ahead>
 INLINE void multiply_span(const Span* x, int rows, int depth, int panels, SourceOf source_of, Ahead prefetch, Rows out,
                           bool adds) {
   SpanPanel rounded[kSpanPanels];
   for_each_width<kSpanPanels>(0, panels, [&](auto width, int first) {
-    for (int i = 0; i < width.value; i++) round_panel(depth, source_of(first + i), rounded[i]);
+    for (int i = 0; i < width.value; i++) round_panel<T>(depth, source_of(first + i), rounded[i]);
     for_each_height(rows, [&](auto height, int row) {
       for (int i = 0; i < width.value; i++) prefetch(first + i, row, height.value);
       span_tile<height.value, width.value>(x + row, rounded, depth, from_corner(out, row, first * kPanel), adds);
