@@ -76,16 +76,15 @@ NO_INLINE void byte_tile(const ByteSpan* x, const BytePanel* panels, int runs, R
 
 // As multiply_span(). round(panel, v, out) rounds a vector of a panel's columns.
 template <class Round, class Ahead>
-INLINE void multiply_bytes(const ByteSpan* x, int rows, int depth, int panels, Round round, Ahead prefetch, Rows out, bool adds) {
-  BytePanel rounded[kSpanPanels];
-  for_each_width<kSpanPanels>(0, panels, [&](auto width, int first) {
-    for (int v = 0; v < width.value * kVecsPerPanel; v++)
-      round(first + v / kVecsPerPanel, v % kVecsPerPanel, rounded[v / kVecsPerPanel]);
-    for_each_height(rows, [&](auto height, int row) {
-      for (int i = 0; i < width.value; i++) prefetch(first + i, row, height.value);
-      byte_tile<height.value, width.value>(x + row, rounded, depth / kRun, from_corner(out, row, first * kPanel), adds);
-    });
-  });
+INLINE void multiply_bytes(const ByteSpan* x, int rows, int depth, int panels, Round round, Ahead prefetch, Rows out,
+                           bool adds) {
+  const auto round_panel = [&](int panel, BytePanel& to) {
+    NO_UNROLL for (int v = 0; v < kVecsPerPanel; v++) round(panel, v, to);
+  };
+  const auto multiply = [&](auto height, auto width, int row, int panel, const BytePanel* rounded) {
+    byte_tile<height.value, width.value>(x + row, rounded, depth / kRun, from_corner(out, row, panel * kPanel), adds);
+  };
+  for_each_prepared_tile<BytePanel>(rows, panels, round_panel, prefetch, multiply);
 }
 
 template <class T>

@@ -121,7 +121,20 @@ struct Dot {
 
 #endif
 
-// The same with 16 bits: a word holds two signed codes, and sums have 32 bits.
+// Adds up whole multiples of a Dot's sums. Where those must be widened, the same instruction multiplies them.
+struct Multiples {
+#if defined(KVCHAT_VARIANT_avx2) || defined(KVCHAT_VARIANT_avx512)
+  static INLINE IntVec factor(Vec whole) { return (IntVec)(((BitsVec)(whole + kRounder) & 0xffff) * 0x10001); }
+  static INLINE IntVec add(IntVec to, IntVec sums, IntVec by) { return to + pair_shorts((Shorts)sums, (Shorts)by); }
+  static INLINE Vec total(IntVec added) { return to_floats(added); }
+#else
+  static INLINE IntVec factor(Vec whole) { return (IntVec)whole; }
+  static INLINE IntVec add(IntVec to, IntVec sums, IntVec by) { return (IntVec)fma(to_floats(sums), (Vec)by, (Vec)to); }
+  static INLINE Vec total(IntVec added) { return (Vec)added; }
+#endif
+};
+
+// Dot with 16 bits: a word holds two signed codes, and sums have 32 bits.
 struct PairDot {
   static INLINE IntVec add(IntVec sums, IntVec right, IntVec left) {
 #if defined(KVCHAT_VARIANT_avx512_vnni)
@@ -174,7 +187,7 @@ INLINE void add_word(IntVec (&sums)[Height][Vecs], Right right, const void* left
   KEEP_LOADS_HERE();
   if constexpr (Height >= Vecs) {
     IntVec held[Vecs];
-    UNROLL for (int v = 0; v < Vecs; v++) held[v] = right(v);
+    UNROLL for (int v = 0; v < Vecs; v++) held[v] = in_register(right(v));
     UNROLL for (int row = 0; row < Height; row++) {
       const IntVec word = word_of(row);
       UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = AnyDot::add(sums[row][v], held[v], word);

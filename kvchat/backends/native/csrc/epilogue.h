@@ -12,6 +12,8 @@ struct Prefetch {
   ptrdiff_t pace = 64;
 };
 
+INLINE int panel_of(Strip strip, int index) { return strip.first_panel + index * strip.step; }
+
 // Another core has often written these lines last, and finish() would wait for each in turn.
 INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int panel) {
   for (size_t row = first_row; row < first_row + height; row++) {
@@ -35,7 +37,7 @@ INLINE Prefetch plan_prefetch(const Matrix& weights, int row, int height, int ro
 template <class Body>
 INLINE void for_each_product_tile(const Product& p, int first_row, int rows, Strip strip, Body body) {
   for_each_tile(rows, strip.panels, [&](auto height, auto width, int row, int index) {
-    const int panel = strip.first_panel + index * strip.step;
+    const int panel = panel_of(strip, index);
     for (int i = 0; i < width.value; i++) prefetch_outputs(p, first_row + row, height.value, panel + i * strip.step);
     body(height, width, first_row + row, panel, plan_prefetch(p.weights, row, height.value, rows, width.value));
   });
@@ -62,31 +64,50 @@ INLINE void apply_epilogue(Epilogue epilogue, int height, Rows sums, Rows operan
   }
 }
 
-INLINE void copy_rows(Rows from, Rows to, int height, int width) {
-  for (int row = 0; row < height; row++)
-    memcpy(to.data + row * to.stride, from.data + row * from.stride, width * sizeof(float));
-}
-
-NO_INLINE void finish_panel(const Product& p, Rows sums, size_t row, int height, int panel) {
+NO_INLINE void finish_panel(const Product& p, Rows sums, size_t first_row, int height, int panel) {
   const int column = panel * kPanel;
   if (p.weights.bias) apply_epilogue(Epilogue::add, height, sums, {(float*)p.weights.bias + column, 0}, sums);
-  const Rows operand = from_corner(p.operand, row, column);
-  const Rows out = from_corner(p.out, row, column);
+  const Rows operand = from_corner(p.operand, first_row, column);
+  const Rows out = from_corner(p.out, first_row, column);
   const int width = p.weights.outputs - column;
   if (width >= kPanel) return apply_epilogue(p.epilogue, height, sums, operand, out);
 
   // The columns beside a matrix's last ones may belong to another matrix, so these go by way of a copy.
-  float copy[kTileRows * kPanel] = {};
-  const Rows padded = {copy, kPanel};
-  if (operand.data) copy_rows(operand, padded, height, width);
-  apply_epilogue(p.epilogue, height, sums, padded, padded);
-  copy_rows(padded, out, height, width);
+  for (int row = 0; row < height; row++) {
+    float copy[kPanel] = {};
+    if (operand.data) memcpy(copy, operand.data + row * operand.stride, width * sizeof(float));
+    apply_epilogue(p.epilogue, 1, from_corner(sums, row, 0), {copy, 0}, {copy, 0});
+    memcpy(out.data + row * out.stride, copy, width * sizeof(float));
+  }
 }
 
 template <int Height, int Vecs>
 INLINE void finish(const Product& p, Vec (&sums)[Height][Vecs], size_t row, int first_panel, int step) {
   UNROLL for (int index = 0; index < Vecs / kVecsPerPanel; index++)
     finish_panel(p, {(float*)sums + index * kPanel, Vecs * kLanes}, row, Height, first_panel + index * step);
+}
+
+// Goes through a strip's inputs in pieces, for many rows: body(first input, depth, prefetch, totals). It is to add a
+// piece's products to the totals, and to pass `prefetch` to for_each_prepared_tile().
+template <class Body>
+INLINE void for_each_piece(const Product& p, int first_row, int rows, Strip strip, int piece, Body body) {
+  const Matrix& matrix = p.weights;
+  Vec sums[kMaxBand * kMaxStrip * kVecsPerPanel];
+  const Rows totals = {(float*)sums, size_t(strip.panels) * kPanel};
+  const int lines = row_bytes_of(matrix.format, piece) * kPanel / 64;
+  const float per_row = 1.f / rows;
+  for (int first = 0; first < matrix.inputs; first += piece) {
+    const int depth = smaller(piece, matrix.inputs - first);
+    const uint8_t* next = matrix.data + row_bytes_of(matrix.format, first + depth) * kPanel;
+    const auto prefetch = [&](int index, int row, int height) {
+      const uint8_t* own = next + panel_of(strip, index) * matrix.panel_bytes;
+      for_each_line_in_share(lines, row, height, per_row, [&](int line) { fetch(own + 64 * line); });
+      if (first + depth == matrix.inputs) prefetch_outputs(p, first_row + row, height, panel_of(strip, index));
+    };
+    body(first, depth, prefetch, totals);
+  }
+  for (int index = 0; index < strip.panels; index++)
+    finish_panel(p, from_corner(totals, 0, index * kPanel), first_row, rows, panel_of(strip, index));
 }
 
 }  // namespace

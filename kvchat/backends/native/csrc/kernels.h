@@ -96,8 +96,8 @@ struct Spans {
   size_t stride;
 };
 
-// With fewer rows, rounding the right-hand operand to 16 bits costs more than it saves.
-constexpr int kFewestSpanRows = 24;
+// With fewer rows, rounding or unpacking the right-hand operand costs more than it saves.
+constexpr int kManyRows = 24;
 constexpr int kMaxBand = 264;  // the rows of one call to multiply()
 
 // What becomes of y = x * weights + bias.

@@ -3,6 +3,7 @@
 
 #include "blocks.h"
 #include "spans.h"
+#include "unpacked.h"
 
 namespace kvchat {
 namespace {
@@ -27,33 +28,14 @@ NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, 
 
 template <class T>
 void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
-  constexpr int kSpanLines = kSpan * kPanel * sizeof(T) / 64;
-  const Matrix& matrix = p.weights;
-  Vec sums[kMaxBand * kMaxStrip * kVecsPerPanel];
-  const Rows totals = {(float*)sums, size_t(strip.panels) * kPanel};
-  const auto panel_of = [&](int index) { return strip.first_panel + index * strip.step; };
-  const float per_row = 1.f / rows;
-  for (int first = 0; first < matrix.inputs; first += kSpan) {
-    const int depth = smaller(kSpan, matrix.inputs - first);
-    const auto weights_of = [&](int index) {
-      return (const T*)(matrix.data + panel_of(index) * matrix.panel_bytes) + first * kPanel;
-    };
-    const auto source_of = [&](int index) {
-      return [weights = weights_of(index)](int k) { return weights + k * kPanel; };
-    };
-    const auto prefetch = [&](int index, int row, int height) {
-      const char* next = (const char*)(weights_of(index) + depth * kPanel);
-      for_each_line_in_share(kSpanLines, row, height, per_row, [&](int line) { fetch(next + 64 * line); });
-      if (first + depth == matrix.inputs) prefetch_outputs(p, first_row + row, height, panel_of(index));
+  for_each_piece(p, first_row, rows, strip, kSpan, [&](int first, int depth, auto prefetch, Rows totals) {
+    const auto rows_of = [&](int index) {
+      const T* panel = (const T*)(p.weights.data + panel_of(strip, index) * p.weights.panel_bytes);
+      return [=](int k) { return panel + (first + k) * kPanel; };
     };
     const Span* x = p.spans.data + first / kSpan * p.spans.stride + first_row;
-    multiply_span<T>(x, rows, depth, strip.panels, source_of, prefetch, totals, first > 0);
-  }
-  for (int index = 0; index < strip.panels; index++)
-    for (int row = 0; row < rows; row += kTileRows) {
-      const int height = smaller(kTileRows, rows - row);
-      finish_panel(p, from_corner(totals, row, index * kPanel), first_row + row, height, panel_of(index));
-    }
+    multiply_span<T>(x, rows, depth, strip.panels, rows_of, prefetch, totals, first > 0);
+  });
 }
 
 template <class T>
@@ -72,6 +54,7 @@ int strip_width(Format format, int rows) {
 }
 
 void multiply(const Product& p, int first_row, int rows, Strip strip) {
+  if (p.weights.format == Format::q4 && rows >= kManyRows) return multiply_unpacked(p, first_row, rows, strip);
   if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, strip);
   if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, strip);
   with_block_format(p.weights.format, [&](auto kind) {

@@ -24,7 +24,7 @@ struct Job {
 // Keys and values are rounded anew for each job, which pays only if enough rows share them.
 Rounding rounding_for(const Job& job, int group, Rounding allowed) {
   const int rows = job.queries * group;
-  if (job.segment->queries < kFewestSpanQueries || rows < kFewestSpanRows) return Rounding::none;
+  if (job.segment->queries < kFewestSpanQueries || rows < kManyRows) return Rounding::none;
   return rows < kFewestByteRows ? std::min(allowed, Rounding::shorts) : allowed;
 }
 
@@ -40,18 +40,19 @@ std::vector<int> cut_into_pieces(int blocks, int per_size) {
 }
 
 // Joins the pieces of one row, `distance` floats apart, by their top scores.
-void merge_row(const float* partial, int pieces, size_t distance, int dim, int padded_dim, bool partly, float* out) {
+void merge_row(float* partial, int pieces, size_t distance, int dim, int padded_dim, bool partly, float* out) {
   float top = partial[padded_dim];
   float total = 0;
   for (int i = 1; i < pieces; i++) top = std::max(top, partial[i * distance + padded_dim]);
-  std::fill_n(out, dim, 0.f);
-  for (int i = 0; i < pieces; i++, partial += distance) {
-    const float weight = pieces == 1 ? 1 : std::exp2(partial[padded_dim] - top);
-    total += weight * partial[padded_dim + 1];
-    for (int d = 0; d < dim; d++) out[d] += weight * partial[d];
+  for (int i = 0; i < pieces; i++) {
+    float* own = partial + i * distance;
+    own[padded_dim] = pieces == 1 ? 1 : std::exp2(own[padded_dim] - top);  // now its weight
+    total += own[padded_dim] * own[padded_dim + 1];
+    if (i == 0) for (int d = 0; d < dim; d++) own[d] *= own[padded_dim];
+    else for (int d = 0; d < dim; d++) partial[d] += own[padded_dim] * own[d];
   }
   const float scale = total == 0 ? 0 : 1 / total;
-  for (int d = 0; d < dim; d++) out[d] *= scale;
+  for (int d = 0; d < dim; d++) out[d] = partial[d] * scale;
   if (partly) out[dim] = total == 0 ? -__FLT_MAX__ : top / kLog2E + std::log(total);
 }
 
@@ -87,7 +88,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   if (pieces > 1) shared_scratch_.reserve(jobs.size() * pieces * partial_size);
   std::vector<std::atomic<int>> finished(jobs.size());
 
-  const auto merge = [&](const Job& job, const float* partial) {
+  const auto merge = [&](const Job& job, float* partial) {
     for (int row = 0; row < job.queries * group; row++) {
       float* to = out.row(job.segment->first_query + job.first_query + row / group);
       merge_row(partial + row * (padded_dim + kPanel), pieces, partial_size, dim, padded_dim, partly,

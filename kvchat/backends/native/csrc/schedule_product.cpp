@@ -72,7 +72,7 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
 
   const auto is_exact = [](const Linear::Part& part) { return part.rounding < 0; };
   Spans spans = {};
-  if (rounding_ != Rounding::none && rows >= kFewestSpanRows && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
+  if (rounding_ != Rounding::none && rows >= kManyRows && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
     spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(linear.inputs, kSpan)));
     parallel(divide_up(rows, kRowsRoundedTogether), [&](int task, int) {
       const int row = task * kRowsRoundedTogether;
@@ -98,8 +98,8 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
     products[1].operand = out;
   }
 
-  const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
-  const int max_band = spans.data ? kMaxBand : std::max<int>(4 * kBandMultiple, kActivationBytesPerTask / row_bytes);
+  const int rows_in_l2 = kActivationBytesPerTask / (linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run));
+  const int max_band = spans.data ? kMaxBand : std::clamp(rows_in_l2, kManyRows, kMaxBand);
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
   const int strip_width = kernels.strip_width(linear.parts[0].matrix.format, rows);
   const std::vector<Linear::Task>& tasks = linear.tasks[strip_width];

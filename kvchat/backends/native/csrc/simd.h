@@ -16,6 +16,8 @@ INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & 0x7fffffff); }
 
+INLINE Vec power_of_two_below(Vec v) { return (Vec)((IntVec)v & 0x7f800000); }
+
 INLINE Vec square_root(Vec v) {
   UNROLL for (int lane = 0; lane < kLanes; lane++) v[lane] = __builtin_sqrtf(v[lane]);
   return v;

@@ -14,8 +14,6 @@ constexpr float kColumnNorm = 32760;
 constexpr float kMaxShort = 32767;
 constexpr float kFewestSquares = 1e-32f;  // keeps a scale above zero, and the sums clear of subnormal numbers
 
-constexpr int kSpanPanels = tile_width(kTileRows);
-
 // One span of a panel. A word holds two neighbouring inputs of one column.
 struct SpanPanel {
   IntVec words[kSpan / 2][kVecsPerPanel];
@@ -72,7 +70,7 @@ INLINE void round_panel(int depth, RowOf row_of, SpanPanel& out) {
   Vec inverses[kVecsPerPanel];
   UNROLL for (int v = 0; v < kVecsPerPanel; v++) {
     const Vec least = square_root(squares[0][v] + squares[1][v]) * (1 / kColumnNorm);
-    const Vec power_of_two = 2 * (Vec)((IntVec)least & 0x7f800000) + least * 0.f;
+    const Vec power_of_two = 2 * power_of_two_below(least) + least * 0.f;
     out.scales[v] = __is_same(T, BF16) ? power_of_two : least;  // with that, most bfloat16s are integers already
     inverses[v] = 1.f / out.scales[v];
   }
@@ -100,25 +98,15 @@ NO_INLINE void span_tile(const Span* x, const SpanPanel* panels, int depth, Rows
   });
 }
 
-// Calls body(line) for one tile's share of so many cache lines, so that memory is read evenly.
-template <class Body>
-INLINE void for_each_line_in_share(int lines, int row, int height, float per_row, Body body) {
-  for (int line = lines * row * per_row; line < lines * (row + height) * per_row; line++) body(line);
-}
-
-// Multiplies one span of each row by some panels, which are rounded once for all rows. source_of(panel) is as
-// round_panel() takes it. prefetch(panel, row, height) is called before each tile.
-template <class T, class SourceOf, class Ahead>
-INLINE void multiply_span(const Span* x, int rows, int depth, int panels, SourceOf source_of, Ahead prefetch, Rows out,
+// Multiplies one span of each row by some panels. rows_of(panel) is as round_panel() takes it.
+template <class T, class RowsOf, class Ahead>
+INLINE void multiply_span(const Span* x, int rows, int depth, int panels, RowsOf rows_of, Ahead prefetch, Rows out,
                           bool adds) {
-  SpanPanel rounded[kSpanPanels];
-  for_each_width<kSpanPanels>(0, panels, [&](auto width, int first) {
-    for (int i = 0; i < width.value; i++) round_panel<T>(depth, source_of(first + i), rounded[i]);
-    for_each_height(rows, [&](auto height, int row) {
-      for (int i = 0; i < width.value; i++) prefetch(first + i, row, height.value);
-      span_tile<height.value, width.value>(x + row, rounded, depth, from_corner(out, row, first * kPanel), adds);
-    });
-  });
+  const auto round = [&](int panel, SpanPanel& to) { round_panel<T>(depth, rows_of(panel), to); };
+  const auto multiply = [&](auto height, auto width, int row, int panel, const SpanPanel* rounded) {
+    span_tile<height.value, width.value>(x + row, rounded, depth, from_corner(out, row, panel * kPanel), adds);
+  };
+  for_each_prepared_tile<SpanPanel>(rows, panels, round, prefetch, multiply);
 }
 
 }  // namespace

@@ -125,5 +125,26 @@ INLINE void for_each_tile(int rows, int panels, Body body) {
   });
 }
 
+// The same for many rows, and panels that are first put into a faster form, once for all rows: prepare(panel, out).
+// It calls prefetch(panel, row, height) before each tile, and body gets the tile's prepared panels too.
+template <class Prepared, class Prepare, class Ahead, class Body>
+INLINE void for_each_prepared_tile(int rows, int panels, Prepare prepare, Ahead prefetch, Body body) {
+  Prepared prepared[tile_width(kTileRows)];
+  for_each_width<tile_width(kTileRows)>(0, panels, [&](auto width, int panel) {
+    for (int i = 0; i < width.value; i++) prepare(panel + i, prepared[i]);
+    for_each_height(rows, [&](auto height, int row) {
+      for (int i = 0; i < width.value; i++) prefetch(panel + i, row, height.value);
+      body(height, width, row, panel, prepared);
+    });
+  });
+}
+
+// Calls body(line) for one tile's share of so many cache lines, so that memory is read evenly.
+template <class Body>
+INLINE void for_each_line_in_share(int lines, int row, int height, float per_row, Body body) {
+  const int end = lines * (row + height) * per_row + 0.5f;
+  for (int line = lines * row * per_row + 0.5f; line < end; line++) body(line);
+}
+
 }  // namespace
 }  // namespace kvchat
