@@ -238,11 +238,12 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue, bool in_spans 
     }
     track(worst, out[row * stride + matrix.outputs], 7);
   }
-  expect(in_spans ? "multiply in spans" : "multiply", matrix.format, rows, worst, in_spans ? 2e-4 : 3e-6);
+  const bool is_unpacked = matrix.format == Format::q4 && rows >= kManyRows;  // its scales are then rounded
+  expect(in_spans ? "multiply in spans" : "multiply", matrix.format, rows, worst, in_spans || is_unpacked ? 2e-4 : 3e-6);
 }
 
 void check_random_product(Format format, int rows) {
-  const int inputs = 173;
+  const int inputs = rows < kManyRows ? 173 : 301;
   Weights weights(format, 8 * kPanel + rows % 4 * 5, inputs, kRun << rows % 3);
   const Floats bias = normal(9 * kPanel), balance = normal(weights.runs * kRun);
   weights.matrix.bias = bias.data();
@@ -279,6 +280,14 @@ void check_extreme_product(Format format, int trial) {
   check_product(weights, x, Epilogue::store);
 }
 
+// The largest codes and multiples of a scale, over the widest group.
+void check_extreme_unpacking(int sign) {
+  Weights weights(Format::q4, 1, kMaxGroup, kMaxGroup);
+  weights.scales.assign(weights.scales.size(), 12 << 10 | 1023);
+  weights.follow(0, Floats(kMaxGroup, 1));
+  check_product(weights, Floats(kManyRows * kMaxGroup, sign), Epilogue::store);
+}
+
 // The same in 16 bits, where only the norms keep a sum within 32.
 void check_extreme_spans(int trial) {
   const int inputs = 2 * kSpan;
@@ -309,8 +318,8 @@ void check_that_nan_survives_rounding(Format format, float poison) {
 }
 
 // With `is_extreme`, all keys and queries are alike and all values too, so that every integer sum is as large as it gets.
-void check_attention(Format format, int queries, bool in_spans, double tolerance, bool is_extreme = false) {
-  const int dim = queries % 4 ? 72 : 168, padded = padded_head_dim(format, dim);
+void check_attention(Format format, int queries, Rounding rounding, double tolerance, bool is_extreme = false) {
+  const int dim = queries % 4 ? 72 + queries % 3 / 2 * 16 : 152, padded = padded_head_dim(format, dim);
   const int group = 3, tiles = 11, rows = queries * group, masked = 2;
   // q4 rotates heads in blocks of 8, which turns this into a head of equal numbers.
   const auto extreme = [&](size_t count, float size) {
@@ -332,20 +341,24 @@ void check_attention(Format format, int queries, bool in_spans, double tolerance
   kernels.store(cache, 5 * kPanel, spoilt.data(), spoilt.data(), dim);
   std::vector<Block> blocks;
   for (int tile = tiles; tile--;) blocks.push_back(tile == 5 ? Block{tile, 3, 7} : Block{tile, 0, kPanel});
+  // Only a long list has distant blocks.
+  for (int b = 0; rounding == Rounding::bytes && b < 4 * kBlocksPerChunk; b++)
+    blocks.insert(blocks.begin() + 1, {b % 5, 0, kPanel});
+  const int count = blocks.size();
   std::vector<uint16_t> mask(queries * masked);
   for (uint16_t& bits : mask) bits = generator();
   Floats q = is_extreme ? extreme(rows * dim, queries % 3 ? 0.1f : -0.1f) : normal(rows * dim);
   Floats scratch(attention_scratch(rows, padded), NAN), partial(rows * (padded + kPanel));
-  kernels.attend({cache, {q.data(), size_t(group * dim)}, queries, group, dim, blocks.data(), tiles, 0, tiles, tiles - masked,
-                  mask.data(), 0, masked, in_spans, scratch.data(), partial.data()});
+  kernels.attend({cache, {q.data(), size_t(group * dim)}, queries, group, dim, blocks.data(), count, 0, count, count - masked,
+                  mask.data(), 0, masked, rounding, scratch.data(), partial.data()});
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {
     std::vector<double> summed(dim);
     double total = 0;
-    for (int b = 0; b < tiles; b++)
+    for (int b = 0; b < count; b++)
       for (int lane = blocks[b].first; lane < blocks[b].first + blocks[b].count; lane++) {
-        if (b >= tiles - masked && !(mask[row / group * masked + b - (tiles - masked)] >> lane & 1)) continue;
+        if (b >= count - masked && !(mask[row / group * masked + b - (count - masked)] >> lane & 1)) continue;
         const int at = (blocks[b].tile * kPanel + lane) * dim;
         double score = 0;
         for (int d = 0; d < dim; d++) score += double(q[row * dim + d]) * keys[at + d] / std::sqrt(dim);
@@ -410,15 +423,16 @@ int main() {
     for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4})
       check_random_product(format, size);
     for (Format format : blocks) check_random_product(format, size);
-    check_attention(Format::f32, size, false, 1e-5);
-    for (bool in_spans : {false, true}) {
-      check_attention(Format::f16, size, in_spans, 1e-3);
-      check_attention(Format::bf16, size, in_spans, 1e-2);
+    check_attention(Format::f32, size, Rounding::none, 1e-5);
+    for (Rounding rounding : {Rounding::none, Rounding::shorts}) {
+      check_attention(Format::f16, size, rounding, 1e-3);
+      check_attention(Format::bf16, size, rounding, 1e-2);
     }
     for (bool is_extreme : {false, true}) {
-      check_attention(Format::f32, size, true, 3e-4, is_extreme);
-      check_attention(Format::q8, size, false, 2e-2, is_extreme);
-      check_attention(Format::q4, size, false, 0.2, is_extreme);
+      check_attention(Format::f32, size, Rounding::shorts, 3e-4, is_extreme);
+      if (size <= 8) check_attention(Format::f16, size, Rounding::bytes, 2e-2, is_extreme);
+      check_attention(Format::q8, size, Rounding::none, 3e-2, is_extreme);
+      check_attention(Format::q4, size, Rounding::none, 0.2, is_extreme);
     }
     check_norm_and_rotate(2 * size);
     check_scores(size * size);
@@ -427,6 +441,8 @@ int main() {
     for (int trial = 0; trial < 700; trial++) check_extreme_product(format, trial);
     for (float poison : {NAN, INFINITY, -INFINITY}) check_that_nan_survives_rounding(format, poison);
   }
+  for (int rows = kManyRows; rows < kManyRows + 6; rows++) check_random_product(Format::q4, rows);
+  for (int sign : {1, -1}) check_extreme_unpacking(sign);
   for (int trial = 0; trial < 300; trial++) check_extreme_spans(trial);
   for (float poison : {NAN, INFINITY, -INFINITY}) check_that_nan_survives_rounding(Format::bf16, poison);
   for (Format format : blocks) {

@@ -8,7 +8,6 @@ namespace kvchat {
 namespace {
 
 constexpr float kHidden = -__builtin_inff();
-constexpr int kLatestBlocks = 16;
 
 // A block's tile. Past the last block come those of the next head.
 INLINE const uint8_t* upcoming_tile(const Attention& a, int block) {
@@ -130,7 +129,7 @@ void attend_with(const Attention& a) {
 template <class T>
 void attend_floats(T*, const Attention& a) {
   const int dim = a.cache.padded_dim;
-  const bool has_distant = a.first_masked >= 2 * kBlocksPerChunk + kLatestBlocks && dim % kRun == 0 && dim <= kMaxQ4HeadDim;
+  const bool has_distant = a.first_masked >= kFewestBlocksForBytes && dim % kRun == 0 && dim <= kMaxQ4HeadDim;
   if (a.rounding == Rounding::none) attend_with<InFloats<T>>(a);
   else if (a.rounding == Rounding::bytes && has_distant) attend_with<InSpans<T>, InBytes<T>>(a);
   else attend_with<InSpans<T>>(a);

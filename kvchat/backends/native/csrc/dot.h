@@ -179,13 +179,13 @@ struct PairDot {
   }
 };
 
-// The integer inner loop: multiplies a word of each column, right(v), by a word of each row. The rows lie `stride` bytes
-// apart. Whichever operand needs fewer registers stays in them.
+// The integer inner loop: multiplies a word of each column, right(v), by a word of each row. The rows lie `stride`
+// bytes apart. The columns stay in registers, unless there are only one or two rows.
 template <class AnyDot, int Height, int Vecs, class Right>
 INLINE void add_word(IntVec (&sums)[Height][Vecs], Right right, const void* left, size_t stride) {
   const auto word_of = [&](int row) { return broadcast_word((const char*)left + row * stride); };
   KEEP_LOADS_HERE();
-  if constexpr (Height >= Vecs) {
+  if constexpr (Height >= Vecs || Height > 2) {
     IntVec held[Vecs];
     UNROLL for (int v = 0; v < Vecs; v++) held[v] = in_register(right(v));
     UNROLL for (int row = 0; row < Height; row++) {

@@ -181,6 +181,8 @@ struct Attention {
 
 constexpr int kKeysPerChunk = kSpan;
 constexpr int kBlocksPerChunk = kKeysPerChunk / kPanel;
+constexpr int kLatestBlocks = 16;  // are not distant, and nor is the first chunk
+constexpr int kFewestBlocksForBytes = 2 * kBlocksPerChunk + kLatestBlocks;
 constexpr int kMaxQ4HeadDim = 512;
 
 // For each row: its scores and its query, and both of them rounded.

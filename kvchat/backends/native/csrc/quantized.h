@@ -114,6 +114,7 @@ INLINE void dot_q4(Vec (&dots)[Height][Vecs], Cursor& at, int runs, GroupScales&
     IntVec sums[Height][Vecs];
     for_each_sum<Height, Vecs>([&](int row, int v) { sums[row][v] = IntVec{}; });
     add_run<Format::q4>(sums, at);
+    if (2 * Height * Vecs > kAccumulators) KEEP_IN_MEMORY(dots);  // or GCC spills the sums instead
     UNROLL for (int v = 0; v < Vecs; v++) {
       KEEP_LOADS_HERE();
       const Vec scale = group.scale(v);

@@ -37,7 +37,9 @@ Bytes weight_bytes(Noise& noise, Format format, size_t count) {
   return noise.bytes(count, 0x3c, 0x3e);  // whatever the type, these bytes make a number near 1
 }
 
-Floats products(const Kernels& kernels, Format format, int group, bool in_spans = false) {
+Floats products(const Kernels& kernels, Format format, int group, bool are_many = false) {
+  const int most_rows = are_many ? kManyRows + 2 : kMaxRows;
+  const bool in_spans = are_many && !is_quantized(format);
   constexpr int kPanels = 2 * kMaxStrip - 1;
   constexpr int kOutputs = kPanels * kPanel - 3;
   constexpr int kRuns = 11;  // more than the widest group
@@ -51,8 +53,8 @@ Floats products(const Kernels& kernels, Format format, int group, bool in_spans 
   const Bytes zeros = noise.bytes(kPanels * kPanel * kRuns, 0, 255);
   const Floats bias = noise.floats(kPanels * kPanel);
   const Floats balance = noise.floats(kRuns * kRun);
-  Floats x = noise.floats(kMaxRows * kInputs);
-  Floats operand = noise.floats(kMaxRows * kOutputs);
+  Floats x = noise.floats(most_rows * kInputs);
+  Floats operand = noise.floats(most_rows * kOutputs);
   const Bytes steps = noise.bytes(is_blocks(format) ? kPanels * kPanel * kRuns * 2 : 0, 0, 255);
   Matrix matrix{format, kOutputs, kInputs, weights.data(), kPanel * row_bytes, bias.data(),
                 group, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
@@ -65,18 +67,18 @@ Floats products(const Kernels& kernels, Format format, int group, bool in_spans 
     }
   }
 
-  std::vector<Run> rounded(kMaxRows * kRuns);
-  for (int row = 0; quantized && row < kMaxRows; row++)
+  std::vector<Run> rounded(most_rows * kRuns);
+  for (int row = 0; quantized && row < most_rows; row++)
     kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
-  std::vector<Span> spans(kMaxRows * (kInputs / kSpan + 1));
-  if (in_spans) kernels.round_spans({x.data(), kInputs}, kMaxRows, kInputs, spans.data(), kMaxRows);
+  std::vector<Span> spans(most_rows * (kInputs / kSpan + 1));
+  if (in_spans) kernels.round_spans({x.data(), kInputs}, most_rows, kInputs, spans.data(), most_rows);
   Floats results(kInputs);
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
-  for (int rows = 1; rows <= kMaxRows; rows++) {
+  for (int rows = are_many ? most_rows : 1; rows <= most_rows; rows++) {
     Floats out(rows * kOutputs);
     const Epilogue epilogue = Epilogue(rows % 5);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
-                          {operand.data(), kOutputs}, {out.data(), kOutputs}, {in_spans ? spans.data() : nullptr, kMaxRows}};
+                          {operand.data(), kOutputs}, {out.data(), kOutputs}, {in_spans ? spans.data() : nullptr, most_rows}};
     kernels.multiply(product, 0, rows, {0, kMaxStrip, 2});
     kernels.multiply(product, 0, rows, {1, kMaxStrip - 1, 2});
     results.insert(results.end(), out.begin(), out.end());
@@ -84,27 +86,33 @@ Floats products(const Kernels& kernels, Format format, int group, bool in_spans 
   return results;
 }
 
-Floats attention(const Kernels& kernels, Format format, bool in_spans = false) {
-  constexpr int kDim = 5 * kPanel;
+Floats attention(const Kernels& kernels, Format format, Rounding rounding = Rounding::none) {
   constexpr int kTiles = 5;
-  const int padded_dim = padded_head_dim(format, kDim);
+  const int dim = (rounding == Rounding::bytes ? 6 : 5) * kPanel;
+  const int padded_dim = padded_head_dim(format, dim);
 
   Noise noise;
   Floats memory(kTiles * tile_bytes(format, padded_dim) / sizeof(float));
   const HeadCache cache{format, padded_dim, (uint8_t*)memory.data(), tile_bytes(format, padded_dim)};
-  const Floats heads = noise.floats(kTiles * kPanel + 2 * kDim);
-  for (int slot = 0; slot < kTiles * kPanel; slot++)
-    kernels.store(cache, slot, &heads[slot], &heads[slot + kDim], kDim);
-  const Block blocks[kTiles] = {{4, 0, kPanel}, {1, 3, 7}, {0, 0, kPanel}, {2, 0, kPanel}, {3, 0, kPanel}};
+  const Floats heads = noise.floats(kTiles * kPanel + 2 * dim);
+  for (int slot = 0; slot < kTiles * kPanel; slot++) kernels.store(cache, slot, &heads[slot], &heads[slot + dim], dim);
+  std::vector<Block> blocks = {{4, 0, kPanel}, {1, 3, 7}, {0, 0, kPanel}, {2, 0, kPanel}, {3, 0, kPanel}};
   const Bytes mask = noise.bytes(2 * kMaxRows, 0, 255);
-  Floats q = noise.floats(kMaxRows * kDim);
+  Floats q = noise.floats(kMaxRows * dim);
   Floats scratch(attention_scratch(kMaxRows, padded_dim));
 
+  // Bytes are for a distant chunk, which only many rows meet.
+  const bool is_distant = rounding == Rounding::bytes;
+  while (is_distant && blocks.size() <= kFewestBlocksForBytes) blocks.push_back({int(blocks.size()) % kTiles, 0, kPanel});
+  const int count = blocks.size();
+  const int begin = is_distant ? kBlocksPerChunk : 0;
+  const int end = is_distant ? begin + kBlocksPerChunk : count;
+
   Floats results;
-  for (int rows = 1; rows <= kMaxRows; rows++) {
+  for (int rows = rounding == Rounding::none ? 1 : kMaxRows - 1; rows <= kMaxRows; rows++) {
     Floats partial(rows * (padded_dim + kPanel));
-    kernels.attend({cache, {q.data(), kDim}, rows, 1, kDim, blocks, kTiles, 0, kTiles, kTiles - 1,
-                    (const uint16_t*)mask.data(), 0, 1, Rounding(in_spans), scratch.data(), partial.data()});
+    kernels.attend({cache, {q.data(), size_t(dim)}, rows, 1, dim, blocks.data(), count, begin, end, count - 1,
+                    (const uint16_t*)mask.data(), 0, 1, rounding, scratch.data(), partial.data()});
     results.insert(results.end(), partial.begin(), partial.end());
   }
   return results;
@@ -159,10 +167,14 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
     const float tolerance = format == Format::q4 ? kRounded : quantized ? kShort : kExact;
     if (!agree(attention(tested, format), attention(trusted, format), tolerance)) return name + " attention";
   }
-  if (!agree(products(tested, Format::bf16, kRun, true), products(trusted, Format::bf16, kRun, true), kShort))
-    return "16-bit products";
-  if (!agree(attention(tested, Format::f16, true), attention(trusted, Format::f16, true), kShort))
-    return "16-bit attention";
+  for (Format format : {Format::bf16, Format::q4}) {
+    const auto of_many = [&](const Kernels& kernels) { return products(kernels, format, kRun, true); };
+    if (!agree(of_many(tested), of_many(trusted), format == Format::q4 ? kRounded : kShort)) return "products of many rows";
+  }
+  for (Rounding rounding : {Rounding::shorts, Rounding::bytes}) {
+    const auto rounded = [&](const Kernels& kernels) { return attention(kernels, Format::f16, rounding); };
+    if (!agree(rounded(tested), rounded(trusted), rounding == Rounding::bytes ? kRounded : kShort)) return "rounded attention";
+  }
   for (Format format : {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4}) {
     const int group = format == Format::linear5 || format == Format::linear8 ? kRun : kMaxGroup;
     if (!agree(products(tested, format, group), products(trusted, format, group), kRounded)) return "GGUF products";
