@@ -239,7 +239,8 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue, bool in_spans 
     track(worst, out[row * stride + matrix.outputs], 7);
   }
   const bool is_unpacked = matrix.format == Format::q4 && rows >= kManyRows;  // its scales are then rounded
-  expect(in_spans ? "multiply in spans" : "multiply", matrix.format, rows, worst, in_spans || is_unpacked ? 2e-4 : 3e-6);
+  const double tolerance = in_spans || is_unpacked ? 2e-4 : 3e-6;
+  expect(in_spans ? "multiply in spans" : "multiply", matrix.format, rows, worst, tolerance);
 }
 
 void check_random_product(Format format, int rows) {
@@ -317,7 +318,7 @@ void check_that_nan_survives_rounding(Format format, float poison) {
   expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return std::isnan(y); }), 0);
 }
 
-// With `is_extreme`, all keys and queries are alike and all values too, so that every integer sum is as large as it gets.
+// With `is_extreme`, keys, queries and values are parallel, so that every integer sum is as large as it gets.
 void check_attention(Format format, int queries, Rounding rounding, double tolerance, bool is_extreme = false) {
   const int dim = queries % 4 ? 72 + queries % 3 / 2 * 16 : 152, padded = padded_head_dim(format, dim);
   const int group = 3, tiles = 11, rows = queries * group, masked = 2;
@@ -349,8 +350,8 @@ void check_attention(Format format, int queries, Rounding rounding, double toler
   for (uint16_t& bits : mask) bits = generator();
   Floats q = is_extreme ? extreme(rows * dim, queries % 3 ? 0.1f : -0.1f) : normal(rows * dim);
   Floats scratch(attention_scratch(rows, padded), NAN), partial(rows * (padded + kPanel));
-  kernels.attend({cache, {q.data(), size_t(group * dim)}, queries, group, dim, blocks.data(), count, 0, count, count - masked,
-                  mask.data(), 0, masked, rounding, scratch.data(), partial.data()});
+  kernels.attend({cache, {q.data(), size_t(group * dim)}, queries, group, dim, blocks.data(), count, 0, count,
+                  count - masked, mask.data(), 0, masked, rounding, scratch.data(), partial.data()});
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {

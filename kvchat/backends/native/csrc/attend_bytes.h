@@ -41,8 +41,9 @@ INLINE void round_columns(int depth, Source source, BytePanel& out, int v) {
     IntVec offsets = {};
     UNROLL for (int index = 0; index < kRun / 4; index++) {
       const int word = run * kRun / 4 + index;
+      const auto code = [&](int k) { return (BitsVec)fma(source(k), inverses, splat(kRounder)) & 255; };
       BitsVec codes = {};
-      UNROLL for (int i = 0; i < 4; i++) codes |= ((BitsVec)fma(source(4 * word + i), inverses, splat(kRounder)) & 255) << 8 * i;
+      UNROLL for (int i = 0; i < 4; i++) codes |= code(4 * word + i) << 8 * i;
       out.words[word][v] = (IntVec)codes;
       if (RowOffset) offsets = Dot::add(offsets, IntVec{} + RowOffset * 0x01010101, (IntVec)codes);
     }
@@ -59,17 +60,18 @@ struct UnsignedRows {
 template <int Height, int Panels>
 NO_INLINE void byte_tile(const ByteSpan* x, const BytePanel* panels, int runs, Rows out, bool adds) {
   constexpr int kVecs = Panels * kVecsPerPanel;
+  const auto panel = [&](int v) -> const BytePanel& { return panels[v / kVecsPerPanel]; };
   const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
     if (Dot::kWidensEachRun || run == 0)
-      for_each_sum<Height, kVecs>([&](int row, int v) { sums[row][v] = panels[v / kVecsPerPanel].starts[run][v % kVecsPerPanel]; });
+      for_each_sum<Height, kVecs>([&](int row, int v) { sums[row][v] = panel(v).starts[run][v % kVecsPerPanel]; });
     UNROLL for (int word = 0; word < kRun / 4; word++) {
-      const auto right = [&](int v) { return panels[v / kVecsPerPanel].words[run * kRun / 4 + word][v % kVecsPerPanel]; };
+      const auto right = [&](int v) { return panel(v).words[run * kRun / 4 + word][v % kVecsPerPanel]; };
       add_word<UnsignedRows>(sums, right, x->codes + run * kRun + 4 * word, sizeof *x);
     }
   };
   sum_runs<Height, kVecs, Dot::kWidensEachRun>(runs, add_run, [&](int row, int v, Vec dots) {
     float* to = out.data + row * out.stride + v * kLanes;
-    const Vec scale = panels[v / kVecsPerPanel].scales[v % kVecsPerPanel];
+    const Vec scale = panel(v).scales[v % kVecsPerPanel];
     store(to, fma(dots * scale, splat(x[row].scale), adds ? load(to) : splat(x[row].extra)));
   });
 }
@@ -107,7 +109,7 @@ struct InBytes {
           }
           squared_norms = larger(squared_norms, add_by_sum(squares));
         }
-        ByteSpan& out = w.far_queries(first)[row];
+        ByteSpan& out = w.byte_queries(first)[row];
         out.scale = larger(largest(tops) / (kQueryOffset - 1), __builtin_sqrtf(largest(squared_norms)) / kMaxNorm);
         write_codes((float*)q, depth, 1 / out.scale, out.codes);
         for (int d = 0; d < depth; d++) out.codes[d] += kQueryOffset;
@@ -117,17 +119,18 @@ struct InBytes {
   // The keys' mean is large, so it is taken off before they are rounded, and scored exactly.
   static void score(const Workspace& w, const Chunk& chunk) {
     const int dim = w.cache.padded_dim;
-    float means[kMaxQ4HeadDim];
+    float means[kMaxRotatedDim];
     for (int d = 0; d < dim; d++) {
       Vec total = {};
       UNROLL for (int b = 0; b < kBlocksPerChunk; b++)
-        UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) total += load((const T*)chunk.tiles[b] + d * kPanel + lane);
+        UNROLL for (int lane = 0; lane < kPanel; lane += kLanes)
+          total += load((const T*)chunk.tiles[b] + d * kPanel + lane);
       means[d] = sum(total) / kKeysPerChunk;
     }
     for (int row = 0; row < w.rows; row++) {
       Vec total = {};
       for (int d = 0; d < dim; d += kLanes) total = fma(load(w.q.data + row * dim + d), load(means + d), total);
-      w.far_queries(0)[row].extra = sum(total);
+      w.byte_queries(0)[row].extra = sum(total);
     }
     for (int first = 0; first < dim; first += kSpan) {
       const int depth = smaller(kSpan, dim - first);
@@ -139,7 +142,8 @@ struct InBytes {
         round_columns<kQueryOffset>(depth, [&](int d) { return centred[d]; }, out, v);
         out.scales[v] *= kRunRotationScale;
       };
-      multiply_bytes(w.far_queries(first), w.rows, depth, kBlocksPerChunk, round, ChunkAhead(w, chunk, first), w.scores, first > 0);
+      const ChunkAhead prefetch(w, chunk, first);
+      multiply_bytes(w.byte_queries(first), w.rows, depth, kBlocksPerChunk, round, prefetch, w.scores, first > 0);
     }
   }
 
@@ -151,7 +155,7 @@ struct InBytes {
       const auto value = [&](size_t k) { return load((const T*)chunk.tiles[k / kPanel] + at + k % kPanel * kPanel); };
       round_columns<0>(kKeysPerChunk, value, out, v);
     };
-    multiply_bytes(weights, w.rows, kKeysPerChunk, w.cache.padded_dim / kPanel, round, [](int, int, int) {}, w.partial, true);
+    multiply_bytes(weights, w.rows, kKeysPerChunk, w.cache.padded_dim / kPanel, round, NoAhead(), w.partial, true);
   }
 };
 

@@ -22,7 +22,7 @@ struct Q8Codes {
 
   static INLINE void rotate(float*, int) {}
   static INLINE void round_queries(Rows q, int rows, int dim, Left* out) { round_span(q, rows, dim, out); }
-  static INLINE void round_weights(Rows weights, int rows, int keys, Left* out) { round_span(weights, rows, keys, out); }
+  static INLINE void round_weights(Rows x, int rows, int keys, Left* out) { round_span(x, rows, keys, out); }
   static INLINE IntVec key_word(const uint8_t* run, int word) { return PairDot::load(run + word * kPack * kPanel); }
   static INLINE IntVec value_word(const uint8_t* words, int) { return PairDot::load(words); }
   static INLINE Vec product(Vec dots, const Left& left, int) { return dots * left.scale; }
@@ -94,6 +94,7 @@ struct Q4Codes {
 template <class Codes>
 struct InCodes {
   using Left = typename Codes::Left;
+  using Multiply = typename Codes::Multiply;
   using Scale = typename Codes::Scale;
   static constexpr int kPack = Codes::kPack;
   static constexpr int kCodesPerRun = kWordsPerRun * kPack;
@@ -121,20 +122,21 @@ struct InCodes {
   static NO_INLINE void score_rows(const Workspace& w, const Chunk& chunk, int first_row, int first_dim) {
     const Left* q = w.queries<Left>(first_dim) + first_row;
     const int runs = smaller(kSpan, w.cache.padded_dim - first_dim) / kCodesPerRun;
+    const size_t keys_at = key_bytes(first_dim);
     const size_t scales_at = code_bytes(w);
     for_each_width<tile_width(Height)>(0, chunk.count, [&](auto width, int b) {
       constexpr int kVecs = width.value * kVecsPerPanel;
       float* scores = w.scores.data + first_row * kKeysPerChunk + b * kPanel;
       const auto add_run = [&](IntVec (&sums)[Height][kVecs], int run) {
         const uint8_t* keys[width.value];
-        UNROLL for (int p = 0; p < width.value; p++) keys[p] = chunk.tiles[b + p] + key_bytes(first_dim) + run * kKeyRunBytes;
-        const size_t bytes_read = key_bytes(first_dim) * kBlocksPerChunk + (b * runs + run * width.value) * kKeyRunBytes;
+        UNROLL for (int p = 0; p < width.value; p++) keys[p] = chunk.tiles[b + p] + keys_at + run * kKeyRunBytes;
+        const size_t bytes_read = keys_at * kBlocksPerChunk + (b * runs + run * width.value) * kKeyRunBytes;
         if (first_row == 0) chunk.prefetch<width.value * kKeyRunBytes>(bytes_read);
         UNROLL for (int word = 0; word < kWordsPerRun; word++) {
           const auto right = [&](int v) {
             return Codes::key_word(keys[v / kVecsPerPanel] + v % kVecsPerPanel * kLanes * kPack, word);
           };
-          add_word<typename Codes::Multiply>(sums, right, q->codes + run * kCodesPerRun + word * kPack, sizeof *q);
+          add_word<Multiply>(sums, right, q->codes + run * kCodesPerRun + word * kPack, sizeof *q);
         }
       };
       sum_runs<Height, kVecs, Codes::kWidens>(runs, add_run, [&](int row, int v, Vec dots) {
@@ -170,7 +172,7 @@ struct InCodes {
               const uint8_t* words = values + p / kPanelsPerByte * kPanelBytes + word * kPack * kPanel;
               return Codes::value_word(words + v % kVecsPerPanel * kLanes * kPack, width.value > 1 ? p : first_panel);
             };
-            add_word<typename Codes::Multiply>(sums, right, weights->codes + b * kPanel + word * kPack, sizeof *weights);
+            add_word<Multiply>(sums, right, weights->codes + b * kPanel + word * kPack, sizeof *weights);
           }
         }
       };

@@ -62,15 +62,21 @@ struct InFloats {
 // Prefetches the next chunk, a share before each tile of scores.
 struct ChunkAhead {
   const Chunk& chunk;
-  int lines;
   float per_row;
+  int lines = 0;  // of a tile. Only a head's first span prefetches
 
   INLINE ChunkAhead(const Workspace& w, const Chunk& chunk, int first_dim)
-      : chunk(chunk), lines(first_dim ? 0 : tile_bytes(w.cache.format, w.cache.padded_dim) / 64), per_row(1.f / w.rows) {}
+      : chunk(chunk), per_row(1.f / w.rows) {
+    if (first_dim == 0) lines = tile_bytes(w.cache.format, w.cache.padded_dim) / 64;
+  }
 
   INLINE void operator()(int b, int row, int height) const {
     for_each_line_in_share(lines, row, height, per_row, [&](int line) { chunk.prefetch(64 * (b * lines + line)); });
   }
+};
+
+struct NoAhead {
+  INLINE void operator()(int, int, int) const {}
 };
 
 template <class T>
@@ -85,7 +91,8 @@ struct InSpans {
         return [keys](int d) { return keys + d * kPanel; };
       };
       const Span* q = w.queries<Span>(first);
-      multiply_span<T>(q, w.rows, smaller(kSpan, w.head_dim - first), chunk.count, keys_in, ChunkAhead(w, chunk, first), w.scores, first > 0);
+      const int depth = smaller(kSpan, w.head_dim - first);
+      multiply_span<T>(q, w.rows, depth, chunk.count, keys_in, ChunkAhead(w, chunk, first), w.scores, first > 0);
     }
   }
 
@@ -104,7 +111,7 @@ struct InSpans {
       }
       return [&](int k) { return values[k]; };
     };
-    multiply_span<T>(weights, w.rows, keys, w.cache.padded_dim / kPanel, values_in, [](int, int, int) {}, w.partial, true);
+    multiply_span<T>(weights, w.rows, keys, w.cache.padded_dim / kPanel, values_in, NoAhead(), w.partial, true);
   }
 };
 

@@ -129,7 +129,7 @@ void attend_with(const Attention& a) {
 template <class T>
 void attend_floats(T*, const Attention& a) {
   const int dim = a.cache.padded_dim;
-  const bool has_distant = a.first_masked >= kFewestBlocksForBytes && dim % kRun == 0 && dim <= kMaxQ4HeadDim;
+  const bool has_distant = a.first_masked >= kFewestBlocksForBytes && dim % kRun == 0 && dim <= kMaxRotatedDim;
   if (a.rounding == Rounding::none) attend_with<InFloats<T>>(a);
   else if (a.rounding == Rounding::bytes && has_distant) attend_with<InSpans<T>, InBytes<T>>(a);
   else attend_with<InSpans<T>>(a);

@@ -117,7 +117,7 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
 void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim) {
   require(layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
   require(!is_blocks(format), "a cache cannot hold blocks");
-  require(format != Format::q4 || head_dim <= kMaxQ4HeadDim, "the heads are too wide for a q4 cache");
+  require(format != Format::q4 || head_dim <= kMaxRotatedDim, "the heads are too wide for a q4 cache");
   const size_t head_bytes = tile_bytes(format, padded_head_dim(format, head_dim));
   require(tiles.shape(1) >= head_bytes * layers * heads, "a cache's memory does not fit its shape");
   const Cache cache{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1), head_bytes};
@@ -131,7 +131,7 @@ void make_pass(Pass* self, Indices tokens, Indices positions, Indices outputs) {
 }
 
 void make_program(Program* self, Pool& pool, const std::string& variant, bool in_float32) {
-  new (self) Program(pool, variant_named(variant), in_float32 ? Rounding::none : Rounding::shorts);
+  new (self) Program(pool, variant_named(variant), in_float32);
 }
 
 void place(Program& program, int number, const Holding<Cache>& cache, int group, int layer, int view) {

@@ -43,7 +43,7 @@ struct Workspace {
   template <class AnySpan>
   INLINE AnySpan* queries(int first_dim) const { return weights<AnySpan>() + (1 + first_dim / kSpan) * rows; }
 
-  INLINE ByteSpan* far_queries(int first_dim) const {
+  INLINE ByteSpan* byte_queries(int first_dim) const {
     return (ByteSpan*)queries<Span>(cache.padded_dim + kSpan - 1) + first_dim / kSpan * rows;
   }
 };

@@ -146,7 +146,10 @@ struct PairDot {
 #elif defined(KVCHAT_VARIANT_neon)
     const int16x8_t both = (int16x8_t)right;
     const int16x4_t two = vget_low_s16((int16x8_t)left);
-    return (IntVec)vmlal_lane_s16(vmlal_lane_s16((int32x4_t)sums, vget_low_s16(both), two, 0), vget_high_s16(both), two, 1);
+    const int32x4_t with_first = vmlal_lane_s16((int32x4_t)sums, vget_low_s16(both), two, 0);
+    return (IntVec)vmlal_lane_s16(with_first, vget_high_s16(both), two, 1);
+#elif defined(__SSE2__)
+    return sums + (IntVec)_mm_madd_epi16((__m128i)right, (__m128i)left);
 #else
     const auto low = [](IntVec v) { return (IntVec)((BitsVec)v << 16) >> 16; };
     return sums + low(right) * low(left) + (right >> 16) * (left >> 16);
@@ -178,6 +181,15 @@ struct PairDot {
 #endif
   }
 };
+
+// How far it pays to round floats. NEON multiplies 16-bit integers no faster than floats, and often at half the rate.
+#if defined(KVCHAT_X86)
+constexpr Rounding kUsefulRounding = Rounding::bytes;
+#elif defined(__SSE2__)
+constexpr Rounding kUsefulRounding = Rounding::shorts;
+#else
+constexpr Rounding kUsefulRounding = Rounding::none;
+#endif
 
 // The integer inner loop: multiplies a word of each column, right(v), by a word of each row. The rows lie `stride`
 // bytes apart. The columns stay in registers, unless there are only one or two rows.

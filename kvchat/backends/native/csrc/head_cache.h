@@ -95,7 +95,7 @@ INLINE void hadamard(float* head, int head_dim) {
 template <int Bits>
 INLINE F16 round_rotated(const float* head, int head_dim, int padded_dim, uint8_t* codes) {
   constexpr int kHalfRange = 1 << (Bits - 1);
-  float rotated[kMaxQ4HeadDim];
+  float rotated[kMaxRotatedDim];
   for (int d = 0; d < padded_dim; d++) rotated[d] = d < head_dim ? head[d] : 0;
   hadamard(rotated, head_dim);
   float highest = 0;
@@ -122,7 +122,7 @@ void store_q4(const HeadCache& cache, int slot, const float* key, const float* v
   constexpr int kQuarter = kRun / 4;
   const auto tile = q4_tile(cache, slot / kPanel);
   const int lane = slot % kPanel;
-  uint8_t codes[kMaxQ4HeadDim];
+  uint8_t codes[kMaxRotatedDim];
   tile.scales[lane] = round_rotated<6>(key, head_dim, cache.padded_dim, codes);
   for (int first = 0; first < cache.padded_dim; first += kRun)
     for (int i = 0; i < 3 * kQuarter; i++) {

@@ -22,6 +22,8 @@
 #include <immintrin.h>
 #elif defined(KVCHAT_VARIANT_neon)
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -119,8 +121,9 @@ INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm256_cvtepu8_e
 INLINE __m128i to_shorts(IntVec v) {
   return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
 }
+INLINE __m128i to_bytes(__m128i shorts) { return _mm_packs_epi16(shorts, shorts); }
 INLINE void store_codes(int16_t* to, IntVec v) { write(to, to_shorts(v)); }
-INLINE void store_codes(int8_t* to, IntVec v) { _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(to_shorts(v), __m128i{})); }
+INLINE void store_codes(int8_t* to, IntVec v) { write(to, _mm_cvtsi128_si64(to_bytes(to_shorts(v)))); }
 
 // One shuffle, where widening and shifting would be two instructions.
 INLINE Vec load(const BF16* from) {

@@ -30,9 +30,10 @@ void rotate(float* head, const float* cos_sin, int head_dim) {
 
 }  // namespace
 
-#define DEFINE_KERNELS(variant)                                                                           \
-  const Kernels variant##_kernels = {#variant, strip_width, multiply, round_row, round_spans, unpack_row, \
-                                     norm, rotate, store_slot, attend, top_score, exponentiate, find_at_least}
+#define DEFINE_KERNELS(variant)                                                                              \
+  const Kernels variant##_kernels = {#variant, kUsefulRounding, strip_width, multiply, round_row, round_spans, \
+                                     unpack_row, norm, rotate, store_slot, attend, top_score, exponentiate,    \
+                                     find_at_least}
 #define DEFINE_KERNELS_FOR(variant) DEFINE_KERNELS(variant)
 DEFINE_KERNELS_FOR(KVCHAT_VARIANT);
 

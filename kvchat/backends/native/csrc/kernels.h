@@ -83,7 +83,7 @@ struct Span {
   float scale;
 };
 
-// The same with 8 bits.
+// The same with 8 bits, and one more figure that its product needs.
 struct ByteSpan {
   int8_t codes[kSpan];
   float scale;
@@ -157,7 +157,7 @@ struct Block {
   uint8_t first, count;
 };
 
-// How attention multiplies a cache of floats. With bytes, the first and the latest keys still get 16 bits.
+// What floats are rounded to before they are multiplied. Bytes are for distant keys; the others then get shorts.
 enum class Rounding { none, shorts, bytes };
 
 // Some queries, all heads of one group, against a list of blocks. Rows run [query][head].
@@ -174,7 +174,7 @@ struct Attention {
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
   size_t mask_head_stride;
   size_t mask_query_stride;
-  Rounding rounding;
+  Rounding rounding;  // if the cache holds floats
   float* scratch;  // attention_scratch() floats
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score in bits and the weights' sum
 };
@@ -183,17 +183,19 @@ constexpr int kKeysPerChunk = kSpan;
 constexpr int kBlocksPerChunk = kKeysPerChunk / kPanel;
 constexpr int kLatestBlocks = 16;  // are not distant, and nor is the first chunk
 constexpr int kFewestBlocksForBytes = 2 * kBlocksPerChunk + kLatestBlocks;
-constexpr int kMaxQ4HeadDim = 512;
+constexpr int kMaxRotatedDim = 512;  // of a head that is rotated before it is rounded
 
-// For each row: its scores and its query, and both of them rounded.
+// For each row: its scores and its query, both of them in 16 bits, and the query in 8.
 constexpr size_t attention_scratch(int rows, int padded_dim) {
   const int spans = (padded_dim + kSpan - 1) / kSpan;
-  return rows * (kKeysPerChunk + padded_dim + ((1 + spans) * sizeof(Span) + spans * sizeof(ByteSpan)) / sizeof(float));
+  const size_t rounded_bytes = (1 + spans) * sizeof(Span) + spans * sizeof(ByteSpan);
+  return rows * (kKeysPerChunk + padded_dim + rounded_bytes / sizeof(float));
 }
 
 // One variant of the kernels.
 struct Kernels {
   const char* name;
+  Rounding useful_rounding;
 
   int (*strip_width)(Format, int rows);  // what multiply() is fastest on
   void (*multiply)(const Product&, int first_row, int rows, Strip);

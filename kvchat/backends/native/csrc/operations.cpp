@@ -70,7 +70,7 @@ Activation product(Program& program, const Activation& x, const Parts& parts, co
   require(linear.inputs == x.width, "a matrix does not fit its input");
   require(!residual || (residual->width == linear.outputs && residual->outputs_only == x.outputs_only),
           "a residual does not fit the product");
-  if (!linear.roundings.empty()) program.allow_bytes();
+  program.has_quantized_weights |= !linear.roundings.empty();
   const Value in = program.own(x);
   const auto added = program.own(residual);
   return program.record(linear.outputs, x.outputs_only, [=, &program, kept = parts](const Pass& pass, Value out) {

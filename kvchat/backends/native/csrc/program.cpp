@@ -38,6 +38,11 @@ Place Program::place_of(int layer) const {
   return places_.at(layer);
 }
 
+Rounding Program::allowed_rounding() const {
+  if (in_float32_) return Rounding::none;
+  return std::min(kernels.useful_rounding, has_quantized_weights ? Rounding::bytes : Rounding::shorts);
+}
+
 void Program::parallel(int tasks, const Pool::Task& task) {
   pool_.run(tasks, [&](int index, int thread) {
     if (cancelled_.load(std::memory_order_relaxed)) return;

@@ -107,9 +107,9 @@ class Program {
  public:
   using Step = std::function<void(const Pass&)>;
 
-  // `rounding` is that of attention. Unless it is none, many rows also meet exact weights in 16 bits.
-  Program(Pool& pool, const Kernels& kernels, Rounding rounding)
-      : kernels(kernels), pool_(pool), rounding_(rounding), scratch_(pool.threads()) {}
+  // With `in_float32`, neither exact weights nor a cache of floats are ever multiplied as integers.
+  Program(Pool& pool, const Kernels& kernels, bool in_float32)
+      : kernels(kernels), pool_(pool), in_float32_(in_float32), scratch_(pool.threads()) {}
 
   void place(int number, const Place& place);
   // Leaves one operation to whoever runs the program. Its OnCall runs on the calling thread, and may throw.
@@ -128,8 +128,7 @@ class Program {
   Value own(const Activation& x) const;
   std::optional<Value> own(const Activation* x) const { return x ? std::optional(own(*x)) : std::nullopt; }
   Place place_of(int layer) const;
-  // Activations are rounded to 8 bits, so attention may do so too.
-  void allow_bytes() { rounding_ = rounding_ == Rounding::none ? rounding_ : Rounding::bytes; }
+  bool has_quantized_weights = false;
   void check(Step check) { checks_.push_back(check); }  // it runs before the first step
 
   // Three ways to record a step: it fills its whole result, one row, or one element.
@@ -156,8 +155,11 @@ class Program {
   void parallel(int tasks, const Pool::Task& task);
   void for_each_row(int rows, const std::function<void(int)>& body);
 
+  Rounding allowed_rounding() const;
+  Spans round_to_spans(Rows x, int rows, int width);
+
   Pool& pool_;
-  Rounding rounding_;
+  const bool in_float32_;
   std::map<int, Place> places_;  // by a layer's number in the model
   std::vector<Step> checks_;
   std::vector<Step> steps_;

@@ -113,7 +113,7 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
                     segment.first_masked,
                     segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
                     head_stride, masked,
-                    rounding_for(job, group, rounding_),
+                    rounding_for(job, group, allowed_rounding()),
                     scratch + partial_size, partials + piece * partial_size});
     if (++finished[index] == pieces) merge(job, partials);
   });

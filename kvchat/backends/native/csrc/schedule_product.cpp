@@ -10,6 +10,7 @@ namespace {
 constexpr int kActivationBytesPerTask = 256 << 10;  // stays in L2 while the weights stream past
 constexpr int kBandMultiple = 6;                    // so that a band is whole tiles in every variant
 constexpr int kRowsRoundedTogether = 8;
+static_assert(kMaxBand % kBandMultiple == 0);
 
 // Whether two quantised matrices can share their rounded activations.
 bool round_alike(const Matrix& a, const Matrix& b) {
@@ -59,6 +60,16 @@ int Linear::find_rounding(const Matrix& matrix) {
   return roundings.size() - 1;
 }
 
+Spans Program::round_to_spans(Rows x, int rows, int width) {
+  spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(width, kSpan)));
+  parallel(divide_up(rows, kRowsRoundedTogether), [&](int task, int) {
+    const int row = task * kRowsRoundedTogether;
+    const int count = std::min(kRowsRoundedTogether, rows - row);
+    kernels.round_spans({x.data + row * x.stride, x.stride}, count, width, &spans_[row], rows);
+  });
+  return {spans_.data(), size_t(rows)};
+}
+
 void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out) {
   if (rows == 0) return;
   const size_t runs = divide_up(linear.inputs, kRun);
@@ -71,16 +82,9 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
     });
 
   const auto is_exact = [](const Linear::Part& part) { return part.rounding < 0; };
-  Spans spans = {};
-  if (rounding_ != Rounding::none && rows >= kManyRows && std::any_of(linear.parts.begin(), linear.parts.end(), is_exact)) {
-    spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(linear.inputs, kSpan)));
-    parallel(divide_up(rows, kRowsRoundedTogether), [&](int task, int) {
-      const int row = task * kRowsRoundedTogether;
-      const int count = std::min(kRowsRoundedTogether, rows - row);
-      kernels.round_spans({x.data + row * x.stride, x.stride}, count, linear.inputs, &spans_[row], rows);
-    });
-    spans = {spans_.data(), size_t(rows)};
-  }
+  const bool has_exact = std::any_of(linear.parts.begin(), linear.parts.end(), is_exact);
+  const bool in_spans = has_exact && rows >= kManyRows && allowed_rounding() != Rounding::none;
+  const Spans spans = in_spans ? round_to_spans(x, rows, linear.inputs) : Spans{};
 
   std::vector<Product> products;
   for (const Linear::Part& part : linear.parts) {
@@ -98,8 +102,9 @@ void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Ro
     products[1].operand = out;
   }
 
-  const int rows_in_l2 = kActivationBytesPerTask / (linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run));
-  const int max_band = spans.data ? kMaxBand : std::clamp(rows_in_l2, kManyRows, kMaxBand);
+  const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
+  const int rows_in_l2 = std::clamp<int>(kActivationBytesPerTask / row_bytes, kManyRows, kMaxBand);
+  const int max_band = in_spans ? kMaxBand : rows_in_l2;  // spans are one stream, which may come from further away
   const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
   const int strip_width = kernels.strip_width(linear.parts[0].matrix.format, rows);
   const std::vector<Linear::Task>& tasks = linear.tasks[strip_width];

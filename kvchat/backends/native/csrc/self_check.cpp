@@ -38,7 +38,7 @@ Bytes weight_bytes(Noise& noise, Format format, size_t count) {
 }
 
 Floats products(const Kernels& kernels, Format format, int group, bool are_many = false) {
-  const int most_rows = are_many ? kManyRows + 2 : kMaxRows;
+  const size_t most_rows = are_many ? kManyRows + 2 : kMaxRows;
   const bool in_spans = are_many && !is_quantized(format);
   constexpr int kPanels = 2 * kMaxStrip - 1;
   constexpr int kOutputs = kPanels * kPanel - 3;
@@ -68,17 +68,18 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
   }
 
   std::vector<Run> rounded(most_rows * kRuns);
-  for (int row = 0; quantized && row < most_rows; row++)
+  for (size_t row = 0; quantized && row < most_rows; row++)
     kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
   std::vector<Span> spans(most_rows * (kInputs / kSpan + 1));
   if (in_spans) kernels.round_spans({x.data(), kInputs}, most_rows, kInputs, spans.data(), most_rows);
   Floats results(kInputs);
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
-  for (int rows = are_many ? most_rows : 1; rows <= most_rows; rows++) {
+  for (int rows = are_many ? most_rows : 1; rows <= int(most_rows); rows++) {
     Floats out(rows * kOutputs);
     const Epilogue epilogue = Epilogue(rows % 5);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
-                          {operand.data(), kOutputs}, {out.data(), kOutputs}, {in_spans ? spans.data() : nullptr, most_rows}};
+                          {operand.data(), kOutputs}, {out.data(), kOutputs},
+                          {in_spans ? spans.data() : nullptr, most_rows}};
     kernels.multiply(product, 0, rows, {0, kMaxStrip, 2});
     kernels.multiply(product, 0, rows, {1, kMaxStrip - 1, 2});
     results.insert(results.end(), out.begin(), out.end());
@@ -103,7 +104,7 @@ Floats attention(const Kernels& kernels, Format format, Rounding rounding = Roun
 
   // Bytes are for a distant chunk, which only many rows meet.
   const bool is_distant = rounding == Rounding::bytes;
-  while (is_distant && blocks.size() <= kFewestBlocksForBytes) blocks.push_back({int(blocks.size()) % kTiles, 0, kPanel});
+  for (int b = kTiles; is_distant && b <= kFewestBlocksForBytes; b++) blocks.push_back({b % kTiles, 0, kPanel});
   const int count = blocks.size();
   const int begin = is_distant ? kBlocksPerChunk : 0;
   const int end = is_distant ? begin + kBlocksPerChunk : count;
@@ -169,11 +170,13 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
   }
   for (Format format : {Format::bf16, Format::q4}) {
     const auto of_many = [&](const Kernels& kernels) { return products(kernels, format, kRun, true); };
-    if (!agree(of_many(tested), of_many(trusted), format == Format::q4 ? kRounded : kShort)) return "products of many rows";
+    const float tolerance = format == Format::q4 ? kRounded : kShort;
+    if (!agree(of_many(tested), of_many(trusted), tolerance)) return "products of many rows";
   }
   for (Rounding rounding : {Rounding::shorts, Rounding::bytes}) {
     const auto rounded = [&](const Kernels& kernels) { return attention(kernels, Format::f16, rounding); };
-    if (!agree(rounded(tested), rounded(trusted), rounding == Rounding::bytes ? kRounded : kShort)) return "rounded attention";
+    const float tolerance = rounding == Rounding::bytes ? kRounded : kShort;
+    if (!agree(rounded(tested), rounded(trusted), tolerance)) return "rounded attention";
   }
   for (Format format : {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4}) {
     const int group = format == Format::linear5 || format == Format::linear8 ? kRun : kMaxGroup;

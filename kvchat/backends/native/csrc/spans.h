@@ -22,7 +22,8 @@ struct SpanPanel {
 
 // One span of each row. `count` is a multiple of kPanel. A value that is not finite lives on in the scale.
 template <class AnySpan>
-INLINE void round_span(Rows x, int rows, int count, AnySpan* out, float top_code = kMaxShort, float top_norm = kRowNorm) {
+INLINE void round_span(Rows x, int rows, int count, AnySpan* out, float top_code = kMaxShort,
+                       float top_norm = kRowNorm) {
   for (int row = 0; row < rows; row++) {
     Vec squares[2] = {splat(kFewestSquares)};
     Vec tops = {};
