@@ -72,4 +72,5 @@ def test_every_strategy_and_back_end_rounds_alike_and_stays_near_transformers(ti
     def kl(p, q):
         return (p.exp() * (p - q)).sum(-1).mean()
 
-    assert kl(plain, native) < 1e-3 and kl(exact, native) < 0.03  # heads of 8 dims round badly
+    assert kl(exact, native) < 0.03  # heads of 8 dims round badly
+    assert kl(plain, native) < 0.15 * kl(exact, plain)  # the kernels also round queries and weights

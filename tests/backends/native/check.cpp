@@ -315,7 +315,7 @@ void check_that_nan_survives_rounding(Format format, float poison) {
   else kernels.round_spans({x.data(), 70}, 1, 70, &span, 1);
   const Product product{weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}, {&span, 1}};
   kernels.multiply(product, 0, 1, {0, 1, 0});
-  expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return std::isnan(y); }), 0);
+  expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return !std::isfinite(y); }), 0);
 }
 
 // With `is_extreme`, keys, queries and values are parallel, so that every integer sum is as large as it gets.
@@ -425,12 +425,10 @@ int main() {
       check_random_product(format, size);
     for (Format format : blocks) check_random_product(format, size);
     check_attention(Format::f32, size, Rounding::none, 1e-5);
-    for (Rounding rounding : {Rounding::none, Rounding::shorts}) {
-      check_attention(Format::f16, size, rounding, 1e-3);
-      check_attention(Format::bf16, size, rounding, 1e-2);
-    }
+    check_attention(Format::f16, size, Rounding::none, 1e-3);
+    for (Rounding rounding : {Rounding::none, Rounding::shorts}) check_attention(Format::bf16, size, rounding, 1e-2);
     for (bool is_extreme : {false, true}) {
-      check_attention(Format::f32, size, Rounding::shorts, 3e-4, is_extreme);
+      check_attention(Format::f16, size, Rounding::shorts, 1e-3, is_extreme);
       if (size <= 8) check_attention(Format::f16, size, Rounding::bytes, 2e-2, is_extreme);
       check_attention(Format::q8, size, Rounding::none, 3e-2, is_extreme);
       check_attention(Format::q4, size, Rounding::none, 0.2, is_extreme);

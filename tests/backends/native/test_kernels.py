@@ -13,15 +13,19 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kvchat
 from kvchat.backends.base import cache_groups
 from kvchat.backends.native import _core, variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.backends.reference import TorchBackend
 from kvchat.backends.torch_cache import DTYPES
 from kvchat.cache.registry import parse_strategy
-from kvchat.core.plan import GroupPlan, MaskView, Plan
+from kvchat.core.formats import Q8
+from kvchat.core.plan import GroupPlan, MaskView, PagedView, Plan
+from kvchat.core.quantized import pack
 from kvchat.diagnostics.recompute import recompute
 from kvchat.diagnostics.tiny import tiny_model
+from kvchat.models.quantization.encode import quantize
 from tests.plans import group_of, plan_of
 from tests.support import random_ids, run_through, slow
 
@@ -29,12 +33,12 @@ NATIVE = [NativeBackend(3, name) for name in variants.usable()]
 each_variant = pytest.mark.parametrize("backend", NATIVE, ids=variants.usable())
 
 
-def run_on(backend, x, body):
-    """Feeds the rows of x to body(ops, x)."""
+def run_on(backend, x, body, kv_dtype="f32"):
+    """Feeds the rows of x to body(ops, x). The cache only decides the arithmetic."""
     table = backend.pack_matrix([x], None)
     rows = list(range(len(x) if torch.is_tensor(x) else x.outputs))
-    run = backend.capture(lambda ops: body(ops, ops.embed(table)), [])
-    return torch.as_tensor(run(plan_of(rows)))
+    run = backend.capture(lambda ops: body(ops, ops.embed(table)), [backend.allocate(group_of(1, 1, 2, kv_dtype), 1)])
+    return torch.as_tensor(run(plan_of(rows, [-1] * len(rows))))
 
 
 @each_variant
@@ -58,6 +62,25 @@ def test_products_match_torch(backend, rows, outputs, inputs, dtype, kind):
         actual = run_on(backend, x, lambda ops, x: ops.linear(x, matrix, x if kind == "residual" else None))
         expected += x if kind == "residual" else 0
     torch.testing.assert_close(actual, expected, atol=1e-5 * inputs, rtol=1e-4)
+
+
+@each_variant
+@given(
+    rows=st.sampled_from([24, 29, 271]),
+    outputs=st.integers(1, 70),
+    inputs=st.integers(1, 300),
+    dtype=st.sampled_from(list(DTYPES.values())),
+)
+def test_many_rows_in_16_bits_err_as_little_as_float16_and_an_f32_cache_keeps_float32(
+    backend, rows, outputs, inputs, dtype
+):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, inputs) * torch.logspace(-6, 6, rows)[:, None], torch.randn(outputs, inputs).to(dtype)
+    matrix, expected = backend.pack_matrix([weight], None), x.double() @ weight.double().T
+    sizes = x.norm(dim=1, keepdim=True) * weight.float().norm(dim=1)
+    for kv_dtype, tolerance in (("f16", 1e-4), ("f32", 1e-6)):
+        actual = run_on(backend, x, lambda ops, x: ops.linear(x, matrix), kv_dtype)
+        assert ((actual - expected).abs() / sizes).max() < tolerance
 
 
 @each_variant
@@ -91,6 +114,48 @@ def test_attention_in_any_shape_and_split_along_the_keys(heads, kv_heads, head_d
     for backend, name in itertools.product(NATIVE, ("paged", "static-masked")):
         strategy = parse_strategy(name).attach(tiny_model(backend, **shape), 1500, 1, "f32")
         torch.testing.assert_close(run_through(strategy, ids, 2), expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("heads", "head_dim"), [(3, 32), slow(2, 34), slow(1, 160)])
+@pytest.mark.parametrize("kv_dtype", ["f16", "q8", "q4"])
+def test_attention_in_integers_is_near_float64_on_what_the_cache_holds(kv_dtype, heads, head_dim):
+    """A quantised matrix in the pass allows 8 bits for distant keys. The keys have a large mean, as real ones do."""
+    torch.manual_seed(0)
+    length, queries = 700, 70
+    content, q = torch.randn(length, 1, 2, 1, head_dim), torch.randn(queries, heads * head_dim)
+    content[:, :, 0] += 4 * torch.randn(head_dim)
+    view = PagedView(length, np.zeros((1, 1), np.int32), np.array([length], np.int32), [queries])
+    rows = list(range(queries))
+    plan = Plan(rows, rows, [0], rows, [GroupPlan([-1] * queries, {None: view})])
+    hidden = torch.arange(length) > torch.arange(length - queries, length)[:, None, None]
+
+    for backend, is_quantised in itertools.product(NATIVE, (False, True)):
+        cache, table = backend.allocate(group_of(1, 1, head_dim, kv_dtype), length), backend.pack_matrix([q], None)
+        cache.write(0, content)
+        matrix = backend.pack_matrix([pack(quantize(q, Q8)) if is_quantised else q], None)
+
+        def forward(ops, table=table, matrix=matrix):
+            x = ops.embed(table)
+            ops.linear(x, matrix)
+            return ops.attend(x, 0)
+
+        actual = torch.as_tensor(backend.capture(forward, [cache])(plan))
+        keys, values = cache.read(0, length).double()[:, 0, :, 0].unbind(1)
+        scores = q.double().view(queries, heads, head_dim) @ keys.T / head_dim**0.5
+        expected = (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values).flatten(1)
+        tolerance = 0.08 if kv_dtype == "q4" else 0.03 if kv_dtype == "f16" and is_quantised else 1e-3
+        assert (actual - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(("weights", "kv_dtype"), [("none", "f16"), ("q4", "f16"), ("q8", "q8"), ("none", "q4")])
+def test_a_step_of_several_tokens_gives_the_very_logits_of_single_steps(tiny, weights, kv_dtype):
+    """So guesses change no reply. The steps cross the place where the keys are first cut in two."""
+    cache = kvchat.load(tiny, backend="native", quantize=weights, kv_dtype=kv_dtype, context=512, threads=2).strategy
+    ids, sequence = random_ids(262), cache.open()
+    cache.prefill([sequence], [ids[:250]])
+    together = cache.step([sequence], [ids[250:]])[0]
+    cache.truncate(sequence, 250)
+    assert together.equal(torch.cat([cache.step([sequence], [[token]])[0] for token in ids[250:]]))
 
 
 @given(source=st.integers(0, 300), target=st.integers(0, 300), count=st.integers(0, 300), aligned=st.booleans())

@@ -126,6 +126,8 @@ void attend_with(const Attention& a) {
   Products::end(w);
 }
 
+void attend_floats(float*, const Attention& a) { attend_with<InFloats<float>>(a); }
+
 template <class T>
 void attend_floats(T*, const Attention& a) {
   const int dim = a.cache.padded_dim;

@@ -174,7 +174,7 @@ struct Attention {
   const uint16_t* mask;  // a bit per slot of a tile: [head][query][block - first_masked]
   size_t mask_head_stride;
   size_t mask_query_stride;
-  Rounding rounding;  // if the cache holds floats
+  Rounding rounding;  // if the cache holds 16-bit floats
   float* scratch;  // attention_scratch() floats
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score in bits and the weights' sum
 };
