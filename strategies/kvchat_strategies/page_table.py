@@ -11,6 +11,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of each full page, freed ones included
     checkpoint: range = range(0)  # the indices of freed pages that are still kept for this text
+    just_published: set[int] = field(default_factory=set)  # the indices of those that its latest pass published
 
     @property
     def stop(self) -> int:

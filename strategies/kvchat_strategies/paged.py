@@ -135,8 +135,9 @@ class Paged(Strategy):
             table.checkpoint = range(0)  # its pages stay kept, for whichever prompt goes on from there
 
     def _unpublish_from(self, table: PageTable, first: int) -> None:
+        """Only pages that the latest pass published. One that it found belongs to another text."""
         for index in range(first, table.stop):
-            if self.pool.holders[table[index]] == 1:
+            if index in table.just_published and self.pool.holders[table[index]] == 1:
                 self.pool.unpublish(table[index])
 
     def share(self, parent: Sequence, child: Sequence) -> None:
@@ -158,8 +159,8 @@ class Paged(Strategy):
 
     @property
     def suits_drafts(self) -> bool:
-        """SLACK is for that. A subclass may attend in its own way."""
-        return not self.approximate
+        """SLACK is for that. A subclass may attend, or drop rows, in its own way."""
+        return not self.approximate and self.__class__.first_held is Paged.first_held
 
     @property
     def max_protected(self) -> int:
@@ -233,6 +234,7 @@ class Paged(Strategy):
     def committed(self, span: Span) -> None:
         sequence = span.sequence
         table = self.tables[sequence.seat]
+        table.just_published = set()
         for index, digest in self._next_digests(sequence, []):
             table.digests.append(digest)
             is_whole = index * self.size >= self._first_seen_from(sequence.earliest_truncation)  # a file may lack rows
@@ -243,6 +245,7 @@ class Paged(Strategy):
                 table[index] = page
             elif is_whole:
                 self.pool.publish(table[index], digest)
+                table.just_published.add(index)
         self._slide(sequence, span.stop)
 
     def adopt(self, sequence: Sequence, tokens: list[int]) -> int:

@@ -89,6 +89,25 @@ def test_wrong_guesses_are_not_kept_for_reuse(repetitive):
     assert drafted == plain
 
 
+def test_wrong_guesses_cost_no_page_of_a_text_that_goes_on_as_they_do(parrot):
+    def cached(draft):
+        engine = kvchat.load(parrot, strategy="paged:page_size=2", draft=draft, max_batch=1)
+        long = engine.encode(f"a{''.join(WORDS[:20])}z" * 20, raw=True)
+        for prompt, max_tokens in ((long, 1), (long[: 22 * 4 + 1], 40), (long, 1)):
+            reply = engine.complete(prompt, kvchat.Options(temperature=0, max_tokens=max_tokens))
+        return reply.cached_tokens
+
+    assert cached("auto") == cached("none") > 400
+
+
+def test_a_subclass_of_paged_that_drops_rows_gets_no_guesses(parrot):
+    class Dropping(Paged):
+        def first_held(self, sequence):
+            return super().first_held(sequence)
+
+    assert not kvchat.load(parrot, strategy=Dropping(), context=64).strategy.suits_drafts
+
+
 def test_sliding_layers_compute_nothing_again(tmp_path):
     def reply(engine):
         passes = passes_of(engine)
