@@ -56,7 +56,7 @@ struct UnsignedRows {
   static INLINE IntVec add(IntVec sums, IntVec right, IntVec left) { return Dot::add(sums, left, right); }
 };
 
-// out = x * panels, plus what it held if `adds`, or else each row's `extra`.
+// out = x * panels, plus what it held if `adds`, or else each row's mean score.
 template <int Height, int Panels>
 NO_INLINE void byte_tile(const ByteSpan* x, const BytePanel* panels, int runs, Rows out, bool adds) {
   constexpr int kVecs = Panels * kVecsPerPanel;
@@ -72,7 +72,7 @@ NO_INLINE void byte_tile(const ByteSpan* x, const BytePanel* panels, int runs, R
   sum_runs<Height, kVecs, Dot::kWidensEachRun>(runs, add_run, [&](int row, int v, Vec dots) {
     float* to = out.data + row * out.stride + v * kLanes;
     const Vec scale = panel(v).scales[v % kVecsPerPanel];
-    store(to, fma(dots * scale, splat(x[row].scale), adds ? load(to) : splat(x[row].extra)));
+    store(to, fma(dots * scale, splat(x[row].scale), adds ? load(to) : splat(x[row].mean_score)));
   });
 }
 
@@ -130,7 +130,7 @@ struct InBytes {
     for (int row = 0; row < w.rows; row++) {
       Vec total = {};
       for (int d = 0; d < dim; d += kLanes) total = fma(load(w.q.data + row * dim + d), load(means + d), total);
-      w.byte_queries(0)[row].extra = sum(total);
+      w.byte_queries(0)[row].mean_score = sum(total);
     }
     for (int first = 0; first < dim; first += kSpan) {
       const int depth = smaller(kSpan, dim - first);

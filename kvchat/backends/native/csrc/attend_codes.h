@@ -29,7 +29,7 @@ struct Q8Codes {
 };
 
 struct Q4Codes {
-  using Left = ByteSpan;  // its extra is the total of its codes
+  using Left = ByteSpan;
   using Multiply = Dot;
   using Scale = F16;
   static constexpr int kPack = 4;
@@ -50,7 +50,7 @@ struct Q4Codes {
     }
     // A NaN lives on in the total.
     for (int row = 0; row < rows; row++)
-      out[row].extra = sum(write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes));
+      out[row].total = sum(write_codes(x.data + row * x.stride, count, 1 / out[row].scale, out[row].codes));
   }
 
   // The codes of one sign that go into a 16-bit sum must not add up to more than 32,767 / 63.
@@ -87,7 +87,7 @@ struct Q4Codes {
 
   // Takes off what made codes of so many bits unsigned.
   static INLINE Vec product(Vec dots, const Left& left, int bits) {
-    return fma(splat(left.extra), splat(-(1 << (bits - 1))), dots) * left.scale;
+    return fma(splat(left.total), splat(-(1 << (bits - 1))), dots) * left.scale;
   }
 };
 

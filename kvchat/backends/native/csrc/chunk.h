@@ -43,8 +43,10 @@ struct Workspace {
   template <class AnySpan>
   INLINE AnySpan* queries(int first_dim) const { return weights<AnySpan>() + (1 + first_dim / kSpan) * rows; }
 
+  // They follow the 16-bit queries, since a task may need both.
   INLINE ByteSpan* byte_queries(int first_dim) const {
-    return (ByteSpan*)queries<Span>(cache.padded_dim + kSpan - 1) + first_dim / kSpan * rows;
+    const int spans = (cache.padded_dim + kSpan - 1) / kSpan;
+    return (ByteSpan*)(queries<Span>(0) + spans * rows) + first_dim / kSpan * rows;
   }
 };
 

@@ -87,17 +87,17 @@ INLINE void finish(const Product& p, Vec (&sums)[Height][Vecs], size_t row, int 
     finish_panel(p, {(float*)sums + index * kPanel, Vecs * kLanes}, row, Height, first_panel + index * step);
 }
 
-// Goes through a strip's inputs in pieces, for many rows: body(first input, depth, prefetch, totals). It is to add a
-// piece's products to the totals, and to pass `prefetch` to for_each_prepared_tile().
+// Goes through a strip's inputs in stretches, for many rows: body(first input, depth, prefetch, totals). It is to add a
+// stretch's products to the totals, and to pass `prefetch` to for_each_prepared_tile().
 template <class Body>
-INLINE void for_each_piece(const Product& p, int first_row, int rows, Strip strip, int piece, Body body) {
+INLINE void for_each_stretch(const Product& p, int first_row, int rows, Strip strip, int stretch, Body body) {
   const Matrix& matrix = p.weights;
   Vec sums[kMaxBand * kMaxStrip * kVecsPerPanel];
   const Rows totals = {(float*)sums, size_t(strip.panels) * kPanel};
-  const int lines = row_bytes_of(matrix.format, piece) * kPanel / 64;
+  const int lines = row_bytes_of(matrix.format, stretch) * kPanel / 64;
   const float per_row = 1.f / rows;
-  for (int first = 0; first < matrix.inputs; first += piece) {
-    const int depth = smaller(piece, matrix.inputs - first);
+  for (int first = 0; first < matrix.inputs; first += stretch) {
+    const int depth = smaller(stretch, matrix.inputs - first);
     const uint8_t* next = matrix.data + row_bytes_of(matrix.format, first + depth) * kPanel;
     const auto prefetch = [&](int index, int row, int height) {
       const uint8_t* own = next + panel_of(strip, index) * matrix.panel_bytes;

@@ -83,11 +83,14 @@ struct Span {
   float scale;
 };
 
-// The same with 8 bits, and one more figure that its product needs.
+// The same with 8 bits.
 struct ByteSpan {
   int8_t codes[kSpan];
   float scale;
-  float extra;
+  union {
+    float total;       // against q4: the sum of the codes
+    float mean_score;  // against distant keys: the query times their mean
+  };
 };
 
 // [span][row], so that the rows that meet a span of weights are one linear stream.

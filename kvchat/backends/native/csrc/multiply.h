@@ -28,7 +28,7 @@ NO_INLINE void multiply_tile(const Product& p, size_t row, int panel, int step, 
 
 template <class T>
 void multiply_in_spans(const Product& p, int first_row, int rows, Strip strip) {
-  for_each_piece(p, first_row, rows, strip, kSpan, [&](int first, int depth, auto prefetch, Rows totals) {
+  for_each_stretch(p, first_row, rows, strip, kSpan, [&](int first, int depth, auto prefetch, Rows totals) {
     const auto rows_of = [&](int index) {
       const T* panel = (const T*)(p.weights.data + panel_of(strip, index) * p.weights.panel_bytes);
       return [=](int k) { return panel + (first + k) * kPanel; };

@@ -66,10 +66,14 @@ void Pass::add_segment(int queries, const int64_t* keys, size_t key_count, const
   segment.first_masked = segment.blocks.size();
   while (covered < masked) covered += segment.blocks[--segment.first_masked].count;
   for (int row = 0; row < heads * queries; row++) {
-    size_t left = covered;
+    const bool* row_end = mask + (row + 1) * masked;
+    ptrdiff_t key = -covered;  // counted from the last
     for (size_t b = segment.first_masked; b < segment.blocks.size(); b++) {
       unsigned bits = 0;
-      for (int i = 0; i < segment.blocks[b].count; i++) bits |= unsigned(left-- > masked || *mask++) << i;
+      for (int i = 0; i < segment.blocks[b].count; i++, key++) {
+        const bool is_visible = key < -ptrdiff_t(masked) || row_end[key];
+        bits |= unsigned(is_visible) << i;
+      }
       segment.mask.push_back(bits << segment.blocks[b].first);
     }
   }

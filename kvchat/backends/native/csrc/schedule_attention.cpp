@@ -29,7 +29,7 @@ Rounding rounding_for(const Job& job, int group, Rounding allowed) {
 }
 
 // Where pieces begin, and where the last ends. They double in size after each `per_size`. The places do not depend on
-// the number of blocks, so a token gets the very same sums whether or not guesses follow it.
+// the number of blocks. So without a window, a token gets the very same sums whether or not guesses follow it.
 std::vector<int> cut_into_pieces(int blocks, int per_size) {
   std::vector<int> edges = {0};
   do {
@@ -79,8 +79,10 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   // In a prefill, the jobs of one head share their keys.
   if (max_rows > group) std::stable_sort(jobs.begin(), jobs.end(), [](Job a, Job b) { return a.head < b.head; });
 
-  // Too few jobs would leave threads idle, so each task then takes only a piece of the keys.
-  const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), jobs.size());
+  // Too few jobs would leave threads idle, so each task then takes only a piece of the keys. A step counts as one job
+  // for each head, whatever its batch and its guesses.
+  const int counted_jobs = queries_covered(segments) < kManyRows ? cache.heads : jobs.size();
+  const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), counted_jobs);
   const std::vector<int> edges = cut_into_pieces(max_blocks, wanted);
   const int pieces = edges.size() - 1;
   const size_t partial_size = max_rows * (padded_dim + kPanel);

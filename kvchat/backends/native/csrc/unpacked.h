@@ -1,4 +1,4 @@
-// Products of many rows with q4 weights. A piece of a panel is unpacked once, and then meets all the rows.
+// Products of many rows with q4 weights. A stretch of a panel is unpacked once, and then meets all the rows.
 #pragma once
 
 #include "quantized.h"
@@ -82,8 +82,8 @@ NO_INLINE void unpacked_tile(const Run* x, size_t stride, const Unpacked* panels
 
 void multiply_unpacked(const Product& p, int first_row, int rows, Strip strip) {
   const size_t stride = runs_in(p.weights.inputs);
-  const int piece = activation_group(p.weights);
-  for_each_piece(p, first_row, rows, strip, piece, [&](int first, int depth, auto prefetch, Rows totals) {
+  const int stretch = activation_group(p.weights);
+  for_each_stretch(p, first_row, rows, strip, stretch, [&](int first, int depth, auto prefetch, Rows totals) {
     const Run* x = p.rounded + first_row * stride + first / kRun;
     const int runs = runs_in(depth);
     const auto unpack = [&](int index, Unpacked& to) {
