@@ -14,6 +14,7 @@ from . import _core
 
 PANEL = _core.PANEL
 _PACKS = {"q8": 2, "q4": 4}  # the codes that a dot-product instruction takes together
+_Index = tuple[Numpy, Numpy, Numpy]  # of tiles, packs and slots
 
 
 class NativeCache(Cache):
@@ -47,11 +48,11 @@ class NativeCache(Cache):
             for block, (kind, size, slot_axes) in zip(blocks, parts)
         ]
 
-    def _index(self, slots: Numpy) -> tuple[Numpy, ...]:
+    def _index(self, slots: Numpy) -> _Index:
         """Where these are in a plane."""
         return slots // PANEL, *np.divmod(slots % PANEL, self._pack)
 
-    def _range(self, start: int, stop: int) -> tuple[Numpy, ...]:
+    def _range(self, start: int, stop: int) -> _Index:
         if not 0 <= start <= stop <= self.slots:
             raise IndexError(f"slots {start} to {stop} are outside the cache")
         return self._index(np.arange(start, stop))
