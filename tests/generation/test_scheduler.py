@@ -135,7 +135,7 @@ def test_streams_take_turns_at_one_seat(tiny):
 )
 def test_replies_that_keep_losing_their_seats_end_the_same_and_are_not_computed_again(tiny, load, settings):
     engine = load(tiny, **{"kv_dtype": "f32", "max_batch": 2} | settings)
-    prompts = [LONG[:400], "hi", "the user", "END"]
+    prompts = [LONG[:400], "hi " * 30, "the user " * 30, "END " * 30]  # each is read in 16 bits, alone or not
     options = [replace(SEEDED, cache_salt=prompt) for prompt in prompts]
     expected = [engine.complete(*each) for each in zip(prompts, options)]
     engine.strategy.forget()
