@@ -66,7 +66,8 @@ def stand_in(tmp_path_factory):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    for name in ("manual.txt", "book.txt"):
+    for name in ("manual.txt", "book.txt", "src/a.py", "docs/a.md"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text((ROOT / "LICENSE").read_text() * 3)
     return tmp_path
 

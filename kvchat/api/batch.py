@@ -1,9 +1,10 @@
-"""Many prompts through the scheduler: read as there is room for them, and answered in order."""
+"""Many prompts through the scheduler: read as there is room for them, and handed out as they finish."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.core.naming import naming
 from kvchat.generation.request import Request
@@ -22,20 +23,29 @@ class Job:
 
 
 class Batch:
-    def __init__(self, frontend: Frontend, jobs: Iterator[Job], ready: Callable[[], bool]) -> None:
+    def __init__(self, frontend: Frontend, jobs: Iterator[Job], ready: Callable[[], bool], is_alone: bool) -> None:
+        """`is_alone` says that there is just one prompt."""
         self._frontend = frontend
-        self._jobs: Iterator[Job] | None = jobs  # None once they have run out
+        self._jobs: Iterator[tuple[int, Job]] | None = enumerate(jobs)  # None once they have run out
         self._ready = ready
-        self._in_order: deque[Job] = deque()
+        self._is_alone = is_alone
+        self._open: dict[int, Job] = {}  # by number: those with a result still to be handed out
         self._unfinished: list[Request] = []
+        self._latest: Request | None = None
 
-    def results(self) -> Iterator[Completion | UsageError]:
+    def results(self, in_order: bool) -> Iterator[tuple[int, Completion | UsageError]]:
         try:
-            while self._jobs or self._in_order:
+            while self._jobs or self._open:
                 self._top_up()
                 if self._unfinished:
                     self._frontend.advance(self._unfinished)
-                yield from self._finished_in_order()
+                for number, job in list(self._open.items()):
+                    for result in self._finished(job):
+                        yield number, result
+                    if not (job.submitted or job.unsubmitted):
+                        del self._open[number]
+                    elif in_order:
+                        break
         finally:
             self._frontend.abandon(self._unfinished)
 
@@ -43,15 +53,15 @@ class Batch:
         """Fills the free seats. Reading a prompt may block, so while others run, one is read only if `ready()`."""
         self._unfinished = [each for each in self._unfinished if not each.is_done and not each.is_abandoned]
         while len(self._unfinished) < self._frontend.strategy.max_batch:
-            if self._in_order and self._submit_next_sample(self._in_order[-1]):
+            if self._open and self._submit_next_sample(next(reversed(self._open.values()))):
                 continue
-            if self._jobs is None or (self._in_order and not self._ready()):
+            if self._jobs is None or (self._open and not self._ready()):
                 return
-            job = next(self._jobs, None)
+            number, job = next(self._jobs, (0, None))
             if job is None:
                 self._jobs = None
                 return
-            self._in_order.append(job)
+            self._open[number] = job
             if job.error:  # else a flood of bad prompts would all be read at once
                 return
 
@@ -61,25 +71,32 @@ class Batch:
             if request is None:
                 job.unsubmitted = None
                 return False
+            self._note_what_is_shared(request)
             self._frontend.scheduler.submit(request)
         job.submitted.append(request)
         self._unfinished.append(request)
         return True
 
-    def _finished_in_order(self) -> Iterator[Completion | UsageError]:
-        while self._in_order:
-            job = self._in_order[0]
-            while job.submitted and job.submitted[0].is_done:
-                request = job.submitted.popleft()
-                if request.error:
-                    self._fail(job, request.error)
-                else:
-                    yield self._frontend.summarise(request)
-            if job.submitted or job.unsubmitted:
-                return
-            self._in_order.popleft()
-            if job.error:
-                yield job.error
+    def _note_what_is_shared(self, request: Request) -> None:
+        """The disk keeps only what a prompt shares with its neighbour. The rest is unlikely to come again."""
+        if self._is_alone:
+            request.lasting_tokens = len(request.prompt_ids)
+        elif self._latest is None:
+            self._latest = request
+        elif self._latest.prompt_ids is not request.prompt_ids:  # else it is a later sample, which computes nothing
+            request.lasting_tokens = common_prefix(self._latest.prompt_ids, request.prompt_ids)
+            self._latest.lasting_tokens = max(self._latest.lasting_tokens, request.lasting_tokens)
+            self._latest = request
+
+    def _finished(self, job: Job) -> Iterator[Completion | UsageError]:
+        while job.submitted and job.submitted[0].is_done:
+            request = job.submitted.popleft()
+            if request.error:
+                self._fail(job, request.error)
+            else:
+                yield self._frontend.summarise(request)
+        if job.error:
+            yield job.error
 
     def _fail(self, job: Job, error: Exception) -> None:
         """The error takes the place of the prompt's remaining samples."""

@@ -3,19 +3,23 @@
 import logging
 import os
 import zlib
+from collections import abc
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from operator import methodcaller
 from pathlib import Path
 
 from kvchat.cache import snapshot
+from kvchat.cache.disk import MIN_TOKENS
 from kvchat.cache.seats import Owner
-from kvchat.cache.sequence import Sequence
+from kvchat.cache.sequence import Sequence, common_prefix
 from kvchat.core.errors import UsageError
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
+from kvchat.text.tools import Tool
 
 from .assistant_prefix import NO_PREFIX, AssistantPrefix, prefix_of
 from .chat_encoder import ChatEncoder
@@ -23,7 +27,7 @@ from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Messages, Transcript
-from .window import fit, length_before_question, visible
+from .window import fit, length_before_question, opening_of, visible
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,8 @@ class Conversation:
         self._encoder = ChatEncoder(self._frontend.prompter)
         self._current: Stream | None = None
         self._retries = 0
+        self._opening = ""
+        self._opening_ids: list[int] = []
 
     def __copy__(self) -> "Conversation":
         """A branch, which goes on by itself."""
@@ -166,6 +172,7 @@ class Conversation:
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
             )
             request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system, tools)
+            request.lasting_tokens = self._lasting_tokens(window.ids, messages, tools)
         owner = self._owner
         request.owner = owner
         # Messages are compared, not ids: a reply may be tokenized differently the next time, or lose its reasoning.
@@ -195,6 +202,18 @@ class Conversation:
         return self._current
 
     # Its part of the cache.
+
+    def _lasting_tokens(self, ids: list[int], messages: Messages, tools: abc.Sequence[Tool]) -> int:
+        """Of the system prompt and the first files, which other chats may share. The rest has a cache of its own."""
+        if not self._frontend.cache.disk or len(ids) < MIN_TOKENS:
+            return 0
+        before, files = opening_of(messages)
+        opening = ascii((self.system, before, files, tools))
+        if opening != self._opening:  # finding its end tokenizes the files twice
+            encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
+            self._opening_ids = ids[: length_before_question(ids, before, encode, files)]
+            self._opening = opening
+        return common_prefix(ids, self._opening_ids)  # the first turn may have been hidden since
 
     def cached(self) -> AbstractContextManager[Sequence | None]:
         """Gives the chat's sequence, to be read, if the cache still has it. Meanwhile the strategy reports on it."""

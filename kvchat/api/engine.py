@@ -1,7 +1,7 @@
 """A loaded model and its cache: complete, stream and converse."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from kvchat.core.errors import KvchatError, UsageError, require_at_least
 from kvchat.core.naming import argument, naming
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options, overridden
+from kvchat.generation.progress import Progress, progress_of
 from kvchat.generation.request import Request, SharedPrompt
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import may_replace
@@ -62,6 +63,8 @@ class Engine:
         require_at_least(argument("samples"), samples, 1)
         with self._frontend.lock:
             requests = list(self._requests(prompt, options, system, raw, samples))
+            for request in requests:
+                request.lasting_tokens = len(request.prompt_ids)
             return [Stream(self._frontend, request) for request in requests]
 
     def advance(self, streams: Iterable[Stream]) -> None:
@@ -72,6 +75,13 @@ class Engine:
         """How many are running, and how many wait for a seat."""
         with self._frontend.lock:
             return len(self._frontend.scheduler.running), len(self._frontend.scheduler.waiting)
+
+    @property
+    def progress(self) -> Progress | None:
+        """Of the running reply that has the most of its prompt left to read. Any thread may ask."""
+        reading = [request for request in list(self._frontend.scheduler.running) if not request.reply_length]
+        longest = max(reading, key=lambda request: len(request.prompt_ids) - request.prefilled_tokens, default=None)
+        return progress_of(longest, self.strategy) if longest else None
 
     def complete_many(
         self,
@@ -87,6 +97,21 @@ class Engine:
 
         Prompts are read as there is room for them, and while others run, only when `ready()`.
         """
+        results = self.complete_numbered(prompts, options, system=system, raw=raw, samples=samples, ready=ready)
+        return (result for _, result in results)
+
+    def complete_numbered(
+        self,
+        prompts: Iterable[Prompt | UsageError],
+        options: Options | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        samples: int = 1,
+        ready: Callable[[], bool] = lambda: True,
+        in_order: bool = True,
+    ) -> Iterator[tuple[int, Completion | UsageError]]:
+        """As complete_many(), with each prompt's number from 0. Unless `in_order`, none waits for an earlier one."""
         if isinstance(prompts, str | bytes | Mapping):
             raise UsageError("complete_many() takes a list of prompts. Put this one in a list, or use complete().")
         require_at_least(argument("samples"), samples, 1)
@@ -101,7 +126,8 @@ class Engine:
                 except KvchatError as error:
                     return Job(error=as_result(error))
 
-        return Batch(self._frontend, map(job, prompts), ready).results()
+        is_alone = isinstance(prompts, Sized) and len(prompts) == 1
+        return Batch(self._frontend, map(job, prompts), ready, is_alone).results(in_order)
 
     def converse(self, system: str | None = None, *, transcript: Transcript | None = None) -> Conversation:
         """Starts a chat, or goes on with a transcript, which it then keeps up to date."""

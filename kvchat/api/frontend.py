@@ -51,7 +51,7 @@ class Frontend:
         self._constraints = ConstraintBuilder(prompter)
         self._bans = published_bans(prompter.checkpoint)
         self._published_stops = published_stops(prompter.checkpoint.generation)
-        report_unapplied(prompter.checkpoint.generation, scheduler.strategy.context)
+        report_unapplied(prompter.checkpoint.generation, scheduler.strategy.seat_tokens)
         prompter.context = self.cache.max_text_tokens
 
     @property
@@ -88,7 +88,7 @@ class Frontend:
         self.cache.require_room(len(ids))
         options = self.with_defaults(options)
         room = prompter.context - len(ids)
-        default_max_tokens = RAW_MAX_TOKENS if raw else self.strategy.context
+        default_max_tokens = RAW_MAX_TOKENS if raw else self.strategy.seat_tokens
         spec = OutputSpec(options)
         stops = list(options.stop or ())
         eos_ids: frozenset[int] = frozenset()

@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from kvchat.backends.base import AnyBackend, cache_groups
+from kvchat.backends.cache import CacheGroup
 from kvchat.backends.choose import choose_backend
 from kvchat.cache import sizing
+from kvchat.cache.disk import DiskCache
 from kvchat.cache.forgetting import refuse_if_split
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
+from kvchat.core.budgets import kv_budget
 from kvchat.core.errors import ModelError, concerning
 from kvchat.diagnostics.guard import guard
 from kvchat.generation.scheduler import Scheduler
@@ -43,6 +46,7 @@ def load(
     max_batch: int | None = None,
     threads: int | None = None,
     draft: str = "auto",
+    disk_cache: bool = False,
     chat_template: str | None = None,
     template_variables: Mapping[str, Any] | None = None,
 ) -> Engine:
@@ -60,25 +64,23 @@ def load_engine(settings: Settings) -> Engine:
     caches = [(chosen, settings.kv_dtype), *settings.beside]
     for each, _ in caches:
         refuse_if_split(each, bool(settings.parallel))
+    has_disk_cache = settings.disk_cache and kv_budget() > 0
     backend = backend_for(settings)
     draft_model = None
 
-    def seats(config: Config, room: float) -> int:
-        context = sizing.choose_context(config, settings.context)
-        token, sequence = sizing.footprint(chosen, config, backend, context, settings.kv_dtype)
-        if draft_model:
-            drafted = sum(group.slot_bytes for group in cache_groups(draft_model.config, backend, "auto"))
-            token, sequence = token + drafted, sequence + drafted * (chosen.capacity if chosen.evicts else context)
-        return sizing.choose_batch(sizing.Footprint(token, sequence), settings.max_batch, room)
+    def size(config: Config, room: float) -> sizing.Size:
+        drafted: list[CacheGroup] = cache_groups(draft_model.config, backend, "auto") if draft_model else []
+        wish = sizing.Wish(settings.context, settings.max_batch, settings.kv_dtype)
+        return sizing.choose_size(chosen, config, backend, wish, room, sum(group.slot_bytes for group in drafted))
 
-    def fit(config: Config, stored_bytes: float = 2) -> int:
-        """Refuses what cannot fit, before any weight is downloaded or loaded. Returns `max_batch`."""
+    def fit(config: Config, stored_bytes: float = 2) -> sizing.Size:
+        """Refuses what cannot fit, before any weight is downloaded or loaded."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
             sizing.footprint(each, config, backend, context, kv_dtype)
         shard = shard_for(config, settings)
         room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes)
-        return seats(config, room * cache_parts(shard, settings.parallel, settings.place.ranks))
+        return size(config, room * cache_parts(shard, settings.parallel, settings.place.ranks))
 
     with as_model_errors():
         checkpoint = open_checkpoint(os.fspath(settings.model), approve=fit)
@@ -91,17 +93,20 @@ def load_engine(settings: Settings) -> Engine:
             checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw
         )
         draft_model = load_draft_model(settings, prompter.tokenizer, backend)
-        max_batch = fit(config, checkpoint.tensors.item_bytes)
+        fitting = fit(config, checkpoint.tensors.item_bytes)
         guard(backend, shard.config, settings.kv_dtype)
         if settings.parallel:
             from kvchat.parallel.roles import lead
 
             split = lead(settings.parallel, checkpoint, backend, settings.quantize, shard)
-            strategy = chosen.attach(split, context, seats(config, split.room_for_cache()), settings.kv_dtype)
+            strategy = chosen.attach(split, *size(config, split.room_for_cache()))
             log.warning("%s", split.describe())
         else:
             model = load_llama(checkpoint, backend, settings.quantize, maps_panels=settings.maps_panels)
-            strategy = chosen.attach(model, context, max_batch, settings.kv_dtype)
+            strategy = chosen.attach(model, *fitting)
+    if has_disk_cache:
+        cache = strategy.cache_manager
+        cache.disk = DiskCache(cache.placements, checkpoint, settings.writes_disk_cache)
     scheduler = Scheduler(strategy, make_drafter(settings, draft_model, strategy))
     return Engine(Frontend(prompter, scheduler, model_name(settings.model), time.perf_counter() - started))
 

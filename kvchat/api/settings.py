@@ -34,6 +34,8 @@ class Settings:
     max_batch: int | None = None
     threads: int | None = None
     draft: str = "auto"
+    disk_cache: bool = False
+    writes_disk_cache: bool = True  # else it is only read
     chat_template: str | None = None
     template_variables: Mapping[str, Any] | None = None
     parallel: str | None = None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvchat.cache.sequence import common_prefix
+from kvchat.core.attachments import typed_part
 from kvchat.core.errors import CacheFullError
 from kvchat.text.messages import check_messages
 
@@ -62,13 +63,21 @@ def visible(transcript: Transcript) -> Messages:
     return transcript.messages[:first_question] + transcript.messages[first_question + transcript.hidden :]
 
 
-def length_before_question(ids: list[int], messages: Messages, encode: Encode) -> int:
-    """How many of the first `ids` belong to `messages`, and not to a question that follows them.
+def length_before_question(ids: list[int], messages: Messages, encode: Encode, opening: str = "") -> int:
+    """How many of the first `ids` belong to `messages`, or to the `opening` of a question that follows them.
 
     A template may write a system prompt into the question, and one question alone might begin as `ids` go on.
     So two are rendered: what both have in common with `ids` comes before any question.
     """
-    return min(common_prefix(ids, encode([*messages, {"role": "user", "content": text}])) for text in "a0")
+    questions = ({"role": "user", "content": opening + text} for text in "a0")
+    return min(common_prefix(ids, encode([*messages, question])) for question in questions)
+
+
+def opening_of(messages: Messages) -> tuple[Messages, str]:
+    """What precedes the first question, and the files that it begins with."""
+    first = next(_questions(messages, 0))
+    (question,) = check_messages([messages[first]])
+    return messages[:first], question["content"].removesuffix(typed_part(question["content"]))
 
 
 def _questions(messages: Messages, start: int) -> Iterator[int]:

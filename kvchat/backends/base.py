@@ -132,6 +132,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     fixed_memory = 300e6  # masks, logits and the tokenizer
     has_collectives = False  # whether passes exchange anything with other ranks
     runs_ahead = False  # whether passes are asynchronous, so that the next can start before a token is read
+    has_lazy_memory = True  # whether a cache takes memory only as its slots are written
     ranks_on_host = 1  # which share its memory
     sample_kernels: SampleKernels | None = None  # without them, sample_tokens() samples
     lay_out: Callable[[Weight], Panels] | None = None  # if pack_matrix() takes Panels, this makes them

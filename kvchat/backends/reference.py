@@ -179,6 +179,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         self.precision = precision
         self.dtype = DTYPES[precision]
         self.compile_flex = compile_flex
+        self.has_lazy_memory = device.type == "cpu"
         self.kv_dtype = "f16" if device.type == "cpu" else precision
         # On a CPU, expanding quantised weights for every product would take longer than the product.
         self.expands_weights = device.type == "cpu"

@@ -24,7 +24,11 @@ class PendingTokens(NamedTuple):
 
 
 def run_pass(
-    placements: list[Placement], forward: Callable[[Plan], Array], spans: list[Span], pending: PendingTokens | None
+    placements: list[Placement],
+    forward: Callable[[Plan], Array],
+    spans: list[Span],
+    pending: PendingTokens | None,
+    before_commit: Callable[[Span], None] | None,
 ) -> Array:
     with appending(placements, spans):
         plan = _plan(placements, spans)
@@ -34,6 +38,9 @@ def run_pass(
         for placement, own in zip(placements, plan.groups):
             if own.observed:
                 placement.keep_queries(spans, own.observed)
+        if before_commit:
+            for span in spans:
+                before_commit(span)
     for span in spans:
         span.sequence.computed += len(span.tokens)
     return logits

@@ -12,9 +12,10 @@ from kvchat.core.naming import naming
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, library_of
 
-from . import reports, reuse, snapshot
+from . import pool, reports, reuse, snapshot
 from .adoption import Adoption
 from .appending import PendingTokens, run_pass
+from .disk import DiskCache
 from .placement import Placement
 from .reuse import Claim
 from .seats import Owner, Seats
@@ -36,6 +37,7 @@ class CacheManager:
         self.max_text_tokens = sys.maxsize if first.evicts else first.context
         self.slot_bytes = sum(placement.cache_group.slot_bytes for placement in placements)  # of a token in all layers
         self.max_protected = max(placement.max_protected for placement in placements)
+        self.disk: DiskCache | None = None  # for replies alone
         self._first = first
         self._adoption = Adoption(placements)
 
@@ -101,6 +103,8 @@ class CacheManager:
         sequence.salt = claim.salt
         sequence.protected = claim.protected
         sequence.prompt_length = claim.prompt_length
+        if self.disk:
+            self.disk.follow(sequence, claim)
         return self.lend(sequence)
 
     def lend(self, sequence: Sequence) -> Sequence:
@@ -125,6 +129,21 @@ class CacheManager:
                 return
             self._discard(next((each for each in self.seats.unowned if each in older), older[0]))
 
+    def has_room_for(self, lengths: pool.Lengths, newcomer: int = 0) -> bool:
+        """Whether the pool lets these replies grow, and a new one join them, once the idle sequences give way."""
+        return pool.would_fit(self.placements, self.seats, lengths, newcomer)
+
+    def _clear_room_for(self, lengths: pool.Lengths) -> None:
+        """If there can be none, nothing changes."""
+        if pool.fits(self.placements, lengths):
+            return
+        if not self.has_room_for(lengths):
+            raise CacheFullError(naming("The open sequences fill the pool. Close one, or set {context}."))
+        for sequence in pool.giving_way(self.seats, lengths):
+            self._discard(sequence)
+            if pool.fits(self.placements, lengths):
+                return
+
     def forget(self) -> None:
         for sequence in self.seats.unowned:
             self._discard(sequence)
@@ -141,6 +160,7 @@ class CacheManager:
 
     def restore(self, sequence: Sequence, saved: snapshot.Snapshot) -> None:
         """Fills an empty sequence with as much of the snapshot as it can hold."""
+        self._clear_room_for({sequence: snapshot.restorable(self._first, saved)})
         self._prepare([sequence], decoding=False)
         try:
             snapshot.restore(self.placements, sequence, saved)
@@ -159,6 +179,7 @@ class CacheManager:
 
     def take_over(self, other: "CacheManager") -> None:
         """Copies the other's latest idle sequences, as far as they fit and their keys and values are right here."""
+        self.disk = other.disk and other.disk.serving(self.placements)
         movable = [each for each in other.seats.idle if snapshot.can_move(each, other.placements, self.placements)]
         for sequence in movable[max(len(movable) - self.seats.available, 0) :]:
             saved = snapshot.take(other.placements, sequence)
@@ -189,6 +210,7 @@ class CacheManager:
             self.require_room(len(sequence) + len(row))
             if min(row) < 0 or max(row) >= vocab:
                 raise UsageError(f"Token ids run from 0 to {vocab - 1}. Check the tokenizer.")
+        self._clear_room_for({sequence: len(sequence) + len(row) for sequence, row in zip(sequences, rows)})
         return rows
 
     # From calls to passes.
@@ -233,7 +255,15 @@ class CacheManager:
     def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
         """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
         self._prepare([sequence], decoding=False)
-        return self._adopt(sequence, row, outputs=1)
+        stop = len(sequence) + len(row)
+        row = self._adopt(sequence, row, outputs=1)
+        for saved in self.disk.following(sequence) if self.disk else ():
+            tokens = saved.tokens[len(sequence) :]
+            if len(tokens) > min(placement.room(sequence) for placement in self.placements):
+                break
+            self._clear_room_for({sequence: len(saved.tokens)})
+            snapshot.append(self.placements, Span(sequence, len(sequence), tokens), saved)
+        return row[len(sequence) - stop :]
 
     def make_room(self, sequence: Sequence) -> int:
         """For a sequence that is about to grow. Returns how many tokens its next pass can append."""
@@ -273,7 +303,7 @@ class CacheManager:
         return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
 
     def _run(self, spans: list[Span], pending: PendingTokens | None = None) -> Array:
-        return run_pass(self.placements, self.forward, spans, pending)
+        return run_pass(self.placements, self.forward, spans, pending, self.disk.keep if self.disk else None)
 
     def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
         if len(sequence) < self._first.joint_prefix:  # its tokens attend to one another, so a part is computed again

@@ -29,13 +29,19 @@ class Placement(ABC):
     # True says that adopt() gives only what was computed under the sequence's `salt`. Otherwise it is not called once
     # a salt is in use. A subclass with an adopt() of its own must say it again.
     adopts_by_salt = True
+    # True says that the seats share one pool, which fits() guards. Its context is then by default the model's own.
+    shares_pool = False
 
-    def take_charge(self, model: Model, group: CacheGroup, context: int, seats: Seats) -> None:
+    def take_charge(
+        self, model: Model, group: CacheGroup, context: int, seats: Seats, default_context: int | None
+    ) -> None:
         """Makes this copy of a strategy the one that places the group's rows."""
         self.model = model
         self.cache_group = group
         self.context = context
         self.capacity = context  # the most tokens of a sequence that the model sees
+        self.given_context = None if default_context else context
+        self.seat_tokens = default_context or context  # the length that all seats have room for at once
         self.max_batch = seats.count
         self.kv_dtype = group.dtype
         self._seats = seats
@@ -121,6 +127,10 @@ class Placement(ABC):
 
     def arrange(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
         """Called before each prefill or step, with its batch."""
+
+    def fits(self, lengths: abc.Mapping[Sequence, int], newcomer: int) -> bool:
+        """Whether these can grow to those lengths, and a new one to `newcomer`, beside `self.sequences` alone."""
+        return True
 
     def reserve(self, span: Span) -> None:
         """Makes the span's positions writable."""

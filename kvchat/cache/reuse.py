@@ -19,6 +19,7 @@ class Claim(NamedTuple):
     protected: int = 0
     prompt_length: int | None = None
     follows_on: bool = False  # it adds to its owner's last text, and takes nothing back
+    lasting: int = 0  # how many of the first tokens are worth keeping on disk
 
 
 class Start(NamedTuple):

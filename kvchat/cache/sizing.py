@@ -16,9 +16,11 @@ from .strategy import Strategy
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_BATCH = 16
+CACHE_SHARE = 0.75  # of the room, if the sizes are left to kvchat
 
 
 def choose_context(config: Config, context: int | None) -> int:
+    """What each seat has room for."""
     if context and context > config.max_context:
         limit = config.max_context
         raise UsageError(naming("A context of {} exceeds this model's limit of {}. Lower {context}.", context, limit))
@@ -73,7 +75,7 @@ def choose_batch(needs: Footprint, max_batch: int | None, room: float) -> int:
     fitting = int(room // needs.sequence)
     wanted = max_batch or 1
     if fitting >= wanted:
-        return max_batch or max(min(DEFAULT_BATCH, fitting * 3 // 4), 1)
+        return max_batch or max(min(DEFAULT_BATCH, int(fitting * CACHE_SHARE)), 1)
     remedy = argument("max_batch", fitting or 1)
     if not fitting:
         remedy = naming("{} with {}", argument("context", int(room // needs.token)), remedy)
@@ -81,12 +83,49 @@ def choose_batch(needs: Footprint, max_batch: int | None, room: float) -> int:
     raise ModelError(naming("{}, but the weights leave {}. {} would fit.", problem, format_bytes(room), remedy))
 
 
+class Size(NamedTuple):
+    """The arguments of Strategy.attach()."""
+
+    context: int
+    max_batch: int
+    kv_dtype: str
+    default_context: int | None
+
+
+class Wish(NamedTuple):
+    """The sizes that the user gave."""
+
+    context: int | None
+    max_batch: int | None
+    kv_dtype: str
+
+
+def choose_size(
+    strategy: Strategy, config: Config, backend: AnyBackend, wish: Wish, room: float, draft_bytes: int = 0
+) -> Size:
+    """`draft_bytes` is what a token takes in a draft model's cache."""
+
+    def needs(context: int) -> Footprint:
+        token, sequence = footprint(strategy, config, backend, context, wish.kv_dtype)
+        drafted = strategy.capacity if strategy.evicts else context
+        return Footprint(token + draft_bytes, sequence + draft_bytes * drafted)
+
+    seat_tokens = choose_context(config, wish.context)
+    seats = choose_batch(needs(seat_tokens), wish.max_batch, room)
+    if wish.context or not strategy.shares_pool:
+        return Size(seat_tokens, seats, wish.kv_dtype, None if wish.context else seat_tokens)
+    # One text may fill the seats' pool. Where memory is taken only as it is used, the pool may be larger for it.
+    least = min(seats * seat_tokens, config.reach)
+    context = config.reach if backend.has_lazy_memory else least
+    while context > least and needs(context).sequence > room * CACHE_SHARE:
+        context = max(context // 2, least)
+    return Size(context, seats, wish.kv_dtype, seat_tokens)
+
+
 def attach_beside(current: Strategy, other: str | Strategy, max_batch: int, kv_dtype: str | None = None) -> Strategy:
-    """Another cache over the same weights, if there is memory for it."""
+    """Another cache over the same weights, if there is memory for it. Without a given context, it takes its own."""
     chosen = parse_strategy(other)
     model = current.model
-    kv_dtype = kv_dtype or current.kv_dtype
+    wish = Wish(current.given_context, max_batch, kv_dtype or current.kv_dtype)
     with model.lock:
-        needs = footprint(chosen, model.config, model.backend, current.context, kv_dtype)
-        choose_batch(needs, max_batch, model.room_for_cache())
-        return chosen.attach(model, current.context, max_batch, kv_dtype)
+        return chosen.attach(model, *choose_size(chosen, model.config, model.backend, wish, model.room_for_cache()))

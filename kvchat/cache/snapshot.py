@@ -16,7 +16,7 @@ from .placement import Placement
 from .sequence import Sequence, Span
 
 _PIECE = 256  # tokens at a time, so that converting them needs little memory
-_EXACT = "the model's own"
+EXACT = "the model's own"
 
 
 class LayerRows(NamedTuple):
@@ -24,6 +24,9 @@ class LayerRows(NamedTuple):
 
     kv: Numpy  # [rows, 2, KV heads, head_dim], in the cache's type
     scales: Numpy | None  # only if `kv` holds quantised codes
+
+    def part(self, start: int, stop: int | None = None) -> "LayerRows":
+        return LayerRows(self.kv[start:stop], None if self.scales is None else self.scales[start:stop])
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,17 @@ def _zeros(group: CacheGroup, rows: int) -> tuple[Numpy, Numpy | None]:
     return kv, np.zeros((*heads, 1), KV_SCALES[group.dtype]).swapaxes(0, 1)
 
 
+def _by_layer(group: CacheGroup, kv: Numpy, scales: Numpy | None) -> dict[int, LayerRows]:
+    return {
+        layer: LayerRows(kv[:, index], None if scales is None else scales[:, index])
+        for index, layer in enumerate(group.layers)
+    }
+
+
+def blank_rows(group: CacheGroup, rows: int) -> dict[int, LayerRows]:
+    return _by_layer(group, *_zeros(group, rows))
+
+
 # Which strategies can use one another's rows.
 
 
@@ -86,11 +100,11 @@ def _states_of(placements: list[Placement], sequence: Sequence) -> dict[int, dic
 def _mask_of(placements: list[Placement], sequence: Sequence, has_state: bool) -> str:
     """Names how the sequence's keys and values were computed."""
     is_plain = not has_state and all(placement.is_exact(sequence) for placement in placements)
-    return _EXACT if is_plain else _name_of_mask(placements[0])
+    return EXACT if is_plain else _name_of_mask(placements[0])
 
 
 def computes_alike(strategy: Placement, mask: str, tokens: list[int]) -> bool:
-    if mask == _EXACT:
+    if mask == EXACT:
         return strategy.is_exact(Sequence(seat=0, tokens=tokens))
     return mask == _name_of_mask(strategy)
 
@@ -128,20 +142,18 @@ def take(placements: list[Placement], sequence: Sequence, length: int | None = N
     """Copies the first `length` tokens, or all. They must reach at least to the sequence's earliest truncation."""
     tokens = sequence.tokens[:length]
     assert len(tokens) >= sequence.earliest_truncation
-    layers = {}
+    layers: dict[int, LayerRows] = {}
     for placement in placements:
         firsts = first_rows(placement, sequence)
         start = min(firsts.values())
-        kv, scales = _read(placement, sequence, start, len(tokens))
-        for index, (layer, first) in enumerate(firsts.items()):
-            own = (slice(first - start, None), index)
-            layers[layer] = LayerRows(kv[own], None if scales is None else scales[own])
+        rows = read_rows(placement, sequence, start, len(tokens))
+        layers |= {layer: rows[layer].part(first - start) for layer, first in firsts.items()}
     states = _states_of(placements, sequence.first(len(tokens)))
     mask = _mask_of(placements, sequence, has_state=bool(states))
     return Snapshot(tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
 
 
-def _read(placement: Placement, sequence: Sequence, first: int, stop: int) -> tuple[Numpy, Numpy | None]:
+def read_rows(placement: Placement, sequence: Sequence, first: int, stop: int) -> dict[int, LayerRows]:
     kv, scales = _zeros(placement.cache_group, stop - first)
     for start in range(first, stop, _PIECE):
         runs = _joined(placement.extents(sequence, start, min(start + _PIECE, stop)))
@@ -151,7 +163,7 @@ def _read(placement: Placement, sequence: Sequence, first: int, stop: int) -> tu
             parts = quantize_pairs(np.moveaxis(content, 2, 0), placement.kv_dtype)
             content, scales[piece] = (np.moveaxis(part, 0, 2) for part in parts)
         kv[piece] = content
-    return kv, scales
+    return _by_layer(placement.cache_group, kv, scales)
 
 
 def restorable(strategy: Placement, saved: Snapshot) -> int:
@@ -179,15 +191,17 @@ def restore(placements: list[Placement], sequence: Sequence, saved: Snapshot) ->
                 placement.make_room(sequence)
             start = len(sequence)
             piece = tokens[start : start + min(_PIECE, placement.room(sequence))]
-            _write(placement, Span(sequence, start, piece), saved)
+            append([placement], Span(sequence, start, piece), saved)
 
 
-def _write(placement: Placement, span: Span, saved: Snapshot) -> None:
-    position = span.start
-    with appending([placement], [span]):
-        for run in _joined(placement.extents(span.sequence, span.start, span.stop)):
-            placement.cache.write(run.start, saved.content(placement.cache_group, position, position + len(run)))
-            position += len(run)
+def append(placements: list[Placement], span: Span, saved: Snapshot) -> None:
+    """As a pass would, but with the snapshot's rows."""
+    with appending(placements, [span]):
+        for placement in placements:
+            position = span.start
+            for run in _joined(placement.extents(span.sequence, span.start, span.stop)):
+                placement.cache.write(run.start, saved.content(placement.cache_group, position, position + len(run)))
+                position += len(run)
 
 
 def _joined(runs: list[range]) -> list[range]:

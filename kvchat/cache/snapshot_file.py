@@ -34,13 +34,14 @@ log = logging.getLogger(__name__)
 VERSION = "3"
 
 
-def _conditions(checkpoint: Checkpoint, strategy: Placement) -> dict[str, str]:
+def conditions_of(checkpoint: Checkpoint, strategy: Placement, weights_name: str = "") -> dict[str, str]:
+    """All that a text's keys and values depend on, under the model's own attention."""
     model = strategy.model
     weights = model.quantize
     if weights in ("q8", "q4"):
         weights += f" version {QUANTIZATION_VERSION}"
     return {
-        "model": f"{identify(checkpoint.tensors).name}-{config_digest(checkpoint.config)}",
+        "model": f"{weights_name or identify(checkpoint.tensors).name}-{config_digest(checkpoint.config)}",
         "quantisation": f"{weights}, computed in {model.backend.precision}",
         "cache type": strategy.kv_dtype,
     }
@@ -58,7 +59,7 @@ def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placeme
     for group, state in saved.states.items():
         tensors |= {f"group {group}/{name}": array for name, array in state.items()}
     labels = {"format": KV_CACHE_FORMAT, "version": VERSION, "mask": saved.mask}
-    write_tensors(path, tensors, labels | _conditions(checkpoint, strategy))
+    write_tensors(path, tensors, labels | conditions_of(checkpoint, strategy))
 
 
 def read(path: Path, checkpoint: Checkpoint, strategy: Placement) -> Snapshot | None:
@@ -76,7 +77,7 @@ def read(path: Path, checkpoint: Checkpoint, strategy: Placement) -> Snapshot | 
 
 
 def _mismatch(saved: Snapshot, labels: dict[str, str], checkpoint: Checkpoint, strategy: Placement) -> str:
-    conditions = _conditions(checkpoint, strategy)
+    conditions = conditions_of(checkpoint, strategy)
     differing = [name for name, value in conditions.items() if labels.get(name) != value]
     if differing:
         return f"was made with another {differing[0]}"

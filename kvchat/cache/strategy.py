@@ -31,17 +31,20 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Strategy(Placement):
     @concerning("strategy")
-    def attach(self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto") -> Self:
+    def attach(
+        self, model: Model, context: int, max_batch: int = 1, kv_dtype: str = "auto", default_context: int | None = None
+    ) -> Self:
         """A copy of this strategy with an empty cache for `max_batch` sequences of `context` tokens.
 
         Each group of layers gets its own copy. The first is returned, and its calls reach all.
+        If kvchat chose the context, `default_context` is what it would be for slabs. A pool has that for each seat.
         """
         groups = self.groups_for(model.config, model.backend, kv_dtype)
         copies = [copy.copy(self) for _ in groups]
         seats = Seats(max_batch, model.lock)
         with model.lock:
             for each, group in zip(copies, groups):
-                each.take_charge(model, group, context, seats)
+                each.take_charge(model, group, context, seats, default_context)
             # Without a cycle, a cache is freed as soon as its strategy is dropped.
             manager = CacheManager([weakref.proxy(each) for each in copies], seats)
         for each in copies:

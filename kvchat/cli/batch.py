@@ -1,4 +1,4 @@
-"""`complete --batch`: JSON Lines or a prompt a line in, JSON Lines out, in the same order."""
+"""The rows of `complete --batch`, from JSON Lines or from a prompt a line."""
 
 import json
 import queue
@@ -13,8 +13,9 @@ from typing import Any
 from kvchat import UsageError
 from kvchat.core.strict_json import parse_json
 
-from .inputs import Instruction, name_of, read_lines
+from .inputs import name_of, read_lines
 from .output import excerpt, notice
+from .prompts import Instruction
 
 Prompt = str | dict[str, Any]
 Line = tuple[int | None, str | UsageError]  # an error without a number ends the input
@@ -25,17 +26,15 @@ _MAX_HEADING_LINES = 10  # of comment or title, before the first object
 _MAX_COLUMN_WORDS = 3
 
 
-@dataclass
-class Origin:
-    """Where a prompt came from."""
-
+@dataclass(frozen=True)
+class Row:
+    prompt: Prompt | UsageError
     label: dict[str, Any]  # its line and id, which its result repeats
+    cells: list[str]  # under its batch's `columns`, for a table of answers
     own_options: dict[str, Any] = field(default_factory=dict)  # an error in one of these is no flag's fault
 
 
-class BatchFile(Iterator[Prompt | UsageError]):
-    """The prompts of a file. `origins` has an entry for each that was taken and not yet answered."""
-
+class BatchFile(Iterator[Row]):
     def __init__(self, path: Path, instruction: Instruction) -> None:
         self._instruction = instruction
         lines = read_lines(path)
@@ -53,7 +52,6 @@ class BatchFile(Iterator[Prompt | UsageError]):
         self._lines = _with_final_error(lines)
         self._arrived: queue.Queue[Line | None] | None = None
         self._unused: set[str] = set()
-        self.origins: deque[Origin] = deque()
         if str(path) == "-" or not path.is_file():  # a pipe's writer may be waiting for our answers
             self._arrived = queue.Queue(maxsize=64)
             threading.Thread(target=_read_ahead, args=[self._lines, self._arrived], daemon=True).start()
@@ -65,41 +63,37 @@ class BatchFile(Iterator[Prompt | UsageError]):
     def _has_arrived(self) -> bool:
         return self._arrived is None or not self._arrived.empty()
 
-    def __next__(self) -> Prompt | UsageError:
-        if not self._has_begun:
-            self._has_begun = True
-            self._look_for_json()
+    @property
+    def columns(self) -> list[str]:
+        self._look_for_json()
+        return ["id", "prompt"] if self._is_json else ["prompt"]
+
+    def __next__(self) -> Row:
+        self._look_for_json()
         number, text = self._taken.popleft() if self._taken else next(self._lines)
-        self.origins.append(Origin({"line": number} if number else {}))
-        if isinstance(text, UsageError):
-            return text
-        if self._is_json:
-            return self._parse(text)
-        if _is_batch_object(text):
-            return UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
-        return self._instruction.applied_to(text)
+        label = {"line": number} if number else {}
+        if not isinstance(text, UsageError) and not self._is_json:
+            mixed = UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
+            return Row(mixed if _is_batch_object(text) else self._instruction.applied_to(text), label, [text])
+        found = text if isinstance(text, UsageError) else _object_in(text)
+        if isinstance(found, UsageError):
+            return Row(found, label, [""] * len(self.columns))
+        cells = [_as_cell(found.get("id", "")), _as_cell(found.get("prompt", found.get("messages", "")))]
+        own_options = found["options"] if isinstance(found.get("options"), dict) else {}
+        return Row(self._prompt(found), label | ({"id": found["id"]} if "id" in found else {}), cells, own_options)
 
     def _look_for_json(self) -> None:
-        """Among the lines that came while the model loaded."""
+        """Once, among the lines that have come by the time they are needed."""
+        if self._has_begun:
+            return
+        self._has_begun = True
         while len(self._taken) <= _MAX_HEADING_LINES and self._has_arrived() and (line := next(self._lines, None)):
             self._taken.append(line)
         texts = [text.lstrip() for _, text in self._taken if isinstance(text, str)]
         first = next((text for text in texts if not text.startswith(("#", "//"))), "")
         self._is_json = self._is_json or first.startswith("{") or any(map(_is_batch_object, texts))
 
-    def _parse(self, text: str) -> Prompt | UsageError:
-        try:
-            row = parse_json(text)
-        except json.JSONDecodeError as error:
-            return UsageError(f"This is not JSON ({error.msg}, column {error.colno}). Give one object a line.")
-        except UsageError as error:
-            return error
-        if not isinstance(row, dict):
-            return UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
-        if "id" in row:
-            self.origins[-1].label["id"] = row["id"]
-        if isinstance(row.get("options"), dict):
-            self.origins[-1].own_options = row["options"]
+    def _prompt(self, row: dict[str, Any]) -> Prompt | UsageError:
         for key in sorted(row.keys() - {"id", *_FIELDS} - self._unused):
             self._unused.add(key)
             notice(f"The field {excerpt(key, 40)!r} is not used: a batch line has only id, {', '.join(_FIELDS)}.")
@@ -121,10 +115,29 @@ class BatchFile(Iterator[Prompt | UsageError]):
         if isinstance(content, str) and content.strip():
             return instruction.applied_to(content)
         if isinstance(content, list) and content:
-            if instruction.input_first:
-                return [*content, {"type": "text", "text": f"\n\n{instruction.text}"}]
-            return [{"type": "text", "text": f"{instruction.text}\n\n"}, *content]
+            before, after = instruction.around
+            return [*_parts(before and f"{before}\n\n"), *content, *_parts(after and f"\n\n{after}")]
         return content
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}] if text else []
+
+
+def _object_in(line: str) -> dict[str, Any] | UsageError:
+    try:
+        found = parse_json(line)
+    except json.JSONDecodeError as error:
+        return UsageError(f"This is not JSON ({error.msg}, column {error.colno}). Give one object a line.")
+    except UsageError as error:
+        return error
+    if not isinstance(found, dict):
+        return UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
+    return found
+
+
+def _as_cell(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _is_heading(line: str, argument: str) -> bool:

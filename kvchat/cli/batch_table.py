@@ -3,9 +3,8 @@
 import csv
 import io
 import re
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,9 +13,10 @@ from kvchat import UsageError
 from kvchat.core.errors import suggestion
 from kvchat.core.wording import counted
 
-from .batch import Origin
-from .inputs import MAX_CHARACTERS, Instruction, joined, read_filled_file
+from .batch import Row
+from .inputs import MAX_CHARACTERS, read_filled_file
 from .output import excerpt, notice
+from .prompts import Instruction
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -26,7 +26,7 @@ _MAX_TITLE_ROWS = 10
 # {{name}} stands for {name} itself. JSON's braces are left alone, since a quote follows them.
 _PLACEHOLDER = re.compile(r"\{(\{ *\w[^{}\n]*\})\}|\{ *(\w[^{}\n]*)\}")
 
-Row = tuple[int, list[str]]  # the line on which it begins, and its cells
+Cells = tuple[int, list[str]]  # the line on which it begins, and its cells
 
 
 def is_table(path: Path) -> bool:
@@ -38,11 +38,15 @@ class _Layout:
     separator: str
     is_padded: bool  # a space follows each separator
     heading_line: int
-    columns: list[str]
+    heading: list[str]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(map(_folded, self.heading))
 
 
-class BatchTable(Iterator[str | UsageError]):
-    """Like BatchFile. The file is parsed whole first, since after a stray quote no row can be trusted."""
+class BatchTable(Iterator[Row]):
+    """Like BatchFile. The whole file is checked first, since after a stray quote no row can be trusted."""
 
     def __init__(self, path: Path, instruction: Instruction) -> None:
         self._instruction = instruction
@@ -50,35 +54,38 @@ class BatchTable(Iterator[str | UsageError]):
         self._needed = list(map(_folded, self._placeholders)) or ["prompt"]
         lines = io.StringIO(read_filled_file(path), newline="").readlines()  # as csv counts them
         layout = _find_heading(path, lines, self._needed)
+        self.columns = layout.heading
         self._columns = layout.columns
-        self._rows = deque(_rows_below(path, lines, layout))
-        self.origins: deque[Origin] = deque()
+        _report_title(path, lines, layout)
+        self._rows = _rows_below(path, lines, layout)
         used = {"id", *self._needed}
         for name in used:
             if self._columns.count(name) > 1:
                 raise UsageError(f"{path} has two columns named {name!r}. Rename one.")
-        if not self._rows:
+        if not sum(1 for _ in _rows_below(path, lines, layout)):
             raise UsageError(f"{path} has a heading, but no rows. Give a prompt in each.")
-        self._report_gaps(used)
-
-    def _report_gaps(self, used: set[str]) -> None:
         if unused := [name for name in self._columns if name and name not in used]:
             notice(f"Columns that are not used: {excerpt(', '.join(unused), 80)}. {{NAME}} in the argument uses one.")
         for name in dict.fromkeys(map(_folded, self._placeholders)):
-            place = self._columns.index(name)
-            lines = [line for line, cells in self._rows if place < len(cells) and not cells[place].strip()]
-            if lines:
-                notice(f"The column {name!r} is empty in {counted(len(lines), 'row')}, first in line {lines[0]}.")
+            self._report_gaps(name, _rows_below(path, lines, layout))
+
+    def _report_gaps(self, name: str, rows: Iterator[Cells]) -> None:
+        place = self._columns.index(name)
+        lines = [line for line, cells in rows if place < len(cells) and not cells[place].strip()]
+        if lines:
+            notice(f"The column {name!r} is empty in {counted(len(lines), 'row')}, first in line {lines[0]}.")
 
     def ready(self) -> bool:
         return True
 
-    def __next__(self) -> str | UsageError:
-        if not self._rows:
-            raise StopIteration
-        line, cells = self._rows.popleft()
+    def __next__(self) -> Row:
+        line, cells = next(self._rows)
         row = dict(zip(self._columns, cells))
-        self.origins.append(Origin({"line": line} | ({"id": row["id"]} if "id" in row else {})))
+        label = {"line": line} | ({"id": row["id"]} if "id" in row else {})
+        count = len(self._columns)
+        return Row(self._fault_of(cells, row) or self._prompt(row), label, (cells + [""] * count)[:count])
+
+    def _fault_of(self, cells: list[str], row: dict[str, str]) -> UsageError | None:
         count = len(self._columns)
         if len(cells) < count or any(cell.strip() for cell in cells[count:]):
             return UsageError(
@@ -87,14 +94,12 @@ class BatchTable(Iterator[str | UsageError]):
             )
         if not any(row[name].strip() for name in self._needed):
             return UsageError(f"This row has nothing under {', '.join(self._needed)}. Fill it in, or remove the row.")
-        return self._prompt(row)
+        return None
 
     def _prompt(self, row: dict[str, str]) -> str:
-        instruction = self._instruction
-        argument = _PLACEHOLDER.sub(lambda match: match[1] or row[_folded(match[2])], instruction.argument)
-        if self._placeholders:
-            return joined(argument, instruction.files, instruction.input_first)
-        return Instruction(argument, instruction.files, instruction.input_first).applied_to(row["prompt"])
+        argument = _PLACEHOLDER.sub(lambda match: match[1] or row[_folded(match[2])], self._instruction.argument)
+        filled = replace(self._instruction, argument=argument)
+        return filled.text if self._placeholders else filled.applied_to(row["prompt"])
 
 
 def _folded(name: str) -> str:
@@ -112,11 +117,10 @@ def _find_heading(path: Path, lines: list[str], needed: list[str]) -> _Layout:
     for separator in _SEPARATORS[path.suffix.lower()]:
         reader = _reader(lines, separator, is_padded=True, strict=False)
         for cells in islice(reader, _MAX_TITLE_ROWS + 1):
-            columns = list(map(_folded, cells))
-            while columns and not columns[-1]:
-                columns.pop()
+            while cells and not cells[-1].strip():
+                cells.pop()
             is_padded = separator != "\t" and f"{separator} " in lines[reader.line_num - 1]
-            candidates.append(_Layout(separator, is_padded, reader.line_num, columns))
+            candidates.append(_Layout(separator, is_padded, reader.line_num, cells))
 
     def fit(layout: _Layout) -> tuple[int, bool, int, int]:
         return len(set(needed) & set(layout.columns)), bool(layout.columns), -layout.heading_line, len(layout.columns)
@@ -137,11 +141,14 @@ def _no_column(path: Path, name: str, columns: list[str], is_placeholder: bool) 
     return f"{path} has no column {name!r:.40}; its heading is {heading!r}. {suggestion(name, columns, remedy)}"
 
 
-def _rows_below(path: Path, lines: list[str], layout: _Layout) -> Iterator[Row]:
-    """Without empty rows, which spreadsheets leave."""
+def _report_title(path: Path, lines: list[str], layout: _Layout) -> None:
     above = lines[: layout.heading_line - 1]
     if any(line.strip(f" \r\n{layout.separator}") and not line.startswith("sep=") for line in above):
         notice(f"The heading of {path} is in line {layout.heading_line}. What stands above it is not read.")
+
+
+def _rows_below(path: Path, lines: list[str], layout: _Layout) -> Iterator[Cells]:
+    """Without empty rows, which spreadsheets leave."""
     reader = _reader(lines[layout.heading_line :], layout.separator, layout.is_padded, strict=True)
     line = layout.heading_line + 1
     try:

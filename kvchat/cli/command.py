@@ -18,7 +18,7 @@ from .remedies import explain_environment, explain_stray_words
 
 _NAMING_TEXT = (
     *("--system", "--chat-template", "--prompt-cache", "--save", "--resume", "--show", "--search", "--text"),
-    *("--schema", "--regex", "--tools"),
+    *("--schema", "--regex", "--tools", "--output"),
 )
 
 

@@ -11,8 +11,9 @@ from kvchat.core.errors import require_at_least
 from kvchat.internals import KV_DTYPES
 
 from .flags import FileFlag, ModelFlags, PromptArgument, RawFlag, SystemFlag, choice, option, strategy_names
-from .inputs import as_text, read_filled_file, read_prompt
+from .inputs import as_text, read_filled_file
 from .output import can_redraw, console, explained, notice, write_line
+from .prompts import read_prompt
 from .unread_stdin import unread_stdin_reported
 from .workload_flags import WorkloadFlags
 
@@ -76,7 +77,7 @@ def compare(
     given = prompt is not None or file
     if given and shaped:
         raise UsageError("The flags that shape a workload do not apply to a prompt. Drop one or the other.")
-    question = "" if shaped else read_prompt(prompt, file)
+    question = "" if shaped else read_prompt(prompt, file or [], raw)
     uses_template = system is not None or model.chat_template or model.template_var
     if not question.strip() and (given or raw or uses_template):
         raise UsageError("The prompt is empty. Give some text, or neither --raw, --system nor template flags.")

@@ -59,9 +59,10 @@ PromptArgument = Annotated[
     str | None, typer.Argument(metavar="PROMPT", help="What to ask. Piped text is put after it.")
 ]
 FileFlag = Annotated[
-    list[Path] | None, option("-f --file", "FILE", "Put this file after the argument; - is stdin. Repeatable.")
+    list[Path] | None,
+    option("-f --file", "PATH", "A file, a folder or a quoted pattern, to go before the question. Repeatable."),
 ]
-InputFirstFlag = Annotated[bool, option("--input-first", None, "Put the file or piped text before the argument.")]
+InputFirstFlag = Annotated[bool, option("--input-first", None, "Put piped text or a batch's line before the argument.")]
 RawFlag = Annotated[bool, option("--raw", None, "Continue the text as it is, without the chat template.")]
 
 
@@ -109,7 +110,7 @@ class ModelFlags(MachineFlags):
         option(
             "-c --context",
             "N",
-            "The most tokens in a prompt and its reply. Default: the model's limit, at most 8192.",
+            "The most tokens in a prompt and its reply. Default: the model's limit; at most 8192 except for paged.",
             envvar="KVCHAT_CONTEXT",
         ),
     ] = None

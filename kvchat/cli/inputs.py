@@ -4,14 +4,11 @@ import codecs
 import io
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from kvchat import UsageError
-from kvchat.core.attachments import quoted
 
 from .output import notice
 
@@ -21,6 +18,13 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", *_WIDE_ENCODINGS)
 _LEAST_CONFIDENCE = 0.003  # chardet gives Western words in Windows-1252 more, and other alphabets less
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _RARE_IN_TEXT = re.compile("[\x01-\x06\x0e-\x19\x1c-\x1f]")
+_OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip file, and Microsoft's older container
+_WAYS_TO_TEXT = {
+    (".docx", ".odt", ".epub"): "`pandoc FILE -t plain`",
+    (".doc",): "`libreoffice --convert-to txt FILE`",
+    (".xlsx", ".xlsm", ".xls", ".ods"): "`libreoffice --convert-to csv FILE`, or save it as CSV",
+    (".pptx", ".ppt", ".odp"): "`libreoffice --convert-to pdf FILE` and then `pdftotext`",
+}
 
 # A decoder that raised would lose the good lines of the same block.
 codecs.register_error("kvchat-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -34,6 +38,15 @@ def _encoding_of(data: bytes) -> str:
     )
     encoding = found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
     return encoding or "utf-8"  # which refuses what it cannot read
+
+
+def _refuse_document(start: bytes, path: Path | None) -> None:
+    if start.startswith(b"%PDF-"):
+        raise UsageError(f"{name_of(path)} is a PDF, not text. Get its text with `pdftotext -layout FILE -`.")
+    suffix = path.suffix.lower() if path else ""
+    for suffixes, way in _WAYS_TO_TEXT.items():
+        if suffix in suffixes and start.startswith(_OFFICE_SIGNATURES):
+            raise UsageError(f"{path} is an Office document, not text. Get its text with {way}.")
 
 
 def _decoded(data: bytes, name: str, told: set[str]) -> str:
@@ -62,7 +75,7 @@ def _checked(text: str, name: str, encoding: str) -> str:
 
 def _is_binary(text: str) -> bool:
     start = text[:1000]
-    return "\0" in text or text.startswith("%PDF-") or len(_RARE_IN_TEXT.findall(start)) > len(start) / 4
+    return "\0" in text or len(_RARE_IN_TEXT.findall(start)) > len(start) / 4
 
 
 class _FatalError(UsageError):
@@ -104,6 +117,7 @@ def read_text(path: Path | None) -> str:
         data = file.read(4 * (MAX_CHARACTERS + 2))  # enough to pass the limit in any encoding
     if not data:  # as in most scripts, whose stdin is empty
         return ""
+    _refuse_document(data, path)
     text = _decoded(data, name_of(path), told=set())
     line_ending = "\r\n" if "\n" in text else "\r"
     return text.replace(line_ending, "\n").removesuffix("\n")
@@ -113,6 +127,7 @@ def read_lines(path: Path | None) -> Iterator[tuple[int, str | UsageError]]:
     """Numbered lines that are not blank, as they arrive. A bad one is an error, and the rest still come."""
     told: set[str] = set()
     with _opened(path) as file:
+        _refuse_document(file.peek(), path)
         encoding = _encoding_of(file.peek())
         # Lines of ASCII say nothing of those to come, so a narrow encoding is found for each line.
         is_wide = encoding in _WIDE_ENCODINGS
@@ -142,56 +157,3 @@ def read_filled_file(path: Path) -> str:
     if not text:
         raise UsageError(f"{name_of(path)} is empty. Give a file with some text.")
     return text
-
-
-def read_prompt(argument: str | None, files: list[Path] | None, input_first: bool = False) -> str:
-    """The argument, and the files or else whatever is piped in."""
-    instruction = _read_argument(argument)
-    material = _read_files(files or [])
-    if not files and not sys.stdin.isatty():
-        material = read_text(None)
-    if input_first and bool(instruction) != bool(material):
-        notice("--input-first changes nothing, since it needs both an argument and a file or piped text.")
-    return joined(instruction, material, input_first)
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """What goes with each prompt of a batch."""
-
-    argument: str
-    files: str
-    input_first: bool
-
-    @classmethod
-    def read(cls, argument: str | None, files: list[Path], input_first: bool) -> "Instruction":
-        instruction = cls(_read_argument(argument), _read_files(files), input_first)
-        if not instruction.text.strip() and (argument is not None or input_first):
-            raise UsageError("The instruction for the batch is empty. Give it as the argument or with --file.")
-        return instruction
-
-    @property
-    def text(self) -> str:
-        return joined(self.argument, self.files, input_first=False)
-
-    def applied_to(self, prompt: str) -> str:
-        return joined(self.text, prompt, self.input_first)
-
-
-def _read_argument(argument: str | None) -> str:
-    text = as_text(argument or "", "The prompt")
-    if os.path.isfile(text):  # noqa: PTH113 (Path's own raises for a long text)
-        notice(f"The prompt is the name {text!r}, not that file's text. To read the file, use --file.")
-    return text
-
-
-def _read_files(files: list[Path]) -> str:
-    if len(files) == 1:
-        return read_filled_file(files[0])
-    return "\n\n".join(quoted(label_of(path), read_filled_file(path)) for path in files)
-
-
-def joined(instruction: str, material: str, input_first: bool) -> str:
-    """With a blank line between."""
-    parts = (material, instruction) if input_first else (instruction, material)
-    return "\n\n".join(filter(None, parts))

@@ -196,9 +196,9 @@ def report_limit(
         notice(f"The reply was cut off after {counted(len(completion.token_ids), 'token')}. {at_max_tokens}")
 
 
-def write_completion(completion: "Completion", **extra: Any) -> None:
-    asked_for = {name: value for name, value in asdict(completion).items() if value is not None}
-    write_json(extra | asked_for)
+def fields_of(completion: "Completion") -> dict[str, Any]:
+    """Those that were asked for."""
+    return {name: value for name, value in asdict(completion).items() if value is not None}
 
 
 def console(file: TextIO | None = None, stderr: bool = False) -> "Console":

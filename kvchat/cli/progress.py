@@ -2,16 +2,19 @@
 
 import itertools
 import logging
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from .output import can_redraw, passing_line
 
 if TYPE_CHECKING:
-    from kvchat import Engine, Stream
+    from kvchat import Engine
+
+Result = TypeVar("Result")
 
 PATIENCE_S = 0.5
 INTERVAL_S = 0.15
@@ -73,14 +76,21 @@ def activity(describe: Callable[[], str]) -> Iterator[None]:
         thread.join()
 
 
-def with_prefill_progress(stream: "Stream", pieces: Iterator[str]) -> Iterator[str]:
-    """`pieces` are read from the stream."""
+def with_prefill_progress(engine: "Engine", results: Iterator[Result]) -> Iterator[Result]:
+    """While the engine works towards the first."""
+    with activity(lambda: describe_reading(engine)):
+        first = list(itertools.islice(results, 1))
+    yield from first
+    yield from results
 
-    def describe() -> str:
-        done, total = stream.progress
-        return f"reading {_bar(done / total)} {done:,}/{total:,} tokens"
 
-    with activity(describe):
-        first = next(pieces, "")
-    yield first
-    yield from pieces
+def describe_reading(engine: "Engine") -> str:
+    if (progress := engine.progress) is None:
+        return ""
+    read, total, seconds_left = progress
+    left = "" if seconds_left is None else f", {_duration(seconds_left)} left"
+    return f"reading {_bar(read / total)} {read:,}/{total:,} tokens{left}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 100 else f"{round(seconds / 60)} min"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from kvchat import KvchatError, ModelError, UsageError
-from kvchat.core import budgets
+from kvchat.core.budgets import KV_VARIABLE, kv_budget
 from kvchat.system.machine import format_bytes
 from kvchat.system.storage import delete_oldest, modified, remove_temporaries_of, size_of
 
@@ -18,14 +18,6 @@ from .output import notice
 
 if TYPE_CHECKING:
     from kvchat import Conversation, Engine, Stream
-
-BUDGET_VARIABLE = "KVCHAT_KV_BUDGET_MB"
-DEFAULT_BUDGET_MB = 4000
-
-
-def budget() -> float:
-    """In bytes."""
-    return budgets.budget(BUDGET_VARIABLE, DEFAULT_BUDGET_MB)
 
 
 def beside_conversations() -> list[Path]:
@@ -36,7 +28,9 @@ def beside_conversations() -> list[Path]:
 
 def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation") -> None:
     """Losing a cache costs only time, so a failure is a notice."""
-    allowed = budget()
+    from kvchat.system.block_store import BlockStore
+
+    allowed = kv_budget()
     if not allowed:
         return
     try:
@@ -46,10 +40,11 @@ def keep_within_budget(path: Path, engine: "Engine", conversation: "Conversation
         needed = content + 1000 + 200 * len(engine.strategy.model.layers)  # with the header
         if needed > allowed:
             size = format_bytes(needed)
-            notice(f"Not saving the KV cache: {size} exceeds {BUDGET_VARIABLE}. Resuming will compute it.")
+            notice(f"Not saving the KV cache: {size} exceeds {KV_VARIABLE}. Resuming will compute it.")
             delete_oldest(beside_conversations(), down_to=allowed)
             return
         delete_oldest([each for each in beside_conversations() if each != path], down_to=allowed - needed)
+        BlockStore(allowed).make_room(needed - size_of(path))
         if saved_chats.is_own_cache(path) and not engine.can_save_cache(path):  # its header is damaged
             path.unlink()
         conversation.save_cache(path)

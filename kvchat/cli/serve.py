@@ -35,6 +35,9 @@ def serve(
     max_queue: Annotated[
         int, option("--max-queue", "N", "The most replies running or waiting for each key.", min=1)
     ] = 256,
+    disk_cache: Annotated[
+        bool, option("--disk-cache", None, "Keep long prompts' KV caches on disk, encrypted, for later runs too.")
+    ] = False,
     strategy: StrategyFlag = "paged",
     draft: DraftFlag = "auto",
 ) -> None:
@@ -51,7 +54,7 @@ def serve(
     keys = [key.strip() for key in api_key or os.environ.get("KVCHAT_API_KEY", "").splitlines()]
     if not all(keys):
         raise UsageError("An --api-key, or a line of KVCHAT_API_KEY, is empty. Give a key, or drop it.")
-    load = model.loader(strategy, draft=draft)
+    load = model.loader(strategy, draft=draft, disk_cache=disk_cache)
     name = model_name(model.model)
     with _until_terminated(), listen(host, port) as listener:
         access = Access(
@@ -70,7 +73,10 @@ def serve(
             gc.set_threshold(2000)
             cache = engine.strategy
             worker.is_ready = True
-            notice(f"Serving {name} at {url}/v1 ({cache}, {cache.max_batch} x {cache.context:,} tokens).")
+            seats = f"{cache.max_batch} x {cache.seat_tokens:,} tokens"
+            if cache.context > cache.seat_tokens:
+                seats += f", or up to {cache.context:,} for one"
+            notice(f"Serving {name} at {url}/v1 ({cache}, {seats}).")
             worker.run(engine)
 
 

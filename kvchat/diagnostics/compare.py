@@ -64,8 +64,8 @@ class Comparison:
     def run(self, workload: Workload, starting: Callable[[str], object] = lambda _: None) -> list[Result]:
         strategy = self.contenders[0].strategy
         starting("recomputing without a cache")
-        recomputed = _recomputed(strategy.model, workload, strategy.context)
-        exact = _recomputed(self.exact_model, workload, strategy.context) if self.exact_model else recomputed
+        recomputed = _recomputed(strategy.model, workload, strategy.seat_tokens)
+        exact = _recomputed(self.exact_model, workload, strategy.seat_tokens) if self.exact_model else recomputed
         truth = workload.steps[0] if workload.is_scored else []
 
         recalls = {}

@@ -128,7 +128,8 @@ class ModelDrafter(Drafter):
     def serve(self, target: Strategy) -> None:
         """If the target forgets, so does the draft model, or it could not follow a long text."""
         name = "streaming:sinks=1" if target.evicts else "paged"
-        context = min(target.capacity, self._model.config.max_context)
+        held = target.capacity if target.max_batch == 1 else min(target.capacity, target.seat_tokens)
+        context = min(held, self._model.config.max_context)
         if self._sizes != (name, context, target.max_batch):
             self._strategy = parse_strategy(name).attach(self._model, context, target.max_batch)
             self._sequences = [self._strategy.open() for _ in range(target.max_batch)]

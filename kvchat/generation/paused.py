@@ -10,9 +10,9 @@ from .request import Request
 
 
 class PausedReplies:
-    def __init__(self, cache: CacheManager, context: int) -> None:
+    def __init__(self, cache: CacheManager, seat_tokens: int) -> None:
         self._placements = cache.placements
-        self._max_bytes = max(cache.seats.count // 4, 1) * context * cache.slot_bytes  # a quarter of all, or a context
+        self._max_bytes = max(cache.seats.count // 4, 1) * seat_tokens * cache.slot_bytes
         self._snapshots: WeakKeyDictionary[Request, snapshot.Snapshot] = WeakKeyDictionary()
 
     @property

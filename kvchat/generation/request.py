@@ -38,6 +38,7 @@ class Request:
         self.owner: Owner | None = None
         self.shared_prompt: SharedPrompt | None = None
         self.protected_tokens = 0  # the system prompt's, which a strategy that drops rows should spare
+        self.lasting_tokens = 0  # how many of the prompt's first ones are worth keeping on disk
         self.follows_on = False  # it adds to its owner's last request, and takes nothing back
         self.layout = Layout()
         self.constraint: Constraint | None = None
@@ -88,8 +89,20 @@ class Request:
         return len(self.prompt_scores or ()) if self.is_scoring else len(self.tokens) - 1
 
     def claim(self, most: int) -> Claim:
-        prompt_length = len(self.prompt_ids)
-        return Claim(self.tokens, most, self.owner, self.salt, self.protected_tokens, prompt_length, self.follows_on)
+        return Claim(
+            self.tokens,
+            most,
+            self.owner,
+            self.salt,
+            self.protected_tokens,
+            len(self.prompt_ids),
+            self.follows_on,
+            self.lasting_tokens,
+        )
+
+    def length_after(self, more: int) -> int:
+        """Of its text, at most, with so many more tokens."""
+        return min(len(self.tokens) + more, len(self.prompt_ids) + self.max_tokens)
 
     @property
     def reply_length(self) -> int:

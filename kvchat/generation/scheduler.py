@@ -27,6 +27,8 @@ from .request import Request
 log = logging.getLogger(__name__)
 
 MIN_TURN = 16  # tokens that a request may run ahead of its reader before it can lose its seat
+ROOM_FOR_ROUND = 16  # tokens: more than a step adds with its guesses
+ROOM_TO_JOIN = 256  # tokens of its reply that the pool must have room for, so that a request is not paused at once
 
 
 class Scheduler:
@@ -41,7 +43,7 @@ class Scheduler:
         self.strategy = strategy
         self._cache = strategy.cache_manager
         self._seats = self._cache.seats
-        self.paused = PausedReplies(self._cache, strategy.context)
+        self.paused = PausedReplies(self._cache, strategy.seat_tokens)
 
     def switch(self, strategy: Strategy) -> None:
         """Running requests go on under the new strategy when they are next read."""
@@ -145,6 +147,7 @@ class Scheduler:
         self.retire()
         # With nobody else decoding, a first token goes to its reader at once.
         was_decoding = any(row.is_decoding for row in self._rows())
+        self._keep_within_pool()
         self._admit()
         self._run(passes.prefill, self._next_chunk())
         if was_decoding:
@@ -153,7 +156,8 @@ class Scheduler:
         self.retire()
 
     def _rows(self) -> list[Row]:
-        return [Row(request, sequence) for request, sequence in self.running.items() if not request.is_done]
+        rows = (Row(request, sequence) for request, sequence in self.running.items() if not request.is_done)
+        return [row for row in rows if row.sequence in self._seats.open]  # one may have given way in this round
 
     def retire(self) -> None:
         """Frees the seats of requests that are done or abandoned."""
@@ -166,6 +170,16 @@ class Scheduler:
                 # Its pass ran, but an error came before the sampling.
                 self._cache.truncate(sequence, len(request.tokens) - 1)
 
+    def _pool_has_room(self, newcomer: int = 0) -> bool:
+        """For the rest of each running request's prompt, and for its next step."""
+        lengths = {sequence: request.length_after(ROOM_FOR_ROUND) for request, sequence in self.running.items()}
+        return self._cache.has_room_for(lengths, newcomer)
+
+    def _keep_within_pool(self) -> None:
+        """The latest to be seated wait, so that the others can finish."""
+        while len(self.running) > 1 and not self._pool_has_room():
+            self._pause(next(reversed(self.running)))
+
     def _admit(self) -> None:
         """Seats waiting requests, in order. A sample that waits for its prompt's prefill keeps its claim to a seat."""
         promised_seats = 0
@@ -175,6 +189,8 @@ class Scheduler:
             if self._awaits_shared_prefill(request):
                 promised_seats += 1
                 continue
+            if self.running and not self._pool_has_room(newcomer=request.length_after(ROOM_TO_JOIN)):
+                break
             self.waiting.remove(request)
             self._seat(request)
 

@@ -42,6 +42,11 @@ def last_name(tensors: Tensors) -> str:
     return _read(_record_of(tensors)).name
 
 
+def name_of(tensors: Tensors) -> str:
+    """identify()'s name. For files that were never identified that will be their stamp, so they need not be read."""
+    return identify(tensors).name if last_name(tensors) else tensors.stamp
+
+
 def label_of(checkpoint: Checkpoint) -> str:
     """For people who look at the names of files."""
     return re.sub(r"[^\w.-]", "", checkpoint.short_name)

@@ -39,8 +39,8 @@ class Access:
         if scope["path"] != "/health":
             self.client_of(scope)
 
-    def client_of(self, scope: Scope) -> int | None:
-        """The number of the request's key. None unless there are several, since nothing else tells clients apart."""
+    def client_of(self, scope: Scope) -> str | None:
+        """A digest of the request's key, which means the same to a later server. None if there are no keys."""
         if not self.keys:
             return None
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -50,10 +50,10 @@ class Access:
         if not any(matches) or scheme.lower() != "bearer":
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
-        return matches.index(True) if len(self.keys) > 1 else None
+        return digest.hex()
 
 
-def salt_for(client: int | None, cache_salt: str | None) -> str | None:
+def salt_for(client: str | None, cache_salt: str | None) -> str | None:
     """No `cache_salt` can lead to another key's."""
     return cache_salt if client is None else f"{client}:{cache_salt or ''}"
 

@@ -28,7 +28,7 @@ class Progress:
 
 
 class Job:
-    def __init__(self, asked: ApiRequest, client: int | None = None) -> None:
+    def __init__(self, asked: ApiRequest, client: str | None = None) -> None:
         self.asked = asked
         self.client = client
         self.is_withdrawn = False  # the HTTP side sets it

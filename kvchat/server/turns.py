@@ -34,7 +34,7 @@ class Turns:
     def next_round(self, jobs: Collection[Job]) -> list[Stream]:
         """All unfinished replies, in the order of their claim to a seat."""
         self._round += 1
-        by_client: defaultdict[int | None, list[list[tuple[Job, Stream]]]] = defaultdict(list)
+        by_client: defaultdict[str | None, list[list[tuple[Job, Stream]]]] = defaultdict(list)
         for job in jobs:
             by_client[job.client].append([(job, stream) for stream in job.unfinished])
         asked = _interleaved(map(_interleaved, by_client.values()))

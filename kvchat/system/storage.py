@@ -13,6 +13,7 @@ from pathlib import Path
 CACHE_ENTRIES = {
     "weights": re.compile(r".*-(?P<identity>[0-9a-f]{16})-v(?P<version>\d+)"),
     "packed": re.compile(r".*-[0-9a-f]{32}\.safetensors"),
+    "prompts": re.compile(r"v\d+"),
     "self-check": re.compile(r"[0-9a-f]{32}\.json"),
     "fingerprints": re.compile(r"[0-9a-f]{32}\.json"),
 }

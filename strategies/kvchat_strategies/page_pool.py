@@ -5,20 +5,20 @@ from collections import Counter, OrderedDict
 
 
 class PagePool:
-    def __init__(self, size: int, max_kept: int) -> None:
-        self.max_kept = max_kept
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.max_kept = 0
         self.holders: Counter[int] = Counter()
         self.kept: OrderedDict[int, None] = OrderedDict()  # published, but held by nobody; oldest first
         self.by_digest: dict[bytes, int] = {}
         self.vetted: set[int] = set()  # published ones that the user of the pool has checked
-        self._size = size
         self._digests: dict[int, bytes] = {}
         self._freed: list[int] = []  # a heap; taken before untouched pages, which cost no memory yet
         self._untouched = iter(range(size))
 
     @property
     def is_full(self) -> bool:
-        return len(self.holders) == self._size
+        return len(self.holders) == self.size
 
     def is_published(self, page: int) -> bool:
         return page in self._digests

@@ -7,6 +7,8 @@ Pages are shared in two ways. A fork holds its parent's pages, and whoever write
 first gets a copy. And each full page is published under a digest of the salt and all tokens up to its
 end, so that any later prompt with the same beginning adopts it instead of computing it.
 
+The pool has `seat_tokens` for each seat, and at least one context. So a long text may leave others no room.
+
 Layers with a sliding window get a pool of their own, and give back the pages that their window has left behind.
 Two windows stay published, as checkpoints for later prompts: at the ends of the system prompt and of the last prompt.
 """
@@ -15,7 +17,7 @@ import hashlib
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +29,9 @@ from .page_table import PageTable
 
 __all__ = ["Paged"]
 
+# What is kept for reuse is bounded by both. The texts count as long as the longest so far, so short ones take little.
 KEPT_CONTEXTS = 4
+KEPT_TEXTS = 64
 # Tokens that a sliding layer holds besides its window.
 MARGIN = 176  # before a prompt's end, so that a question of usual length can be taken back
 SLACK = 16  # before a reply's end, for wrong guesses
@@ -40,8 +44,9 @@ class Paged(Strategy):
     name = "paged"
     places_by_position = True
     adopts_by_salt = True
+    shares_pool = True
     page_size: int | None = None  # None: what the back end likes
-    max_kept: int | None = None  # the most tokens kept only for reuse. None: four contexts
+    max_kept: int | None = None  # the most tokens kept only for reuse. None: it depends on the longest text
 
     def __post_init__(self) -> None:
         require_at_least("page_size", self.page_size, 1)
@@ -56,19 +61,21 @@ class Paged(Strategy):
     def set_up(self) -> int:
         if self.page_size and self.page_size > max(self.context, 256):
             raise UsageError(f"page_size={self.page_size} exceeds the context of {self.context}. Lower it.")
-        if self.max_kept is not None and self.max_kept < self.context:
-            raise UsageError(f"max_kept={self.max_kept} cannot hold one context of {self.context} tokens. Raise it.")
+        if self.max_kept is not None and self.max_kept < self.seat_tokens:
+            raise UsageError(f"max_kept={self.max_kept} cannot hold one text of {self.seat_tokens} tokens. Raise it.")
         self.size = self.page_size or self.model.backend.page_size(self.kv_dtype)
         self._most_held = _most_held(self.cache_group)
         self._window = self.cache_group.windows[0] if self._most_held else None
-        pages = self._pages_needed()
-        max_kept = self._pages_for(self.max_kept) if self.max_kept else KEPT_CONTEXTS * self._pages_for(self.context)
-        self.pool = PagePool(pages, min(max_kept, pages))
+        longest = self._pages_needed()
+        pages = min(longest, max(self.max_batch * self._pages_for(self.seat_tokens), self._pages_for(self.context)))
+        self._can_fill = pages < longest
+        self.pool = PagePool(pages)
+        self._allow_keeping(0)
         self.tables = [PageTable() for _ in range(self.max_batch)]
         return pages * self.size
 
     def _pages_needed(self) -> int:
-        """Enough for every sequence to be at its longest, so a page can always be found."""
+        """Enough for every sequence to be at its longest."""
         whole_contexts = self.max_batch * self._pages_for(self.context)
         if not self._window:
             return whole_contexts
@@ -76,6 +83,18 @@ class Paged(Strategy):
         one_pass = self._pages_for(max(self.model.backend.chunk, self.max_pass_tokens, self.joint_prefix))
         for_reuse = KEPT_CONTEXTS * self._pages_for(self._window)
         return min(between_passes + one_pass + for_reuse, whole_contexts)
+
+    def fits(self, lengths: Mapping[Sequence, int], newcomer: int) -> bool:
+        if not self._can_fill:
+            return True
+        wanted = self._pages_for(newcomer) + sum(map(self._pages_to_grow, lengths, lengths.values()))
+        # The first count is quick, and the second leaves out the sequences that would give way.
+        return wanted + len(self.pool.holders) <= self.pool.size or wanted + len(self._holders()) <= self.pool.size
+
+    def _pages_to_grow(self, sequence: Sequence, length: int) -> int:
+        table = self.tables[sequence.seat]
+        is_copied = len(sequence) % self.size > 0 and self.pool.holders[table.pages[-1]] > 1
+        return max(self._pages_for(length) - table.stop, 0) + is_copied
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.size)
@@ -217,6 +236,12 @@ class Paged(Strategy):
     def max_kept_slots(self) -> int:
         return self.pool.max_kept * self.size
 
+    def _allow_keeping(self, length: int) -> None:
+        """Called with the length of each text."""
+        texts = max(KEPT_TEXTS, 2 * self.max_batch) * length
+        tokens = self.max_kept or min(texts, KEPT_CONTEXTS * max(self.seat_tokens, length))
+        self.pool.max_kept = max(self.pool.max_kept, min(self._pages_for(tokens), self.pool.size))
+
     def drop_kept(self, slots: int) -> None:
         self.pool.drop_kept(self._pages_for(slots))
 
@@ -234,6 +259,7 @@ class Paged(Strategy):
     def committed(self, span: Span) -> None:
         sequence = span.sequence
         table = self.tables[sequence.seat]
+        self._allow_keeping(span.stop)
         table.just_published = set()
         for index, digest in self._next_digests(sequence, []):
             table.digests.append(digest)

@@ -8,7 +8,7 @@ import typer
 from kvchat import UsageError
 from kvchat.cli import saved_chats
 from kvchat.cli.command import Command
-from kvchat.cli.flags import DraftFlag, JsonFlag, ModelFlags, StrategyFlag, SystemFlag, option
+from kvchat.cli.flags import DraftFlag, FileFlag, JsonFlag, ModelFlags, StrategyFlag, SystemFlag, option
 from kvchat.cli.inputs import as_text
 from kvchat.cli.output import notice
 from kvchat.cli.reply_flags import ReplyFlags
@@ -30,6 +30,7 @@ def chat(
     model: ModelFlags,
     reply: ReplyFlags,
     system: SystemFlag = None,
+    file: FileFlag = None,
     resume: Annotated[
         str | None,
         option("--resume", "[NAME]", "Go on with a saved chat. Default: the latest.", autocompletion=saved_chats.names),
@@ -48,10 +49,12 @@ def chat(
     \b
       kvchat chat
       kvchat chat --save trip --system "You are a travel agent."
+      kvchat chat -f report.md -f notes/
       kvchat chat --resume trip -s static-masked
       printf 'Name a river.\\nHow long is it?\\n' | kvchat chat --no-save --json
     """
     from .display import choose_display
+    from .files import attachments
     from .loop import run_chat
     from .record import Record
     from .remembered import recall
@@ -61,6 +64,7 @@ def chat(
     system = system and as_text(system, "--system")
     if no_save and save is not None:
         raise UsageError("--save and --no-save contradict each other. Drop one.")
+    attached = {str(path): attachments(path) for path in file or ()}
     with Record(autosave=not no_save) as record:
         if resume is not None:
             record.open(saved_chats.latest_name() if resume == LATEST else resume)
@@ -75,6 +79,8 @@ def chat(
             if record.transcript.messages and system != record.transcript.system:
                 notice("--system replaces the saved system prompt.")
             record.transcript.system = system
+        for path, found in attached.items():
+            session.attach(path, found)
         run_chat(session, under_torchrun=bool(model.parallel))
 
 

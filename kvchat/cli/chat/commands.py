@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvchat import UsageError
 from kvchat.cli import saved_chats
@@ -190,8 +191,8 @@ def _continue(session: Session) -> None:
 
 @command("/file PATH")
 def _file(session: Session, text: str) -> None:
-    """Attach a text file, or all that match a pattern, to the next message."""
-    found = files.attachments(text)
+    """Attach a text file, a folder or a pattern to the next message."""
+    found = files.attachments(Path(files.unquoted(text)))
     attachments = session.attachments | found
     label = next(iter(found)) if len(found) == 1 else f"{text} ({len(found)} files)"
     tokens = files.require_room(session.engine, label, list(attachments.values()))

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kvchat.cli.output import aside, can_redraw, notice, report_limit, write, write_completion, write_line
+from kvchat.cli.output import aside, can_redraw, fields_of, notice, report_limit, write, write_json, write_line
 from kvchat.cli.progress import with_prefill_progress
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.internals import OutputSpec
@@ -24,9 +24,9 @@ class Display:
         """A constrained answer is data, which Markdown would change."""
         return replace(self, markdown=False) if OutputSpec(options).constrains_answer else self
 
-    def show(self, stream: "Stream") -> None:
+    def show(self, stream: "Stream", engine: "Engine") -> None:
         texts = (delta.answer for delta in stream.deltas()) if self.hide_reasoning else stream
-        pieces = with_prefill_progress(stream, texts)
+        pieces = with_prefill_progress(engine, texts)
         if self.markdown:
             from .screen import show_markdown
 
@@ -59,7 +59,7 @@ class Display:
     def end(self, completion: "Completion", **extra: object) -> None:
         """What follows the text. `extra` are further fields for the JSON."""
         if self.as_json and completion.finish_reason != "interrupted":
-            write_completion(completion, **extra)
+            write_json(extra | fields_of(completion))
         elif not self.as_json and not self.markdown:
             write_line()
         if self.hide_reasoning and not self.as_json:

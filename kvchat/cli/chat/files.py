@@ -1,6 +1,5 @@
 """Files that come into a chat with /file, and go out with /export."""
 
-import glob
 import itertools
 import json
 import os
@@ -10,17 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat import CacheFullError, Transcript, UsageError
-from kvchat.cli.inputs import MAX_CHARACTERS, label_of, read_text
-from kvchat.cli.output import inert, notice
+from kvchat.cli import documents
+from kvchat.cli.output import inert
 from kvchat.cli.transcripts import all_messages, as_markdown
-from kvchat.core.attachments import quoted
 from kvchat.core.naming import naming
 from kvchat.system.storage import write_new
 
 if TYPE_CHECKING:
     from kvchat import Engine
-
-MAX_MATCHES = 1000
 
 
 def unquoted(text: str) -> str:
@@ -32,56 +28,17 @@ def unquoted(text: str) -> str:
 
 
 def expanded(path: str) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's own raises for an unknown user)
+    return documents.expanded(path).absolute()
 
 
 def json_or_path(text: str) -> str:
     return text if text.startswith(("{", "[")) else str(expanded(unquoted(text)))
 
 
-def attachments(typed: str) -> dict[str, str]:
-    """For each file: its label, which is the path as it was typed, and how it stands in the message."""
-    path = unquoted(typed)
-    if glob.escape(path) == path or os.path.lexists(expanded(path)):  # a name may have brackets
-        return dict([_attachment(path)])
-    found: dict[str, str] = {}
-    characters = 0
-    for match in _matches(path):
-        try:
-            label, text = _attachment(match)
-        except UsageError as error:
-            notice(f"Left out: {error}")
-            continue
-        found[label] = text
-        characters += len(text)
-        if characters > MAX_CHARACTERS:
-            raise UsageError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Narrow it.")
-    if not found:
-        raise UsageError(f"No text file matches {path}. Check the pattern.")
-    return found
-
-
-def _matches(pattern: str) -> list[str]:
-    """Sorted, and spelled as the pattern is. As in a shell, a star passes over hidden files."""
-    home, slash, rest = pattern.partition("/")
-    if not (home.startswith("~") and slash):
-        home, slash, rest = "", "", pattern
-    found = glob.iglob(rest, root_dir=expanded(home), recursive=True)  # noqa: PTH207 (Path's finds hidden files)
-    paths = (home + slash + path for path in found)
-    files = list(itertools.islice((path for path in paths if expanded(path).is_file()), MAX_MATCHES + 1))
-    if len(files) > MAX_MATCHES:
-        raise UsageError(f"{pattern} matches over {MAX_MATCHES:,} files, which is the limit. Narrow it.")
-    # Links may lead to one file by several paths. The shortest is the last to be stored.
-    by_target = {expanded(path).resolve(): path for path in sorted(files, key=lambda path: (-len(path), path))}
-    return sorted(by_target.values())
-
-
-def _attachment(path: str) -> tuple[str, str]:
-    label = label_of(Path(path))
-    text = read_text(expanded(path))
-    if not text.strip():
-        raise UsageError(f"{label} is empty. Give a file with some text.")
-    return label, quoted(label, text)
+def attachments(path: Path) -> dict[str, str]:
+    if str(path) == "-":
+        raise UsageError("A chat reads its turns from stdin, so that is no file. Save the text, or use <(COMMAND).")
+    return documents.attachments(path)
 
 
 def require_room(engine: "Engine", label: str, attachments: list[str]) -> int:
@@ -93,7 +50,7 @@ def require_room(engine: "Engine", label: str, attachments: list[str]) -> int:
     if len(ids) >= engine.strategy.max_text_tokens:
         raise CacheFullError(
             f"{label} is not attached. The message would have {len(ids)} tokens, and the context of "
-            f"{engine.strategy.context} must hold a reply too. Shorten it, or raise --context."
+            f"{engine.strategy.max_text_tokens} must hold a reply too. Shorten it, or raise --context."
         )
     return len(ids)
 

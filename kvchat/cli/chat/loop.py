@@ -12,6 +12,7 @@ import typer
 from kvchat import KvchatError, ModelError, UsageError
 from kvchat.cli.inputs import as_text, read_lines
 from kvchat.cli.output import aside, explained, is_dumb, notice
+from kvchat.core.wording import counted
 from kvchat.system.interrupts import interrupts
 
 from .commands import EndOfChat, recap, run_line
@@ -65,6 +66,8 @@ def _run_typed(session: Session, under_torchrun: bool) -> None:
         loading.wait()
     aside(f"{Path(loading.model).name} · /help for commands · Ctrl-D to exit")
     recap(session)
+    if session.attachments:
+        aside(f"{counted(len(session.attachments), 'file')} will go with your next message.")
     notice("")
     with _prompt(session) as read:
         try:

@@ -95,8 +95,8 @@ def comparison(session: Session) -> None:
     if not workload.steps[0]:
         raise UsageError("The last reply is empty, so there is nothing to compare. Try /retry first.")
     others = [str(each) for each in exact_strategies() if str(each) != str(live)]
-    if workload.length > live.context:
-        notice(f"The chat is longer than the context of {live.context}, so only {live} can hold it.")
+    if workload.length > live.seat_tokens:
+        notice(f"The chat is longer than a slab of {live.seat_tokens} tokens, so only {live} can hold it.")
         others = []
     contenders = [Contender.beside(live, each, batch=1) for each in (str(live), *others)]
     with session.conversation.cached() as sequence:

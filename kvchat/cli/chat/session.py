@@ -11,6 +11,7 @@ from kvchat.cli import saved_caches, saved_chats
 from kvchat.cli.flags import ModelFlags
 from kvchat.cli.output import aside, excerpt, explained, notice, width
 from kvchat.core.attachments import typed_part
+from kvchat.core.budgets import kv_budget
 from kvchat.core.naming import naming
 from kvchat.internals import model_name, require_enforceable
 from kvchat.system.interrupts import uninterrupted
@@ -40,11 +41,11 @@ class Session:
         self, flags: ModelFlags, strategy: str, draft: str, record: Record, flagged: dict[str, Any], display: Display
     ) -> None:
         """`flagged` has the options that reply flags gave."""
-        saved_caches.budget()  # refuses a bad one now, not at exit
+        kv_budget()  # refuses a bad one now, not at exit
         self._model_flags = flags
         self._draft = draft
-        self.loading = Loading(flags.model, self._loader(flags.model, strategy))
         self.record = record
+        self.loading = Loading(flags.model, self._loader(flags.model, strategy))
         self.display = display
         self.model_settings = settings_of(flags, strategy)
         self.has_lost_turns = False  # of a conversation that the user named
@@ -56,7 +57,8 @@ class Session:
         self.loading.prepare = self._open_conversation
 
     def _loader(self, model: str, strategy: str) -> Callable[[], "Engine"]:
-        return replace(self._model_flags, model=model).loader(strategy, sequences=1, draft=self._draft)
+        flags = replace(self._model_flags, model=model)
+        return flags.loader(strategy, 1, draft=self._draft, disk_cache=True, writes_disk_cache=self.record.autosave)
 
     def _open_conversation(self, engine: "Engine") -> "Conversation":
         """The first call is on the loading thread. If /load comes meanwhile, `conversation` calls it again."""
@@ -191,7 +193,7 @@ class Session:
         self._cache_is_new = True
         try:
             with stream:
-                display.show(stream)
+                display.show(stream, self.engine)
         finally:
             if not stream.error:
                 with uninterrupted():  # save the turn before the status line says that it is over

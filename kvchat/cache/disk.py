@@ -1,0 +1,167 @@
+"""The prefix cache on disk: a reply's sequence takes the blocks that are there, and leaves those that it computes."""
+
+import inspect
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from kvchat.core.budgets import kv_budget
+from kvchat.models.identity import name_of
+from kvchat.system.block_store import BlockStore, Content, Name, wait_for_writes
+from kvchat_weights import Checkpoint
+
+from . import snapshot
+from .blocks import BLOCK, Block, Chain, Filled
+from .placement import Placement
+from .reuse import Claim
+from .sequence import Sequence, Span
+from .snapshot import LayerRows, Snapshot
+from .snapshot_file import conditions_of
+
+MIN_TOKENS = 512  # a shorter text is soon computed
+_BUILT_IN = ""  # the author of what kvchat's own strategies compute
+
+
+@dataclass
+class _Prompt:
+    chain: Chain
+    used_at: int
+    lasting: int  # how many of its first blocks belong on disk
+    kept: int = 0  # how many of those have been seen to
+    has_damage: bool = False
+
+
+class DiskCache:
+    def __init__(self, placements: list[Placement], checkpoint: Checkpoint, writes: bool) -> None:
+        self._placements = placements
+        self._checkpoint = checkpoint
+        self._writes = writes
+        self._author = _author_of(placements[0])
+        self._store = BlockStore(kv_budget())
+        self._prompts: WeakKeyDictionary[Sequence, _Prompt] = WeakKeyDictionary()
+        wait_for_writes()  # an earlier engine's
+
+    def serving(self, placements: list[Placement]) -> "DiskCache":
+        return DiskCache(placements, self._checkpoint, self._writes)
+
+    @cached_property
+    def _conditions(self) -> dict[str, str]:
+        return conditions_of(self._checkpoint, self._placements[0], name_of(self._checkpoint.tensors))
+
+    def follow(self, sequence: Sequence, claim: Claim) -> None:
+        """Called when a reply gets its sequence."""
+        self._prompts.pop(sequence, None)
+        tokens = claim.tokens[: claim.prompt_length]
+        if len(tokens) < MIN_TOKENS:
+            return
+        lasting = 0
+        if claim.lasting >= MIN_TOKENS:
+            token_bytes = sum(placement.cache_group.slot_bytes for placement in self._placements)
+            lasting = min(claim.lasting, int(self._store.limit() // token_bytes))
+        chain = Chain(ascii((self._conditions, claim.salt)), tokens)
+        self._prompts[sequence] = _Prompt(chain, time.time_ns(), lasting // BLOCK)
+
+    def _find(self, prompt: _Prompt, place: int) -> Block | None:
+        blocks = (prompt.chain.block(place, author) for author in dict.fromkeys((_BUILT_IN, self._author)))
+        return next((block for block in blocks if self._store.has(block.name)), None)
+
+    def _is_exact(self, sequence: Sequence, tokens: list[int]) -> bool:
+        """Whether it would be, with these tokens."""
+        return all(placement.is_exact(replace(sequence, tokens=tokens)) for placement in self._placements)
+
+    # Reading.
+
+    def following(self, sequence: Sequence) -> Iterator[Snapshot]:
+        """The stored blocks that go on from the sequence's end. The caller appends each before it takes the next."""
+        prompt = self._prompts.get(sequence)
+        if prompt is None or not self._find(prompt, 0):  # a text's head is evicted last
+            return
+        tokens = prompt.chain.tokens
+        # Logits come only from computing, so the last token is left.
+        most = min(len(tokens) - 1, *(placement.max_restored_tokens for placement in self._placements))
+        for place in range(len(sequence) // BLOCK, len(tokens) // BLOCK):
+            text = tokens[: min((place + 1) * BLOCK, most)]
+            if len(text) <= len(sequence) or not self._is_exact(sequence, text):
+                return
+            block = self._find(prompt, place)
+            layers = block and self._read(prompt, block)
+            if not layers:
+                return
+            prompt.lasting = max(prompt.lasting, place + 1)  # so that it counts as used
+            wanted = {layer: rows.part(0, len(text) - place * BLOCK) for layer, rows in layers.items()}
+            yield Snapshot(text, wanted, states={}, mask=snapshot.EXACT)
+
+    def _read(self, prompt: _Prompt, block: Block) -> dict[int, LayerRows] | None:
+        sealed = self._store.read(block.name)
+        if sealed is None:
+            return None
+        layers: dict[int, LayerRows] = {}
+        for placement in self._placements:
+            layers |= snapshot.blank_rows(placement.cache_group, BLOCK)
+        if block.unseal(sealed, layers):
+            return layers
+        prompt.has_damage = True
+        if self._writes:
+            self._store.discard(block.name)
+        return None
+
+    # Writing.
+
+    def keep(self, span: Span) -> None:
+        """Called before a span is committed, since a sliding window may then free its rows."""
+        sequence = span.sequence
+        prompt = self._prompts.get(sequence)
+        if prompt is None or not self._writes:
+            return
+        places = range(prompt.kept, min(prompt.lasting, span.stop // BLOCK))
+        if not places:
+            return
+        tokens = (sequence.tokens + span.tokens)[: places.stop * BLOCK]
+        is_right = tokens == prompt.chain.tokens[: len(tokens)] and self._is_exact(sequence, tokens)
+        old: list[Name] = []
+        new: dict[Name, Content] = {}
+        for place in places:
+            if prompt.has_damage and place >= span.start // BLOCK:  # a pass covers blocks that were never tried
+                self._store.discard(prompt.chain.block(place, self._author).name)
+            if block := self._find(prompt, place):
+                old.append(block.name)
+            elif is_right and self._store.is_accepting and (layers := self._copy(sequence, place)):
+                block = prompt.chain.block(place, self._author)
+                new[block.name] = Filled(block, layers)
+            else:
+                prompt.lasting = place  # what follows a gap would be of little use
+                break
+        prompt.kept = places.stop
+        if old or new:
+            self._store.keep(old, new, prompt.used_at)
+
+    def _copy(self, sequence: Sequence, place: int) -> dict[int, LayerRows] | None:
+        """None if some of the block's rows have been dropped, or are not finite."""
+        start = place * BLOCK
+        layers: dict[int, LayerRows] = {}
+        for placement in self._placements:
+            if max(snapshot.first_rows(placement, sequence).values()) > start:
+                return None
+            runs = placement.extents(sequence, start, start + BLOCK)
+            if not all(placement.cache.is_finite(run.start, run.stop) for run in runs):
+                return None
+            layers |= snapshot.read_rows(placement, sequence, start, start + BLOCK)
+        return layers
+
+
+def _author_of(strategy: Placement) -> str:
+    """A plugin reads the built-in strategies' blocks, but writes its own, which an edit of its source leaves behind.
+
+    So a fault in it reaches no other strategy, and does not outlive its repair.
+    """
+    module = strategy.__class__.__module__
+    if module.startswith("kvchat_strategies."):
+        return _BUILT_IN
+    try:
+        return ascii((str(strategy), inspect.getsource(sys.modules[module])))
+    except (KeyError, OSError, TypeError):
+        return str(uuid.uuid4())

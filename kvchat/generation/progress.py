@@ -1,0 +1,38 @@
+"""How far a prompt has been read, and how long the rest will take."""
+
+from typing import NamedTuple
+
+from kvchat.cache.strategy import Strategy
+from kvchat_weights.tensors import parameter_count
+
+from .request import Request
+
+ATTENTION_COST = 1.5  # of a multiply-add in attention, against one in a matrix product
+
+
+class Progress(NamedTuple):
+    read: int
+    total: int
+    seconds_left: float | None  # None until a first chunk has been timed
+
+
+def progress_of(request: Request, strategy: Strategy) -> Progress:
+    """A token takes longer the deeper it lies, so the time so far is scaled by the work, and not by the tokens."""
+    total = len(request.prompt_ids)
+    read = min(request.prefilled_tokens, total)
+    before, so_far, in_all = (_work(strategy, length) for length in (read - request.computed_tokens, read, total))
+    if so_far <= before or not request.prefill_s:
+        return Progress(read, total, None)
+    return Progress(read, total, request.prefill_s * (in_all - so_far) / (so_far - before))
+
+
+def _work(strategy: Strategy, length: int) -> float:
+    """In multiply-adds, for a text's first tokens."""
+    config = strategy.model.config
+    tables = config.vocab_size * config.hidden_size * (1 if config.tied else 2)
+    work: float = length * (parameter_count(config) - tables)
+    for layer in config.layers:
+        seen = min(length, layer.mixer.window or length, strategy.capacity)
+        pairs = seen * (length - seen / 2)  # of a query and a key
+        work += ATTENTION_COST * pairs * 2 * layer.mixer.heads * layer.mixer.head_dim
+    return work
