@@ -38,9 +38,9 @@ def attachments(path: Path, but: Collection[Path] = ()) -> dict[str, str]:
     if names_one_file(path):
         return dict([_attachment(path)])
     found: dict[str, str] = {}
-    problems = []
+    problems: list[Exception] = []
     characters = 0
-    for file in _files_in(path, but):
+    for file in _files_in(path, but, problems):
         try:
             if expanded(file).is_symlink() and expanded(path).is_dir():  # it may lead to what is ignored, or outside
                 raise UsageError(f"{file} is a link. Name it, to have it read.")
@@ -55,7 +55,7 @@ def attachments(path: Path, but: Collection[Path] = ()) -> dict[str, str]:
     for problem in problems[:MAX_NOTICES]:
         notice(f"Left out: {problem}")
     if len(problems) > MAX_NOTICES:
-        notice(f"Left out: {len(problems) - MAX_NOTICES:,} more of {path}, which are not text, or empty.")
+        notice(f"Left out: {len(problems) - MAX_NOTICES:,} more of {path}.")
     if not found:
         raise UsageError(f"No text file matches {path}. Check it, or name a file that is hidden or that git ignores.")
     return found
@@ -73,11 +73,11 @@ def _is_pattern(text: str) -> bool:
     return glob.escape(text) != text
 
 
-def _files_in(path: Path, but: Collection[Path]) -> list[Path]:
+def _files_in(path: Path, but: Collection[Path], problems: list[Exception]) -> list[Path]:
     """Sorted, and spelled as `path` is."""
     root = next((each for each in (path, *path.parents) if os.path.isdir(expanded(each))), path)  # noqa: PTH112
     folder = expanded(root).resolve()
-    files = (file for file in _walk(folder, path.relative_to(root)) if file.is_file())
+    files = (file for file in _walk(folder, path.relative_to(root), problems) if file.is_file())
     listed = list(itertools.islice(files, MAX_FILES + 1))
     if len(listed) > MAX_FILES:
         raise UsageError(f"{path} matches over {MAX_FILES:,} files, which is the limit. Narrow it.")
@@ -89,7 +89,7 @@ def _files_in(path: Path, but: Collection[Path]) -> list[Path]:
     return sorted(by_target.values(), key=Path.as_posix)
 
 
-def _walk(folder: Path, pattern: Path) -> Iterator[Path]:
+def _walk(folder: Path, pattern: Path, problems: list[Exception]) -> Iterator[Path]:
     """Less what git ignores, in a repository or not. Hidden files come only if the pattern asks for one."""
     import ignore
     from ignore.overrides import OverrideBuilder
@@ -98,18 +98,18 @@ def _walk(folder: Path, pattern: Path) -> Iterator[Path]:
     builder = ignore.WalkBuilder(folder).ignore(False).require_git(False).follow_links(bool(parts))
     builder = builder.hidden(not any(part.startswith(".") for part in parts))
     if not parts:
-        return _paths(builder.build())
+        return _paths(builder.build(), problems)
     builder = builder.max_depth(None if "**" in parts else len(parts))
-    visible = set(_paths(builder.build()))
+    visible = set(_paths(builder.build(), problems))
     try:
         only_matches = OverrideBuilder(folder).add(f"/{pattern.as_posix()}").build()
     except ignore.Error as error:
         raise UsageError(f"{pattern} is no file, and no valid pattern ({error}). Correct it.") from error
     # A match would bring back a file that is ignored.
-    return filter(visible.__contains__, _paths(builder.overrides(only_matches).build()))
+    return filter(visible.__contains__, _paths(builder.overrides(only_matches).build(), problems=[]))
 
 
-def _paths(walk: "Walk") -> Iterator[Path]:
+def _paths(walk: "Walk", problems: list[Exception]) -> Iterator[Path]:
     import ignore
 
     while True:
@@ -118,4 +118,4 @@ def _paths(walk: "Walk") -> Iterator[Path]:
         except StopIteration:
             return
         except (ignore.Error, ignore.IOError) as error:  # such as a folder that cannot be opened, or a circle of links
-            notice(f"Left out: {error}")
+            problems.append(error)

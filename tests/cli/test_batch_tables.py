@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat.cli.batch_table import BatchTable
-from kvchat.cli.inputs import Instruction
+from kvchat.cli.prompts import Instruction
 
 POEM = "Roses are red,\nviolets are blue"
 
@@ -55,7 +55,8 @@ def test_whatever_a_spreadsheet_writes_comes_back(rows, separator, quoting):
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("a", "b"), *rows])
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "q.csv")).write_bytes(text.getvalue().encode())
-        assert list(BatchTable(path, Instruction("<{b}><{a}>", "", False))) == [f"<{b}><{a}>" for a, b in rows]
+        table = BatchTable(path, Instruction("<{b}><{a}>", "", files_lead=True, input_first=False))
+        assert [row.prompt for row in table] == [f"<{b}><{a}>" for a, b in rows]
 
 
 def test_the_argument_names_columns_and_files_stay_as_they_are(run, engine, tmp_path):

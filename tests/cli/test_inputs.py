@@ -52,7 +52,7 @@ def test_every_way_of_saving_gives_the_clean_result(cli, engine, tmp_path, encod
     [
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "binary"),
         (b"\x1f\x8b\x08\x00" + bytes(40), "binary"),
-        (b"%PDF-1.4\n", "binary"),
+        (b"%PDF-1.4\n", "PDF"),
         ("日本語のテキスト".encode("shift_jis") + b"\x81", "Save it as UTF-8"),
         ("naïve café ".encode() + b"\xe9", "Save it as UTF-8"),
         ("cut".encode("utf-16")[:-1], "UTF-16"),
@@ -133,7 +133,7 @@ def test_several_files_all_come_each_under_its_path(cli, engine, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     for name in "ab":
         (tmp_path / f"{name}.txt").write_text(f"text {name}\n")
-    expected = engine.encode("Compare.\n\na.txt:\n```\ntext a\n```\n\nb.txt:\n```\ntext b\n```")
+    expected = engine.encode("a.txt:\n```\ntext a\n```\n\nb.txt:\n```\ntext b\n```\n\nCompare.")
     assert prompts(cli("complete", "Compare.", "-f", "a.txt", "-f", "b.txt", "--json", "-n", 1)) == [expected]
 
 
@@ -192,7 +192,8 @@ def test_beside_a_file_stdin_is_read_only_if_it_is_named_and_never_dropped_in_si
     (tmp_path / "a").write_text("text")
     run = ["complete", "Compare", flag, tmp_path / "a", "--json", "-n", 1]
     unread = cli(*run, stdin="Piped")
-    assert prompts(unread) == [engine.encode("Compare\n\ntext")] and unread.err.count("as in -f -") == 1
+    expected = f"{tmp_path}/a:\n```\ntext\n```\n\nCompare" if flag == "-f" else "Compare\n\ntext"
+    assert prompts(unread) == [engine.encode(expected)] and unread.err.count("as in -f -") == 1
     named = cli(*run, "-f", "-", stdin="Piped")
     assert "Piped" in engine.decode(prompts(named)[0]) and "stdin" not in named.err + cli(*run).err
 

@@ -16,7 +16,7 @@ def user(content):
 
 
 @pytest.mark.parametrize(("flags", "expected"), [([], "do it\n\nthe text"), (["--input-first"], "the text\n\ndo it")])
-def test_the_instruction_joins_each_prompt_as_it_joins_a_file(cli, engine, tmp_path, flags, expected):
+def test_the_instruction_joins_each_prompt_as_it_joins_piped_text(cli, engine, tmp_path, flags, expected):
     (text := tmp_path / "text").write_text("the text\n")
     (instruction := tmp_path / "instruction").write_text("do it\n")
     earlier = [user("before"), {"role": "assistant", "content": "fine"}]
@@ -28,7 +28,7 @@ def test_the_instruction_joins_each_prompt_as_it_joins_a_file(cli, engine, tmp_p
         return [row["prompt_ids"] for row in outcome.objects]
 
     one = [engine.encode(expected)]
-    assert prompts("do it", "-f", text) == prompts("do it", stdin="the text") == one
+    assert prompts("do it", stdin="the text") == one
     assert prompts("do it", "--batch", text) == prompts("-f", instruction, "--batch", text) == one
     assert prompts("do it", "--batch", "-", stdin=batch) == [*one, *one, engine.encode([*earlier, user(expected)])]
 

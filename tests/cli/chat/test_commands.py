@@ -87,7 +87,7 @@ def test_a_file_goes_with_one_message_and_a_large_one_cannot_jam_the_chat(chat, 
     attach = {name: f"/file {tmp_path}/{name}" for name in ("a.md", "big", "half", "binary")}
     outcome = chat(attach["big"], attach["binary"], attach["a.md"], "one", "two", attach["half"], "q" * 600, "three")
     assert saved()[::2] == [f"{tmp_path}/a.md:\n````\n```\ncode\n```\n````\n\none", "two", "three"]
-    assert all(words in outcome.err for words in ("big is not attached", "binary data", "No longer attached"))
+    assert all(words in outcome.err for words in ("big is not attached", "is a PDF", "No longer attached"))
 
 
 def test_export_writes_markdown_or_messages_and_overwrites_nothing(cli, parrot, tmp_path):
