@@ -63,7 +63,8 @@ def test_the_argument_names_columns_and_files_stay_as_they_are(run, engine, tmp_
     (notes := tmp_path / "notes").write_text("{city}")
     argument = 'Is {City} in {the land}? Say {"yes": 1} or {{no}}.'
     outcome = run("city,The land,notes\n{the land},Peru,x\nOslo,,y", argument, "-f", notes)
-    expected = [f'Is {words}? Say {{"yes": 1}} or {{no}}.\n\n{{city}}' for words in ("{the land} in Peru", "Oslo in ")]
+    file = f"{notes}:\n```\n{{city}}\n```"
+    expected = [f'{file}\n\nIs {words}? Say {{"yes": 1}} or {{no}}.' for words in ("{the land} in Peru", "Oslo in ")]
     assert prompts(outcome) == list(map(engine.encode, expected))
     assert "not used: notes." in outcome.err and "'the land' is empty in 1 row, first in line 3" in outcome.err
     assert prompts(run("prompt\nhi", "Do it.", "--input-first")) == [engine.encode("hi\n\nDo it.")]
