@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from kvchat.cache.disk import MIN_TOKENS
 from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import KvchatError, UsageError
 from kvchat.core.naming import naming
@@ -19,23 +20,26 @@ class Job:
 
     unsubmitted: Iterator[Request] | None = None
     submitted: deque[Request] = field(default_factory=deque)
+    prompt_ids: list[int] = field(default_factory=list)
+    lasting_tokens: int = 0  # how many of those are worth keeping on disk
     error: UsageError | None = None
 
 
 class Batch:
-    def __init__(self, frontend: Frontend, jobs: Iterator[Job], ready: Callable[[], bool], is_alone: bool) -> None:
-        """`is_alone` says that there is just one prompt."""
+    def __init__(self, frontend: Frontend, jobs: Iterator[Job], ready: Callable[[], bool]) -> None:
         self._frontend = frontend
-        self._jobs: Iterator[tuple[int, Job]] | None = enumerate(jobs)  # None once they have run out
+        self._jobs = jobs
         self._ready = ready
-        self._is_alone = is_alone
+        self._has_run_out = False
+        self._taken = 0
+        self._previous_ids: list[int] = []
+        self._ahead: Job | None = None  # read, but not yet taken
         self._open: dict[int, Job] = {}  # by number: those with a result still to be handed out
         self._unfinished: list[Request] = []
-        self._latest: Request | None = None
 
     def results(self, in_order: bool) -> Iterator[tuple[int, Completion | UsageError]]:
         try:
-            while self._jobs or self._open:
+            while not self._has_run_out or self._open:
                 self._top_up()
                 if self._unfinished:
                     self._frontend.advance(self._unfinished)
@@ -55,15 +59,30 @@ class Batch:
         while len(self._unfinished) < self._frontend.strategy.max_batch:
             if self._open and self._submit_next_sample(next(reversed(self._open.values()))):
                 continue
-            if self._jobs is None or (self._open and not self._ready()):
+            if self._has_run_out or (self._open and not (self._ahead or self._ready())):
                 return
-            number, job = next(self._jobs, (0, None))
+            job = self._ahead or next(self._jobs, None)
+            self._ahead = None
             if job is None:
-                self._jobs = None
+                self._has_run_out = True
                 return
-            self._open[number] = job
+            self._note_what_is_shared(job)
+            self._open[self._taken] = job
+            self._taken += 1
             if job.error:  # else a flood of bad prompts would all be read at once
                 return
+
+    def _note_what_is_shared(self, job: Job) -> None:
+        """The disk keeps only what a prompt shares with a neighbour, or all of the only one."""
+        if not self._frontend.cache.disk or len(job.prompt_ids) < MIN_TOKENS:
+            return
+        neighbours = [self._previous_ids]
+        self._previous_ids = job.prompt_ids
+        if self._ready():
+            self._ahead = next(self._jobs, None)
+            if self._ahead or not self._taken:
+                neighbours.append((self._ahead or job).prompt_ids)
+        job.lasting_tokens = max(common_prefix(job.prompt_ids, ids) for ids in neighbours)
 
     def _submit_next_sample(self, job: Job) -> bool:
         with self._frontend.lock:
@@ -71,22 +90,11 @@ class Batch:
             if request is None:
                 job.unsubmitted = None
                 return False
-            self._note_what_is_shared(request)
+            request.lasting_tokens = job.lasting_tokens
             self._frontend.scheduler.submit(request)
         job.submitted.append(request)
         self._unfinished.append(request)
         return True
-
-    def _note_what_is_shared(self, request: Request) -> None:
-        """The disk keeps only what a prompt shares with its neighbour. The rest is unlikely to come again."""
-        if self._is_alone:
-            request.lasting_tokens = len(request.prompt_ids)
-        elif self._latest is None:
-            self._latest = request
-        elif self._latest.prompt_ids is not request.prompt_ids:  # else it is a later sample, which computes nothing
-            request.lasting_tokens = common_prefix(self._latest.prompt_ids, request.prompt_ids)
-            self._latest.lasting_tokens = max(self._latest.lasting_tokens, request.lasting_tokens)
-            self._latest = request
 
     def _finished(self, job: Job) -> Iterator[Completion | UsageError]:
         while job.submitted and job.submitted[0].is_done:

@@ -1,7 +1,7 @@
 """A loaded model and its cache: complete, stream and converse."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -62,9 +62,10 @@ class Engine:
         """Several replies to one prompt, from one prefill."""
         require_at_least(argument("samples"), samples, 1)
         with self._frontend.lock:
-            requests = list(self._requests(prompt, options, system, raw, samples))
+            ids, made = self._requests(prompt, options, system, raw, samples)
+            requests = list(made)
             for request in requests:
-                request.lasting_tokens = len(request.prompt_ids)
+                request.lasting_tokens = len(ids)
             return [Stream(self._frontend, request) for request in requests]
 
     def advance(self, streams: Iterable[Stream]) -> None:
@@ -122,12 +123,12 @@ class Engine:
                 return Job(error=prompt)
             with self._frontend.lock:
                 try:
-                    return Job(self._requests(prompt, options, system, raw, samples))
+                    ids, requests = self._requests(prompt, options, system, raw, samples)
+                    return Job(requests, prompt_ids=ids)
                 except KvchatError as error:
                     return Job(error=as_result(error))
 
-        is_alone = isinstance(prompts, Sized) and len(prompts) == 1
-        return Batch(self._frontend, map(job, prompts), ready, is_alone).results(in_order)
+        return Batch(self._frontend, map(job, prompts), ready).results(in_order)
 
     def converse(self, system: str | None = None, *, transcript: Transcript | None = None) -> Conversation:
         """Starts a chat, or goes on with a transcript, which it then keeps up to date."""
@@ -135,8 +136,8 @@ class Engine:
 
     def _requests(
         self, prompt: Prompt, options: Options | None, system: str | None, raw: bool, samples: int
-    ) -> Iterator[Request]:
-        """A bad prompt raises at once. All samples but the first are made when they are asked for."""
+    ) -> tuple[list[int], Iterator[Request]]:
+        """With their ids. A bad prompt raises at once. All samples but the first are made when they are asked for."""
         frontend = self._frontend
         content, continues = unpack(prompt)
         options = _with_own(prompt, self.with_defaults(options))
@@ -163,7 +164,7 @@ class Engine:
             made.protected_tokens = protected
             return made
 
-        return map(request, range(samples))
+        return ids, map(request, range(samples))
 
     def _encode(
         self,
@@ -214,7 +215,7 @@ class Engine:
         return self._frontend.strategy
 
     def switch_strategy(self, strategy: str | Strategy) -> None:
-        """Conversations and open streams go on. What is cached comes along, unless the two masks differ."""
+        """Conversations go on, and so do open streams that fit. What is cached comes along, unless the masks differ."""
         attached = attach_beside(self.strategy, strategy, self.strategy.max_batch)
         with self._frontend.lock, uninterrupted():
             self._frontend.scheduler.switch(attached)

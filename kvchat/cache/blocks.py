@@ -19,6 +19,7 @@ from .snapshot import LayerRows
 
 BLOCK = 32  # tokens. What follows a text's last whole block is computed again
 _NONCE_BYTES = 12
+OVERHEAD = _NONCE_BYTES + 16  # with the tag
 
 
 class Block(NamedTuple):

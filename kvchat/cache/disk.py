@@ -15,7 +15,7 @@ from kvchat.system.block_store import BlockStore, Content, Name, wait_for_writes
 from kvchat_weights import Checkpoint
 
 from . import snapshot
-from .blocks import BLOCK, Block, Chain, Filled
+from .blocks import BLOCK, OVERHEAD, Block, Chain, Filled
 from .placement import Placement
 from .reuse import Claim
 from .sequence import Sequence, Span
@@ -30,8 +30,10 @@ _BUILT_IN = ""  # the author of what kvchat's own strategies compute
 class _Prompt:
     chain: Chain
     used_at: int
-    lasting: int  # how many of its first blocks belong on disk
-    kept: int = 0  # how many of those have been seen to
+    # Counts of its first blocks.
+    to_write: int
+    read: int = 0  # these count as used too
+    kept: int = 0  # these have been written, or marked as used
     has_damage: bool = False
 
 
@@ -58,12 +60,12 @@ class DiskCache:
         tokens = claim.tokens[: claim.prompt_length]
         if len(tokens) < MIN_TOKENS:
             return
-        lasting = 0
+        to_write = 0
         if claim.lasting >= MIN_TOKENS:
-            token_bytes = sum(placement.cache_group.slot_bytes for placement in self._placements)
-            lasting = min(claim.lasting, int(self._store.limit() // token_bytes))
+            block_bytes = BLOCK * sum(placement.cache_group.slot_bytes for placement in self._placements) + OVERHEAD
+            to_write = min(claim.lasting // BLOCK, int(self._store.limit() // block_bytes))
         chain = Chain(ascii((self._conditions, claim.salt)), tokens)
-        self._prompts[sequence] = _Prompt(chain, time.time_ns(), lasting // BLOCK)
+        self._prompts[sequence] = _Prompt(chain, time.time_ns(), to_write)
 
     def _find(self, prompt: _Prompt, place: int) -> Block | None:
         blocks = (prompt.chain.block(place, author) for author in dict.fromkeys((_BUILT_IN, self._author)))
@@ -91,7 +93,7 @@ class DiskCache:
             layers = block and self._read(prompt, block)
             if not layers:
                 return
-            prompt.lasting = max(prompt.lasting, place + 1)  # so that it counts as used
+            prompt.read = place + 1
             wanted = {layer: rows.part(0, len(text) - place * BLOCK) for layer, rows in layers.items()}
             yield Snapshot(text, wanted, states={}, mask=snapshot.EXACT)
 
@@ -113,31 +115,36 @@ class DiskCache:
 
     def keep(self, span: Span) -> None:
         """Called before a span is committed, since a sliding window may then free its rows."""
-        sequence = span.sequence
-        prompt = self._prompts.get(sequence)
+        prompt = self._prompts.get(span.sequence)
         if prompt is None or not self._writes:
             return
-        places = range(prompt.kept, min(prompt.lasting, span.stop // BLOCK))
+        places = range(prompt.kept, min(max(prompt.to_write, prompt.read), span.stop // BLOCK))
         if not places:
             return
-        tokens = (sequence.tokens + span.tokens)[: places.stop * BLOCK]
-        is_right = tokens == prompt.chain.tokens[: len(tokens)] and self._is_exact(sequence, tokens)
-        old: list[Name] = []
-        new: dict[Name, Content] = {}
-        for place in places:
-            if prompt.has_damage and place >= span.start // BLOCK:  # a pass covers blocks that were never tried
-                self._store.discard(prompt.chain.block(place, self._author).name)
-            if block := self._find(prompt, place):
-                old.append(block.name)
-            elif is_right and self._store.is_accepting and (layers := self._copy(sequence, place)):
-                block = prompt.chain.block(place, self._author)
-                new[block.name] = Filled(block, layers)
-            else:
-                prompt.lasting = place  # what follows a gap would be of little use
-                break
         prompt.kept = places.stop
+        if prompt.has_damage:  # a pass covers blocks that were never tried
+            for place in range(max(places.start, span.start // BLOCK), places.stop):
+                self._store.discard(prompt.chain.block(place, self._author).name)
+        found = {place: self._find(prompt, place) for place in places}
+        old = [block.name for block in found.values() if block]
+        new = self._filled(prompt, span, [place for place, block in found.items() if not block])
         if old or new:
             self._store.keep(old, new, prompt.used_at)
+
+    def _filled(self, prompt: _Prompt, span: Span, places: list[int]) -> dict[Name, Content]:
+        """As far as they can be had. What follows a gap would be of little use, so the prompt then writes no more."""
+        tokens = (span.sequence.tokens + span.tokens)[: prompt.kept * BLOCK]
+        is_right = tokens == prompt.chain.tokens[: len(tokens)] and self._is_exact(span.sequence, tokens)
+        may_write = is_right and not self._placements[0].has_foreign_rows and self._store.is_accepting
+        new: dict[Name, Content] = {}
+        for place in places:
+            layers = self._copy(span.sequence, place) if may_write else None
+            if layers is None:
+                prompt.to_write = place
+                break
+            block = prompt.chain.block(place, self._author)
+            new[block.name] = Filled(block, layers)
+        return new
 
     def _copy(self, sequence: Sequence, place: int) -> dict[int, LayerRows] | None:
         """None if some of the block's rows have been dropped, or are not finite."""
@@ -158,10 +165,9 @@ def _author_of(strategy: Placement) -> str:
 
     So a fault in it reaches no other strategy, and does not outlive its repair.
     """
-    module = strategy.__class__.__module__
-    if module.startswith("kvchat_strategies."):
+    if not strategy.is_plugin:
         return _BUILT_IN
     try:
-        return ascii((str(strategy), inspect.getsource(sys.modules[module])))
+        return ascii((str(strategy), inspect.getsource(sys.modules[strategy.__class__.__module__])))
     except (KeyError, OSError, TypeError):
         return str(uuid.uuid4())

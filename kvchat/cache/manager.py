@@ -12,7 +12,7 @@ from kvchat.core.naming import naming
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, library_of
 
-from . import pool, reports, reuse, snapshot
+from . import reports, reuse, snapshot
 from .adoption import Adoption
 from .appending import PendingTokens, run_pass
 from .disk import DiskCache
@@ -129,21 +129,6 @@ class CacheManager:
                 return
             self._discard(next((each for each in self.seats.unowned if each in older), older[0]))
 
-    def has_room_for(self, lengths: pool.Lengths, newcomer: int = 0) -> bool:
-        """Whether the pool lets these replies grow, and a new one join them, once the idle sequences give way."""
-        return pool.would_fit(self.placements, self.seats, lengths, newcomer)
-
-    def _clear_room_for(self, lengths: pool.Lengths) -> None:
-        """If there can be none, nothing changes."""
-        if pool.fits(self.placements, lengths):
-            return
-        if not self.has_room_for(lengths):
-            raise CacheFullError(naming("The open sequences fill the pool. Close one, or set {context}."))
-        for sequence in pool.giving_way(self.seats, lengths):
-            self._discard(sequence)
-            if pool.fits(self.placements, lengths):
-                return
-
     def forget(self) -> None:
         for sequence in self.seats.unowned:
             self._discard(sequence)
@@ -155,6 +140,22 @@ class CacheManager:
     def draw(self, width: int, sequences: list[Sequence] | None = None) -> list[str]:
         """Each group's drawing of these sequences, or of all open ones."""
         return reports.drawing(self.placements, self.seats, self.seats.open if sequences is None else sequences, width)
+
+    # Room in a pool that the seats share. Under a strategy without one, there always is.
+
+    def would_fit(self, lengths: dict[Sequence, int], newcomer: int = 0) -> bool:
+        """Whether these could grow to those lengths, and a new one join them, if all but the user's own gave way."""
+        users = [each for each in self.seats.open if each not in lengths and each not in self.seats.lent]
+        with self.seats.reporting([*lengths, *users]):
+            return all(placement.fits(lengths, newcomer) for placement in self.placements)
+
+    def _clear_room_for(self, lengths: dict[Sequence, int]) -> None:
+        """Closes idle sequences, and then replies'. If that would not do, nothing changes."""
+        while not all(placement.fits(lengths, newcomer=0) for placement in self.placements):
+            if not self.would_fit(lengths):
+                raise CacheFullError(naming("The open sequences fill the pool. Close one, or set {context}."))
+            giving_way = [*self.seats.unowned, *self.seats.idle, *reversed(self.seats.lent)]
+            self._discard(next(each for each in giving_way if each not in lengths))
 
     # Snapshots.
 
@@ -170,6 +171,7 @@ class CacheManager:
 
     def load(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None, prompt_length: int | None) -> int:
         """Restores the snapshot into an idle sequence. Returns how many of its tokens fit."""
+        self._first.has_foreign_rows |= not saved.is_by_built_in
         sequence = self.acquire(Claim([], 0, owner, salt, saved.protected, prompt_length))
         try:
             self.restore(sequence, saved)
@@ -255,7 +257,6 @@ class CacheManager:
     def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
         """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
         self._prepare([sequence], decoding=False)
-        stop = len(sequence) + len(row)
         row = self._adopt(sequence, row, outputs=1)
         for saved in self.disk.following(sequence) if self.disk else ():
             tokens = saved.tokens[len(sequence) :]
@@ -263,7 +264,8 @@ class CacheManager:
                 break
             self._clear_room_for({sequence: len(saved.tokens)})
             snapshot.append(self.placements, Span(sequence, len(sequence), tokens), saved)
-        return row[len(sequence) - stop :]
+            row = row[len(tokens) :]
+        return row
 
     def make_room(self, sequence: Sequence) -> int:
         """For a sequence that is about to grow. Returns how many tokens its next pass can append."""

@@ -44,6 +44,7 @@ class Placement(ABC):
         self.seat_tokens = default_context or context  # the length that all seats have room for at once
         self.max_batch = seats.count
         self.kv_dtype = group.dtype
+        self.has_foreign_rows = False  # whether it was ever given rows that a plugin may have computed
         self._seats = seats
         self.cache: Cache = model.allocate(group, self.set_up(), seats.count)
 
@@ -51,6 +52,10 @@ class Placement(ABC):
     def sequences(self) -> list[Sequence]:
         """The open ones. While it places tokens, a strategy also sees those that an engine keeps idle."""
         return self._seats.visible
+
+    @property
+    def is_plugin(self) -> bool:
+        return not self.__class__.__module__.startswith("kvchat_strategies.")
 
     def __str__(self) -> str:
         options = []

@@ -38,6 +38,7 @@ class Snapshot:
     earliest_truncation: int = 0
     is_cut: bool = False
     protected: int = 0
+    is_by_built_in: bool = False  # no plugin has had a part in its rows
 
     @property
     def nbytes(self) -> int:
@@ -150,7 +151,10 @@ def take(placements: list[Placement], sequence: Sequence, length: int | None = N
         layers |= {layer: rows[layer].part(first - start) for layer, first in firsts.items()}
     states = _states_of(placements, sequence.first(len(tokens)))
     mask = _mask_of(placements, sequence, has_state=bool(states))
-    return Snapshot(tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected)
+    is_by_built_in = not (placements[0].is_plugin or placements[0].has_foreign_rows)
+    return Snapshot(
+        tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected, is_by_built_in
+    )
 
 
 def read_rows(placement: Placement, sequence: Sequence, first: int, stop: int) -> dict[int, LayerRows]:

@@ -8,6 +8,7 @@ Format version 3 is safetensors, whose labels say what the numbers depend on. It
     group N/NAME         a strategy's state
     earliest truncation  int64 [1]
     cut                  present if the sequence `is_cut`
+    built in             present if the snapshot `is_by_built_in`
 
 Versions 1 and 2 have one `kv` and `scales` for all layers, with the layer as second axis. In version 2 any other
 tensors are the one group's state.
@@ -52,8 +53,8 @@ def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placeme
         "tokens": np.array(saved.tokens, dtype=np.int64),
         "earliest truncation": np.array([saved.earliest_truncation], dtype=np.int64),
     }
-    if saved.is_cut:
-        tensors["cut"] = np.ones(1, dtype=np.int64)
+    marks = {"cut": saved.is_cut, "built in": saved.is_by_built_in}
+    tensors |= {name: np.ones(1, dtype=np.int64) for name, is_set in marks.items() if is_set}
     for layer, rows in saved.layers.items():
         tensors |= {f"layer {layer}/{name}": part for name, part in rows._asdict().items() if part is not None}
     for group, state in saved.states.items():
@@ -95,6 +96,7 @@ def _from_version_3(tensors: dict[str, Numpy], mask: str) -> Snapshot:
         mask=mask,
         earliest_truncation=int(tensors["earliest truncation"][0]),
         is_cut="cut" in tensors,
+        is_by_built_in="built in" in tensors,
     )
 
 

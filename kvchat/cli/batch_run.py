@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Numbered = tuple[int, Row]
 
+_NOT_WRITTEN = (".tsv", ".xlsx", ".xls", ".ods")
+
 
 @dataclass(frozen=True)
 class BatchRun:
@@ -47,35 +49,46 @@ class BatchRun:
 
     def to_file(self, path: Path, command: Mapping[str, object]) -> Counter[int]:
         """`command` has the flags that shape the answers."""
+        if path.suffix.lower() in _NOT_WRITTEN:
+            notice(f"{path} gets JSON Lines. For a table, name it .csv.")
+        heading = csv_heading(self.rows.columns, self.samples > 1) if path.suffix.lower() == ".csv" else None
         with ExitStack() as stack:
-            heading = csv_heading(self.rows.columns, self.samples > 1) if path.suffix.lower() == ".csv" else None
-            file = OutputFile(path, {**command, "batch": heading}, stack)
-            rows = enumerate(self.rows)
+            file = OutputFile(path, command, stack)
+            lacks_heading = heading and not file.has_answer(key_of(heading))  # it counts as the file's first row
+            rows = enumerate(self.rows, start=1 if heading else 0)
             lacking = _first_lacking(rows, file)
             if lacking:
-                later = (numbered for numbered in rows if not file.has_answer(_key(numbered[1])))
-                self._fill(file, lacking, later, heading)
+                engine = self.load()
+                if heading and lacks_heading:
+                    file.add(0, key_of(heading), heading.encode(), Outcome.WHOLE)
+                self._fill(engine, file, lacking, rows, Answer.as_csv if heading else Answer.as_json)
             file.finish()
         return file.outcomes
 
-    def _fill(self, file: OutputFile, first: deque[Numbered], later: Iterator[Numbered], heading: str | None) -> None:
-        engine = self.load()
-        rows = itertools.chain((first.popleft() for _ in range(len(first))), later)
+    def _fill(
+        self,
+        engine: "Engine",
+        file: OutputFile,
+        first: deque[Numbered],
+        later: Iterator[Numbered],
+        spell: Callable[[Answer], str],
+    ) -> None:
+        def lacking() -> Iterator[Numbered]:
+            while first:
+                yield first.popleft()
+            yield from ((number, row) for number, row in later if not file.has_answer(_key(row)))
+
         finished: defaultdict[int, list[Answer]] = defaultdict(list)
-
-        def describe() -> str:
-            return describe_reading(engine) or f"{file.settled_rows:,} answered"
-
-        with activity(describe):
-            answers = self._answers(engine, rows, lambda: bool(first) or self.rows.ready(), in_order=False)
+        count = 0
+        with activity(lambda: describe_reading(engine) or f"{count:,} answered"):
+            answers = self._answers(engine, lacking(), lambda: bool(first) or self.rows.ready(), in_order=False)
             for number, answer, is_last in answers:
                 finished[number].append(answer)
                 if is_last:
                     samples = finished.pop(number)
-                    lines = [heading] if heading and not number else []
-                    lines += map(Answer.as_csv if heading else Answer.as_json, samples)
-                    text = "".join(lines).encode(errors="backslashreplace")
+                    text = "".join(map(spell, samples)).encode(errors="backslashreplace")
                     file.add(number, _key(answer.row), text, max(map(self._outcome, samples)))
+                    count += 1
 
     def _answers(
         self, engine: "Engine", rows: Iterator[Numbered], ready: Callable[[], bool], in_order: bool
@@ -118,21 +131,24 @@ class BatchRun:
 
 
 def _key(row: Row) -> bytes:
-    return key_of([None if isinstance(row.prompt, UsageError) else row.prompt, row.label, row.cells])
+    return key_of([None if isinstance(row.prompt, UsageError) else row.prompt, row.cells])
 
 
 def _first_lacking(rows: Iterator[Numbered], file: OutputFile) -> deque[Numbered]:
-    """Checks all that the file holds, before the model loads. Empty if no row is left to answer."""
+    """Finds the row of each answer in the file, before the model loads. Empty if no row is left to answer."""
     lacking: deque[Numbered] = deque()
-    count = 0
+    answered = 0
     for number, row in rows:
-        count = number + 1
-        if not file.has_answer(_key(row)):
+        if file.has_answer(_key(row)):
+            answered += 1
+        else:
             lacking.append((number, row))
-        if lacking and count >= file.stored_rows:
+        if lacking and not file.unclaimed:
             break
-    if count < file.stored_rows:
-        raise file.refusal(f"answers {file.stored_rows:,} prompts, and this batch has only {count:,}")
-    if done := count - len(lacking):
-        notice(f"An earlier run has answered {counted(done, 'row')}. {'Going on.' if lacking else 'None is missing.'}")
+    if file.unclaimed:
+        difference = "the argument, a --file, a column or a row differs"
+        raise file.refusal(f"has {counted(answered, 'answer')} to this batch, and then another prompt's: {difference}")
+    if answered:
+        outlook = "Going on." if lacking else "None is missing."
+        notice(f"An earlier run has answered {counted(answered, 'row')}. {outlook}")
     return lacking

@@ -39,6 +39,7 @@ class _Layout:
     is_padded: bool  # a space follows each separator
     heading_line: int
     heading: list[str]
+    spans_the_table: bool  # it has several cells, and the next row as many. A title has not
 
     @property
     def columns(self) -> list[str]:
@@ -116,14 +117,19 @@ def _find_heading(path: Path, lines: list[str], needed: list[str]) -> _Layout:
     candidates = []
     for separator in _SEPARATORS[path.suffix.lower()]:
         reader = _reader(lines, separator, is_padded=True, strict=False)
-        for cells in islice(reader, _MAX_TITLE_ROWS + 1):
-            while cells and not cells[-1].strip():
-                cells.pop()
-            is_padded = separator != "\t" and f"{separator} " in lines[reader.line_num - 1]
-            candidates.append(_Layout(separator, is_padded, reader.line_num, cells))
+        rows = [(reader.line_num, cells) for cells in islice(reader, _MAX_TITLE_ROWS + 2)]
+        for place, (line, cells) in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
+            below = next((each for _, each in rows[place + 1 :] if each), cells)
+            heading = list(cells)
+            while heading and not heading[-1].strip():
+                heading.pop()
+            is_padded = separator != "\t" and f"{separator} " in lines[line - 1]
+            spans_the_table = len(heading) > 1 and len(cells) == len(below)
+            candidates.append(_Layout(separator, is_padded, line, heading, spans_the_table))
 
-    def fit(layout: _Layout) -> tuple[int, bool, int, int]:
-        return len(set(needed) & set(layout.columns)), bool(layout.columns), -layout.heading_line, len(layout.columns)
+    def fit(layout: _Layout) -> tuple[int, ...]:
+        found = len(set(needed) & set(layout.columns))
+        return found, layout.spans_the_table, bool(layout.columns), -layout.heading_line, len(layout.columns)
 
     best = max(candidates, key=fit)
     for name in needed:

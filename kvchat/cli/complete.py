@@ -1,5 +1,6 @@
 """`kvchat complete`"""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -89,6 +90,8 @@ def complete(
     load = model.loader(strategy, sequences, draft=draft, maps_panels=not batch, expects_raw=raw, **keeping)
     if output and not batch:
         raise UsageError("--output takes the answers of a --batch. For one reply, write > FILE.")
+    if output and batch and os.path.realpath(output) == os.path.realpath(batch):
+        raise UsageError("--output cannot be the --batch itself, which is never changed. Name a new file.")
     if prompt_cache and no_save:
         raise UsageError("--prompt-cache and --no-save contradict each other. Drop one.")
     if prompt_cache and (batch or samples > 1):

@@ -86,11 +86,6 @@ def name_of(path: Path | None) -> str:
     return "stdin" if path is None or str(path) == "-" else str(path)
 
 
-def label_of(path: Path) -> str:
-    """A path as the model sees it."""
-    return os.fsencode(name_of(path)).decode(errors="replace")
-
-
 @contextmanager
 def _opened(path: Path | None) -> Iterator["io.BufferedReader[io.FileIO]"]:
     """None or `-` is stdin."""

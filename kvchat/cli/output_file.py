@@ -1,6 +1,6 @@
 """`--output`: a file that gets each row's answer once and in order, however often its run is stopped.
 
-Its record is a hidden folder beside it (version 1), which holds no text once all rows are in the file:
+Its record is a hidden folder beside it (version 1):
 
     command    JSON: the version, and a digest of each setting that shapes the answers
     rows       an entry for each row in the file: a digest of the row, and the size, checksum and outcome of its text
@@ -15,7 +15,7 @@ import os
 import shutil
 import struct
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
@@ -27,9 +27,10 @@ from kvchat.core.naming import argument, naming
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import write_atomically
 
+from .output import notice
+
 VERSION = 1
 _ENTRY = struct.Struct("<16sQIB")
-_REMEDY = "It was left as it is. Name another file, or delete it."
 
 
 class Outcome(IntEnum):
@@ -47,6 +48,16 @@ class _Entry(NamedTuple):
     checksum: int
     outcome: int
 
+    def describes(self, text: bytes) -> bool:
+        return (self.size, self.checksum) == (len(text), zlib.crc32(text))
+
+
+class _Stored(NamedTuple):
+    """An answer that an earlier run has left in the file."""
+
+    entry: _Entry
+    offset: int
+
 
 def key_of(content: object) -> bytes:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()[:16]
@@ -63,7 +74,7 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
 
 
 class OutputFile:
-    """Ask has_answer() of each row in turn, and add() the others in any order."""
+    """Ask has_answer() of each row in turn. Once no answer is `unclaimed`, add() the other rows in any order."""
 
     def __init__(self, path: Path, command: Mapping[str, object], stack: ExitStack) -> None:
         self._name = path
@@ -71,16 +82,16 @@ class OutputFile:
         self._record = self._path.parent / f".{self._path.name}.kvchat"
         self._waiting = self._record / "waiting"
         self._asked = 0
+        self._claimed: dict[int, _Stored] = {}  # by row
         self._lacking: set[int] = set()  # rows that were asked about, and are still to be added
-        self.settled_rows = 0  # the first rows, which are in the file for good
         self._settled_size = 0
-        self.outcomes: Counter[int] = Counter()  # of those
+        self.outcomes: Counter[int] = Counter()  # of the first rows, which are settled: in the file for good
         with self._explained():
             self._lock(stack)
             self._take_up({name: key_of(value).hex() for name, value in command.items()})
             self._file = stack.enter_context(_appending(self._path))
             self._entries = stack.enter_context(_appending(self._record / "rows"))
-            self.stored_rows = self._count_stored_rows()  # by earlier runs
+            self.unclaimed = deque(each for each in self._stored_rows() if each.entry.outcome != Outcome.FAILED)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -91,13 +102,13 @@ class OutputFile:
             raise KvchatError(f"{problem} Once that is mended, the same command goes on where it stopped.") from error
 
     def refusal(self, problem: str) -> UsageError:
-        return UsageError(naming("{} {}. {}", self._name, problem, _REMEDY))
+        return UsageError(naming("{} {}. It was left as it is. Name another file, or delete it.", self._name, problem))
 
     # Taking up.
 
     @property
     def _has_content(self) -> bool:
-        return self._path.exists() and self._path.stat().st_size > 0
+        return self._path.exists() and (self._path.stat().st_size > 0 or any(self._waiting.glob("*")))
 
     def _lock(self, stack: ExitStack) -> None:
         from filelock import FileLock, Timeout
@@ -126,55 +137,56 @@ class OutputFile:
         if self._has_content:
             other = naming("with another {}", differing[0]) if is_known else "by another command"
             raise self.refusal(naming("was written {}", other))
-        (self._record / "rows").unlink(missing_ok=True)
         shutil.rmtree(self._waiting, ignore_errors=True)
+        for name in ("rows", "cut-off"):
+            (self._record / name).unlink(missing_ok=True)
         write_atomically(path, json.dumps({"version": VERSION} | command).encode())
 
-    def _count_stored_rows(self) -> int:
-        """Only whole ones. A kill may have cut off the last."""
+    def _stored_rows(self) -> Iterator[_Stored]:
+        """Only whole ones. The last may have been cut off."""
         self._file.seek(0)
+        self._entries.seek(0)
         row = 0
-        while entry := self._stored_entry(row):
-            text = self._file.read(entry.size)
-            if len(text) < entry.size and self._is_cut_off(row, text):
-                return row
-            if zlib.crc32(text) != entry.checksum:
-                break
+        while len(packed := self._entries.read(_ENTRY.size)) == _ENTRY.size:
+            stored = _Stored(_Entry(*_ENTRY.unpack(packed)), self._file.tell())
+            text = self._file.read(stored.entry.size)
+            if len(text) < stored.entry.size and self._takes_as_cut_off(row, text):
+                return
+            if not stored.entry.describes(text):
+                raise self.refusal("has been edited since it was written")
+            yield stored
             row += 1
-        if entry or self._file.read(1):
-            raise self.refusal("has been edited since it was written")
-        return row
+        if self._file.read(1):
+            raise self.refusal("has been added to since it was written")
 
-    def _is_cut_off(self, row: int, text: bytes) -> bool:
-        """Else the file's end was edited. If the row no longer waits, the two look alike but for a final line break."""
+    def _takes_as_cut_off(self, row: int, text: bytes) -> bool:
+        """After a kill, the row still waits. After a power cut it may not, and then it looks like an edit."""
         waiting = self._waiting_row(row)
-        return waiting[1].startswith(text) if waiting else not text.endswith(b"\n")
-
-    def _stored_entry(self, row: int) -> _Entry | None:
-        self._entries.seek(row * _ENTRY.size)
-        packed = self._entries.read(_ENTRY.size)
-        return _Entry(*_ENTRY.unpack(packed)) if len(packed) == _ENTRY.size else None
+        if not text or (waiting and waiting[1].startswith(text)):
+            return True
+        if not row or text.endswith(b"\n"):
+            return False
+        (self._record / "cut-off").write_bytes(text)
+        notice(f"{self._name} ends within a row, which is answered again. {self._record.name}/cut-off has that part.")
+        return True
 
     def _waiting_row(self, row: int) -> tuple[_Entry, bytes] | None:
         with suppress(FileNotFoundError, struct.error):
             content = (self._waiting / str(row)).read_bytes()
             entry = _Entry(*_ENTRY.unpack_from(content))
-            text = content[_ENTRY.size :]
-            if (len(text), zlib.crc32(text)) == (entry.size, entry.checksum):  # else its writer was killed
+            if entry.describes(text := content[_ENTRY.size :]):  # else its writer was killed
                 return entry, text
         return None
 
     def has_answer(self, key: bytes) -> bool:
-        """Of the next row. One that failed has none, and may have been corrected since."""
+        """Of the next row. Rows may have been added since, and those that failed corrected or removed."""
         row = self._asked
         self._asked += 1
-        with self._explained():
-            stored = self._stored_entry(row) if row < self.stored_rows else None
-            waiting = self._waiting_row(row)
-        if stored and stored.outcome != Outcome.FAILED:
-            if stored.key != key:
-                raise self.refusal(f"has another prompt's answer in place {row + 1}: the argument or a file differs")
+        if self.unclaimed and self.unclaimed[0].entry.key == key:
+            self._claimed[row] = self.unclaimed.popleft()
             return True
+        with self._explained():
+            waiting = self._waiting_row(row)
         if waiting and waiting[0].key == key and waiting[0].outcome != Outcome.FAILED:
             return True
         self._lacking.add(row)
@@ -203,32 +215,27 @@ class OutputFile:
 
     def _settle(self) -> None:
         """Takes in the rows that follow, up to the first that is lacking."""
-        while self.settled_rows < self._asked and self.settled_rows not in self._lacking:
-            row = self.settled_rows
-            stored = self._stored_entry(row) if row < self.stored_rows else None
-            waiting = self._waiting_row(row)
-            if waiting and waiting[0] != stored and (stored is None or stored.outcome == Outcome.FAILED):
+        while (row := self.outcomes.total()) < self._asked and row not in self._lacking:
+            if row in self._claimed and self._claimed[row].offset == self._settled_size:
+                entry = self._claimed.pop(row).entry
+            else:
                 self._cut_back()
-                self._append(*waiting)
-                stored = waiting[0]
-            assert stored
+                waiting = self._waiting_row(row)
+                assert waiting
+                entry, text = waiting
+                self._append(entry, text)
             (self._waiting / str(row)).unlink(missing_ok=True)
-            self.settled_rows += 1
-            self._settled_size += stored.size
-            self.outcomes[stored.outcome] += 1
+            self._settled_size += entry.size
+            self.outcomes[entry.outcome] += 1
 
     def _cut_back(self) -> None:
-        """To the settled rows. The answers after a row that had failed wait again."""
-        self._file.seek(self._settled_size)
-        for row in range(self.settled_rows, self.stored_rows):
-            entry = self._stored_entry(row)
-            assert entry
-            text = self._file.read(entry.size)
-            if entry.outcome != Outcome.FAILED:
-                self._set_aside(row, entry, text)
-        self.stored_rows = min(self.stored_rows, self.settled_rows)
+        """To the settled rows. The answers after them wait again."""
+        for row, (entry, offset) in self._claimed.items():
+            self._file.seek(offset)
+            self._set_aside(row, entry, self._file.read(entry.size))
+        self._claimed = {}
         self._file.truncate(self._settled_size)
-        self._entries.truncate(self.settled_rows * _ENTRY.size)
+        self._entries.truncate(self.outcomes.total() * _ENTRY.size)
 
     def _append(self, entry: _Entry, text: bytes) -> None:
         for file, content in ((self._entries, _ENTRY.pack(*entry)), (self._file, text)):

@@ -19,6 +19,9 @@ class PausedReplies:
     def nbytes(self) -> int:
         return sum(saved.nbytes for saved in self._snapshots.values())
 
+    def __contains__(self, request: Request) -> bool:
+        return request in self._snapshots
+
     def has_room_for(self, sequence: Sequence) -> bool:
         return self.nbytes + snapshot.size_of(self._placements, sequence, len(sequence)) <= self._max_bytes
 

@@ -4,11 +4,13 @@ It has no thread: whoever waits for a token calls step(), and every running requ
 Callers hold the model's lock, and hold back Ctrl-C.
 """
 
+import itertools
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from kvchat.cache import reuse
 from kvchat.cache.seats import Owner
@@ -36,6 +38,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
         self._drafter = drafter
+        self._tickets = itertools.count()
         self._shortest_goes_first = False
         self._use(strategy)
 
@@ -58,6 +61,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self._require_seats()
+        request.ticket = next(self._tickets)
         self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
@@ -147,8 +151,9 @@ class Scheduler:
         self.retire()
         # With nobody else decoding, a first token goes to its reader at once.
         was_decoding = any(row.is_decoding for row in self._rows())
-        self._keep_within_pool()
         self._admit()
+        self._run(passes.skip_cached, [row for row in self._rows() if not row.is_decoding])
+        self._keep_within_pool()
         self._run(passes.prefill, self._next_chunk())
         if was_decoding:
             decoding = [row for row in self._rows() if row.is_decoding]
@@ -170,27 +175,15 @@ class Scheduler:
                 # Its pass ran, but an error came before the sampling.
                 self._cache.truncate(sequence, len(request.tokens) - 1)
 
-    def _pool_has_room(self, newcomer: int = 0) -> bool:
-        """For the rest of each running request's prompt, and for its next step."""
-        lengths = {sequence: request.length_after(ROOM_FOR_ROUND) for request, sequence in self.running.items()}
-        return self._cache.has_room_for(lengths, newcomer)
-
-    def _keep_within_pool(self) -> None:
-        """The latest to be seated wait, so that the others can finish."""
-        while len(self.running) > 1 and not self._pool_has_room():
-            self._pause(next(reversed(self.running)))
-
     def _admit(self) -> None:
-        """Seats waiting requests, in order. A sample that waits for its prompt's prefill keeps its claim to a seat."""
+        """Seats waiting requests, in order. One that waits for a shared prefill or for the pool keeps its claim."""
         promised_seats = 0
         for request in list(self.waiting):
             if self._seats.available <= promised_seats:
                 break
-            if self._awaits_shared_prefill(request):
+            if self._awaits_shared_prefill(request) or not self._make_way_for(request):
                 promised_seats += 1
                 continue
-            if self.running and not self._pool_has_room(newcomer=request.length_after(ROOM_TO_JOIN)):
-                break
             self.waiting.remove(request)
             self._seat(request)
 
@@ -238,8 +231,6 @@ class Scheduler:
     def _next_chunk(self) -> list[Row]:
         """One prompt, and as many whole others as fit into the chunk beside it."""
         rows = [row for row in self._rows() if not row.is_decoding]
-        self._run(passes.skip_cached, rows)
-        rows = [row for row in rows if not row.request.is_done]
         if not rows:
             return []
         # The shortest and the oldest take turns, so that neither a long prompt nor many short ones starve the rest.
@@ -274,6 +265,37 @@ class Scheduler:
                 self._run(work, [row])
             if not any(row.request.error for row in rows):
                 log.warning(naming("A pass of {} sequences failed ({}), so they ran one by one.", len(rows), error))
+
+    # A shared pool. The earlier a request was submitted, the better is its claim.
+
+    def _make_way_for(self, request: Request) -> bool:
+        """Pauses later requests if it must. False, and nothing changes, if the earlier ones leave it no room."""
+        earlier = [other for other in self.running if other.ticket < request.ticket]
+        newcomer = request.length_after(ROOM_TO_JOIN) - self._shared_tokens(request, earlier)
+        if earlier and not self._would_fit(earlier, newcomer):
+            return False
+        while len(self.running) > len(earlier) and not self._would_fit(self.running, newcomer):
+            self._pause(max(self.running, key=attrgetter("ticket")))
+        return True
+
+    def _keep_within_pool(self) -> None:
+        while len(self.running) > 1 and not self._would_fit(self.running):
+            self._pause(max(self.running, key=attrgetter("ticket")))
+
+    def _would_fit(self, running: Iterable[Request], newcomer: int = 0) -> bool:
+        """With the rest of each one's prompt, and its next step."""
+        lengths = {self.running[request]: request.length_after(ROOM_FOR_ROUND) for request in running}
+        return self._cache.would_fit(lengths, newcomer)
+
+    def _shared_tokens(self, request: Request, others: list[Request]) -> int:
+        """How many it can expect to adopt from them, and so needs no room for."""
+        if request in self.paused or not self.strategy.shares_pool:
+            return 0
+        sequences = [self.running[other] for other in others if other.salt == request.salt]
+        whole = [sequence for sequence in sequences if not sequence.earliest_truncation]
+        shared = max((common_prefix(sequence.tokens, request.tokens) for sequence in whole), default=0)
+        shared = min(shared, request.reusable_length)
+        return shared - shared % self.strategy.reuse_step
 
 
 def _unread_tokens(request: Request) -> float:

@@ -85,15 +85,16 @@ class Paged(Strategy):
         return min(between_passes + one_pass + for_reuse, whole_contexts)
 
     def fits(self, lengths: Mapping[Sequence, int], newcomer: int) -> bool:
-        if not self._can_fill:
-            return True
-        wanted = self._pages_for(newcomer) + sum(map(self._pages_to_grow, lengths, lengths.values()))
-        # The first count is quick, and the second leaves out the sequences that would give way.
-        return wanted + len(self.pool.holders) <= self.pool.size or wanted + len(self._holders()) <= self.pool.size
+        def fits_beside(holders: Counter[int]) -> bool:
+            wanted = sum(self._pages_to_grow(sequence, length, holders) for sequence, length in lengths.items())
+            return len(holders) + wanted + self._pages_for(newcomer) <= self.pool.size
 
-    def _pages_to_grow(self, sequence: Sequence, length: int) -> int:
+        # The pool's count is at hand, but includes the sequences that would give way.
+        return not self._can_fill or fits_beside(self.pool.holders) or fits_beside(self._holders())
+
+    def _pages_to_grow(self, sequence: Sequence, length: int, holders: Counter[int]) -> int:
         table = self.tables[sequence.seat]
-        is_copied = len(sequence) % self.size > 0 and self.pool.holders[table.pages[-1]] > 1
+        is_copied = len(sequence) % self.size > 0 and holders[table.pages[-1]] > 1
         return max(self._pages_for(length) - table.stop, 0) + is_copied
 
     def _pages_for(self, length: int) -> int:

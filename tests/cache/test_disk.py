@@ -103,6 +103,29 @@ def test_a_faulty_plugin_spoils_nobody_and_its_repair_counts(tiny, tmp_path):
         assert_logprobs_match(tiny, asdict(reply))
 
 
+@pytest.mark.parametrize("through_a_file", [False, True])
+def test_a_plugin_s_rows_do_not_become_a_built_in_strategy_s(tiny, tmp_path, through_a_file):
+    path = tmp_path / "mine.py"
+    path.write_text(GROWING.read_text().replace("(window, self.recent)", "(window, 9)"))
+    engine = load(tiny, strategy=f"{path}:Growing")
+    engine.complete(TEXT, BRIEF)
+    engine.switch_strategy("paged")
+    if through_a_file:
+        engine.save_cache(tmp_path / "text.kv", TEXT)
+        engine = load(tiny)
+        engine.load_cache(tmp_path / "text.kv")
+    assert engine.complete(TEXT, BRIEF).cached_tokens
+    assert_logprobs_match(tiny, asdict(ask(tiny)))
+
+
+def test_a_built_in_strategy_s_saved_rows_are_kept(tiny, tmp_path, blocks):
+    kvchat.load(tiny, kv_dtype="f32").save_cache(tmp_path / "text.kv", TEXT)
+    engine = load(tiny)
+    engine.load_cache(tmp_path / "text.kv")
+    engine.complete(TEXT, BRIEF)
+    assert len(blocks()) == 18
+
+
 def test_other_conditions_find_nothing(editable):
     ask(editable)
     assert ask(editable, kv_dtype="f16").cached_tokens == 0
@@ -184,7 +207,7 @@ def test_a_batch_keeps_only_what_its_lines_share(request, blocks, model, samples
     model = request.getfixturevalue(model)
     prompts = [TEXT + random_ids(100, seed=seed) for seed in range(1, 4)] + [random_ids(600, seed=9)]
     for _ in range(2):
-        replies = list(load(model, max_batch=4).complete_many(prompts, BRIEF, samples=samples))
+        replies = list(load(model, max_batch=2).complete_many(prompts, BRIEF, samples=samples))
         assert len(blocks()) == 18
     assert replies[0].cached_tokens >= WHOLE_BLOCKS
     assert_logprobs_match(model, asdict(replies[0]))

@@ -89,6 +89,31 @@ def test_replies_that_outgrow_the_pool_take_turns(short, monkeypatch):
         assert_logprobs_match(short, asdict(stream.completion))
 
 
+def test_a_lone_text_may_share_the_pool_s_last_page(short):
+    engine = kvchat.load(short, kv_dtype="f32", max_batch=4)
+    for reply in [*engine.complete_many([random_ids(245)] * 2, greedy(5), samples=2)]:
+        assert_logprobs_match(short, asdict(reply))
+
+
+def test_a_short_request_passes_a_long_one_but_cannot_starve_it(short):
+    engine = kvchat.load(short, max_batch=4)
+    first, long = (engine.stream(random_ids(150, seed=seed), greedy(20)) for seed in range(2))
+    others = []
+    for _ in range(50):
+        others = [each for each in others if not each.is_done] + [engine.stream(random_ids(50, seed=9), greedy(3))]
+        engine.advance([each for each in (first, long, *others) if not each.is_done])
+        assert len(others) < 10 or first.is_done
+    assert long.is_done and not long.error
+
+
+def test_texts_that_share_most_of_the_pool_run_together(short):
+    engine = kvchat.load(short, max_batch=4)
+    streams = [engine.stream(random_ids(160) + random_ids(4, seed=seed), greedy(10)) for seed in range(1, 5)]
+    for _ in range(5):
+        engine.advance(streams)
+    assert engine.count_replies() == (4, 0)
+
+
 def test_the_user_s_sequences_come_first_and_a_full_pool_changes_nothing(short):
     engine = kvchat.load(short, kv_dtype="f32", max_batch=4)
     stream = engine.stream(random_ids(150), greedy(20))

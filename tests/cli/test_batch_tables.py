@@ -96,3 +96,10 @@ def test_a_table_under_another_name_is_not_read_line_by_line(cli, run):
     cli("complete", "--batch", "-", stdin=f'id,prompt\n1,"{POEM}"').assert_refused(2, "*.csv")
     run("id\tcity\n1\tOslo", "Where is {city}?", name="q.txt").assert_refused(2, "*.csv")
     assert run("Write a reply that is kind, prompt, and short", name="q.txt").status == 0
+
+
+@pytest.mark.parametrize("title", ["Country\n\n", "Country,\n"])
+def test_a_title_is_not_taken_for_the_heading(run, engine, title):
+    table = f"{title}id,country\na,France"
+    assert prompts(run(table, "{country}")) == [engine.encode("France")]
+    run(table, "{contry}").assert_refused(2, "id, country")

@@ -56,9 +56,9 @@ def test_the_order_of_a_prompt(cli, arguments, expected):
 
 
 TREE = {
-    ".gitignore": "*.log\r\n/top.txt\r\nbuild/\r\n!keep.log\r\n",
-    "src/.gitignore": "secret*\n!secret.md\n",
-    ".ignore": "a.py\n",
+    ".gitignore": "\ufeff*.log\r\n/top.txt\r\nbuild/\r\n!keep.log\r\n!.git*\r\n!.env\r\n",
+    "src/.gitignore": b"# f\xfcr\nsecret*\n!secret.md\n[[:digit:]].py",
+    "src/1.py": "t",
     **dict.fromkeys(["top.txt", "x.log", "keep.log", "build/b.py", "src/top.txt", "src/a.py", "src/z.log"], "t"),
     **dict.fromkeys(["src/secret.py", "src/secret.md", "src/deep/build/c.py", "src/deep/é [1].py", "src/.env"], "t"),
 }
@@ -81,14 +81,28 @@ def test_what_is_named_is_read_even_if_ignored_or_hidden(cli):
     outcome = cli("complete", "Why?", "-f", "x.log", "-f", "build", "-f", "src/.e*", *BRIEF)
     assert labels_in(outcome) == ["x.log", "build/b.py", "src/.env"]
     cli("complete", "Why?", "-f", "src/*.log").assert_refused(2, "git ignores")
-    cli("complete", "Why?", "-f", "src/[").assert_refused(2, "pattern")
 
 
-def test_a_folder_gives_only_its_text(cli):
+@pytest.mark.skipif(not shutil.which("git"), reason="it makes the repository")
+def test_a_repository_has_rules_of_its_own_and_none_from_above(cli):
+    write({".gitignore": "*.md", "r/a.md": "t", "r/b": "t", "r/c": "t", "rules": "c"})
+    subprocess.run(f"git init -q r && git -C r config core.excludesFile {Path.cwd()}/rules", shell=True, check=True)
+    write({"r/.git/info/exclude": "b"})
+    assert labels_in(cli("complete", "Why?", "-f", "r", *BRIEF)) == ["r/a.md"]
+    cli("complete", "Why?", "-f", "r/.*/*").assert_refused(2, "No text file")
+
+
+def test_a_file_named_as_stdin_is_a_file_in_its_folder(cli):
+    write({"-": "mine"})
+    assert question_in(cli("complete", "-f", ".", *BRIEF, stdin="piped").objects[0]) == "-:\n```\nmine\n```"
+
+
+@pytest.mark.parametrize("path", ["d/", "d/**/*"])
+def test_a_folder_gives_only_its_text(cli, path):
     write({"d/a.txt": "t", "d/b.png": b"\x89PNG\0\0", "d/c.pdf": "%PDF-1.4", "d/empty": "", "key": "secret"})
     Path("d/link").symlink_to("../key")
     Path("d/up").symlink_to("..")
-    outcome = cli("complete", "Why?", "-f", "d/", *BRIEF)
+    outcome = cli("complete", "Why?", "-f", path, *BRIEF)
     assert labels_in(outcome) == ["d/a.txt"]
     assert all(name in outcome.err for name in ("b.png", "pdftotext", "empty", "d/link"))
 

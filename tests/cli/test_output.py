@@ -102,9 +102,10 @@ def test_only_what_is_missing_is_answered(run, asked, monkeypatch):
         (lambda: None, ["--seed", 1], "another --seed"),
         (lambda: None, ["Be brief."], "another prompt"),
         (lambda: write_rows([2, 3]), [], "another prompt"),
-        (lambda: write_rows([2]), [], "only 1"),
+        (lambda: write_rows([2]), [], "1 answer to this batch"),
         (lambda: Path("out.jsonl").write_text(Path("out.jsonl").read_text().replace("text", "t")), [], "edited"),
-        (lambda: Path("out.jsonl").write_text(Path("out.jsonl").read_text() + "mine"), [], "edited"),
+        (lambda: Path("out.jsonl").write_text(Path("out.jsonl").read_text() + "mine"), [], "added to"),
+        (lambda: Path("out.jsonl").write_text("mine"), [], "edited"),
         (lambda: Path(".out.jsonl.kvchat").rename("gone"), [], "another command"),
         (lambda: Path(".out.jsonl.kvchat/command").write_text("["), [], "another command"),
     ],
@@ -120,9 +121,28 @@ def test_another_command_s_file_is_refused_and_left_alone(run, change, flags, ca
     assert run(*flags).status == 0
 
 
+def test_rows_may_be_added_and_failed_ones_removed(run, asked, parrot):
+    flags = ("{a}", "-m", parrot("Yes"))
+    Path("in.csv").write_text("id,a\n1,\n2,x\n3,\n4,y\n")
+    assert run(*flags, batch="in.csv", output="out.csv").status == 2
+    Path("in.csv").write_text("id,a\n\n2,x\n5,new\n4,y\n")
+    asked.clear()
+    assert run(*flags, batch="in.csv", output="out.csv").status == 0 and asked == [2]
+    assert table() == [["id", "a", "answer"], ["2", "x", "Yes"], ["5", "new", "Yes"], ["4", "y", "Yes"]]
+
+
+def test_a_file_that_has_lost_its_end_is_taken_up(run):
+    write_rows([2, 2, 2])
+    run()
+    whole = Path("out.jsonl").read_text()
+    Path("out.jsonl").write_text(whole[: len(whole) // 2])
+    assert "cut-off" in run().err and essence(Path("out.jsonl").read_text()) == essence(whole)
+    assert whole[: len(whole) // 2].endswith(Path(".out.jsonl.kvchat/cut-off").read_text())
+
+
 def test_wrong_places_are_refused(cli, run):
     write_rows([2])
-    for output, cause in (("in.jsonl", "another command"), (".", "is none"), ("-", "is none"), ("no/out", "folder")):
+    for output, cause in (("in.jsonl", "itself"), (".", "is none"), ("-", "is none"), ("no/out", "folder")):
         run(output=output).assert_refused(2, cause)
     cli("complete", "Hello", "--output", "out.txt").assert_refused(2, "--batch")
     run()

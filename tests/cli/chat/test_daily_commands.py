@@ -126,7 +126,7 @@ def test_a_pattern_attaches_its_text_files_in_order(cli, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path / "notes")
 
     outcome = cli("chat", *GREEDY, stdin="/file **/*.txt\nhi\n/file ~/notes/?.txt\n/file [a].md\nho")
-    assert outcome.status == 0 and outcome.err.count("Left out") == 3
+    assert outcome.status == 0 and outcome.err.count("Left out") == 2
     assert saved()[0] == "\n\n".join([*(quoted(name, files[name]) for name in ("a.txt", "b.txt", "deep/c.txt")), "hi"])
     assert re.findall(r"(.*):\n```", saved()[2]) == ["~/notes/a.txt", "~/notes/b.txt", "[a].md"]
 
