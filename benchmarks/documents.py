@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from kvchat import load
 from kvchat.system.storage import cache_folder
+from kvchat.text.load_tokenizer import tokenizer_of
+from kvchat.text.streaming import decode
+from kvchat_weights import open_checkpoint
 
 from .running import GRANITE, KVCHAT, Run, choose, empty_home, header, kvchat, row, run, smol
 
@@ -32,9 +34,10 @@ def scratch(name: str) -> Path:
 
 
 def document(text: str, tokens: int, model: str = MODEL) -> Path:
-    engine = load(model, max_batch=1)
+    """No model is loaded here, since a child's peak memory is at least its parent's."""
+    tokenizer = tokenizer_of(open_checkpoint(model))
     path = scratch(f"{tokens}.txt")
-    path.write_text(engine.decode(engine.encode(text[: 6 * tokens], raw=True)[:tokens]))
+    path.write_text(decode(tokenizer, tokenizer.encode_raw(text[: 6 * tokens])[:tokens]))
     return path
 
 
