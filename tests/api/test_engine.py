@@ -1,5 +1,6 @@
 import itertools
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,3 +126,15 @@ def test_the_library_names_an_argument_and_the_command_line_its_flag(tiny, cli):
 def test_encoding_needs_no_sound_sampling_defaults(editable, engine):
     (editable / "generation_config.json").write_text('{"top_p": 0}')
     assert kvchat.load(editable).encode("hi") == engine.encode("hi")
+
+
+def test_the_time_left_counts_deeper_tokens_as_slower(engine, monkeypatch):
+    clock = SimpleNamespace(perf_counter=iter(range(100)).__next__)  # a second for each pass
+    monkeypatch.setattr("kvchat.generation.passes.time", clock)
+    stream = engine.stream([5] * 512, kvchat.Options(max_tokens=2))
+    assert engine.progress is None
+    engine.advance([stream])
+    read, total, seconds_left = engine.progress
+    assert (read, total) == (256, 512) and 1 < seconds_left < 3
+    engine.advance([stream])
+    assert engine.progress is None

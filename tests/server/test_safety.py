@@ -195,3 +195,17 @@ def test_a_signal_ends_it_and_tells_the_clients(serve, endless, number, status):
     psutil.wait_procs(children, 5, lambda child: None)
     assert len(children) == 2 and not [child for child in children if child.is_running() and child.status() != "zombie"]
     assert server.process.stderr.read() == ""
+
+
+def test_the_cache_on_disk_outlives_the_server_and_belongs_to_its_key(serve, tiny):
+    def cached(server, key):
+        body = {"prompt": [5] * 600, "max_tokens": 1}
+        usage = server.ask(TEXT, body, {"Authorization": f"Bearer {key}"})[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    first = serve(tiny, "--disk-cache", "--api-key", "ann", "-t", 1)
+    assert cached(first, "ann") == 0
+    first.process.terminate()
+    first.process.wait()
+    second = serve(tiny, "--disk-cache", "--api-key", "bob", "--api-key", "ann", "-t", 1)
+    assert (cached(second, "bob"), cached(second, "ann")) == (0, 576)

@@ -268,6 +268,7 @@ def test_a_long_prefill_shows_progress_and_can_be_stopped(chat, tmp_path, home):
     screen.enter(f"/file {tmp_path}/long.txt")
     screen.type("sum it up\r")
     screen.wait_until(lambda: "reading" in screen.current_line and "/100," in screen.current_line)
+    screen.wait_until(lambda: screen.current_line.endswith(" left"))
     screen.type(CTRL_C)
     assert screen.leave() == 0 and "reading" not in screen.text and "Never sent" in screen.text
     assert not list(home.glob("data/conversations/*.json"))
