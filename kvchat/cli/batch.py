@@ -87,7 +87,10 @@ class BatchFile(Iterator[Row]):
         if self._has_begun:
             return
         self._has_begun = True
-        while len(self._taken) <= _MAX_HEADING_LINES and self._has_arrived() and (line := next(self._lines, None)):
+        while len(self._taken) <= _MAX_HEADING_LINES and self._has_arrived():
+            if (line := next(self._lines, None)) is None:
+                self._arrived = None  # its end has come, and need not be waited for again
+                break
             self._taken.append(line)
         texts = [text.lstrip() for _, text in self._taken if isinstance(text, str)]
         first = next((text for text in texts if not text.startswith(("#", "//"))), "")

@@ -54,14 +54,19 @@ class BatchRun:
         heading = csv_heading(self.rows.columns, self.samples > 1) if path.suffix.lower() == ".csv" else None
         with ExitStack() as stack:
             file = OutputFile(path, command, stack)
-            lacks_heading = heading and not file.has_answer(key_of(heading))  # it counts as the file's first row
+            lacks_heading = heading and not file.has_answer(key_of(heading), 0)  # it counts as the file's first row
+
+            def has_answer(row: Row) -> bool:
+                return file.has_answer(_key(row), 0 if heading else row.label.get("line", 0))
+
             rows = enumerate(self.rows, start=1 if heading else 0)
-            lacking = _first_lacking(rows, file)
+            lacking = _first_lacking(rows, file, has_answer)
             if lacking:
                 engine = self.load()
                 if heading and lacks_heading:
                     file.add(0, key_of(heading), heading.encode(), Outcome.WHOLE)
-                self._fill(engine, file, lacking, rows, Answer.as_csv if heading else Answer.as_json)
+                later = ((number, row) for number, row in rows if not has_answer(row))
+                self._fill(engine, file, lacking, later, Answer.as_csv if heading else Answer.as_json)
             file.finish()
         return file.outcomes
 
@@ -76,7 +81,7 @@ class BatchRun:
         def lacking() -> Iterator[Numbered]:
             while first:
                 yield first.popleft()
-            yield from ((number, row) for number, row in later if not file.has_answer(_key(row)))
+            yield from later
 
         finished: defaultdict[int, list[Answer]] = defaultdict(list)
         count = 0
@@ -134,19 +139,19 @@ def _key(row: Row) -> bytes:
     return key_of([None if isinstance(row.prompt, UsageError) else row.prompt, row.cells])
 
 
-def _first_lacking(rows: Iterator[Numbered], file: OutputFile) -> deque[Numbered]:
+def _first_lacking(rows: Iterator[Numbered], file: OutputFile, has_answer: Callable[[Row], bool]) -> deque[Numbered]:
     """Finds the row of each answer in the file, before the model loads. Empty if no row is left to answer."""
     lacking: deque[Numbered] = deque()
     answered = 0
     for number, row in rows:
-        if file.has_answer(_key(row)):
+        if has_answer(row):
             answered += 1
         else:
             lacking.append((number, row))
         if lacking and not file.unclaimed:
             break
     if file.unclaimed:
-        difference = "the argument, a --file, a column or a row differs"
+        difference = "the argument, a --file or a column differs, or an answered row has changed or gone"
         raise file.refusal(f"has {counted(answered, 'answer')} to this batch, and then another prompt's: {difference}")
     if answered:
         outlook = "Going on." if lacking else "None is missing."

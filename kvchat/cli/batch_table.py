@@ -39,7 +39,7 @@ class _Layout:
     is_padded: bool  # a space follows each separator
     heading_line: int
     heading: list[str]
-    spans_the_table: bool  # it has several cells, and the next row as many. A title has not
+    is_table_like: bool  # a title is not: it has one cell
 
     @property
     def columns(self) -> list[str]:
@@ -118,20 +118,23 @@ def _find_heading(path: Path, lines: list[str], needed: list[str]) -> _Layout:
     for separator in _SEPARATORS[path.suffix.lower()]:
         reader = _reader(lines, separator, is_padded=True, strict=False)
         rows = [(reader.line_num, cells) for cells in islice(reader, _MAX_TITLE_ROWS + 2)]
+        rows = [(line, cells) for line, cells in rows if any(map(str.strip, cells))]
+        follows_one_cell = False  # which may be a title, or the heading of a table with one column
         for place, (line, cells) in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
-            below = next((each for _, each in rows[place + 1 :] if each), cells)
             heading = list(cells)
-            while heading and not heading[-1].strip():
+            while not heading[-1].strip():
                 heading.pop()
             is_padded = separator != "\t" and f"{separator} " in lines[line - 1]
-            spans_the_table = len(heading) > 1 and len(cells) == len(below)
-            candidates.append(_Layout(separator, is_padded, line, heading, spans_the_table))
+            is_as_wide_as_the_rest = {len(each) for _, each in rows[place + 1 :]} == {len(cells)}
+            is_table_like = len(heading) > 1 and (is_as_wide_as_the_rest or not follows_one_cell)
+            follows_one_cell |= len(heading) == 1
+            candidates.append(_Layout(separator, is_padded, line, heading, is_table_like))
 
     def fit(layout: _Layout) -> tuple[int, ...]:
         found = len(set(needed) & set(layout.columns))
-        return found, layout.spans_the_table, bool(layout.columns), -layout.heading_line, len(layout.columns)
+        return found, layout.is_table_like, -layout.heading_line, len(layout.columns)
 
-    best = max(candidates, key=fit)
+    best = max(candidates, key=fit, default=_Layout(",", False, 1, [], False))
     for name in needed:
         if name not in best.columns:
             raise UsageError(_no_column(path, name, best.columns, is_placeholder=needed != ["prompt"]))

@@ -2,9 +2,9 @@
 
 Its record is a hidden folder beside it (version 1):
 
-    command    JSON: the version, and a digest of each setting that shapes the answers
-    rows       an entry for each row in the file: a digest of the row, and the size, checksum and outcome of its text
-    waiting/N  the entry and the text of row N, until all earlier rows are in the file
+    command   JSON: the version, and a digest of each setting that shapes the answers
+    rows      an entry for each row in the file: its digest and line, and the size, checksum and outcome of its text
+    waiting/  a file with the entry and the text of each row that has to wait for an earlier one
 
 A row goes to `waiting`, then to `rows`, then to the file, and only then leaves `waiting`. So a kill loses none.
 """
@@ -12,10 +12,12 @@ A row goes to `waiting`, then to `rows`, then to the file, and only then leaves 
 import hashlib
 import json
 import os
+import re
 import shutil
 import struct
+import uuid
 import zlib
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
@@ -30,7 +32,7 @@ from kvchat.system.storage import write_atomically
 from .output import notice
 
 VERSION = 1
-_ENTRY = struct.Struct("<16sQIB")
+_ENTRY = struct.Struct("<16sQQIB")
 
 
 class Outcome(IntEnum):
@@ -44,9 +46,14 @@ class Outcome(IntEnum):
 
 class _Entry(NamedTuple):
     key: bytes
+    line: int  # the one that its text names, or 0
     size: int
     checksum: int
     outcome: int
+
+    @classmethod
+    def of(cls, key: bytes, line: int, text: bytes, outcome: int) -> "_Entry":
+        return cls(key, line, len(text), zlib.crc32(text), outcome)
 
     def describes(self, text: bytes) -> bool:
         return (self.size, self.checksum) == (len(text), zlib.crc32(text))
@@ -57,6 +64,11 @@ class _Stored(NamedTuple):
 
     entry: _Entry
     offset: int
+
+
+def _read_waiting(path: Path) -> tuple[_Entry, bytes]:
+    content = path.read_bytes()
+    return _Entry(*_ENTRY.unpack_from(content.ljust(_ENTRY.size))), content[_ENTRY.size :]
 
 
 def key_of(content: object) -> bytes:
@@ -81,9 +93,10 @@ class OutputFile:
         self._path = Path(os.path.realpath(path))
         self._record = self._path.parent / f".{self._path.name}.kvchat"
         self._waiting = self._record / "waiting"
-        self._asked = 0
-        self._claimed: dict[int, _Stored] = {}  # by row
-        self._lacking: set[int] = set()  # rows that were asked about, and are still to be added
+        # By row, of those that were asked about and are not settled.
+        self._lines: dict[int, int] = {}
+        self._in_file: dict[int, _Stored] = {}
+        self._set_aside: dict[int, Path] = {}
         self._settled_size = 0
         self.outcomes: Counter[int] = Counter()  # of the first rows, which are settled: in the file for good
         with self._explained():
@@ -91,6 +104,7 @@ class OutputFile:
             self._take_up({name: key_of(value).hex() for name, value in command.items()})
             self._file = stack.enter_context(_appending(self._path))
             self._entries = stack.enter_context(_appending(self._record / "rows"))
+            self._early = self._waiting_rows()
             self.unclaimed = deque(each for each in self._stored_rows() if each.entry.outcome != Outcome.FAILED)
 
     @contextmanager
@@ -150,7 +164,7 @@ class OutputFile:
         while len(packed := self._entries.read(_ENTRY.size)) == _ENTRY.size:
             stored = _Stored(_Entry(*_ENTRY.unpack(packed)), self._file.tell())
             text = self._file.read(stored.entry.size)
-            if len(text) < stored.entry.size and self._takes_as_cut_off(row, text):
+            if len(text) < stored.entry.size and self._takes_as_cut_off(row, stored.entry, text):
                 return
             if not stored.entry.describes(text):
                 raise self.refusal("has been edited since it was written")
@@ -159,10 +173,9 @@ class OutputFile:
         if self._file.read(1):
             raise self.refusal("has been added to since it was written")
 
-    def _takes_as_cut_off(self, row: int, text: bytes) -> bool:
+    def _takes_as_cut_off(self, row: int, entry: _Entry, text: bytes) -> bool:
         """After a kill, the row still waits. After a power cut it may not, and then it looks like an edit."""
-        waiting = self._waiting_row(row)
-        if not text or (waiting and waiting[1].startswith(text)):
+        if not text or self._early.get(entry.key):
             return True
         if not row or text.endswith(b"\n"):
             return False
@@ -170,34 +183,30 @@ class OutputFile:
         notice(f"{self._name} ends within a row, which is answered again. {self._record.name}/cut-off has that part.")
         return True
 
-    def _waiting_row(self, row: int) -> tuple[_Entry, bytes] | None:
-        with suppress(FileNotFoundError, struct.error):
-            content = (self._waiting / str(row)).read_bytes()
-            entry = _Entry(*_ENTRY.unpack_from(content))
-            if entry.describes(text := content[_ENTRY.size :]):  # else its writer was killed
-                return entry, text
-        return None
+    def _waiting_rows(self) -> defaultdict[bytes, list[Path]]:
+        """By key: the answers that earlier runs had finished."""
+        found = defaultdict(list)
+        for path in self._waiting.glob("*"):
+            entry, text = _read_waiting(path)
+            if entry.describes(text) and entry.outcome != Outcome.FAILED:  # a writer may have been killed
+                found[entry.key].append(path)
+        return found
 
-    def has_answer(self, key: bytes) -> bool:
+    def has_answer(self, key: bytes, line: int) -> bool:
         """Of the next row. Rows may have been added since, and those that failed corrected or removed."""
-        row = self._asked
-        self._asked += 1
+        row = self.outcomes.total() + len(self._lines)
+        self._lines[row] = line
         if self.unclaimed and self.unclaimed[0].entry.key == key:
-            self._claimed[row] = self.unclaimed.popleft()
-            return True
-        with self._explained():
-            waiting = self._waiting_row(row)
-        if waiting and waiting[0].key == key and waiting[0].outcome != Outcome.FAILED:
-            return True
-        self._lacking.add(row)
-        return False
+            self._in_file[row] = self.unclaimed.popleft()
+        elif self._early.get(key):
+            self._set_aside[row] = self._early[key].pop()
+        return row in self._in_file or row in self._set_aside
 
     # Writing.
 
     def add(self, row: int, key: bytes, text: bytes, outcome: Outcome) -> None:
         with self._explained(), uninterrupted():
-            self._set_aside(row, _Entry(key, len(text), zlib.crc32(text), outcome), text)
-            self._lacking.remove(row)
+            self._put_aside(row, _Entry.of(key, self._lines[row], text, outcome), text)
             self._settle()
 
     def finish(self) -> None:
@@ -209,31 +218,36 @@ class OutputFile:
             os.fsync(self._entries.fileno())
             shutil.rmtree(self._waiting, ignore_errors=True)
 
-    def _set_aside(self, row: int, entry: _Entry, text: bytes) -> None:
+    def _put_aside(self, row: int, entry: _Entry, text: bytes) -> None:
         self._waiting.mkdir(exist_ok=True)
-        (self._waiting / str(row)).write_bytes(_ENTRY.pack(*entry) + text)
+        self._set_aside[row] = self._waiting / uuid.uuid4().hex
+        self._set_aside[row].write_bytes(_ENTRY.pack(*entry) + text)
 
     def _settle(self) -> None:
         """Takes in the rows that follow, up to the first that is lacking."""
-        while (row := self.outcomes.total()) < self._asked and row not in self._lacking:
-            if row in self._claimed and self._claimed[row].offset == self._settled_size:
-                entry = self._claimed.pop(row).entry
+        while (row := self.outcomes.total()) in self._in_file or row in self._set_aside:
+            line = self._lines.pop(row)
+            stored = self._in_file.get(row)
+            if stored and (stored.offset, stored.entry.line) == (self._settled_size, line):
+                entry = self._in_file.pop(row).entry
             else:
                 self._cut_back()
-                waiting = self._waiting_row(row)
-                assert waiting
-                entry, text = waiting
+                path = self._set_aside.pop(row)
+                entry, text = _read_waiting(path)
+                if entry.line != line:  # rows above it have come or gone
+                    text = re.sub(rb'(?m)^\{"line": \d+', b'{"line": %d' % line, text)
+                    entry = _Entry.of(entry.key, line, text, entry.outcome)
                 self._append(entry, text)
-            (self._waiting / str(row)).unlink(missing_ok=True)
+                path.unlink()
             self._settled_size += entry.size
             self.outcomes[entry.outcome] += 1
 
     def _cut_back(self) -> None:
         """To the settled rows. The answers after them wait again."""
-        for row, (entry, offset) in self._claimed.items():
+        for row, (entry, offset) in self._in_file.items():
             self._file.seek(offset)
-            self._set_aside(row, entry, self._file.read(entry.size))
-        self._claimed = {}
+            self._put_aside(row, entry, self._file.read(entry.size))
+        self._in_file = {}
         self._file.truncate(self._settled_size)
         self._entries.truncate(self.outcomes.total() * _ENTRY.size)
 

@@ -5,32 +5,34 @@ import fnmatch
 import io
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dulwich.config import StackedConfig
-from dulwich.errors import NotGitRepository
-from dulwich.ignore import IgnoreFilter, default_user_ignore_filter_path, read_ignore_patterns
-from dulwich.repo import Repo
+from dulwich.config import ConfigFile, StackedConfig
+from dulwich.ignore import Pattern, default_user_ignore_filter_path, read_ignore_patterns
+from dulwich.repo import read_gitfile
+from dulwich.wildmatch import MalformedPattern
 
 ANY_DEPTH = "**"
 
 
-class _Rules(NamedTuple):
-    folder: Path  # which they are relative to
-    filter: IgnoreFilter
+class _Rule(NamedTuple):
+    folder: Path  # which it is relative to
+    pattern: Pattern
 
-    def ignore(self, path: Path, is_folder: bool) -> bool | None:
-        """None if no rule speaks of it."""
-        return self.filter.is_ignored(os.fsencode(path.relative_to(self.folder).as_posix() + "/" * is_folder))
+    def matches(self, path: Path, is_folder: bool) -> bool:
+        name = path.relative_to(self.folder).as_posix()
+        return path != self.folder and self.pattern.matches(os.fsencode(name), is_folder)
 
 
 def matches(folder: Path, pattern: tuple[str, ...], on_error: Callable[[OSError], None]) -> Iterator[Path]:
     """`folder` is resolved. Links are listed, and not followed. As in a shell, a star passes over hidden names."""
+    repository = _Repository(folder)
 
-    def walk(here: Path, pattern: tuple[str, ...], rules: list[_Rules]) -> Iterator[Path]:
+    def walk(here: Path, pattern: tuple[str, ...], rules: list[_Rule]) -> Iterator[Path]:
         try:
-            rules = rules + _rules_in(here / ".gitignore", here)
+            rules = rules + repository.rules_in(here / ".gitignore", here)
             entries = list(os.scandir(here))
         except OSError as error:
             on_error(error)
@@ -47,8 +49,9 @@ def matches(folder: Path, pattern: tuple[str, ...], on_error: Callable[[OSError]
             elif () in rests:
                 yield path
 
-    # A folder that the user names is read even if it is ignored.
-    return walk(folder, pattern, [each for each in _rules_above(folder) if not _is_ignored(folder, True, [each])])
+    # The user has named the folder, which overrules a rule that ignores it.
+    rules = repository.rules_above(folder)
+    return walk(folder, pattern, [rule for rule in rules if not _is_ignored(folder, True, [rule])])
 
 
 def _after(name: str, pattern: tuple[str, ...]) -> list[tuple[str, ...]]:
@@ -60,31 +63,38 @@ def _after(name: str, pattern: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [rest] if is_visible and fnmatch.fnmatchcase(name, first) else []
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: list[_Rules]) -> bool:
-    """The nearest rule counts."""
-    verdicts = (each.ignore(path, is_folder) for each in reversed(rules) if each.folder != path)
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _is_ignored(path: Path, is_folder: bool, rules: list[_Rule]) -> bool:
+    """The last rule that matches counts."""
+    return next((rule.pattern.is_exclude for rule in reversed(rules) if rule.matches(path, is_folder)), False)
 
 
-def _rules_above(folder: Path) -> list[_Rules]:
-    try:
-        with Repo.discover(folder) as repository:
-            top = Path(repository.path)
-            config = repository.get_config_stack()
-            excluded = _rules_in(Path(repository.commondir(), "info/exclude"), top)
-    except NotGitRepository:
-        top = Path(folder.anchor)
-        config = StackedConfig.default()
-        excluded = []
-    rules = _rules_in(top / os.path.expanduser(default_user_ignore_filter_path(config)), top) + excluded  # noqa: PTH111
-    for parent in reversed(folder.parents):
-        if parent.is_relative_to(top):
-            rules += _rules_in(parent / ".gitignore", parent)
-    return rules
+class _Repository:
+    """The one around a folder; without one, the whole file system. dulwich's Repo refuses some that git opens."""
 
+    def __init__(self, folder: Path) -> None:
+        self._top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), Path(folder.anchor))
+        self._git = self._top / ".git"
+        if self._git.is_file():  # a worktree or a submodule
+            self._git = self._top / read_gitfile(io.BytesIO(self._git.read_bytes()))
+        if (self._git / "commondir").is_file():
+            self._git /= (self._git / "commondir").read_text().strip()
+        own = [ConfigFile.from_path(self._git / "config")] if (self._git / "config").is_file() else []
+        self._config = StackedConfig(own + StackedConfig.default_backends())
 
-def _rules_in(file: Path, folder: Path) -> list[_Rules]:
-    if not file.is_file():
-        return []
-    content = file.read_bytes().removeprefix(codecs.BOM_UTF8)  # as git does
-    return [_Rules(folder, IgnoreFilter(read_ignore_patterns(io.BytesIO(content))))]
+    def rules_above(self, folder: Path) -> list[_Rule]:
+        users = self._top / os.path.expanduser(default_user_ignore_filter_path(self._config))  # noqa: PTH111
+        rules = self.rules_in(users, self._top) + self.rules_in(self._git / "info/exclude", self._top)
+        for parent in reversed(folder.parents):
+            if parent.is_relative_to(self._top):
+                rules += self.rules_in(parent / ".gitignore", parent)
+        return rules
+
+    def rules_in(self, file: Path, folder: Path) -> list[_Rule]:
+        if not file.is_file():
+            return []
+        ignores_case = self._config.get_boolean(b"core", b"ignorecase", False)
+        rules = []
+        for line in read_ignore_patterns(io.BytesIO(file.read_bytes().removeprefix(codecs.BOM_UTF8))):
+            with suppress(MalformedPattern):  # git passes over it too
+                rules.append(_Rule(folder, Pattern(line, ignores_case)))
+        return rules

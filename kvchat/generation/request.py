@@ -57,7 +57,7 @@ class Request:
 
         self.error: Exception | None = None
         self.is_abandoned = False  # nobody will read it
-        self.ticket = 0  # the lower, the earlier it was submitted
+        self.ticket = (0, 0)  # its turn, and its place among all. The lower, the better its claim to a shared pool
         self.prioritized_at = 0  # how many tokens it had when its reader last waited for one
         self.seated_at = 0  # how many it had when it last got a seat
         self.was_dropped = False  # it has lost both its seat and its keys and values

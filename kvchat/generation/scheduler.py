@@ -38,7 +38,8 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
         self._drafter = drafter
-        self._tickets = itertools.count()
+        self._submitted = itertools.count()
+        self._turn = 0
         self._shortest_goes_first = False
         self._use(strategy)
 
@@ -61,7 +62,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self._require_seats()
-        request.ticket = next(self._tickets)
+        request.ticket = self._ticket_for(request.salt)
         self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
@@ -266,7 +267,14 @@ class Scheduler:
             if not any(row.request.error for row in rows):
                 log.warning(naming("A pass of {} sequences failed ({}), so they ran one by one.", len(rows), error))
 
-    # A shared pool. The earlier a request was submitted, the better is its claim.
+    # A shared pool.
+
+    def _ticket_for(self, salt: str | None) -> tuple[int, int]:
+        """As in fair queuing: a salt's requests take one turn each, from the turn that is being served."""
+        self._turn = max(self._turn, min((request.ticket[0] for request in self.running), default=0))
+        last_waiting = next((request for request in reversed(self.waiting) if request.salt == salt), None)
+        own = [request.ticket[0] for request in (*self.running, last_waiting) if request and request.salt == salt]
+        return max([self._turn, *own]) + 1, next(self._submitted)
 
     def _make_way_for(self, request: Request) -> bool:
         """Pauses later requests if it must. False, and nothing changes, if the earlier ones leave it no room."""

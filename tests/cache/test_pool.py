@@ -1,7 +1,7 @@
 """Without a given context, `paged` has the model's own, and its seats share a pool. Here each brings 64 tokens."""
 
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -104,6 +104,15 @@ def test_a_short_request_passes_a_long_one_but_cannot_starve_it(short):
         engine.advance([each for each in (first, long, *others) if not each.is_done])
         assert len(others) < 10 or first.is_done
     assert long.is_done and not long.error
+
+
+def test_one_salt_s_queue_does_not_hold_up_another(short):
+    engine = kvchat.load(short, max_batch=4)
+    queue = [engine.stream(random_ids(200, seed=seed), greedy(4)) for seed in range(8)]
+    other = engine.stream(random_ids(200), replace(greedy(4), cache_salt="other"))
+    while not other.is_done:
+        engine.advance([queue[0], other, *queue[1:]])
+    assert sum(stream.is_done for stream in queue) <= 2
 
 
 def test_texts_that_share_most_of_the_pool_run_together(short):

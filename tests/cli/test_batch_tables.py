@@ -103,3 +103,10 @@ def test_a_title_is_not_taken_for_the_heading(run, engine, title):
     table = f"{title}id,country\na,France"
     assert prompts(run(table, "{country}")) == [engine.encode("France")]
     run(table, "{contry}").assert_refused(2, "id, country")
+
+
+@pytest.mark.parametrize(
+    "table", ["word\na\nword, too\nb, c\nd", "id,word\n1,a,b\n2,word\n3,c", "id,word\n,,,\n1,Word\n2,c"]
+)
+def test_a_row_is_not_taken_for_the_heading(run, table):
+    assert "The heading of" not in run(table, "{word}").err

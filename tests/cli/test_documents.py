@@ -1,5 +1,6 @@
 """-f with a question: files, folders and patterns, and what is kept of them on disk."""
 
+import random
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from kvchat.cli.documents import attachments
 from kvchat.system.block_store import wait_for_writes
 from tests.support import byte_level_tokenizer
 
@@ -74,6 +76,29 @@ def test_what_git_ignores_is_left_out(cli, path):
     listed = subprocess.run(listing, check=True, capture_output=True).stdout.decode().split("\0")
     expected = sorted(name for name in listed if name and not Path(name).name.startswith("."))
     assert labels_in(cli("complete", "Why?", "-f", path, *BRIEF)) == outside_a_repository == expected
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is the oracle")
+def test_random_rules_are_read_as_git_reads_them():
+    names = ["z", "a", "A.k", "d/z", "d/a", "d/b.k", "d/e/a", "d/e/b.k", "e/d/a"]
+    write(dict.fromkeys(names, "t"))
+    subprocess.run(["git", "init", "-q"], check=True)
+    chance = random.Random(0)
+    for _ in range(60):
+        subprocess.run(["git", "config", "core.ignorecase", chance.choice(["true", "false"])], check=True)
+        for file in (".gitignore", "d/.gitignore", ".git/info/exclude"):
+            parts = ["a", "d", "e", "*", "**", "*.k", "a.*", "[a"]
+            paths = ["/".join(chance.choices(parts, k=chance.randint(1, 2))) for _ in range(chance.randint(0, 3))]
+            rules = [chance.choice(["", "", "!", "/"]) + path + chance.choice(["", "", "/"]) for path in paths]
+            write({file: "\n".join([*rules, "!/z"])})
+        listed = subprocess.run(["git", "ls-files", "-o", "--exclude-standard"], capture_output=True, text=True).stdout
+        expected = [name for name in listed.split() if name in names]
+        assert list(attachments(Path())) == expected
+
+
+def test_naming_a_folder_lifts_only_the_rule_that_ignores_it(cli):
+    write({".gitignore": "d/*\n!d/a\n*.key\ne/", **dict.fromkeys(["d/a", "d/b", "e/a", "e/b.key"], "t")})
+    assert labels_in(cli("complete", "Why?", "-f", "d", "-f", "e", *BRIEF)) == ["d/a", "e/a"]
 
 
 def test_what_is_named_is_read_even_if_ignored_or_hidden(cli):

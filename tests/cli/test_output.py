@@ -5,6 +5,7 @@ import json
 import random
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import filelock
 import pytest
@@ -129,6 +130,20 @@ def test_rows_may_be_added_and_failed_ones_removed(run, asked, parrot):
     asked.clear()
     assert run(*flags, batch="in.csv", output="out.csv").status == 0 and asked == [2]
     assert table() == [["id", "a", "answer"], ["2", "x", "Yes"], ["5", "new", "Yes"], ["4", "y", "Yes"]]
+
+
+def test_answers_that_wait_find_their_rows_and_lines_again(run, asked, monkeypatch):
+    Path("in.txt").write_text("a\nb\nc\n")
+    run("-n", 1, batch="in.txt")
+    Path("in.txt").write_text("y\na\nb\nc\n")
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(OutputFile, "_append", Mock(side_effect=Killed))
+        run("-n", 1, batch="in.txt")
+    Path("in.txt").write_text("z\ny\na\nb\nc\n")
+    asked.clear()
+    assert run("-n", 1, batch="in.txt").status == 0 and asked == [0]
+    assert [json.loads(line)["line"] for line in Path("out.jsonl").read_text().splitlines()] == [1, 2, 3, 4, 5]
+    assert "None is missing" in run("-n", 1, batch="in.txt").err
 
 
 def test_a_file_that_has_lost_its_end_is_taken_up(run):
