@@ -153,6 +153,8 @@ def _first_lacking(rows: Iterator[Numbered], file: OutputFile, has_answer: Calla
     if file.unclaimed:
         difference = "the argument, a --file or a column differs, or an answered row has changed or gone"
         raise file.refusal(f"has {counted(answered, 'answer')} to this batch, and then another prompt's: {difference}")
+    if lacking:
+        answered += file.unclaimed_waiting
     if answered:
         outlook = "Going on." if lacking else "None is missing."
         notice(f"An earlier run has answered {counted(answered, 'row')}. {outlook}")

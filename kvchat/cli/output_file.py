@@ -192,6 +192,10 @@ class OutputFile:
                 found[entry.key].append(path)
         return found
 
+    @property
+    def unclaimed_waiting(self) -> int:
+        return sum(map(len, self._early.values()))
+
     def has_answer(self, key: bytes, line: int) -> bool:
         """Of the next row. Rows may have been added since, and those that failed corrected or removed."""
         row = self.outcomes.total() + len(self._lines)
