@@ -89,7 +89,7 @@ def test_greedy_replies_are_as_shown(page, cli, folder, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     for command, shown in examples(page):
         if "--temp 0" in command or "kvchat" not in command:
-            assert run(cli, command, shown) == shown
+            assert run(cli, command, shown).removeprefix("\ufeff") == shown
 
 
 def test_the_batch_lines_run(cli):

@@ -233,4 +233,6 @@ def test_the_index_decides_which_files_are_read(tmp_path):
 
 def test_a_long_context_model_gets_a_modest_cache(editable):
     edit_json(editable / "config.json", max_position_embeddings=131072)
-    assert kvchat.load(editable).strategy.context == 8192
+    cache = kvchat.load(editable).strategy
+    assert (cache.context, cache.max_batch, cache.cache.slots) == (131072, 16, 16 * 8192)
+    assert kvchat.load(editable, strategy="static-masked").strategy.context == 8192
