@@ -43,13 +43,7 @@ class Batch:
                 self._top_up()
                 if self._unfinished:
                     self._frontend.advance(self._unfinished)
-                for number, job in list(self._open.items()):
-                    for result in self._finished(job):
-                        yield number, result
-                    if not (job.submitted or job.unsubmitted):
-                        del self._open[number]
-                    elif in_order:
-                        break
+                yield from self._hand_out(in_order)
         finally:
             self._frontend.abandon(self._unfinished)
 
@@ -95,6 +89,18 @@ class Batch:
         job.submitted.append(request)
         self._unfinished.append(request)
         return True
+
+    def _hand_out(self, in_order: bool) -> Iterator[tuple[int, Completion | UsageError]]:
+        ended = []
+        for number, job in self._open.items():
+            for result in self._finished(job):
+                yield number, result
+            if not (job.submitted or job.unsubmitted):
+                ended.append(number)
+            elif in_order:
+                break
+        for number in ended:
+            del self._open[number]
 
     def _finished(self, job: Job) -> Iterator[Completion | UsageError]:
         while job.submitted and job.submitted[0].is_done:

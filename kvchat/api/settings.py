@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import UsageError, require_at_least, require_choice
 from kvchat.core.naming import argument, naming
 from kvchat.core.place import Place
+from kvchat.system.storage import expanded
 
 if TYPE_CHECKING:
     from kvchat.cache.strategy import Strategy
@@ -70,7 +70,7 @@ def model_name(model: str | os.PathLike[str]) -> str:
     """A spelling that means the same from any directory."""
     from kvchat_weights import CheckpointError, downloads, hub
 
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
+    folder = expanded(model)
     if os.path.isdir(folder):  # noqa: PTH112 (Path's own raises for a name that is too long)
         return str(folder.resolve())
     if os.path.isfile(folder):  # noqa: PTH113

@@ -127,7 +127,8 @@ class DiskCache:
                 self._store.discard(prompt.chain.block(place, self._author).name)
         found = {place: self._find(prompt, place) for place in places}
         old = [block.name for block in found.values() if block]
-        new = self._filled(prompt, span, [place for place, block in found.items() if not block])
+        missing = [place for place, block in found.items() if not block]
+        new = self._filled(prompt, span, missing) if missing else {}
         if old or new:
             self._store.keep(old, new, prompt.used_at)
 

@@ -2,17 +2,16 @@
 
 import dataclasses
 import importlib
-import os
 import re
 import sys
 import typing
 import uuid
 from importlib.metadata import EntryPoint, entry_points
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kvchat.core.errors import KvchatError, ModelError, UsageError, concerning, suggestion
+from kvchat.system.storage import expanded
 
 from .class_path import is_class_path
 
@@ -90,7 +89,7 @@ def _import(source: str) -> ModuleType:
 
 def _run_file(source: str) -> ModuleType:
     """Runs the file anew each time, so that a chat can switch to the file as it is now."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
+    path = expanded(source)
     if not path.is_file():
         raise _NotThereError(f"There is no file {source}. Check the path.")
     module = ModuleType(f"kvchat_strategy_{uuid.uuid4().hex}")

@@ -73,8 +73,7 @@ class BatchFile(Iterator[Row]):
         number, text = self._taken.popleft() if self._taken else next(self._lines)
         label = {"line": number} if number else {}
         if not isinstance(text, UsageError) and not self._is_json:
-            mixed = UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
-            return Row(mixed if _is_batch_object(text) else self._instruction.applied_to(text), label, [text])
+            return Row(self._plain_prompt(text), label, [text])
         found = text if isinstance(text, UsageError) else _object_in(text)
         if isinstance(found, UsageError):
             return Row(found, label, [""] * len(self.columns))
@@ -95,6 +94,11 @@ class BatchFile(Iterator[Row]):
         texts = [text.lstrip() for _, text in self._taken if isinstance(text, str)]
         first = next((text for text in texts if not text.startswith(("#", "//"))), "")
         self._is_json = self._is_json or first.startswith("{") or any(map(_is_batch_object, texts))
+
+    def _plain_prompt(self, text: str) -> str | UsageError:
+        if _is_batch_object(text):
+            return UsageError("This line is JSON, but those before it are plain prompts. Remove them, or it.")
+        return self._instruction.applied_to(text)
 
     def _prompt(self, row: dict[str, Any]) -> Prompt | UsageError:
         for key in sorted(row.keys() - {"id", *_FIELDS} - self._unused):

@@ -56,38 +56,43 @@ class BatchTable(Iterator[Row]):
         lines = io.StringIO(read_filled_file(path), newline="").readlines()  # as csv counts them
         layout = _find_heading(path, lines, self._needed)
         self.columns = layout.heading
-        self._columns = layout.columns
+        self._names = layout.columns
         _report_title(path, lines, layout)
         self._rows = _rows_below(path, lines, layout)
         used = {"id", *self._needed}
         for name in used:
-            if self._columns.count(name) > 1:
+            if self._names.count(name) > 1:
                 raise UsageError(f"{path} has two columns named {name!r}. Rename one.")
-        if not sum(1 for _ in _rows_below(path, lines, layout)):
-            raise UsageError(f"{path} has a heading, but no rows. Give a prompt in each.")
-        if unused := [name for name in self._columns if name and name not in used]:
-            notice(f"Columns that are not used: {excerpt(', '.join(unused), 80)}. {{NAME}} in the argument uses one.")
-        for name in dict.fromkeys(map(_folded, self._placeholders)):
-            self._report_gaps(name, _rows_below(path, lines, layout))
+        self._check_rows(path, _rows_below(path, lines, layout), used)
 
-    def _report_gaps(self, name: str, rows: Iterator[Cells]) -> None:
-        place = self._columns.index(name)
-        lines = [line for line, cells in rows if place < len(cells) and not cells[place].strip()]
-        if lines:
-            notice(f"The column {name!r} is empty in {counted(len(lines), 'row')}, first in line {lines[0]}.")
+    def _check_rows(self, path: Path, rows: Iterator[Cells], used: set[str]) -> None:
+        gaps: dict[str, list[int]] = {_folded(name): [] for name in self._placeholders}  # the lines of empty cells
+        has_rows = False
+        for line, cells in rows:
+            has_rows = True
+            for name, cell in zip(self._names, cells):
+                if name in gaps and not cell.strip():
+                    gaps[name].append(line)
+        if not has_rows:
+            raise UsageError(f"{path} has a heading, but no rows. Give a prompt in each.")
+        if unused := [name for name in self._names if name and name not in used]:
+            notice(f"Columns that are not used: {excerpt(', '.join(unused), 80)}. {{NAME}} in the argument uses one.")
+        for name, lines in gaps.items():
+            if lines:
+                notice(f"The column {name!r} is empty in {counted(len(lines), 'row')}, first in line {lines[0]}.")
 
     def ready(self) -> bool:
         return True
 
     def __next__(self) -> Row:
         line, cells = next(self._rows)
-        row = dict(zip(self._columns, cells))
+        row = dict(zip(self._names, cells))
         label = {"line": line} | ({"id": row["id"]} if "id" in row else {})
-        count = len(self._columns)
+        count = len(self._names)
         return Row(self._fault_of(cells, row) or self._prompt(row), label, (cells + [""] * count)[:count])
 
     def _fault_of(self, cells: list[str], row: dict[str, str]) -> UsageError | None:
-        count = len(self._columns)
+        count = len(self._names)
         if len(cells) < count or any(cell.strip() for cell in cells[count:]):
             return UsageError(
                 f"The heading has {count} cells, and this row has {len(cells)}. "

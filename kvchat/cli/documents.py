@@ -7,16 +7,13 @@ from pathlib import Path
 
 from kvchat import UsageError
 from kvchat.core.attachments import quoted
+from kvchat.system.storage import expanded
 
 from .inputs import MAX_CHARACTERS, name_of, read_text
 from .output import notice
 
 MAX_FILES = 1000
 MAX_NOTICES = 5
-
-
-def expanded(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 def names_one_file(path: Path) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvchat import UsageError
+from kvchat.system.storage import expanded
 
-from .documents import attachments, expanded, names_one_file
+from .documents import attachments, names_one_file
 from .inputs import as_text, read_filled_file, read_text
 from .output import notice
 

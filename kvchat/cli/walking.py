@@ -14,6 +14,8 @@ from dulwich.ignore import Pattern, default_user_ignore_filter_path, read_ignore
 from dulwich.repo import read_gitfile
 from dulwich.wildmatch import MalformedPattern
 
+from kvchat.system.storage import expanded
+
 ANY_DEPTH = "**"
 
 
@@ -82,7 +84,7 @@ class _Repository:
         self._config = StackedConfig(own + StackedConfig.default_backends())
 
     def rules_above(self, folder: Path) -> list[_Rule]:
-        users = self._top / os.path.expanduser(default_user_ignore_filter_path(self._config))  # noqa: PTH111
+        users = self._top / expanded(default_user_ignore_filter_path(self._config))
         rules = self.rules_in(users, self._top) + self.rules_in(self._git / "info/exclude", self._top)
         for parent in reversed(folder.parents):
             if parent.is_relative_to(self._top):

@@ -154,7 +154,7 @@ class Scheduler:
         was_decoding = any(row.is_decoding for row in self._rows())
         self._admit()
         self._run(passes.skip_cached, [row for row in self._rows() if not row.is_decoding])
-        self._keep_within_pool()
+        self._keep_within_pool(sparing=1)
         self._run(passes.prefill, self._next_chunk())
         if was_decoding:
             decoding = [row for row in self._rows() if row.is_decoding]
@@ -282,12 +282,12 @@ class Scheduler:
         newcomer = request.length_after(ROOM_TO_JOIN) - self._shared_tokens(request, earlier)
         if earlier and not self._would_fit(earlier, newcomer):
             return False
-        while len(self.running) > len(earlier) and not self._would_fit(self.running, newcomer):
-            self._pause(max(self.running, key=attrgetter("ticket")))
+        self._keep_within_pool(sparing=len(earlier), newcomer=newcomer)
         return True
 
-    def _keep_within_pool(self) -> None:
-        while len(self.running) > 1 and not self._would_fit(self.running):
+    def _keep_within_pool(self, sparing: int, newcomer: int = 0) -> None:
+        """Pauses those with the worst claims, but leaves so many running."""
+        while len(self.running) > sparing and not self._would_fit(self.running, newcomer):
             self._pause(max(self.running, key=attrgetter("ticket")))
 
     def _would_fit(self, running: Iterable[Request], newcomer: int = 0) -> bool:

@@ -19,6 +19,10 @@ CACHE_ENTRIES = {
 }
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
 def cache_entries(kind: str) -> list[Path]:
     return sorted(path for path in cache_folder(kind).glob("*") if CACHE_ENTRIES[kind].fullmatch(path.name))
 

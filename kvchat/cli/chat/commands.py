@@ -244,7 +244,7 @@ def _load(session: Session, name: str) -> None:
 def _export(session: Session, text: str) -> None:
     """Write the conversation as Markdown, or as .json."""
     session.transcript.require_turn("export")
-    path = files.expanded(files.unquoted(text)) if text else files.unused_path(session.record.name or "chat")
+    path = files.absolute(files.unquoted(text)) if text else files.unused_path(session.record.name or "chat")
     files.export(session.transcript, path)
     aside(f"Wrote {path}.")
 

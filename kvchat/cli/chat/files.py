@@ -13,7 +13,7 @@ from kvchat.cli import documents
 from kvchat.cli.output import inert
 from kvchat.cli.transcripts import all_messages, as_markdown
 from kvchat.core.naming import naming
-from kvchat.system.storage import write_new
+from kvchat.system.storage import expanded, write_new
 
 if TYPE_CHECKING:
     from kvchat import Engine
@@ -27,12 +27,12 @@ def unquoted(text: str) -> str:
     return text
 
 
-def expanded(path: str) -> Path:
-    return documents.expanded(path).absolute()
+def absolute(path: str) -> Path:
+    return expanded(path).absolute()
 
 
 def json_or_path(text: str) -> str:
-    return text if text.startswith(("{", "[")) else str(expanded(unquoted(text)))
+    return text if text.startswith(("{", "[")) else str(absolute(unquoted(text)))
 
 
 def attachments(path: Path) -> dict[str, str]:
