@@ -100,7 +100,7 @@ class Options:
     """A sampling option left at None comes from the checkpoint's generation_config.json, or else from kvchat."""
 
     max_tokens: int | None = _option(
-        _whole(1), LENGTH, "The longest reply. Default: no limit, or 256 with --raw.", flags="-n --max-tokens"
+        _whole(1), LENGTH, "The longest reply. Default: -c or 8192; 256 with --raw.", flags="-n --max-tokens"
     )
     stop: Sequence[str] | None = _option(
         Values(list, kept=stop_strings), LENGTH, "End the reply before this text.", default=()
