@@ -71,6 +71,10 @@ def _read_waiting(path: Path) -> tuple[_Entry, bytes]:
     return _Entry(*_ENTRY.unpack_from(content.ljust(_ENTRY.size))), content[_ENTRY.size :]
 
 
+def _renumbered(text: bytes, line: int) -> bytes:
+    return re.sub(rb'(?m)^\{"line": \d+', b'{"line": %d' % line, text)
+
+
 def key_of(content: object) -> bytes:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()[:16]
 
@@ -175,7 +179,8 @@ class OutputFile:
 
     def _takes_as_cut_off(self, row: int, entry: _Entry, text: bytes) -> bool:
         """After a kill, the row still waits. After a power cut it may not, and then it looks like an edit."""
-        if not text or self._early.get(entry.key):
+        waiting = (_read_waiting(path)[1] for path in self._early.get(entry.key, ()))
+        if not text or any(_renumbered(whole, entry.line).startswith(text) for whole in waiting):
             return True
         if not row or text.endswith(b"\n"):
             return False
@@ -239,7 +244,7 @@ class OutputFile:
                 path = self._set_aside.pop(row)
                 entry, text = _read_waiting(path)
                 if entry.line != line:  # rows above it have come or gone
-                    text = re.sub(rb'(?m)^\{"line": \d+', b'{"line": %d' % line, text)
+                    text = _renumbered(text, line)
                     entry = _Entry.of(entry.key, line, text, entry.outcome)
                 self._append(entry, text)
                 path.unlink()

@@ -146,6 +146,22 @@ def test_answers_that_wait_find_their_rows_and_lines_again(run, asked, monkeypat
     assert "None is missing" in run("-n", 1, batch="in.txt").err
 
 
+def test_a_text_that_replaces_a_half_written_row_is_not_overwritten(run, monkeypatch):
+    write_rows([2])
+    append = OutputFile._append
+
+    def dying(self, entry, text):
+        append(self, entry, text[:5])
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(OutputFile, "_append", dying)
+        run()
+    Path("out.jsonl").write_text("mine")
+    run().assert_refused(2, "edited")
+    assert Path("out.jsonl").read_text() == "mine"
+
+
 def test_a_file_that_has_lost_its_end_is_taken_up(run):
     write_rows([2, 2, 2])
     run()
