@@ -15,6 +15,7 @@ class Sequence:
     computed: int = 0  # how many tokens have ever gone through the model for it
     salt: str | None = field(default=None, repr=False)  # only sequences with one salt share. Set it while empty
     protected: int = 0  # how many first tokens are a system prompt. Set it before any are dropped
+    file_ends: tuple[int, ...] = ()  # the lengths at which files end, ascending. Set them before the text gets there
     prompt_length: int | None = None  # of its latest reply. None for the user's own text or file, which is no secret
 
     # What dropped rows mean for all groups.
