@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kvchat.api.catalogue import Downloaded, delete, derived_files, describe, describe_all, pull, require_downloaded
     from kvchat.api.loader import load_engine
     from kvchat.api.ranks import follow
-    from kvchat.cache.registry import option_types, parse_strategy, registered, split_spec, strategy_class
+    from kvchat.cache.registry import option_types, parse_strategy, registered, split_spec, strategy_class, swept
     from kvchat.generation.constraints.validate import require_enforceable
     from kvchat.parallel.world import joined
 else:
@@ -19,7 +19,7 @@ else:
         "kvchat.api.catalogue": "Downloaded delete derived_files describe describe_all pull require_downloaded",
         "kvchat.api.loader": "load_engine",
         "kvchat.api.ranks": "follow",
-        "kvchat.cache.registry": "option_types parse_strategy registered split_spec strategy_class",
+        "kvchat.cache.registry": "option_types parse_strategy registered split_spec strategy_class swept",
         "kvchat.generation.constraints.validate": "require_enforceable",
         "kvchat.parallel.world": "joined",
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 import re
 import sys
 import typing
@@ -40,9 +41,30 @@ def split_spec(spec: str) -> tuple[str, str]:
     if name.endswith(".py"):
         raise UsageError(f"Name the class too, as in {name}:MyStrategy.")
     hint = suggestion(name, entries, f"Choose from: {', '.join(entries)}; or give file.py:Class.")
-    if "," in name:
+    if "," in name or "|" in name:
         hint = "Give one name at a time, with any options after a colon: NAME:key=value,key=value."
     raise UsageError(f"Unknown strategy {name!r:.40}. {hint}")
+
+
+def swept(spec: str) -> list[tuple[str, str]]:
+    """A spec for each combination of the values that `|` separates, and the name of the curve that it lies on.
+
+    A curve runs along the option with the most values.
+    """
+    name, listed = split_spec(spec)
+    if "|" not in listed:
+        return [(spec, "")]
+    items = listed.split(",")
+    choices = []
+    for item in items:
+        key, equals, values = item.partition("=")
+        choices.append([key + equals + value for value in values.split("|")])
+    along = choices.index(max(choices, key=len))
+    points = []
+    for chosen in itertools.product(*choices):
+        curve = [*chosen[:along], items[along], *chosen[along + 1 :]]
+        points.append((f"{name}:{','.join(chosen)}", f"{name}:{','.join(curve)}"))
+    return points
 
 
 def strategy_class(name: str) -> type["Strategy"]:
@@ -142,6 +164,8 @@ def parse_strategy(spec: "str | Strategy") -> "Strategy":
             raise UsageError(f"{name} has no option {key!r:.40}. {remedy}")
         if key in options:
             raise UsageError(f"{name} was given {key} twice. Keep one.")
+        if "|" in text and kinds[key] is not str:
+            raise UsageError(f"{name}'s option {key} takes one value. Only `kvchat compare` sweeps over {text!r:.40}.")
         try:
             options[key] = _parse_value(text, kinds[key])
         except (ValueError, KeyError):

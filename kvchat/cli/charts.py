@@ -3,6 +3,7 @@
 import itertools
 import math
 import string
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,10 +15,16 @@ from .output import inert, width
 
 _NOISE = 1e-4  # a smaller difference in error is rounding
 _MARGIN = 0.95  # to beat another, a cache needs no more than this share of its bytes or its error
+_STROKES = "·+*~:="  # of curves
+
+
+class Label(NamedTuple):
+    name: str
+    curve: str = ""  # the points of a sweep have the same
 
 
 class Point(NamedTuple):
-    name: str
+    label: Label
     size: int
     error: float
 
@@ -35,8 +42,9 @@ def _figure(title: str, height: int, lines: list[str]) -> Iterator[Any]:
     plotext.terminal.limit(False, False)
     figure.clear()
     yield figure
-    figure.title(title)
-    figure.plot_size(min(width(), 100), height)
+    columns = min(width(), 100)
+    figure.plot_size(columns, height - 1)
+    lines += [line.center(columns).rstrip() for line in textwrap.wrap(title, columns)]  # plotext drops a long title
     lines += [line.rstrip() for line in figure.build().string(colorless=True).splitlines()]
 
 
@@ -52,40 +60,48 @@ def time_against_length(series: list[list[Result]], lengths: list[int], name: Ca
     return "\n".join([*lines, *legend, ""])
 
 
-def errors_against_bytes(results: list[Result], name: Callable[[Result], str]) -> list[str]:
+def errors_against_bytes(results: list[Result], labels: list[Label]) -> list[str]:
     """A chart for each kind of error that was measured, if there is more than one cache."""
     errors = {
         "KL from exact": [each.kl_from_exact for each in results],
         "share of facts missed": [None if each.recall is None else 1 - each.recall for each in results],
+        "answer loss": [each.answer_loss for each in results],
     }
     if results[0].kl_from_exact is None:
         errors["perplexity"] = [each.perplexity for each in results]
     charts = []
     for title, values in errors.items():
         points = [
-            Point(inert(name(result)), result.kv_reserved_bytes, value)
-            for result, value in zip(results, values)
+            Point(label, result.kv_reserved_bytes, value)
+            for label, result, value in zip(labels, results, values)
             if value is not None and math.isfinite(value)
         ]
         if len(points) > 1:
-            charts.append(_scatter(f"{title} against KV reserved", points))
+            charts.append(_scatter(f"{title} against KV reserved (lower is better)", points))
     return charts
 
 
 def _scatter(title: str, points: list[Point]) -> str:
     lettered = list(zip(itertools.cycle(string.ascii_uppercase), points))
+    curves = dict.fromkeys(point.label.curve for point in points if point.label.curve)
+    strokes = dict(zip(curves, itertools.cycle(_STROKES)))
     largest = max(point.size for point in points)
     worst = max(*(point.error for point in points), 10 * _NOISE)
     lines: list[str] = []
     with _figure(title, 14, lines) as figure:
+        for curve, stroke in strokes.items():
+            along = sorted((point.size, point.error) for point in points if point.label.curve == curve)
+            figure.draw(figure.signal(*map(list, zip(*along)), marker=stroke).lines())
         for letter, point in reversed(lettered):
             figure.draw(figure.signal([point.size], [point.error], marker=letter))
         sizes = [largest * quarter / 4 for quarter in range(5)]
         errors = [worst * third / 3 for third in range(4)]
         figure.ruler("x").lim(0, largest).ticks(sizes, [format_bytes(size) for size in sizes])
         figure.ruler("y").lim(0, worst).ticks(errors, [f"{error:.3g}" for error in errors])
+    legend = [f"{stroke * 3} {curve}" for curve, stroke in strokes.items()]
     for letter, point in lettered:
         winners = ", ".join(other for other, rival in lettered if rival.beats(point))
         verdict = f"; loses to {winners}" if winners else ""
-        lines.append(f"  {letter} {point.name}: {point.error:.3g} in {format_bytes(point.size)}{verdict}")
+        legend.append(f"{letter} {point.label.name}: {point.error:.3g} in {format_bytes(point.size)}{verdict}")
+    lines += [textwrap.fill(inert(each), width(), initial_indent="  ", subsequent_indent="    ") for each in legend]
     return "\n".join([*lines, ""])

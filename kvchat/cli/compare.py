@@ -35,7 +35,7 @@ def compare(
         option(
             "-s --strategy",
             "NAME[:KEY=VALUE,...]",
-            "Repeatable. Default: all that keep every token.",
+            "Repeatable; KEY=A|B|C sweeps an option. Default: all that keep every token.",
             autocompletion=strategy_names,
         ),
     ] = None,
@@ -61,6 +61,7 @@ def compare(
       kvchat compare --sweep 0,1024,2048,4096
       kvchat compare --text book.txt -n 256 -s keydiff:budget=512 --kv-dtype f16 --kv-dtype q4
       kvchat compare --recall --depth 2048 -s streaming:budget=1024 -s keydiff:budget=1024
+      kvchat compare --recall --facts 32 --windows 4 -s paged -s 'keydiff:budget=256|512|768'
     """
     require_at_least("max-tokens", max_tokens, 1)
     require_at_least("repeats", repeats, 1)
@@ -85,8 +86,10 @@ def compare(
         model.require_no_template(system)
     text = read_filled_file(workload.text) if workload.text else ""
 
-    chosen = [internals.parse_strategy(each) for each in strategy] if strategy else exact_strategies()
-    caches = [(each, dtype) for each in chosen for dtype in kv_dtype or [model.kv_dtype]]
+    points = [point for spec in strategy or [] for point in internals.swept(spec)]
+    chosen = [internals.parse_strategy(spec) for spec, _ in points] or exact_strategies()
+    kv_dtypes = kv_dtype or [model.kv_dtype]
+    caches = [(each, dtype) for each in chosen for dtype in kv_dtypes]
     load = model.loader(chosen[0] if strategy else "paged", sequences=1, beside=tuple(caches))
 
     from kvchat.diagnostics.compare import Comparison
@@ -115,7 +118,7 @@ def compare(
     elif as_csv:
         tables.write_results_csv(results)
     else:
-        write_line(tables.report(results, workloads))
+        write_line(tables.report(results, workloads, curves=[curve for _, curve in points for _ in kv_dtypes]))
     if show_cache:
         tables.write_pictures([each.strategy for each in contenders], to_stderr=as_json or as_csv)
     wrong = [each for each in results if not each.agrees]

@@ -10,7 +10,9 @@ from kvchat.internals import DECLARED, OUTPUT
 # Flags by their parameters' names. Options name their own heading. Any other flag comes first, as the command's own.
 SECTIONS = {
     "Input": "file input_first raw system batch",
-    "Tokens to feed, without a prompt": "text recall depth prompt_tokens batch_size shared_prefix ragged sweep",
+    "Tokens to feed, without a prompt": (
+        "text recall facts windows depth prompt_tokens batch_size shared_prefix ragged sweep"
+    ),
     "Output": "as_json as_csv plain samples hide_reasoning show_cache",
     **{each.heading: "" for each in DECLARED.values() if each.heading not in ("", OUTPUT)},
     "Model": "model quantize chat_template template_var draft",

@@ -4,13 +4,15 @@ import csv
 import io
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from itertools import repeat
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
+from kvchat.core.wording import counted
 from kvchat.diagnostics.compare import Result
 from kvchat.diagnostics.workloads import Workload
 from kvchat.plugin import Strategy
@@ -18,6 +20,8 @@ from kvchat.system.machine import format_bytes
 
 from . import charts
 from .output import console, inert, json_number, notice, width, write, write_json, write_line
+
+Row = tuple[str, Callable[[Result], str | None]]
 
 
 def _rate(median: float, spread: float) -> str:
@@ -34,32 +38,43 @@ def _verdict(result: Result) -> str:
     return "agrees" if result.agrees else "DISAGREES"
 
 
+def _with_error(label: str, figure: str, style: str, error_style: str) -> list[Row]:
+    """The standard error has a row of its own, so that it is not taken for a timing's range."""
+    return [
+        (label, lambda r: _number(getattr(r, figure), style)),
+        ("  std. error", lambda r: (error := _number(r.standard_errors[figure], error_style)) and f"±{error}"),
+    ]
+
+
 # A row without a value is left out.
-_ROWS: dict[str, Callable[[Result], str | None]] = {
-    "prefill, tok/s": lambda r: _rate(r.prefill_tok_s, r.prefill_spread),
-    "decode, tok/s": lambda r: _rate(r.decode_tok_s, r.decode_spread),
-    "first token": lambda r: f"{r.ttft_s:.2f} s",
-    "KV reserved": lambda r: format_bytes(r.kv_reserved_bytes),
-    "KV used": lambda r: format_bytes(r.kv_used_bytes),
-    "KV read a token": lambda r: format_bytes(r.kv_read_bytes_per_token),
-    "max logit diff": lambda r: _number(r.max_logit_diff, ".2g"),
-    "KL": lambda r: _number(r.kl, ".1e"),
-    "top-1 agreement": lambda r: _number(r.top1_agreement, ".1%"),
-    "KL from exact": lambda r: _number(r.kl_from_exact, ".1e"),
-    "perplexity": lambda r: _number(r.perplexity, ".5g"),
-    "recall": lambda r: _number(r.recall, ".0%"),
-    "verdict": _verdict,
-}
+_ROWS: list[Row] = [
+    ("prefill, tok/s", lambda r: _rate(r.prefill_tok_s, r.prefill_spread)),
+    ("decode, tok/s", lambda r: _rate(r.decode_tok_s, r.decode_spread)),
+    ("first token", lambda r: f"{r.ttft_s:.2f} s"),
+    ("KV reserved", lambda r: format_bytes(r.kv_reserved_bytes)),
+    ("KV used", lambda r: format_bytes(r.kv_used_bytes)),
+    ("KV read a token", lambda r: format_bytes(r.kv_read_bytes_per_token)),
+    ("forgotten", lambda r: counted(r.forgotten_tokens, "token") if r.forgotten_tokens else None),
+    ("max logit diff", lambda r: _number(r.max_logit_diff, ".2g")),
+    *_with_error("KL", "kl", ".1e", ".1e"),
+    *_with_error("top-1 agreement", "top1_agreement", ".1%", ".1%"),
+    *_with_error("KL from exact", "kl_from_exact", ".1e", ".1e"),
+    *_with_error("perplexity", "perplexity", ".5g", ".3g"),
+    *_with_error("recall", "recall", ".0%", ".1%"),
+    *_with_error("answer loss", "answer_loss", ".2f", ".2f"),
+    ("verdict", _verdict),
+]
 
 
 def _fields(result: Result) -> dict[str, Any]:
     """Without those that were not asked for."""
     fields = asdict(result)
+    errors = fields.pop("standard_errors")
     if result.perplexity is None:
         del fields["perplexity"], fields["kl_from_exact"]
     if result.recall is None:
-        del fields["recall"]
-    return fields
+        del fields["recall"], fields["answer_loss"]
+    return fields | {f"{figure}_error": errors[figure] for figure in fields if figure in errors}
 
 
 def write_results_json(results: list[Result]) -> None:
@@ -75,42 +90,50 @@ def write_results_csv(results: list[Result]) -> None:
     write(text.getvalue())
 
 
-def report(results: list[Result], workloads: list[Workload]) -> str:
+def report(results: list[Result], workloads: list[Workload], curves: Sequence[str] = ()) -> str:
+    """`curves` names the sweep, if any, that each of a workload's results belongs to."""
     first = results[0]
     count = len(results) // len(workloads)
     columns = max((width() - 17) // 20, 1)
     kv_dtypes = list(dict.fromkeys(each.kv_dtype for each in results))
 
-    def name(result: Result) -> str:
-        return f"{result.strategy} {result.kv_dtype}" if len(kv_dtypes) > 1 else result.strategy
+    def name(result: Result, curve: str = "") -> str:
+        spec = curve or result.strategy
+        return f"{spec} {result.kv_dtype}" if len(kv_dtypes) > 1 else spec
 
     weights = "exact" if first.quantize == "none" else first.quantize
     lines = [f"{first.model}, {weights} weights, {' or '.join(kv_dtypes)} cache"]
     for index, workload in enumerate(workloads):
         own = results[index * count : (index + 1) * count]
-        lines.append(f"{_describe(workload)} on the {first.backend} back end")
+        lines.append(textwrap.fill(f"{_describe(workload)} on the {first.backend} back end", width()))
         lines += [_table(own[start : start + columns], name) for start in range(0, count, columns)]
-        lines += charts.errors_against_bytes(own, name)
+        labels = [
+            charts.Label(name(each), curve and name(each, curve)) for each, curve in zip(own, curves or repeat(""))
+        ]
+        lines += charts.errors_against_bytes(own, labels)
     if len(workloads) > 1:
         lengths = [len(each.context[0]) + len(each.prompts[0]) for each in workloads]
         lines.append(charts.time_against_length([results[index::count] for index in range(count)], lengths, name))
-    return "\n".join(lines + _notes(results))
+    return "\n".join(lines + _notes(results, len(workloads[0].windows)))
 
 
 def _describe(workload: Workload) -> str:
     steps = len(workload.steps[0])
-    facts = f", {len(workload.quiz.questions)} facts" if workload.quiz else ""
+    facts = f", {counted(len(workload.quiz.questions), 'fact')}" if workload.quiz else ""
+    windows = f"{len(workload.windows)} windows of " if workload.later_windows else ""
     if workload.is_scored:
-        return f"depth {workload.depth} (the last {len(workload.prompts[0])} timed), {steps} scored{facts},"
+        return f"{windows}depth {workload.depth} (the last {len(workload.prompts[0])} timed), {steps} scored{facts},"
     lengths = sorted({len(prompt) for prompt in workload.prompts})
     prompts = f"{lengths[0]}-{lengths[-1]}" if len(lengths) > 1 else lengths[0]
-    return f"{len(workload.prompts)} x (depth {workload.depth}, prefill {prompts}, decode {steps}{facts})"
+    return f"{windows}{len(workload.prompts)} x (depth {workload.depth}, prefill {prompts}, decode {steps}{facts})"
 
 
-def _notes(results: list[Result]) -> list[str]:
+def _notes(results: list[Result], windows: int) -> list[str]:
     """What each row of errors is measured against."""
     timing = "Medians ± half the range." if any(each.decode_spread for each in results) else "One timed run each."
     notes = [timing]
+    if windows > 1:
+        notes.append(f"Only the first window is timed. Means and their standard errors are over all {windows}.")
     weights = results[0].quantize
     if any(each.kl is not None for each in results):
         notes.append(_agreement_note(results))
@@ -119,6 +142,8 @@ def _notes(results: list[Result]) -> list[str]:
             notes.append("KL from exact is against the checkpoint's own weights, with a whole f32 cache.")
         else:
             notes.append(f"KL from exact is against unquantised weights, so it includes what -q {weights} loses.")
+    if results[0].answer_loss is not None:
+        notes.append("Answer loss is the surprise at a fact's number, in nats.")
     if any(each.kl is None for each in results):
         notes.append("A text that is longer than a whole cache can be is not recomputed, and has no KL.")
     return [textwrap.fill(note, width()) for note in notes]
@@ -141,7 +166,7 @@ def _table(results: list[Result], name: Callable[[Result], str]) -> str:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for result in results:
         table.add_column(re.sub("[:, ]", "\n", inert(name(result))), justify="right", overflow="fold")
-    for row, cell in _ROWS.items():
+    for row, cell in _ROWS:
         cells = list(map(cell, results))
         if any(cells):
             table.add_row(row, *cells)

@@ -1,7 +1,6 @@
 """How far a strategy's predictions are from a reference's, and from a text."""
 
 from dataclasses import dataclass, field
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -37,19 +36,10 @@ class Judge:
             if self.exact is not None:
                 self.kls_from_exact.append(_kl(self.exact[:, index], logits))
 
-    @property
-    def max_logit_diff(self) -> float | None:
-        """Python's max() would pass over a NaN."""
-        return float(torch.tensor(self.logit_diffs, dtype=torch.float64).max()) if self.logit_diffs else None
 
-    @property
-    def perplexity(self) -> float | None:
-        """math.exp() may overflow."""
-        return float(torch.tensor(fmean(self.surprises), dtype=torch.float64).exp()) if self.surprises else None
-
-
-def mean(values: list[float]) -> float | None:
-    return fmean(values) if values else None
+def largest(values: list[float]) -> float | None:
+    """Python's max() would pass over a NaN."""
+    return float(torch.tensor(values, dtype=torch.float64).max()) if values else None
 
 
 def _kl(expected: Tensor, actual: Tensor) -> float:

@@ -11,13 +11,17 @@ from kvchat.cache.sizing import choose_context
 from kvchat.cache.strategy import Strategy
 from kvchat.models.llama import Model
 
-from .agreement import Judge, mean
+from .agreement import Judge, largest
 from .contender import Contender
+from .findings import Findings
 from .recompute import recompute
 from .workloads import Workload
 
 # The mean KL, in nats, above which rounding to this type cannot explain a difference.
 KL_LIMITS = {"f32": 1e-6, "f16": 1e-4, "bf16": 5e-3}
+
+Progress = Callable[[str], object]  # is told what starts
+Times = list[tuple[float, float]]  # seconds of prefill and of decoding, for each run
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Result:
     perplexity: float | None
     kl_from_exact: float | None
     recall: float | None
+    answer_loss: float | None  # nats
+    forgotten_tokens: int
+    standard_errors: dict[str, float | None]  # over the windows, by the name of the figure
 
     @property
     def agrees(self) -> bool:
@@ -59,45 +66,48 @@ class Comparison:
 
     def rounds(self, workload: Workload) -> int:
         """How often run() reports progress."""
-        return 1 + len(self.contenders) * (1 + self.repeats + (workload.quiz is not None))
+        in_a_window = 1 + len(self.contenders) * (1 + (workload.quiz is not None))
+        return len(workload.windows) * in_a_window + len(self.contenders) * self.repeats
 
-    def run(self, workload: Workload, starting: Callable[[str], object] = lambda _: None) -> list[Result]:
+    def run(self, workload: Workload, starting: Progress = lambda _: None) -> list[Result]:
+        """Each contender reads each window once: the timed runs and the questions start from the context it holds."""
+        findings = {contender: Findings() for contender in self.contenders}
+        for window in workload.windows:
+            self._check(window, findings, starting)
+            if window is workload:
+                times = self._time(window, starting)
+            if window.quiz:
+                for contender in self.contenders:
+                    starting(f"questioning {contender.strategy}")
+                    findings[contender].add_answers(*contender.recall(window.quiz))
+        return [self._result(each.strategy, workload, times[each], findings[each]) for each in self.contenders]
+
+    def _check(self, window: Workload, findings: dict[Contender, Findings], starting: Progress) -> None:
+        """This also warms the contenders up."""
         strategy = self.contenders[0].strategy
         starting("recomputing without a cache")
-        recomputed = _recomputed(strategy.model, workload, strategy.seat_tokens)
-        exact = _recomputed(self.exact_model, workload, strategy.seat_tokens) if self.exact_model else recomputed
-        truth = workload.steps[0] if workload.is_scored else []
-
-        recalls = {}
-        judges = {}
+        recomputed = _recomputed(strategy.model, window, strategy.seat_tokens)
+        exact = _recomputed(self.exact_model, window, strategy.seat_tokens) if self.exact_model else recomputed
         for contender in self.contenders:
-            if workload.quiz:
-                starting(f"questioning {contender.strategy}")
-                recalls[contender] = contender.recall(workload.quiz)
-            starting(f"checking {contender.strategy}")  # and warming it up
-            judges[contender] = Judge(recomputed, exact, truth)
-            contender.run(workload, judges[contender].see)
+            starting(f"checking {contender.strategy}")
+            judge = Judge(recomputed, exact, truth=window.steps[0] if window.is_scored else [])
+            contender.run(window, judge.see)
+            findings[contender].add_run(contender, judge)
 
-        times: dict[Contender, list[tuple[float, float]]] = {contender: [] for contender in self.contenders}
+    def _time(self, workload: Workload, starting: Progress) -> dict[Contender, Times]:
+        times: dict[Contender, Times] = {contender: [] for contender in self.contenders}
         for repeat in range(self.repeats):
             for contender in reversed(self.contenders) if repeat % 2 else self.contenders:
                 starting(f"timing {contender.strategy}")
                 times[contender].append(contender.run(workload))
-        return [self._result(each, workload, times[each], judges[each], recalls.get(each)) for each in self.contenders]
+        return times
 
-    def _result(
-        self,
-        contender: Contender,
-        workload: Workload,
-        times: list[tuple[float, float]],
-        judge: Judge,
-        recall: float | None,
-    ) -> Result:
-        strategy = contender.strategy
+    def _result(self, strategy: Strategy, workload: Workload, times: Times, findings: Findings) -> Result:
         prefills, decodes = zip(*times)
         prefill = statistics.median(prefills)
         decode = statistics.median(decodes)
-        usage = strategy.usage()
+        usage = findings.usage
+        estimates = findings.estimates()
         return Result(
             strategy=str(strategy),
             backend=strategy.model.backend.name,
@@ -107,19 +117,17 @@ class Comparison:
             kv_reserved_bytes=usage.reserved,
             kv_used_bytes=usage.used,
             kv_read_bytes_per_token=usage.read // len(workload.steps),
-            max_logit_diff=judge.max_logit_diff,
-            kl=mean(judge.kls),
-            top1_agreement=mean(judge.top1_shares),
+            max_logit_diff=largest(findings.logit_diffs),
             depth=workload.depth,
             prefill_spread=(max(prefills) - min(prefills)) / prefill,
             decode_spread=(max(decodes) - min(decodes)) / decode,
-            kl_limit=kl_limit(strategy, contender.is_exact),
+            kl_limit=kl_limit(strategy, findings.is_exact),
             model=self.model_name,
             quantize=strategy.model.quantize,
             kv_dtype=strategy.kv_dtype,
-            perplexity=judge.perplexity,
-            kl_from_exact=mean(judge.kls_from_exact),
-            recall=recall,
+            forgotten_tokens=round(statistics.fmean(findings.forgotten)),
+            standard_errors={name: each.error for name, each in estimates.items()},
+            **{name: each.value for name, each in estimates.items()},
         )
 
 

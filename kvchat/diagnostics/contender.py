@@ -10,6 +10,7 @@ from kvchat.cache.reuse import reusable
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.sizing import attach_beside
 from kvchat.cache.strategy import Strategy
+from kvchat.system.interrupts import uninterrupted
 
 from .workloads import Quiz, Workload
 
@@ -19,9 +20,7 @@ class Contender:
         self.strategy = strategy
         self._cache = strategy.cache_manager
         self.sequences = [strategy.open() for _ in range(batch)]
-        self._drops_rows = strategy.evicts or any(
-            any(placement.cache_group.windows) for placement in self._cache.placements
-        )
+        self._slides = any(any(placement.cache_group.windows) for placement in self._cache.placements)
         # Each run restores its context from here, since truncating past dropped rows would compute it again.
         self._contexts: dict[Sequence, snapshot.Snapshot] = {}
 
@@ -48,7 +47,7 @@ class Contender:
         strategy = self.strategy
         sequences = self.sequences
         for sequence, context in zip(sequences, workload.context):
-            self._hold(sequence, context)
+            self._hold(sequence, context, workload.length)
         strategy.forget()
 
         def wait_for(logits: Tensor) -> float:
@@ -62,24 +61,38 @@ class Contender:
             finished = wait_for(strategy.step(sequences, [[token] for token in column])[:, 0])
         return prefilled - started, finished - prefilled
 
-    def recall(self, quiz: Quiz) -> float:
-        """The share of questions that greedy decoding would answer rightly. Each is asked on its own."""
+    def recall(self, quiz: Quiz) -> tuple[list[float], list[float]]:
+        """For each answer, 1 if greedy decoding would give it, and its loss in nats. Each is asked for on its own."""
         (sequence,) = self.sequences
-        right = 0
+        rights = []
+        losses = []
         for question, answer in quiz.questions:
-            self._hold(sequence, quiz.text)
-            logits = self.strategy.step([sequence], [question + answer[:-1]])
-            right += logits[0, -len(answer) :].argmax(-1).tolist() == answer
-        return right / len(quiz.questions)
+            self._hold(sequence, quiz.text, quiz.length)
+            logits = self.strategy.step([sequence], [question + answer[:-1]])[0, -len(answer) :].cpu()
+            rights.append(float(logits.argmax(-1).tolist() == answer))
+            losses.append(-float(logits.double().log_softmax(-1)[range(len(answer)), answer].sum()))
+        return rights, losses
 
-    def _hold(self, sequence: Sequence, context: list[int]) -> None:
-        """Leaves the sequence with just these tokens."""
-        strategy = self.strategy
-        strategy.truncate(sequence, reusable(self._cache.placements, sequence, context))
-        saved = self._contexts.get(sequence)
-        if saved and not len(sequence) and saved.tokens == context[: len(saved.tokens)]:
-            self._cache.restore(sequence, saved)
+    def _hold(self, sequence: Sequence, context: list[int], grows_to: int) -> None:
+        """Leaves the sequence with just these tokens, and with any compression or eviction that is due done."""
+        sequence.file_ends = (len(context),) if context else ()
+        self._go_back(sequence, context)
         if len(sequence) < len(context):
-            strategy.prefill([sequence], [context[len(sequence) :]])
-        if context and self._drops_rows and not (saved and saved.tokens == context):
+            self.strategy.prefill([sequence], [context[len(sequence) :]])
+        with self.strategy.model.lock, uninterrupted():
+            self._cache.make_room(sequence)
+        will_evict = any(placement.room(sequence) < grows_to - len(context) for placement in self._cache.placements)
+        if context and (self._slides or will_evict) and sequence not in self._contexts:
             self._contexts[sequence] = snapshot.take(self._cache.placements, sequence)
+
+    def _go_back(self, sequence: Sequence, context: list[int]) -> None:
+        """To as much of the context as needs no computing. A snapshot stays only if it is of this very context."""
+        length = reusable(self._cache.placements, sequence, context)
+        saved = self._contexts.pop(sequence, None)
+        if saved and length < len(saved.tokens) and saved.tokens == context[: len(saved.tokens)]:
+            self.strategy.truncate(sequence, 0)
+            self._cache.restore(sequence, saved)
+        else:
+            self.strategy.truncate(sequence, length)
+        if saved and saved.tokens == context:
+            self._contexts[sequence] = saved

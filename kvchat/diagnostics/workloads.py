@@ -1,7 +1,8 @@
 """The tokens that a comparison feeds to every strategy."""
 
 import random
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from kvchat.cache.sequence import common_prefix
@@ -19,6 +20,7 @@ Encode = Callable[[str], list[int]]
 class Quiz:
     text: list[int]
     questions: list[tuple[list[int], list[int]]]  # each with its answer
+    displaced: int = 0  # how many last tokens of the original text the facts have pushed out
 
     @property
     def length(self) -> int:
@@ -32,6 +34,11 @@ class Workload:
     steps: Tokens  # timed, one token of each row at a time
     is_scored: bool = False  # whether the steps are a real text's, which the model should predict
     quiz: Quiz | None = None
+    later_windows: tuple["Workload", ...] = ()  # other stretches of the same shape, which are judged but not timed
+
+    @property
+    def windows(self) -> tuple["Workload", ...]:
+        return self, *self.later_windows
 
     @property
     def depth(self) -> int:
@@ -60,12 +67,30 @@ def synthetic(
 
 
 def first_tokens(text: str, count: int, encode: Encode) -> list[int]:
-    """Fewer if the text has no more. Of a long text, little more than these is tokenized."""
+    """Fewer if the text has no more."""
+    return encode(_beginning(text, count, encode))[:count]
+
+
+def _beginning(text: str, count: int, encode: Encode) -> str:
+    """Has little more than so many tokens, since a long text is slow to tokenize, or is refused."""
     characters = 8 * count + 1000
     # The last tokens of a part may not be those of the whole.
-    while len(ids := encode(text[:characters])) < count + 100 and characters < len(text):
+    while characters < len(text) and len(encode(text[:characters])) < count + 100:
         characters *= 2
-    return ids[:count]
+    return text[:characters]
+
+
+def stretches(text: str, length: int, encode: Encode) -> Iterator[list[int]]:
+    """They follow one another, and each is tokenized as a text of its own, with any BOS."""
+    while text and len(ids := first_tokens(text, length, encode)) == length:
+        yield ids
+        text = text[_end_of(ids, text, encode) :]
+
+
+def _end_of(ids: list[int], text: str, encode: Encode) -> int:
+    """The character at which the text's first tokens end. Decoding them would leave out control tokens."""
+    stops = range(1, len(_beginning(text, len(ids), encode)) + 1)
+    return 1 + bisect_left(stops, True, key=lambda stop: encode(text[:stop])[: len(ids)] == ids)
 
 
 def passage(ids: list[int], depth: int, prompt_tokens: int, steps: int) -> Workload:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvchat
-from kvchat.cli.charts import Point
+from kvchat.cli.charts import Label, Point
 from kvchat.diagnostics import recall
 from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import Quiz, first_tokens, scored
@@ -58,9 +58,10 @@ def test_each_strategy_runs_with_each_cache_type_and_a_loser_is_named(cli, text)
 
 
 def test_rounding_noise_beats_nothing():
-    assert not Point("a", 100, 1e-7).beats(Point("b", 100, 3e-7))
-    assert not Point("a", 50, 0.2).beats(Point("b", 100, 0.1))
-    assert Point("a", 50, 3e-7).beats(Point("b", 100, 1e-7))
+    a, b = Label("a"), Label("b")
+    assert not Point(a, 100, 1e-7).beats(Point(b, 100, 3e-7))
+    assert not Point(a, 50, 0.2).beats(Point(b, 100, 0.1))
+    assert Point(a, 50, 3e-7).beats(Point(b, 100, 1e-7))
 
 
 def test_a_cache_that_forgets_must_agree_until_it_does_and_reads_past_the_models_context(cli, text):
@@ -96,7 +97,7 @@ def test_recall_counts_the_answers_that_are_whole(parrot):
     engine = kvchat.load(parrot("one", "two", "three"))
     one, two, three = engine.complete("hi").token_ids[:3]
     quiz = Quiz([5, 6], [([7], [one, two, three]), ([7], [one, three]), ([7, one], [two]), ([7], [two])])
-    assert Contender.beside(engine.strategy, "paged", 1).recall(quiz) == 0.5
+    assert Contender.beside(engine.strategy, "paged", 1).recall(quiz)[0] == [1, 0, 1, 0]
 
 
 @pytest.mark.slow
@@ -116,6 +117,13 @@ def test_a_real_model_recalls_only_what_is_held(cli):
         (["--text", "nowhere.txt"], "Cannot read"),
         (["--text", "/dev/null"], "empty"),
         (["--recall", "--depth", 20], "too short"),
+        (["--recall", "--depth", 200, "--facts", 20], "lower --facts"),
+        (["--recall", "--depth", 200, "--facts", 500], "at most 151"),
+        (["--recall", "--facts", 0], "facts"),
+        (["--recall", "--windows", 0], "windows"),
+        (["--text", "TEXT", "--facts", 2], "Add --recall"),
+        (["--windows", 1], "Add --text or --recall"),
+        (["--text", "TEXT", "--depth", 500, "--windows", 50], "Lower them or --windows"),
         (["--kv-dtype", "f16", "--kv-dtype", "q3"], "q3"),
     ],
 )
