@@ -6,9 +6,11 @@
 
 Each check runs a tiny random model, and compares its logits with recomputation in plain torch.
 A strategy that evicts must pass FORGETTING_CHECKS too, whose texts outgrow its budget.
+One with a RowFormat or a SelectiveView passes ATTENTION_CHECKS, which allow for what those change.
 """
 
+from kvchat.diagnostics.attention_conformance import ATTENTION_CHECKS
 from kvchat.diagnostics.conformance import CHECKS
 from kvchat.diagnostics.forgetting_conformance import FORGETTING_CHECKS
 
-__all__ = ["CHECKS", "FORGETTING_CHECKS"]
+__all__ = ["ATTENTION_CHECKS", "CHECKS", "FORGETTING_CHECKS"]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -16,6 +17,7 @@ import kvchat
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 FORGETTING = ["streaming", "keydiff", "snapkv"]
+METHODS = Path(__file__).parent.parent / "examples/methods"
 BACKENDS = ["native", "torch"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

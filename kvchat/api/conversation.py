@@ -15,10 +15,11 @@ from pathlib import Path
 from kvchat.cache import snapshot
 from kvchat.cache.disk import MIN_TOKENS
 from kvchat.cache.seats import Owner
-from kvchat.cache.sequence import Sequence, common_prefix
+from kvchat.cache.sequence import Sequence
 from kvchat.core.errors import UsageError
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
+from kvchat.generation.request import Request
 from kvchat.text.tools import Tool
 
 from .assistant_prefix import NO_PREFIX, AssistantPrefix, prefix_of
@@ -27,7 +28,7 @@ from .completion import Completion
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Messages, Transcript
-from .window import fit, length_before_question, opening_of, visible
+from .window import OpeningLengths, Window, fit, length_before_question, openings, visible
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +52,7 @@ class Conversation:
         self._encoder = ChatEncoder(self._frontend.prompter)
         self._current: Stream | None = None
         self._retries = 0
-        self._opening = ""
-        self._opening_ids: list[int] = []
+        self._openings = OpeningLengths()
 
     def __copy__(self) -> "Conversation":
         """A branch, which goes on by itself."""
@@ -172,7 +172,7 @@ class Conversation:
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
             )
             request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system, tools)
-            request.lasting_tokens = self._lasting_tokens(window.ids, messages, tools)
+            self._mark_openings(request, window, messages, tools)
         owner = self._owner
         request.owner = owner
         # Messages are compared, not ids: a reply may be tokenized differently the next time, or lose its reasoning.
@@ -203,17 +203,15 @@ class Conversation:
 
     # Its part of the cache.
 
-    def _lasting_tokens(self, ids: list[int], messages: Messages, tools: abc.Sequence[Tool]) -> int:
-        """Of the system prompt and the first files, which other chats may share. The rest has a cache of its own."""
-        if not self._frontend.cache.disk or len(ids) < MIN_TOKENS:
-            return 0
-        before, files = opening_of(messages)
-        opening = ascii((self.system, before, files, tools))
-        if opening != self._opening:  # finding its end tokenizes the files twice
-            encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
-            self._opening_ids = ids[: length_before_question(ids, before, encode, files)]
-            self._opening = opening
-        return common_prefix(ids, self._opening_ids)  # the first turn may have been hidden since
+    def _mark_openings(self, request: Request, window: Window, messages: Messages, tools: abc.Sequence[Tool]) -> None:
+        """The system prompt and the first files last, since other chats may share them. The rest has its own cache."""
+        encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
+        if self._frontend.strategy.compresses:
+            request.file_ends = self._openings.file_ends(window.ids, window.messages, encode)
+        if self._frontend.cache.disk and len(window.ids) >= MIN_TOKENS:
+            place, files = next(openings(messages))
+            is_seen = len(window.messages) == len(messages)
+            request.lasting_tokens = self._openings.of(window.ids, messages[:place], files if is_seen else "", encode)
 
     def cached(self) -> AbstractContextManager[Sequence | None]:
         """Gives the chat's sequence, to be read, if the cache still has it. Meanwhile the strategy reports on it."""

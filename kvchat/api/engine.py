@@ -146,6 +146,7 @@ class Engine:
         raw = are_ids(content) or frontend.prompter.is_raw(content, raw)
         messages: Sequence[Any] = [] if raw or isinstance(content, str) else content
         protected = 0 if raw else frontend.protected_tokens(ids, messages, system, tools)
+        file_ends = () if raw else frontend.file_ends(ids, content, system, tools)
         reply_to_prompt = partial(
             frontend.request,
             ids,
@@ -162,6 +163,7 @@ class Engine:
             made.shared_prompt = shared_prompt
             made.prompt_scores = first.prompt_scores
             made.protected_tokens = protected
+            made.file_ends = file_ends
             return made
 
         return ids, map(request, range(samples))
@@ -245,6 +247,7 @@ class Engine:
             if ids and sequence is None:
                 request = frontend.request(ids, options, raw=True)
                 request.protected_tokens = reuse.protected_in(cache.seats, ids, cache_salt)
+                request.file_ends = reuse.file_ends_in(cache.seats, ids, cache_salt)
                 Stream(frontend, request).finish()
                 sequence = reuse.holding(cache.placements, cache.seats, ids, cache_salt)
             frontend.save_cache(Path(path), sequence, len(ids))

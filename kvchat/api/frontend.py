@@ -33,7 +33,7 @@ from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
 from .reading import Reader
-from .window import length_before_question
+from .window import OpeningLengths, length_before_question
 
 log = logging.getLogger(__name__)
 
@@ -120,11 +120,20 @@ class Frontend:
         if count > limit and self._warned_of != (count, limit):
             self._warned_of = (count, limit)
             log.warning(
-                "The system prompt has %d tokens, and only the first %d are safe from eviction. Raise the budget.",
+                "The system prompt has %d tokens, and only the first %d are safe from eviction. Raise the %s.",
                 count,
                 limit,
+                "block" if self.strategy.compresses else "budget",
             )
         return count
+
+    def file_ends(
+        self, ids: list[int], prompt: str | Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
+    ) -> tuple[int, ...]:
+        if not self.strategy.compresses:
+            return ()
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+        return OpeningLengths().file_ends(ids, messages, partial(self.prompter.encode, system=system, tools=tools))
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size

@@ -12,7 +12,6 @@ from kvchat.backends.cache import CacheGroup
 from kvchat.backends.choose import choose_backend
 from kvchat.cache import sizing
 from kvchat.cache.disk import DiskCache
-from kvchat.cache.forgetting import refuse_if_split
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
 from kvchat.core.budgets import kv_budget
@@ -63,7 +62,7 @@ def load_engine(settings: Settings) -> Engine:
     chosen = parse_strategy(settings.strategy)
     caches = [(chosen, settings.kv_dtype), *settings.beside]
     for each, _ in caches:
-        refuse_if_split(each, bool(settings.parallel))
+        each.refuse_if_split(bool(settings.parallel))
     has_disk_cache = settings.disk_cache and kv_budget() > 0
     backend = backend_for(settings)
     draft_model = None

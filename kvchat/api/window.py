@@ -19,6 +19,7 @@ Encode = Callable[[Messages], list[int]]
 
 class Window(NamedTuple):
     ids: list[int]
+    messages: Messages
     overflows: list[Overflow]  # for the transcript, once the reply has joined it
 
 
@@ -35,26 +36,30 @@ def fit(transcript: Transcript, encode: Encode, context: int, max_tokens: int | 
     first_question = next(_questions(messages, 0))
     first_seen = next(_questions(messages, first_question + hidden))
 
+    def seen_from(start: int) -> Messages:
+        return messages[:first_question] + messages[start:]
+
     def encode_from(start: int) -> list[int]:
-        return encode(messages[:first_question] + messages[start:])
+        return encode(seen_from(start))
 
     room_for_reply = min(max_tokens or context, context // 16)
     ids = _within(encode_from, first_seen, limit=context - room_for_reply)
     if ids:
-        return Window(ids, overflows)
+        return Window(ids, seen_from(first_seen), overflows)
     starts = list(_questions(messages, first_seen))
     # Dropping a turn means computing all later ones again. Free half the context, so that this happens seldom.
     dropped = _first_turn_that_fits(encode_from, starts, limit=context // 2)
     ids = encode_from(starts[dropped])
+    seen = seen_from(starts[dropped])
     if not dropped:
-        return Window(ids, overflows)
+        return Window(ids, seen, overflows)
     if len(ids) < context:
         log.warning(
             "The context of %d tokens is full: the model no longer sees the oldest %s. The transcript keeps all.",
             context,
             _describe(dropped, transcript.files_in(messages[starts[0] : starts[dropped]])),
         )
-    return Window(ids, [*overflows, transcript.overflow(starts[dropped] - first_question, context)])
+    return Window(ids, seen, [*overflows, transcript.overflow(starts[dropped] - first_question, context)])
 
 
 def visible(transcript: Transcript) -> Messages:
@@ -73,11 +78,29 @@ def length_before_question(ids: list[int], messages: Messages, encode: Encode, o
     return min(common_prefix(ids, encode([*messages, question])) for question in questions)
 
 
-def opening_of(messages: Messages) -> tuple[Messages, str]:
-    """What precedes the first question, and the files that it begins with."""
-    first = next(_questions(messages, 0))
-    (question,) = check_messages([messages[first]])
-    return messages[:first], question["content"].removesuffix(typed_part(question["content"]))
+def openings(messages: Messages) -> Iterator[tuple[int, str]]:
+    """Each question's place, and the files that it begins with."""
+    for place in _questions(messages, 0):
+        (question,) = check_messages([messages[place]])
+        yield place, question["content"].removesuffix(typed_part(question["content"]))
+
+
+class OpeningLengths:
+    """Finds where a question's files end. That tokenizes all before it twice, so a chat remembers the answers."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[int, int]] = {}  # by a hash of the texts: the length, and a hash of those ids
+
+    def of(self, ids: list[int], before: Messages, files: str, encode: Encode) -> int:
+        texts = hash((ascii(before), files))
+        length, tokens = self._known.get(texts, (0, 0))
+        if hash(tuple(ids[:length])) != tokens:  # the system prompt or the tools may have changed
+            length = length_before_question(ids, before, encode, files)
+            self._known[texts] = length, hash(tuple(ids[:length]))
+        return length
+
+    def file_ends(self, ids: list[int], messages: Messages, encode: Encode) -> tuple[int, ...]:
+        return tuple(self.of(ids, messages[:place], files, encode) for place, files in openings(messages) if files)
 
 
 def _questions(messages: Messages, start: int) -> Iterator[int]:

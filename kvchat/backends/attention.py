@@ -1,18 +1,64 @@
 """Attention in torch, one way for each view. Masks and indices are prepared once for all layers."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import reduce
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvchat.core.plan import MaskView, PagedView, PartialView, Segment, View
+from kvchat.core.plan import BlockMaskView, GroupPlan, MaskView, PagedView, PartialView, RaggedView, Segment, View
+from kvchat_weights.arrays import Numpy, as_numpy, as_tensor
 
 from .torch_cache import Attend, CacheLayer
 
 _MAX_SCORES = 1 << 24  # held at once by partial attention
+_MOST_QUERIES = 256  # of a segment
+
+
+def attention_in(group: GroupPlan, window: int | None, prepare: Callable[[View | PartialView], Attend]) -> Attend:
+    """For the group's layers that have this window. It also fills in what the plan observes and weighs."""
+    view = group.views[window]
+    attend = by_head(lambda layer: prepare(view.of_layer(layer))) if isinstance(view, RaggedView) else prepare(view)
+
+    def observing(q: Tensor, kv: CacheLayer) -> Tensor:
+        if group.observed:
+            as_tensor(group.observed.queries[kv.layer]).copy_(q[group.observed.rows].flatten(1))
+        if group.weighed and isinstance(view, RaggedView):
+            _weigh(view.of_layer(kv.layer), q, kv, *(each[kv.layer] for each in group.weighed))
+        return attend(q, kv)
+
+    return observing
+
+
+def by_head(attention_of: Callable[[int], Attend]) -> Attend:
+    """Runs a RaggedView's layer on the kernels for pages, with each KV head's queries as a sequence of their own."""
+
+    def attend(q: Tensor, kv: CacheLayer) -> Tensor:
+        kv_heads = kv.group.kv_heads
+        folded = torch.unflatten(q, 1, (kv_heads, -1)).transpose(0, 1).flatten(0, 1)
+        attended = attention_of(kv.layer)(folded, kv)
+        return torch.unflatten(attended, 0, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+
+    return attend
+
+
+def _weigh(view: PagedView, q: Tensor, kv: CacheLayer, first_rows: Numpy, greatest: Numpy) -> None:
+    if first_rows[0] < 0:
+        return
+    pieces = [piece for own in q.chunk(len(first_rows), dim=1) for piece in own.split(_MOST_QUERIES)]
+    found = []
+    for index, (queries, segment) in enumerate(zip(pieces, view.segments(_MOST_QUERIES))):
+        first = first_rows[index * len(first_rows) // len(pieces)]
+        slots, mask = _on_device(segment, q.device)
+        scores = (queries @ kv.take(slots)[0, :, 0].to(q.dtype).T).float() * q.shape[2] ** -0.5
+        weights = scores.masked_fill(~mask[0, :, None], -torch.inf).softmax(-1)
+        found.append(weights[:, :, first : first + greatest.shape[1]].amax((0, 1)))
+    by_piece = torch.stack(found).view(len(greatest), -1, greatest.shape[1])
+    np.fmax(greatest, as_numpy(by_piece.amax(1)), out=greatest)
 
 
 def prepare_attention(
@@ -24,7 +70,8 @@ def prepare_attention(
         masks = view.mask.to(device).split(view.counts)
         return one_by_one(view.counts, [_over_slab(slab, mask) for slab, mask in zip(view.slabs, masks)])
     if isinstance(view, PagedView):
-        return _over_segments(list(view.segments(most_queries=256)), device)
+        return _over_segments(list(view.segments(_MOST_QUERIES)), device)
+    assert isinstance(view, BlockMaskView), "a SelectiveView runs on the host"
     if not has_flex(device):
         return _over_segments(list(view.segments()), device)
     from .flex import over_block_row  # imports torch._dynamo, which takes seconds

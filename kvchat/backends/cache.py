@@ -1,8 +1,9 @@
 """The cache that every back end provides, as strategies see it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,12 +27,30 @@ KV_STORAGE: dict[str, np.dtype[Any]] = {
 _PIECE = 256  # slots at a time, so that converting them needs little memory
 
 
+class RowFormat(ABC):
+    """A strategy's own way to store a head's key and value. Its arrays are numpy's."""
+
+    @abstractmethod
+    def size(self, head_dim: int) -> int:
+        """The bytes of a key and a value together."""
+
+    @abstractmethod
+    def encode(self, rows: Numpy) -> Numpy:
+        """From float32 [rows, key and value, head_dim] to uint8 [rows, size]."""
+
+    @abstractmethod
+    def decode(self, codes: Numpy, head_dim: int) -> Numpy:
+        """The inverse. Encoding its result must give the same rows again, since that is how a cache is saved."""
+
+
 @dataclass(frozen=True)
 class CacheGroup:
     """Layers with one head shape, which share a cache and its slot numbers."""
 
     layers: Mapping[int, AttentionSpec]  # by their numbers in the model
     dtype: str
+    row_format: RowFormat | None = None  # what the rows are stored in, after they were rounded to `dtype`
+    is_pool: bool = False  # a slot then holds one row of any head of any layer
 
     @property
     def _first(self) -> AttentionSpec:
@@ -62,7 +81,7 @@ class CacheGroup:
         parts: dict[Hashable, dict[int, AttentionSpec]] = {}
         for number, spec in self.layers.items():
             parts.setdefault(key(spec), {})[number] = spec
-        return [CacheGroup(layers, self.dtype) for layers in parts.values()]
+        return [replace(self, layers=layers) for layers in parts.values()]
 
     @property
     def is_quantized(self) -> bool:
@@ -74,9 +93,26 @@ class CacheGroup:
         return pair_width(self.dtype, self.head_dim)
 
     @property
+    def slot_shape(self) -> tuple[int, int]:
+        """How many layers a slot has, and how many heads of each."""
+        return (1, 1) if self.is_pool else (len(self.layers), self.kv_heads)
+
+    @property
+    def slots_per_token(self) -> int:
+        return len(self.layers) * self.kv_heads if self.is_pool else 1
+
+    @property
     def slot_bytes(self) -> int:
         scale = np.dtype(KV_SCALES[self.dtype]).itemsize if self.is_quantized else 0
-        return 2 * len(self.layers) * self.kv_heads * (self.stored_width * KV_STORAGE[self.dtype].itemsize + scale)
+        row_bytes = 2 * (self.stored_width * KV_STORAGE[self.dtype].itemsize + scale)
+        return math.prod(self.slot_shape) * (self.row_format.size(self.head_dim) if self.row_format else row_bytes)
+
+    @cached_property
+    def frequencies(self) -> Numpy:
+        """[layers, head_dim / 2], of RoPE. A layer without it has zeros."""
+        ropes = [spec.rope for spec in self.layers.values()]
+        by_rope = {rope: rope.frequencies(self.head_dim) for rope in set(ropes) if rope}
+        return np.array([by_rope[rope] if rope else np.zeros(self.head_dim // 2) for rope in ropes], dtype=np.float64)
 
 
 class Cache(ABC):
@@ -99,6 +135,35 @@ class Cache(ABC):
     @abstractmethod
     def write(self, start: int, content: Array) -> None:
         """The inverse of read()."""
+
+    # For slots that lie anywhere. A split cache lacks these.
+
+    def take(self, slots: Numpy, layers: slice = slice(None)) -> Array:
+        """As fetch()."""
+        raise NotImplementedError
+
+    def put(self, slots: Numpy, content: Array, layers: slice = slice(None)) -> None:
+        raise NotImplementedError
+
+    def move(self, layer: int, targets: Numpy, sources: Numpy) -> None:
+        """Each head's `targets` get what it had in `sources`, [heads, count]. Nothing is rounded."""
+        raise NotImplementedError
+
+    def give_back(self, start: int) -> None:
+        """Returns the memory of all slots from this one on to the system, if it can. They then hold anything."""
+        return
+
+    # What a back end is given.
+
+    @property
+    def storage(self) -> "Cache":
+        return self
+
+    def locate(self, slots: list[int]) -> list[int] | Numpy:
+        """Where these are in `storage`."""
+        return slots
+
+    # Ranges of slots.
 
     def is_finite(self, start: int, stop: int) -> bool:
         """A NaN in any layer reaches the last, so only that one is read."""
@@ -123,29 +188,20 @@ class Cache(ABC):
         if any(((slots < 0) | (slots >= self.slots)).any() for slots in (sources, targets)):
             raise IndexError("a slot to gather is outside the cache")
         for layer, own in enumerate(sources):
-            self._gather_layer(layer, targets, own)
-
-    def _gather_layer(self, layer: int, targets: Numpy, sources: Numpy) -> None:
-        raise NotImplementedError("a split cache cannot gather")
+            self.move(layer, targets, own)
 
     def rotate(self, start: int, shifts: Array) -> None:
         """Moves the keys in the slots from `start` to later positions, by `shifts`: [layers or 1, heads or 1, count].
 
         Layers without RoPE stay as they are. The keys are rounded anew, so rotate each one only a few times.
         """
-        head_dim = self.group.head_dim
-        ropes = [spec.rope for spec in self.group.layers.values()]
-        # A scaling's amplitude is in the stored keys already. Only the angle changes.
-        by_rope = {rope: rope.frequencies(head_dim) for rope in set(ropes) if rope}
-        still = np.zeros(head_dim // 2)
-        frequencies = np.array([by_rope[rope] if rope else still for rope in ropes], dtype=np.float64)
         by_slot = as_numpy(shifts).transpose(2, 0, 1)
         for offset in range(0, len(by_slot), _PIECE):
-            angles = by_slot[offset : offset + _PIECE, :, :, None] * frequencies[:, None]
+            angles = by_slot[offset : offset + _PIECE, :, :, None] * self.group.frequencies[:, None]
             if angles.any():
                 first = start + offset
                 content = convert(as_numpy(self.fetch(first, first + len(angles))), np.float32)
-                content[:, :, 0] = _turned(content[:, :, 0], angles)
+                content[:, :, 0] = turned(content[:, :, 0], angles)
                 self.write(first, content)
 
 
@@ -166,7 +222,8 @@ def layer_places(caches: Sequence[Cache]) -> dict[int, LayerPlace]:
 
 
 @np.errstate(invalid="ignore")
-def _turned(keys: Numpy, angles: Numpy) -> Numpy:
+def turned(keys: Numpy, angles: Numpy) -> Numpy:
+    """A RoPE scaling's amplitude is in stored keys already, so only the angle changes."""
     cos = np.cos(angles).astype(np.float32)
     sin = np.sin(angles).astype(np.float32)
     low, high = np.split(keys, 2, axis=-1)

@@ -1,5 +1,6 @@
 """Getting memory, and saying what did not fit."""
 
+import ctypes
 import mmap
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,14 @@ def lazy_zeros(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
     memory = np.frombuffer(block, dtype=np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE
     return memory[start : start + size]
+
+
+def give_back(memory: NDArray[np.uint8]) -> None:
+    """A part of lazy_zeros() is no longer needed. Only whole huge pages go, so that none is split."""
+    start = memory.ctypes.data + -memory.ctypes.data % HUGE_PAGE
+    size = (memory.ctypes.data + memory.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    if size > 0 and sys.platform != "win32":
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Arena:

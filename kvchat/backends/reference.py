@@ -1,8 +1,8 @@
 """The `torch` back end: every operation in plain torch, on any device. The others are checked against it."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from kvchat.core.quantized import Quantized, stack, unpack
 from kvchat_weights.arrays import Array, as_tensor
 from kvchat_weights.config import Gain
 
-from .attention import prepare_attention
+from .attention import attention_in, prepare_attention
 from .base import Backend, BackendOps, Forward
 from .cache import CacheGroup, layer_places
 from .memory import explain_out_of_memory
@@ -48,10 +48,9 @@ ViewKey = tuple[int, int | None]  # a group's number, and a window
 class Inputs(NamedTuple):
     """A plan, on the device."""
 
-    indices: Tensor  # [2 + groups, tokens]: the ids, the positions, and the slots in each group
+    indices: Tensor  # as Plan.indices() has them
     outputs: Tensor | None  # None: all of them
     attention: dict[ViewKey, Attend]
-    observed: Mapping[int, tuple[Tensor, Tensor]] = MappingProxyType({})  # by group: an Observed's rows and queries
 
     def take_pending(self, plan: Plan) -> None:
         if plan.pending is not None:
@@ -60,7 +59,8 @@ class Inputs(NamedTuple):
 
 class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def __init__(self, inputs: Inputs, caches: Sequence[TorchCache], dtype: torch.dtype) -> None:
-        self.tokens, self.positions, *self.slots = inputs.indices
+        self.tokens, self.positions = inputs.indices[:2]
+        self.slots = inputs.indices[2:].split([cache.group.slots_per_token for cache in caches])
         self.inputs = inputs
         self.caches = caches
         self.places = layer_places(caches)
@@ -68,9 +68,12 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         self._gains: dict[Gain, Tensor] = {}  # [tokens, 1], which all layers share
 
     def storage(self, layer: int) -> tuple[CacheLayer, Tensor]:
-        """The layer's keys and values, and the slots that this pass writes."""
+        """The layer's keys and values, and the slots that this pass writes: [tokens], or [KV heads, tokens]."""
         place = self.places[layer]
-        return self.caches[place.cache].layers[place.layer], self.slots[place.cache]
+        cache = self.caches[place.cache]
+        slots = self.slots[place.cache]
+        own = slots.split(cache.group.kv_heads)[place.layer] if cache.group.is_pool else slots[0]
+        return cache.layers[place.layer], own
 
     def embed(self, table: Linear) -> Tensor:
         """In float32, which the residual stream keeps."""
@@ -128,14 +131,14 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         if angles is not None:
             q = _rotate(q, angles)
             k = _rotate(k, angles)
-        cache.put(slots, torch.stack((k, v)))
+        pairs = torch.stack((k, v))
+        if cache.group.is_pool:
+            slots, pairs = slots.T, pairs[:, :, :, None]
+        cache.put(slots, pairs)
         return q.flatten(1).to(self.dtype).contiguous()
 
     def attend(self, q: Tensor, layer: int) -> Tensor:
         place = self.places[layer]
-        if place.cache in self.inputs.observed:
-            rows, queries = self.inputs.observed[place.cache]
-            queries[place.layer] = q[rows]
         cache, _ = self.storage(layer)
         heads = torch.unflatten(q, 1, (-1, cache.group.head_dim))
         return self.inputs.attention[place.cache, place.window](heads, cache).flatten(1)
@@ -216,27 +219,19 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def capture(self, forward: Forward[Linear, Tensor], caches: Sequence[TorchCache]) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
             with explain_out_of_memory(f"a pass of {len(plan.tokens)} tokens"):
-                inputs = self.inputs(plan, caches)
-                logits = forward(self.ops(inputs, caches)).float()
-                for number, group in enumerate(plan.groups):
-                    if group.observed:
-                        _, queries = inputs.observed[number]
-                        as_tensor(group.observed.queries).copy_(queries)
-                return logits
+                return forward(self.ops(self.inputs(plan, caches), caches)).float()
 
         return run
 
     def inputs(self, plan: Plan, caches: Sequence[TorchCache]) -> Inputs:
         device = self.device
-        indices = torch.tensor([plan.tokens, plan.positions, *(group.slots for group in plan.groups)], device=device)
-        attention: dict[ViewKey, Attend] = {}
-        observed = {}
-        for number, (group, cache) in enumerate(zip(plan.groups, caches, strict=True)):
-            attention |= {(number, window): self.attention(view, cache) for window, view in group.views.items()}
-            if group.observed:
-                rows, queries = group.observed
-                observed[number] = (torch.tensor(rows, device=device), torch.empty(queries.shape, device=device))
-        inputs = Inputs(indices, torch.tensor(plan.outputs, dtype=torch.int64, device=device), attention, observed)
+        attention = {
+            (number, window): attention_in(group, window, partial(self.attention, cache=cache))
+            for number, (group, cache) in enumerate(zip(plan.groups, caches, strict=True))
+            for window in group.views
+        }
+        outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=device)
+        inputs = Inputs(as_tensor(plan.indices()).to(device), outputs, attention)
         inputs.take_pending(plan)
         return inputs
 

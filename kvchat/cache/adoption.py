@@ -41,7 +41,7 @@ class Adoption:
             if stop > len(sequence):
                 placement.release(sequence, len(sequence), stop)
         in_whole_steps = len(sequence) - len(sequence) % self._placements[0].reuse_step
-        return text[rewind(self._placements, sequence, max(in_whole_steps, start)) :]
+        return text[rewind(self._placements, sequence, max(in_whole_steps, start, sequence.earliest_truncation)) :]
 
 
 def _adopts_by_salt(strategy_class: type) -> bool:

@@ -46,6 +46,18 @@ def run_pass(
     return logits
 
 
+def run_trial(placements: list[Placement], forward: Callable[[Plan], Array], span: Span) -> None:
+    """Its rows stay, beyond the sequence's end, until the strategy releases them. If it fails, all the trial's go."""
+    try:
+        for placement in placements:
+            placement.reserve(span)
+        interruptible(forward, _plan(placements, [span]))
+    except BaseException:
+        for placement in placements:
+            placement.release(span.sequence, len(span.sequence), span.stop)
+        raise
+
+
 @contextmanager
 def appending(placements: list[Placement], spans: list[Span]) -> Iterator[None]:
     """The block fills the spans' slots. Their tokens count as cached only if it succeeds."""
@@ -84,4 +96,6 @@ def _group_plan(placement: Placement, spans: list[Span]) -> GroupPlan:
         for run in placement.extents(span.sequence, span.start, span.stop):
             slots.extend(run)
     views = {window: placement.select(spans, window) for window in placement.cache_group.windows}
-    return GroupPlan(slots, views, placement.wanted_queries(spans))
+    return GroupPlan(
+        placement.cache.locate(slots), views, placement.wanted_queries(spans), placement.wanted_weights(spans)
+    )

@@ -2,9 +2,13 @@
 
 A block's file is a random nonce, then AES-256-GCM of its rows: for each layer in order, its `LayerRows` as they lie in
 memory. The file's name and the key are different digests of one secret, which is never stored.
+
+A compressed text is one such file, which holds the tensors of snapshot_file.py as an .npz archive. Each GiB of that has
+its own nonce and tag, since the cipher takes no more than two at once.
 """
 
 import hashlib
+import io
 import os
 from array import array
 from contextlib import suppress
@@ -15,9 +19,11 @@ import numpy as np
 from kvchat.system.block_store import Name
 from kvchat_weights.arrays import Numpy
 
-from .snapshot import LayerRows
+from .snapshot import LayerRows, Snapshot
+from .snapshot_file import VERSION, as_tensors, from_tensors
 
 BLOCK = 32  # tokens. What follows a text's last whole block is computed again
+_AT_ONCE = 1 << 30
 _NONCE_BYTES = 12
 OVERHEAD = _NONCE_BYTES + 16  # with the tag
 
@@ -34,26 +40,34 @@ class Block(NamedTuple):
     def _key(self) -> bytes:
         return _digest(self.secret, b"key")
 
-    def seal(self, layers: dict[int, LayerRows]) -> bytes:
+    def seal(self, content: bytes | memoryview) -> bytes:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-        nonce = os.urandom(_NONCE_BYTES)
-        rows = b"".join(part.view(np.uint8).data for part in _parts(layers))
-        return nonce + AESGCM(self._key).encrypt(nonce, rows, None)
+        sealed = []
+        for start in range(0, len(content), _AT_ONCE):
+            nonce = os.urandom(_NONCE_BYTES)
+            sealed += [nonce, AESGCM(self._key).encrypt(nonce, memoryview(content)[start : start + _AT_ONCE], None)]
+        return b"".join(sealed)
 
-    def unseal(self, sealed: bytes, layers: dict[int, LayerRows]) -> bool:
-        """Fills the layers' arrays, unless the file is damaged."""
+    def unseal(self, sealed: bytes) -> bytes | None:
+        """None if the file is damaged."""
         from cryptography.exceptions import InvalidTag
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+        size = _AT_ONCE + OVERHEAD
+        parts = [memoryview(sealed)[start : start + size] for start in range(0, len(sealed), size)]
         with suppress(InvalidTag, ValueError):
-            rows = AESGCM(self._key).decrypt(sealed[:_NONCE_BYTES], memoryview(sealed)[_NONCE_BYTES:], None)
-            offset = 0
-            for part in _parts(layers):
-                part[:] = np.frombuffer(rows, part.dtype, part.size, offset).reshape(part.shape)
-                offset += part.nbytes
-            return True
-        return False
+            cipher = AESGCM(self._key)
+            return b"".join(cipher.decrypt(part[:_NONCE_BYTES], part[_NONCE_BYTES:], None) for part in parts) or None
+        return None
+
+
+def fill(layers: dict[int, LayerRows], rows: bytes) -> None:
+    """From what a Filled block had."""
+    offset = 0
+    for part in _parts(layers):
+        part[:] = np.frombuffer(rows, part.dtype, part.size, offset).reshape(part.shape)
+        offset += part.nbytes
 
 
 class Filled(NamedTuple):
@@ -67,7 +81,27 @@ class Filled(NamedTuple):
         return sum(part.nbytes for part in _parts(self.layers))
 
     def sealed(self) -> bytes:
-        return self.block.seal(self.layers)
+        return self.block.seal(b"".join(part.view(np.uint8).data for part in _parts(self.layers)))
+
+
+class Compressed(NamedTuple):
+    """Likewise, for a whole snapshot."""
+
+    block: Block
+    saved: Snapshot
+
+    @property
+    def nbytes(self) -> int:
+        return self.saved.nbytes
+
+    def sealed(self) -> bytes:
+        archive = io.BytesIO()
+        np.savez(archive, allow_pickle=False, **as_tensors(self.saved))
+        return self.block.seal(archive.getbuffer())
+
+
+def snapshot_in(archive: bytes) -> Snapshot:
+    return from_tensors(dict(np.load(io.BytesIO(archive), allow_pickle=False)), mask="")
 
 
 class Chain:
@@ -82,6 +116,12 @@ class Chain:
             tokens = array("q", self.tokens[hashed * BLOCK : (hashed + 1) * BLOCK])
             self._digests.append(_digest(self._digests[-1], b"tokens" + tokens.tobytes()))
         return Block(place, _digest(self._digests[place + 1], b"author" + author.encode()))
+
+    def compressed(self, length: int, method: str) -> Block:
+        """For the first tokens, as a whole."""
+        tokens = array("q", self.tokens[:length]).tobytes()
+        text = _digest(self._digests[0], b"compressed" + tokens)
+        return Block(0, _digest(text, f"version {VERSION} by {method}".encode()))
 
 
 def _digest(secret: bytes, message: bytes) -> bytes:

@@ -1,12 +1,16 @@
-"""The prefix cache on disk: a reply's sequence takes the blocks that are there, and leaves those that it computes."""
+"""The prefix cache on disk: a reply's sequence takes the blocks that are there, and leaves those that it computes.
+
+Under a strategy that compresses, it takes and leaves one snapshot in their place.
+"""
 
 import inspect
 import sys
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from kvchat.core.budgets import kv_budget
@@ -15,7 +19,7 @@ from kvchat.system.block_store import BlockStore, Content, Name, wait_for_writes
 from kvchat_weights import Checkpoint
 
 from . import snapshot
-from .blocks import BLOCK, OVERHEAD, Block, Chain, Filled
+from .blocks import BLOCK, OVERHEAD, Block, Chain, Compressed, Filled, fill, snapshot_in
 from .placement import Placement
 from .reuse import Claim
 from .sequence import Sequence, Span
@@ -35,6 +39,9 @@ class _Prompt:
     read: int = 0  # these count as used too
     kept: int = 0  # these have been written, or marked as used
     has_damage: bool = False
+    # By length, ascending: the points at which it will be compressed, and that have not been looked for yet.
+    unread: dict[int, Block] = field(default_factory=dict)
+    to_keep: dict[int, Block] = field(default_factory=dict)  # at most one of them
 
 
 class DiskCache:
@@ -60,12 +67,24 @@ class DiskCache:
         tokens = claim.tokens[: claim.prompt_length]
         if len(tokens) < MIN_TOKENS:
             return
-        to_write = 0
-        if claim.lasting >= MIN_TOKENS:
+        prompt = _Prompt(Chain(ascii((self._conditions, claim.salt)), tokens), time.time_ns(), to_write=0)
+        self._prompts[sequence] = prompt
+        prompt.unread = self._compressions(sequence, prompt.chain)
+        lasting = [point for point in prompt.unread if MIN_TOKENS <= point <= claim.lasting]
+        if lasting:
+            point = max((point for point in lasting if point in sequence.file_ends), default=lasting[-1])
+            prompt.to_keep = {point: prompt.unread[point]}
+        elif claim.lasting >= MIN_TOKENS:
             block_bytes = BLOCK * sum(placement.cache_group.slot_bytes for placement in self._placements) + OVERHEAD
-            to_write = min(claim.lasting // BLOCK, int(self._store.limit() // block_bytes))
-        chain = Chain(ascii((self._conditions, claim.salt)), tokens)
-        self._prompts[sequence] = _Prompt(chain, time.time_ns(), to_write)
+            prompt.to_write = min(claim.lasting // BLOCK, int(self._store.limit() // block_bytes))
+
+    def _compressions(self, sequence: Sequence, chain: Chain) -> dict[int, Block]:
+        """An eviction waits for the next token, so there is none at the prompt's end."""
+        strategy = self._placements[0]
+        points = list(takewhile(len(chain.tokens).__gt__, strategy.shareable_points(sequence)))
+        options = [(option.name, getattr(strategy, option.name)) for option in fields(strategy)]
+        method = (strategy.name, options, self._author, sequence.protected)
+        return {point: chain.compressed(point, ascii((method, points[: at + 1]))) for at, point in enumerate(points)}
 
     def _find(self, prompt: _Prompt, place: int) -> Block | None:
         blocks = (prompt.chain.block(place, author) for author in dict.fromkeys((_BUILT_IN, self._author)))
@@ -76,6 +95,21 @@ class DiskCache:
         return all(placement.is_exact(replace(sequence, tokens=tokens)) for placement in self._placements)
 
     # Reading.
+
+    def compressed(self, sequence: Sequence) -> Snapshot | None:
+        """The longest stored one, if the sequence has not come as far."""
+        prompt = self._prompts.get(sequence)
+        while prompt and prompt.unread:
+            point, block = prompt.unread.popitem()
+            is_there = self._store.has(block.name)
+            if is_there and self._writes:
+                self._store.keep([block.name], {}, prompt.used_at)
+            if point <= sequence.earliest_truncation:
+                prompt.unread.clear()
+            elif is_there and (archive := self._unsealed(prompt, block)):
+                prompt.unread.clear()
+                return snapshot_in(archive)
+        return None
 
     def following(self, sequence: Sequence) -> Iterator[Snapshot]:
         """The stored blocks that go on from the sequence's end. The caller appends each before it takes the next."""
@@ -98,20 +132,44 @@ class DiskCache:
             yield Snapshot(text, wanted, states={}, mask=snapshot.EXACT)
 
     def _read(self, prompt: _Prompt, block: Block) -> dict[int, LayerRows] | None:
-        sealed = self._store.read(block.name)
-        if sealed is None:
+        rows = self._unsealed(prompt, block)
+        if rows is None:
             return None
         layers: dict[int, LayerRows] = {}
         for placement in self._placements:
             layers |= snapshot.blank_rows(placement.cache_group, BLOCK)
-        if block.unseal(sealed, layers):
-            return layers
-        prompt.has_damage = True
-        if self._writes:
-            self._store.discard(block.name)
-        return None
+        fill(layers, rows)
+        return layers
+
+    def _unsealed(self, prompt: _Prompt, block: Block) -> bytes | None:
+        sealed = self._store.read(block.name)
+        if sealed is None:
+            return None
+        content = block.unseal(sealed)
+        if content is None:
+            prompt.has_damage = True
+            if self._writes:
+                self._store.discard(block.name)
+        return content
 
     # Writing.
+
+    def keep_compressed(self, sequence: Sequence) -> None:
+        """Called after each eviction."""
+        prompt = self._prompts.get(sequence)
+        block = prompt.to_keep.pop(len(sequence), None) if prompt else None
+        if not (prompt and block and self._may_write) or self._store.has(block.name):
+            return
+        is_right = sequence.tokens == prompt.chain.tokens[: len(sequence)] and not sequence.is_cut
+        fits = snapshot.size_of(self._placements, sequence, len(sequence)) < self._store.limit()
+        if is_right and fits:
+            self._store.keep(
+                [], {block.name: Compressed(block, snapshot.take(self._placements, sequence))}, prompt.used_at
+            )
+
+    @property
+    def _may_write(self) -> bool:
+        return self._writes and not self._placements[0].has_foreign_rows and self._store.is_accepting
 
     def keep(self, span: Span) -> None:
         """Called before a span is committed, since a sliding window may then free its rows."""
@@ -136,7 +194,7 @@ class DiskCache:
         """As far as they can be had. What follows a gap would be of little use, so the prompt then writes no more."""
         tokens = (span.sequence.tokens + span.tokens)[: prompt.kept * BLOCK]
         is_right = tokens == prompt.chain.tokens[: len(tokens)] and self._is_exact(span.sequence, tokens)
-        may_write = is_right and not self._placements[0].has_foreign_rows and self._store.is_accepting
+        may_write = is_right and self._may_write
         new: dict[Name, Content] = {}
         for place in places:
             layers = self._copy(span.sequence, place) if may_write else None

@@ -35,11 +35,28 @@ def shades(shares: Numpy, width: int) -> str:
     return picture
 
 
-def draw_held(indices: Numpy, length: int, width: int) -> list[str]:
-    """How many heads hold each token of a text, for a few groups of layers. `indices` is [layers, heads, slots]."""
+def draw_held(indices: Numpy, counts: Numpy, length: int, width: int) -> list[str]:
+    """How many heads hold each token of a text, for a few groups of layers.
+
+    `indices` has the tokens of one head after another, and `counts` how many each has, as [layers, heads].
+    """
+    starts = [0, *counts.sum(1).cumsum()]
     lines = []
-    for layers in np.array_split(np.arange(len(indices)), min(len(indices), _MAX_ROWS)):
-        holders = np.bincount(indices[layers].ravel(), minlength=length)
+    for layers in np.array_split(np.arange(len(counts)), min(len(counts), _MAX_ROWS)):
+        holders = np.bincount(indices[starts[layers[0]] : starts[layers[-1] + 1]], minlength=length)
         label = f"layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"layer {layers[0]}"
-        lines.append(f"  {label:<14}{shades(holders / (len(layers) * indices.shape[1]), width - 17)}")
+        lines.append(f"  {label:<14}{shades(holders / counts[layers].size, width - 17)}")
     return lines
+
+
+def draw_budgets(counts: Numpy, length: int) -> list[str]:
+    """A bar for each head's share of the text, if they differ. `counts` is [layers, heads]."""
+    if not np.ptp(counts):
+        return []
+    down, across = ("layer", "head") if len(counts) <= counts.shape[1] else ("head", "layer")
+    shares = (counts if down == "layer" else counts.T) / length
+    lines = [
+        f"Each head holds from {shares.min():.0%} ▁ to {shares.max():.0%} █.  {across.title()}s from left to right"
+    ]
+    levels = np.rint((shares - shares.min()) / np.ptp(shares) * 7).astype(int)
+    return lines + [f"  {f'{down} {row}':<14}{''.join('▁▂▃▄▅▆▇█'[at] for at in own)}" for row, own in enumerate(levels)]

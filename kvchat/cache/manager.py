@@ -3,7 +3,6 @@
 Its callers hold the model's lock, and hold back Ctrl-C. That is let in only while the model runs.
 """
 
-import sys
 from collections import abc
 from typing import TypeAlias
 
@@ -14,7 +13,7 @@ from kvchat_weights.arrays import Array, library_of
 
 from . import reports, reuse, snapshot
 from .adoption import Adoption
-from .appending import PendingTokens, run_pass
+from .appending import PendingTokens, run_pass, run_trial
 from .disk import DiskCache
 from .placement import Placement
 from .reuse import Claim
@@ -33,8 +32,8 @@ class CacheManager:
         self.placements = placements
         self.seats = seats
         self.model = first.model
-        self.forward = self.model.capture([placement.cache for placement in placements])
-        self.max_text_tokens = sys.maxsize if first.evicts else first.context
+        self.forward = self.model.capture([placement.cache.storage for placement in placements])
+        self.max_text_tokens = first.max_text_tokens
         self.slot_bytes = sum(placement.cache_group.slot_bytes for placement in placements)  # of a token in all layers
         self.max_protected = max(placement.max_protected for placement in placements)
         self.disk: DiskCache | None = None  # for replies alone
@@ -102,6 +101,7 @@ class CacheManager:
         self.rewind(sequence, length, loosely=True)
         sequence.salt = claim.salt
         sequence.protected = claim.protected
+        sequence.file_ends = claim.file_ends
         sequence.prompt_length = claim.prompt_length
         if self.disk:
             self.disk.follow(sequence, claim)
@@ -258,17 +258,38 @@ class CacheManager:
         """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
         self._prepare([sequence], decoding=False)
         row = self._adopt(sequence, row, outputs=1)
+        if self.disk and (compressed := self.disk.compressed(sequence)):
+            text = sequence.tokens + row
+            self.rewind(sequence, 0)
+            self.restore(sequence, compressed)
+            row = text[len(sequence) :]
         for saved in self.disk.following(sequence) if self.disk else ():
             tokens = saved.tokens[len(sequence) :]
-            if len(tokens) > min(placement.room(sequence) for placement in self.placements):
+            if len(tokens) > self.room(sequence):
                 break
             self._clear_room_for({sequence: len(saved.tokens)})
             snapshot.append(self.placements, Span(sequence, len(sequence), tokens), saved)
             row = row[len(tokens) :]
         return row
 
+    def room(self, sequence: Sequence) -> int:
+        """How many tokens its next pass can append. At 0, an eviction is due."""
+        return min(self.chunk, *(placement.room(sequence) for placement in self.placements))
+
+    def next_trial(self, sequence: Sequence) -> Span | None:
+        """A pass that must run before the eviction that is due."""
+        full = (placement for placement in self.placements if not placement.room(sequence))
+        return next(filter(None, (placement.next_trial(sequence, self.chunk) for placement in full)), None)
+
+    def run_trial(self, span: Span) -> None:
+        run_trial(self.placements, self.forward, span)
+
     def make_room(self, sequence: Sequence) -> int:
-        """For a sequence that is about to grow. Returns how many tokens its next pass can append."""
+        """For a sequence that is about to grow. Returns its room."""
+        if room := self.room(sequence):
+            return room
+        while span := self.next_trial(sequence):
+            self.run_trial(span)
         full = [placement for placement in self.placements if not placement.room(sequence)]
         for placement in full:
             try:
@@ -277,7 +298,9 @@ class CacheManager:
                 if placement is not full[0]:  # the groups no longer agree
                     self.rewind(sequence, 0)
                 raise
-        return min(self.chunk, *(placement.room(sequence) for placement in self.placements))
+        if self.disk:
+            self.disk.keep_compressed(sequence)
+        return self.room(sequence)
 
     def _prepare(self, sequences: abc.Sequence[Sequence], decoding: bool) -> None:
         self._adoption.note_salts(sequences)

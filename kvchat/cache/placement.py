@@ -8,8 +8,10 @@ from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass, fields
 
-from kvchat.backends.cache import Cache, CacheGroup
-from kvchat.core.plan import Observed, View
+from kvchat.backends.cache import Cache, CacheGroup, RowFormat
+from kvchat.core.errors import UsageError, concerning
+from kvchat.core.naming import naming
+from kvchat.core.plan import Observed, View, Weighed
 from kvchat.core.wording import counted
 from kvchat.models.llama import Model
 from kvchat_weights import Config
@@ -22,7 +24,8 @@ from .sequence import Sequence, Span
 @dataclass(eq=False)
 class Placement(ABC):
     name = ""  # the registry sets it to the entry point's
-    evicts = False  # whether a text may outgrow the capacity
+    evicts = False  # whether it drops tokens that the model would see
+    compresses = False  # whether it heeds a sequence's `file_ends`, and may need a trial before it evicts
     # True says that no hook reads a span's token ids before committed(). A GPU then starts each step while the
     # token for it is still being drawn, without a call to step(). A subclass must say it again.
     places_by_position = False
@@ -46,7 +49,21 @@ class Placement(ABC):
         self.kv_dtype = group.dtype
         self.has_foreign_rows = False  # whether it was ever given rows that a plugin may have computed
         self._seats = seats
-        self.cache: Cache = model.allocate(group, self.set_up(), seats.count)
+        self.refuse_if_split(model.backend.has_collectives)
+        self.cache = self.allocate(self.set_up())
+
+    def allocate(self, slots: int) -> Cache:
+        return self.model.allocate(self.cache_group, slots, self.max_batch)
+
+    @concerning("strategy")
+    def refuse_if_split(self, is_split: bool) -> None:
+        if is_split and (self.evicts or self.row_format):
+            what = "evict from" if self.evicts else "encode"
+            raise UsageError(naming("{} cannot {} a split model's cache. Drop {parallel}, or use paged.", self, what))
+
+    @property
+    def max_text_tokens(self) -> int:
+        return self.context
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -96,6 +113,11 @@ class Placement(ABC):
         """Each part gets a cache and a copy of the strategy of its own."""
         return [group]
 
+    @property
+    def row_format(self) -> RowFormat | None:
+        """Its own way to store rows. Attention then runs on the host."""
+        return None
+
     def slots_per_sequence(self, group: CacheGroup, context: int, config: Config) -> int:
         """To choose how many sequences fit in memory. Raises if the sizes cannot work."""
         return context
@@ -110,7 +132,7 @@ class Placement(ABC):
     @property
     def approximate(self) -> bool:
         """Whether it may attend differently from the model as trained."""
-        return False
+        return self.row_format is not None
 
     def is_exact(self, sequence: Sequence) -> bool:
         """Whether the sequence has been attended to as the model was trained to."""
@@ -146,6 +168,10 @@ class Placement(ABC):
 
     def keep_queries(self, spans: list[Span], observed: Observed) -> None: ...
 
+    def wanted_weights(self, spans: list[Span]) -> Weighed | None:
+        """The pass updates the array."""
+        return None
+
     def committed(self, span: Span) -> None:
         """Called once a span is in the cache."""
 
@@ -159,6 +185,10 @@ class Placement(ABC):
         """How many tokens fit before make_room() is needed. Passes are cut there."""
         return sys.maxsize
 
+    def next_trial(self, sequence: Sequence, most: int) -> Span | None:
+        """Up to `most` tokens that must run before make_room(). They are reserved, but never committed."""
+        return None
+
     def make_room(self, sequence: Sequence) -> None:
         """Called when there is no room, and another token comes."""
 
@@ -166,14 +196,22 @@ class Placement(ABC):
         """The greatest length, up to this one, from which it can go on after a release()."""
         return length if length >= sequence.earliest_truncation else 0
 
+    def loose_rewind_point(self, sequence: Sequence, length: int) -> int:
+        """As rewind_point(), if what the later tokens made it evict may stay evicted."""
+        return self.rewind_point(sequence, length)
+
+    def shareable_points(self, sequence: Sequence) -> abc.Iterator[int]:
+        """The lengths at which it evicts, if any text that begins alike can go on from them."""
+        return iter(())
+
     @property
     def max_protected(self) -> int:
         """How many first tokens it can spare, if a sequence's `protected` asks for that. 0: it has no use for it."""
         return 0
 
-    def has_spared(self, sequence: Sequence, protected: int) -> bool:
-        """Whether the sequence holds what it would if it had always had this `protected`."""
-        return True
+    def suitable_length(self, sequence: Sequence, protected: int, file_ends: abc.Sequence[int]) -> int:
+        """How many of its first tokens it holds as it would if it had always had this `protected` and `file_ends`."""
+        return len(sequence)
 
     # Saving.
 
@@ -183,6 +221,10 @@ class Placement(ABC):
 
     def import_state(self, sequence: Sequence, state: dict[str, Numpy]) -> None:
         """Called on an empty sequence, if export_state() gave anything. The rows follow."""
+
+    def state_bytes(self, sequence: Sequence) -> int:
+        """Those of the rows in its state, if there are any."""
+        return 0
 
     @property
     def max_restored_tokens(self) -> int:
@@ -211,6 +253,15 @@ class Placement(ABC):
 
     def drop_kept(self, slots: int) -> None:
         """Frees so many of kept_slots(), or all."""
+
+    # Reports.
+
+    def used_slots(self) -> float:
+        """Those that hold the open sequences' tokens."""
+        slots: set[int] = set()
+        for sequence in self.sequences:
+            slots.update(*self.extents(sequence, self.first_held(sequence), len(sequence)))
+        return len(slots)
 
     def draw(self, width: int) -> list[str]:
         """Lines of plain text that show what is held and read."""

@@ -1,5 +1,7 @@
 """What a cache holds and reads, over all its groups. Reports leave idle sequences out."""
 
+from kvchat.core.plan import AnyView, RaggedView
+
 from .placement import Placement
 from .seats import Seats
 from .sequence import Sequence, Span, Usage
@@ -12,8 +14,8 @@ def usage(placements: list[Placement], seats: Seats) -> Usage:
         kept += kept_slots(placement, seats) * slot_bytes
         with seats.reporting(seats.open):
             reserved += placement.reserved_slots() * slot_bytes
-            used += _used_slots(placement, seats.open) * slot_bytes
-            read += _rows_read(placement, seats.open) * slot_bytes // len(placement.cache_group.layers)
+            used += round(placement.used_slots() * slot_bytes)
+            read += _bytes_read(placement, seats.open)
     return Usage(reserved, used, read, kept)
 
 
@@ -24,23 +26,21 @@ def kept_slots(placement: Placement, seats: Seats) -> int:
     return placement.reserved_slots() - for_open + placement.kept_slots()
 
 
-def _used_slots(placement: Placement, sequences: list[Sequence]) -> int:
-    slots: set[int] = set()
-    for sequence in sequences:
-        slots.update(*placement.extents(sequence, placement.first_held(sequence), len(sequence)))
-    return len(slots)
-
-
-def _rows_read(placement: Placement, sequences: list[Sequence]) -> int:
-    """By each sequence's latest token, summed over the layers."""
+def _bytes_read(placement: Placement, sequences: list[Sequence]) -> int:
+    """By each sequence's latest token."""
+    group = placement.cache_group
     latest = [Span(each, len(each) - 1, each.tokens[-1:]) for each in sequences if len(each)]
     if not latest:
         return 0
-    by_window = {
-        window: sum(len(segment.slots) for segment in placement.select(latest, window).segments())
-        for window in placement.cache_group.windows
-    }
-    return sum(by_window[spec.window] for spec in placement.cache_group.layers.values())
+    views: dict[int | None, AnyView] = {window: placement.select(latest, window) for window in group.windows}
+    rows = 0  # of single heads
+    for window, view in views.items():
+        layers = [layer for layer, spec in enumerate(group.layers.values()) if spec.window == window]
+        if isinstance(view, RaggedView):
+            rows += int(view.lengths[layers].clip(0, view.window).sum())
+        else:
+            rows += sum(len(segment.slots) for segment in view.segments()) * len(layers) * group.kv_heads
+    return rows * group.slot_bytes // (len(group.layers) * group.kv_heads)
 
 
 def drawing(placements: list[Placement], seats: Seats, sequences: list[Sequence], width: int) -> list[str]:

@@ -20,6 +20,7 @@ class Claim(NamedTuple):
     prompt_length: int | None = None
     follows_on: bool = False  # it adds to its owner's last text, and takes nothing back
     lasting: int = 0  # how many of the first tokens are worth keeping on disk
+    file_ends: tuple[int, ...] = ()
 
 
 class Start(NamedTuple):
@@ -35,10 +36,10 @@ def rewind_point(placements: list[Placement], sequence: Sequence, length: int, l
 
     With `loosely`, that may lie before the latest eviction. What the eviction dropped then stays forgotten.
     """
-    while (agreed := min(placement.rewind_point(sequence, length) for placement in placements)) < length:
+    hooks = [placement.loose_rewind_point if loosely else placement.rewind_point for placement in placements]
+    while (agreed := min(hook(sequence, length) for hook in hooks)) < length:
         length = agreed
-    crosses_eviction = sequence.forgotten and length < sequence.earliest_truncation
-    return 0 if crosses_eviction and not loosely else length
+    return length
 
 
 def rewind(placements: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
@@ -65,19 +66,19 @@ def offers(placements: list[Placement], seats: Seats, claim: Claim) -> dict[Sequ
 def _offer(placements: list[Placement], sequence: Sequence, claim: Claim, is_own: bool) -> int:
     if sequence.salt != claim.salt or (sequence.is_cut and not is_own):
         return 0
-    if not all(placement.has_spared(sequence, claim.protected) for placement in placements):
-        return 0
+    suitable = min(placement.suitable_length(sequence, claim.protected, claim.file_ends) for placement in placements)
     shared = common_prefix(sequence.tokens, claim.tokens)
     if not is_own:
-        shared = _rounded_down(sequence, shared, placements[0].reuse_step)
-    return rewind_point(placements, sequence, min(shared, claim.most), loosely=is_own and claim.follows_on)
+        shared = _rounded_down(sequence, shared, placements[0].reuse_step, claim.file_ends)
+    return rewind_point(placements, sequence, min(shared, suitable, claim.most), loosely=is_own and claim.follows_on)
 
 
-def _rounded_down(sequence: Sequence, shared: int, step: int) -> int:
+def _rounded_down(sequence: Sequence, shared: int, step: int, file_ends: tuple[int, ...]) -> int:
     """Reuse shows in `cached_tokens` and in time. If it ended anywhere, a text could be guessed by the token."""
     if sequence.prompt_length is None:
         return shared
-    ends = (shared - shared % step, sequence.prompt_length, len(sequence), sequence.earliest_truncation)
+    ends = [shared - shared % step, sequence.prompt_length, len(sequence), sequence.earliest_truncation]
+    ends += set(file_ends) & set(sequence.file_ends)
     return max(end for end in ends if end <= shared)
 
 
@@ -105,6 +106,13 @@ def holding(placements: list[Placement], seats: Seats, tokens: list[int], salt: 
         if has_all and sequence.salt == salt and not sequence.is_cut:
             return sequence
     return None
+
+
+def file_ends_in(seats: Seats, tokens: list[int], salt: str | None) -> tuple[int, ...]:
+    """Those that an earlier reply has found in them."""
+    idle = [sequence for sequence in seats.idle if sequence.salt == salt]
+    found = [tuple(end for end in each.file_ends if each.tokens[:end] == tokens[:end]) for each in idle]
+    return max(found, key=len, default=())
 
 
 def protected_in(seats: Seats, tokens: list[int], salt: str | None) -> int:

@@ -19,8 +19,8 @@ class Sequence:
     prompt_length: int | None = None  # of its latest reply. None for the user's own text or file, which is no secret
 
     # What dropped rows mean for all groups.
-    earliest_truncation: int = 0  # truncating below it, except to 0, computes the text again
-    forgotten: int = 0  # how many tokens each head has evicted
+    earliest_truncation: int = 0  # truncating below it, except to 0, may compute text again
+    forgotten: int = 0  # how many tokens a head has evicted, on average
     position_shift: int = 0  # from a new token's place in the text to its position for RoPE
     is_cut: bool = False  # tokens that were taken back had a say in an eviction, so a new cache would hold other rows
 
@@ -45,8 +45,6 @@ class Sequence:
 
     def cut_to(self, length: int) -> None:
         del self.tokens[length:]
-        if self.forgotten and length < self.earliest_truncation:
-            self.is_cut = True
         self.earliest_truncation = min(self.earliest_truncation, length)
         if not length:
             self.forgotten = 0

@@ -1,14 +1,14 @@
 """One sequence's keys and values outside any cache. They are held by layer, so they suit any groups and back end."""
 
 import uuid
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kvchat.backends.cache import KV_STORAGE, CacheGroup
 from kvchat.core.kv_formats import KV_SCALES, dequantize_pairs, quantize_pairs
-from kvchat_weights.arrays import Numpy, as_numpy
+from kvchat_weights.arrays import Numpy, as_numpy, convert
 
 from .appending import appending
 from .class_path import is_class_path
@@ -28,6 +28,27 @@ class LayerRows(NamedTuple):
     def part(self, start: int, stop: int | None = None) -> "LayerRows":
         return LayerRows(self.kv[start:stop], None if self.scales is None else self.scales[start:stop])
 
+    def fill(self, rows: slice, content: Numpy, group: CacheGroup) -> None:
+        """From rows as a cache gives them, with keys and values along the second axis."""
+        if self.scales is not None:
+            parts = quantize_pairs(np.moveaxis(content, 1, 0), group.dtype)
+            content, self.scales[rows] = (np.moveaxis(part, 0, 1) for part in parts)
+        self.kv[rows] = convert(content, self.kv.dtype)
+
+    def content(self, group: CacheGroup) -> Numpy:
+        """The inverse of fill()."""
+        if self.scales is None:
+            return self.kv
+        pairs = dequantize_pairs(self.kv.swapaxes(0, 1), self.scales.swapaxes(0, 1), group.dtype, group.head_dim)
+        return pairs.swapaxes(0, 1)
+
+    def as_arrays(self) -> dict[str, Numpy]:
+        return {name: part for name, part in self._asdict().items() if part is not None}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Numpy]) -> "LayerRows":
+        return cls(arrays["kv"], arrays.get("scales"))
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -42,7 +63,8 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for rows in self.layers.values() for part in rows if part is not None)
+        named = [*(rows.as_arrays() for rows in self.layers.values()), *self.states.values()]
+        return sum(part.nbytes for arrays in named for part in arrays.values())
 
     def first_row(self, layer: int) -> int:
         return len(self.tokens) - len(self.layers[layer].kv)
@@ -56,19 +78,22 @@ class Snapshot:
             for target, source in zip((kv, scales), self.layers[layer]):
                 if target is not None and source is not None:
                     target[max(first - start, 0) :, index] = source[held]
-        if scales is None:
-            return kv
-        pairs = dequantize_pairs(np.moveaxis(kv, 2, 0), np.moveaxis(scales, 2, 0), group.dtype, group.head_dim)
-        return np.moveaxis(pairs, 0, 2)
+        return _pairs_second(kv, scales).content(group).swapaxes(1, 2)
 
 
 def _zeros(group: CacheGroup, rows: int) -> tuple[Numpy, Numpy | None]:
     """Codes and scales, as [rows, layers, 2, KV heads, width]. Each layer is contiguous, as a file wants it."""
-    heads = (len(group.layers), rows, 2, group.kv_heads)
+    layers, kv_heads = group.slot_shape
+    heads = (layers, rows, 2, kv_heads)
     kv = np.zeros((*heads, group.stored_width), KV_STORAGE[group.dtype]).swapaxes(0, 1)
     if not group.is_quantized:
         return kv, None
     return kv, np.zeros((*heads, 1), KV_SCALES[group.dtype]).swapaxes(0, 1)
+
+
+def _pairs_second(kv: Numpy, scales: Numpy | None) -> LayerRows:
+    """A view of all layers' rows, with keys and values along the second axis."""
+    return LayerRows(kv.swapaxes(1, 2), None if scales is None else scales.swapaxes(1, 2))
 
 
 def _by_layer(group: CacheGroup, kv: Numpy, scales: Numpy | None) -> dict[int, LayerRows]:
@@ -82,6 +107,12 @@ def blank_rows(group: CacheGroup, rows: int) -> dict[int, LayerRows]:
     return _by_layer(group, *_zeros(group, rows))
 
 
+def blank_surplus(group: CacheGroup, rows: int) -> LayerRows:
+    """For rows of single heads: [rows, 2, width]."""
+    kv, scales = _zeros(replace(group, is_pool=True), rows)
+    return LayerRows(kv[:, 0, :, 0], None if scales is None else scales[:, 0, :, 0])
+
+
 # Which strategies can use one another's rows.
 
 
@@ -90,7 +121,7 @@ def _name_of_mask(strategy: Placement) -> str:
     # The name of a function, or a file.py:Class that is being edited, does not say what it computes.
     if is_class_path(strategy.name) or not all(isinstance(value, int | float | str | None) for value in options):
         return f"an object, {uuid.uuid4()}"
-    return f"{strategy} holding {strategy.capacity}" if strategy.evicts else str(strategy)
+    return f"{strategy} holding {strategy.capacity}" if strategy.max_text_tokens > strategy.context else str(strategy)
 
 
 def _states_of(placements: list[Placement], sequence: Sequence) -> dict[int, dict[str, Numpy]]:
@@ -125,7 +156,7 @@ def first_rows(placement: Placement, sequence: Sequence) -> dict[int, int]:
     """For each layer, the first position whose row is worth saving."""
     rows = dict.fromkeys(placement.cache_group.layers, placement.first_held(sequence))
     for layer, spec in placement.cache_group.layers.items():
-        if spec.window and not sequence.forgotten:
+        if spec.window and not placement.evicts:
             rows[layer] = max(rows[layer], sequence.earliest_truncation + 1 - spec.window)
     return rows
 
@@ -136,6 +167,7 @@ def size_of(placements: list[Placement], sequence: Sequence, length: int) -> int
     for placement in placements:
         firsts = first_rows(placement, sequence).values()
         total += sum(length - first for first in firsts) * placement.cache_group.slot_bytes // len(firsts)
+        total += placement.state_bytes(sequence)
     return total
 
 
@@ -163,17 +195,14 @@ def read_rows(placement: Placement, sequence: Sequence, first: int, stop: int) -
         runs = _joined(placement.extents(sequence, start, min(start + _PIECE, stop)))
         content = np.concatenate([as_numpy(placement.cache.fetch(run.start, run.stop)) for run in runs])
         piece = slice(start - first, start - first + _PIECE)
-        if scales is not None:
-            parts = quantize_pairs(np.moveaxis(content, 2, 0), placement.kv_dtype)
-            content, scales[piece] = (np.moveaxis(part, 0, 2) for part in parts)
-        kv[piece] = content
+        _pairs_second(kv, scales).fill(piece, content.swapaxes(1, 2), placement.cache_group)
     return _by_layer(placement.cache_group, kv, scales)
 
 
 def restorable(strategy: Placement, saved: Snapshot) -> int:
     """How many of its first tokens the strategy can take."""
     if saved.states:
-        return len(saved.tokens) if strategy.evicts or len(saved.tokens) <= strategy.context else 0
+        return len(saved.tokens) if len(saved.tokens) <= strategy.max_text_tokens else 0
     if saved.earliest_truncation and strategy.evicts:  # the first tokens may move back into a sliding window
         return 0
     length = min(len(saved.tokens), strategy.max_restored_tokens)

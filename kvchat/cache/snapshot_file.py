@@ -1,6 +1,6 @@
 """A snapshot as a file, which is used only under the conditions that it was computed in.
 
-Format version 3 is safetensors, whose labels say what the numbers depend on. Its tensors:
+Format version 4 is safetensors, whose labels say what the numbers depend on. Its tensors:
 
     tokens               int64
     layer N/kv           [rows, 2, KV heads, head_dim] in the cache's type; the rows end with the text
@@ -11,10 +11,11 @@ Format version 3 is safetensors, whose labels say what the numbers depend on. It
     built in             present if the snapshot `is_by_built_in`
 
 Versions 1 and 2 have one `kv` and `scales` for all layers, with the layer as second axis. In version 2 any other
-tensors are the one group's state.
+tensors are the one group's state. Up to version 3, survivors are [layers, heads, slots], since all heads had as many.
 """
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ from .snapshot import LayerRows, Snapshot, computes_alike, restorable
 
 log = logging.getLogger(__name__)
 
-VERSION = "3"
+VERSION = "4"
 
 
 def conditions_of(checkpoint: Checkpoint, strategy: Placement, weights_name: str = "") -> dict[str, str]:
@@ -48,7 +49,7 @@ def conditions_of(checkpoint: Checkpoint, strategy: Placement, weights_name: str
     }
 
 
-def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placement) -> None:
+def as_tensors(saved: Snapshot) -> dict[str, Numpy]:
     tensors: dict[str, Numpy] = {
         "tokens": np.array(saved.tokens, dtype=np.int64),
         "earliest truncation": np.array([saved.earliest_truncation], dtype=np.int64),
@@ -56,11 +57,15 @@ def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placeme
     marks = {"cut": saved.is_cut, "built in": saved.is_by_built_in}
     tensors |= {name: np.ones(1, dtype=np.int64) for name, is_set in marks.items() if is_set}
     for layer, rows in saved.layers.items():
-        tensors |= {f"layer {layer}/{name}": part for name, part in rows._asdict().items() if part is not None}
+        tensors |= {f"layer {layer}/{name}": part for name, part in rows.as_arrays().items()}
     for group, state in saved.states.items():
         tensors |= {f"group {group}/{name}": array for name, array in state.items()}
+    return tensors
+
+
+def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placement) -> None:
     labels = {"format": KV_CACHE_FORMAT, "version": VERSION, "mask": saved.mask}
-    write_tensors(path, tensors, labels | conditions_of(checkpoint, strategy))
+    write_tensors(path, as_tensors(saved), labels | conditions_of(checkpoint, strategy))
 
 
 def read(path: Path, checkpoint: Checkpoint, strategy: Placement) -> Snapshot | None:
@@ -87,11 +92,11 @@ def _mismatch(saved: Snapshot, labels: dict[str, str], checkpoint: Checkpoint, s
     return "" if restorable(strategy, saved) else "lacks rows that this cache would need, or does not fit in it"
 
 
-def _from_version_3(tensors: dict[str, Numpy], mask: str) -> Snapshot:
+def from_tensors(tensors: dict[str, Numpy], mask: str) -> Snapshot:
     layers = _numbered(tensors, "layer")
     return Snapshot(
         tokens=tensors["tokens"].tolist(),
-        layers={number: LayerRows(own["kv"], own.get("scales")) for number, own in layers.items()},
+        layers={number: LayerRows.from_arrays(own) for number, own in layers.items()},
         states=_numbered(tensors, "group"),
         mask=mask,
         earliest_truncation=int(tensors["earliest truncation"][0]),
@@ -109,6 +114,24 @@ def _numbered(tensors: dict[str, Numpy], kind: str) -> dict[int, dict[str, Numpy
     return found
 
 
+def _from_version_3(tensors: dict[str, Numpy], mask: str) -> Snapshot:
+    saved = from_tensors(tensors, mask)
+    return replace(saved, states={group: _with_ragged_survivors(state) for group, state in saved.states.items()})
+
+
+def _with_ragged_survivors(state: dict[str, Numpy]) -> dict[str, Numpy]:
+    if "evicted at" not in state:
+        return state
+    layers, heads, slots = state["indices"].shape
+    return state | {
+        "counts": np.full(layers * heads, slots),
+        "indices": state["indices"].ravel().astype(np.int32),
+        "positions": state["positions"].ravel().astype(np.int32),
+        "protected": np.array([len(state["originals"])]),
+        "history": np.empty(0, dtype=np.int64),
+    }
+
+
 def _from_version_2(tensors: dict[str, Numpy], mask: str) -> Snapshot:
     kv = tensors["kv"]
     scales = tensors.get("scales")
@@ -116,10 +139,10 @@ def _from_version_2(tensors: dict[str, Numpy], mask: str) -> Snapshot:
     return Snapshot(
         tokens=tensors["tokens"].tolist(),
         layers={at: LayerRows(kv[:, at], None if scales is None else scales[:, at]) for at in range(kv.shape[1])},
-        states={0: state} if state else {},
+        states={0: _with_ragged_survivors(state)} if state else {},
         mask=mask,
         is_cut="cut" in tensors,
     )
 
 
-_READERS = {"1": _from_version_2, "2": _from_version_2, VERSION: _from_version_3}
+_READERS = {"1": _from_version_2, "2": _from_version_2, "3": _from_version_3, VERSION: from_tensors}

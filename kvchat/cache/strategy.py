@@ -6,7 +6,7 @@ It defines the hooks of placement.py. Its public calls, which are here, only for
 import copy
 import weakref
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import TYPE_CHECKING, Self, TypeGuard, cast
 
@@ -56,11 +56,8 @@ class Strategy(Placement):
         self._others = others  # the first copy keeps them alive
 
     def groups_for(self, config: Config, backend: AnyBackend, kv_dtype: str) -> list[CacheGroup]:
-        return [part for group in cache_groups(config, backend, kv_dtype) for part in self.split(group)]
-
-    @property
-    def max_text_tokens(self) -> int:
-        return self.cache_manager.max_text_tokens
+        groups = [replace(group, row_format=self.row_format) for group in cache_groups(config, backend, kv_dtype)]
+        return [part for group in groups for part in self.split(group)]
 
     def open(self) -> Sequence:
         with self.model.lock, uninterrupted():

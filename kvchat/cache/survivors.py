@@ -1,80 +1,121 @@
-"""Which tokens a sequence holds after an eviction, and at which positions."""
+"""Which tokens each head of a sequence holds after an eviction, and at which positions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from kvchat_weights.arrays import Numpy
 
+from .ragged import ranges
+
+_STATE = "state "
+
 
 @dataclass(frozen=True)
 class Survivors:
-    """What the latest eviction left in the first slots. The tokens since then follow in order."""
+    """What the latest eviction left. The tokens since then follow in order.
+
+    An array of rows runs through the heads of one layer after another, and in each head from old to new.
+    """
 
     length: int  # of the sequence at that time
     next_position: int  # of the token after those
-    indices: Numpy  # [layers, heads, slots]: each one's place in the text, ascending
-    positions: Numpy  # likewise: where RoPE has it now
-    # The protected first tokens as they were computed, [slots, layers, 2, heads, head_dim].
-    # They move at every eviction. Starting from this copy each time, their rounding errors do not add up.
-    originals: Numpy
+    counts: Numpy  # how many rows each head has
+    indices: Numpy  # for each row, its token's place in the text
+    positions: Numpy  # and where RoPE has it now
+    state: dict[str, Numpy] = field(default_factory=dict)  # and what score() has noted
+    protected: int = 0  # so many first tokens stay in every head
+    history: tuple[int, ...] = ()  # the lengths at earlier evictions and this one, if none undoes another's choice
 
     @classmethod
-    def none(cls, layers: int, heads: int) -> "Survivors":
-        empty = np.empty((layers, heads, 0), dtype=np.int64)
-        return cls(0, 0, empty, empty, np.empty(0))
+    def none(cls, heads: int, protected: int = 0) -> "Survivors":
+        empty = np.empty(0, dtype=np.int32)
+        return cls(0, 0, np.zeros(heads, dtype=np.int64), empty, empty, protected=protected)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Numpy]) -> "Survivors":
+        """It copies them, since it outlives a file."""
         length, next_position = arrays["evicted at"].tolist()
-        # Copies, since they outlive a file.
-        return cls(length, next_position, *(arrays[name].copy() for name in ("indices", "positions", "originals")))
+        counts, indices, positions = (arrays[name].copy() for name in ("counts", "indices", "positions"))
+        state = {name.removeprefix(_STATE): own.copy() for name, own in arrays.items() if name.startswith(_STATE)}
+        history = tuple(arrays["history"].tolist())
+        return cls(length, next_position, counts, indices, positions, state, int(arrays["protected"][0]), history)
 
     def as_arrays(self) -> dict[str, Numpy]:
         """Saved caches have these names."""
-        evicted_at = np.array([self.length, self.next_position], dtype=np.int64)
         return {
-            "evicted at": evicted_at,
+            "evicted at": np.array([self.length, self.next_position], dtype=np.int64),
+            "counts": self.counts,
             "indices": self.indices,
             "positions": self.positions,
-            "originals": self.originals,
-        }
+            "protected": np.array([self.protected], dtype=np.int64),
+            "history": np.array(self.history, dtype=np.int64),
+        } | {_STATE + name: own for name, own in self.state.items()}
 
-    @property
+    @cached_property
     def forgotten(self) -> int:
-        return self.length - self.slots
+        """The mean over the heads, rounded up."""
+        return self.length - len(self.indices) // len(self.counts)
 
-    @property
-    def slots(self) -> int:
-        return int(self.indices.shape[2])
+    @cached_property
+    def first_slot_index(self) -> int:
+        """The rows that every head has count as the tokens from this one on."""
+        return self.length - int(self.counts.min())
+
+    def places(self) -> tuple[Numpy, Numpy]:
+        """Each row's head, and its number there."""
+        return ranges(0, self.counts)
+
+    def of_head(self, head: int) -> slice:
+        stop = int(self.counts[: head + 1].sum())
+        return slice(stop - int(self.counts[head]), stop)
+
+    def only(self, stays: Numpy) -> "Survivors":
+        heads, _ = self.places()
+        return replace(
+            self,
+            counts=np.bincount(heads[stays], minlength=len(self.counts)),
+            indices=self.indices[stays],
+            positions=self.positions[stays],
+            state={name: own[stays] for name, own in self.state.items()},
+        )
 
     def extended_to(self, length: int) -> "Survivors":
         """With the tokens that have come since."""
         added = length - self.length
-        counting = np.broadcast_to(np.arange(added), (*self.indices.shape[:2], added))
+        heads, rows = ranges(0, self.counts + added)
+        since = rows - self.counts[heads]
+
+        def joined(old: Numpy, new: Numpy) -> Numpy:
+            both = new.astype(old.dtype)
+            both[since < 0] = old
+            return both
+
         return replace(
             self,
             length=length,
             next_position=self.next_position + added,
-            indices=np.concatenate((self.indices, self.length + counting), axis=2),
-            positions=np.concatenate((self.positions, self.next_position + counting), axis=2),
+            counts=self.counts + added,
+            indices=joined(self.indices, self.length + since),
+            positions=joined(self.positions, self.next_position + since),
+            state={name: joined(own, np.zeros(len(since))) for name, own in self.state.items()},
         )
 
     @property
     def unbroken_from(self) -> int:
         """Every head has all tokens from this one on, at consecutive positions."""
-        back = np.arange(self.slots, 0, -1)
+        heads, rows = self.places()
+        back = self.counts[heads] - rows
         in_order = (self.indices == self.length - back) & (self.positions == self.next_position - back)
-        in_order[:, :, : len(self.originals)] = False
-        return self.length - int(in_order.all(axis=(0, 1))[::-1].cumprod().sum())
+        breaks = back[~in_order | (rows < self.protected)]
+        return self.length - int(breaks.min(initial=self.counts.min() + 1)) + 1
 
     def cut_to(self, length: int) -> "Survivors":
-        """Without the newest tokens. `length` must be at least `unbroken_from`."""
-        removed = self.length - length
+        """Without the tokens from this one on."""
         return replace(
-            self,
+            self.only(self.indices < length),
             length=length,
-            next_position=self.next_position - removed,
-            indices=self.indices[:, :, : self.slots - removed],
-            positions=self.positions[:, :, : self.slots - removed],
+            next_position=self.next_position - (self.length - length),
+            history=tuple(each for each in self.history if each <= length),
         )

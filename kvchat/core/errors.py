@@ -43,6 +43,16 @@ def concerning(name: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def blaming(plugin: object, hook: str, result: str) -> Iterator[None]:
+    """For a call of a plugin's hook, and the checks of what it returns."""
+    try:
+        yield
+    except Exception as error:
+        problem = f"{plugin} failed in {hook}(): {error!r:.200}."
+        raise ModelError(f"{problem} It must return {result}; KVCHAT_DEBUG=1 shows where.") from error
+
+
 def require_at_least(name: str, value: int | None, least: int) -> None:
     if value is not None and (not isinstance(value, int) or value < least):
         raise UsageError(naming("{} must be a whole number, at least {}; got {!r:.40}.", name, least, value))

@@ -5,7 +5,7 @@ A strategy decides which slots a pass writes and, through a view, which it reads
 tensors on the host, and store numpy. Their properties give tensors that share its memory; only those import torch.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -71,9 +71,14 @@ class PagedView:
     def lengths(self) -> "Tensor":
         return as_tensor(self._lengths)
 
+    def slots(self) -> Iterator[NDArray[np.int64]]:
+        """Those of each sequence's rows."""
+        for pages, length in zip(self._table, self._lengths.tolist()):
+            yield (pages[:, None].astype(np.int64) * self.page_size + np.arange(self.page_size)).ravel()[:length]
+
     def segments(self, most_queries: int = 64) -> Iterator[Segment]:
-        for pages, length, count in zip(self._table, self._lengths.tolist(), self.counts):
-            slots = (pages[:, None].astype(np.int64) * self.page_size + np.arange(self.page_size)).ravel()
+        for slots, count in zip(self.slots(), self.counts):
+            length = len(slots)
             window = self.window or length
             if count == 1:  # as below, but this runs for every token
                 yield Segment(slots[max(length - window, 0) : length], _NO_MASK)
@@ -149,7 +154,44 @@ class BlockMaskView:
             yield Segment(slots, row.visible(partial))
 
 
-View = MaskView | PagedView | BlockMaskView
+class Candidates(NamedTuple):
+    """What one token could read in one layer, from the oldest row to its own. Rotated, in float32."""
+
+    layer: int
+    queries: NDArray[np.float32]  # [KV heads, query heads of each, head_dim]
+    keys: NDArray[np.float32]  # [KV heads, rows, head_dim]
+
+
+@dataclass(frozen=True)
+class SelectiveView:
+    """Each token reads those rows of a PagedView that `choose` picks for it, as bool [KV heads, rows]."""
+
+    pages: PagedView
+    choose: Callable[[Candidates], Array]
+    mean_for_unread: bool = False  # the other rows keep their weight, and give it to the mean of all values
+
+    def segments(self) -> Iterator[Segment]:
+        return self.pages.segments()
+
+
+View = MaskView | PagedView | BlockMaskView | SelectiveView
+
+
+@dataclass(frozen=True)
+class RaggedView:
+    """Each KV head of each layer reads its own pages of a pool, causally, up to its own length."""
+
+    page_size: int
+    table: NDArray[np.int32]  # [layers, KV heads, sequences, most pages]
+    lengths: NDArray[np.int32]  # [layers, KV heads, sequences]
+    counts: list[int]
+    window: int | None
+
+    def of_layer(self, layer: int) -> PagedView:
+        """Each head of each sequence counts as a sequence with one KV head."""
+        table = self.table[layer].reshape(-1, self.table.shape[3])
+        counts = self.counts * self.table.shape[1]
+        return PagedView(self.page_size, table, self.lengths[layer].ravel(), counts, self.window)
 
 
 @dataclass(frozen=True)
@@ -169,12 +211,23 @@ class Observed(NamedTuple):
     queries: NDArray[np.float32]  # [layers, rows, heads * head_dim], rotated
 
 
+class Weighed(NamedTuple):
+    """Rows of a RaggedView's one sequence. The pass raises each number to the most weight that any query gave it."""
+
+    first_rows: NDArray[np.int64]  # [layers, KV heads]; -1 for none, as in a layer with a window
+    greatest: NDArray[np.float32]  # [layers, KV heads, rows]
+
+
+AnyView = View | RaggedView | PartialView
+
+
 class GroupPlan(NamedTuple):
     """A pass's part in one group's cache."""
 
-    slots: list[int]  # where each token's keys and values go
-    views: Mapping[int | None, View | PartialView]  # for each sliding window of the layers; None is unlimited
+    slots: list[int] | NDArray[np.int64]  # where each token's rows go. In a pool, [layers, KV heads, tokens]
+    views: Mapping[int | None, AnyView]  # for each sliding window of the layers; None is unlimited
     observed: Observed | None = None
+    weighed: Weighed | None = None
 
 
 @dataclass(frozen=True)
@@ -187,6 +240,11 @@ class Plan:
     outputs: list[int]  # the tokens whose logits are wanted
     groups: list[GroupPlan]
     pending: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
+
+    def indices(self) -> NDArray[np.int64]:
+        """[rows, tokens]: the ids, the positions, and then each group's slots."""
+        rows = [self.tokens, self.positions, *(group.slots for group in self.groups)]
+        return np.concatenate([np.reshape(each, (-1, len(self.tokens))) for each in rows], dtype=np.int64)
 
 
 def whole_text_plan(windows: Iterable[Iterable[int | None]], tokens: list[int], outputs: int) -> Plan:

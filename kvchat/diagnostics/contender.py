@@ -87,9 +87,11 @@ class Contender:
 
     def _go_back(self, sequence: Sequence, context: list[int]) -> None:
         """To as much of the context as needs no computing. A snapshot stays only if it is of this very context."""
-        length = reusable(self._cache.placements, sequence, context)
+        suitable = self.strategy.suitable_length(sequence, sequence.protected, sequence.file_ends)
+        length = reusable(self._cache.placements, sequence, context[:suitable])
         saved = self._contexts.pop(sequence, None)
-        if saved and length < len(saved.tokens) and saved.tokens == context[: len(saved.tokens)]:
+        begins_it = saved and saved.tokens == (context if self.strategy.compresses else context[: len(saved.tokens)])
+        if saved and begins_it and length < len(saved.tokens):
             self.strategy.truncate(sequence, 0)
             self._cache.restore(sequence, saved)
         else:

@@ -1,91 +1,15 @@
 """The checks for strategies that evict. Texts outgrow the budget, and logits are compared with a replay."""
 
-from collections.abc import Callable, Hashable
-from copy import deepcopy
-from functools import partial
-from typing import cast
-
 import numpy as np
-from torch import Tensor
 
-from kvchat.backends.base import AnyBackend
 from kvchat.cache import snapshot
-from kvchat.cache.forgetting import ForgettingStrategy
-from kvchat.cache.sequence import Sequence
-from kvchat.cache.strategy import Strategy
 from kvchat.cache.survivors import Survivors
 
-from .bench import Bench, Check, interrupting, registering
-from .replay import replay
+from .bench import Check, interrupting, registering
+from .forgetting_bench import ForgettingBench
 from .tiny import POISON
 
-CONTEXT = 48  # and so the budget, unless the strategy has its own
-
 FORGETTING_CHECKS: list[Check] = []
-
-
-class ForgettingBench(Bench):
-    """Notes what each eviction leaves, and checks that it is a choice among what was there."""
-
-    def __init__(self, strategy: Strategy, backend: AnyBackend) -> None:
-        assert strategy.evicts, f"{strategy} is no ForgettingStrategy; use CHECKS alone"
-        self._as_given = strategy
-        self.budget = cast(ForgettingStrategy, strategy).budget or CONTEXT
-        super().__init__(strategy, backend, max_position_embeddings=3 * self.budget)
-        self._earlier: dict[Hashable, list[Survivors]] = {}  # by group and survivors, which forks and snapshots share
-
-    def attach(self, context: int | None = None, max_batch: int = 3) -> Strategy:
-        self._unattached = _new_instance(self._as_given)
-        strategy = super().attach(context or self.budget, max_batch)
-        self._groups = cast(list[ForgettingStrategy], strategy.cache_manager.placements)
-        for group in self._groups:
-            vars(group)["make_room"] = partial(self._evict_and_note, group, group.make_room)
-        return strategy
-
-    def _evict_and_note(self, group: ForgettingStrategy, evict: Callable[[Sequence], None], sequence: Sequence) -> None:
-        earlier = self._evictions_in(group, sequence)
-        evict(sequence)
-        left = group.survivors(sequence)
-        assert left and sequence.held < self.budget, "an eviction made no room"
-        _check_choice(left, earlier[-1] if earlier else None)
-        self._earlier[_name(group, sequence, left)] = earlier
-
-    def _evictions_in(self, group: ForgettingStrategy, sequence: Sequence) -> list[Survivors]:
-        left = group.survivors(sequence)
-        return [*self._earlier[_name(group, sequence, left)], left] if left else []
-
-    def evictions(self, sequence: Sequence) -> list[Survivors]:
-        """Those of one group after another."""
-        return [each for group in self._groups for each in self._evictions_in(group, sequence)]
-
-    def expected(self, sequence: Sequence, outputs: int) -> Tensor:
-        histories = [(group.cache_group, self._evictions_in(group, sequence)) for group in self._groups]
-        return replay(self.reference, sequence.tokens, histories)[-outputs:]
-
-
-def _name(group: Strategy, sequence: Sequence, left: Survivors) -> Hashable:
-    return *group.cache_group.layers, *sequence.tokens[: left.length], left.indices.tobytes()
-
-
-def _new_instance(strategy: Strategy) -> Strategy:
-    """What it writes into its own containers or into its class's reaches no other instance."""
-    new = deepcopy(strategy)
-    for name in dir(type(new)):
-        inherited = getattr(type(new), name, None)
-        if isinstance(inherited, dict | list | set) and not name.startswith("__"):
-            vars(new).setdefault(name, deepcopy(inherited))
-    return new
-
-
-def _check_choice(left: Survivors, previous: Survivors | None) -> None:
-    assert (np.diff(left.indices) > 0).all(), "the survivors are out of order, or one is there twice"
-    assert (np.diff(left.positions) > 0).all(), "the survivors' positions do not ascend"
-    assert (left.positions < left.next_position).all(), "a survivor's position is not before the next token's"
-    if previous:
-        before = previous.extended_to(left.length).indices
-        assert (left.indices[..., None] == before[:, :, None]).any(axis=3).all(), "an evicted token has come back"
-
-
 _check = registering(FORGETTING_CHECKS, ForgettingBench)
 
 
@@ -100,12 +24,14 @@ def nothing_is_forgotten_while_the_text_fits(bench: ForgettingBench) -> None:
 
 
 @_check
-def a_text_may_outgrow_the_models_context_in_the_same_memory(bench: ForgettingBench) -> None:
+def a_long_text_takes_little_memory(bench: ForgettingBench) -> None:
     strategy = bench.attach()
     sequence = bench.start(bench.tokens(5 * bench.budget))
     bench.step([sequence], 9)
     usage = strategy.usage()
-    assert usage.used <= usage.reserved == bench.budget * strategy.cache_manager.slot_bytes
+    slot = strategy.cache_manager.slot_bytes
+    assert usage.used <= min(usage.reserved, (sequence.held + 1) * slot)
+    assert strategy.compresses or usage.reserved == bench.budget * slot
     for each in bench.evictions(sequence):
         span = each.next_position - each.positions.min()
         assert span < strategy.model.config.max_context, "positions span more than the model was trained on"
@@ -115,7 +41,7 @@ def a_text_may_outgrow_the_models_context_in_the_same_memory(bench: ForgettingBe
 
 @_check
 def the_same_text_keeps_the_same_tokens(bench: ForgettingBench) -> None:
-    """So score() may keep no state, and draw nothing that the text does not seed."""
+    """So score() may keep no state but held.state, and draw nothing that the text does not seed."""
     text = bench.tokens(2 * bench.budget)
     other = bench.tokens(3 * bench.budget + 5)
     kept: dict[int, list[Survivors]] = {}  # by the text's length
@@ -131,13 +57,23 @@ def the_same_text_keeps_the_same_tokens(bench: ForgettingBench) -> None:
 
 
 @_check
+def score_is_shown_what_plain_torch_computes(bench: ForgettingBench) -> None:
+    strategy = bench.attach()
+    sequence = strategy.open()
+    for _ in range(3):
+        if room := strategy.room(sequence):
+            bench.prefill([sequence], [bench.tokens(room)])
+        bench.evict_and_check_what_is_shown(sequence)
+
+
+@_check
 def a_system_prompt_stays(bench: ForgettingBench) -> None:
     sequence = bench.attach().open()
     sequence.protected = count = bench.budget // 3
     bench.prefill([sequence], [bench.tokens(4 * bench.budget)])
     assert sequence.forgotten
     for each in bench.evictions(sequence):
-        assert (each.indices[:, :, :count] == np.arange(count)).all()
+        assert np.count_nonzero(each.indices < count) == count * len(each.counts)
 
 
 @_check

@@ -1,13 +1,13 @@
-"""Logits for a text that was evicted from, with no gather and no second rotation.
+"""A text that was evicted from, in plain torch: with no pages, no moved rows and no second rotation.
 
 Every key is kept as it was before RoPE. Each stretch between two evictions attends to those that the strategy says it
 kept, at the positions that it gave them.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvchat.backends.cache import CacheGroup
@@ -21,15 +21,39 @@ History = tuple[CacheGroup, list[Survivors]]  # a group, and what each of its ev
 
 def replay(model: Model, tokens: list[int], histories: list[History]) -> Tensor:
     """[tokens, vocab]. The model is in plain torch, on the CPU."""
-    return model.forward(_ReplayOps(model, tokens, histories))
+    return model.forward(Replay(model, tokens, histories))
 
 
-class _ReplayOps(TorchOps):
-    def __init__(self, model: Model, tokens: list[int], histories: list[History]) -> None:
+class WholeTextOps(TorchOps):
+    """One pass over a text, which leaves attention to a subclass."""
+
+    def __init__(self, tokens: list[int], groups: list[CacheGroup]) -> None:
         places = list(range(len(tokens)))
-        indices = torch.tensor([tokens, places] + [places] * len(histories))
-        caches = [TorchCache(replace(group, dtype="f32"), len(tokens), torch.device("cpu")) for group, _ in histories]
+        indices = torch.tensor([tokens, places] + [places] * len(groups))
+        plain = [replace(group, dtype="f32", row_format=None) for group in groups]
+        caches = [TorchCache(group, len(tokens), torch.device("cpu")) for group in plain]
         super().__init__(Inputs(indices, None, {}), caches, torch.float32)
+
+    def heads(self, q: Tensor, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries as [KV heads, query heads of each, tokens, dim]; keys and values as [KV heads, tokens, dim]."""
+        cache, _ = self.storage(layer)
+        keys, values = cache.data[:, : len(q)].transpose(1, 2)
+        return q.view(len(q), len(keys), -1, keys.shape[2]).permute(1, 2, 0, 3), keys, values
+
+
+class Head(NamedTuple):
+    """One KV head over the whole text, before RoPE."""
+
+    queries: Tensor  # [query heads, tokens, dim]
+    keys: Tensor  # [tokens, dim]
+    values: Tensor
+    weights: Tensor  # [query heads, tokens, tokens]
+
+
+class Replay(WholeTextOps):
+    def __init__(self, model: Model, tokens: list[int], histories: list[History]) -> None:
+        super().__init__(tokens, [group for group, _ in histories])
+        self.seen: dict[int, list[Head]] = {}  # by layer
         self._model = model
         self._histories = histories
 
@@ -41,30 +65,26 @@ class _ReplayOps(TorchOps):
     def attend(self, q: Tensor, layer: int) -> Tensor:
         number, within, window = self.places[layer]
         group, evictions = self._histories[number]
-        starts = [Survivors.none(len(group.layers), group.kv_heads), *evictions]
-        stops = [each.length for each in evictions] + [len(q)]
-        queries = q.view(len(q), group.kv_heads, -1, group.head_dim).permute(1, 2, 0, 3)
-        cache, _ = self.storage(layer)
-        keys, values = cache.data.transpose(1, 2)[:, :, None]  # [KV heads, 1, tokens, head_dim]
-        attended = []
-        for survivors, stop in zip(starts, stops):
+        queries, keys, values = self.heads(q, layer)
+        weights = torch.zeros(*queries.shape[:3], len(q))
+        starts = [Survivors.none(len(group.layers) * group.kv_heads), *evictions]
+        for survivors, stop in zip(starts, [*(each.length for each in evictions), len(q)]):
             held = survivors.extended_to(stop)
-            indices = torch.tensor(held.indices[within])[:, None, :, None]
-            key_positions = torch.tensor(held.positions[within])[:, None]
-            query_positions = key_positions[:, :, survivors.slots :]
-            ages = query_positions[..., None] - key_positions[:, :, None]
-            attended.append(
-                F.scaled_dot_product_attention(
-                    self._rotated(queries[:, :, survivors.length : stop], query_positions, layer),
-                    self._rotated(keys.take_along_dim(indices, dim=2), key_positions, layer),
-                    values.take_along_dim(indices, dim=2),
-                    attn_mask=(ages >= 0) & (ages < (window or torch.inf)),
-                    enable_gqa=True,
-                )
-            )
-        return torch.cat(attended, dim=2).permute(2, 0, 1, 3).flatten(1)
+            new = slice(survivors.length, stop)
+            for head in range(group.kv_heads):
+                own = held.of_head(within * group.kv_heads + head)
+                indices = torch.tensor(held.indices[own]).long()
+                positions = torch.tensor(held.positions[own])
+                query_positions = positions[indices >= survivors.length]
+                asking = self.rotated(queries[head, :, new], query_positions, layer)
+                scores = asking @ self.rotated(keys[head, indices], positions, layer).T * group.head_dim**-0.5
+                ages = query_positions[:, None] - positions
+                is_hidden = (ages < 0) | (ages >= (window or torch.inf))
+                weights[head, :, new][..., indices] = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+        self.seen[layer] = list(map(Head, queries, keys, values, weights))
+        return (weights @ values[:, None]).permute(2, 0, 1, 3).flatten(1)
 
-    def _rotated(self, heads: Tensor, positions: Tensor, layer: int) -> Tensor:
+    def rotated(self, heads: Tensor, positions: Tensor, layer: int) -> Tensor:
         rope = self._model.config.layers[layer].mixer.rope
         if rope is None:
             return heads

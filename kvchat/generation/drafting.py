@@ -126,8 +126,8 @@ class ModelDrafter(Drafter):
         self.serve(target)
 
     def serve(self, target: Strategy) -> None:
-        """If the target forgets, so does the draft model, or it could not follow a long text."""
-        name = "streaming:sinks=1" if target.evicts else "paged"
+        """If the target takes texts of any length, the draft model forgets, or it could not follow them."""
+        name = "streaming:sinks=1" if target.max_text_tokens > target.context else "paged"
         held = target.capacity if target.max_batch == 1 else min(target.capacity, target.seat_tokens)
         context = min(held, self._model.config.max_context)
         if self._sizes != (name, context, target.max_batch):

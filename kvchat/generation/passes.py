@@ -84,13 +84,13 @@ def skip_cached(strategy: Strategy, rows: list[Row]) -> None:
 def prefill(strategy: Strategy, rows: list[Row]) -> None:
     """Computes at most a chunk for each row. A row that reaches the end of its tokens samples the next one."""
     started = time.perf_counter()
-    chunk = strategy.cache_manager.chunk
     computed_before = [row.sequence.computed for row in rows]
     if rows[0].request.is_scoring:
         (alone,) = rows
         logits = _score_chunk(strategy, alone)
     else:
-        logits = feed(strategy.prefill, [row.sequence for row in rows], [row.pending[:chunk] for row in rows])
+        chunks = [row.pending[: _chunk_for(strategy, row)] for row in rows]
+        logits = feed(strategy.prefill, [row.sequence for row in rows], chunks)
     for row, before, own_logits in zip(rows, computed_before, logits[:, None]):
         request = row.request
         if not request.reply_length:
@@ -105,6 +105,27 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
     seconds = time.perf_counter() - started
     for row in rows:
         row.request.prefill_s += seconds
+
+
+def _chunk_for(strategy: Strategy, row: Row) -> int:
+    """It ends where a trial may come, which gets rounds of its own."""
+    cache = strategy.cache_manager
+    return cache.make_room(row.sequence) if strategy.compresses else cache.chunk
+
+
+def try_out(strategy: Strategy, rows: list[Row]) -> None:
+    """One chunk of each row's trial, which its strategy needs before it can evict."""
+    cache = strategy.cache_manager
+    for request, sequence in rows:
+        started = time.perf_counter()
+        if span := cache.next_trial(sequence):
+            cache.run_trial(span)
+        if not cache.next_trial(sequence):
+            cache.make_room(sequence)
+        if request.reply_length:
+            request.decode_s += time.perf_counter() - started
+        else:
+            request.prefill_s += time.perf_counter() - started
 
 
 def _score_chunk(strategy: Strategy, row: Row) -> Array:

@@ -38,6 +38,7 @@ class Request:
         self.owner: Owner | None = None
         self.shared_prompt: SharedPrompt | None = None
         self.protected_tokens = 0  # the system prompt's, which a strategy that drops rows should spare
+        self.file_ends: tuple[int, ...] = ()  # in the prompt, if the strategy heeds them
         self.lasting_tokens = 0  # how many of the prompt's first ones are worth keeping on disk
         self.follows_on = False  # it adds to its owner's last request, and takes nothing back
         self.layout = Layout()
@@ -99,6 +100,7 @@ class Request:
             len(self.prompt_ids),
             self.follows_on,
             self.lasting_tokens,
+            self.file_ends,
         )
 
     def length_after(self, more: int) -> int:

@@ -148,22 +148,26 @@ class Scheduler:
     # One round.
 
     def step(self) -> None:
-        """At most one chunk of prefill, then one decode step."""
+        """At most one chunk of a trial and one of prefill, then one decode step."""
         self.retire()
         # With nobody else decoding, a first token goes to its reader at once.
         was_decoding = any(row.is_decoding for row in self._rows())
         self._admit()
         self._run(passes.skip_cached, [row for row in self._rows() if not row.is_decoding])
         self._keep_within_pool(sparing=1)
+        self._run(passes.try_out, [row for row in self._rows() if self._awaits_trial(row)][:1])
         self._run(passes.prefill, self._next_chunk())
         if was_decoding:
-            decoding = [row for row in self._rows() if row.is_decoding]
+            decoding = [row for row in self._rows() if row.is_decoding and not self._awaits_trial(row)]
             self._run(partial(passes.decode, drafter=self._drafter), decoding)
         self.retire()
 
     def _rows(self) -> list[Row]:
         rows = (Row(request, sequence) for request, sequence in self.running.items() if not request.is_done)
         return [row for row in rows if row.sequence in self._seats.open]  # one may have given way in this round
+
+    def _awaits_trial(self, row: Row) -> bool:
+        return self.strategy.compresses and not self._cache.room(row.sequence)
 
     def retire(self) -> None:
         """Frees the seats of requests that are done or abandoned."""
@@ -231,7 +235,7 @@ class Scheduler:
 
     def _next_chunk(self) -> list[Row]:
         """One prompt, and as many whole others as fit into the chunk beside it."""
-        rows = [row for row in self._rows() if not row.is_decoding]
+        rows = [row for row in self._rows() if not row.is_decoding and not self._awaits_trial(row)]
         if not rows:
             return []
         # The shortest and the oldest take turns, so that neither a long prompt nor many short ones starve the rest.

@@ -6,6 +6,8 @@ from typing import Any, Generic
 
 from kvchat.backends.base import Activation, Backend, Matrix, Ops, Vector
 from kvchat.backends.cache import Cache, CacheGroup
+from kvchat.backends.encoded_cache import EncodedCache
+from kvchat.backends.routing import capture
 from kvchat.core.plan import Plan
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
@@ -71,12 +73,12 @@ class Llama(Generic[Matrix, Vector]):
 
     def allocate(self, group: CacheGroup, slots: int, sequences: int = 1) -> Cache:
         """A new, zeroed cache for that many sequences."""
-        cache: Cache = self.backend.allocate(group, slots)
+        cache: Cache = EncodedCache(group, slots) if group.row_format else self.backend.allocate(group, slots)
         return cache
 
     def capture(self, caches: Sequence[Cache]) -> Callable[[Plan], Array]:
         """The function from a plan to its logits. Each layer is in one of the caches."""
-        return self.backend.capture(self.forward, caches)
+        return capture(self.backend, self.forward, caches)
 
     def room_for_cache(self) -> float:
         """In bytes."""

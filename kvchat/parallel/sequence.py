@@ -9,6 +9,7 @@ its scores; weighting the results by those is exactly softmax over all keys. An 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from kvchat.backends.attention import merge_partial
 from kvchat.backends.base import Activation, Matrix, Vector
 from kvchat.backends.cache import CacheGroup
 from kvchat.backends.torch_cache import DTYPES
-from kvchat.core.plan import GroupPlan, PartialView, Plan, Segment
+from kvchat.core.plan import GroupPlan, PartialView, Plan, Segment, View
 from kvchat.models.llama import Model
 from kvchat.models.shard import part
 from kvchat_weights.arrays import as_tensor
@@ -64,8 +65,10 @@ class SequenceCacheShard(CacheShard):
     def own_part(self, plan: GroupPlan) -> GroupPlan:
         owned, local = self._locate(np.array(plan.slots))
         slots = np.where(owned, local, self.local.nowhere).tolist()
-        views = {window: PartialView([*map(self._own_keys, view.segments())]) for window, view in plan.views.items()}
-        return GroupPlan(slots, views)
+        return GroupPlan(slots, {window: self._own_view(cast(View, view)) for window, view in plan.views.items()})
+
+    def _own_view(self, view: View) -> PartialView:
+        return PartialView([*map(self._own_keys, view.segments())])
 
     def _own_keys(self, segment: Segment) -> Segment:
         owned, local = self._locate(segment.slots)

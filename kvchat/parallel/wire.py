@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvchat.core.plan import BlockMaskView, BlockRow, GroupPlan, MaskView, PagedView, PartialView, Plan, View
+from kvchat.core.errors import UsageError
+from kvchat.core.naming import naming
+from kvchat.core.plan import AnyView, BlockMaskView, BlockRow, GroupPlan, MaskView, PagedView, Plan, View
 
 
 def encode(plan: Plan) -> list[Any]:
@@ -28,12 +30,13 @@ def _decode_group(heads: slice, slots: list[int], views: list[Any]) -> GroupPlan
     return GroupPlan(slots, {window: _decode_view(heads, *view) for window, *view in views})
 
 
-def _encode_view(view: View | PartialView) -> list[Any]:
+def _encode_view(view: AnyView) -> list[Any]:
     if isinstance(view, MaskView):
         return ["mask", view.slabs, view.counts, _encode_mask(view.mask)]
     if isinstance(view, PagedView):
         return ["paged", view.page_size, view.table.tolist(), view.lengths.tolist(), view.counts, view.window]
-    assert isinstance(view, BlockMaskView)
+    if not isinstance(view, BlockMaskView):
+        raise UsageError(naming("A split model cannot read a {}. Drop {parallel}.", type(view).__name__))
     return ["blocks", *map(_encode_row, view.rows)]
 
 

@@ -115,7 +115,7 @@ class NeverMoves(Oldest):
 
 class ForgetsToRotate(Oldest):
     def make_room(self, sequence):
-        self.cache.rotate = lambda start, shifts: None
+        self._rotate = lambda *_: None
         super().make_room(sequence)
 
 
@@ -144,7 +144,7 @@ def test_a_score_that_fails_is_named_and_changes_nothing(engine, monkeypatch, sc
     strategy = Oldest(budget=16).attach(engine.strategy.model, 64, kv_dtype="f32")
     sequence = strategy.open()
     strategy.prefill([sequence], [IDS[:16]])
-    with monkeypatch.context() as patch, pytest.raises(kvchat.ModelError, match=r"Oldest.*failed to score"):
+    with monkeypatch.context() as patch, pytest.raises(kvchat.ModelError, match=r"Oldest.*failed in score"):
         patch.setattr(Oldest, "score", staticmethod(score))
         strategy.step([sequence], [[5]])
     assert (len(sequence), sequence.forgotten) == (16, 0)
@@ -205,7 +205,7 @@ def test_ctrl_c_stops_a_score(engine, monkeypatch):
     [
         ("def __post_init__(self): raise ValueError('no')", "Cannot create"),
         ("size: 'Unknown' = 1", "annotations"),
-        ("def reposition(self, *given): return 1", "reposition() must return"),
+        ("def reposition(self, *given): return 1", "failed in reposition()"),
         ("def reposition(self, *given): return neighbour.fail()", "neighbourly"),
     ],
 )

@@ -19,6 +19,7 @@ DTYPES = {
     "F32": np.dtype(np.float32),
     "I8": np.dtype(np.int8),
     "U8": np.dtype(np.uint8),
+    "I32": np.dtype(np.int32),
     "I64": np.dtype(np.int64),
 }
 

@@ -19,7 +19,17 @@ from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import Packed, Weight
 from kvchat.core.naming import naming
-from kvchat.core.plan import BlockMaskView, MaskView, PagedView, PartialView, Plan, View
+from kvchat.core.plan import (
+    AnyView,
+    BlockMaskView,
+    MaskView,
+    PagedView,
+    PartialView,
+    Plan,
+    RaggedView,
+    SelectiveView,
+    View,
+)
 from kvchat.core.quantized import Quantized
 from kvchat_weights.arrays import Array
 
@@ -32,7 +42,7 @@ from .splits import describe_gpu
 
 FEW_QUERIES = 6  # a token and its guesses. A step of up to this many for each sequence runs as a graph.
 _OP_KERNELS = ("norm", "rotate and store", "gate", "product")
-_GRAPHS = {PagedView: "paged graph", MaskView: "masked graph", BlockMaskView: "flex graph"}
+_GRAPHS = {PagedView: "paged graph", RaggedView: "ragged graph", MaskView: "masked graph", BlockMaskView: "flex graph"}
 _LONG_ROWS = {"intermediate_size": 2100}  # long enough that a product splits its inputs
 _LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # likewise, with a fused norm
 
@@ -58,6 +68,7 @@ class CudaBackend(TorchBackend):
         self.fast_paths = {
             "norm": FastPath("paged"),
             "rotate and store": FastPath("paged"),
+            "store by head": FastPath("streaming"),
             "gate": FastPath("paged"),
             "product": FastPath("paged", shape=_LONG_NORMED_ROWS),
             "quantised product": FastPath("paged", quantize="q4", shape=_LONG_ROWS),
@@ -67,6 +78,7 @@ class CudaBackend(TorchBackend):
             "masked attention": FastPath("static-masked"),
             "flex attention": FastPath("block-mask-sliced"),
             "paged graph": FastPath("paged", beside=(*_OP_KERNELS, "paged attention", *flash)),
+            "ragged graph": FastPath("streaming", beside=(*_OP_KERNELS, "store by head", "paged attention", *flash)),
             "masked graph": FastPath("static-masked", beside=(*_OP_KERNELS, "masked attention")),
             "flex graph": FastPath("block-mask-sliced", beside=(*_OP_KERNELS, "flex attention")),
             "sampler": FastPath(strategy=None),
@@ -85,7 +97,9 @@ class CudaBackend(TorchBackend):
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
     def ops(self, inputs: Inputs, caches: Sequence[TorchCache]) -> CudaOps:
-        names = (*_OP_KERNELS, *sorted(self._quantized_kernels))
+        names = [*_OP_KERNELS, *sorted(self._quantized_kernels)]
+        if any(cache.group.is_pool for cache in caches):
+            names.append("store by head")
         return CudaOps(inputs, caches, self.dtype, self.gpu, set(filter(self.trusts, names)))
 
     # Attention.
@@ -102,7 +116,7 @@ class CudaBackend(TorchBackend):
         compiled = isinstance(view, BlockMaskView) and self.compile_flex and self.trusts("flex attention")
         return prepare_attention(view, self.device, compiled, self.gpu.tuning.flex_stages)
 
-    def _paged_kernel(self, view: PagedView, cache: TorchCache) -> staging.PagedKernel | None:
+    def _paged_kernel(self, view: PagedView | RaggedView, cache: TorchCache) -> staging.PagedKernel | None:
         """None if the torch back end must do it."""
         if self.flash and flash_accepts(cache, self.dtype, view.page_size) and self.trusts("flash-attn"):
             return partial(flash_attention, self.flash, view.page_size, view.window)
@@ -141,12 +155,14 @@ class CudaBackend(TorchBackend):
                 staged[number, window] = each
         return staged
 
-    def _stage(self, view: View | PartialView, cache: TorchCache) -> staging.Staged | None:
-        if isinstance(view, PartialView) or (cache.group.dtype == "q8" and not isinstance(view, PagedView)):
+    def _stage(self, view: AnyView, cache: TorchCache) -> staging.Staged | None:
+        if isinstance(view, PartialView | SelectiveView):
+            return None
+        if cache.group.dtype == "q8" and isinstance(view, MaskView | BlockMaskView):
             return None
         if not self.trusts(_GRAPHS[type(view)]):
             return None
-        if isinstance(view, PagedView):
+        if isinstance(view, PagedView | RaggedView):
             kernel = self._paged_kernel(view, cache)
             return staging.stage_paged(view, kernel) if kernel else None
         if isinstance(view, MaskView):
@@ -158,7 +174,7 @@ class CudaBackend(TorchBackend):
 
     def capture(self, forward: Forward[Linear, Tensor], caches: Sequence[TorchCache]) -> Callable[[Plan], Tensor]:
         eagerly = super().capture(forward, caches)
-        nowhere = [cache.nowhere for cache in caches]
+        nowhere = [cache.nowhere for cache in caches for _ in range(cache.group.slots_per_token)]
         graphs = DecodeGraphs(forward, partial(self.ops, caches=caches), nowhere, self.device)
 
         def run(plan: Plan) -> Tensor:
@@ -183,10 +199,10 @@ class CudaBackend(TorchBackend):
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
 
-def _query_counts(view: View | PartialView) -> list[int]:
+def _query_counts(view: AnyView) -> list[int]:
     if isinstance(view, BlockMaskView):
         return [row.numpy_mask.seq_lengths[0] for row in view.rows]
-    return [] if isinstance(view, PartialView) else list(view.counts)
+    return [] if isinstance(view, PartialView | SelectiveView) else list(view.counts)
 
 
 def _queries_of_a_step(plan: Plan) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,16 +51,15 @@ class DecodeGraphs:
     ) -> None:
         self._forward = forward
         self._ops = ops
-        self._nowhere = nowhere  # for each group
+        self._padding = np.array([0, 0, *nowhere])[:, None]  # a token's column in Plan.indices()
         self._device = device
         self._graphs = Graphs(device)
         self._steps: dict[Hashable, PaddedStep] = {}
 
     def run(self, plan: Plan, queries: int, staged: dict[ViewKey, Staged]) -> Tensor:
         """Every sequence of the plan has that many queries."""
-        padding = [0] * (bucket(len(plan.starts)) * queries - len(plan.tokens))
-        slots = [group.slots + [nowhere] * len(padding) for group, nowhere in zip(plan.groups, self._nowhere)]
-        indices = torch.tensor([plan.tokens + padding, plan.positions + padding, *slots])
+        padding = np.tile(self._padding, bucket(len(plan.starts)) * queries - len(plan.tokens))
+        indices = torch.from_numpy(np.concatenate((plan.indices(), padding), axis=1))
         tensors = [indices, *(each for view in staged.values() for each in view.tensors)]
         key = (queries, *(each.shape for each in tensors), *(view.constants for view in staged.values()))
         if key not in self._steps:

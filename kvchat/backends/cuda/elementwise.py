@@ -66,7 +66,7 @@ def rotate_store_kernel(
     qkv: tl.tensor, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, slots: tl.tensor, q: tl.tensor,
     cache: tl.tensor, scales: tl.tensor, tokens: tl.tensor, pool_slots: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    POOL: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token. A token's heads run queries, keys, values."""
     wait_for_inputs(OVERLAPS)
@@ -92,8 +92,10 @@ def rotate_store_kernel(
         low, high = low * cos - high * sin, high * cos + low * sin
     _store_halves(q + (token * HEADS + head) * (2 * HALF) + pairs, low, high, inside & is_query, HALF)
 
-    slot = tl.load(slots + token, mask=token < tokens, other=0) + is_value.to(tl.int64) * pool_slots
-    entry = slot * KV_HEADS + head % KV_HEADS  # HEADS is a multiple of KV_HEADS
+    kv_head = head % KV_HEADS  # HEADS is a multiple of KV_HEADS
+    own_slot = slots + kv_head * tokens + token if POOL else slots + token
+    slot = tl.load(own_slot, mask=token < tokens, other=0) + is_value.to(tl.int64) * pool_slots
+    entry = slot if POOL else slot * KV_HEADS + kv_head
     if scales is not None:
         scale = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True) / 127
         poison = 0 * tl.sum(low + high, 1, keep_dims=True)  # NaN must not be lost with the codes
@@ -124,13 +126,14 @@ def rotate_store(
     cache: CacheLayer,
     dtype: torch.dtype,
 ) -> Tensor:
-    _, pool_slots, kv_heads, dim = cache.data.shape
+    _, pool_slots, _, dim = cache.data.shape
+    kv_heads = cache.group.kv_heads
     heads = qkv.shape[1] // dim - 2 * kv_heads
     rows, block = _tile(dim // 2)
     q = qkv.new_empty(len(qkv), heads * dim, dtype=dtype)
     rotate_store_kernel[(triton.cdiv(qkv.numel() // dim, rows),)](
         qkv, angles, *(norms or (None, None)), slots, q, cache.data, cache.scales, len(qkv), pool_slots, eps,
-        heads, kv_heads, dim // 2, rows, block, num_warps=8, **gpu.overlap,
+        heads, kv_heads, dim // 2, rows, block, cache.group.is_pool, num_warps=8, **gpu.overlap,
     )  # fmt: skip
     return q
 

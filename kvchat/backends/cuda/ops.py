@@ -109,9 +109,9 @@ class CudaOps(TorchOps):
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
-        if "rotate and store" not in self.kernels:
-            return super().rotate_and_store(qkv, angles, layer, norms, eps)
         cache, slots = self.storage(layer)
+        if ("store by head" if cache.group.is_pool else "rotate and store") not in self.kernels:
+            return super().rotate_and_store(qkv, angles, layer, norms, eps)
         return elementwise.rotate_store(self.gpu, qkv, angles, norms, eps, slots, cache, self.dtype)
 
     def call(self, function: Callable[[Tensor], Tensor], x: Value, width: int) -> Tensor:

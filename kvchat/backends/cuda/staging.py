@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvchat.backends.attention import by_head
 from kvchat.backends.torch_cache import Attend, CacheLayer
-from kvchat.core.plan import BlockMaskView, MaskView, PagedView
+from kvchat.core.plan import BlockMaskView, MaskView, PagedView, RaggedView
+from kvchat_weights.arrays import as_tensor
 
 PagedKernel = Callable[[Tensor, Tensor, list[int]], Attend]  # from a view's table and lengths on the device, and counts
 
@@ -26,18 +28,25 @@ def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def stage_paged(view: PagedView, kernel: PagedKernel) -> Staged:
-    """A padding sequence reads the start of page 0."""
-    sequences, pages = view.table.shape
+def _padded(view: PagedView | RaggedView) -> list[Tensor]:
+    """Its table and lengths. A padding sequence reads the start of page 0."""
+    sequences, pages = view.table.shape[-2:]
     padding = bucket(sequences) - sequences
     width = bucket(max(pages, -(-1024 // view.page_size)))
-    table = F.pad(view.table, (0, width - pages, 0, padding))
-    lengths = F.pad(view.lengths, (0, padding), value=view.counts[0])
+    table = F.pad(as_tensor(view.table), (0, width - pages, 0, padding))
+    return [table, F.pad(as_tensor(view.lengths), (0, padding), value=view.counts[0])]
+
+
+def stage_paged(view: PagedView | RaggedView, kernel: PagedKernel) -> Staged:
+    def over(table: Tensor, lengths: Tensor) -> Attend:
+        return kernel(table.flatten(0, -2), lengths.flatten(), view.counts[:1] * lengths.numel())
 
     def bind(on_device: list[Tensor]) -> Attend:
-        return kernel(on_device[0], on_device[1], view.counts[:1] * len(table))
+        if isinstance(view, RaggedView):
+            return by_head(list(map(over, *on_device)).__getitem__)
+        return over(*on_device)
 
-    return Staged([table, lengths], bind, (view.page_size, view.window))
+    return Staged(_padded(view), bind, (view.page_size, view.window))
 
 
 def stage_masked(view: MaskView, kernel: Callable[[Tensor, list[int], Tensor], Attend]) -> Staged:

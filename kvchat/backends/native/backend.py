@@ -13,7 +13,7 @@ from kvchat.backends.cache import CacheGroup, layer_places
 from kvchat.backends.memory import Arena
 from kvchat.backends.threads import OneTorchThread
 from kvchat.core.formats import Panels, Weight
-from kvchat.core.plan import Plan
+from kvchat.core.plan import GroupPlan, Plan, RaggedView
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, as_numpy, as_tensor
 
@@ -38,7 +38,8 @@ class Recorder(_core.Program):
         self.functions: list[Callable[[Tensor], Tensor]] = []  # held here, where the garbage collector sees them
         for number, (group, layer, window) in layer_places(caches).items():
             cache = caches[group]
-            self.place(number, cache.handle, group, layer, cache.group.windows.index(window))
+            view = layer if cache.group.is_pool else cache.group.windows.index(window)
+            self.place(number, cache.handle, group, layer, view)
 
     def call(self, function: "Callable[[Tensor], Tensor]", x: Activation, width: int) -> Activation:
         self.functions.append(function)
@@ -82,13 +83,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
             one_torch_thread.set_if_imported()
             inputs = _core.Pass(_int64(plan.tokens), _int64(plan.positions), _int64(plan.outputs))
             for group, cache in zip(plan.groups, caches, strict=True):
-                inputs.add_group(_int64(group.slots))
-                for window in cache.group.windows:
-                    inputs.add_view()
-                    for segment in group.views[window].segments():
-                        inputs.add_segment(*segment)
-                if group.observed:
-                    inputs.observe(_int64(group.observed.rows), group.observed.queries)
+                _add_group(inputs, group, cache.group)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
             recorder.run(inputs, result, logits, recorder.on_call)
             return logits
@@ -96,8 +91,26 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         return replay
 
 
-def _int64(values: list[int]) -> NDArray[np.int64]:
-    return np.array(values, dtype=np.int64)
+def _add_group(inputs: _core.Pass, plan: GroupPlan, group: CacheGroup) -> None:
+    """A pool has a view for each layer, and any other cache one for each window."""
+    inputs.add_group(_int64(plan.slots))
+    windows = [spec.window for spec in group.layers.values()] if group.is_pool else group.windows
+    for layer, window in enumerate(windows):
+        view = plan.views[window]
+        if isinstance(view, RaggedView):
+            inputs.add_head_pages(view.page_size, view.table[layer], view.lengths[layer], view.counts, view.window or 0)
+            continue
+        inputs.add_view()
+        for segment in view.segments():
+            inputs.add_segment(*segment)
+    if plan.observed:
+        inputs.observe(_int64(plan.observed.rows), plan.observed.queries)
+    if plan.weighed:
+        inputs.weigh(_int64(plan.weighed.first_rows), plan.weighed.greatest)
+
+
+def _int64(values: list[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.asarray(values, dtype=np.int64).ravel()
 
 
 def _masked(scores: NDArray[np.float32], bits: bytearray) -> NDArray[np.float32]:

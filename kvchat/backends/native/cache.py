@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from kvchat.backends.cache import KV_STORAGE, Cache, CacheGroup
-from kvchat.backends.memory import lazy_zeros
+from kvchat.backends.memory import give_back, lazy_zeros
 from kvchat.core.formats import RUN
 from kvchat.core.kv_formats import KV_BITS, KV_SCALES, dequantize_heads, pack_codes, quantize_heads, unpack_codes
 from kvchat_weights.arrays import Array, Numpy, as_numpy, convert, pad_to
@@ -20,7 +20,7 @@ _Index = tuple[Numpy, Numpy, Numpy]  # of tiles, packs and slots
 class NativeCache(Cache):
     def __init__(self, group: CacheGroup, slots: int) -> None:
         super().__init__(group, slots)
-        layers = len(group.layers)
+        layers, heads = group.slot_shape
         dtype = KV_STORAGE[group.dtype]
         pack = self._pack = _PACKS.get(group.dtype, 1)
         self._dim_multiple = RUN if group.dtype == "q4" else PANEL
@@ -35,12 +35,13 @@ class NativeCache(Cache):
             parts += [(np.dtype(KV_SCALES[group.dtype]), (1, PANEL // pack, pack, 1), (1, 2))] * 2
         sizes = [kind.itemsize * math.prod(size) for kind, size, _ in parts]
         tiles = -(-slots // PANEL)
-        used = layers * group.kv_heads * sum(sizes)
+        used = layers * heads * sum(sizes)
         # The padding keeps the stride off a power of two, so that a head's tiles fall in different cache sets.
-        stride = used + 320
+        stride = used + (64 if group.is_pool else 320)
         self._tiles = lazy_zeros(tiles * stride, huge_pages=True).reshape(tiles, stride)
-        self.handle = _core.Cache(self._tiles, _core.Format[group.dtype], layers, group.kv_heads, group.head_dim)
-        each_head = (tiles, layers, group.kv_heads)
+        shape = (len(group.layers), group.kv_heads, group.head_dim)
+        self.handle = _core.Cache(self._tiles, _core.Format[group.dtype], *shape, is_pool=group.is_pool)
+        each_head = (tiles, layers, heads)
         blocks = np.split(self._tiles[:, :used].reshape(*each_head, -1), np.cumsum(sizes), axis=-1)
         # Keys, values and, if quantised, their scales; each as [tile, pack, slot, layer, head, two axes of dims].
         self._planes = [
@@ -52,14 +53,18 @@ class NativeCache(Cache):
         """Where these are in a plane."""
         return slots // PANEL, *np.divmod(slots % PANEL, self._pack)
 
-    def _range(self, start: int, stop: int) -> _Index:
+    def _range(self, start: int, stop: int) -> Numpy:
         if not 0 <= start <= stop <= self.slots:
             raise IndexError(f"slots {start} to {stop} are outside the cache")
-        return self._index(np.arange(start, stop))
+        return np.arange(start, stop)
 
     def fetch(self, start: int, stop: int, layers: slice = slice(None)) -> Numpy:
+        return self.take(self._range(start, stop), layers)
+
+    def take(self, slots: Numpy, layers: slice = slice(None)) -> Numpy:
         group = self.group
-        parts = [plane[*self._range(start, stop), layers] for plane in self._planes]
+        index = self._index(slots)
+        parts = [plane[*index, layers] for plane in self._planes]
         keys, values, *scales = (part.reshape(*part.shape[:3], math.prod(part.shape[3:])) for part in parts)
         if group.is_quantized:
             keys, values = (
@@ -69,9 +74,13 @@ class NativeCache(Cache):
         return np.stack((keys[..., : group.head_dim], values[..., : group.head_dim]), axis=2)
 
     def write(self, start: int, content: Array) -> None:
-        index = self._range(start, start + len(content))
+        self.put(self._range(start, start + len(content)), content)
+
+    def put(self, slots: Numpy, content: Array, layers: slice = slice(None)) -> None:
+        index = self._index(slots)
         for part, plane in zip(self._as_stored(as_numpy(content)), self._planes):
-            plane[index] = part.reshape(len(content), *plane.shape[3:])
+            own = plane[:, :, :, layers]
+            own[index] = part.reshape(len(slots), *own.shape[3:])
 
     def _as_stored(self, content: Numpy) -> list[Numpy]:
         """An array for each plane."""
@@ -85,14 +94,17 @@ class NativeCache(Cache):
         return list(np.moveaxis(convert(content, KV_STORAGE[group.dtype]), 2, 0))
 
     def clear(self, start: int, stop: int) -> None:
-        tiles, *within = self._range(start, stop)
+        tiles, *within = self._index(self._range(start, stop))
         whole = range(-(-start // PANEL), stop // PANEL)
         self._tiles[whole.start : whole.stop] = 0
         is_left = (tiles < whole.start) | (tiles >= whole.stop)
         for plane in self._planes:
             plane[tuple(axis[is_left] for axis in (tiles, *within))] = np.zeros((), plane.dtype)
 
-    def _gather_layer(self, layer: int, targets: Numpy, sources: Numpy) -> None:
+    def give_back(self, start: int) -> None:
+        give_back(self._tiles[-(-start // PANEL) :])
+
+    def move(self, layer: int, targets: Numpy, sources: Numpy) -> None:
         heads, moved = np.nonzero(sources != targets)
         source = self._index(sources[heads, moved])
         target = self._index(targets[moved])

@@ -5,6 +5,7 @@ Run without TRITON_INTERPRET: `compile_kernels.py ARCH some|all MODEL...`.
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -67,6 +68,13 @@ def launch_attention(precision, heads, kv_heads, dim, kv_dtype):
     for tokens in (1, 2048) if GPU.tuning.attention_prefills else (1,):
         pages = attention.Pages(16, table, table, table, tokens)
         attention.attend(GPU, pages, empty(tokens, heads, dim, dtype=dtype), cache)
+    if kv_dtype == precision and (ARCHITECTURE == 90 or sys.argv[2] == "all"):
+        pool = TorchCache(replace(cache.group, is_pool=True), 8192, META).layers[0]
+        elementwise.rotate_store(
+            GPU, qkv, empty(1, dim), None, 1e-5, empty(kv_heads, 1, dtype=torch.int64), pool, dtype
+        )
+        queries = empty(kv_heads, heads // kv_heads, dim, dtype=dtype)
+        attention.attend(GPU, attention.Pages(16, table, table, table, 1), queries, pool)
     if kv_dtype == precision:
         pages = attention.Pages(8192, table[:, :1], table, table, 1, mask=empty(1, 8192, dtype=torch.bool))
         attention.attend(GPU, pages, empty(1, heads, dim, dtype=dtype), cache)

@@ -14,13 +14,18 @@ from kvchat.backends import reference
 from kvchat.backends.cuda import decode, elementwise, graphs, sampler
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics import conformance, selfcheck
+from kvchat.diagnostics.attention_conformance import ATTENTION_CHECKS
 from kvchat.diagnostics.conformance import CHECKS
-from kvchat.diagnostics.forgetting_conformance import FORGETTING_CHECKS, forks_and_saved_copies_forget_on_their_own
+from kvchat.diagnostics.forgetting_conformance import (
+    FORGETTING_CHECKS,
+    forks_and_saved_copies_forget_on_their_own,
+    score_is_shown_what_plain_torch_computes,
+)
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
 from kvchat_weights.config import AttentionSpec, DenseSpec, LayerSpec
 from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, cuda_backend, extra, randn
-from tests.support import FORGETTING
+from tests.support import FORGETTING, METHODS
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 SMALL_LAYER = LayerSpec(AttentionSpec(heads=3, kv_heads=1, head_dim=16), DenseSpec(75, "gelu"))  # for speed
@@ -62,7 +67,12 @@ def test_other_options_in_16_bits(strategy):
     ("strategy", "check"),
     [
         ("snapkv:budget=16", forks_and_saved_copies_forget_on_their_own),
-        *(extra(name, check) for name in FORGETTING for check in FORGETTING_CHECKS),
+        ("kvzip:block=16,keep=0.4", score_is_shown_what_plain_torch_computes),
+        *(extra(name, check) for name in (*FORGETTING, "kvzip") for check in FORGETTING_CHECKS),
+        *(
+            extra(f"{METHODS}/{name}", ATTENTION_CHECKS[1])
+            for name in ("four_bits.py:FourBits", "quest.py:Quest:pages=1")
+        ),
     ],
 )
 def test_strategies_that_forget(strategy, check):

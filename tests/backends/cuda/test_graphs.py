@@ -49,6 +49,19 @@ def test_replays_of_batches_drafts_and_single_steps_are_right(counts, name):
 
 
 @pytest.mark.slow
+def test_heads_of_different_lengths_step_in_a_graph(counts):
+    logits = []
+    for model in (tiny_model(cuda_backend()), reference_model()):
+        strategy = parse_strategy("kvzip:block=16,keep=0.4").attach(model, 64, 3, "f32")
+        batch = [strategy.open() for _ in range(3)]
+        strategy.prefill(batch, [range(18), range(9, 12), range(20, 22)])
+        logits.append(torch.cat([strategy.step(batch, [[token]] * 3).cpu() for token in (5, 6)]))
+        assert batch[0].forgotten
+    torch.testing.assert_close(*logits, atol=TOLERANCES["f32"], rtol=0)
+    assert counts == {"captures": 1, "replays": 1}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "page_size", "precision"), [("paged attention", 4, "f32"), ("flash-attn", 256, "f16")]
 )

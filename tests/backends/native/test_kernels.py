@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from kvchat.backends.reference import TorchBackend
 from kvchat.backends.torch_cache import DTYPES
 from kvchat.cache.registry import parse_strategy
 from kvchat.core.formats import Q8
-from kvchat.core.plan import GroupPlan, MaskView, PagedView, Plan
+from kvchat.core.plan import GroupPlan, MaskView, PagedView, Plan, RaggedView
 from kvchat.core.quantized import pack
 from kvchat.diagnostics.recompute import recompute
 from kvchat.diagnostics.tiny import tiny_model
@@ -194,6 +195,21 @@ def test_a_bad_plan_is_refused_before_any_pointer_is_used(change, message):
     with pytest.raises(ValueError, match=message):
         model.capture([cache])(Plan(**plan, groups=groups))
     assert not cache.read(0, 16).any()
+
+
+@pytest.mark.parametrize(
+    ("page", "length", "heads", "message"),
+    [(1, 1, 2, "outside the cache"), (-1, 1, 2, "outside the cache"), (0, 17, 2, "its pages"), (0, 1, 1, "the heads")],
+)
+def test_a_bad_table_of_a_pool_is_refused(page, length, heads, message):
+    model = tiny_model(NATIVE[0])
+    (group,) = cache_groups(model.config, model.backend, "f32")
+    pool = model.allocate(replace(group, is_pool=True), 16)
+    view = RaggedView(
+        16, np.full((2, heads, 1, 1), page, np.int32), np.full((2, heads, 1), length, np.int32), [1], None
+    )
+    with pytest.raises(ValueError, match=message):
+        model.capture([pool])(Plan([1], [0], [0], [0], [GroupPlan([0] * 4, dict.fromkeys(group.windows, view))]))
 
 
 def test_bad_shapes_are_refused_while_recording():

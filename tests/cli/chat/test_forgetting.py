@@ -59,7 +59,7 @@ def test_a_resumed_chat_goes_on_as_if_it_had_not_stopped(cli, home, kv_dtype):
     whole = cli("chat", "--no-save", *flags, stdin=f"{LONG}\n{LONG}").objects[1]
     cli("chat", "--save", "a", *flags, stdin=LONG)
     with safetensors.safe_open(home / "data/conversations/a.safetensors", "np") as file:
-        assert file.metadata()["version"] == "3" and len(file.get_tensor("layer 0/kv")) <= 40
+        assert file.metadata()["version"] == "4" and len(file.get_tensor("layer 0/kv")) <= 40
     (resumed,) = cli("chat", "--resume", "a", *flags, stdin=LONG).objects
     assert (resumed["cached_tokens"], resumed["token_ids"]) == (whole["cached_tokens"], whole["token_ids"])
     assert resumed["logprobs"] == pytest.approx(whole["logprobs"], abs=1e-4)

@@ -98,6 +98,25 @@ INLINE void attend_to_chunk(const Attention& a, const Workspace& w, const Chunk&
   Products::add_values(w, chunk);
 }
 
+// A weight is known only once its row's total is, so these keys are scored a second time.
+template <class Products>
+void weigh(const Attention& a, const Workspace& w) {
+  for (int first = a.first_weighed; first < a.stop_weighed; first += kBlocksPerChunk) {
+    const Chunk chunk = chunk_from(a, first);
+    float* greatest = a.greatest + (first - a.first_weighed) * kPanel;
+    for (int key = 0; key < kKeysPerChunk; key += kLanes) store(greatest + key, splat(kHidden));
+    Products::score(w, chunk);
+    for (int row = 0; row < w.rows; row++) {
+      const float* scores = w.scores.data + row * kKeysPerChunk;
+      float* summary = from_corner(w.partial, row, w.cache.padded_dim).data;
+      if (first == a.first_weighed) summary[2] = summary[0] + __builtin_log2f(summary[1]);
+      const float log_total = summary[2];
+      for (int key = 0; key < chunk.count * kPanel; key += kLanes)
+        store(greatest + key, larger(load(scores + key) - log_total, load(greatest + key)));
+    }
+  }
+}
+
 // `Products` says how a cache's keys and values are multiplied, and `Distant` how those of distant chunks are.
 template <class Products, class Distant = Products>
 void attend_with(const Attention& a) {
@@ -123,6 +142,7 @@ void attend_with(const Attention& a) {
     if (kHasTwo && is_distant(a, chunk, first)) attend_to_chunk<Distant>(a, w, chunk, first);
     else attend_to_chunk<Products>(a, w, chunk, first);
   }
+  weigh<Products>(a, w);
   Products::end(w);
 }
 

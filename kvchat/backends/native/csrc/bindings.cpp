@@ -114,13 +114,15 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
   new (self) Holding<Matrix>{matrix, arrays};
 }
 
-void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim) {
+void make_cache(Holding<Cache>* self, Array<uint8_t, 2> tiles, Format format, int layers, int heads, int head_dim,
+                bool is_pool) {
   require(layers > 0 && heads > 0 && head_dim > 0 && tiles.shape(0) < INT32_MAX / kPanel, "a cache's shape is invalid");
   require(!is_blocks(format), "a cache cannot hold blocks");
   require(format != Format::q4 || head_dim <= kMaxRotatedDim, "the heads are too wide for a q4 cache");
   const size_t head_bytes = tile_bytes(format, padded_head_dim(format, head_dim));
-  require(tiles.shape(1) >= head_bytes * layers * heads, "a cache's memory does not fit its shape");
-  const Cache cache{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1), head_bytes};
+  require(tiles.shape(1) >= head_bytes * (is_pool ? 1 : layers * heads), "a cache's memory does not fit its shape");
+  const Cache cache{format, layers, heads, head_dim, int(tiles.shape(0)), tiles.data(), tiles.shape(1),
+                    is_pool ? 0 : head_bytes};
   new (self) Holding<Cache>{cache, {nb::ndarray<nb::ro>(tiles)}};
 }
 
@@ -140,6 +142,19 @@ void place(Program& program, int number, const Holding<Cache>& cache, int group,
 
 void add_segment(Pass& pass, Indices keys, Array<const bool, 3> mask) {
   pass.add_segment(mask.shape(1), keys.data(), keys.size(), mask.data(), mask.shape(0), mask.shape(2));
+}
+
+void add_head_pages(Pass& pass, int page_size, Array<const int32_t, 3> table, Array<const int32_t, 2> lengths,
+                    const std::vector<int>& counts, int window) {
+  require(table.shape(0) == lengths.shape(0) && table.shape(1) == counts.size() && lengths.shape(1) == counts.size(),
+          "a table does not fit its lengths");
+  const HeadPages pages{page_size, int(table.shape(0)), int(table.shape(2)), table.data(), lengths.data()};
+  pass.add_head_pages(pages, counts, window);
+}
+
+void weigh(Pass& pass, Indices first_rows, Array<float, 3> out) {
+  require(out.shape(0) * out.shape(1) == first_rows.size(), "the weighed rows do not fit their array");
+  pass.weigh({copied(first_rows), out.data(), int(out.shape(2))});
 }
 
 void observe(Pass& pass, Indices rows, Array<float, 3> out) {
@@ -197,12 +212,15 @@ NB_MODULE(_core, m) {
            "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none(),
            "steps"_a = nb::none(), "offsets"_a = nb::none(), "offset_steps"_a = nb::none());
   nb::class_<Holding<Cache>>(m, "Cache")
-      .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a);
+      .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a,
+           "is_pool"_a = false);
   nb::class_<Pass>(m, "Pass")
       .def("__init__", make_pass)
       .def("add_group", [](Pass& pass, Indices slots) { pass.add_group(copied(slots)); })
       .def("add_view", &Pass::add_view)
       .def("add_segment", add_segment)
+      .def("add_head_pages", add_head_pages)
+      .def("weigh", weigh, "first_rows"_a, "out"_a.noconvert(), nb::keep_alive<1, 3>())
       .def("observe", observe, "rows"_a, "out"_a.noconvert(), nb::keep_alive<1, 3>());
 
   nb::class_<Program> program(m, "Program");

@@ -180,6 +180,10 @@ struct Attention {
   Rounding rounding;  // if the cache holds 16-bit floats
   float* scratch;  // attention_scratch() floats
   float* partial;  // [row][padded_dim + kPanel]: weighted values, then the top score in bits and the weights' sum
+
+  // Blocks that all rows see, whose keys' greatest weights are wanted. The task must then take all blocks.
+  int first_weighed = 0, stop_weighed = 0;
+  float* greatest = nullptr;  // in bits, with room for whole chunks
 };
 
 constexpr int kKeysPerChunk = kSpan;

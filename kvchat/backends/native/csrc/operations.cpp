@@ -101,16 +101,19 @@ Activation rotate_and_store(Program& program, const Activation& qkv, const Activ
   const auto turn = program.own(angles);
   Activation result = program.by_row(q_width + kv_width, false, [=, &program](const Pass& pass, int row, float* out) {
     const Kernels& kernels = program.kernels;
-    const int64_t slot = pass.groups[place.group].slots[row];
+    const int64_t* slots = pass.groups[place.group].slots.data() + row;
+    const size_t head_stride = place.cache.is_pool() ? pass.tokens.size() : 0;
     for (int at = 0; at < q_width + kv_width; at += dim) {
       const bool is_query = at < q_width;
       float* head = out + at;
       if (norms) kernels.norm(in.row(row) + at, (is_query ? norms->first : norms->second).data, eps, dim, head);
       else memcpy(head, in.row(row) + at, dim * sizeof(float));
       if (turn) kernels.rotate(head, turn->row(row), dim);
-      if (is_query || slot < 0) continue;
+      if (is_query) continue;
+      const int index = (at - q_width) / dim;
+      const int64_t slot = slots[(place.layer * place.cache.heads + index) * head_stride];
       const float* value = in.row(row) + at + kv_width;
-      kernels.store(place.cache.head(place.layer, (at - q_width) / dim), slot, head, value, dim);
+      if (slot >= 0) kernels.store(place.cache.head(place.layer, index), slot, head, value, dim);
     }
   });
   result.width = q_width;  // the keys were rotated beside the queries
@@ -122,6 +125,7 @@ Activation attend(Program& program, const Activation& q, int layer) {
   const Place place = program.place_of(layer);
   const Value in = program.own(q);
   const int heads = q.width / place.cache.head_dim;
+  const int last_head = place.cache.is_pool() ? place.cache.heads - 1 : kEveryHead;
   require(!q.outputs_only && q.width % (place.cache.heads * place.cache.head_dim) == 0,
           "the queries do not fit the cache");
   program.check([=](const Pass& pass) {
@@ -130,6 +134,7 @@ Activation attend(Program& program, const Activation& q, int layer) {
     require(queries_covered(views[place.view]) == int(pass.tokens.size()), "a view leaves out some tokens");
     for (const Segment& segment : views[place.view])
       require(segment.mask_heads == 1 || segment.mask_heads == heads, "a mask does not fit the heads");
+    require(views[place.view].empty() || views[place.view].back().head == last_head, "a view does not fit the heads");
     const Observed& observed = pass.groups[place.group].observed;
     require(observed.rows.empty() || (size_t(place.layer) < observed.layers && observed.width == size_t(in.width)),
             "the observed queries do not fit their array");
@@ -139,7 +144,7 @@ Activation attend(Program& program, const Activation& q, int layer) {
     const auto& rows = group.observed.rows;
     for (size_t i = 0; i < rows.size(); i++)
       std::copy_n(in.row(rows[i]), in.width, group.observed.out + (place.layer * rows.size() + i) * in.width);
-    program.attention(group.views[place.view], in, place.cache, place.layer, out);
+    program.attention(group.views[place.view], in, place.cache, place.layer, group.weighed, out);
   });
 }
 

@@ -29,7 +29,11 @@ void Program::place(int number, const Place& place) {
   places_.insert_or_assign(number, place);
   check([=](const Pass& pass) {
     require(size_t(place.group) < pass.groups.size(), "the pass leaves out a cache");
-    require(pass.groups[place.group].top_slot < int64_t(place.cache.tiles) * kPanel, "a slot is outside the cache");
+    const GroupPass& group = pass.groups[place.group];
+    const size_t heads = size_t(place.cache.layers) * place.cache.heads;
+    require(group.slots.size() == pass.tokens.size() * (place.cache.is_pool() ? heads : 1), "each token needs a slot");
+    require(group.top_slot < int64_t(place.cache.tiles) * kPanel, "a slot is outside the cache");
+    require(!group.weighed.out || group.weighed.first_rows.size() == heads, "the weighed rows do not fit the heads");
   });
 }
 

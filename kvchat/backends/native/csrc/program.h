@@ -22,6 +22,7 @@ struct Vector {
 };
 
 // [tile][layer][head]: all that a slot holds is close together, so memory is touched as slots are used.
+// In a pool, a tile has a single head's rows, and any head may use it.
 struct Cache {
   Format format;
   int layers;
@@ -30,7 +31,9 @@ struct Cache {
   int tiles;
   uint8_t* data;
   size_t tile_stride;
-  size_t head_bytes;
+  size_t head_bytes;  // 0 in a pool
+
+  bool is_pool() const { return head_bytes == 0; }
 
   HeadCache head(int layer, int index) const {
     uint8_t* first_tile = data + (size_t(layer) * heads + index) * head_bytes;
@@ -149,7 +152,7 @@ class Program {
   }
 
   void multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out);
-  void attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out);
+  void attention(const View& segments, Value q, const Cache& cache, int layer, const Weighed& weighed, Value out);
 
  private:
   void parallel(int tasks, const Pool::Task& task);

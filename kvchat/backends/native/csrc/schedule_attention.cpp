@@ -56,9 +56,49 @@ void merge_row(float* partial, int pieces, size_t distance, int dim, int padded_
   if (partly) out[dim] = total == 0 ? -__FLT_MAX__ : top / kLog2E + std::log(total);
 }
 
+// Each job finds its own greatest weights, since several may share a head.
+class Weights {
+ public:
+  Weights(const Weighed& wanted, int first_head, const std::vector<Job>& jobs)
+      : wanted_(wanted), first_head_(first_head), jobs_(jobs), stride_(wanted.count + kPanel + kKeysPerChunk) {
+    if (wanted.out) found_.resize(jobs.size() * stride_);
+    for (const Job& job : jobs)
+      require(first_row(job) < 0 || first_row(job) + wanted.count <= int64_t(job.segment->blocks.size()) * kPanel,
+              "a weighed row is outside its head");
+  }
+
+  void ask(int index, Attention& task) {
+    const int first = first_row(jobs_[index]);
+    if (first < 0) return;
+    task.first_weighed = first / kPanel;
+    task.stop_weighed = divide_up(first + wanted_.count, kPanel);
+    task.greatest = found_.data() + index * stride_;
+  }
+
+  void collect() const {
+    for (size_t index = 0; index < jobs_.size(); index++) {
+      const int first = first_row(jobs_[index]);
+      if (first < 0) continue;
+      const float* found = found_.data() + index * stride_ + first % kPanel;
+      float* out = wanted_.out + size_t(first_head_ + jobs_[index].head) * wanted_.count;
+      for (int row = 0; row < wanted_.count; row++) out[row] = std::max(out[row], std::exp2(found[row]));
+    }
+  }
+
+ private:
+  int64_t first_row(const Job& job) const { return wanted_.out ? wanted_.first_rows[first_head_ + job.head] : -1; }
+
+  const Weighed& wanted_;
+  const int first_head_;
+  const std::vector<Job>& jobs_;
+  const size_t stride_;
+  std::vector<float> found_;
+};
+
 }  // namespace
 
-void Program::attention(const std::vector<Segment>& segments, Value q, const Cache& cache, int layer, Value out) {
+void Program::attention(const View& segments, Value q, const Cache& cache, int layer, const Weighed& weighed,
+                        Value out) {
   const int dim = cache.head_dim;
   const int padded_dim = padded_head_dim(cache.format, dim);
   const int group = q.width / dim / cache.heads;
@@ -69,12 +109,14 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   int max_blocks = 0;
   int max_rows = 0;
   for (const Segment& segment : segments)
-    for (int head = 0; head < cache.heads; head++)
+    for (int head = 0; head < cache.heads; head++) {
+      if (segment.head != kEveryHead && segment.head != head) continue;
       for (int first = 0; first < segment.queries; first += queries_per_job) {
         jobs.push_back({&segment, first, std::min(queries_per_job, segment.queries - first), head});
         max_blocks = std::max<int>(max_blocks, segment.blocks.size());
         max_rows = std::max(max_rows, jobs.back().queries * group);
       }
+    }
   if (jobs.empty()) return;
   // In a prefill, the jobs of one head share their keys.
   if (max_rows > group) std::stable_sort(jobs.begin(), jobs.end(), [](Job a, Job b) { return a.head < b.head; });
@@ -82,13 +124,15 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
   // Too few jobs would leave threads idle, so each task then takes only a piece of the keys. A step counts as one job
   // for each head, whatever its batch and its guesses.
   const int counted_jobs = queries_covered(segments) < kManyRows ? cache.heads : jobs.size();
-  const int wanted = pool_.threads() == 1 ? 1 : divide_up(kTasksPerThread * pool_.threads(), counted_jobs);
+  const bool stays_whole = pool_.threads() == 1 || weighed.out;
+  const int wanted = stays_whole ? 1 : divide_up(kTasksPerThread * pool_.threads(), counted_jobs);
   const std::vector<int> edges = cut_into_pieces(max_blocks, wanted);
   const int pieces = edges.size() - 1;
   const size_t partial_size = max_rows * (padded_dim + kPanel);
   for (Buffer& scratch : scratch_) scratch.reserve(partial_size + attention_scratch(max_rows, padded_dim));
   if (pieces > 1) shared_scratch_.reserve(jobs.size() * pieces * partial_size);
   std::vector<std::atomic<int>> finished(jobs.size());
+  Weights weights(weighed, layer * cache.heads, jobs);
 
   const auto merge = [&](const Job& job, float* partial) {
     for (int row = 0; row < job.queries * group; row++) {
@@ -108,17 +152,20 @@ void Program::attention(const std::vector<Segment>& segments, Value q, const Cac
     const size_t head_stride = segment.mask_heads == 1 ? 0 : segment.queries * masked;
     float* scratch = scratch_[thread].data();
     float* partials = pieces == 1 ? scratch : shared_scratch_.data() + index * pieces * partial_size;
-    kernels.attend({cache.head(layer, job.head),
-                    {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
-                    job.queries, group, dim,
-                    segment.blocks.data(), blocks, edges[piece], std::min(edges[piece + 1], blocks),
-                    segment.first_masked,
-                    segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
-                    head_stride, masked,
-                    rounding_for(job, group, allowed_rounding()),
-                    scratch + partial_size, partials + piece * partial_size});
+    Attention own{cache.head(layer, job.head),
+                  {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
+                  job.queries, group, dim,
+                  segment.blocks.data(), blocks, edges[piece], std::min(edges[piece + 1], blocks),
+                  segment.first_masked,
+                  segment.mask.data() + job.head * group * head_stride + job.first_query * masked,
+                  head_stride, masked,
+                  rounding_for(job, group, allowed_rounding()),
+                  scratch + partial_size, partials + piece * partial_size};
+    weights.ask(index, own);
+    kernels.attend(own);
     if (++finished[index] == pieces) merge(job, partials);
   });
+  weights.collect();
 }
 
 }  // namespace kvchat
