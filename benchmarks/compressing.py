@@ -4,7 +4,6 @@ python -m benchmarks.compressing TEXT_FILE [memory|questions|speed|choosing|long
 """
 
 import os
-import runpy
 import statistics
 import sys
 import time
@@ -130,10 +129,11 @@ def facts(text: Path, model: str, depth: int, windows: int, *flags: object) -> N
     """64 facts, over all windows."""
     workload = ["--text", text, "--recall", "--depth", depth, "--windows", windows, "--facts", 64 // windows]
     sizes = ["--prompt-tokens", 1, "-n", 64, "-c", depth + 128, "--repeats", 1]
-    header(f"{model}, {windows} x {depth:,}", "Cache", "Used, MB", "Facts of 64", "Answer loss", "KL")
+    header(f"{model}, {windows} x {depth:,}", "Cache", "Used; read, MB", "Facts of 64", "Answer loss", "KL")
     for each in compare("-m", model, *workload, *sizes, *flags):
+        megabytes = f"{each['kv_used_bytes'] / 1e6:.1f}; {each['kv_read_bytes_per_token'] / 1e6:.1f}"
         figures = (round(64 * each["recall"]), f"{each['answer_loss']:.2f}", f"{each['kl_from_exact']:.2g}")
-        row(f"`{each['strategy']}`", each["kv_dtype"], f"{each['kv_used_bytes'] / 1e6:.1f}", *figures)
+        row(f"`{each['strategy']}`", each["kv_dtype"], megabytes, *figures)
 
 
 def choosing(text: Path) -> None:
@@ -155,21 +155,7 @@ def larger_model(text: Path) -> None:
 
 
 def selective(text: Path) -> None:
-    spec = f"{METHODS}/selective.py:Selective"
-    facts(text, GRANITE, 8192, 2, "-s", spec)
-    shares = []
-
-    class Counting(runpy.run_path(str(METHODS / "selective.py"))["Selective"]):  # type: ignore[misc]
-        def choose(self, candidates: Any) -> Any:
-            chosen = super().choose(candidates)
-            shares.append(chosen.mean())
-            return chosen
-
-    ids = ids_of(text)
-    strategy = kvchat.load(GRANITE, strategy=Counting(), max_batch=1).strategy
-    read(strategy, ids[:8192])
-    strategy.step(strategy.sequences, [ids[8192:][:64]])
-    row("Bytes that a kernel would read: all keys, and the chosen values", f"{(1 + statistics.mean(shares)) / 2:.2f}")
+    facts(text, GRANITE, 8192, 2, "-s", f"{METHODS}/selective.py:Selective")
 
 
 MEASURES = (memory, questions, speed, choosing, long_text, larger_model, selective)

@@ -6,7 +6,7 @@
 
 Each check runs a tiny random model, and compares its logits with recomputation in plain torch.
 A strategy that evicts must pass FORGETTING_CHECKS too, whose texts outgrow its budget.
-One with a RowFormat or a SelectiveView passes ATTENTION_CHECKS, which allow for what those change.
+One with a RowFormat or a SelectiveView passes ATTENTION_CHECKS, and the others only with those turned off.
 """
 
 from kvchat.diagnostics.attention_conformance import ATTENTION_CHECKS

@@ -206,8 +206,9 @@ class Conversation:
     def _mark_openings(self, request: Request, window: Window, messages: Messages, tools: abc.Sequence[Tool]) -> None:
         """The system prompt and the first files last, since other chats may share them. The rest has its own cache."""
         encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
-        if self._frontend.strategy.compresses:
-            request.file_ends = self._openings.file_ends(window.ids, window.messages, encode)
+        strategy = self._frontend.strategy
+        if strategy.compresses:
+            request.file_ends = self._openings.file_ends(window.ids, window.messages, encode, strategy.min_file_tokens)
         if self._frontend.cache.disk and len(window.ids) >= MIN_TOKENS:
             place, files = next(openings(messages))
             is_seen = len(window.messages) == len(messages)

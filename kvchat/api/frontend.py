@@ -133,7 +133,8 @@ class Frontend:
         if not self.strategy.compresses:
             return ()
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
-        return OpeningLengths().file_ends(ids, messages, partial(self.prompter.encode, system=system, tools=tools))
+        encode = partial(self.prompter.encode, system=system, tools=tools)
+        return OpeningLengths().file_ends(ids, messages, encode, self.strategy.min_file_tokens)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size

@@ -99,8 +99,11 @@ class OpeningLengths:
             self._known[texts] = length, hash(tuple(ids[:length]))
         return length
 
-    def file_ends(self, ids: list[int], messages: Messages, encode: Encode) -> tuple[int, ...]:
-        return tuple(self.of(ids, messages[:place], files, encode) for place, files in openings(messages) if files)
+    def file_ends(self, ids: list[int], messages: Messages, encode: Encode, least: int) -> tuple[int, ...]:
+        """Of the questions whose files have at least so many tokens."""
+        attached = [(messages[:place], files) for place, files in openings(messages) if files]
+        spans = [(self.of(ids, before, "", encode), self.of(ids, before, files, encode)) for before, files in attached]
+        return tuple(end for start, end in spans if end - start >= least)
 
 
 def _questions(messages: Messages, start: int) -> Iterator[int]:

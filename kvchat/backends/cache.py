@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kvchat.core.kv_formats import KV_BITS, KV_SCALES, pair_width
+from kvchat.core.plan import AnyView, View
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import BF16, Array, Numpy, as_numpy, as_tensor, convert
 from kvchat_weights.config import AttentionSpec
@@ -162,6 +163,9 @@ class Cache(ABC):
     def locate(self, slots: list[int]) -> list[int] | Numpy:
         """Where these are in `storage`."""
         return slots
+
+    def locate_view(self, view: View) -> AnyView:
+        return view
 
     # Ranges of slots.
 

@@ -24,20 +24,21 @@ class EncodedCache(Cache):
 
     def take(self, slots: Numpy, layers: slice = slice(None)) -> Numpy:
         codes = self._codes[slots, layers]
-        head_dim = self.group.head_dim
-        with blaming(type(self._format).__name__, "decode", f"[rows, 2, {head_dim}] numbers"):
-            rows = np.asarray(self._format.decode(codes.reshape(-1, codes.shape[3]), head_dim), dtype=np.float32)
-            return rows.reshape(*codes.shape[:3], 2, head_dim).swapaxes(2, 3)
+        shape = (math.prod(codes.shape[:3]), 2, self.group.head_dim)
+        with blaming(type(self._format).__name__, "decode", f"{list(shape)} numbers"):
+            rows = _of_shape(shape, self._format.decode(codes.reshape(shape[0], codes.shape[3]), shape[2]))
+            by_head = rows.reshape(*codes.shape[:3], *shape[1:])
+            return np.array(by_head.swapaxes(2, 3), dtype=np.float32, order="C")
 
     def write(self, start: int, content: Array) -> None:
         self.put(np.arange(start, start + len(content)), content)
 
     def put(self, slots: Numpy, content: Array, layers: slice = slice(None)) -> None:
         rows = convert(as_numpy(content), np.float32).swapaxes(2, 3)
-        size = self._codes.shape[3]
-        with blaming(type(self._format).__name__, "encode", f"[rows, {size}] of uint8"):
-            codes = np.asarray(self._format.encode(rows.reshape(-1, *rows.shape[3:])))
-            self._codes[slots, layers] = codes.astype(np.uint8, casting="no").reshape(*rows.shape[:3], size)
+        shape = (math.prod(rows.shape[:3]), self._codes.shape[3])
+        with blaming(type(self._format).__name__, "encode", f"{list(shape)} of uint8"):
+            codes = _of_shape(shape, self._format.encode(rows.reshape(shape[0], *rows.shape[3:])))
+            self._codes[slots, layers] = codes.astype(np.uint8, casting="no").reshape(*rows.shape[:3], shape[1])
 
     def clear(self, start: int, stop: int) -> None:
         self._codes[start:stop] = 0
@@ -51,3 +52,10 @@ class EncodedCache(Cache):
 
     def give_back(self, start: int) -> None:
         give_back(self._codes[start:])
+
+
+def _of_shape(shape: tuple[int, ...], given: Array) -> Numpy:
+    array = np.asarray(given)
+    if array.shape != shape:
+        raise ValueError(f"it returned the shape {list(array.shape)}")
+    return array

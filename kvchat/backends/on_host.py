@@ -111,6 +111,8 @@ def _attend_to_chosen(view: SelectiveView, layer: int, query: Tensor, keys: Tens
         unread = torch.from_numpy(~np.broadcast_to(given.astype(np.bool_, casting="no"), keys.shape[:2]))[:, None]
         if unread.all(-1).any() and not view.mean_for_unread:
             raise ValueError("it chose no row for a head")
+    share = 1 - float(unread.float().mean())
+    view.shares_read.append((1 + share) / 2 if view.mean_for_unread else share)  # the weights take every key
     if not view.mean_for_unread:
         return scores.masked_fill(unread, -torch.inf).softmax(-1) @ values
     weights = scores.softmax(-1).masked_fill(unread, 0)

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvchat.core.plan import GroupPlan, Plan
+from kvchat.core.errors import ModelError
+from kvchat.core.plan import AnyView, GroupPlan, Plan, SelectiveView
 from kvchat.system.interrupts import interruptible
 from kvchat_weights.arrays import Array
 
@@ -38,6 +39,9 @@ def run_pass(
         for placement, own in zip(placements, plan.groups):
             if own.observed:
                 placement.keep_queries(spans, own.observed)
+            selective = [view for view in own.views.values() if isinstance(view, SelectiveView)]
+            shares = [share for view in selective for share in view.shares_read]
+            placement.share_read = sum(shares) / len(shares) if shares else 1
         if before_commit:
             for span in spans:
                 before_commit(span)
@@ -90,12 +94,19 @@ def _plan(placements: list[Placement], spans: list[Span]) -> Plan:
     return plan
 
 
+def views_of(placement: Placement, spans: list[Span]) -> dict[int | None, AnyView]:
+    views = {window: placement.select(spans, window) for window in placement.cache_group.windows}
+    if any(isinstance(view, SelectiveView) for view in views.values()) and not placement.approximate:
+        raise ModelError(f"{placement} returns a SelectiveView, so its `approximate` must be true. Correct it.")
+    return {window: placement.cache.locate_view(view) for window, view in views.items()}
+
+
 def _group_plan(placement: Placement, spans: list[Span]) -> GroupPlan:
     slots: list[int] = []
     for span in spans:
         for run in placement.extents(span.sequence, span.start, span.stop):
             slots.extend(run)
-    views = {window: placement.select(spans, window) for window in placement.cache_group.windows}
+    views = views_of(placement, spans)
     return GroupPlan(
         placement.cache.locate(slots), views, placement.wanted_queries(spans), placement.wanted_weights(spans)
     )

@@ -119,9 +119,9 @@ class Chain:
 
     def compressed(self, length: int, method: str) -> Block:
         """For the first tokens, as a whole."""
-        tokens = array("q", self.tokens[:length]).tobytes()
-        text = _digest(self._digests[0], b"compressed" + tokens)
-        return Block(0, _digest(text, f"version {VERSION} by {method}".encode()))
+        whole_blocks = self.block(length // BLOCK - 1, f"version {VERSION} by {method}")
+        rest = array("q", self.tokens[length - length % BLOCK : length])
+        return Block(0, _digest(whole_blocks.secret, b"compressed" + rest.tobytes()))
 
 
 def _digest(secret: bytes, message: bytes) -> bytes:

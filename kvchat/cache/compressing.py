@@ -14,14 +14,15 @@ import numpy as np
 
 from kvchat.backends.cache import CacheGroup
 from kvchat.core.errors import UsageError, blaming, concerning, require_at_least
-from kvchat.core.plan import RaggedView, Weighed
+from kvchat.core.plan import PagedView, Weighed
 from kvchat.system.machine import return_freed_memory
 from kvchat_weights import Config
 from kvchat_weights.arrays import Numpy
 
 from .evicting import EvictingStrategy
 from .ranking import PROTECTED
-from .sequence import Sequence, Span, common_prefix
+from .reuse import reusable
+from .sequence import Sequence, Span
 from .survivors import Survivors
 
 MIN_BLOCK = 16
@@ -101,7 +102,7 @@ class CompressingStrategy(EvictingStrategy):
         return sum(map(self._needs, [*longest, min(newcomer, self.context)])) <= self._pool_slots
 
     def reserved_slots(self) -> int:
-        return math.ceil(self._in_use()[0] / self._rows.heads)
+        return math.ceil(self._in_use()[0] / self._ragged.heads)
 
     @property
     def max_protected(self) -> int:
@@ -114,10 +115,15 @@ class CompressingStrategy(EvictingStrategy):
     def max_restored_tokens(self) -> int:
         return min(self._end_of_stretch(0, ()), self.context)
 
-    def select(self, spans: list[Span], window: int | None) -> RaggedView:  # type: ignore[override]
+    def select(self, spans: list[Span], window: int | None) -> PagedView:
         return super().select(spans, _window(window, self.model.config))
 
     # Stretches.
+
+    @property
+    def min_file_tokens(self) -> int:
+        """So files put off only the end of a stretch that lies within them, and never one that has passed."""
+        return self._shortest
 
     def _end_of_stretch(self, start: int, file_ends: abc.Sequence[int]) -> int:
         if self.keep == 1:
@@ -162,6 +168,11 @@ class CompressingStrategy(EvictingStrategy):
         counts = np.bincount(heads[in_window], minlength=len(self._windows))
         return bool((counts >= np.minimum(self._windows - 1, end)).all())
 
+    def reserve(self, span: Span) -> None:
+        if self.room(span.sequence):  # a trial was given up, and the stretch has grown
+            self._weights.pop(span.sequence.seat, None)
+        super().reserve(span)
+
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
         self._weights.pop(sequence.seat, None)
         super().release(sequence, start, stop)
@@ -184,7 +195,7 @@ class CompressingStrategy(EvictingStrategy):
 
         def offer(other: Sequence) -> tuple[int, int]:
             suitable = self.suitable_length(other, sequence.protected, sequence.file_ends)
-            length = self.rewind_point(other, min(common_prefix(other.tokens, text), suitable))
+            length = reusable(self.cache_manager.placements, other, text[:suitable])
             return length, sum(end <= length for end in self._history(other))
 
         others = [other for other in self.sequences if other.salt == sequence.salt and not other.is_cut]
@@ -216,7 +227,7 @@ class CompressingStrategy(EvictingStrategy):
         staying, rows = self._quota(sequence)
         if staying == rows:
             return None
-        tried = int(self._rows.lengths[sequence.seat, 0] - self._lengths(sequence, len(sequence))[0])
+        tried = int(self._ragged.lengths[sequence.seat, 0] - self._lengths(sequence, len(sequence))[0])
         vocab = self.model.config.vocab_size
         with blaming(self, "trial", f"at most {2 * min(self.block, len(sequence))} token ids"):
             tokens = list(map(int, self.trial(list(sequence.tokens), self._start_of_stretch(sequence))))
@@ -239,7 +250,7 @@ class CompressingStrategy(EvictingStrategy):
     def make_room(self, sequence: Sequence) -> None:
         """If `score` fails or is stopped, nothing has changed."""
         self._compress(sequence)
-        self._rows.pack()
+        self._ragged.pack()
         return_freed_memory()
 
     def _compress(self, sequence: Sequence) -> None:
@@ -259,7 +270,7 @@ class CompressingStrategy(EvictingStrategy):
         if competes.any():
             stays[competes] = self._best(worth[competes], held.indices[competes], shown, self._quota(sequence)[0])
         self.release(sequence, len(sequence), len(sequence))  # the trial's rows
-        self._rows.keep(sequence.seat, stays)
+        self._ragged.keep(sequence.seat, stays)
         self._set_survivors(sequence, replace(held.only(stays), history=(*held.history, len(sequence))))
 
     def _in_windows(self, sequence: Sequence, held: Survivors, windows: Numpy) -> Numpy:

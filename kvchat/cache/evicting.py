@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from kvchat.core.errors import blaming
-from kvchat.core.plan import RaggedView
+from kvchat.core.plan import PagedView
 from kvchat.system.interrupts import interruptible
 from kvchat_weights.arrays import Array, Numpy
 
@@ -49,7 +49,7 @@ class EvictingStrategy(Strategy):
     def _span(self) -> int:
         """The most rows that all heads of a sequence have at once."""
 
-    def allocate(self, slots: int) -> RaggedCache:
+    def _allocate_cache(self, slots: int) -> RaggedCache:
         """`slots` counts the rows of a mean head."""
         group = replace(self.cache_group, is_pool=True)
         page_size = self.model.backend.page_size(self.kv_dtype)
@@ -58,8 +58,8 @@ class EvictingStrategy(Strategy):
         self._layer_shares = self._checked_shares()
         self._survivors: dict[int, Survivors] = {}  # by seat
         pool = self.model.allocate(group, pages * page_size)
-        self._rows = RaggedCache(self.cache_group, pool, page_size, self.max_batch, self._span)
-        return self._rows
+        self._ragged = RaggedCache(self.cache_group, pool, page_size, self.max_batch, self._span)
+        return self._ragged
 
     def _checked_shares(self) -> Numpy:
         with blaming(self, "layer_share", "a number above 0"):
@@ -93,8 +93,8 @@ class EvictingStrategy(Strategy):
         self._survivors.pop(sequence.seat, None)
         if survivors:
             self._survivors[sequence.seat] = survivors
-        own = survivors or Survivors.none(self._rows.heads)
-        self._rows.surplus[sequence.seat] = own.counts - own.counts.min()
+        own = survivors or Survivors.none(self._ragged.heads)
+        self._ragged.surplus[sequence.seat] = own.counts - own.counts.min()
         sequence.earliest_truncation = own.length
         sequence.forgotten = own.forgotten
         sequence.position_shift = own.next_position - own.length
@@ -105,7 +105,7 @@ class EvictingStrategy(Strategy):
         return survivors.cut_to(length) if survivors and length < survivors.length else survivors
 
     def _all_held(self, sequence: Sequence) -> Survivors:
-        survivors = self.survivors(sequence) or Survivors.none(self._rows.heads, self._pinned(sequence.protected))
+        survivors = self.survivors(sequence) or Survivors.none(self._ragged.heads, self._pinned(sequence.protected))
         return survivors.extended_to(len(sequence))
 
     @abstractmethod
@@ -117,7 +117,7 @@ class EvictingStrategy(Strategy):
         return survivors.first_slot_index if survivors else 0
 
     def first_slot(self, sequence: Sequence) -> int:
-        return sequence.seat * self._rows.span
+        return sequence.seat * self._ragged.span
 
     def extents(self, sequence: Sequence, start: int, stop: int) -> list[range]:
         shift = self.first_slot(sequence) - self.first_held(sequence)
@@ -125,36 +125,37 @@ class EvictingStrategy(Strategy):
 
     def _lengths(self, sequence: Sequence, length: int) -> Numpy:
         """Of its heads, when the text has this length."""
-        lengths: Numpy = self._rows.surplus[sequence.seat] + (length - self.first_held(sequence))
+        lengths: Numpy = self._ragged.surplus[sequence.seat] + (length - self.first_held(sequence))
         return lengths
 
     def reserve(self, span: Span) -> None:
-        self._rows.resize(span.sequence.seat, self._lengths(span.sequence, span.stop))
+        self._ragged.resize(span.sequence.seat, self._lengths(span.sequence, span.stop))
 
-    def select(self, spans: list[Span], window: int | None) -> RaggedView:  # type: ignore[override]
-        stops = [span.stop - self.first_held(span.sequence) for span in spans]
-        seats = [span.sequence.seat for span in spans]
-        return self._rows.view(seats, [len(span.tokens) for span in spans], stops, window)
+    def select(self, spans: list[Span], window: int | None) -> PagedView:
+        """A seat's slots are one page. With them, attention reads the older rows that only some heads have."""
+        seats = np.array([[span.sequence.seat] for span in spans], dtype=np.int32)
+        lengths = np.array([span.stop - self.first_held(span.sequence) for span in spans], dtype=np.int32)
+        return PagedView(self._ragged.span, seats, lengths, [len(span.tokens) for span in spans], window)
 
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
         if self.survivors(sequence):
             self._set_survivors(sequence, self._survivors_at(sequence, start))
-        self._rows.resize(sequence.seat, self._lengths(sequence, start))
+        self._ragged.resize(sequence.seat, self._lengths(sequence, start))
 
     def share(self, parent: Sequence, child: Sequence) -> None:
         self._share_first(parent, child, len(parent))
 
     def _share_first(self, parent: Sequence, child: Sequence, length: int) -> None:
         self._set_survivors(child, self._survivors_at(parent, length))
-        self._rows.share(parent.seat, child.seat, self._lengths(child, length))
+        self._ragged.share(parent.seat, child.seat, self._lengths(child, length))
 
     # Reports.
 
     def _in_use(self) -> tuple[int, int]:
-        return self._rows.in_use({each.seat: self._lengths(each, len(each)) for each in self.sequences})
+        return self._ragged.in_use({each.seat: self._lengths(each, len(each)) for each in self.sequences})
 
     def used_slots(self) -> float:
-        return self._in_use()[1] / self._rows.heads
+        return self._in_use()[1] / self._ragged.heads
 
     def draw(self, width: int) -> list[str]:
         lines = ["Text from left to right: █ held  ▓▒░ by fewer heads  · forgotten"]
@@ -172,23 +173,23 @@ class EvictingStrategy(Strategy):
         survivors = self.survivors(sequence)
         if not survivors:
             return {}
-        heads, rows = ranges(0, self._rows.surplus[sequence.seat])
+        heads, rows = ranges(0, self._ragged.surplus[sequence.seat])
         stored = snapshot.blank_surplus(self.cache_group, len(rows))
         for piece in pieces(len(rows)):
-            stored.fill(piece, self._rows.take_rows(sequence.seat, heads[piece], rows[piece]), self.cache_group)
+            stored.fill(piece, self._ragged.take_rows(sequence.seat, heads[piece], rows[piece]), self.cache_group)
         return survivors.as_arrays() | stored.as_arrays()
 
     def import_state(self, sequence: Sequence, state: dict[str, Numpy]) -> None:
         self._set_survivors(sequence, Survivors.from_arrays(state))
-        surplus = self._rows.surplus[sequence.seat]
-        self._rows.resize(sequence.seat, surplus)
+        surplus = self._ragged.surplus[sequence.seat]
+        self._ragged.resize(sequence.seat, surplus)
         heads, rows = ranges(0, surplus)
         for piece in pieces(len(rows)):
             content = snapshot.LayerRows.from_arrays(state).part(piece.start, piece.stop).content(self.cache_group)
-            self._rows.put_rows(sequence.seat, heads[piece], rows[piece], content)
+            self._ragged.put_rows(sequence.seat, heads[piece], rows[piece], content)
 
     def state_bytes(self, sequence: Sequence) -> int:
-        return int(self._rows.surplus[sequence.seat].sum()) * self.cache_group.slot_bytes // self._rows.heads
+        return int(self._ragged.surplus[sequence.seat].sum()) * self.cache_group.slot_bytes // self._ragged.heads
 
     # Evicting.
 
@@ -209,15 +210,17 @@ class EvictingStrategy(Strategy):
             back = np.arange(-shown[heads[0]], 0)
             own = stops[heads, None] + back
             layer, within = np.divmod(heads, group.kv_heads)
-            read = partial(self._rows.take_rows, sequence.seat, heads[:, None], held.counts[heads, None] + back)
+            read = partial(self._ragged.take_rows, sequence.seat, heads[:, None], held.counts[heads, None] + back)
             notes = defaultdict(partial(np.zeros, own.shape, np.float32), {name: state[name][own] for name in state})
             # score() gets copies, so it does no harm if it writes to them.
             number = list(group.layers)[layer[0]]
             given = Held(number, held.indices[own].astype(np.int64), by_head[layer, within], weights[own], notes, read)
             with blaming(self, "score", f"{list(own.shape)} numbers"):
                 scores[own] = _as_scores(interruptible(self.score, given), own.shape)
-                for name in notes:
-                    state[name][own] = notes[name]
+                for name, noted in notes.items():
+                    if np.shape(noted) != own.shape:
+                        raise ValueError(f"held.state[{name!r}] has another shape than held.indices")
+                    state[name][own] = noted
         return scores, replace(held, state=dict(state))
 
     def _alike(self, shown: Numpy) -> Iterator[Numpy]:

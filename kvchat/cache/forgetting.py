@@ -5,7 +5,6 @@ tokens, and an answer does not depend on how a text was cut into passes.
 """
 
 import logging
-import sys
 from collections import abc
 from dataclasses import dataclass, replace
 
@@ -34,6 +33,7 @@ POSITION_PERIOD = 1 << 15  # positions start again after this many, since float3
 class ForgettingStrategy(EvictingStrategy):
     """Exact until a text outgrows the budget. Only `score` is left to define."""
 
+    is_endless = True
     budget: int | None = None  # the most tokens held. None: the context, but at most half the trained one
     block: int | None = None  # how many are evicted at once. None: an eighth of the budget
     sinks: int = 4  # the first tokens always stay, and so does a system prompt
@@ -120,10 +120,6 @@ class ForgettingStrategy(EvictingStrategy):
     @property
     def _span(self) -> int:
         return self.capacity
-
-    @property
-    def max_text_tokens(self) -> int:
-        return sys.maxsize
 
     def reserved_slots(self) -> int:
         return len(self.sequences) * self.capacity
@@ -214,8 +210,8 @@ class ForgettingStrategy(EvictingStrategy):
 
         if not self.survivors(sequence):
             first = self.first_slot(sequence)
-            self._originals[sequence.seat] = self._rows.fetch(first, first + held.protected)
-        self._rows.keep(sequence.seat, stays)
+            self._originals[sequence.seat] = self._ragged.fetch(first, first + held.protected)
+        self._ragged.keep(sequence.seat, stays)
         self._set_survivors(sequence, moved)
         self._rotate(sequence, moved, moved.positions - left.positions)
 
@@ -255,11 +251,11 @@ class ForgettingStrategy(EvictingStrategy):
         moved = np.flatnonzero(shifts)
         for piece in pieces(len(moved)):
             own = moved[piece]
-            content = convert(self._rows.take_rows(sequence.seat, heads[own], rows[own]), np.float32)
+            content = convert(self._ragged.take_rows(sequence.seat, heads[own], rows[own]), np.float32)
             layers, within = np.divmod(heads[own], group.kv_heads)
             is_first = rows[own] < left.protected
             as_computed = originals[rows[own][is_first], layers[is_first], :, within[is_first]]
             content[is_first] = convert(as_computed, np.float32)
             turns = np.where(is_first, left.positions[own] - rows[own], shifts[own])
             content[:, 0] = turned(content[:, 0], turns[:, None] * group.frequencies[layers])
-            self._rows.put_rows(sequence.seat, heads[own], rows[own], content)
+            self._ragged.put_rows(sequence.seat, heads[own], rows[own], content)

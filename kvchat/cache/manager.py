@@ -27,7 +27,7 @@ class CacheManager:
     def __init__(self, placements: list[Placement], seats: Seats) -> None:
         """`placements` has a copy of the strategy for each group of layers."""
         first = placements[0]
-        if first.evicts and any(placement.capacity != first.capacity for placement in placements):
+        if first.is_endless and any(placement.capacity != first.capacity for placement in placements):
             raise UsageError(f"{first} must give all groups one budget, since they share positions. Correct it.")
         self.placements = placements
         self.seats = seats

@@ -7,6 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass, fields
+from typing import cast
 
 from kvchat.backends.cache import Cache, CacheGroup, RowFormat
 from kvchat.core.errors import UsageError, concerning
@@ -25,6 +26,7 @@ from .sequence import Sequence, Span
 class Placement(ABC):
     name = ""  # the registry sets it to the entry point's
     evicts = False  # whether it drops tokens that the model would see
+    is_endless = False  # whether a text may outgrow the capacity
     compresses = False  # whether it heeds a sequence's `file_ends`, and may need a trial before it evicts
     # True says that no hook reads a span's token ids before committed(). A GPU then starts each step while the
     # token for it is still being drawn, without a call to step(). A subclass must say it again.
@@ -34,6 +36,7 @@ class Placement(ABC):
     adopts_by_salt = True
     # True says that the seats share one pool, which fits() guards. Its context is then by default the model's own.
     shares_pool = False
+    row_format = cast(RowFormat | None, None)  # its own way to store rows. An annotation would make it an option
 
     def take_charge(
         self, model: Model, group: CacheGroup, context: int, seats: Seats, default_context: int | None
@@ -48,11 +51,12 @@ class Placement(ABC):
         self.max_batch = seats.count
         self.kv_dtype = group.dtype
         self.has_foreign_rows = False  # whether it was ever given rows that a plugin may have computed
+        self.share_read = 1.0  # of the bytes in its latest pass's views, what a SelectiveView chose
         self._seats = seats
         self.refuse_if_split(model.backend.has_collectives)
-        self.cache = self.allocate(self.set_up())
+        self.cache = self._allocate_cache(self.set_up())
 
-    def allocate(self, slots: int) -> Cache:
+    def _allocate_cache(self, slots: int) -> Cache:
         return self.model.allocate(self.cache_group, slots, self.max_batch)
 
     @concerning("strategy")
@@ -63,7 +67,7 @@ class Placement(ABC):
 
     @property
     def max_text_tokens(self) -> int:
-        return self.context
+        return sys.maxsize if self.is_endless else self.context
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -112,11 +116,6 @@ class Placement(ABC):
     def split(self, group: CacheGroup) -> list[CacheGroup]:
         """Each part gets a cache and a copy of the strategy of its own."""
         return [group]
-
-    @property
-    def row_format(self) -> RowFormat | None:
-        """Its own way to store rows. Attention then runs on the host."""
-        return None
 
     def slots_per_sequence(self, group: CacheGroup, context: int, config: Config) -> int:
         """To choose how many sequences fit in memory. Raises if the sizes cannot work."""
@@ -199,6 +198,11 @@ class Placement(ABC):
     def loose_rewind_point(self, sequence: Sequence, length: int) -> int:
         """As rewind_point(), if what the later tokens made it evict may stay evicted."""
         return self.rewind_point(sequence, length)
+
+    @property
+    def min_file_tokens(self) -> int:
+        """The end of shorter files is not worth heeding."""
+        return 0
 
     def shareable_points(self, sequence: Sequence) -> abc.Iterator[int]:
         """The lengths at which it evicts, if any text that begins alike can go on from them."""

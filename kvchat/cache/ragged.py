@@ -7,7 +7,8 @@ also appear as ordinary slots: those of a seat start at `seat * span`. Forks sha
 import numpy as np
 
 from kvchat.backends.cache import Cache, CacheGroup
-from kvchat.core.plan import RaggedView
+from kvchat.core.errors import ModelError
+from kvchat.core.plan import PagedView, RaggedView, View
 from kvchat_weights.arrays import Array, Numpy, as_numpy
 
 _PIECE = 1 << 13  # rows at a time, so that moving them needs little memory
@@ -136,17 +137,6 @@ class RaggedCache(Cache):
         slots = self._writable(seat, heads, rows).ravel()
         self._pool.put(slots, content.reshape(-1, 1, 2, 1, self.group.head_dim))
 
-    def view(self, seats: list[int], counts: list[int], stops: list[int], window: int | None) -> RaggedView:
-        """`stops` count each seat's slots."""
-        lengths = self.surplus[seats].T + np.array(stops, dtype=np.int32)
-        table = np.zeros((self.heads, len(seats), int(self._pages_for(lengths.max()))), dtype=np.int32)
-        for column, seat in enumerate(seats):
-            own = self._tables[seat][:, : table.shape[2]]
-            table[:, column, : own.shape[1]] = own
-        by_layer = (len(self.group.layers), self.group.kv_heads, len(seats))
-        lengths = np.ascontiguousarray(lengths).reshape(by_layer)
-        return RaggedView(self._page_size, table.reshape(*by_layer, -1), lengths, counts, window)
-
     def in_use(self, lengths: dict[int, Numpy]) -> tuple[int, int]:
         """The rows that these seats' pages have room for, and those that they hold. What they share counts once."""
         filled = np.zeros(self._top, dtype=np.int64)
@@ -170,6 +160,20 @@ class RaggedCache(Cache):
             is_own = seats == seat
             located[:, is_own] = self._slots(seat, every_head, self.surplus[seat, :, None] + places[is_own])
         return located.reshape(len(self.group.layers), self.group.kv_heads, -1)
+
+    def locate_view(self, view: View) -> RaggedView:
+        if not isinstance(view, PagedView) or view.page_size != self.span:
+            raise ModelError("A strategy that evicts by a score must return its own PagedView, with any window.")
+        seats, stops = view.first_pages()
+        lengths = np.ascontiguousarray(self.surplus[seats].T + stops, dtype=np.int32)
+        table = np.zeros((self.heads, len(seats), int(self._pages_for(lengths.max()))), dtype=np.int32)
+        for column, seat in enumerate(seats):
+            own = self._tables[seat][:, : table.shape[2]]
+            table[:, column, : own.shape[1]] = own
+        by_layer = (len(self.group.layers), self.group.kv_heads, len(seats))
+        return RaggedView(
+            self._page_size, table.reshape(*by_layer, -1), lengths.reshape(by_layer), view.counts, view.window
+        )
 
     def _rows_at(self, start: int, stop: int, layers: slice = slice(None)) -> tuple[int, Numpy, Numpy]:
         """The seat, and the heads and rows of these slots, as [slots, layers, heads]."""

@@ -1,7 +1,8 @@
 """What a cache holds and reads, over all its groups. Reports leave idle sequences out."""
 
-from kvchat.core.plan import AnyView, RaggedView
+from kvchat.core.plan import RaggedView
 
+from .appending import views_of
 from .placement import Placement
 from .seats import Seats
 from .sequence import Sequence, Span, Usage
@@ -32,15 +33,14 @@ def _bytes_read(placement: Placement, sequences: list[Sequence]) -> int:
     latest = [Span(each, len(each) - 1, each.tokens[-1:]) for each in sequences if len(each)]
     if not latest:
         return 0
-    views: dict[int | None, AnyView] = {window: placement.select(latest, window) for window in group.windows}
     rows = 0  # of single heads
-    for window, view in views.items():
+    for window, view in views_of(placement, latest).items():
         layers = [layer for layer, spec in enumerate(group.layers.values()) if spec.window == window]
         if isinstance(view, RaggedView):
             rows += int(view.lengths[layers].clip(0, view.window).sum())
         else:
             rows += sum(len(segment.slots) for segment in view.segments()) * len(layers) * group.kv_heads
-    return rows * group.slot_bytes // (len(group.layers) * group.kv_heads)
+    return round(rows * placement.share_read * group.slot_bytes / (len(group.layers) * group.kv_heads))
 
 
 def drawing(placements: list[Placement], seats: Seats, sequences: list[Sequence], width: int) -> list[str]:

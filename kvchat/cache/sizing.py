@@ -107,7 +107,7 @@ def choose_size(
 
     def needs(context: int) -> Footprint:
         token, sequence = footprint(strategy, config, backend, context, wish.kv_dtype)
-        drafted = strategy.capacity if strategy.evicts and not strategy.compresses else context
+        drafted = strategy.capacity if strategy.is_endless else context
         return Footprint(token + draft_bytes, sequence + draft_bytes * drafted)
 
     seat_tokens = choose_context(config, wish.context)

@@ -121,7 +121,7 @@ def _name_of_mask(strategy: Placement) -> str:
     # The name of a function, or a file.py:Class that is being edited, does not say what it computes.
     if is_class_path(strategy.name) or not all(isinstance(value, int | float | str | None) for value in options):
         return f"an object, {uuid.uuid4()}"
-    return f"{strategy} holding {strategy.capacity}" if strategy.max_text_tokens > strategy.context else str(strategy)
+    return f"{strategy} holding {strategy.capacity}" if strategy.is_endless else str(strategy)
 
 
 def _states_of(placements: list[Placement], sequence: Sequence) -> dict[int, dict[str, Numpy]]:
@@ -221,6 +221,8 @@ def restore(placements: list[Placement], sequence: Sequence, saved: Snapshot) ->
         sequence.tokens[:] = tokens[: placement.first_held(sequence)]
         while len(sequence) < len(tokens):
             if not placement.room(sequence):
+                if placement.compresses:  # that takes a trial, so the rest is left to be computed
+                    break
                 placement.make_room(sequence)
             start = len(sequence)
             piece = tokens[start : start + min(_PIECE, placement.room(sequence))]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self, TypeGuard, cast
 
 from kvchat.backends.base import AnyBackend, cache_groups
 from kvchat.backends.cache import CacheGroup
-from kvchat.core.errors import concerning
+from kvchat.core.errors import blaming, concerning, require_at_least
 from kvchat.models.llama import Model
 from kvchat.system.interrupts import interruptible, uninterrupted
 from kvchat_weights import Config
@@ -57,6 +57,10 @@ class Strategy(Placement):
 
     def groups_for(self, config: Config, backend: AnyBackend, kv_dtype: str) -> list[CacheGroup]:
         groups = [replace(group, row_format=self.row_format) for group in cache_groups(config, backend, kv_dtype)]
+        if self.row_format:
+            with blaming(f"The row_format of {self}", "size", "a whole number, and be that of an instance"):
+                for group in groups:
+                    require_at_least("size", self.row_format.size(group.head_dim), 1)
         return [part for group in groups for part in self.split(group)]
 
     def open(self) -> Sequence:

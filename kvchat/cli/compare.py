@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import cycle
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -112,13 +113,17 @@ def compare(
         comparison = replace(comparison, exact_model=exact.strategy.model)
     with unread_stdin_reported([workload.text] if workload.text else file or []):
         results = run_with_progress(comparison, workloads)
+    columns = [point for point in points for _ in kv_dtypes]
+    for index, (spec, curve) in zip(range(len(results)), cycle(columns)):
+        if curve:  # a strategy's own name leaves out a value that is its default
+            results[index] = replace(results[index], strategy=spec)
 
     if as_json:
         tables.write_results_json(results)
     elif as_csv:
         tables.write_results_csv(results)
     else:
-        write_line(tables.report(results, workloads, curves=[curve for _, curve in points for _ in kv_dtypes]))
+        write_line(tables.report(results, workloads, curves=[curve for _, curve in columns]))
     if show_cache:
         tables.write_pictures([each.strategy for each in contenders], to_stderr=as_json or as_csv)
     wrong = [each for each in results if not each.agrees]

@@ -110,7 +110,7 @@ class ModelFlags(MachineFlags):
         option(
             "-c --context",
             "N",
-            "The most tokens in a prompt and its reply. Default: the model's limit; at most 8192 except for paged.",
+            "The most tokens in a prompt and its reply. Default: the model's limit for paged and kvzip, else 8192.",
             envvar="KVCHAT_CONTEXT",
         ),
     ] = None

@@ -89,7 +89,8 @@ def describe_reading(engine: "Engine") -> str:
         return ""
     read, total, seconds_left = progress
     left = "" if seconds_left is None else f", {_duration(seconds_left)} left"
-    return f"reading {_bar(read / total)} {read:,}/{total:,} tokens{left}"
+    doing = "compressing" if engine.strategy.compresses else "reading"
+    return f"{doing} {_bar(read / total)} {read:,}/{total:,} tokens{left}"
 
 
 def _duration(seconds: float) -> str:

@@ -6,7 +6,7 @@ tensors on the host, and store numpy. Their properties give tensors that share i
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kvchat_weights.arrays import Array, Either, Numpy, as_numpy, as_tensor, in_library_of
 
 from .block_mask import NumpyBlockMask, evaluate
+from .errors import ModelError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,6 +71,10 @@ class PagedView:
     @property
     def lengths(self) -> "Tensor":
         return as_tensor(self._lengths)
+
+    def first_pages(self) -> tuple[Numpy, Numpy]:
+        """Each sequence's, and its length."""
+        return self._table[:, 0], self._lengths
 
     def slots(self) -> Iterator[NDArray[np.int64]]:
         """Those of each sequence's rows."""
@@ -169,6 +174,11 @@ class SelectiveView:
     pages: PagedView
     choose: Callable[[Candidates], Array]
     mean_for_unread: bool = False  # the other rows keep their weight, and give it to the mean of all values
+    shares_read: list[float] = field(default_factory=list)  # the pass notes, for each choice, the share of the bytes
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pages, PagedView):
+            raise ModelError(f"A SelectiveView chooses from a PagedView, not from a {type(self.pages).__name__}.")
 
     def segments(self) -> Iterator[Segment]:
         return self.pages.segments()

@@ -102,7 +102,7 @@ def a_full_cache_raises_before_anything_changes(bench: Bench) -> None:
     long = bench.start(bench.tokens(39))
     before = strategy.usage()
     attempts: list[Callable[[], object]] = [strategy.open, lambda: strategy.fork(short)]
-    if strategy.max_text_tokens == 40:
+    if not strategy.is_endless:
         attempts.append(lambda: strategy.step([short, long], [[1, 2], [3, 4]]))
     for attempt in attempts:
         with raises(CacheFullError):

@@ -110,7 +110,7 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
 def _chunk_for(strategy: Strategy, row: Row) -> int:
     """It ends where a trial may come, which gets rounds of its own."""
     cache = strategy.cache_manager
-    return cache.make_room(row.sequence) if strategy.compresses else cache.chunk
+    return cache.room(row.sequence) if strategy.compresses else cache.chunk
 
 
 def try_out(strategy: Strategy, rows: list[Row]) -> None:
@@ -120,6 +120,7 @@ def try_out(strategy: Strategy, rows: list[Row]) -> None:
         started = time.perf_counter()
         if span := cache.next_trial(sequence):
             cache.run_trial(span)
+            request.tried_tokens += len(span.tokens)
         if not cache.next_trial(sequence):
             cache.make_room(sequence)
         if request.reply_length:

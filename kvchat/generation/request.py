@@ -64,6 +64,7 @@ class Request:
         self.was_dropped = False  # it has lost both its seat and its keys and values
         self.prefilled_tokens = 0  # how far the prefill has come
         self.computed_tokens = 0  # how many of the prompt's went through the model
+        self.tried_tokens = 0  # how many have gone through it in trials
         self.forgotten_tokens = 0  # how many had been evicted when it last left its seat
         self.strategy = ""  # the name of the last strategy that ran it
         self.prefill_s = 0.0

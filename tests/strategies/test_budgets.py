@@ -167,6 +167,25 @@ class InDrifting(Paged):
     row_format = Drifting()
 
 
+def test_usage_counts_the_rows_that_were_chosen(engine):
+    strategy = example("quest.py:Quest:pages=1").attach(engine.strategy.model, 128)
+    sequence = strategy.open()
+    strategy.prefill([sequence], [IDS[:79]])
+    strategy.step([sequence], [IDS[79:80]])
+    assert strategy.usage().read == 32 * strategy.cache_manager.slot_bytes
+
+
+@pytest.mark.parametrize(
+    ("hook", "fault"), [("decode", lambda rows: rows.swapaxes(0, 1)), ("encode", np.transpose), ("size", float)]
+)
+def test_a_format_that_returns_the_wrong_shape_is_named(engine, monkeypatch, hook, fault):
+    sound = getattr(Drifting, hook)
+    monkeypatch.setattr(Drifting, hook, lambda *arguments: fault(sound(*arguments)))
+    with pytest.raises(kvchat.ModelError, match=f"failed in {hook}"):
+        strategy = InDrifting().attach(engine.strategy.model, 64)
+        strategy.prefill([strategy.open()], [IDS[:5]])
+
+
 def test_the_checks_catch_a_format_that_a_saved_cache_would_change():
     with pytest.raises(AssertionError):
         ATTENTION_CHECKS[-1](InDrifting())
@@ -187,10 +206,17 @@ def test_a_format_of_one_s_own_serves_heads_of_different_lengths(tiny, backend):
 
 @pytest.mark.parametrize(
     ("choose", "word"),
-    [(lambda _: 1 / 0, "ZeroDivision"), (lambda _: [0, 1], "booleans"), (lambda _: np.False_, "no row")],
+    [
+        (lambda _: 1 / 0, "ZeroDivision"),
+        (lambda _: [0, 1], "booleans"),
+        (lambda _: np.False_, "no row"),
+        (None, "approximate"),
+    ],
 )
 def test_a_fault_in_choose_is_named_and_changes_nothing(engine, choose, word):
     class Faulty(Paged):
+        approximate = choose is not None
+
         def select(self, spans, window):
             return SelectiveView(super().select(spans, window), choose)
 

@@ -10,7 +10,7 @@ import torch
 
 import kvchat
 from kvchat.cache import forgetting
-from kvchat.plugin import ForgettingStrategy
+from kvchat.plugin import ForgettingStrategy, PagedView
 from kvchat.testing import CHECKS, FORGETTING_CHECKS
 from tests.models.test_families import FAMILIES
 from tests.strategies import eviction_oracle
@@ -132,6 +132,17 @@ def test_the_suite_catches_faults(faulty):
     with pytest.raises(AssertionError):
         for check in FORGETTING_CHECKS:
             check(faulty, "native")
+
+
+def test_a_strategy_may_narrow_the_window_of_its_view(engine, tiny):
+    class Narrow(Oldest):
+        def select(self, spans, window):
+            view = super().select(spans, window)
+            return PagedView(view.page_size, view.table, view.lengths, view.counts, 5)
+
+    visible = torch.ones(1, len(IDS), len(IDS), dtype=torch.bool).tril().triu(-4)
+    actual = logprobs(Narrow(budget=32).attach(engine.strategy.model, 64, kv_dtype="f32"))
+    torch.testing.assert_close(actual, oracle_logprobs(tiny, IDS, visible), atol=1e-4, rtol=0)
 
 
 def test_a_strategy_may_choose_positions():

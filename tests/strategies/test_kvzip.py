@@ -8,7 +8,7 @@ import torch
 
 import kvchat
 from kvchat import Options
-from kvchat.cache import blocks
+from kvchat.cache import blocks, snapshot
 from kvchat.core.attachments import quoted
 from kvchat.system.block_store import wait_for_writes
 from kvchat.testing import CHECKS, FORGETTING_CHECKS
@@ -161,6 +161,48 @@ def test_the_same_ids_without_a_file_are_compressed_elsewhere(tiny):
     assert_same(engine.complete(SHORT + "why?", BRIEF), with_file)
 
 
+def test_a_saved_text_whose_stretch_was_put_off_is_not_compressed_without_a_trial(tiny, tmp_path):
+    first = load(tiny).strategy
+    sequence = first.open()
+    sequence.file_ends = (155,)
+    first.prefill([sequence], [IDS[:150]])
+    engine = load(tiny)
+    saved = snapshot.take(first.cache_manager.placements, sequence)
+    assert engine.strategy.cache_manager.load(saved, None, None, None) == 128
+    assert_same(engine.complete(IDS, BRIEF), load(tiny).complete(IDS, BRIEF))
+
+
+def test_a_trial_that_was_given_up_leaves_nothing_behind(tiny):
+    engine = load(tiny, max_batch=1)
+    engine.strategy.model.backend.chunk = 32
+    ids = engine.encode(document(4) + "why?")
+    assert 64 + 25 < len(ids) < 96 + 20
+    stream = engine.stream(ids, BRIEF)
+    for _ in range(3):
+        engine.advance([stream])
+    stream.close()
+    assert_same(*(each.complete(document(4) + "why?", BRIEF) for each in (engine, load(tiny))))
+
+
+def test_no_later_turn_has_a_stretch_scored_again(gemma, scored):
+    chat = load(gemma).converse()
+    for days in (0, 3, 0, 1, 0, 0, 5, 1, 2, 0):
+        chat.send(document(days) + "so?", replace(BRIEF, max_tokens=1))
+    assert scored == sorted(set(scored))
+
+
+def test_groups_adopt_only_what_all_of_them_can(gemma):
+    class Split(KVzip):
+        def split(self, group):
+            return group.split_by(lambda spec: spec.window)[::-1]
+
+    strategy = load(gemma, Split(keep=0.3, block=64, recent=4)).strategy
+    first, second = strategy.open(), strategy.open()
+    strategy.prefill([first, second], [IDS, IDS[:30]])
+    expected = kvzip_logprobs(gemma, IDS[:100], [64], keep=0.3, recent=4)[-1:]
+    torch.testing.assert_close(strategy.prefill([second], [IDS[30:100]]).log_softmax(-1), expected, atol=2e-4, rtol=0)
+
+
 def test_a_chat_takes_turns_back_and_is_resumed_without_scoring_its_file_again(tiny, scored, tmp_path):
     chat = load(tiny).converse()
     chat.send("hello", BRIEF)
@@ -170,8 +212,10 @@ def test_a_chat_takes_turns_back_and_is_resumed_without_scoring_its_file_again(t
     scored.clear()
     reply = chat.send("stop", BRIEF)
     chat.save_cache(tmp_path / "chat.kv")
-    resumed = load(tiny).converse(transcript=chat.transcript)
+    engine = load(tiny)
+    resumed = engine.converse(transcript=chat.transcript)
     resumed.load_cache(tmp_path / "chat.kv")
+    assert engine.complete(chat.messages[:3], BRIEF).cached_tokens >= file_end
     resumed.undo()
     assert_same(resumed.send("stop", BRIEF), reply)
     assert all(length > file_end + 25 for length in scored)
@@ -210,6 +254,14 @@ def test_other_replies_go_on_during_a_trial(tiny):
         engine.advance(streams)
         assert sum(passes) <= 2 * 50 + 24
     assert streams[1].finish().forgotten_tokens
+
+
+def test_the_time_left_counts_the_trials(tiny):
+    engine = load(tiny, "kvzip:block=256")
+    stream = engine.stream(random_ids(600), BRIEF)
+    engine.advance([stream])
+    (request,) = engine._frontend.scheduler.running
+    assert engine.progress.seconds_left == pytest.approx(request.prefill_s * (600 + 512 - 256) / 256)
 
 
 def test_ctrl_c_in_a_trial_changes_nothing(tiny):
