@@ -25,7 +25,7 @@ class EncodedCache(Cache):
     def take(self, slots: Numpy, layers: slice = slice(None)) -> Numpy:
         codes = self._codes[slots, layers]
         shape = (math.prod(codes.shape[:3]), 2, self.group.head_dim)
-        with blaming(type(self._format).__name__, "decode", f"{list(shape)} numbers"):
+        with blaming(type(self._format).__name__, "decode"):
             rows = _of_shape(shape, self._format.decode(codes.reshape(shape[0], codes.shape[3]), shape[2]))
             by_head = rows.reshape(*codes.shape[:3], *shape[1:])
             return np.array(by_head.swapaxes(2, 3), dtype=np.float32, order="C")
@@ -36,7 +36,7 @@ class EncodedCache(Cache):
     def put(self, slots: Numpy, content: Array, layers: slice = slice(None)) -> None:
         rows = convert(as_numpy(content), np.float32).swapaxes(2, 3)
         shape = (math.prod(rows.shape[:3]), self._codes.shape[3])
-        with blaming(type(self._format).__name__, "encode", f"{list(shape)} of uint8"):
+        with blaming(type(self._format).__name__, "encode"):
             codes = _of_shape(shape, self._format.encode(rows.reshape(shape[0], *rows.shape[3:])))
             self._codes[slots, layers] = codes.astype(np.uint8, casting="no").reshape(*rows.shape[:3], shape[1])
 
@@ -57,5 +57,5 @@ class EncodedCache(Cache):
 def _of_shape(shape: tuple[int, ...], given: Array) -> Numpy:
     array = np.asarray(given)
     if array.shape != shape:
-        raise ValueError(f"it returned the shape {list(array.shape)}")
+        raise ValueError(f"it must return the shape {list(shape)}, not {list(array.shape)}")
     return array

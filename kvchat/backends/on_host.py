@@ -106,9 +106,11 @@ def _attend_selectively(view: SelectiveView, q: Tensor, kv: CacheLayer) -> Tenso
 
 def _attend_to_chosen(view: SelectiveView, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     scores: Tensor = query @ keys.mT * keys.shape[2] ** -0.5  # [KV heads, query heads of each, rows]
-    with blaming("A SelectiveView", "choose", f"{list(keys.shape[:2])} booleans"):
+    with blaming("A SelectiveView", "choose"):
         given = np.asarray(view.choose(Candidates(layer, query.numpy(), keys.numpy())))
-        unread = torch.from_numpy(~np.broadcast_to(given.astype(np.bool_, casting="no"), keys.shape[:2]))[:, None]
+        if given.dtype != np.bool_:
+            raise ValueError(f"it must return {list(keys.shape[:2])} booleans, not {given.dtype}")
+        unread = torch.from_numpy(~np.broadcast_to(given, keys.shape[:2]))[:, None]
         if unread.all(-1).any() and not view.mean_for_unread:
             raise ValueError("it chose no row for a head")
     share = 1 - float(unread.float().mean())

@@ -229,10 +229,11 @@ class CompressingStrategy(EvictingStrategy):
             return None
         tried = int(self._ragged.lengths[sequence.seat, 0] - self._lengths(sequence, len(sequence))[0])
         vocab = self.model.config.vocab_size
-        with blaming(self, "trial", f"at most {2 * min(self.block, len(sequence))} token ids"):
+        longest = 2 * min(self.block, len(sequence))
+        with blaming(self, "trial"):
             tokens = list(map(int, self.trial(list(sequence.tokens), self._start_of_stretch(sequence))))
-            if len(tokens) > 2 * min(self.block, len(sequence)) or not all(0 <= token < vocab for token in tokens):
-                raise ValueError(f"it returned {len(tokens)}, from {min(tokens)} to {max(tokens)}")
+            if len(tokens) > longest or not all(0 <= token < vocab for token in tokens):
+                raise ValueError(f"it must return at most {longest} token ids, each below {vocab}")
         left = tokens[tried : tried + most]
         return Span(sequence, len(sequence) + tried, left) if left else None
 

@@ -62,10 +62,10 @@ class EvictingStrategy(Strategy):
         return self._ragged
 
     def _checked_shares(self) -> Numpy:
-        with blaming(self, "layer_share", "a number above 0"):
+        with blaming(self, "layer_share"):
             shares = np.array([float(self.layer_share(layer)) for layer in self.cache_group.layers])
             if not (np.isfinite(shares) & (shares > 0)).all():
-                raise ValueError(f"it returned {shares.min()}")
+                raise ValueError(f"it must return a number above 0, not {shares.min()}")
         return shares
 
     @property
@@ -215,7 +215,7 @@ class EvictingStrategy(Strategy):
             # score() gets copies, so it does no harm if it writes to them.
             number = list(group.layers)[layer[0]]
             given = Held(number, held.indices[own].astype(np.int64), by_head[layer, within], weights[own], notes, read)
-            with blaming(self, "score", f"{list(own.shape)} numbers"):
+            with blaming(self, "score"):
                 scores[own] = _as_scores(interruptible(self.score, given), own.shape)
                 for name, noted in notes.items():
                     if np.shape(noted) != own.shape:
@@ -244,6 +244,6 @@ class EvictingStrategy(Strategy):
 def _as_scores(given: Array, shape: tuple[int, ...]) -> Numpy:
     scores = np.asarray(given, dtype=np.float64)
     if scores.shape[-1:] != shape[-1:]:
-        raise ValueError(f"it returned {type(given).__name__} of shape {list(scores.shape)}")
+        raise ValueError(f"it must return {list(shape)} numbers, not {type(given).__name__} of {list(scores.shape)}")
     clipped: Numpy = np.nan_to_num(np.broadcast_to(scores, shape)).clip(-MAX_SCORE, MAX_SCORE)
     return clipped

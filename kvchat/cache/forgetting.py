@@ -238,7 +238,7 @@ class ForgettingStrategy(EvictingStrategy):
         padded = np.full((len(left.counts), left.counts.max()), -1)
         padded[places] = left.indices
         indices = padded.reshape(len(self.cache_group.layers), self.cache_group.kv_heads, -1)
-        with blaming(self, "reposition", f"{list(indices.shape)} positions and the next one"):
+        with blaming(self, "reposition"):
             chosen, next_position = self.reposition(indices, left.protected, left.length)
             positions = np.broadcast_to(np.asarray(chosen), indices.shape).reshape(padded.shape)[places]
             return replace(left, positions=positions.astype(np.int32), next_position=int(next_position))

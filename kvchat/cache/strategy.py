@@ -58,7 +58,7 @@ class Strategy(Placement):
     def groups_for(self, config: Config, backend: AnyBackend, kv_dtype: str) -> list[CacheGroup]:
         groups = [replace(group, row_format=self.row_format) for group in cache_groups(config, backend, kv_dtype)]
         if self.row_format:
-            with blaming(f"The row_format of {self}", "size", "a whole number, and be that of an instance"):
+            with blaming(f"The row_format of {self}", "size"):
                 for group in groups:
                     require_at_least("size", self.row_format.size(group.head_dim), 1)
         return [part for group in groups for part in self.split(group)]

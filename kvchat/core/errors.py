@@ -44,13 +44,13 @@ def concerning(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def blaming(plugin: object, hook: str, result: str) -> Iterator[None]:
+def blaming(plugin: object, hook: str) -> Iterator[None]:
     """For a call of a plugin's hook, and the checks of what it returns."""
     try:
         yield
     except Exception as error:
         problem = f"{plugin} failed in {hook}(): {error!r:.200}."
-        raise ModelError(f"{problem} It must return {result}; KVCHAT_DEBUG=1 shows where.") from error
+        raise ModelError(f"{problem} Correct its {hook}(); KVCHAT_DEBUG=1 shows where.") from error
 
 
 def require_at_least(name: str, value: int | None, least: int) -> None:

@@ -52,7 +52,8 @@ class Boasting(Hoarding):
     adopts_by_salt = True
 
 
-EVERY_STRATEGY = pytest.mark.parametrize("strategy", [*STRATEGIES, *FORGETTING, Hoarding(), HoardingBySalt()], ids=str)
+BUILT_IN = [*STRATEGIES, *FORGETTING, "kvzip"]
+EVERY_STRATEGY = pytest.mark.parametrize("strategy", [*BUILT_IN, Hoarding(), HoardingBySalt()], ids=str)
 
 
 def cached(engine, ids, salt=None):

@@ -126,9 +126,10 @@ def test_a_plain_batch_with_samples(cli):
 
 
 def test_strategies_and_doctor(cli):
-    assert sorted(line.split()[0] for line in cli("strategies").out.splitlines()) == sorted(STRATEGIES + FORGETTING)
+    listed = [line.split()[0] for line in cli("strategies").out.splitlines()]
+    assert sorted(listed) == sorted([*STRATEGIES, *FORGETTING, "kvzip"])
     doctor = cli("doctor")
-    assert doctor.status == 0 and doctor.out.count(" ok: ") == 6 and "native" in doctor.out
+    assert doctor.status == 0 and doctor.out.count(" ok: ") == len(listed) and "native" in doctor.out
 
 
 @pytest.mark.slow
