@@ -104,8 +104,9 @@ INLINE Vec load(const BF16* from) { return (Vec)((BitsVec)_mm512_cvtepu16_epi32(
 INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
 INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm512_cvtepu8_epi32(read<__m128i>(from))); }
 
-INLINE void store_codes(int16_t* to, IntVec v) { write(to, __builtin_convertvector(v, HalfVec)); }
-INLINE void store_codes(int8_t* to, IntVec v) { write(to, __builtin_convertvector(v, ByteVec)); }
+// GCC converts a plain vector to bytes a lane at a time.
+INLINE void store_codes(int16_t* to, IntVec v) { write(to, _mm512_cvtepi32_epi16((__m512i)v)); }
+INLINE void store_codes(int8_t* to, IntVec v) { write(to, _mm512_cvtepi32_epi8((__m512i)v)); }
 
 #else
 
