@@ -39,12 +39,13 @@ class CompressingStrategy(EvictingStrategy):
     block: int = 1024  # the tokens of a stretch, unless a file ends nearby
     sinks: int = 4  # the first tokens always stay, and so does a system prompt
     recent: int | None = None  # so do this many of a stretch's last. None: 32, or an eighth of a small block
+    gap: int = 4096  # the positions between a text and its trial
     shared: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
             raise UsageError(f"keep must be above 0 and at most 1; got {self.keep}.")
-        for name, least in (("block", MIN_BLOCK), ("sinks", 0), ("recent", 0)):
+        for name, least in (("block", MIN_BLOCK), ("sinks", 0), ("recent", 0), ("gap", 0)):
             require_at_least(name, getattr(self, name), least)
         for name, value in (("sinks", self.sinks), ("recent", self._recent)):
             if value > self._shortest:
@@ -235,7 +236,15 @@ class CompressingStrategy(EvictingStrategy):
             if len(tokens) > longest or not all(0 <= token < vocab for token in tokens):
                 raise ValueError(f"it must return at most {longest} token ids, each below {vocab}")
         left = tokens[tried : tried + most]
-        return Span(sequence, len(sequence) + tried, left) if left else None
+        gap = self.gap_before_trial(len(sequence) + len(tokens))
+        return Span(sequence, len(sequence) + tried, left, gap=gap) if left else None
+
+    def gap_before_trial(self, length: int) -> int:
+        """`length` counts the text and the trial. Other heads look things up from afar, as a later question will."""
+        config = self.model.config
+        if any(_window(layer.mixer.window, config) for layer in config.layers):
+            return 0  # a window counts rows, so it would show some from further away than it ever does
+        return max(min(self.gap, config.reach - length), 0)
 
     def wanted_weights(self, spans: list[Span]) -> Weighed | None:
         sequence = spans[0].sequence

@@ -68,6 +68,7 @@ class Span(NamedTuple):
     start: int
     tokens: list[int]
     outputs: int = 0  # logits are wanted for this many of the last tokens
+    gap: int = 0  # a trial's positions lie so much further on
 
     @property
     def stop(self) -> int:
@@ -76,7 +77,7 @@ class Span(NamedTuple):
     @property
     def positions(self) -> range:
         """For RoPE. They are the tokens' places in the text, unless an eviction has moved them."""
-        shift = self.sequence.position_shift
+        shift = self.sequence.position_shift + self.gap
         return range(self.start + shift, self.stop + shift)
 
 

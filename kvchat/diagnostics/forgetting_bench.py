@@ -75,9 +75,11 @@ class ForgettingBench(Bench):
     def evict_and_check_what_is_shown(self, sequence: Sequence) -> None:
         """The sequence must be full."""
         trial = []
+        gap = 0
         if isinstance(self.strategy, CompressingStrategy):
             trial = self.strategy.trial(sequence.tokens, sequence.earliest_truncation)
-        replayed = Replay(self.reference, sequence.tokens + trial, self._histories(sequence))
+            gap = self.strategy.gap_before_trial(len(sequence) + len(trial))
+        replayed = Replay(self.reference, sequence.tokens, self._histories(sequence), trial, gap)
         self.reference.forward(replayed)
         for group in self._groups:
             vars(group)["score"] = _CheckedScore(group, sequence, replayed, self.tolerance)

@@ -4,6 +4,7 @@ Every key is kept as it was before RoPE. Each stretch between two evictions atte
 kept, at the positions that it gave them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,8 +52,11 @@ class Head(NamedTuple):
 
 
 class Replay(WholeTextOps):
-    def __init__(self, model: Model, tokens: list[int], histories: list[History]) -> None:
-        super().__init__(tokens, [group for group, _ in histories])
+    def __init__(
+        self, model: Model, tokens: list[int], histories: list[History], trial: Sequence[int] = (), gap: int = 0
+    ) -> None:
+        super().__init__([*tokens, *trial], [group for group, _ in histories])
+        self._gaps = torch.tensor([0] * len(tokens) + [gap] * len(trial))
         self.seen: dict[int, list[Head]] = {}  # by layer
         self._model = model
         self._histories = histories
@@ -74,7 +78,7 @@ class Replay(WholeTextOps):
             for head in range(group.kv_heads):
                 own = held.of_head(within * group.kv_heads + head)
                 indices = torch.tensor(held.indices[own]).long()
-                positions = torch.tensor(held.positions[own])
+                positions = torch.tensor(held.positions[own]) + self._gaps[indices]
                 query_positions = positions[indices >= survivors.length]
                 asking = self.rotated(queries[head, :, new], query_positions, layer)
                 scores = asking @ self.rotated(keys[head, indices], positions, layer).T * group.head_dim**-0.5

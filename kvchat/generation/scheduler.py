@@ -118,9 +118,8 @@ class Scheduler:
 
     def load(self, saved: Snapshot, owner: Owner | None, salt: str | None) -> list[int]:
         """Restores the snapshot into an idle sequence. Returns the tokens that fit."""
-        if (
-            owner and saved.states and self.strategy.is_endless
-        ):  # older files do not say whether their chat was ever cut back
+        # Older files do not say whether their chat was ever cut back.
+        if owner and saved.states and self.strategy.is_endless:
             saved = replace(saved, is_cut=True)
         self.retire()
         if self.running and not self._seats.available:

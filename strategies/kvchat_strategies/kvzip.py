@@ -4,8 +4,8 @@ A cache from which the text can be repeated can also answer questions about it, 
 is the most attention that it gets during the repetition. A few heads do most of the looking up, and the rest need next
 to nothing. So all heads share one budget.
 
-The paper asks for the repetition in words. Here a few tokens from before the stretch are the cue, which suits any
-tokenizer.
+The paper asks for the repetition in words, after the whole text. Here a few tokens from before the stretch are the
+cue, which suits any tokenizer, and a gap in the positions stands for the text that is still to come.
 """
 
 from dataclasses import dataclass

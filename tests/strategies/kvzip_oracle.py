@@ -7,7 +7,7 @@ from tests.support import oracle
 CUE = 8
 
 
-def masked(model, ids, visible):
+def masked(model, ids, visible, positions=None):
     """`visible` is bool [layers, KV heads, tokens, tokens]."""
     group = model.config.num_attention_heads // model.config.num_key_value_heads
 
@@ -19,14 +19,14 @@ def masked(model, ids, visible):
 
     hooks = [layer.self_attn.register_forward_pre_hook(with_mask, with_kwargs=True) for layer in model.model.layers]
     try:
-        return model(torch.tensor([ids]), output_attentions=True)
+        return model(torch.tensor([ids]), position_ids=positions, output_attentions=True)
     finally:
         for hook in hooks:
             hook.remove()
 
 
 @torch.no_grad()
-def kvzip_logprobs(folder, ids, ends, keep, recent, protected=4):
+def kvzip_logprobs(folder, ids, ends, keep, recent, protected=4, gap=4096):
     """`ends` are those of the stretches."""
     model = oracle(str(folder))
     layers = model.model.layers
@@ -36,7 +36,10 @@ def kvzip_logprobs(folder, ids, ends, keep, recent, protected=4):
     whole = [number for number, layer in enumerate(layers) if not getattr(layer.self_attn, "sliding_window", None)]
     for start, end in zip([0, *ends], ends):
         text = ids[:end] + ids[max(start - CUE, 0) : end]
-        attentions = masked(model, text, visible[:, :, : len(text), : len(text)]).attentions
+        positions = torch.arange(len(text))[None]
+        if len(whole) == len(layers):
+            positions[:, end:] += min(gap, model.config.max_position_embeddings - len(text))
+        attentions = masked(model, text, visible[:, :, : len(text), : len(text)], positions).attentions
         weights = torch.cat([attentions[number] for number in whole])[:, :, end:, start:end]
         scores = weights.amax(2).unflatten(1, (heads, -1)).amax(2)
         pinned = max(protected - start, 0)

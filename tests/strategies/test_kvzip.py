@@ -80,6 +80,16 @@ def test_it_equals_its_plain_version(request, model, backend):
     torch.testing.assert_close(torch.cat(pieces).log_softmax(-1), expected, atol=2e-4, rtol=0)
 
 
+def test_the_gap_moves_the_trial_and_nothing_else(tiny):
+    found = []
+    for gap in (0, 300):
+        strategy = load(tiny, f"{SPEC},gap={gap}").strategy
+        found.append(strategy.step([strategy.open()], [IDS[:100]])[0].log_softmax(-1))
+        expected = kvzip_logprobs(tiny, IDS[:100], [64], keep=0.3, recent=4, gap=gap)
+        torch.testing.assert_close(found[-1], expected, atol=2e-4, rtol=0)
+    assert not torch.allclose(*found, atol=0.01)
+
+
 @pytest.mark.parametrize("kv_dtype", ["f16", "q8", "q4"])
 def test_the_native_kernels_weigh_rounded_rows_as_torch_does(tiny, kv_dtype, monkeypatch):
     found = []
