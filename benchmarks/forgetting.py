@@ -1,6 +1,6 @@
-"""What forgetting costs and saves. Prints Markdown. Run nothing else meanwhile.
+"""What a fixed budget does to an endless text. Prints Markdown. Run nothing else meanwhile.
 
-python -m benchmarks.forgetting TEXT_FILE [prose|perplexity|endless_text|speed|endless_chat|recall ...]
+python -m benchmarks.forgetting TEXT_FILE [perplexity|endless_text|speed|endless_chat ...]
 """
 
 import math
@@ -19,7 +19,6 @@ from kvchat.diagnostics.workloads import synthetic
 from .running import VOCAB, choose, compare, header, ratio, row, smol
 
 METHODS = ["streaming", "keydiff", "snapkv"]
-RANDOM = f"{Path(__file__).parent.parent / 'examples/forgetful/forgetful.py'}:Random"
 SCORED = ["--depth", 1280, "-n", 256]
 
 
@@ -27,26 +26,9 @@ def with_budget(names: list[str], budget: int) -> list[str]:
     return [part for name in names for part in ("-s", f"{name}:budget={budget}")]
 
 
-def short(spec: str) -> str:
-    return f"`{spec.rpartition('.py:')[2]}`"
-
-
 def ids_of(text: Path) -> list[int]:
     ids: list[int] = transformers.AutoTokenizer.from_pretrained(smol("360M"))(text.read_text()).input_ids
     return ids
-
-
-def prose(text: Path) -> None:
-    types = [part for kv_dtype in ("f16", "q8", "q4") for part in ("--kv-dtype", kv_dtype)]
-    results = compare("--text", text, *SCORED, "-s", "paged", *types)
-    for budget in (640, 320):
-        results += compare("--text", text, *SCORED, *with_budget([*METHODS, RANDOM], budget))
-    header("Strategy", "Cache", "Reserved", "KL", "Perplexity")
-    for each in results:
-        size = f"{each['kv_reserved_bytes'] / 1e6:.1f} MB"
-        row(
-            short(each["strategy"]), each["kv_dtype"], size, f"{each['kl_from_exact']:.2g}", f"{each['perplexity']:.3f}"
-        )
 
 
 def perplexity(text: Path) -> None:
@@ -74,7 +56,7 @@ def endless_text(text: Path) -> None:
     header("Tokens 18,000 to 20,000", "Perplexity", "Against a fresh window")
     row("A fresh window of 1,024", f"{window:.2f}", "")
     for each in compare("--text", text, "--depth", 18_000, "-n", 2000, *with_budget(METHODS, 1024)):
-        row(short(each["strategy"]), f"{each['perplexity']:.2f}", f"{each['perplexity'] / window:.3f}x")
+        row(f"`{each['strategy']}`", f"{each['perplexity']:.2f}", f"{each['perplexity'] / window:.3f}x")
 
 
 def speed(_: Path) -> None:
@@ -110,19 +92,11 @@ def endless_chat(text: Path) -> None:
             earlier = len(reply.prompt_ids)
             if turn % 50 == 0:
                 memory.append(f"{psutil.Process().memory_info().rss / 1e6:.0f}")
-        row(short(name), f"{earlier:,}", max(computed), excessive, ", ".join(memory))
+        row(f"`{name}`", f"{earlier:,}", max(computed), excessive, ", ".join(memory))
         del chat
 
 
-def recall(text: Path) -> None:
-    caches = ["-s", "paged", *with_budget([*METHODS, RANDOM], 1024), *with_budget([*METHODS, RANDOM], 512)]
-    flags = ["-m", smol("1.7B"), "--recall", "--text", text, "--depth", 2048, "--prompt-tokens", 1, "-n", 1, "-c", 2200]
-    header("Strategy", "Facts recalled of 16")
-    for each in compare(*flags, *caches):
-        row(short(each["strategy"]), round(16 * each["recall"]))
-
-
-MEASURES = (prose, perplexity, endless_text, speed, endless_chat, recall)
+MEASURES = (perplexity, endless_text, speed, endless_chat)
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:

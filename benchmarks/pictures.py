@@ -1,11 +1,7 @@
-"""Draws the manual's pictures from real runs. It needs tmux, Pillow and the DejaVu fonts.
-
-python -m benchmarks.pictures wikitext2-valid.txt
-"""
+"""Draws the README's picture from a real chat. It needs tmux, Pillow and the DejaVu fonts."""
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,10 +24,6 @@ CHAT = [
     "/strategy block-mask-sliced",
     "Give one test for it. Code only.",
     "/cache",
-]
-COMPARISON = [
-    "kvchat compare --text book.txt --depth 1280 -n 256 --kv-dtype f16 --kv-dtype q4 -s paged \\",
-    "    -s streaming:budget=640 -s keydiff:budget=640 -s snapkv:budget=640 | sed -n '/against/,$p'",
 ]
 
 
@@ -79,9 +71,5 @@ def draw(screen: str, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    for name, typed, width in (("chat", CHAT, 84), ("forgetting", COMPARISON, 100)):
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            shutil.copy(sys.argv[1], f"{scratch}/book.txt")
-            draw(record(typed, width, scratch), DOCS / f"{name}.png")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        draw(record(CHAT, 84, scratch), DOCS / "chat.png")
