@@ -151,7 +151,7 @@ def long_text(text: Path) -> None:
 def larger_model(text: Path) -> None:
     """Its context ends at 8,192."""
     for depth, windows in ((2048, 4), (8064, 1)):
-        facts(text, smol("1.7B"), depth, windows, "-s", "paged", "-s", "kvzip")
+        facts(text, smol("1.7B"), depth, windows, "-q", "q8", "-s", "paged", "-s", "kvzip")
 
 
 def selective(text: Path) -> None:

@@ -28,6 +28,14 @@ from .survivors import Survivors
 MIN_BLOCK = 16
 
 
+@dataclass
+class _Trial:
+    """What has run of a sequence's trial."""
+
+    weights: Numpy  # [layers, KV heads, stretch]
+    tokens: int = 0  # at all gaps together
+
+
 @dataclass(eq=False)
 class CompressingStrategy(EvictingStrategy):
     """Exact until a first stretch ends. Only `score` is left to define."""
@@ -39,7 +47,7 @@ class CompressingStrategy(EvictingStrategy):
     block: int = 1024  # the tokens of a stretch, unless a file ends nearby
     sinks: int = 4  # the first tokens always stay, and so does a system prompt
     recent: int | None = None  # so do this many of a stretch's last. None: 32, or an eighth of a small block
-    gap: int = 4096  # the positions between a text and its trial
+    gap: int = 4096  # the positions between a text and the second run of its trial
     shared: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -93,7 +101,7 @@ class CompressingStrategy(EvictingStrategy):
         config = self.model.config
         windows = [_window(spec.window, config) or 0 for spec in self.cache_group.layers.values()]
         self._windows = np.repeat(windows, self.cache_group.kv_heads)  # for each head; 0 is none
-        self._weights: dict[int, Numpy] = {}  # by seat, while a trial runs: [layers, KV heads, stretch]
+        self._trials: dict[int, _Trial] = {}  # by seat
         return max(self.max_batch * self._needs(self.seat_tokens), self._needs(self.context))
 
     def fits(self, lengths: abc.Mapping[Sequence, int], newcomer: int) -> bool:
@@ -170,12 +178,16 @@ class CompressingStrategy(EvictingStrategy):
         return bool((counts >= np.minimum(self._windows - 1, end)).all())
 
     def reserve(self, span: Span) -> None:
-        if self.room(span.sequence):  # a trial was given up, and the stretch has grown
-            self._weights.pop(span.sequence.seat, None)
+        sequence = span.sequence
+        if self.room(sequence):
+            self._trials.pop(sequence.seat, None)  # it was given up, and the stretch has grown
+        else:
+            self._trial_of(sequence).tokens += len(span.tokens)
+            self._ragged.resize(sequence.seat, self._lengths(sequence, span.start))  # a run replaces the last
         super().reserve(span)
 
     def release(self, sequence: Sequence, start: int, stop: int) -> None:
-        self._weights.pop(sequence.seat, None)
+        self._trials.pop(sequence.seat, None)
         super().release(sequence, start, stop)
 
     def suitable_length(self, sequence: Sequence, protected: int, file_ends: abc.Sequence[int]) -> int:
@@ -205,7 +217,7 @@ class CompressingStrategy(EvictingStrategy):
         if best is None or offers[best] <= (len(sequence), len(self._history(sequence))):
             return 0
         length, _ = offers[best]
-        self._weights.pop(sequence.seat, None)
+        self._trials.pop(sequence.seat, None)
         self._share_first(best, sequence, length)
         return length - len(sequence)
 
@@ -228,34 +240,40 @@ class CompressingStrategy(EvictingStrategy):
         staying, rows = self._quota(sequence)
         if staying == rows:
             return None
-        tried = int(self._ragged.lengths[sequence.seat, 0] - self._lengths(sequence, len(sequence))[0])
         vocab = self.model.config.vocab_size
         longest = 2 * min(self.block, len(sequence))
         with blaming(self, "trial"):
             tokens = list(map(int, self.trial(list(sequence.tokens), self._start_of_stretch(sequence))))
             if len(tokens) > longest or not all(0 <= token < vocab for token in tokens):
                 raise ValueError(f"it must return at most {longest} token ids, each below {vocab}")
-        left = tokens[tried : tried + most]
-        gap = self.gap_before_trial(len(sequence) + len(tokens))
-        return Span(sequence, len(sequence) + tried, left, gap=gap) if left else None
+        gaps = self.trial_gaps(len(sequence) + len(tokens))
+        run, tried = divmod(self._trial_of(sequence).tokens, len(tokens) or 1)
+        if not tokens or run == len(gaps):
+            return None
+        return Span(sequence, len(sequence) + tried, tokens[tried : tried + most], gap=gaps[run])
 
-    def gap_before_trial(self, length: int) -> int:
-        """`length` counts the text and the trial. Other heads look things up from afar, as a later question will."""
+    def trial_gaps(self, length: int) -> tuple[int, ...]:
+        """A trial runs nearby and from afar, since other heads look up distant text. `length` includes the trial."""
         config = self.model.config
-        if any(_window(layer.mixer.window, config) for layer in config.layers):
-            return 0  # a window counts rows, so it would show some from further away than it ever does
-        return max(min(self.gap, config.reach - length), 0)
+        gap = min(self.gap, config.reach - length)
+        # A window counts rows, so it would show some from further away than it ever does.
+        has_windows = any(_window(layer.mixer.window, config) for layer in config.layers)
+        return (0,) if gap <= 0 or has_windows else (0, gap)
+
+    def _trial_of(self, sequence: Sequence) -> _Trial:
+        if sequence.seat not in self._trials:
+            group = self.cache_group
+            shape = (len(group.layers), group.kv_heads, len(sequence) - self._start_of_stretch(sequence))
+            self._trials[sequence.seat] = _Trial(np.zeros(shape, dtype=np.float32))
+        return self._trials[sequence.seat]
 
     def wanted_weights(self, spans: list[Span]) -> Weighed | None:
         sequence = spans[0].sequence
         if self.room(sequence):
             return None
-        shape = (len(self.cache_group.layers), self.cache_group.kv_heads)
-        start = self._start_of_stretch(sequence)
-        if sequence.seat not in self._weights:
-            self._weights[sequence.seat] = np.zeros((*shape, len(sequence) - start), dtype=np.float32)
-        first_rows = np.where(self._windows, -1, self._lengths(sequence, start))
-        return Weighed(first_rows.astype(np.int64).reshape(shape), self._weights[sequence.seat])
+        weights = self._trial_of(sequence).weights
+        first_rows = np.where(self._windows, -1, self._lengths(sequence, self._start_of_stretch(sequence)))
+        return Weighed(first_rows.astype(np.int64).reshape(weights.shape[:2]), weights)
 
     def make_room(self, sequence: Sequence) -> None:
         """If `score` fails or is stopped, nothing has changed."""
@@ -269,7 +287,7 @@ class CompressingStrategy(EvictingStrategy):
         heads, _ = held.places()
         is_new = held.indices >= start
         weights = np.zeros(len(heads), dtype=np.float32)
-        weights[is_new] = np.ravel(self._weights.get(sequence.seat, 0))
+        weights[is_new] = self._trial_of(sequence).weights.ravel()
         shown = np.where(self._windows, 0, len(sequence) - start)
         no_queries = np.zeros((len(self.cache_group.layers), 0, 0), dtype=np.float32)
         worth, held = self._score_rows(sequence, held, shown, no_queries, weights)

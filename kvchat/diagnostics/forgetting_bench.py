@@ -75,14 +75,15 @@ class ForgettingBench(Bench):
     def evict_and_check_what_is_shown(self, sequence: Sequence) -> None:
         """The sequence must be full."""
         trial = []
-        gap = 0
+        gaps: tuple[int, ...] = (0,)
         if isinstance(self.strategy, CompressingStrategy):
             trial = self.strategy.trial(sequence.tokens, sequence.earliest_truncation)
-            gap = self.strategy.gap_before_trial(len(sequence) + len(trial))
-        replayed = Replay(self.reference, sequence.tokens, self._histories(sequence), trial, gap)
-        self.reference.forward(replayed)
+            gaps = self.strategy.trial_gaps(len(sequence) + len(trial))
+        replays = [Replay(self.reference, sequence.tokens, self._histories(sequence), trial, gap) for gap in gaps]
+        for each in replays:
+            self.reference.forward(each)
         for group in self._groups:
-            vars(group)["score"] = _CheckedScore(group, sequence, replayed, self.tolerance)
+            vars(group)["score"] = _CheckedScore(group, sequence, replays, self.tolerance)
         self.step([sequence])
         for group in self._groups:
             del vars(group)["score"]
@@ -91,12 +92,13 @@ class ForgettingBench(Bench):
 class _CheckedScore:
     """Compares all that score() is shown with a replay, and then calls it."""
 
-    def __init__(self, group: EvictingStrategy, sequence: Sequence, replayed: Replay, tolerance: float) -> None:
+    def __init__(self, group: EvictingStrategy, sequence: Sequence, replays: list[Replay], tolerance: float) -> None:
         self._score = group.score
         self._group = group.cache_group
         self._before = group.survivors(sequence) or Survivors.none(len(self._group.layers) * self._group.kv_heads)
         self._held = self._before.extended_to(len(sequence))
-        self._replayed = replayed
+        self._replays = replays  # they differ only in the trial's gap
+        self._replayed = replays[0]
         self._tolerance = tolerance
         self._heads_done: Counter[int] = Counter()  # by layer
 
@@ -117,7 +119,8 @@ class _CheckedScore:
         indices = torch.tensor(self._held.indices[own][-count:]).long()
         positions = torch.tensor(self._held.positions[own][-count:])
         observed = slice(count - held.queries.shape[2], count)
-        in_trial = plain.weights[:, self._held.length :, indices].flatten(0, 1)
+        weights = torch.cat([each.seen[layer][head].weights for each in self._replays])
+        in_trial = weights[:, self._held.length :, indices].flatten(0, 1)
         pairs = (
             (held.indices, indices),
             (held.keys, self._replayed.rotated(plain.keys[indices], positions, layer)),

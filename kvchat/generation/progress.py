@@ -1,8 +1,9 @@
 """How far a prompt has been read, and how long the rest will take."""
 
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+from kvchat.cache.compressing import CompressingStrategy
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy
 from kvchat_weights.tensors import parameter_count
@@ -23,18 +24,19 @@ def progress_of(request: Request, strategy: Strategy) -> Progress:
     total = len(request.prompt_ids)
     read = min(request.prefilled_tokens, total)
     before, so_far, in_all = (_work(strategy, length) for length in (read - request.computed_tokens, read, total))
-    if strategy.compresses:  # each stretch is read a second time
+    if isinstance(strategy, CompressingStrategy):  # each stretch is read again, in its trial
         before, so_far, in_all = 0, request.computed_tokens + request.tried_tokens, _tokens_to_run(request, strategy)
     if so_far <= before or not request.prefill_s:
         return Progress(read, total, None)
     return Progress(read, total, request.prefill_s * max(in_all - so_far, 0) / (so_far - before))
 
 
-def _tokens_to_run(request: Request, strategy: Strategy) -> int:
+def _tokens_to_run(request: Request, strategy: CompressingStrategy) -> int:
     total = len(request.prompt_ids)
     cached = request.prefilled_tokens - request.computed_tokens
     ends = [0, *takewhile(total.__gt__, strategy.shareable_points(Sequence(0, file_ends=request.file_ends)))]
-    return total - cached + ends[-1] - max(end for end in ends if end <= max(cached, 0))
+    left = [(end - start, end) for start, end in pairwise(ends) if end > cached]
+    return total - cached + sum(length * len(strategy.trial_gaps(end + length)) for length, end in left)
 
 
 def _work(strategy: Strategy, length: int) -> float:

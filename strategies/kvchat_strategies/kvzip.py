@@ -5,7 +5,7 @@ is the most attention that it gets during the repetition. A few heads do most of
 to nothing. So all heads share one budget.
 
 The paper asks for the repetition in words, after the whole text. Here a few tokens from before the stretch are the
-cue, which suits any tokenizer, and a gap in the positions stands for the text that is still to come.
+cue, which suits any tokenizer, and a second repetition after a gap stands for the text that is still to come.
 """
 
 from dataclasses import dataclass

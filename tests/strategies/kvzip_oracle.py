@@ -36,12 +36,14 @@ def kvzip_logprobs(folder, ids, ends, keep, recent, protected=4, gap=4096):
     whole = [number for number, layer in enumerate(layers) if not getattr(layer.self_attn, "sliding_window", None)]
     for start, end in zip([0, *ends], ends):
         text = ids[:end] + ids[max(start - CUE, 0) : end]
-        positions = torch.arange(len(text))[None]
-        if len(whole) == len(layers):
-            positions[:, end:] += min(gap, model.config.max_position_embeddings - len(text))
-        attentions = masked(model, text, visible[:, :, : len(text), : len(text)], positions).attentions
-        weights = torch.cat([attentions[number] for number in whole])[:, :, end:, start:end]
-        scores = weights.amax(2).unflatten(1, (heads, -1)).amax(2)
+        scores = torch.zeros(len(whole), heads, end - start)
+        far = min(gap, model.config.max_position_embeddings - len(text)) if len(whole) == len(layers) else 0
+        for shift in {0, far}:
+            positions = torch.arange(len(text))[None]
+            positions[:, end:] += shift
+            attentions = masked(model, text, visible[:, :, : len(text), : len(text)], positions).attentions
+            weights = torch.cat([attentions[number] for number in whole])[:, :, end:, start:end]
+            scores = scores.maximum(weights.amax(2).unflatten(1, (heads, -1)).amax(2))
         pinned = max(protected - start, 0)
         scores[:, :, :pinned] = scores[:, :, -recent:] = torch.inf
         count = round((pinned + keep * (end - start - pinned)) * len(whole) * heads)

@@ -80,7 +80,7 @@ def test_it_equals_its_plain_version(request, model, backend):
     torch.testing.assert_close(torch.cat(pieces).log_softmax(-1), expected, atol=2e-4, rtol=0)
 
 
-def test_the_gap_moves_the_trial_and_nothing_else(tiny):
+def test_the_trial_runs_again_after_the_gap(tiny):
     found = []
     for gap in (0, 300):
         strategy = load(tiny, f"{SPEC},gap={gap}").strategy
@@ -271,7 +271,7 @@ def test_the_time_left_counts_the_trials(tiny):
     stream = engine.stream(random_ids(600), BRIEF)
     engine.advance([stream])
     (request,) = engine._frontend.scheduler.running
-    assert engine.progress.seconds_left == pytest.approx(request.prefill_s * (600 + 512 - 256) / 256)
+    assert engine.progress.seconds_left == pytest.approx(request.prefill_s * (600 + 2 * 512 - 256) / 256)
 
 
 def test_ctrl_c_in_a_trial_changes_nothing(tiny):
