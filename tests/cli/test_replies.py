@@ -17,7 +17,7 @@ def test_a_schema_is_a_file_as_people_save_it_or_json_itself(cli, tmp_path, enco
     if encoding:
         (tmp_path / "s.json").write_text(given + "\n", encoding, newline="\r\n")
         given = tmp_path / "s.json"
-    outcome = cli("complete", "hi", "--schema", given)
+    outcome = cli("complete", "hi", "--schema", given, "--seed", 0)
     assert (json.loads(outcome.out), outcome.err) == ({"é": 1}, "")
 
 
