@@ -247,9 +247,10 @@ class CompressingStrategy(EvictingStrategy):
             if len(tokens) > longest or not all(0 <= token < vocab for token in tokens):
                 raise ValueError(f"it must return at most {longest} token ids, each below {vocab}")
         gaps = self.trial_gaps(len(sequence) + len(tokens))
-        run, tried = divmod(self._trial_of(sequence).tokens, len(tokens) or 1)
-        if not tokens or run == len(gaps):
+        done = self._trial_of(sequence).tokens
+        if done == len(gaps) * len(tokens):
             return None
+        run, tried = divmod(done, len(tokens))
         return Span(sequence, len(sequence) + tried, tokens[tried : tried + most], gap=gaps[run])
 
     def trial_gaps(self, length: int) -> tuple[int, ...]:

@@ -98,7 +98,6 @@ class _CheckedScore:
         self._before = group.survivors(sequence) or Survivors.none(len(self._group.layers) * self._group.kv_heads)
         self._held = self._before.extended_to(len(sequence))
         self._replays = replays  # they differ only in the trial's gap
-        self._replayed = replays[0]
         self._tolerance = tolerance
         self._heads_done: Counter[int] = Counter()  # by layer
 
@@ -113,7 +112,8 @@ class _CheckedScore:
 
     def _check_head(self, held: Held, row: int, head: int) -> None:
         layer = held.layer
-        plain = self._replayed.seen[layer][head]
+        replayed = self._replays[0]
+        plain = replayed.seen[layer][head]
         own = self._held.of_head(list(self._group.layers).index(layer) * self._group.kv_heads + head)
         count = held.indices.shape[1]
         indices = torch.tensor(self._held.indices[own][-count:]).long()
@@ -123,9 +123,9 @@ class _CheckedScore:
         in_trial = weights[:, self._held.length :, indices].flatten(0, 1)
         pairs = (
             (held.indices, indices),
-            (held.keys, self._replayed.rotated(plain.keys[indices], positions, layer)),
+            (held.keys, replayed.rotated(plain.keys[indices], positions, layer)),
             (held.values, plain.values[indices]),
-            (held.queries, self._replayed.rotated(plain.queries[:, indices[observed]], positions[observed], layer)),
+            (held.queries, replayed.rotated(plain.queries[:, indices[observed]], positions[observed], layer)),
             (held.weights, in_trial.amax(0) if len(in_trial) else torch.zeros(count)),
         )
         for shown, expected in pairs:
