@@ -1,14 +1,24 @@
 """Converts a checkpoint to the GGUF files that the peers read. Each is made once, and kept in build/gguf."""
 
+import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
-from kvchat_weights import open_checkpoint
+import numpy as np
+
+from kvchat_weights import Checkpoint, Config, open_checkpoint
+from kvchat_weights.arrays import Numpy
+from kvchat_weights.config import ExpertsSpec
+from kvchat_weights.gguf.config import layout_of
+from kvchat_weights.tensors import HEAD, expected_shapes
 
 from .running import BUILD_FOLDER
 
+ARCHITECTURES = {"llama": "llama", "granitemoe": "granitemoe", "qwen3_moe": "qwen3moe"}
 GGUF_FOLDER = BUILD_FOLDER / "gguf"
 
 
@@ -21,29 +31,47 @@ def gguf_file(model: str, format: str, with_tokenizer: bool = False) -> Path:
         if format == "f16":
             write_f16(model, partial, with_tokenizer)
         else:
-            import llama_cpp
-
-            settings = llama_cpp.llama_model_quantize_default_params()
-            settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
-            source = gguf_file(model, "f16", with_tokenizer)
-            if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), settings):
-                sys.exit(f"llama.cpp could not make {path}")
+            quantize(model, gguf_file(model, "f16", with_tokenizer), partial, format)
         partial.rename(path)
     return path
 
 
-def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
+def quantize(model: str, source: Path, path: Path, format: str) -> None:
+    """With llama.cpp's quantiser."""
     import gguf
-    import torch
+    import llama_cpp
 
-    from kvchat.text.load_template import templates_of
-    from kvchat_weights.tensors import HEAD, expected_shapes
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{'MXFP4_MOE' if format == 'MXFP4' else format}")
+    if format == "MXFP4":  # which it would give only to experts
+        override = (b"attn_|ffn_", gguf.GGMLQuantizationType.MXFP4)
+        settings.tt_overrides = (llama_cpp.llama_model_tensor_override * 2)(override)
+    if format.startswith("IQ"):
+        powers = importance(open_checkpoint(model))
+        floats = ctypes.POINTER(ctypes.c_float)
+        entries = [(name.encode(), power.ctypes.data_as(floats), len(power)) for name, power in powers.items()]
+        settings.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), settings):
+        sys.exit(f"llama.cpp could not make {path}")
 
-    checkpoint = open_checkpoint(model)
-    writer = gguf.GGUFWriter(path, "llama")
-    config = checkpoint.config
-    (layer,) = set(config.layers)  # a Llama's are all alike
-    for key, count in {
+
+def importance(checkpoint: Checkpoint) -> dict[str, Numpy]:
+    """llama.cpp's importance matrix is the mean square of each input, which kvchat's calibration measures too."""
+    from kvchat.models.quantization.calibrate import calibrate, calibration_tokens
+
+    layout = layout_of(checkpoint.config)
+    powers = {}
+
+    def observe(names: list[str], power: Any) -> None:
+        powers.update({layout.stored_name(name, ()): power.numpy() for name in names})
+
+    calibrate(checkpoint, calibration_tokens(checkpoint), observe)
+    return powers
+
+
+def model_keys(config: Config) -> dict[str, int | float]:
+    (layer,) = set(config.layers)
+    keys = {
         "vocab_size": config.vocab_size,
         "context_length": config.max_context,
         "embedding_length": config.hidden_size,
@@ -51,29 +79,66 @@ def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
         "block_count": len(config.layers),
         "attention.head_count": layer.mixer.heads,
         "attention.head_count_kv": layer.mixer.kv_heads,
-    }.items():
-        writer.add_uint32(f"llama.{key}", count)
-    writer.add_float32("llama.attention.layer_norm_rms_epsilon", config.norm_eps)
-    writer.add_float32("llama.rope.freq_base", config.rope.theta)
-    keys = {"tokenizer.ggml.model": "none"}
+        "attention.key_length": layer.mixer.head_dim,
+        "attention.value_length": layer.mixer.head_dim,
+        "attention.layer_norm_rms_epsilon": config.norm_eps,
+        "rope.freq_base": config.rope.theta,
+    }
+    if isinstance(layer.mlp, ExpertsSpec):
+        keys["expert_count"] = layer.mlp.experts
+        keys["expert_used_count"] = layer.mlp.chosen
+        keys["expert_feed_forward_length"] = layer.mlp.size
+    if config.family == "granitemoe":
+        keys["attention.scale"] = config.query_gain.factor * layer.mixer.head_dim**-0.5
+        keys["embedding_scale"] = config.embedding_scale
+        keys["residual_scale"] = config.residual_scale
+        keys["logit_scale"] = 1 / config.logit_scale
+    return keys
+
+
+def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Numpy]]:
+    """As llama.cpp's converter names and arranges them."""
+    config = checkpoint.config
+    layout = layout_of(config)
+    stacks: dict[str, list[str]] = {}
+    for name in expected_shapes(config):
+        if name != HEAD or not config.tied:
+            stacks.setdefault(layout.stored_name(name, ()), []).append(name)
+    for stored_name, names in stacks.items():
+        tensors = map(checkpoint.tensors.floats, names)
+        if "_exps" in stored_name:
+            yield stored_name, np.stack([each.astype(np.float16) for each in tensors])
+            continue
+        (tensor,) = tensors
+        if layout.pairs_neighbours and stored_name.endswith(("attn_q.weight", "attn_k.weight")):
+            halves = tensor.reshape(-1, 2, config.layers[0].mixer.head_dim // 2, config.hidden_size)
+            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+        yield stored_name, tensor if tensor.ndim == 1 or "gate_inp" in stored_name else tensor.astype(np.float16)
+
+
+def write_f16(model: str, path: Path, with_tokenizer: bool) -> None:
+    import gguf
+
+    from kvchat.text.load_template import templates_of
+
+    checkpoint = open_checkpoint(model)
+    architecture = ARCHITECTURES[checkpoint.config.family]
+    writer = gguf.GGUFWriter(path, architecture)
+    keys: dict[str, Any] = {f"{architecture}.{key}": value for key, value in model_keys(checkpoint.config).items()}
+    keys["tokenizer.ggml.model"] = "none"
     if with_tokenizer:
         # Importing the tests sets OMP_WAIT_POLICY, which a peer that starts later must not inherit.
         with patch.dict(os.environ):
             from tests.gguf_files import byte_level_keys
 
-        keys = byte_level_keys((checkpoint.folder / "tokenizer.json").read_text(), pre="smollm")
+        keys |= byte_level_keys((checkpoint.folder / "tokenizer.json").read_text(), pre="smollm")
+        keys["tokenizer.ggml.eos_token_id"] = min(checkpoint.eos_ids)
         keys["tokenizer.chat_template"] = templates_of(checkpoint).get("default", "")
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, len(config.layers))
-    for name in expected_shapes(config):
-        tensor = checkpoint.tensors.read(name)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbouring rows
-            tensor = torch.stack(tensor.unflatten(0, (-1, layer.mixer.head_dim)).chunk(2, dim=1), dim=2).flatten(0, 2)
-        if name != HEAD or not config.tied:
-            stored = tensor.half() if tensor.ndim == 2 else tensor.float()
-            writer.add_tensor(names.get_name(name.removesuffix(".weight")) + ".weight", stored.numpy())
+    for name, tensor in tensors_of(checkpoint):
+        writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -19,10 +19,11 @@ from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 from kvchat_weights.tensors import parameter_count
 
+from .checkpoints import model_labelled
 from .conversion import gguf_file
 from .page import Table
 from .peers import DECODE, PREFILL
-from .running import BUILD_FOLDER, VOCAB, smol
+from .running import BUILD_FOLDER, VOCAB
 
 TABLE = Table(
     "peers",
@@ -45,8 +46,8 @@ class Case(NamedTuple):
     @property
     def model(self) -> str:
         if self.file_format:
-            return str(gguf_file(smol(self.size), self.file_format, with_tokenizer=True))
-        return smol(self.size)
+            return str(gguf_file(model_labelled(self.size), self.file_format, with_tokenizer=True))
+        return model_labelled(self.size)
 
 
 class Round(NamedTuple):
@@ -73,6 +74,14 @@ def weight_bytes(model: str, quantize: str) -> float:
     if quantize == "none":
         return parameter_count(checkpoint.config) * checkpoint.tensors.item_bytes
     return quantized_bytes(checkpoint.config, quantize)
+
+
+def bytes_read(model: str, quantize: str) -> float:
+    """Of the weights, for one token."""
+    config = open_checkpoint(model).config
+    looked_up = 0 if config.tied else config.vocab_size * config.hidden_size
+    share = (parameter_count(config, for_one_token=True) - looked_up) / parameter_count(config)
+    return share * weight_bytes(model, quantize)
 
 
 @contextmanager
@@ -141,9 +150,9 @@ def figures(case: Case) -> list[str]:
             Round({peer: measure() for peer, measure in peers.items()}, ours.measure(), bandwidth())
             for _ in range(case.rounds)
         ]
-    bytes_read = weight_bytes(case.model, case.quantize) + ours.cache_bytes()
+    read = bytes_read(case.model, case.quantize) + ours.cache_bytes()
     decode_rates = [each.ours["decode_tok_s"] for each in rounds]
-    share = bandwidth_cell(bytes_read, decode_rates, [each.bandwidth for each in rounds])
+    share = bandwidth_cell(read, decode_rates, [each.bandwidth for each in rounds])
     return [*rate_cells(rounds, "prefill_tok_s"), *rate_cells(rounds, "decode_tok_s"), share]
 
 

@@ -14,9 +14,12 @@ from tests.support import TEMPLATE, byte_level_tokenizer, edit_json
 
 Type = gguf.GGMLQuantizationType
 BLOCK_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+BLOCK_TYPES += ["MXFP4", "Q3_K", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
 # Rows of whole blocks.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "dtype": torch.float32}
 ARCHITECTURES = {"mistral": "llama", "ministral3": "mistral3", "granitemoehybrid": "granite", "gemma3_text": "gemma3"}
+ARCHITECTURES |= {"mixtral": "llama", "qwen3_moe": "qwen3moe"}
+PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 
 
 def random_blocks(kind, outputs, inputs, seed=0):
@@ -24,11 +27,13 @@ def random_blocks(kind, outputs, inputs, seed=0):
     weights, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     generator = np.random.default_rng(seed)
     blocks = generator.integers(256, size=(outputs * inputs // weights, size), dtype=np.uint8)
-    minimum = {"Q4_1": -8, "Q5_1": -16, "Q4_K": 8, "Q5_K": 16}.get(kind)
+    minimum = {"Q4_1": -8, "Q5_1": -16, "Q4_K": 8, "Q5_K": 16, "Q2_K": 2}.get(kind)
 
     def set_factors(scales):
         fields = np.stack([scales, scales * minimum] if minimum else [scales], axis=1).astype(np.float16).view(np.uint8)
-        start = 208 if kind == "Q6_K" else 0
+        if kind == "MXFP4":
+            fields = (128 + np.log2(abs(scales[:, None])).round()).astype(np.uint8)
+        start = {"Q6_K": 208, "Q3_K": 108, "Q2_K": 80}.get(kind, 0)
         blocks[:, start : start + fields.shape[1]] = fields
 
     set_factors(np.ones(len(blocks)))
@@ -39,7 +44,8 @@ def random_blocks(kind, outputs, inputs, seed=0):
 
 def byte_level_keys(content=None, pre="gpt-2"):
     spec = json.loads(content or byte_level_tokenizer())
-    tokens = sorted(spec["model"]["vocab"], key=spec["model"]["vocab"].get)
+    ids = spec["model"]["vocab"] | {token["content"]: token["id"] for token in spec["added_tokens"]}
+    tokens = sorted(ids, key=ids.get)
     controls = {token["id"] for token in spec["added_tokens"]}
     return {
         "tokenizer.ggml.model": "gpt2",
@@ -87,6 +93,9 @@ def model_keys(config):
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "attention.scale": raw.get("attention_multiplier"),
         "attention.temperature_scale": rope.get("llama_4_scaling_beta"),
+        "expert_count": raw.get("num_local_experts", raw.get("num_experts")) or None,
+        "expert_used_count": raw.get("num_experts_per_tok"),
+        "expert_feed_forward_length": raw.get("moe_intermediate_size"),
         "embedding_scale": raw.get("embedding_multiplier"),
         "residual_scale": raw.get("residual_multiplier"),
         "logit_scale": raw.get("logits_scaling"),
@@ -114,7 +123,26 @@ def model_keys(config):
     return {key: value for key, value in keys.items() if value is not None}, tensors
 
 
-def convert(folder, path, types=("F32",), keys=(), tensors_in_a_part=0):
+def stacked_experts(folder):
+    """The checkpoint's tensors as transformers has them in memory, in float32."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
+def expert_pieces(name, stored, layout):
+    """Under GGUF's names, which the gguf package knows only for transformers' older ones."""
+    block = f"blk.{name.split('.')[2]}"
+    if stored.ndim == 2:
+        return {f"{block}.ffn_gate_inp.weight": stored}
+    pieces = {"down" if "down" in name else "gate_up": stored}
+    if "gate_up" in pieces and layout != "fused":
+        pieces = dict(zip(("gate", "up"), np.split(stored, 2, axis=1)))
+    if layout == "one each":
+        return {f"{block}.ffn_{key}.{n}.weight": each for key in pieces for n, each in enumerate(pieces[key])}
+    return {f"{block}.ffn_{key}_exps.weight": piece for key, piece in pieces.items()}
+
+
+def convert(folder, path, types=("F32",), keys=(), tensors_in_a_part=0, experts="stacked"):
     """The matrices take these types in turn. The checkpoint's own then become what the file holds."""
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
@@ -130,15 +158,18 @@ def convert(folder, path, types=("F32",), keys=(), tensors_in_a_part=0):
         writer.add_tensor(name, tensor.float().numpy())
 
     weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+    if "expert_count" in own_keys:
+        weights = stacked_experts(folder)
     kinds = itertools.cycle(types)
     for number, (name, tensor) in enumerate(weights.items()):
-        kind = next(kinds) if tensor.ndim == 2 else "F32"
+        is_router = name.endswith(("gate.weight", "router.weight"))
+        kind = next(kinds) if tensor.ndim > 1 and not is_router else "F32"
         if kind in BLOCK_TYPES:
-            stored = random_blocks(kind, *tensor.shape, seed=number)
+            stored = random_blocks(kind, *tensor.flatten(0, -2).shape, seed=number).reshape(*tensor.shape[:-1], -1)
         else:
             stored = gguf.quantize(tensor.numpy(), Type[kind])
         weights[name] = torch.from_numpy(gguf.dequantize(stored, Type[kind]).copy())
-        if architecture in ("llama", "mistral3", "smollm3", "granite") and name.split(".")[-2] in ("q_proj", "k_proj"):
+        if architecture in PERMUTED and name.split(".")[-2] in ("q_proj", "k_proj"):
             halves = stored.reshape(-1, 2, own_keys["attention.key_length"] // 2, *stored.shape[1:])
             stored = halves.swapaxes(1, 2).reshape(stored.shape)
         if architecture == "gemma3" and "norm" in name:
@@ -147,8 +178,11 @@ def convert(folder, path, types=("F32",), keys=(), tensors_in_a_part=0):
         if "input_linear" in name:
             halves = [name.replace("shared_mlp.input_linear", f"mlp.{half}_proj") for half in ("gate", "up")]
             pieces = dict(zip(halves, np.split(stored, 2)))
+        pieces = {names.get_name(piece_name, (".weight", ".bias")): piece for piece_name, piece in pieces.items()}
+        if is_router or tensor.ndim == 3:
+            pieces = expert_pieces(name, stored, experts)
         for piece_name, piece in pieces.items():
-            writer.add_tensor(names.get_name(piece_name, (".weight", ".bias")), piece, raw_dtype=Type[kind])
+            writer.add_tensor(piece_name, piece, raw_dtype=Type[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

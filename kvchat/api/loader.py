@@ -15,7 +15,8 @@ from kvchat.cache.disk import DiskCache
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.strategy import Strategy
 from kvchat.core.budgets import kv_budget
-from kvchat.core.errors import ModelError, concerning
+from kvchat.core.errors import ModelError, UsageError, concerning
+from kvchat.core.naming import naming
 from kvchat.diagnostics.guard import guard
 from kvchat.generation.scheduler import Scheduler
 from kvchat.models.load_weights import load_llama
@@ -75,6 +76,7 @@ def load_engine(settings: Settings) -> Engine:
     def fit(config: Config, stored_bytes: float = 2) -> sizing.Size:
         """Refuses what cannot fit, before any weight is downloaded or loaded."""
         context = sizing.choose_context(config, settings.context)
+        backend.suit_cache_to(config, is_exact=settings.quantize == "none" and stored_bytes >= 2)
         for each, kv_dtype in caches:
             sizing.footprint(each, config, backend, context, kv_dtype)
         shard = shard_for(config, settings)
@@ -136,6 +138,8 @@ def backend_for(settings: Settings) -> AnyBackend:
 
 
 def shard_for(config: Config, settings: Settings) -> Shard:
+    if settings.parallel and config.has_experts:
+        raise UsageError(naming("A mixture of experts cannot be split over ranks. Drop {parallel}."))
     if settings.parallel == "tensor":
         return Shard(config, settings.place.rank, settings.place.ranks)
     return Shard(config)

@@ -1,7 +1,7 @@
 """What a back end provides: packed weights, a cache, and the operations that llama.py is written in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
@@ -16,7 +16,7 @@ from kvchat.core.plan import Plan
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
-from kvchat_weights.config import Gain
+from kvchat_weights.config import DenseSpec, ExpertsSpec, Gain
 
 from .cache import KV_STORAGE, Cache, CacheGroup
 from .sampling_rule import SampleInput
@@ -78,6 +78,12 @@ class Ops(Protocol[Activation, Matrix, Vector]):  # type: ignore[misc]
     @abstractmethod
     def gated_linear(self, x: Activation, matrix: Matrix, activation: str = "silu") -> Activation:
         """activation(gate(x)) * up(x)"""
+
+    @abstractmethod
+    def experts(
+        self, x: Activation, router: Matrix, gate_up: Matrix, down: Matrix, spec: ExpertsSpec, residual: Activation
+    ) -> Activation:
+        """Routes each token, and adds the weighted results of its experts. All gates come before the first up."""
 
     @abstractmethod
     def rotate_and_store(
@@ -149,8 +155,12 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Matrix:
+    def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Matrix:
         """Stacks weights, each in its own format."""
+
+    def pack_experts(self, parts: Iterable[Weight], experts: int) -> Matrix:
+        """One projection of each expert, and perhaps then another."""
+        return self.pack_matrix(parts, None)
 
     @abstractmethod
     def pack_vector(self, values: Array) -> Vector: ...
@@ -170,9 +180,19 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
 
     def working_memory(self, config: Config) -> float:
         """Bytes that a model needs besides its weights and its cache."""
-        inner = max(layer.mlp.size for layer in config.layers)
-        activations = self.chunk * 4 * (2 * inner + 4 * config.hidden_size)
-        return self.fixed_memory + activations
+
+        def floats(mlp: DenseSpec | ExpertsSpec) -> int:
+            return (
+                mlp.chosen * (2 * mlp.size + 2 * config.hidden_size) if isinstance(mlp, ExpertsSpec) else 2 * mlp.size
+            )
+
+        inner = max(floats(layer.mlp) for layer in config.layers)
+        return self.fixed_memory + self.chunk * 4 * (inner + 4 * config.hidden_size)
+
+    def suit_cache_to(self, config: Config, is_exact: bool) -> None:
+        """The least rounding sends some tokens to other experts. So with exact ones, the default cache adds none."""
+        if config.has_experts and is_exact:
+            self.kv_dtype = self.precision
 
     def page_size(self, kv_dtype: str) -> int:
         """The page size that suits its paged attention best."""

@@ -1,20 +1,22 @@
 """The `torch` back end: every operation in plain torch, on any device. The others are checked against it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.core.formats import Packed, Panels, Weight
+from kvchat.core.formats import Format, Packed, Panels, Weight
 from kvchat.core.naming import naming
 from kvchat.core.plan import PartialView, Plan, View
 from kvchat.core.quantized import Quantized, stack, unpack
 from kvchat_weights.arrays import Array, as_tensor
-from kvchat_weights.config import Gain
+from kvchat_weights.config import ExpertsSpec, Gain
 
 from .attention import attention_in, prepare_attention
 from .base import Backend, BackendOps, Forward
@@ -24,6 +26,8 @@ from .threads import set_torch_threads
 from .torch_cache import DTYPES, Attend, CacheLayer, TorchCache
 
 log = logging.getLogger(__name__)
+
+_SHRINK_THE_WEIGHTS = naming("Use {quantize:q8}, {quantize:q4} or a smaller model.")
 
 
 class Part(NamedTuple):
@@ -35,11 +39,32 @@ class Part(NamedTuple):
         return len(self.weight.codes if isinstance(self.weight, Quantized) else self.weight)
 
     @property
+    def format(self) -> Format | None:
+        return self.weight.format if isinstance(self.weight, Quantized) else None
+
+    @property
     def is_quantized(self) -> bool:
         return isinstance(self.weight, Quantized)
 
 
 Linear = tuple[Part, ...]  # their outputs lie side by side; there are several only if their formats differ
+
+
+def expert_of(matrix: Linear, expert: int, experts: int, outputs: int) -> Linear:
+    """One expert's projections, of so many outputs each."""
+
+    def projection(weight: Tensor | Quantized, number: int) -> Part:
+        rows = slice(number * outputs, (number + 1) * outputs)
+        if isinstance(weight, Tensor):
+            return Part(weight[rows], None)
+        own = weight.map_planes(lambda plane: plane[rows])
+        if weight.balance is not None and weight.has_many_balances:
+            own = replace(own, balance=weight.balance[number])
+        return Part(own, None)
+
+    return tuple(
+        projection(part.weight, number) for part in matrix for number in range(expert, part.outputs // outputs, experts)
+    )
 
 
 ViewKey = tuple[int, int | None]  # a group's number, and a window
@@ -118,6 +143,23 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
         return (F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)) * up
 
+    def experts(
+        self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, spec: ExpertsSpec, residual: Tensor
+    ) -> Tensor:
+        scores = self.linear(x, router).float()
+        best, choices = scores.topk(spec.chosen)
+        weights = best.softmax(1) if spec.renormalises else scores.softmax(1).gather(1, choices)
+        total = residual.clone()
+        for expert in choices.unique().tolist():
+            tokens, places = (choices == expert).nonzero(as_tuple=True)
+            result = self.expert(x[tokens], gate_up, down, expert, spec)
+            total.index_add_(0, tokens, result * weights[tokens, places, None])
+        return total
+
+    def expert(self, x: Tensor, gate_up: Linear, down: Linear, expert: int, spec: ExpertsSpec) -> Tensor:
+        inner = self.gated_linear(x, expert_of(gate_up, expert, spec.experts, spec.size), spec.activation)
+        return self.linear(inner, expert_of(down, expert, spec.experts, x.shape[1]))
+
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
     ) -> Tensor:
@@ -158,18 +200,23 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
+def _are_alike(first: Tensor | Quantized, second: Tensor | Quantized) -> bool:
+    """Whether one product can serve both."""
+    if isinstance(first, Quantized) and isinstance(second, Quantized):
+        return first.reads_like(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def _joined(weights: list[Any]) -> Tensor | Quantized:
+    if len(weights) == 1:
+        return weights[0]
+    return torch.cat(weights) if isinstance(weights[0], Tensor) else stack(weights)
+
+
 def _join_alike(weights: list[Tensor | Quantized]) -> list[Tensor | Quantized]:
     """Stacks neighbours that one product can serve."""
-    joined: list[Tensor | Quantized] = []
-    for weight in weights:
-        last = joined[-1] if joined else None
-        if isinstance(last, Tensor) and isinstance(weight, Tensor):
-            joined[-1] = torch.cat((last, weight))
-        elif isinstance(last, Quantized) and isinstance(weight, Quantized) and last.reads_like(weight):
-            joined[-1] = stack([last, weight])
-        else:
-            joined.append(weight)
-    return joined
+    cuts = [index for index in range(1, len(weights)) if not _are_alike(weights[index - 1], weights[index])]
+    return [_joined(weights[start:stop]) for start, stop in pairwise([0, *cuts, len(weights)])]
 
 
 class TorchBackend(Backend[Linear, Tensor, TorchCache]):
@@ -194,14 +241,22 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def describe(self) -> str:
         return f"plain torch on {self.device}, in {self.precision}"
 
-    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Linear:
-        with explain_out_of_memory("the weights", naming("Use {quantize:q8}, {quantize:q4} or a smaller model.")):
+    def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Linear:
+        with explain_out_of_memory("the weights", _SHRINK_THE_WEIGHTS):
             weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
             unbiased = tuple(Part(weight, None) for weight in weights)
             if bias is None:
                 return unbiased
             outputs = [part.outputs for part in unbiased]
             return tuple(map(Part, weights, as_tensor(bias).to(self.device, self.dtype).split(outputs)))
+
+    def pack_experts(self, parts: Iterable[Weight], experts: int) -> Linear:
+        """All in one Part if they are alike, and otherwise a Part for each projection."""
+        with explain_out_of_memory("the weights", _SHRINK_THE_WEIGHTS):
+            weights = [self._unpack(part) for part in parts]
+            size = len(weights) if all(_are_alike(weights[0], each) for each in weights) else experts
+            stacks = (_joined(weights[start : start + size]) for start in range(0, len(weights), size))
+            return tuple(Part(each.to(self.device), None) for each in stacks)
 
     def _unpack(self, weight: Weight) -> Tensor | Quantized:
         assert not isinstance(weight, Panels), "only a back end with lay_out() gets these"

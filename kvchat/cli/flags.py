@@ -101,7 +101,7 @@ class ModelFlags(MachineFlags):
         choice(
             "--kv-dtype",
             KV_DTYPES,
-            "The type of cached keys and values. auto is f16 on a CPU, and the compute type on CUDA.",
+            "The type of cached keys and values. auto is the compute type on CUDA or with exact experts, else f16.",
             envvar="KVCHAT_KV_DTYPE",
         ),
     ] = "auto"

@@ -14,9 +14,16 @@ x @ weights.T = rotate(x * balance) @ levels.T. Both sides of that product have 
 With 8 bits, the signed codes of each half of a run (see `run_halves` in quantized.py) have a norm of at most 181.
 x86 kernels without VNNI sum a half's products in 16 bits, and by Cauchy-Schwarz they then fit.
 
-GGUF's blocks have the codings "linear" and "table", no balance and no such limit. kvchat_weights/blocks.py says what
-their codes and factors mean. A run's low four bits lie as above. With 5 or 6 bits, 4 or 8 bytes follow: code i has its
-high bits in byte i % 4 of a word, above those of code i - 4.
+GGUF's blocks have the coding "linear" or that of a codebook, no balance and no such limit. kvchat_weights/blocks.py
+says what their codes and factors mean. A run takes as many words of four bytes as a code has bits:
+
+- First come the low bits, four of them or with under 4 bits two, in as many words. Codes 4w to 4w + 3 have a byte each
+  of word w % 4 or w % 2, above the codes that came earlier. With four bits, that is as above.
+- The remaining bits follow: code i has them in byte i % 4 of a word, above those of code i - 4.
+- With a grid, the first words hold the low byte of each point instead, and the remaining bit is the sign.
+
+With under 4 bits a step takes only the low half of its byte, except in Q3_K. The high half is the offset's step, or the
+high bits of those weights' points. On a grid, n stands for the step 2n + 1.
 """
 
 from collections.abc import Mapping
@@ -26,6 +33,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kvchat_weights.arrays import Array, Numpy, pad_to
+from kvchat_weights.codebooks import Codebook, codebook
 
 QUANTIZATION_VERSION = 2  # raise it whenever a checkpoint would get other codes; what was derived is then made again
 RUN = 32
@@ -37,20 +45,38 @@ PANEL = 16
 class Format:
     bits: int
     group: int  # inputs that share a scale: 32, 64, 128 or 256
-    coding: str = "q"  # kvchat's own, "linear" or "table"
+    coding: str = "q"  # kvchat's own, "linear", or the name of a codebook
 
     @property
     def is_blocks(self) -> bool:
         return self.coding != "q"
 
     @property
+    def codebook(self) -> Codebook | None:
+        return codebook(self.coding)
+
+    @property
+    def has_grid(self) -> bool:
+        return self.codebook is not None and self.codebook.grid is not None
+
+    @property
+    def has_short_steps(self) -> bool:
+        """Whether a step takes half of its byte."""
+        return self.has_grid or self.bits == 2
+
+    @property
+    def low_bits(self) -> int:
+        """How many of a run's words come before those with the remaining bits."""
+        return self.bits - 1 if self.has_grid else 4 if self.bits >= 4 else 2
+
+    @property
     def step_width(self) -> int:
         """How many inputs share a step."""
-        return RUN // 2 if self.bits == 6 else RUN
+        return RUN // 2 if self.bits in (2, 3, 6) and not self.coding.endswith("xxs") else RUN
 
     @property
     def name(self) -> str:
-        return f"{self.coding}{self.bits}"
+        return self.coding if self.codebook else f"{self.coding}{self.bits}"
 
     @property
     def bytes_per_weight(self) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvchat_weights.arrays import as_numpy, as_tensor
-from kvchat_weights.blocks import TABLE
+from kvchat_weights.codebooks import codebook
 
 from .formats import PANEL, RUN, Format, Packed, into_panels, panel_element
 from .kv_formats import hadamard_matrix
@@ -25,8 +25,9 @@ _PLANE_TYPES = {
 
 
 @functools.cache
-def table(device: torch.device) -> Tensor:
-    return torch.tensor(TABLE, device=device)
+def table(coding: str, name: str, device: torch.device) -> Tensor:
+    """The levels or the grid of a codebook."""
+    return torch.tensor(getattr(codebook(coding), name), device=device)
 
 
 @functools.cache
@@ -44,6 +45,11 @@ def run_halves(rows: Tensor) -> Tensor:
     return torch.unflatten(rows, -1, (-1, RUN // 4, 2, 2))
 
 
+def _fields(packed: Tensor, bits: int) -> Tensor:
+    """[..., field, byte]: the lowest bits of each byte, then the next higher ones, and so on."""
+    return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-2)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """A matrix, one output a row."""
@@ -53,11 +59,15 @@ class Quantized:
     codes: Tensor  # uint8 [outputs, runs * RUN * bits / 8]
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None = None  # with 4 bits: [outputs, groups]
-    balance: Tensor | None = None  # float32 [runs * RUN]
+    balance: Tensor | None = None  # float32 [runs * RUN], or in a stack of experts perhaps [experts, runs * RUN]
     # Only blocks may have these.
     steps: Tensor | None = None  # int8 [outputs, runs * RUN / step_width]
     offsets: Tensor | None = None  # as the scales
     offset_steps: Tensor | None = None
+
+    @property
+    def has_many_balances(self) -> bool:
+        return self.balance is not None and self.balance.ndim == 2
 
     def planes(self) -> dict[str, Tensor]:
         """The tensors that have a row for each output."""
@@ -84,28 +94,38 @@ class Quantized:
             own = spread(by_group, self.format.group)
             return own if steps is None else own * spread(steps, self.format.step_width)
 
-        scales = factors(self.scales, self.steps)
+        steps, offset_steps = self.steps, self.offset_steps
+        if steps is not None and self.format.has_short_steps:
+            steps, offset_steps = steps & 15, steps >> 4 & 15
+            steps = 2 * steps + 1 if self.format.has_grid else steps
+        scales = factors(self.scales, steps)
         if self.zeros is not None:
             return scales * (codes - factors(self.zeros) / 16)
         if self.offsets is not None:
-            return scales * codes + factors(self.offsets, self.offset_steps)
-        if self.format.coding == "table":
-            return scales * table(codes.device)[codes.int()]
+            return scales * codes + factors(self.offsets, offset_steps)
+        if book := self.format.codebook:
+            return scales * book.unit * table(self.format.coding, "levels", codes.device)[codes.int()]
         return scales * (codes.float() - (1 << self.format.bits - 1))
 
     def _unpacked_codes(self) -> Tensor:
         """A byte each."""
-        bits = self.format.bits
+        bits, low_bits = self.format.bits, self.format.low_bits
         if bits == 8:
             return self.codes
-        runs = torch.unflatten(self.codes, 1, (-1, RUN * bits // 8))
-        low, high = runs.tensor_split([RUN // 2], dim=2)
-        codes = torch.cat((low & 15, low >> 4), dim=2)
-        if high_bits := bits - 4:
+        low, high = torch.unflatten(self.codes, 1, (-1, 4 * bits)).tensor_split([4 * low_bits], dim=2)
+        codes = self._on_grid(low) if self.format.has_grid else _fields(low, low_bits).flatten(1)
+        if high_bits := bits - low_bits:
             words = torch.unflatten(high, 2, (-1, 4))
-            shifted = torch.stack([words >> shift for shift in range(0, 8, high_bits)], dim=3)
-            codes |= (shifted.flatten(2) & (1 << high_bits) - 1) << 4
-        return codes.flatten(1)
+            codes |= _fields(words, high_bits).flatten(1) << (3 if self.format.has_grid else low_bits)
+        return codes
+
+    def _on_grid(self, low_bytes: Tensor) -> Tensor:
+        assert self.steps is not None
+        points = low_bytes.reshape(*self.steps.shape, -1).int()
+        if self.format.step_width < RUN:
+            high_bits = _fields(self.steps[..., None], 4 // points.shape[2])[:, :, points.shape[2] :, 0]
+            points |= high_bits.int() << 8
+        return table(self.format.coding, "grid", points.device)[points].flatten(1)
 
     def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that the codes stand for, [outputs, inputs]."""
@@ -144,9 +164,12 @@ class Quantized:
 
 
 def stack(parts: list[Quantized]) -> Quantized:
-    """Joins their rows. reads_like() must hold between all of them."""
-    names = parts[0].planes()
-    return parts[0].with_planes({name: torch.cat([part.planes()[name] for part in parts]) for name in names})
+    """Joins their rows. They must have one format, and only experts may differ in their balance."""
+    planes = {name: torch.cat([part.planes()[name] for part in parts]) for name in parts[0].planes()}
+    whole = parts[0].with_planes(planes)
+    if all(map(whole.reads_like, parts)):
+        return whole
+    return replace(whole, balance=torch.stack([part.balance for part in parts if part.balance is not None]))
 
 
 def pack(matrix: Quantized) -> Packed:
@@ -161,6 +184,8 @@ def unpack(matrix: Packed) -> Quantized:
         elements = as_tensor(plane).view(getattr(torch, panel_element(name)))
         panels = elements.view(len(plane), -1, PANEL).transpose(1, 2)
         rows[name] = panels.flatten().view(len(plane) * PANEL, -1)[: matrix.outputs].view(_PLANE_TYPES[name])
+    if matrix.format.coding == "mxfp4":  # its scales have float32's range
+        rows["scales"] = rows["scales"].view(torch.bfloat16)
     balance = None if matrix.balance is None else as_tensor(matrix.balance)
     return Quantized(matrix.format, matrix.inputs, balance=balance, **rows)
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from kvchat.backends.reference import TorchBackend
 from kvchat.core.formats import Weight
 from kvchat.core.quantized import select
 from kvchat.models.assemble import Slice, assemble
-from kvchat.models.blocks import pack_pieces
+from kvchat.models.blocks import block_format, pack_pieces
 from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import Checkpoint, open_checkpoint
+from kvchat_weights.arrays import convert
 from kvchat_weights.blocks import BLOCK_TYPES, Blocks, BlockType
 from kvchat_weights.config import parse_config
 from kvchat_weights.tensors import EMBEDDING, expected_shapes
@@ -41,6 +43,7 @@ CONFIG = {
 
 
 def tiny_model(backend: AnyBackend, quantize: str = "none", **changes: object) -> Model:
+    """`quantize` may also be the name of a format of blocks."""
     generator = torch.Generator().manual_seed(0)
     tensors = {}
     config = CONFIG | changes
@@ -56,8 +59,8 @@ def tiny_model(backend: AnyBackend, quantize: str = "none", **changes: object) -
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "tokenizer.json").touch()  # never read
         checkpoint = open_checkpoint(folder)
-        if quantize == "gguf":
-            return _with_random_blocks(checkpoint, backend)
+        if kinds := [kind for kind in BLOCK_TYPES.values() if block_format(kind).name == quantize]:
+            return _with_random_blocks(checkpoint, backend, itertools.cycle(kinds))
         return load_llama(checkpoint, backend, quantize, calibration=list(range(POISON)))
 
 
@@ -65,24 +68,26 @@ def random_blocks(kind: BlockType, outputs: int, inputs: int, generator: np.rand
     """Any bytes are valid codes and steps. The scales keep the weights below inputs ** -0.5 or so."""
     row_bytes = -(-inputs // kind.weights) * kind.nbytes
     blocks = kind.decode(generator.integers(256, size=(outputs, row_bytes), dtype=np.uint8))
-    unit = np.ones_like(blocks.scales)
+    unit = np.ones(blocks.scales.shape, dtype=np.float32)
+    scale_type = blocks.scales.dtype
     blocks = blocks._replace(scales=unit, offsets=None if blocks.offsets is None else unit * -(1 << kind.bits - 1))
     factors = generator.uniform(1, 3, unit.shape) / blocks.values().std() / (2 * inputs**0.5)
     offsets = None if blocks.offsets is None else (blocks.offsets * factors).astype(np.float16)
-    return blocks._replace(scales=factors.astype(np.float16), offsets=offsets)
+    return blocks._replace(scales=convert(factors, scale_type), offsets=offsets)
 
 
-def _with_random_blocks(checkpoint: Checkpoint, backend: AnyBackend) -> Model:
-    """Each matrix has the next of GGUF's types."""
+def _with_random_blocks(checkpoint: Checkpoint, backend: AnyBackend, kinds: Iterator[BlockType]) -> Model:
+    """Each matrix has the next of these types."""
     generator = np.random.default_rng(0)
-    kinds = itertools.cycle(BLOCK_TYPES.values())
 
-    def weight(part: Slice) -> Weight:
-        whole = pack_pieces([random_blocks(next(kinds), len(part.rows), len(part.columns), generator)])
+    def weight(part: Slice, kind: BlockType) -> Weight:
+        whole = pack_pieces([random_blocks(kind, len(part.rows), len(part.columns), generator)])
         return select(replace(whole, inputs=len(part.columns)), part.rows, part.columns)
 
     def matrix(parts: list[Slice]) -> object:
-        return backend.pack_matrix(list(map(weight, parts)), None)
+        if parts[0].experts:
+            return backend.pack_experts(map(weight, parts, itertools.repeat(next(kinds))), parts[0].experts)
+        return backend.pack_matrix(map(weight, parts, kinds), None)
 
     return assemble(checkpoint, backend, matrix, quantize="gguf")
 

@@ -43,7 +43,7 @@ def _work(strategy: Strategy, length: int) -> float:
     """In multiply-adds, for a text's first tokens."""
     config = strategy.model.config
     tables = config.vocab_size * config.hidden_size * (1 if config.tied else 2)
-    work: float = length * (parameter_count(config) - tables)
+    work: float = length * (parameter_count(config, for_one_token=True) - tables)
     for layer in config.layers:
         seen = min(length, layer.mixer.window or length, strategy.capacity)
         pairs = seen * (length - seen / 2)  # of a query and a key

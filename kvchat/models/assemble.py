@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from kvchat.backends.base import Backend, Matrix, Vector
 from kvchat_weights import Checkpoint
-from kvchat_weights.tensors import EMBEDDING, HEAD
+from kvchat_weights.config import ExpertsSpec
+from kvchat_weights.tensors import EMBEDDING, HEAD, ROUTER, mlp_names
 
 from .llama import Layer, Llama
 from .shard import Columns, LayerShard, Shard, as_slice, scaled
@@ -18,6 +19,7 @@ class Slice(NamedTuple):
     rows: range
     columns: range
     is_summed: bool = False  # over ranks, each of which has some of its inputs
+    experts: int = 0  # of its layer, if it belongs to one of them
 
     @property
     def weight(self) -> str:
@@ -39,7 +41,7 @@ def assemble(
     shard: Shard | None = None,
     quantize: str = "none",
 ) -> Llama[Matrix, Vector]:
-    """`make_matrix` is given the slices that read one input."""
+    """`make_matrix` is given the slices that read one input, or the down projections of a layer's experts."""
     config = checkpoint.config
     shard = shard or Shard(config)
     quantized = quantize != "none"
@@ -48,27 +50,29 @@ def assemble(
     def vector(name: str, scale: float = 1) -> Vector:
         return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight") * scale)
 
-    def from_hidden(outputs: dict[str, range]) -> Matrix:
-        return make_matrix([Slice(name, rows, hidden) for name, rows in outputs.items()])
+    def from_hidden(outputs: dict[str, range], experts: int = 0) -> Matrix:
+        return make_matrix([Slice(name, rows, hidden, experts=experts) for name, rows in outputs.items()])
 
-    def to_hidden(name: str, inputs: Columns) -> Matrix:
-        return make_matrix([Slice(name, hidden, inputs.held, is_summed=True)])
+    def to_hidden(names: list[str], inputs: Columns, experts: int = 0) -> Matrix:
+        return make_matrix([Slice(name, hidden, inputs.held, is_summed=True, experts=experts) for name in names])
 
     def layer(name: str, own: LayerShard) -> Layer[Matrix, Vector]:
         attention = f"{name}.self_attn"
-        mlp = f"{name}.mlp"
+        mlps = [f"{name}.{each}" for each in mlp_names(own.whole)]
+        experts = own.whole.mlp.experts if isinstance(own.whole.mlp, ExpertsSpec) else 0
         queries = scaled(own.heads, own.whole.mixer.head_dim)
         keys = scaled(own.kv_heads, own.whole.mixer.head_dim)
         return Layer(
             attention_norm=vector(f"{name}.input_layernorm"),
             qkv=from_hidden({f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}),
             qk_norms=(vector(f"{attention}.q_norm"), vector(f"{attention}.k_norm")) if config.qk_norm else None,
-            attention_out=to_hidden(f"{attention}.o_proj", own.attention_inputs(quantized)),
+            attention_out=to_hidden([f"{attention}.o_proj"], own.attention_inputs(quantized)),
             mlp_norm=vector(f"{name}.post_attention_layernorm"),
-            gate_up=from_hidden({f"{mlp}.gate_proj": own.inner, f"{mlp}.up_proj": own.inner}),
-            down=to_hidden(f"{mlp}.down_proj", own.down_inputs(quantized)),
+            gate_up=from_hidden({f"{mlp}.{half}_proj": own.inner for half in ("gate", "up") for mlp in mlps}, experts),
+            down=to_hidden([f"{mlp}.down_proj" for mlp in mlps], own.down_inputs(quantized), experts),
             attention_out_norm=vector(f"{name}.attention_out_norm") if config.out_norms else None,
             mlp_out_norm=vector(f"{name}.mlp_out_norm") if config.out_norms else None,
+            router=from_hidden({f"{name}.{ROUTER}": range(experts)}) if experts else None,
         )
 
     # The largest matrices go first, while there is room for a source beside its packed form.

@@ -11,7 +11,7 @@ from kvchat.backends.routing import capture
 from kvchat.core.plan import Plan
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
-from kvchat_weights.config import NO_GAIN, Gain
+from kvchat_weights.config import NO_GAIN, DenseSpec, ExpertsSpec, Gain
 from kvchat_weights.rope import Rope
 
 from .lock import ModelLock
@@ -28,6 +28,7 @@ class Layer(Generic[Matrix, Vector]):
     down: Matrix
     attention_out_norm: Vector | None
     mlp_out_norm: Vector | None
+    router: Matrix | None  # with one, gate_up and down are those of all experts
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Llama(Generic[Matrix, Vector]):
                 return ops.project_out(inner, matrix, residual=x)
             return ops.add_norm(ops.project_out(inner, matrix), norm, config.norm_eps, residual=x)
 
+        def add_mlp(x: Activation, layer: Layer[Matrix, Vector], spec: DenseSpec | ExpertsSpec) -> Activation:
+            normed = ops.norm(x, layer.mlp_norm, eps)
+            if isinstance(spec, ExpertsSpec) and layer.router is not None:
+                return ops.experts(normed, layer.router, layer.gate_up, layer.down, spec, residual=x)
+            inner = ops.gated_linear(normed, layer.gate_up, spec.activation)
+            return add_block(x, inner, layer.down, layer.mlp_out_norm)
+
         x = scaled(ops.embed(self.embedding), Gain(config.embedding_scale / config.residual_scale))  # [tokens, hidden]
         angles = {(rope, dim): ops.angles(each, rope.amplitude) for (rope, dim), each in self.frequencies.items()}
         for index, (layer, spec) in enumerate(zip(self.layers, config.layers)):
@@ -66,8 +74,7 @@ class Llama(Generic[Matrix, Vector]):
                 x = ops.select_outputs(x)
                 attended = ops.select_outputs(attended)
             x = add_block(x, attended, layer.attention_out, layer.attention_out_norm)
-            inner = ops.gated_linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up, spec.mlp.activation)
-            x = add_block(x, inner, layer.down, layer.mlp_out_norm)
+            x = add_mlp(x, layer, spec.mlp)
         logits = ops.linear(ops.norm(x, self.final_norm, eps), self.head)  # [outputs, vocab]
         return ops.cap(logits, config.logit_cap) if config.logit_cap else logits
 

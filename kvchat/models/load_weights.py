@@ -41,7 +41,7 @@ def load_llama(
     panels = PanelStore(checkpoint, quantize) if maps_panels and lay_out else None
 
     def read_weight(part: Slice) -> Weight:
-        if quantized:
+        if quantized and format_for(part):
             return _own_part(quantized.take(part.weight), part)
         if tensors.block_type(part.weight):
             return _own_part(pack_blocks(tensors, part.weight, part.rows), part._replace(rows=range(len(part.rows))))
@@ -54,17 +54,21 @@ def load_llama(
 
     def weight(part: Slice) -> Weight:
         if panels and lay_out:
-            return panels.take(part, format_for(part), make=lambda: lay_out(read_weight(part)))
-        return read_weight(part)
+            own: Weight = panels.take(part, format_for(part), make=lambda: lay_out(read_weight(part)))
+        else:
+            own = read_weight(part)
+        if read is not None:
+            read["layers" if part.is_in_a_layer else "embeddings"] += own.nbytes
+        return own
 
     def has_bias(part: Slice) -> bool:
         return part.bias in tensors and (is_first_rank or not part.is_summed)  # a sum over ranks adds it once
 
     def matrix(parts: list[Slice]) -> Matrix:
-        weights = [weight(part) for part in parts]
+        weights = map(weight, parts)  # each is read when the back end has taken the last
+        if parts[0].experts:
+            return backend.pack_experts(weights, parts[0].experts)
         biases = [tensors.floats(part.bias, as_slice(part.rows)) for part in parts if has_bias(part)]
-        if read is not None:
-            read["layers" if parts[0].is_in_a_layer else "embeddings"] += sum(each.nbytes for each in weights)
         return backend.pack_matrix(weights, np.concatenate(biases) if biases else None)
 
     model = assemble(checkpoint, backend, matrix, shard, quantize)

@@ -6,7 +6,7 @@ from functools import cached_property
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import RUN
 from kvchat_weights import Config
-from kvchat_weights.config import LayerSpec
+from kvchat_weights.config import DenseSpec, LayerSpec
 
 
 def part(total: int, parts: int, index: int) -> range:
@@ -102,7 +102,7 @@ class LayerShard:
     def spec(self) -> LayerSpec:
         """Of a layer that has just this rank's weights."""
         mixer = replace(self.whole.mixer, heads=len(self.heads), kv_heads=len(self.kv_heads))
-        return replace(self.whole, mixer=mixer, mlp=replace(self.whole.mlp, size=len(self.inner)))
+        return replace(self.whole, mixer=mixer, mlp=DenseSpec(len(self.inner), self.whole.mlp.activation))
 
     def attention_inputs(self, quantized: bool) -> "Columns":
         mixer = self.whole.mixer

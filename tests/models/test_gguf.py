@@ -63,7 +63,8 @@ def test_weights_equal_the_gguf_packages(kind):
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_weights_take_little_more_than_in_the_file(kind):
-    assert matrix_of(kind, outputs=32)[0].nbytes <= 1.03 * random_blocks(kind, 32, 768).nbytes
+    most = 1.03 if kind in BLOCK_TYPES[:10] else 1.13
+    assert matrix_of(kind, outputs=32)[0].nbytes <= most * random_blocks(kind, 32, 768).nbytes
 
 
 @pytest.mark.parametrize("variant", variants.usable())

@@ -92,7 +92,7 @@ def _open_gguf(path: Path, model: str) -> Checkpoint:
     try:
         config = config_of(header, model)
         vocabulary = vocabulary_of(header, model)
-        tensors = Tensors(path, weights, config, layout_of(header, config))
+        tensors = Tensors(path, weights, config, layout_of(config))
     except InconsistentError as error:
         raise CheckpointError(f"{error.problem}. The file is damaged or badly converted; use another copy.") from error
     return Checkpoint(model, path.parent, config, tensors, generation_of(header), vocabulary.end_ids, path, vocabulary)
@@ -120,7 +120,8 @@ def _list_shards(folder: Path) -> dict[str, Stored]:
             raise damaged(path, error) from error
         for name, stored in own.items():
             if index.get(name, shard) == shard and _UNUSED_MODULES.isdisjoint(name.split(".")):
-                tensors[name.replace("language_model.", "")] = stored
+                kind = ".weight" if name.endswith("_proj") else ""  # stacked experts have none
+                tensors[name.replace("language_model.", "") + kind] = stored
     return tensors
 
 

@@ -37,10 +37,20 @@ class DenseSpec:
     activation: str = "silu"  # or "gelu", in its tanh form
 
 
+class ExpertsSpec(NamedTuple):
+    """A router scores `experts` MLPs for each token. The `chosen` best are weighed by the softmax of the scores."""
+
+    size: int  # of each
+    activation: str
+    experts: int
+    chosen: int
+    renormalises: bool = True  # whether the softmax covers only the chosen
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: AttentionSpec
-    mlp: DenseSpec
+    mlp: DenseSpec | ExpertsSpec
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,10 @@ class Config:
         is_short = self.rope.long_divisors and not self.rope.is_long
         return min(self.rope.trained, self.max_context) if is_short else self.max_context
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
+
     def at_context(self, context: int) -> "Config":
         """longrope has other frequencies for long texts. Changing them would void the cache, so they are set once."""
         is_long = bool(self.rope.long_divisors) and context > self.rope.trained
@@ -105,9 +119,9 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
     rotates = _rotates(fields, family, fields.count("num_hidden_layers", maximum=4096))
     rope, sliding_rope = _ropes(fields, family, head_dim)
     windows = _windows(fields, family, rotates)
-    mlp = DenseSpec(fields.count(fields.first_of("shared_intermediate_size", "intermediate_size")), _activation(fields))
+    mlps = _mlps(fields, family, len(rotates))
 
-    def layer(window: int | None, is_rotated: bool) -> LayerSpec:
+    def layer(window: int | None, is_rotated: bool, mlp: DenseSpec | ExpertsSpec) -> LayerSpec:
         own_rope = sliding_rope if window and sliding_rope else rope
         return LayerSpec(AttentionSpec(heads, kv_heads, head_dim, window, own_rope if is_rotated else None), mlp)
 
@@ -116,14 +130,14 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
         family=family,
         vocab_size=fields.count("vocab_size"),
         hidden_size=hidden,
-        layers=tuple(map(layer, windows, rotates)),
+        layers=tuple(map(layer, windows, rotates, mlps)),
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         max_context=max(fields.count("max_position_embeddings"), 0 if is_gemma else rope.reach),
         rope=rope,
         qkv_bias=fields.flag("attention_bias") or family == "qwen2",
         output_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
-        qk_norm=family == "qwen3" or is_gemma,
+        qk_norm=family.startswith("qwen3") or is_gemma,
         tied=fields.flag("tie_word_embeddings"),
         dtype=str(text.get("dtype") or text.get("torch_dtype") or "bfloat16"),
         out_norms=is_gemma,
@@ -134,6 +148,22 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
         logit_cap=fields.number("final_logit_softcapping") if fields.raw.get("final_logit_softcapping") else None,
         unused_rope=None if any(windows) else sliding_rope,
     )
+
+
+def _mlps(fields: Fields, family: str, layers: int) -> list[DenseSpec | ExpertsSpec]:
+    size = fields.count(fields.first_of("shared_intermediate_size", "intermediate_size"))
+    dense = DenseSpec(size, _activation(fields))
+    if not FAMILIES[family].has_experts:
+        return [dense] * layers
+    count = fields.count(fields.first_of("num_local_experts", "num_experts"), maximum=1024)
+    chosen = fields.count("num_experts_per_tok", maximum=count)
+    renormalises = fields.flag("norm_topk_prob", True)
+    experts = ExpertsSpec(fields.count("moe_intermediate_size", size), dense.activation, count, chosen, renormalises)
+    interval = fields.count("decoder_sparse_step", 1)
+    dense_layers = fields.raw.get("mlp_only_layers") or []
+    if not isinstance(dense_layers, list):
+        raise fields.invalid("mlp_only_layers", "a list of layers")
+    return [dense if layer in dense_layers or (layer + 1) % interval else experts for layer in range(layers)]
 
 
 def _activation(fields: Fields) -> str:
@@ -191,7 +221,7 @@ def _windows(fields: Fields, family: str, rotates: tuple[bool, ...]) -> tuple[in
     elif family == "gemma3_text":
         slides = _all_but_every(fields.count("sliding_window_pattern", 6), layers)
     else:
-        first = fields.count("max_window_layers", 28, minimum=0) if family.startswith("qwen") else 0
+        first = fields.count("max_window_layers", 28, minimum=0) if family in ("qwen2", "qwen3") else 0
         slides = tuple(layer >= first for layer in range(layers))
     return tuple(fields.count("sliding_window") if sliding else None for sliding in slides)
 

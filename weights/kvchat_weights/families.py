@@ -13,6 +13,10 @@ class Family:
     defaults: dict[str, Any]
     layout: TensorLayout = field(default_factory=TensorLayout)
 
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.defaults
+
 
 _BIASES = {"attention_bias": False, "mlp_bias": False}
 _MULTIPLIERS = {"embedding_multiplier": 1, "residual_multiplier": 1, "attention_multiplier": 1, "logits_scaling": 1}
@@ -57,9 +61,19 @@ _MINISTRAL3 = {
         "llama_4_scaling_beta": 0.1,
     },
 }
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2}
+_MIXTRAL = _MISTRAL | _EXPERTS | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+_QWEN3_ROUTING = {
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+_QWEN3_MOE = _QWEN | {"num_key_value_heads": 4, "attention_bias": False, "num_experts": 128, "num_experts_per_tok": 8}
 FEATURES = {
     *_BIASES,
     *_MULTIPLIERS,
+    *_QWEN3_ROUTING,
     "sliding_window",
     "shared_intermediate_size",
     "hidden_activation",
@@ -85,6 +99,21 @@ _GEMMA3_NAMES = {
     "post_attention_layernorm": "pre_feedforward_layernorm",
     "mlp_out_norm": "post_feedforward_layernorm",
 }
+# A tensor for each expert, or one for all: as they were first published, and as transformers has them in memory.
+_EXPERT_NAMES = {
+    "mlp.router": "mlp.gate block_sparse_moe.gate block_sparse_moe.router.layer block_sparse_moe.router",
+    **{
+        f"mlp.experts.{{}}.{name}": (
+            f"mlp.experts.{{}}.{name} block_sparse_moe.experts.{{}}.{mixtrals} "
+            f"block_sparse_moe.{granites} mlp.experts.{stacked} block_sparse_moe.experts.{stacked}"
+        )
+        for name, mixtrals, granites, stacked in (
+            ("gate_proj", "w1", "input_linear", "gate_up_proj"),
+            ("up_proj", "w3", "input_linear", "gate_up_proj"),
+            ("down_proj", "w2", "output_linear", "down_proj"),
+        )
+    },
+}
 
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048} | _BIASES),
@@ -100,10 +129,13 @@ FAMILIES = {
     ),
     "phi3": Family(_PHI3, TensorLayout(_PHI3_NAMES)),
     "gemma3_text": Family(_GEMMA3, TensorLayout(_GEMMA3_NAMES, norms_lack_one=True)),
+    "granitemoe": Family(_GRANITE | _EXPERTS | {"attention_bias": False}, TensorLayout(_EXPERT_NAMES)),
+    "mixtral": Family(_MIXTRAL, TensorLayout(_EXPERT_NAMES)),
+    "qwen3_moe": Family(_QWEN3_MOE | _QWEN3_ROUTING, TensorLayout(_EXPERT_NAMES)),
 }
 # The family of a multimodal model's language model, where its text_config names none.
 _TEXT_HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral"}
-_USE_ANOTHER = "Use a Llama, Mistral, Qwen, SmolLM, Granite, Phi-3 or Gemma 3 checkpoint."
+_USE_ANOTHER = "Use a Llama, Mistral, Mixtral, Qwen, SmolLM, Granite, Phi-3 or Gemma 3 checkpoint."
 
 
 def refusal(source: str, what: str, remedy: str = _USE_ANOTHER) -> CheckpointError:
@@ -122,12 +154,12 @@ def text_config(raw: dict[str, Any], source: str) -> dict[str, Any]:
         text = {"model_type": _TEXT_HALVES[outer_type]} | raw["text_config"] | outer
 
     family = str(text.get("model_type"))
-    if any(text.get(key) for key in ("num_local_experts", "num_experts", "n_routed_experts")):
-        raise refusal(source, "is a mixture of experts", "Use a dense model.")
     if family not in FAMILIES:
         raise refusal(source, f"has the architecture {family!r}")
     if family == "granitemoehybrid" and not _has_only_attention(text.get("layer_types")):
         raise refusal(source, "has Mamba layers", "Use a Granite without the -h in its name.")
+    if not FAMILIES[family].has_experts and any(text.get(key) for key in ("num_local_experts", "num_experts")):
+        raise refusal(source, f"is a {family} with experts", "Use a Mixtral, a Qwen3 or a Granite 3 with experts.")
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method", "quantised") if isinstance(quantization, dict) else "quantised"
         remedy = "Use a GGUF file, or the original with --quantize q4 (quantize='q4' in Python)."
@@ -151,7 +183,8 @@ def _is_plain_class(name: object, raw: dict[str, Any]) -> bool:
     name may be another architecture's, so it must match exactly.
     """
     family = str(raw["model_type"])
-    plain = family.removesuffix("_text") + ("forconditionalgeneration" if family in _TEXT_HALVES else "forcausallm")
+    task = "forconditionalgeneration" if family in _TEXT_HALVES else "forcausallm"
+    plain = family.removesuffix("_text").replace("_", "") + task
     if "AutoModelForCausalLM" in str(raw.get("auto_map")):
         return str(name).lower() == plain
     return str(name).lower().endswith(plain)

@@ -1,6 +1,7 @@
 """How a file names and arranges its tensors. The rest of kvchat knows them only as a Llama checkpoint has them."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,19 +10,30 @@ from .arrays import Numpy
 from .rope import Rope
 
 
+def expert_in(name: str) -> int | None:
+    """The number of the expert that one of Llama's names belongs to."""
+    found = re.search(r"\.experts\.(\d+)\.", name)
+    return int(found[1]) if found else None
+
+
 @dataclass(frozen=True)
 class TensorLayout:
-    names: dict[str, str] = field(default_factory=dict)  # Llama's -> the file's, which may stack several in one
+    # Llama's -> those that a file may have instead, between spaces. They may stack several. {} is an expert's number.
+    names: dict[str, str] = field(default_factory=dict)
     layer_prefix: str = "model.layers"
     pairs_neighbours: bool = False  # whether RoPE turns a head's rows 2i and 2i + 1 together
     norms_lack_one: bool = False  # whether a norm multiplies by 1 + its weight
 
-    def stored_name(self, name: str) -> str:
+    def stored_name(self, name: str, stored: Container[str]) -> str:
+        """The first of its names that is stored, or else the first."""
         stem, _, kind = name.rpartition(".")
+        prefix = ""
         if in_layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", stem):
-            layer, part = in_layer.groups()
-            return f"{self.layer_prefix}.{layer}.{self.names.get(part, part)}.{kind}"
-        return f"{self.names.get(stem, stem)}.{kind}"
+            prefix, stem = f"{self.layer_prefix}.{in_layer[1]}.", in_layer[2]
+        expert = expert_in(stem)
+        pattern = stem.replace(f".{expert}.", ".{}.")
+        choices = [f"{prefix}{each.format(expert)}.{kind}" for each in self.names.get(pattern, pattern).split()]
+        return next((each for each in choices if each in stored), choices[0])
 
     def head_order(self, head_dim: int, rope: Rope | None) -> Numpy | None:
         """The stored rows of a query or key head, ordered so that row i is paired with row i + head_dim / 2.

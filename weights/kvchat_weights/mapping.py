@@ -41,6 +41,11 @@ class Stored(NamedTuple):
         dtype, shape = self._dtype_and_shape()
         return math.prod(shape) * dtype.itemsize
 
+    def rows(self, rows: range) -> "Stored":
+        """Some of a vector's numbers, or of a matrix's rows. Those of a stack of matrices are counted through."""
+        row = self._replace(shape=self.shape[1:][-1:])
+        return row._replace(shape=(len(rows), *row.shape), offset=self.offset + rows.start * row.nbytes)
+
     def map(self) -> Numpy:
         """Maps only this tensor, so that its memory is given back as soon as the array is dropped."""
         start = self.offset - self.offset % mmap.ALLOCATIONGRANULARITY

@@ -1,7 +1,9 @@
 """A checkpoint's tensors: checked against the config at once, and read one at a time."""
 
+import functools
 import hashlib
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,9 +11,9 @@ import numpy as np
 
 from .arrays import Numpy, as_tensor, convert
 from .blocks import BLOCK_TYPES, Blocks, BlockType
-from .config import Config, LayerSpec
+from .config import Config, ExpertsSpec, LayerSpec
 from .files import CheckpointError, InconsistentError, damaged
-from .layout import TensorLayout
+from .layout import TensorLayout, expert_in
 from .mapping import Stored
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+ROUTER = "mlp.router"  # within a layer
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _ALL = slice(None)
 _MISMATCH = "Check that the config belongs to these weights."
@@ -32,6 +35,13 @@ def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return shapes | tables | {"model.norm.weight": (config.hidden_size,)}
 
 
+def mlp_names(spec: LayerSpec) -> list[str]:
+    """Within the layer: its one MLP, or each of its experts."""
+    if isinstance(spec.mlp, ExpertsSpec):
+        return [f"mlp.experts.{number}" for number in range(spec.mlp.experts)]
+    return ["mlp"]
+
+
 def _layer_shapes(config: Config, spec: LayerSpec) -> dict[str, tuple[int, ...]]:
     hidden = config.hidden_size
     inner = spec.mlp.size
@@ -42,10 +52,13 @@ def _layer_shapes(config: Config, spec: LayerSpec) -> dict[str, tuple[int, ...]]
         "self_attn.k_proj": (keys, hidden, config.qkv_bias),
         "self_attn.v_proj": (keys, hidden, config.qkv_bias),
         "self_attn.o_proj": (hidden, queries, config.output_bias),
-        "mlp.gate_proj": (inner, hidden, config.mlp_bias),
-        "mlp.up_proj": (inner, hidden, config.mlp_bias),
-        "mlp.down_proj": (hidden, inner, config.mlp_bias),
     }
+    if isinstance(spec.mlp, ExpertsSpec):
+        linears[ROUTER] = (spec.mlp.experts, hidden, False)
+    for mlp in mlp_names(spec):
+        linears[f"{mlp}.gate_proj"] = (inner, hidden, config.mlp_bias)
+        linears[f"{mlp}.up_proj"] = (inner, hidden, config.mlp_bias)
+        linears[f"{mlp}.down_proj"] = (hidden, inner, config.mlp_bias)
     layer: dict[str, tuple[int, ...]] = {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
     for name, (outputs, inputs, has_bias) in linears.items():
         layer[f"{name}.weight"] = (outputs, inputs)
@@ -58,8 +71,14 @@ def _layer_shapes(config: Config, spec: LayerSpec) -> dict[str, tuple[int, ...]]
     return layer
 
 
-def parameter_count(config: Config) -> int:
-    return sum(math.prod(shape) for name, shape in expected_shapes(config).items() if name != HEAD or not config.tied)
+@functools.lru_cache(maxsize=8)
+def parameter_count(config: Config, for_one_token: bool = False) -> int:
+    """A token leaves out the experts that are not chosen for it."""
+    count = sum(math.prod(shape) for name, shape in expected_shapes(config).items() if name != HEAD or not config.tied)
+    for layer in config.layers:
+        if for_one_token and isinstance(layer.mlp, ExpertsSpec):
+            count -= (layer.mlp.experts - layer.mlp.chosen) * 3 * layer.mlp.size * config.hidden_size
+    return count
 
 
 class _Place(NamedTuple):
@@ -69,15 +88,22 @@ class _Place(NamedTuple):
     rows: range
 
 
-def _places(config: Config, layout: TensorLayout) -> tuple[dict[str, _Place], dict[str, tuple[int, ...]]]:
+def _places(
+    config: Config, layout: TensorLayout, stored: Container[str]
+) -> tuple[dict[str, _Place], dict[str, tuple[int, ...]]]:
     """Where each tensor should be, and the shapes that the stored ones then have."""
     places = {}
     stored_shapes: dict[str, tuple[int, ...]] = {}
+    experts: dict[str, set[int | None]] = {}
     for name, (rows, *columns) in expected_shapes(config).items():
-        stored_name = layout.stored_name(name)
+        stored_name = layout.stored_name(name, stored)
         first = stored_shapes.get(stored_name, (0,))[0]
         places[name] = _Place(stored_name, range(first, first + rows))
         stored_shapes[stored_name] = (first + rows, *columns)
+        experts.setdefault(stored_name, set()).add(expert_in(name))
+    for stored_name, (rows, *columns) in stored_shapes.items():
+        if (stacked := len(experts[stored_name])) > 1:
+            stored_shapes[stored_name] = (stacked, rows // stacked, *columns)
     return places, stored_shapes
 
 
@@ -85,26 +111,34 @@ class Tensors:
     """Under Llama's names and in its arrangement, however they are stored."""
 
     def __init__(self, source: Path, stored: dict[str, Stored], config: Config, layout: TensorLayout) -> None:
-        self._places, shapes = _places(config, layout)
+        self._places, shapes = _places(config, layout, stored)
         for name, tensor in stored.items():
             _check(name, tensor, shapes.get(name))
         self._stored = dict(stored)
         if config.tied:
-            embedding, head = map(layout.stored_name, (EMBEDDING, HEAD))
+            embedding, head = (self._places[name].stored_name for name in (EMBEDDING, HEAD))
             for name, twin in ((embedding, head), (head, embedding)):
                 if twin in stored:
                     self._stored.setdefault(name, stored[twin])
         if missing := sorted(shapes.keys() - self._stored.keys()):
             problem = f"{source} lacks the tensor {missing[0]} ({len(missing)} missing in all)"
             raise InconsistentError(problem, _MISMATCH)
+        self._refuse_unlike_experts(source)
         self._config = config
         self._layout = layout
-        matrices = [tensor for tensor in stored.values() if len(tensor.shape) == 2]
+        matrices = [tensor for tensor in stored.values() if len(tensor.shape) > 1]
         self.has_blocks = any(tensor.dtype in BLOCK_TYPES for tensor in matrices)
         # The bytes that one weight takes, on average.
         self.item_bytes = sum(each.nbytes for each in matrices) / sum(math.prod(each.shape) for each in matrices)
         self.files = sorted({path.resolve() for path in {tensor.path for tensor in stored.values()}})
         self.stamp = self.current_stamp()  # of the files that were opened
+
+    def _refuse_unlike_experts(self, source: Path) -> None:
+        """A GPU multiplies all experts of a layer in one kernel."""
+        for name in self._places:
+            expert = expert_in(name)
+            if expert and self.block_type(name) != self.block_type(name.replace(f".experts.{expert}.", ".experts.0.")):
+                raise CheckpointError(f"The experts of one layer in {source} differ in type. Convert the model again.")
 
     @property
     def arrangement(self) -> str:
@@ -122,7 +156,7 @@ class Tensors:
         """As they are stored: numbers, or the bytes of blocks."""
         own = self._places[name].rows
         try:
-            array = self._holder(name).map()[own.start : own.stop]
+            array = self._holder(name).rows(own).map()
         except (OSError, ValueError) as error:  # the file has changed since it was checked
             raise damaged(self._holder(name).path, error) from error
         if (order := self._head_order(name)) is not None:
@@ -186,7 +220,7 @@ def _check(name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
         raise CheckpointError(
             f"{path} holds the tensor {name}, which its config does not explain. Use a checkpoint without it."
         )
-    if dtype not in _FLOAT_TYPES and not (dtype in BLOCK_TYPES and len(shape) == 2):
+    if dtype not in _FLOAT_TYPES and not (dtype in BLOCK_TYPES and len(shape) > 1):
         raise CheckpointError(f"{name} in {path} is stored as {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
     if shape != expected:
         problem = f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}"

@@ -1,6 +1,6 @@
 """Chooses, for each pass, the fastest path that has passed its self-check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend, ViewKe
 from kvchat.backends.sampling_rule import SampleInput
 from kvchat.backends.torch_cache import Attend, TorchCache
 from kvchat.core.errors import UsageError
-from kvchat.core.formats import Packed, Weight
+from kvchat.core.formats import Q4, Format, Packed, Weight
 from kvchat.core.naming import naming
 from kvchat.core.plan import (
     AnyView,
@@ -45,6 +45,8 @@ _OP_KERNELS = ("norm", "rotate and store", "gate", "product")
 _GRAPHS = {PagedView: "paged graph", RaggedView: "ragged graph", MaskView: "masked graph", BlockMaskView: "flex graph"}
 _LONG_ROWS = {"intermediate_size": 2100}  # long enough that a product splits its inputs
 _LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # likewise, with a fused norm
+# Nearly all are chosen, so that it matters little when rounding changes the last choice.
+_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 7, "moe_intermediate_size": 75}
 
 
 class CudaBackend(TorchBackend):
@@ -60,7 +62,7 @@ class CudaBackend(TorchBackend):
         self.expands_weights = False
         self.gpu = describe_gpu(device)
         self._sampler = GraphSampler(device)
-        self._quantized_kernels: frozenset[str] = frozenset()  # only those that a weight needs are self-checked
+        self._weight_kernels: frozenset[str] = frozenset()  # only those that a weight needs are self-checked
         self.flash = find_flash()
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.flash = None
@@ -70,9 +72,8 @@ class CudaBackend(TorchBackend):
             "rotate and store": FastPath("paged"),
             "store by head": FastPath("streaming"),
             "gate": FastPath("paged"),
-            "product": FastPath("paged", shape=_LONG_NORMED_ROWS),
-            "quantised product": FastPath("paged", quantize="q4", shape=_LONG_ROWS),
-            "block product": FastPath("paged", quantize="gguf", shape=_LONG_ROWS),
+            **_product_path(None),
+            **_product_path(Q4),
             "paged attention": FastPath("paged:page_size=16"),
             **{name: FastPath(f"paged:page_size={PAGE_MULTIPLE}", kv_dtype=precision) for name in flash},
             "masked attention": FastPath("static-masked"),
@@ -91,13 +92,23 @@ class CudaBackend(TorchBackend):
     def page_size(self, kv_dtype: str) -> int:
         return PAGE_MULTIPLE if kv_dtype == self.precision and self.flash and self.trusts("flash-attn") else 16
 
-    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Linear:
-        self._quantized_kernels |= {product_kernel_for(part.format) for part in parts if isinstance(part, Packed)}
-        matrix = super().pack_matrix(parts, bias)
+    def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Linear:
+        parts = list(parts)
+        matrix = self._noted(super().pack_matrix(parts, bias))
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
+    def pack_experts(self, parts: Iterable[Weight], experts: int) -> Linear:
+        return self._noted(super().pack_experts(parts, experts), of_experts=True)
+
+    def _noted(self, matrix: Linear, of_experts: bool = False) -> Linear:
+        for part in matrix:
+            path = _product_path(part.format, of_experts)
+            self.fast_paths = {**self.fast_paths, **path}
+            self._weight_kernels = self._weight_kernels.union(path)
+        return matrix
+
     def ops(self, inputs: Inputs, caches: Sequence[TorchCache]) -> CudaOps:
-        names = [*_OP_KERNELS, *sorted(self._quantized_kernels)]
+        names = [*_OP_KERNELS, *sorted(self._weight_kernels)]
         if any(cache.group.is_pool for cache in caches):
             names.append("store by head")
         return CudaOps(inputs, caches, self.dtype, self.gpu, set(filter(self.trusts, names)))
@@ -146,6 +157,8 @@ class CudaBackend(TorchBackend):
         self, plan: Plan, caches: Sequence[TorchCache], queries: int
     ) -> dict[ViewKey, staging.Staged] | None:
         """None unless a graph can run every view."""
+        if not all(self.trusts(name) for name in self._weight_kernels if name.endswith("experts")):
+            return None  # plain torch routes on the host
         staged = {}
         for number, (group, cache) in enumerate(zip(plan.groups, caches)):
             for window, view in group.views.items():
@@ -197,6 +210,12 @@ class CudaBackend(TorchBackend):
     def _selected(self) -> AbstractContextManager[object]:
         """Triton and graphs use the current device, which is a setting of the thread."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+
+def _product_path(format: Format | None, of_experts: bool = False) -> dict[str, FastPath]:
+    quantize = "none" if format is None else format.name if format.is_blocks else "q4"
+    shape = _EXPERTS if of_experts else _LONG_ROWS if format else _LONG_NORMED_ROWS
+    return {product_kernel_for(format, of_experts): FastPath("paged", quantize=quantize, shape=shape)}
 
 
 def _query_counts(view: AnyView) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,18 +12,17 @@ from kvchat.backends.base import BackendOps
 from kvchat.backends.reference import Inputs, Linear, TorchOps
 from kvchat.backends.torch_cache import TorchCache
 from kvchat.core.formats import Format
-from kvchat.core.quantized import Quantized
+from kvchat_weights.config import ExpertsSpec
 
-from . import elementwise, product
+from . import elementwise, product, routing
 from .elementwise import Normed
 from .splits import Gpu
 
 
-def product_kernel_for(format: Format | None) -> str:
+def product_kernel_for(format: Format | None, of_experts: bool = False) -> str:
     """The name of its fast path."""
-    if format is None:
-        return "product"
-    return "block product" if format.is_blocks else "quantised product"
+    kind = "" if format is None else f"{format.name} " if format.is_blocks else "quantised "
+    return kind + ("experts" if of_experts else "product")
 
 
 @dataclass
@@ -99,12 +99,26 @@ class CudaOps(TorchOps):
         return super().gated_linear(x, matrix, activation)
 
     def _is_fused(self, x: Value, matrix: Linear) -> bool:
-        rows = _rows(x)
-        for part in matrix:
-            kernel = product_kernel_for(part.weight.format if isinstance(part.weight, Quantized) else None)
-            if kernel not in self.kernels or not self.gpu.tuning.tile(rows, part.is_quantized):
-                return False
-        return True
+        tile = partial(self.gpu.tuning.tile, _rows(x))
+        return all(product_kernel_for(part.format) in self.kernels and tile(part.is_quantized) for part in matrix)
+
+    def experts(
+        self, x: Value, router: Linear, gate_up: Linear, down: Linear, spec: ExpertsSpec, residual: Value
+    ) -> Tensor:
+        needed = {product_kernel_for(part.format, of_experts=True) for part in gate_up + down}
+        if not _rows(x) or not needed.issubset(self.kernels):
+            plain = TorchOps(self.inputs, self.caches, self.dtype)
+            return plain.experts(self.computed(x), router, gate_up, down, spec, self.computed(residual))
+        source = _summed(x) if _rows(x) == 1 else self.computed(x)  # one row's products norm it themselves
+        routes = routing.route(self.gpu, self.linear(source, router), spec)
+        multiply = partial(product.product, self.gpu, dtype=self.dtype, routes=routes)
+        if len(gate_up) == 1:
+            inner = multiply(source, gate_up, gate=spec.activation)
+        else:
+            inner = elementwise.gate(self.gpu, multiply(source, gate_up), spec.activation).to(self.dtype)
+        total = self.computed(residual)
+        routing.mix(self.gpu, multiply(inner, down), routes, total)
+        return total
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float

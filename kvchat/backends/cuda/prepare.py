@@ -15,19 +15,22 @@ from .splits import Gpu
 
 @triton.jit
 def prepare_kernel(
-    x: tl.tensor, norm: tl.tensor, balance: tl.tensor, out: tl.tensor, row_scales: tl.tensor, eps: tl.tensor,
-    INPUTS: tl.constexpr, RUNS: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAPS: tl.constexpr,
+    x: tl.tensor, norm: tl.tensor, balance: tl.tensor, choices: tl.tensor, out: tl.tensor, row_scales: tl.tensor,
+    eps: tl.tensor, INPUTS: tl.constexpr, COPIES: tl.constexpr, RUNS: tl.constexpr, BLOCK_R: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """out * row_scale = rotate(norm(x) * balance), for one row. The scale keeps it within the range of 16 bits."""
     wait_for_inputs(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     runs = tl.arange(0, BLOCK_R)[:, None]
     columns = runs * 32 + tl.arange(0, 32)[None, :]
-    values = tl.load(x + row * INPUTS + columns, mask=columns < INPUTS, other=0.0).to(tl.float32)
+    values = tl.load(x + row // COPIES * INPUTS + columns, mask=columns < INPUTS, other=0.0).to(tl.float32)
     row_scale = 1.0
     if norm is not None:
         row_scale = tl.rsqrt(tl.sum(values * values) / INPUTS + eps)
         values *= tl.load(norm + columns, mask=columns < INPUTS, other=0.0)
+    if choices is not None:
+        balance += tl.load(choices + row) * (RUNS * 32)
     if balance is not None:
         values *= tl.load(balance + columns, mask=columns < INPUTS, other=0.0) * 32**-0.5
         for _ in tl.static_range(5):  # the fast Hadamard transform
@@ -47,15 +50,19 @@ def prepare_kernel(
     tl.store(row_scales + row, row_scale * unit)
 
 
-def prepare(gpu: Gpu, source: Tensor | Normed, weight: Quantized, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rows, in `dtype`, and a factor for each."""
+def prepare(
+    gpu: Gpu, source: Tensor | Normed, weight: Quantized, dtype: torch.dtype, choices: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The rows, in `dtype`, and a factor for each. With `choices` each has a row, under its expert's balance."""
     x, norm, eps = source if isinstance(source, Normed) else (source.contiguous(), None, 0.0)
+    rows = len(x if choices is None else choices)
     runs = triton.cdiv(weight.inputs, RUN)
     block = triton.next_power_of_2(runs)
-    out = x.new_empty(len(x), runs * RUN, dtype=dtype)
-    row_scales = x.new_empty(len(x), dtype=torch.float32)
+    out = x.new_empty(rows, runs * RUN, dtype=dtype)
+    row_scales = x.new_empty(rows, dtype=torch.float32)
     warps = min(max(block // 16, 1), 16)
-    prepare_kernel[(len(x),)](
-        x, norm, weight.balance, out, row_scales, eps, weight.inputs, runs, block, num_warps=warps, **gpu.overlap
-    )
+    prepare_kernel[(rows,)](
+        x, norm, weight.balance, choices, out, row_scales, eps, weight.inputs, rows // len(x), runs, block,
+        num_warps=warps, **gpu.overlap,
+    )  # fmt: skip
     return out, row_scales

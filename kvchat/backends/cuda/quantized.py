@@ -8,15 +8,10 @@ is faster without them, as int16 against the codes themselves.
 
 from typing import NamedTuple
 
-import numpy as np
 import triton
 import triton.language as tl
 
-from kvchat_weights.blocks import TABLE
-
 from .ptx import dot_four, pick_bytes, subtract_in_pairs
-
-TABLE_0, TABLE_1, TABLE_2, TABLE_3 = map(tl.constexpr, (TABLE.view(np.uint8) ^ 128).view(np.uint32).tolist())
 
 
 class Runs(NamedTuple):
@@ -28,6 +23,7 @@ class Runs(NamedTuple):
     steps: tl.tensor
     offsets: tl.tensor
     offset_steps: tl.tensor
+    grid: tl.tensor
     outputs: tl.tensor  # [outputs, 1]
     first: tl.tensor
 
@@ -36,7 +32,8 @@ class Layout(NamedTuple):
     """What the compiler knows of them."""
 
     bits: int
-    has_table: bool
+    steps_in_run: int
+    levels: int  # a codebook's, each plus 128, as the bytes of one number; or 0
     runs_in_row: int
     runs_in_group: int
     runs_in_step: int
@@ -55,13 +52,9 @@ def load_levels(runs: Runs, dtype: tl.constexpr, LAYOUT: tl.constexpr) -> tl.ten
     else:
         zero = _load_by_run(runs.zeros, runs, LAYOUT, LAYOUT.runs_in_group).to(tl.uint16) | 0x5400
         levels = subtract_in_pairs(_as_float16(words << 4, 0x54), zero.to(tl.float16, bitcast=True)[:, :, None, None])
-    scale = _factor(runs.scales, runs.steps, runs, 0, dtype, LAYOUT)[:, :, None]
-    if LAYOUT.bits == 6:  # each half has its own step
-        second_scale = _factor(runs.scales, runs.steps, runs, 1, dtype, LAYOUT)[:, :, None]
-        scale = tl.where(tl.arange(0, 2) == 0, scale, second_scale)
-    levels = levels.to(dtype) * scale[:, :, :, None]
+    levels = levels.to(dtype) * _factors_by_half(runs, False, dtype, LAYOUT)
     if runs.offsets is not None:
-        levels += _factor(runs.offsets, runs.offset_steps, runs, 0, dtype, LAYOUT)[:, :, None, None]
+        levels += _factors_by_half(runs, True, dtype, LAYOUT)
     return tl.reshape(levels, (levels.shape[0], LAYOUT.runs_in_step * 32))
 
 
@@ -82,12 +75,12 @@ def multiply_codes(runs: Runs, row: tl.tensor, LAYOUT: tl.constexpr) -> tl.tenso
         second = _load_words(pairs + (2 * half + 1) * QUARTER, runs, 4, LAYOUT)
         products = dot_four(_load_codes(runs, half, LAYOUT), first, second, products)
         inputs = dot_four(0x01010101, first, second, inputs)
-        if half == 1 or LAYOUT.bits == 6:
+        if half == 1 or LAYOUT.steps_in_run == 2:
             input_sum = tl.sum(inputs, 2).to(tl.float32)
-            scale = _factor(runs.scales, runs.steps, runs, half, tl.float32, LAYOUT)
+            scale = _factor(runs, False, half, tl.float32, LAYOUT)
             total += scale * (tl.sum(products, 2).to(tl.float32) - zero * input_sum)
             if runs.offsets is not None:
-                total += _factor(runs.offsets, runs.offset_steps, runs, half, tl.float32, LAYOUT) * input_sum
+                total += _factor(runs, True, half, tl.float32, LAYOUT) * input_sum
             products = 0
             inputs = 0
     return total
@@ -95,30 +88,58 @@ def multiply_codes(runs: Runs, row: tl.tensor, LAYOUT: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _load_codes(runs: Runs, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    """[outputs, runs, 4]: 16 codes of each run, one in each byte. A table's codes become 128 more than its entries."""
+    """[outputs, runs, 4]: 16 codes of each run, one in each byte. A codebook's become 128 more than its levels."""
     BITS: tl.constexpr = LAYOUT.bits  # and so many words hold a run
     codes = runs.codes.to(tl.pointer_type(tl.uint32))
     rows = codes + runs.outputs * (LAYOUT.runs_in_row * BITS)
-    if BITS == 8:
+    word = 4 * HALF + tl.arange(0, 4)
+    if runs.grid is not None:
+        signs = _load_by_run(codes + BITS - 1, runs, LAYOUT, 1, BITS)[:, :, None]
+        words = _load_points(runs, HALF, LAYOUT) | (signs >> word.to(tl.uint32) & 0x01010101) << 3
+    elif BITS == 8:
         words = _load_words(rows + 4 * HALF, runs, BITS, LAYOUT)
-    elif BITS == 4 or not LAYOUT.one_run_a_thread:
-        words = _load_words(rows, runs, BITS, LAYOUT)
-    else:  # such a run is not aligned for one load, so Triton would share it among threads
-        even = tl.join(_load_by_run(codes, runs, LAYOUT, 1, BITS), _load_by_run(codes + 2, runs, LAYOUT, 1, BITS))
-        odd = tl.join(_load_by_run(codes + 1, runs, LAYOUT, 1, BITS), _load_by_run(codes + 3, runs, LAYOUT, 1, BITS))
-        words = tl.reshape(tl.join(even, odd), (even.shape[0], LAYOUT.runs_in_step, 4))
-    if BITS < 8:
-        words = (words >> 4 * HALF) & 0x0F0F0F0F
-    if BITS == 5 or BITS == 6:
-        high = _load_by_run(codes + 4 + HALF * (BITS - 5), runs, LAYOUT, 1, BITS)[:, :, None]
-        shift = ((4 * HALF + tl.arange(0, 4)) * (BITS - 4) % 8).to(tl.uint32)
-        words |= ((high >> shift) & (0x01010101 if BITS == 5 else 0x03030303)) << 4
-    if LAYOUT.has_table:
+    else:
+        LOW_BITS: tl.constexpr = 2 if BITS < 4 else 4
+        HIGH_BITS: tl.constexpr = BITS - LOW_BITS
+        if BITS == 4 or (BITS > 4 and not LAYOUT.one_run_a_thread):
+            words = _load_words(rows, runs, BITS, LAYOUT)
+        else:  # such a run is not aligned for one load, so Triton would share it among threads
+            even = _load_two(codes, codes + 2 % LOW_BITS, runs, LAYOUT)
+            odd = _load_two(codes + 1, codes + 3 % LOW_BITS, runs, LAYOUT)
+            words = tl.reshape(tl.join(even, odd), (even.shape[0], LAYOUT.runs_in_step, 4))
+        shift = 4 * HALF if LOW_BITS == 4 else (word // 2 * 2).to(tl.uint32)
+        words = words >> shift & 0x01010101 * (2**LOW_BITS - 1)
+        if HIGH_BITS:
+            high = _load_by_run(codes + LOW_BITS + HALF * (HIGH_BITS - 1), runs, LAYOUT, 1, BITS)[:, :, None]
+            words |= (high >> (word * HIGH_BITS % 8).to(tl.uint32) & 0x01010101 * (2**HIGH_BITS - 1)) << LOW_BITS
+    if LAYOUT.levels:
         nibbles = pick_bytes(0, words | words >> 4, 0x64)
-        below_8 = pick_bytes(TABLE_0, TABLE_1, nibbles & 0x7777)
-        from_8 = pick_bytes(TABLE_2, TABLE_3, nibbles & 0x7777)
+        below_8 = pick_bytes(_four_levels(LAYOUT, 0), _four_levels(LAYOUT, 1), nibbles & 0x7777)
+        from_8 = pick_bytes(_four_levels(LAYOUT, 2), _four_levels(LAYOUT, 3), nibbles & 0x7777)
         words = pick_bytes(below_8, from_8, nibbles >> 1 & 0x4444 | 0x3210)
     return words
+
+
+@triton.jit
+def _load_points(runs: Runs, HALF: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, runs, 4]: the words of the grid for half of each run."""
+    WORDS: tl.constexpr = 4 - LAYOUT.bits  # of a point
+    word = tl.arange(0, 4).to(tl.uint32)
+    point = word // WORDS  # within the half
+    codes = runs.codes.to(tl.pointer_type(tl.uint32))
+    low = _load_by_run(codes + HALF // WORDS, runs, LAYOUT, 1, LAYOUT.bits)[:, :, None]
+    points = low >> 8 * (point + 2 * (HALF % WORDS)) & 255
+    if LAYOUT.steps_in_run == 2:
+        high = _load_by_run(runs.steps + HALF, runs, LAYOUT, 1, 2).to(tl.uint32)[:, :, None]
+        points |= (high >> 4 + point * WORDS & 2**WORDS - 1) << 8
+    return tl.load(runs.grid.to(tl.pointer_type(tl.uint32)) + points * WORDS + word % WORDS)
+
+
+@triton.jit
+def _load_two(first: tl.tensor, second: tl.tensor, runs: Runs, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, runs, 2]: these words of each run's codes."""
+    BITS: tl.constexpr = LAYOUT.bits
+    return tl.join(_load_by_run(first, runs, LAYOUT, 1, BITS), _load_by_run(second, runs, LAYOUT, 1, BITS))
 
 
 @triton.jit
@@ -145,22 +166,42 @@ def _load_by_run(
 
 
 @triton.jit
+def _factors_by_half(runs: Runs, IS_OFFSET: tl.constexpr, dtype: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """[outputs, runs, 1 or 2, 1]"""
+    factors = _factor(runs, IS_OFFSET, 0, dtype, LAYOUT)[:, :, None]
+    if LAYOUT.steps_in_run == 2:
+        factors = tl.where(tl.arange(0, 2) == 0, factors, _factor(runs, IS_OFFSET, 1, dtype, LAYOUT)[:, :, None])
+    return factors[:, :, :, None]
+
+
+@triton.jit
 def _factor(
-    by_group: tl.tensor, steps: tl.tensor, runs: Runs, HALF: tl.constexpr, dtype: tl.constexpr, LAYOUT: tl.constexpr
+    runs: Runs, IS_OFFSET: tl.constexpr, HALF: tl.constexpr, dtype: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
     """A scale or an offset."""
-    factor = _load_by_run(by_group, runs, LAYOUT, LAYOUT.runs_in_group).to(dtype)
-    if steps is not None:
-        STEPS: tl.constexpr = 2 if LAYOUT.bits == 6 else 1
-        factor *= _load_by_run(steps + HALF % STEPS, runs, LAYOUT, 1, STEPS).to(dtype)
+    factor = _load_by_run(runs.offsets if IS_OFFSET else runs.scales, runs, LAYOUT, LAYOUT.runs_in_group).to(dtype)
+    if runs.steps is not None:
+        STEPS: tl.constexpr = LAYOUT.steps_in_run
+        plane = runs.offset_steps if IS_OFFSET and runs.offset_steps is not None else runs.steps
+        steps = _load_by_run(plane + HALF % STEPS, runs, LAYOUT, 1, STEPS)
+        if runs.grid is not None:
+            steps = (steps & 15) * 2 + 1
+        elif LAYOUT.bits == 2:
+            steps = steps >> 4 * IS_OFFSET & 15
+        factor *= steps.to(dtype)
     return factor
+
+
+@triton.constexpr_function
+def _four_levels(layout: Layout, word: int) -> int:
+    return layout.levels >> 32 * word & 0xFFFFFFFF
 
 
 @triton.constexpr_function
 def _fixed_zero(has_offsets: bool, layout: Layout) -> int:
     if has_offsets:
         return 0
-    return 128 if layout.has_table else 2 ** (layout.bits - 1)
+    return 128 if layout.levels else 2 ** (layout.bits - 1)
 
 
 @triton.jit

@@ -26,6 +26,7 @@ class Tuning(NamedTuple):
     quantized_one: Tile | None = Tile(rows=1, outputs=8, inputs=2048, warps=2, stages=1)
     quantized_few: Tile | None = Tile(rows=16, outputs=64, inputs=256, warps=4, stages=3)
     quantized_many: Tile | None = Tile(rows=128, outputs=128, inputs=64, warps=8, stages=3)
+    experts_many: Tile | None = Tile(rows=64, outputs=128, inputs=64, warps=4, stages=3)  # of one expert
     # Without a limit, ptxas saves registers in a product of one row by waiting for its loads in several rounds.
     one_row_registers: int | None = 168
     # A kernel with fewer programs than this for each multiprocessor splits its inputs, or its keys.
@@ -45,6 +46,11 @@ class Tuning(NamedTuple):
             return self.quantized_few if quantized else self.exact_few
         return self.quantized_many if quantized else self.exact_many
 
+    def expert_tile(self, rows: int, experts: int, quantized: bool) -> Tile | None:
+        """cuBLAS cannot serve, since only the device knows each expert's rows."""
+        each = -(-rows // experts)
+        return (self.tile(each, quantized) if each <= FEW_ROWS else self.experts_many) or self.tile(1, quantized)
+
 
 DATA_CENTRE = Tuning()  # A100 and H100
 SMALL_SHARED_MEMORY = Tuning(flex_stages=2)  # RTX 30 to 50, A10 and L4 give a program 99 kB
@@ -52,6 +58,7 @@ BEFORE_AMPERE = Tuning(  # Triton leaves their tensor cores unused
     exact_few=None,
     quantized_few=Tile(rows=1, outputs=8, inputs=2048, warps=2, stages=1),
     quantized_many=None,
+    experts_many=None,
     attention_keys=16,
     attention_stages=1,
     attention_prefills=False,
@@ -62,6 +69,7 @@ INTERPRETER = Tuning(  # it takes milliseconds for each program
     quantized_one=Tile(rows=1, outputs=256, inputs=128, warps=4, stages=1),
     quantized_few=Tile(rows=16, outputs=256, inputs=128, warps=4, stages=1),
     quantized_many=Tile(rows=512, outputs=512, inputs=128, warps=4, stages=1),
+    experts_many=Tile(rows=512, outputs=512, inputs=128, warps=4, stages=1),
     attention_keys=128,
 )
 

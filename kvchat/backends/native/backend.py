@@ -1,7 +1,7 @@
 """Records the forward pass once as a list of kernel calls, and replays it for any plan in one call."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -63,7 +63,7 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
         forced = f"; {VARIABLE} is set" if os.environ.get(VARIABLE) else ""
         return f"{self.variant} kernels, {counted(self.threads, 'thread')}{forced}"
 
-    def pack_matrix(self, parts: list[Weight], bias: Array | None) -> Parts:
+    def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Parts:
         return pack_parts([self.lay_out(part) for part in parts], bias)
 
     def pack_vector(self, values: Array) -> Vector:

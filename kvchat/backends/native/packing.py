@@ -1,11 +1,14 @@
 """Lays weights out as the kernels read them: panels of 16 outputs (Matrix in kernels.h)."""
 
+import functools
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvchat.backends.cache import KV_STORAGE
 from kvchat.backends.memory import Arena
-from kvchat.core.formats import Packed, Panels, Weight
+from kvchat.core.formats import Format, Packed, Panels, Weight
 from kvchat_weights.arrays import Array, Numpy, as_numpy, pad_to
 
 from . import _core
@@ -56,4 +59,18 @@ def _matrix(weight: Panels, bias: NDArray[np.float32] | None) -> _core.Matrix:
         return _core.Matrix(_FORMATS[values.dtype], weight.outputs, weight.inputs, values.view(np.uint8), bias)
     format = weight.format
     kind = _core.Format[format.name]
-    return _core.Matrix(kind, weight.outputs, weight.inputs, bias=bias, group=format.group, **planes)
+    return _core.Matrix(
+        kind, weight.outputs, weight.inputs, bias=bias, group=format.group, **planes, **_codebook(format)
+    )
+
+
+@functools.cache
+def _codebook(format: Format) -> dict[str, Any]:
+    """As kernels.h and grids.h have it."""
+    if not (book := format.codebook):
+        return {}
+    arguments = {"levels": book.unsigned_levels, "unit": book.unit}
+    if book.grid is not None:
+        shifts = np.array([0, 8, 4, 12, 2, 10, 6, 14])[: book.grid.shape[1]]
+        arguments["grid"] = np.append((book.grid << shifts).sum(1), 0).astype(np.uint16)
+    return arguments

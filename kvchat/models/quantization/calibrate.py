@@ -19,9 +19,11 @@ from kvchat.core.plan import whole_text_plan
 from kvchat.models.assemble import Slice, assemble
 from kvchat.text.load_tokenizer import tokenizer_of
 from kvchat_weights import Checkpoint
+from kvchat_weights.config import ExpertsSpec
 
 MAX_TOKENS = 1024
 _ROWS_AT_A_TIME = 1024  # of a matrix, in float32
+_EVEN_TOKENS = 32  # with equal inputs, which each expert is taken to have had too. A few real ones would mislead
 
 # Is given the names of the matrices that read one input, and that input's mean square for each column.
 Observer = Callable[[list[str], Tensor], None]
@@ -32,6 +34,10 @@ def calibration_tokens(checkpoint: Checkpoint) -> list[int]:
     tokens = tokenizer_of(checkpoint).encode_raw(text)
     known = [token for token in tokens if token < checkpoint.config.vocab_size]
     return known[: min(MAX_TOKENS, checkpoint.config.max_context)] or [0]
+
+
+def _squares(x: Tensor) -> Tensor:
+    return x.square().nan_to_num_(0, 0)
 
 
 class _MeasuringOps(TorchOps):
@@ -46,12 +52,27 @@ class _MeasuringOps(TorchOps):
         return self._tensors.read(table[0].weight)[self.tokens].float()
 
     def linear(self, x: Tensor, matrix: Any, residual: Tensor | None = None) -> Tensor:
-        power = x.square().nan_to_num_(0, 0).mean(0)
-        self._observe([part.weight for part in matrix], power)
+        if not matrix[0].experts:
+            self._observe([part.weight for part in matrix], _squares(x).mean(0))
         if not matrix[0].is_in_a_layer:
             return x[:0]  # nothing reads the logits
         product = torch.cat([self._product(x, part) for part in matrix], dim=1)
         return product if residual is None else residual + product
+
+    def experts(self, x: Tensor, router: Any, gate_up: Any, down: Any, spec: ExpertsSpec, residual: Tensor) -> Tensor:
+        """Gates and ups are balanced for all tokens, and a down projection for its own, which may be none."""
+        self._observe([part.weight for part in gate_up], _squares(x).mean(0))
+        self._down_powers = {part.weight: torch.ones(spec.size) for part in down}
+        total = super().experts(x, router, gate_up, down, spec, residual)
+        for name, power in self._down_powers.items():
+            self._observe([name], power)
+        return total
+
+    def expert(self, x: Tensor, gate_up: Any, down: Any, expert: int, spec: ExpertsSpec) -> Tensor:
+        inner = self.gated_linear(x, gate_up[expert :: spec.experts], spec.activation)
+        sums = _squares(inner).sum(0)
+        self._down_powers[down[expert].weight] = sums + sums.median() * _EVEN_TOKENS / len(x)
+        return self.linear(inner, [down[expert]])
 
     def _product(self, x: Tensor, part: Slice) -> Tensor:
         pieces = self._tensors.read(part.weight).split(_ROWS_AT_A_TIME)

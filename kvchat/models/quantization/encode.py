@@ -1,6 +1,6 @@
 """Chooses a matrix's balance, scales and codes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
@@ -28,7 +28,7 @@ def _map_pieces(function: Callable[[Tensor], Result], weight: Tensor) -> list[Re
         return list(pool.map(lambda rows: function(rows.float()), pieces))
 
 
-def choose_balance(weights: list[Tensor], input_power: Tensor) -> Tensor:
+def choose_balance(weights: Iterable[Tensor], input_power: Tensor) -> Tensor:
     """Makes each column as large in these matrices as in the input that they share, whose mean square is given."""
     weight_power = torch.zeros_like(input_power)
     for weight in weights:

@@ -9,7 +9,7 @@ from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import Q4, Q8, Q8_FINE, Format, Packed
 from kvchat.system.machine import return_freed_memory
 from kvchat_weights import Checkpoint, Config
-from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
+from kvchat_weights.tensors import EMBEDDING, HEAD, ROUTER, expected_shapes
 
 from .store import WeightStore
 
@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 progress_log = logging.getLogger("kvchat.progress")  # its records carry `progress`: a fraction, or None at the end
 
 
-def format_of(name: str, quantization: str) -> Format:
+def format_of(name: str, quantization: str) -> Format | None:
+    """None if it stays exact."""
+    if name.endswith(f"{ROUTER}.weight"):  # it is small, and an error in it changes which experts run
+        return None
     if name in (EMBEDDING, HEAD):  # its errors go straight into the logits, and a prefill uses it for one token only
         return Q8_FINE
     if name.endswith(("k_proj.weight", "v_proj.weight")):  # at 4 bits they cost more accuracy than they save memory
@@ -28,16 +31,17 @@ def format_of(name: str, quantization: str) -> Format:
     return Q8 if quantization == "q8" else Q4
 
 
-def _matrix_sizes(config: Config, tied: bool) -> dict[str, int]:
-    sizes = {name: math.prod(shape) for name, shape in expected_shapes(config).items() if len(shape) == 2}
-    if tied:
-        del sizes[HEAD]
-    return sizes
+def _matrices(config: Config, quantization: str, tied: bool) -> dict[str, tuple[int, Format | None]]:
+    """The number of weights in each, and its format."""
+    shapes = {name: shape for name, shape in expected_shapes(config).items() if not (tied and name == HEAD)}
+    return {
+        name: (math.prod(shape), format_of(name, quantization)) for name, shape in shapes.items() if len(shape) == 2
+    }
 
 
 def quantized_bytes(config: Config, quantization: str) -> float:
-    sizes = _matrix_sizes(config, config.tied)
-    return sum(size * format_of(name, quantization).bytes_per_weight for name, size in sizes.items())
+    matrices = _matrices(config, quantization, config.tied).values()
+    return sum(size * (format.bytes_per_weight if format else 2) for size, format in matrices)
 
 
 class QuantizedWeights:
@@ -52,7 +56,9 @@ class QuantizedWeights:
     ) -> None:
         """Weights that are made with another `calibration` than the usual text's tokens are not stored."""
         self._checkpoint = checkpoint
-        self._quantization = quantization
+        matrices = _matrices(checkpoint.config, quantization, checkpoint.tensors.head_is_embedding())
+        self._formats = {name: format for name, (_, format) in matrices.items() if format}
+        self._sizes = {name: matrices[name][0] for name in self._formats}
         self._threads = threads
         self._calibration = calibration
         self._store = None if calibration else WeightStore(checkpoint)
@@ -70,16 +76,15 @@ class QuantizedWeights:
         return matrix
 
     def _read(self, name: str) -> Packed | None:
-        return self._store.read(name, format_of(name, self._quantization)) if self._store else None
+        return self._store.read(name, self._formats[name]) if self._store else None
 
     def _make_missing(self) -> None:
         import torch
 
         from .calibrate import calibrate, calibration_tokens
 
-        tensors = self._checkpoint.tensors
-        tied = tensors.head_is_embedding()
-        sizes = _matrix_sizes(self._checkpoint.config, tied)
+        sizes = self._sizes
+        tied = HEAD not in sizes
         missing = {name for name in sizes.keys() - self._taken - self._unstored.keys() if not self._read(name)}
         if not missing:  # another process has made them meanwhile
             return
@@ -93,6 +98,8 @@ class QuantizedWeights:
             nonlocal done
             if names == [HEAD] and tied:
                 names = [EMBEDDING]
+            if names[0] not in sizes:  # a router
+                return
             progress_log.info("quantising the weights", extra={"progress": done / total})
             self._make(names, missing, input_power)
             done += sum(sizes[name] for name in names)
@@ -112,9 +119,9 @@ class QuantizedWeights:
 
         if missing.isdisjoint(names):
             return
-        weights = {name: self._checkpoint.tensors.read(name) for name in names}
-        balance = choose_balance(list(weights.values()), input_power)
+        read = self._checkpoint.tensors.read
+        balance = choose_balance(map(read, names), input_power)
         for name in missing.intersection(names):
-            matrix = pack(quantize(weights[name], format_of(name, self._quantization), balance))
+            matrix = pack(quantize(read(name), self._formats[name], balance))
             if not (self._store and self._store.write(name, matrix)):
                 self._unstored[name] = matrix

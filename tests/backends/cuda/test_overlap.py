@@ -11,7 +11,7 @@ WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 1
 
 
 @pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability() < (9, 0), reason="needs Hopper or later")
-@pytest.mark.parametrize(("quantize", "rows"), [("none", 1), ("none", 3), ("gguf", 1)])
+@pytest.mark.parametrize(("quantize", "rows"), [("none", 1), ("none", 3), ("linear4", 1)])
 def test_overlapping_changes_no_bit_of_any_logit(quantize, rows):
     tokens = torch.randint(POISON, (rows, 1000), generator=torch.Generator().manual_seed(0))
 

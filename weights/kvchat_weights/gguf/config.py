@@ -21,16 +21,18 @@ _FAMILIES = {
     "granite": "granite",
     "phi3": "phi3",
     "gemma3": "gemma3_text",
+    "granitemoe": "granitemoe",
+    "qwen3moe": "qwen3_moe",
 }
-_PAIR_NEIGHBOURS = ("llama", "ministral3", "smollm3", "granite")
+_PAIR_NEIGHBOURS = ("llama", "ministral3", "smollm3", "granite", "granitemoe", "mixtral")
 _NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "lm_head": "output",
     "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
+    "self_attn.q_proj": "attn_q attn_qkv",
+    "self_attn.k_proj": "attn_k attn_qkv",
+    "self_attn.v_proj": "attn_v attn_qkv",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
     "self_attn.o_proj": "attn_output",
@@ -40,8 +42,11 @@ _NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp_out_norm": "post_ffw_norm",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.experts.{}.gate_proj": "ffn_gate_exps ffn_gate_up_exps ffn_gate.{}",
+    "mlp.experts.{}.up_proj": "ffn_up_exps ffn_gate_up_exps ffn_up.{}",
+    "mlp.experts.{}.down_proj": "ffn_down_exps ffn_down.{}",
 }
-_FUSED_QKV = {f"self_attn.{name}_proj": "attn_qkv" for name in "qkv"}
 _FUSED_GATE = {"mlp.gate_proj": "ffn_up"}
 # Keys that config.json has under another name. parse_config() checks them.
 _RENAMED = {
@@ -49,6 +54,9 @@ _RENAMED = {
     "attention.scale": "attention_multiplier",
     "attention.causal": "is_causal",
     "attention.rope_pattern": "no_rope_layers",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
@@ -80,12 +88,8 @@ def is_a_weight(name: str) -> bool:
     return not name.startswith(("rope_freqs.", "rope_factors_"))
 
 
-def layout_of(header: Header, config: Config) -> TensorLayout:
-    names = dict(_NAMES)
-    if "blk.0.attn_qkv.weight" in header.tensors:
-        names |= _FUSED_QKV
-    if config.family == "phi3":
-        names |= _FUSED_GATE
+def layout_of(config: Config) -> TensorLayout:
+    names = _NAMES | _FUSED_GATE if config.family == "phi3" else _NAMES
     return TensorLayout(names, layer_prefix="blk", pairs_neighbours=config.family in _PAIR_NEIGHBOURS)
 
 
@@ -98,7 +102,7 @@ def generation_of(header: Header) -> dict[str, Any]:
 def config_of(header: Header, source: str) -> Config:
     architecture = _supported_architecture(header, source)
     fields = Fields(_own_keys(header, architecture), source)
-    family = _FAMILIES[architecture]
+    family = "mixtral" if architecture == "llama" and fields.raw.get("expert_count") else _FAMILIES[architecture]
     config = parse_config(_as_config_json(family, fields, header), source)
 
     rope = config.rope
@@ -106,7 +110,7 @@ def config_of(header: Header, source: str) -> Config:
         pairs = config.layers[0].mixer.head_dim // 2
         rope = replace(rope, divisors=_rope_tensors(header, source).numbers("rope_freqs", pairs))
     rope = replace(rope, amplitude=rope.amplitude * fields.number("rope.scaling.attn_factor", 1))
-    if family == "granite" and not fields.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE
+    if "granite" in family and not fields.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE
         config = config.with_rope(None)
     return replace(
         config.with_rope(rope),
@@ -120,15 +124,13 @@ def _supported_architecture(header: Header, source: str) -> str:
     architecture = str(header.keys.get("general.architecture"))
     if header.keys.get("general.type") == "adapter":
         raise refusal(source, "is a LoRA adapter", "Merge it into its base model first.")
-    if header.keys.get(f"{architecture}.expert_count") and architecture != "granitehybrid":
-        raise refusal(source, "is a mixture of experts", "Use a dense model.")
     if architecture not in _FAMILIES:
         raise refusal(source, f"has the architecture {architecture!r:.60}")
     if _is_from_ollamas_converter(header, architecture):
         raise refusal(source, f"is ollama's own form of {architecture}", "Use a GGUF file from the hub, for llama.cpp.")
     kinds = {tensor.dtype for tensor in header.tensors.values()}
     if unreadable := sorted(kinds - set(READABLE_TYPES)):
-        raise refusal(source, f"has {' and '.join(unreadable)} weights", "Use its Q4_K_M file, or a larger one.")
+        raise refusal(source, f"has {' and '.join(unreadable)} weights", "Use another of its files, such as Q4_K_M.")
     return architecture
 
 
@@ -178,6 +180,8 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         "rope_theta": FAMILIES[family].defaults["rope_theta"] if family == "gemma3_text" else 10000,
         "rope_scaling": rope,
         "attention_multiplier": head_dim**-0.5,
+        "norm_topk_prob": True,  # llama.cpp takes it for granted
+        "mlp_only_layers": [layer for layer in range(layers) if f"blk.{layer}.ffn_down.weight" in header.tensors],
         # GGUF has no key for this. Only the 27B Gemma differs, and it is known by its number of layers.
         "query_pre_attn_scalar": hidden / heads if layers == _GEMMA_27B_LAYERS else head_dim,
     }

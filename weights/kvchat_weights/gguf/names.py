@@ -10,7 +10,8 @@ PREFERRED = ("Q4_K_M", "Q8_0")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # An image encoder, a head that drafts for the model, or the statistics for a quantisation, which name no type.
 _NO_MODEL = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$|^(?!.*(q\d_|f16|f32)).*imatrix", re.IGNORECASE)
-_TOO_FEW_BITS = re.compile(r"(?<![a-z0-9])([it]?q[123]_\w+|(mx|nv)fp4)", re.IGNORECASE)
+_UNREADABLE = re.compile(r"(?<![a-z0-9])(i?q1_\w+|tq[12]_\w+|nvfp4)", re.IGNORECASE)
+_FEW_BITS = re.compile(r"(?<![a-z0-9])i?q([23])_", re.IGNORECASE)
 
 
 def parts_of(name: str) -> list[str]:
@@ -35,14 +36,16 @@ def models_under(snapshot: Path) -> list[str]:
 def find(models: list[str], quantization: str) -> str | None:
     """The first model whose name has the quantisation as a whole word. If none is given, PREFERRED goes first."""
     if not quantization:
-        choices = [find(models, each) for each in PREFERRED] + sorted(models, key=_has_too_few_bits)
+        choices = [find(models, each) for each in PREFERRED] + sorted(models, key=_bits_lacking)
         return next(filter(None, choices), None)
     word = re.compile(rf"(?<![a-z0-9]){re.escape(quantization)}(?!\w)", re.IGNORECASE)
     return next(filter(word.search, models), None)
 
 
-def _has_too_few_bits(name: str) -> bool:
-    return bool(_TOO_FEW_BITS.search(name))
+def _bits_lacking(name: str) -> int:
+    """Of four. A file that would be refused lacks all."""
+    few = _FEW_BITS.search(name)
+    return 4 if _UNREADABLE.search(name) else 4 - int(few[1]) if few else 0
 
 
 def choose(repo: str, models: list[str], quantization: str) -> str:
@@ -52,6 +55,6 @@ def choose(repo: str, models: list[str], quantization: str) -> str:
     name = find(models, quantization)
     if name is None:
         raise CheckpointError(f"{repo} has no {quantization} file. Name one of {listed(models, most=30)}.")
-    if found := _TOO_FEW_BITS.search(name):
+    if found := _UNREADABLE.search(name):
         raise CheckpointError(f"kvchat does not run {found[0].upper()} weights. Use {repo}:Q4_K_M, or a larger one.")
     return name

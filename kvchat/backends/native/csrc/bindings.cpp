@@ -71,11 +71,15 @@ void make_vector(Holding<Vector>* self, Floats data) {
 
 void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, Bytes data, std::optional<Floats> bias,
                  int group, std::optional<Bytes> scales, std::optional<Bytes> zeros, std::optional<Floats> balance,
-                 std::optional<Bytes> steps, std::optional<Bytes> offsets, std::optional<Bytes> offset_steps) {
+                 std::optional<Bytes> steps, std::optional<Bytes> offsets, std::optional<Bytes> offset_steps,
+                 std::optional<Array<const uint8_t, 1>> levels, std::optional<Array<const uint16_t, 1>> grid,
+                 float unit) {
   require(outputs > 0 && inputs > 0, "a matrix is empty");
   require(bool(scales) == is_quantized(format) && bool(zeros) == (format == Format::q4) &&
               (!balance || (is_quantized(format) && !is_blocks(format))) && (!steps || is_blocks(format)) &&
-              (!offsets || may_have_offsets(format)) && bool(offset_steps) == (steps && offsets),
+              (!offsets || may_have_offsets(format)) &&
+              bool(offset_steps) == (steps && offsets && format != Format::linear2) &&
+              bool(levels) == has_codebook(format) && bool(grid) == has_grid(format) && (steps || !grid),
           "a matrix's arrays do not fit its format");
   require(group >= kRun && kMaxGroup % group == 0, "a group is not 32, 64, 128 or 256 inputs");
 
@@ -87,9 +91,9 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
     arrays.emplace_back(*array);
     return array->data();
   };
-  const auto floats = [&](const std::optional<Floats>& array, size_t size) -> const float* {
+  const auto list = [&](const auto& array, size_t size) -> decltype(array->data()) {
     if (!array) return nullptr;
-    require(array->size() == size, "a bias or a balance does not fit its matrix");
+    require(array->size() == size, "a bias, a balance or a codebook does not fit its matrix");
     arrays.emplace_back(*array);
     return array->data();
   };
@@ -103,14 +107,17 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
                       inputs,
                       plane(data, row_bytes),
                       row_bytes * kPanel,
-                      floats(bias, round_up(outputs, kPanel)),
+                      list(bias, round_up(outputs, kPanel)),
                       group,
                       (const uint16_t*)plane(scales, 2 * groups),
                       plane(zeros, groups),
-                      floats(balance, padded_inputs),
+                      list(balance, padded_inputs),
                       (const int8_t*)plane(steps, step_count),
                       (const uint16_t*)plane(offsets, 2 * groups),
-                      (const int8_t*)plane(offset_steps, step_count)};
+                      (const int8_t*)plane(offset_steps, step_count),
+                      list(levels, 16),
+                      list(grid, grid_points(format) + 1),
+                      unit};
   new (self) Holding<Matrix>{matrix, arrays};
 }
 
@@ -201,8 +208,11 @@ NB_MODULE(_core, m) {
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32).value("f16", Format::f16).value("bf16", Format::bf16)
       .value("q8", Format::q8).value("q4", Format::q4)
-      .value("linear4", Format::linear4).value("linear5", Format::linear5).value("linear6", Format::linear6)
-      .value("linear8", Format::linear8).value("table4", Format::table4);
+      .value("linear2", Format::linear2).value("linear3", Format::linear3).value("linear4", Format::linear4)
+      .value("linear5", Format::linear5).value("linear6", Format::linear6).value("linear8", Format::linear8)
+      .value("iq4", Format::iq4).value("mxfp4", Format::mxfp4)
+      .value("iq2_xxs", Format::iq2_xxs).value("iq2_xs", Format::iq2_xs).value("iq2_s", Format::iq2_s)
+      .value("iq3_xxs", Format::iq3_xxs).value("iq3_s", Format::iq3_s);
   m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](const Activation& x) { return x.width; });
@@ -210,7 +220,8 @@ NB_MODULE(_core, m) {
   nb::class_<Holding<Matrix>>(m, "Matrix")
       .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "codes"_a, "bias"_a = nb::none(),
            "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none(),
-           "steps"_a = nb::none(), "offsets"_a = nb::none(), "offset_steps"_a = nb::none());
+           "steps"_a = nb::none(), "offsets"_a = nb::none(), "offset_steps"_a = nb::none(),
+           "levels"_a = nb::none(), "grid"_a = nb::none(), "unit"_a = 1.f);
   nb::class_<Holding<Cache>>(m, "Cache")
       .def("__init__", make_cache, "tiles"_a.noconvert(), "format"_a, "layers"_a, "heads"_a, "head_dim"_a,
            "is_pool"_a = false);

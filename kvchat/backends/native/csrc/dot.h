@@ -29,7 +29,7 @@ INLINE Vec add_by_sum(Vec v) {
 }
 
 // Each byte, which is below 16, becomes that entry of the table.
-INLINE IntVec look_up(const uint8_t (&table)[16], IntVec bytes) {
+INLINE IntVec look_up(const uint8_t* table, IntVec bytes) {
 #if defined(KVCHAT_AVX512)
   return (IntVec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)bytes);
 #elif defined(KVCHAT_X86)
@@ -41,6 +41,28 @@ INLINE IntVec look_up(const uint8_t (&table)[16], IntVec bytes) {
   memcpy(found, &bytes, sizeof bytes);
   NO_UNROLL for (uint8_t& each : found) each = table[each];
   return read<IntVec>(found);
+#endif
+}
+
+// Each half of a word, which is below Size, becomes that entry of the table.
+template <int Size>
+INLINE BitsVec look_up_halves(const uint16_t* table, BitsVec halves) {
+#if defined(KVCHAT_AVX512)
+  if constexpr (Size == 64) {
+    return (BitsVec)_mm512_permutex2var_epi16(read<__m512i>(table), (__m512i)halves, read<__m512i>(table + 32));
+  } else {
+    const __mmask32 is_high = _mm512_test_epi16_mask((__m512i)halves, _mm512_set1_epi16(Size / 2));
+    const auto from = [&](int first) { return (__m512i)look_up_halves<Size / 2>(table + first, halves); };
+    return (BitsVec)_mm512_mask_blend_epi16(is_high, from(0), from(Size / 2));
+  }
+#elif defined(KVCHAT_X86)
+  // Each reads two bytes past its entry, so a table has one to spare.
+  const auto gather = [&](BitsVec at) { return (BitsVec)_mm256_i32gather_epi32((const int*)table, (__m256i)at, 2); };
+  return (gather(halves & 0xffff) & 0xffff) | gather(halves >> 16) << 16;
+#else
+  UNROLL for (int lane = 0; lane < kLanes; lane++)
+    halves[lane] = table[halves[lane] & 0xffff] | uint32_t(table[halves[lane] >> 16]) << 16;
+  return halves;
 #endif
 }
 

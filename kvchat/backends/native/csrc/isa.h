@@ -102,7 +102,7 @@ INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 INLINE Vec load(const F16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 INLINE Vec load(const BF16* from) { return (Vec)((BitsVec)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16); }
 INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
-INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+INLINE IntVec load_bytes(const void* from) { return (IntVec)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 
 // GCC converts a plain vector to bytes a lane at a time.
 INLINE void store_codes(int16_t* to, IntVec v) { write(to, _mm512_cvtepi32_epi16((__m512i)v)); }
@@ -116,7 +116,7 @@ INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE Vec load(const int8_t* from) { return to_floats((IntVec)_mm256_cvtepi8_epi32(eight_bytes(from))); }
-INLINE Vec load(const uint8_t* from) { return to_floats((IntVec)_mm256_cvtepu8_epi32(eight_bytes(from))); }
+INLINE IntVec load_bytes(const void* from) { return (IntVec)_mm256_cvtepu8_epi32(eight_bytes(from)); }
 
 // GCC makes many more instructions of a plain conversion.
 INLINE __m128i to_shorts(IntVec v) {
@@ -138,7 +138,7 @@ INLINE Vec load(const BF16* from) {
 
 INLINE Vec load(const BF16* from) { return (Vec)(__builtin_convertvector(read<HalfVec>(from), BitsVec) << 16); }
 INLINE Vec load(const int8_t* from) { return to_floats(IntVec{from[0], from[1], from[2], from[3]}); }
-INLINE Vec load(const uint8_t* from) { return to_floats(IntVec{from[0], from[1], from[2], from[3]}); }
+INLINE IntVec load_bytes(const void* from) { return __builtin_convertvector(read<ByteVec>(from), IntVec); }
 INLINE void store_codes(int16_t* to, IntVec v) { write(to, __builtin_convertvector(v, HalfVec)); }
 INLINE void store_codes(int8_t* to, IntVec v) { write(to, __builtin_convertvector(v, ByteVec)); }
 

@@ -16,6 +16,10 @@ void norm(const float* x, const float* weight, float eps, int width, float* out)
   for (i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
+void add_multiple(const float* x, float factor, int width, float* out) {
+  for (int i = 0; i < width; i++) out[i] += x[i] * factor;
+}
+
 void rotate(float* head, const float* cos_sin, int head_dim) {
   const int half = head_dim / 2;
   for (int i = 0; i < half; i++) {
@@ -32,8 +36,8 @@ void rotate(float* head, const float* cos_sin, int head_dim) {
 
 #define DEFINE_KERNELS(variant)                                                                              \
   const Kernels variant##_kernels = {#variant, kUsefulRounding, strip_width, multiply, round_row, round_spans, \
-                                     unpack_row, norm, rotate, store_slot, attend, top_score, exponentiate,    \
-                                     find_at_least}
+                                     unpack_row, norm, add_multiple, rotate, store_slot, attend, top_score,    \
+                                     exponentiate, find_at_least}
 #define DEFINE_KERNELS_FOR(variant) DEFINE_KERNELS(variant)
 DEFINE_KERNELS_FOR(KVCHAT_VARIANT);
 

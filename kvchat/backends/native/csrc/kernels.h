@@ -16,25 +16,46 @@ constexpr int kMaxGroup = 256;
 
 constexpr float kLog2E = 1.44269504f;
 
-// Those from linear4 on hold GGUF's blocks, and are for weights only.
-enum class Format { f32, f16, bf16, q8, q4, linear4, linear5, linear6, linear8, table4 };
+// Those from linear2 on hold GGUF's blocks, and are for weights only. From iq4 on they have a codebook, and then a grid.
+enum class Format {
+  f32, f16, bf16, q8, q4,
+  linear2, linear3, linear4, linear5, linear6, linear8,
+  iq4, mxfp4, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s,
+};
 
 constexpr bool is_quantized(Format format) { return format >= Format::q8; }
-constexpr bool is_blocks(Format format) { return format >= Format::linear4; }
-constexpr bool fills_bytes(Format format) { return format == Format::linear8 || format == Format::table4; }
-constexpr bool may_have_offsets(Format format) { return format == Format::linear4 || format == Format::linear5; }
-constexpr int steps_per_run(Format format) { return format == Format::linear6 ? 2 : 1; }
+constexpr bool is_blocks(Format format) { return format >= Format::linear2; }
+constexpr bool has_codebook(Format format) { return format >= Format::iq4; }
+constexpr bool has_grid(Format format) { return format >= Format::iq2_xxs; }
+constexpr bool fills_bytes(Format format) { return format == Format::linear8 || has_codebook(format); }
 
 constexpr int code_bits(Format format) {
-  if (format == Format::linear5) return 5;
-  if (format == Format::linear6) return 6;
-  return format == Format::q8 || format == Format::linear8 ? 8 : 4;
+  constexpr int kBits[] = {32, 16, 16, 8, 4, 2, 3, 4, 5, 6, 8, 4, 4, 2, 2, 2, 3, 3};
+  return kBits[int(format)];
+}
+
+constexpr int grid_points(Format format) {
+  if (format == Format::iq2_s) return 1024;
+  return format == Format::iq2_xs || format == Format::iq3_s ? 512 : has_grid(format) ? 256 : 0;
+}
+
+constexpr bool may_have_offsets(Format format) {
+  return format == Format::linear2 || format == Format::linear4 || format == Format::linear5;
+}
+
+constexpr int steps_per_run(Format format) {
+  const bool is_fine = format == Format::linear2 || format == Format::linear3 || format == Format::linear6;
+  return is_fine || grid_points(format) > 256 ? 2 : 1;
 }
 
 // The bytes that one output's weights take.
 constexpr size_t row_bytes_of(Format format, size_t inputs) {
-  if (is_quantized(format)) return (inputs + kRun - 1) / kRun * kRun * code_bits(format) / 8;
-  return inputs * (format == Format::f32 ? 4 : 2);
+  return (is_quantized(format) ? (inputs + kRun - 1) / kRun * kRun : inputs) * code_bits(format) / 8;
+}
+
+// The bytes that multiply() needs for itself: with a grid, for the codes of one panel.
+constexpr size_t product_scratch(Format format, size_t inputs) {
+  return has_grid(format) ? row_bytes_of(Format::iq4, inputs) * kPanel : 0;
 }
 
 struct Rows {
@@ -62,17 +83,25 @@ struct Matrix {
   const int8_t* steps = nullptr;
   const uint16_t* offsets = nullptr;
   const int8_t* offset_steps = nullptr;
+
+  // Only with a codebook.
+  const uint8_t* levels = nullptr;  // 16, each plus 128
+  const uint16_t* grid = nullptr;   // as grids.h reads it
+  float unit = 1;
 };
 
 // One run of activations, rounded for one matrix's format.
 struct Run {
   int8_t codes[kRun];
   float scale;
-  int32_t start;  // q8 and blocks: what the sums start from, to cancel what makes each weight unsigned
+  union {
+    int32_t start;      // q8 and blocks: what the sums start from, to cancel what makes each weight unsigned
+    float first_total;  // linear2, whose sums start from zero: `total` for the first half of the run
+  };
   union {
     float zero_weight;     // q4: what one unit of a zero adds to the dot product, -sum(codes) / 16
-    int32_t second_start;  // linear6: each half of the run has its own
-    float total;           // other blocks: the sum of the rounded activations
+    int32_t second_start;  // with two steps, each half of the run has its own
+    float total;           // with offsets: the sum of the rounded activations that share the last step
   };
 };
 
@@ -205,11 +234,12 @@ struct Kernels {
   Rounding useful_rounding;
 
   int (*strip_width)(Format, int rows);  // what multiply() is fastest on
-  void (*multiply)(const Product&, int first_row, int rows, Strip);
+  void (*multiply)(const Product&, int first_row, int rows, Strip, void* scratch);
   void (*round_row)(const Matrix&, const float* x, Run* out);
   void (*round_spans)(Rows x, int rows, int width, Span* out, size_t stride);
   void (*unpack_row)(const Matrix&, int row, float* out);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
+  void (*add_multiple)(const float* x, float factor, int width, float* out);
   void (*rotate)(float* head, const float* cos_sin, int head_dim);
   void (*store)(const HeadCache&, int slot, const float* key, const float* value, int head_dim);
   void (*attend)(const Attention&);

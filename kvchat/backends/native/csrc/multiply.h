@@ -47,18 +47,21 @@ void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
 }
 
 int strip_width(Format format, int rows) {
+  if (has_grid(format)) return 1;
   const int width = tile_width(rows);
   // These tiles have float sums beside their integer ones. A tall tile must keep both in registers.
   const bool is_crowded = (format == Format::q4 || is_blocks(format)) && rows > kTileRows / 2;
   return is_crowded && width > 1 ? width / 2 : width;
 }
 
-void multiply(const Product& p, int first_row, int rows, Strip strip) {
+void multiply(const Product& p, int first_row, int rows, Strip strip, void* scratch) {
   if (p.weights.format == Format::q4 && rows >= kManyRows) return multiply_unpacked(p, first_row, rows, strip);
   if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, strip);
   if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, strip);
   with_block_format(p.weights.format, [&](auto kind) {
-    multiply_blocks<Format(kind.value)>(p, first_row, rows, strip);
+    constexpr Format kKind = Format(kind.value);
+    if constexpr (has_grid(kKind)) multiply_on_grid<kKind>(p, first_row, rows, strip, (uint8_t*)scratch);
+    else multiply_blocks<tile_format(kKind)>(p, first_row, rows, strip);
   });
   with_element(p.weights.format, [&](auto* type) { multiply_as(type, p, first_row, rows, strip); });
 }

@@ -74,7 +74,7 @@ Activation product(Program& program, const Activation& x, const Parts& parts, co
   const Value in = program.own(x);
   const auto added = program.own(residual);
   return program.record(linear.outputs, x.outputs_only, [=, &program, kept = parts](const Pass& pass, Value out) {
-    program.multiply(linear, in.count(pass), in.rows(), added ? added->rows() : Rows{}, out.rows());
+    program.multiply({{&linear, 0, in.count(pass)}}, in.rows(), {}, added ? added->rows() : Rows{}, out.rows());
   });
 }
 
@@ -82,9 +82,36 @@ Activation linear(Program& program, const Activation& x, const Parts& parts, con
   return product(program, x, parts, residual, Gate::none);
 }
 
-Activation gated_linear(Program& program, const Activation& x, const Parts& parts, const std::string& activation) {
+Gate gate_named(const std::string& activation) {
   require(activation == "silu" || activation == "gelu", "there is no such activation");
-  return product(program, x, parts, nullptr, activation == "gelu" ? Gate::gelu : Gate::silu);
+  return activation == "gelu" ? Gate::gelu : Gate::silu;
+}
+
+Activation gated_linear(Program& program, const Activation& x, const Parts& parts, const std::string& activation) {
+  return product(program, x, parts, nullptr, gate_named(activation));
+}
+
+Activation experts(Program& program, const Activation& x, const Parts& router, const Parts& gate_up, const Parts& down,
+                   std::tuple<int, std::string, int, int, bool> spec, const Activation& residual) {
+  const auto [size, activation, count, chosen, renormalises] = spec;  // ExpertsSpec in config.py
+  const Activation routed = linear(program, x, router, nullptr);
+  require(routed.width == count && gate_up.size() == 2 * down.size() && down.size() == size_t(count) && chosen > 0 &&
+              chosen <= count, "the experts do not fit their router");
+  require(residual.width == x.width && residual.outputs_only == x.outputs_only, "a residual does not fit the experts");
+  Experts all{{}, {}, chosen, renormalises};
+  for (int expert = 0; expert < count; expert++) {
+    // Tasks are cut as for one thread, since a thread takes whole experts where there are enough.
+    Linear& first = all.gate_up.emplace_back(Linear({gate_up[expert], gate_up[count + expert]}, gate_named(activation), 1));
+    const Linear& last = all.down.emplace_back(Linear({down[expert]}, Gate::none, 1));
+    require(first.inputs == x.width && first.outputs == size && last.inputs == size && last.outputs == x.width,
+            "an expert does not fit its input");
+    first.is_like_first = first.rounds_like(all.gate_up[0]);
+    program.has_quantized_weights |= !first.roundings.empty();
+  }
+  const Value in = program.own(x), scores = program.own(routed), added = program.own(residual);
+  return program.record(x.width, x.outputs_only, [=, &program, kept = std::pair(gate_up, down)](const Pass& pass, Value out) {
+    program.mix(all, in.count(pass), in.rows(), scores.rows(), added.rows(), out.rows());
+  });
 }
 
 Activation rotate_and_store(Program& program, const Activation& qkv, const Activation* angles, int layer,
@@ -168,6 +195,7 @@ void bind_operations(nb::class_<Program>& program) {
   program.def("linear", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
   program.def("project_out", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
   program.def("gated_linear", gated_linear, "x"_a, "matrix"_a, "activation"_a = "silu");
+  program.def("experts", experts, "x"_a, "router"_a, "gate_up"_a, "down"_a, "spec"_a, "residual"_a);
   program.def("rotate_and_store", rotate_and_store, "qkv"_a, "angles"_a.none(), "layer"_a, "norms"_a.none(), "eps"_a);
   program.def("attend", attend<false>, "q"_a, "layer"_a);
   program.def("attend_partly", attend<true>, "q"_a, "layer"_a);

@@ -13,8 +13,7 @@ constexpr int kRowsPerTask = 2;
 Activation Program::record(int width, bool outputs_only, std::function<void(const Pass&, Value)> fill) {
   auto idle = std::find_if(buffers_.begin(), buffers_.end(), [](auto& buffer) { return buffer.use_count() == 1; });
   const auto buffer = idle != buffers_.end() ? *idle : buffers_.emplace_back(std::make_shared<Buffer>());
-  const size_t stride = round_up(width, kPanel) | kPanel;  // an odd number of lines spreads rows over cache sets
-  const Value out = values_.emplace_back(Value{buffer.get(), width, stride, outputs_only});
+  const Value out = values_.emplace_back(Value{buffer.get(), width, stride_for(width), outputs_only});
   steps_.push_back([=](const Pass& pass) { fill(pass, out); });
   return {out, buffer};
 }

@@ -15,6 +15,7 @@ namespace kvchat {
 
 inline int divide_up(int n, int by) { return (n + by - 1) / by; }
 inline int round_up(int n, int to) { return divide_up(n, to) * to; }
+inline size_t stride_for(int width) { return round_up(width, kPanel) | kPanel; }  // odd lines spread over cache sets
 
 struct Vector {
   const float* data;
@@ -46,6 +47,10 @@ class Buffer {
  public:
   void reserve(size_t floats) {
     if (floats > lines_.size() * kPanel) lines_ = std::vector<Line>((floats + kPanel - 1) / kPanel);
+  }
+  Rows rows(size_t count, int width) {
+    reserve(count * stride_for(width));
+    return {data(), stride_for(width)};
   }
   float* data() { return reinterpret_cast<float*>(lines_.data()); }
 
@@ -88,6 +93,7 @@ struct Linear {
 
   Linear(const std::vector<Matrix>& matrices, Gate gate, int threads);
   int find_rounding(const Matrix& matrix);
+  bool rounds_like(const Linear& other) const;
 
   Gate gate;
   bool gated;
@@ -96,6 +102,28 @@ struct Linear {
   std::vector<Part> parts;
   std::vector<Task> tasks[kMaxStrip + 1];  // for each width of strip
   std::vector<Matrix> roundings;  // one matrix for each way in which the input must be rounded
+  bool is_like_first = false;     // of a layer's experts: whether it rounds as the first does
+};
+
+// Consecutive rows of a product, and the weights that they meet. A dense product has one share; else each expert has.
+struct Share {
+  const Linear* linear;
+  int first_row;
+  int rows;
+};
+
+// The rows of a product that each row of its input becomes: [input][copies]. Without a list, they are the same.
+struct Spread {
+  const int* rows = nullptr;
+  int copies = 1;
+};
+
+// ExpertsSpec in config.py, and its weights.
+struct Experts {
+  std::vector<Linear> gate_up;
+  std::vector<Linear> down;
+  int chosen;
+  bool renormalises;
 };
 
 // Where a layer's keys and values are.
@@ -151,7 +179,8 @@ class Program {
     });
   }
 
-  void multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out);
+  void multiply(const std::vector<Share>& shares, Rows x, Spread spread, Rows residual, Rows out);
+  void mix(const Experts& experts, int tokens, Rows x, Rows scores, Rows residual, Rows out);
   void attention(const View& segments, Value q, const Cache& cache, int layer, const Weighed& weighed, Value out);
 
  private:
@@ -159,6 +188,8 @@ class Program {
   void for_each_row(int rows, const std::function<void(int)>& body);
 
   Rounding allowed_rounding() const;
+  struct Operand;
+  Operand prepare(const std::vector<Share>& shares, Rows x, Spread spread);
   Spans round_to_spans(Rows x, int rows, int width);
 
   Pool& pool_;
@@ -170,6 +201,7 @@ class Program {
   std::vector<Value> values_;
   std::vector<Buffer> scratch_;  // one for each thread
   Buffer shared_scratch_;
+  Buffer spread_rows_, experts_inner_, experts_results_;
   std::vector<Span> spans_;
 
   const std::function<bool()>* interrupted_ = nullptr;

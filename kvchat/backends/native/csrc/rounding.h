@@ -119,12 +119,15 @@ INLINE void add_block_sums(Format format, Vec totals, Run& run) {
   const int byte_offset = Dot::kWidensEachRun ? kQ8Offset / 16 : Dot::kByteOffset;
   const int offset = fills_bytes(format) ? byte_offset : 1 << (code_bits(format) - 1);
   int second_half[2] = {};
-  if (steps_per_run(format) == 2) {
+  if (steps_per_run(format) == 2)
     UNROLL for (int i = kRun / 2; i < kRun; i++) second_half[i % 4 / 2] += run.codes[i];
-    run.second_start = Dot::start(offset, second_half[0], second_half[1]);
-  } else {
-    run.total = run.scale * (totals[0] + totals[2]);
+  if (format == Format::linear2) {
+    run.first_total = run.scale * (totals[0] + totals[2] - second_half[0] - second_half[1]);
+    run.total = run.scale * (second_half[0] + second_half[1]);
+    return;
   }
+  if (steps_per_run(format) == 2) run.second_start = Dot::start(offset, second_half[0], second_half[1]);
+  else run.total = run.scale * (totals[0] + totals[2]);
   run.start = Dot::start(offset, int(totals[0]) - second_half[0], int(totals[2]) - second_half[1]);
 }
 

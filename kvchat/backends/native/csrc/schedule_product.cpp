@@ -30,7 +30,32 @@ std::vector<Strip> cut_into_strips(int first_panel, int end_panel, int width) {
   return strips;
 }
 
+// The last of some things in order whose `start` is at most this.
+template <class T>
+const T& holder_of(const std::vector<T>& all, int T::*start, int index) {
+  return *--std::upper_bound(all.begin(), all.end(), index, [=](int at, const T& each) { return at < each.*start; });
+}
+
+// One share's tasks.
+struct Job {
+  int first_task;
+  int first_product;
+  const Share* share;
+  int band;
+  const std::vector<Linear::Task>* tasks;  // for each band
+};
+
 }  // namespace
+
+// A product's rows, in each form that its weights read.
+struct Program::Operand {
+  Rows floats;
+  Spans spans;
+  Run* rounded;  // [rounding][row][run]
+  size_t rows, runs;
+
+  Run* runs_of(int rounding, int row) const { return rounded + (rounding * rows + row) * runs; }
+};
 
 Linear::Linear(const std::vector<Matrix>& matrices, Gate gate, int threads) : gate(gate), gated(gate != Gate::none) {
   require(!matrices.empty(), "a product needs a matrix");
@@ -60,6 +85,10 @@ int Linear::find_rounding(const Matrix& matrix) {
   return roundings.size() - 1;
 }
 
+bool Linear::rounds_like(const Linear& other) const {
+  return std::equal(roundings.begin(), roundings.end(), other.roundings.begin(), other.roundings.end(), round_alike);
+}
+
 Spans Program::round_to_spans(Rows x, int rows, int width) {
   spans_.resize(std::max<size_t>(spans_.size(), rows * divide_up(width, kSpan)));
   parallel(divide_up(rows, kRowsRoundedTogether), [&](int task, int) {
@@ -70,51 +99,92 @@ Spans Program::round_to_spans(Rows x, int rows, int width) {
   return {spans_.data(), size_t(rows)};
 }
 
-void Program::multiply(const Linear& linear, int rows, Rows x, Rows residual, Rows out) {
-  if (rows == 0) return;
-  const size_t runs = divide_up(linear.inputs, kRun);
-  shared_scratch_.reserve(linear.roundings.size() * rows * runs * sizeof(Run) / sizeof(float));
-  Run* const all_rounded = reinterpret_cast<Run*>(shared_scratch_.data());
-  const auto rounded = [&](int rounding) { return all_rounded + rounding * rows * runs; };
-  for (size_t index = 0; index < linear.roundings.size(); index++)
-    for_each_row(rows, [&](int row) {
-      kernels.round_row(linear.roundings[index], x.data + row * x.stride, rounded(index) + row * runs);
-    });
+Program::Operand Program::prepare(const std::vector<Share>& shares, Rows x, Spread spread) {
+  const int inputs = shares[0].linear->inputs;
+  Operand operand{x, {}, nullptr, size_t(shares.back().first_row + shares.back().rows), size_t(divide_up(inputs, kRun))};
+  size_t roundings = 0;
+  int most_exact_rows = 0;
+  for (const Share& share : shares) {
+    roundings = std::max(roundings, share.linear->roundings.size());
+    for (const Linear::Part& part : share.linear->parts)
+      if (part.rounding < 0) most_exact_rows = std::max(most_exact_rows, share.rows);
+  }
+  shared_scratch_.reserve(roundings * operand.rows * operand.runs * sizeof(Run) / sizeof(float));
+  operand.rounded = reinterpret_cast<Run*>(shared_scratch_.data());
+  const bool copies_floats = spread.rows && most_exact_rows;
+  if (copies_floats) operand.floats = spread_rows_.rows(operand.rows, inputs);
 
-  const auto is_exact = [](const Linear::Part& part) { return part.rounding < 0; };
-  const bool has_exact = std::any_of(linear.parts.begin(), linear.parts.end(), is_exact);
-  const bool in_spans = has_exact && rows >= kManyRows && allowed_rounding() != Rounding::none;
-  const Spans spans = in_spans ? round_to_spans(x, rows, linear.inputs) : Spans{};
-
-  std::vector<Product> products;
-  for (const Linear::Part& part : linear.parts) {
-    const Run* codes = part.rounding < 0 ? nullptr : rounded(part.rounding);
-    Product product{part.matrix, x, codes, Epilogue::store, {}, {out.data + part.column, out.stride}, spans};
-    if (residual.data) {
-      product.epilogue = Epilogue::add;
-      product.operand = {residual.data + part.column, residual.stride};
+  if (roundings || copies_floats) for_each_row(operand.rows / spread.copies, [&](int input) {
+    const float* source = x.data + input * x.stride;
+    int done = -1;  // a row that has been rounded as most experts want it
+    for (int copy = 0; copy < spread.copies; copy++) {
+      const int row = spread.rows ? spread.rows[input * spread.copies + copy] : input;
+      const Linear& linear = *holder_of(shares, &Share::first_row, row).linear;
+      if (copies_floats) std::copy_n(source, inputs, operand.floats.data + row * operand.floats.stride);
+      for (size_t index = 0; index < linear.roundings.size(); index++) {
+        Run* to = operand.runs_of(index, row);
+        if (linear.is_like_first && done >= 0) std::copy_n(operand.runs_of(index, done), operand.runs, to);
+        else kernels.round_row(linear.roundings[index], source, to);
+      }
+      if (linear.is_like_first) done = row;
     }
-    products.push_back(product);
-  }
-  if (linear.gated) {
-    products[0].epilogue = linear.gate == Gate::gelu ? Epilogue::gelu : Epilogue::silu;
-    products[1].epilogue = Epilogue::multiply;
-    products[1].operand = out;
+  });
+  if (most_exact_rows >= kManyRows && allowed_rounding() != Rounding::none)
+    operand.spans = round_to_spans(operand.floats, operand.rows, inputs);
+  return operand;
+}
+
+void Program::multiply(const std::vector<Share>& shares, Rows x, Spread spread, Rows residual, Rows out) {
+  if (shares.empty() || shares[0].rows == 0) return;
+  const Operand operand = prepare(shares, x, spread);
+  std::vector<Product> products;
+  std::vector<Job> jobs;
+  products.reserve(shares.size() * shares[0].linear->parts.size());
+  jobs.reserve(shares.size());
+  int task_count = 0;
+  size_t scratch_bytes = 0;
+  for (const Share& share : shares) {
+    const Linear& linear = *share.linear;
+    const Spans spans = share.rows >= kManyRows ? operand.spans : Spans{};
+    const int first = products.size();
+    for (const Linear::Part& part : linear.parts) {
+      const Run* codes = part.rounding < 0 ? nullptr : operand.runs_of(part.rounding, 0);
+      Product product{part.matrix, operand.floats, codes, Epilogue::store, {}, {out.data + part.column, out.stride}, spans};
+      if (residual.data) {
+        product.epilogue = Epilogue::add;
+        product.operand = {residual.data + part.column, residual.stride};
+      }
+      products.push_back(product);
+      scratch_bytes = std::max(scratch_bytes, product_scratch(part.matrix.format, linear.inputs));
+    }
+    if (linear.gated) {
+      products[first].epilogue = linear.gate == Gate::gelu ? Epilogue::gelu : Epilogue::silu;
+      products[first + 1].epilogue = Epilogue::multiply;
+      products[first + 1].operand = out;
+    }
+
+    const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : operand.runs * sizeof(Run);
+    const int rows_in_l2 = std::clamp<int>(kActivationBytesPerTask / row_bytes, kManyRows, kMaxBand);
+    const int max_band = spans.data ? kMaxBand : rows_in_l2;  // spans are one stream, which may come from further away
+    const int band = round_up(divide_up(share.rows, divide_up(share.rows, max_band)), kBandMultiple);
+    const auto& tasks = linear.tasks[kernels.strip_width(linear.parts[0].matrix.format, share.rows)];
+    jobs.push_back({task_count, first, &share, band, &tasks});
+    task_count += divide_up(share.rows, band) * tasks.size();
   }
 
-  const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : runs * sizeof(Run);
-  const int rows_in_l2 = std::clamp<int>(kActivationBytesPerTask / row_bytes, kManyRows, kMaxBand);
-  const int max_band = in_spans ? kMaxBand : rows_in_l2;  // spans are one stream, which may come from further away
-  const int band = round_up(divide_up(rows, divide_up(rows, max_band)), kBandMultiple);
-  const int strip_width = kernels.strip_width(linear.parts[0].matrix.format, rows);
-  const std::vector<Linear::Task>& tasks = linear.tasks[strip_width];
-  const int tasks_per_band = tasks.size();
-  parallel(divide_up(rows, band) * tasks_per_band, [&](int index, int) {
-    const Linear::Task& task = tasks[index % tasks_per_band];
-    const int row = index / tasks_per_band * band;
-    const int height = std::min(band, rows - row);
-    kernels.multiply(products[task.part], row, height, task.strip);
-    if (linear.gated) kernels.multiply(products[1], row, height, task.strip);
+  for (Buffer& scratch : scratch_) scratch.reserve(scratch_bytes / sizeof(float));
+  parallel(task_count, [&](int index, int thread) {
+    const Job& job = holder_of(jobs, &Job::first_task, index);
+    const int own_index = index - job.first_task;
+    const int tasks_per_band = job.tasks->size();
+    const Linear::Task& task = (*job.tasks)[own_index % tasks_per_band];
+    const int done = own_index / tasks_per_band * job.band;
+    const int height = std::min(job.band, job.share->rows - done);
+    const int parts = job.share->linear->gated ? 2 : 1;
+    for (int part = task.part; part < task.part + parts; part++) {
+      const Product& product = products[job.first_product + part];
+      kernels.multiply(product, job.share->first_row + done, height, task.strip, scratch_[thread].data());
+    }
   });
 }
 

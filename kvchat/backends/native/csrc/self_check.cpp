@@ -65,6 +65,8 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
       matrix.offsets = matrix.scales;
       matrix.offset_steps = matrix.steps + kPanel;
     }
+    matrix.levels = zeros.data();
+    matrix.grid = (const uint16_t*)weights.data();
   }
 
   std::vector<Run> rounded(most_rows * kRuns);
@@ -72,6 +74,7 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
     kernels.round_row(matrix, &x[row * kInputs], &rounded[row * kRuns]);
   std::vector<Span> spans(most_rows * (kInputs / kSpan + 1));
   if (in_spans) kernels.round_spans({x.data(), kInputs}, most_rows, kInputs, spans.data(), most_rows);
+  Bytes scratch(product_scratch(format, kInputs));
   Floats results(kInputs);
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
   for (int rows = are_many ? most_rows : 1; rows <= int(most_rows); rows++) {
@@ -80,8 +83,8 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
                           {operand.data(), kOutputs}, {out.data(), kOutputs},
                           {in_spans ? spans.data() : nullptr, most_rows}};
-    kernels.multiply(product, 0, rows, {0, kMaxStrip, 2});
-    kernels.multiply(product, 0, rows, {1, kMaxStrip - 1, 2});
+    kernels.multiply(product, 0, rows, {0, kMaxStrip, 2}, scratch.data());
+    kernels.multiply(product, 0, rows, {1, kMaxStrip - 1, 2}, scratch.data());
     results.insert(results.end(), out.begin(), out.end());
   }
   return results;
@@ -125,6 +128,7 @@ Floats norm_and_rotation(const Kernels& kernels) {
   Floats x = noise.floats(kWidth);
   const Floats weight = noise.floats(kWidth);
   kernels.norm(x.data(), weight.data(), 0.01f, kWidth, x.data());
+  kernels.add_multiple(weight.data(), 0.3f, kWidth, x.data());
   kernels.rotate(x.data(), noise.floats(kWidth).data(), kWidth);
   return x;
 }
@@ -178,8 +182,9 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
     const float tolerance = rounding == Rounding::bytes ? kRounded : kShort;
     if (!agree(rounded(tested), rounded(trusted), tolerance)) return "rounded attention";
   }
-  for (Format format : {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4}) {
-    const int group = format == Format::linear5 || format == Format::linear8 ? kRun : kMaxGroup;
+  for (Format format = Format::linear2; format <= Format::iq3_s; format = Format(int(format) + 1)) {
+    const bool has_steps = format != Format::linear5 && format != Format::linear8 && format != Format::mxfp4;
+    const int group = has_steps ? kMaxGroup : kRun;
     if (!agree(products(tested, format, group), products(trusted, format, group), kRounded)) return "GGUF products";
   }
   if (!agree(norm_and_rotation(tested), norm_and_rotation(trusted), kExact)) return "norms and rotations";

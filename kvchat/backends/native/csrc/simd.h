@@ -12,6 +12,7 @@ constexpr float kRounder = 0x1.8p23f;  // adding this to a float leaves the near
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE float larger(float a, float b) { return a > b ? a : b; }
 INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE Vec load(const uint8_t* from) { return to_floats(load_bytes(from)); }
 INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & 0x7fffffff); }

@@ -1,0 +1,59 @@
+"""The models that the tables name by a label. A random one is made once, and kept in build/."""
+
+import json
+import shutil
+from pathlib import Path
+
+from kvchat_weights import open_checkpoint
+from kvchat_weights.config import parse_config
+from kvchat_weights.tensors import EMBEDDING, ROUTER, expected_shapes
+
+from .running import BUILD_FOLDER, smol
+
+GRANITE_MIXTURE = "Granite MoE"
+QWEN_MIXTURE = "Qwen MoE"
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+
+
+def model_labelled(label: str) -> str:
+    """Any other label is a size of SmolLM2."""
+    if label == QWEN_MIXTURE:
+        return str(random_qwen(layers=8))
+    return "ibm-granite/granite-3.1-1b-a400m-instruct" if label == GRANITE_MIXTURE else smol(label)
+
+
+def random_qwen(layers: int) -> Path:
+    """Qwen3-30B-A3B's layers. It has SmolLM2's vocabulary, or its head would outweigh so few of them."""
+    import torch
+    from safetensors.torch import save_file
+
+    folder = BUILD_FOLDER / f"Qwen3-MoE-{layers}"
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    smallest = open_checkpoint(smol("135M"))
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copy(smallest.folder / name, folder)
+    settings = QWEN3_30B_A3B | {"num_hidden_layers": layers, "vocab_size": smallest.config.vocab_size}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, shape in expected_shapes(parse_config(settings, folder.name)).items():
+        spread = 1 if name == EMBEDDING else 0.02  # so that each token has its own route, and all experts get some
+        values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * spread
+        tensors[name.replace(ROUTER, "mlp.gate")] = values.bfloat16()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
