@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from . import depth, drafts, paired, quality, start_up
+from .checkpoints import GRANITE_MIXTURE, QWEN_MIXTURE
+from .conversion import FEW_BITS
 from .page import machine
 from .paired import PEER_FORMATS, Case
 from .running import GRANITE, smol
@@ -17,6 +19,12 @@ CASES = {
     **{f"1.7B/{quantize}": Case("1.7B", quantize) for quantize in PEER_FORMATS},
     "1.7B-depth": Case("1.7B", "q8", depth=4096),
     "gguf/1.7B": Case("1.7B", rounds=5, file_format="Q4_K_M"),
+    **{f"few-bits/{format}": Case("1.7B", file_format=format) for format in FEW_BITS},
+    **{
+        f"experts/{label.split()[0]}-{format}": Case(label, rounds=5, file_format=format)
+        for label in (GRANITE_MIXTURE, QWEN_MIXTURE)
+        for format in ("Q8_0", "Q4_K_M")
+    },
     **{f"135M/{quantize}": Case("135M", quantize) for quantize in PEER_FORMATS},
 }
 

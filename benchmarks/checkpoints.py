@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvchat_weights import open_checkpoint
 from kvchat_weights.config import parse_config
-from kvchat_weights.tensors import EMBEDDING, ROUTER, expected_shapes
+from kvchat_weights.tensors import EMBEDDING, expected_shapes
 
 from .running import BUILD_FOLDER, smol
 
@@ -53,7 +53,7 @@ def random_qwen(layers: int) -> Path:
     for name, shape in expected_shapes(parse_config(settings, folder.name)).items():
         spread = 1 if name == EMBEDDING else 0.02  # so that each token has its own route, and all experts get some
         values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * spread
-        tensors[name.replace(ROUTER, "mlp.gate")] = values.bfloat16()
+        tensors[name] = values.bfloat16()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(settings))
     return folder

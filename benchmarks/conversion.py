@@ -19,6 +19,8 @@ from kvchat_weights.tensors import HEAD, expected_shapes
 from .running import BUILD_FOLDER
 
 ARCHITECTURES = {"llama": "llama", "granitemoe": "granitemoe", "qwen3_moe": "qwen3moe"}
+# Kinds of file. Each is mostly of the type in its name, but IQ2_M is of IQ2_S.
+FEW_BITS = ["MXFP4", "Q3_K_M", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS"]
 GGUF_FOLDER = BUILD_FOLDER / "gguf"
 
 

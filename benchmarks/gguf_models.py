@@ -1,6 +1,6 @@
 """kvchat and llama.cpp on the same GGUF files: token ids, accuracy and memory. `make bench ARGS=gguf` has speed.
 
-python -m benchmarks.gguf_models TEXT_FILE
+python -m benchmarks.gguf_models TEXT_FILE [SIZE ...]
 """
 
 import sys
@@ -16,16 +16,21 @@ from kvchat.models.load_weights import load_llama
 from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
 
-from .conversion import gguf_file
+from .conversion import FEW_BITS, gguf_file
 from .quality import kl, reference_logits
 from .running import header, row, smol
 
-FILES = {"360M": ["f16", "Q8_0", "Q4_0", "Q4_K_M"], "1.7B": ["Q4_K_M"]}
+FILES = {"360M": ["f16", "Q8_0", "Q4_0", "Q4_K_M"], "1.7B": ["Q4_K_M", *FEW_BITS]}
 TOKENS = 1024
 
 
 def file_of(size: str, format: str) -> Path:
     return gguf_file(smol(size), format, with_tokenizer=True)
+
+
+def peer_kl(path: Path, ids: list[int], exact: Tensor) -> float:
+    """The peer gets the better of its two kinds of attention."""
+    return min(kl(exact, peer_logits(path, ids, flash_attn)) for flash_attn in (False, True))
 
 
 def peer_logits(path: Path, ids: list[int], flash_attn: bool) -> Tensor:
@@ -37,12 +42,12 @@ def peer_logits(path: Path, ids: list[int], flash_attn: bool) -> Tensor:
     return torch.tensor(peer.scores[: len(ids)])
 
 
-def accuracy(text: str) -> None:
-    """The peer gets the better of its two kinds of attention."""
+def accuracy(text: str, sizes: list[str]) -> None:
     import llama_cpp
 
     header("Model", "File", "Token ids", "KL", "llama.cpp's", "Ratio", "Weights in memory")
-    for size, formats in FILES.items():
+    for size in sizes:
+        formats = FILES[size]
         ids = kvchat.load(file_of(size, formats[0])).encode(text[:8192], raw=True)[:TOKENS]
         exact = reference_logits(smol(size), ids, list(range(len(ids))))
         for format in formats:
@@ -51,7 +56,7 @@ def accuracy(text: str) -> None:
             peer_ids = llama_cpp.Llama(str(path), vocab_only=True, verbose=False).tokenize(text.encode(), special=True)
             verdict = f"{len(peer_ids):,} equal" if engine.encode(text, raw=True) == peer_ids else "differ"
             ours = kl(exact, engine.strategy.step([engine.strategy.open()], [ids])[0])
-            theirs = min(kl(exact, peer_logits(path, ids, flash_attn)) for flash_attn in (False, True))
+            theirs = peer_kl(path, ids, exact)
             held = Counter[str]()
             load_llama(open_checkpoint(str(path)), choose_backend("native", None, 1), read=held)
             share = f"{held.total() / path.stat().st_size:.2f} of the file"
@@ -59,6 +64,6 @@ def accuracy(text: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2 or not FILES.keys() >= set(sys.argv[2:]):
         sys.exit(__doc__)
-    accuracy(Path(sys.argv[1]).read_text())
+    accuracy(Path(sys.argv[1]).read_text(), sys.argv[2:] or list(FILES))

@@ -7,19 +7,21 @@ import os
 import zlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 import torch
 from torch import Tensor
 
+from benchmarks.checkpoints import QWEN3_30B_A3B
 from kvchat.api.engine import Engine
 from kvchat.api.frontend import Frontend
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.backends.reference import Linear
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sizing import choose_context
-from kvchat.core.formats import PANEL, RUN, Weight
+from kvchat.core.formats import PANEL, RUN, Format, Packed, Weight
 from kvchat.core.quantized import pack
 from kvchat.diagnostics.guard import guard
 from kvchat.generation.scheduler import Scheduler
@@ -45,20 +47,19 @@ FIELDS = (
     "tie_word_embeddings",
     "max_position_embeddings",
 )
-SHAPES = {
+LLAMAS = {
     "Llama-3.2-1B": (2048, 8192, 16, 32, 8, 128256, True, 131072),
     "Llama-3.1-8B": (4096, 14336, 32, 32, 8, 128256, False, 131072),
     "tiny": (32, 64, 1, 2, 1, 300, False, 128),  # small enough for Triton's interpreter
 }
+SHAPES: dict[str, dict[str, Any]]
+SHAPES = {name: dict(zip(FIELDS, sizes), model_type="llama") for name, sizes in LLAMAS.items()}
+SHAPES["Qwen3-30B-A3B"] = QWEN3_30B_A3B
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}  # what both Llamas publish
 
 
-def settings_of(shape: str) -> dict[str, object]:
-    return dict(zip(FIELDS, SHAPES[shape]))
-
-
 def config_of(shape: str) -> Config:
-    return parse_config(settings_of(shape) | {"model_type": "llama"}, shape)
+    return parse_config(SHAPES[shape], shape)
 
 
 def new_backend() -> CudaBackend:
@@ -104,16 +105,19 @@ def checkpoint_of(shape: str) -> Checkpoint:
     folder = Path(os.environ["KVCHAT_HOME"], shape)
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "config.json").write_text(json.dumps(settings_of(shape) | {"model_type": "llama"}))
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
     (folder / "generation_config.json").write_text(json.dumps(SAMPLING))
     return Checkpoint(shape, folder, config, RandomTensors(config), SAMPLING, frozenset())
 
 
-def _random_quantized(part: Slice, quantization: str) -> Weight:
+@functools.cache
+def _random_panel(inputs: int, format: Format) -> Packed:
+    return pack(quantize(torch.randn(PANEL, inputs) * 0.02, format, balance=torch.ones(inputs + -inputs % RUN)))
+
+
+def _random_quantized(part: Slice, format: Format) -> Weight:
     """One real panel, repeated. The time of a product does not depend on its codes."""
-    inputs = len(part.columns)
-    balance = torch.ones(inputs + -inputs % RUN)
-    panel = pack(quantize(torch.randn(PANEL, inputs) * 0.02, format_of(part.weight, quantization), balance))
+    panel = _random_panel(len(part.columns), format)
     panels = math.ceil(len(part.rows) / PANEL)
     planes = {name: as_tensor(plane).to(DEVICE).repeat(panels, 1) for name, plane in panel.planes.items()}
     return replace(panel, outputs=len(part.rows), planes=planes)
@@ -126,10 +130,14 @@ def load_model(shape: str, quantization: str, backend: CudaBackend, checked: boo
         guard(backend, checkpoint.config, "auto")
 
     def weight(part: Slice) -> Weight:
-        return checkpoint.tensors.read(part.weight) if quantization == "none" else _random_quantized(part, quantization)
+        format = format_of(part.weight, quantization)
+        return _random_quantized(part, format) if format else checkpoint.tensors.read(part.weight)
 
     def matrix(parts: list[Slice]) -> Linear:
-        return backend.pack_matrix([weight(part) for part in parts], None)
+        weights = map(weight, parts)
+        return (
+            backend.pack_experts(weights, parts[0].experts) if parts[0].experts else backend.pack_matrix(weights, None)
+        )
 
     return assemble(checkpoint, backend, matrix, quantize=quantization)
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from kvchat_weights.tensors import HEAD
 
-from .models import DEVICE, ON_GPU, checkpoint_of, settings_of
+from .models import DEVICE, ON_GPU, SHAPES, checkpoint_of
 from .timing import PROMPT, STEPS, rates
 
 
 def load_peer(shape: str, dtype: torch.dtype) -> transformers.PreTrainedModel:
     """With the same weights as kvchat's model."""
     checkpoint = checkpoint_of(shape)
-    config = transformers.AutoConfig.for_model("llama", **settings_of(shape))
+    config = transformers.AutoConfig.for_model(**SHAPES[shape])
     with DEVICE:
         model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, weight in model.state_dict().items():

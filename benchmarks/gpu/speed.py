@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from benchmarks.running import KVCHAT
 from kvchat.models.quantization.model import format_of
+from kvchat_weights.config import ExpertsSpec
 from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
 
 from .models import checkpoint_of, config_of, engine_of, load_model, new_backend
@@ -20,15 +21,17 @@ COLUMNS = ("Shape", "What", "Weights", "Batch", "Prefill, tok/s", "Decode, tok/s
 
 
 def bytes_per_step(shape: str, quantization: str, batch: int) -> float:
-    """The matrices, and the keys and values that hold tokens halfway through the reply."""
+    """The matrices, and the keys and values that hold tokens halfway through the reply. Routes are random."""
     config = config_of(shape)
     key_width = sum(layer.mixer.kv_heads * layer.mixer.head_dim for layer in config.layers)
     token_bytes = 2 * key_width * 2  # a key and a value, in 16 bits
     total = float(token_bytes * (PROMPT + STEPS // 2) * batch)
     for name, size in expected_shapes(config).items():
         if len(size) == 2 and name != EMBEDDING:
-            weight_bytes = 2 if quantization == "none" else format_of(name, quantization).bytes_per_weight
-            total += size[0] * size[1] * weight_bytes
+            format = format_of(name, quantization)
+            mlp = config.layers[0].mlp
+            share = mlp.chosen / mlp.experts if isinstance(mlp, ExpertsSpec) and ".experts." in name else 1
+            total += (1 - (1 - share) ** batch) * size[0] * size[1] * (format.bytes_per_weight if format else 2)
     return total
 
 
@@ -99,6 +102,8 @@ def command_line(shape: str) -> list[str]:
 
 
 def rows(shapes: list[str]) -> list[Row]:
+    dense = [shape for shape in shapes if not config_of(shape).has_experts]  # the peer names its experts otherwise
+
     def engine(strategy: str, quantization: str, batch: int) -> list[Row]:
         measure = partial(through_the_engine, strategy=strategy, quantization=quantization, batch=batch)
         return [Row((shape, strategy, quantization, str(batch)), partial(measure, shape)) for shape in shapes]
@@ -115,9 +120,9 @@ def rows(shapes: list[str]) -> list[Row]:
         *engine("paged", "q4", 1),
         *replay("q4"),
         *engine("static-masked", "none", 1),
-        *(Row((shape, "transformers", "none", "1"), partial(peer, shape)) for shape in shapes),
+        *(Row((shape, "transformers", "none", "1"), partial(peer, shape)) for shape in dense),
         *engine("block-mask-sliced", "none", 1),
-        *(Row((shape, "logit error", "none", "1"), partial(accuracy, shape)) for shape in shapes),
+        *(Row((shape, "logit error", "none", "1"), partial(accuracy, shape)) for shape in dense),
         *engine("paged", "q8", 1),
         *(row for quantization in ("none", "q8", "q4") for row in engine("paged", quantization, 8)),
         *engine("static-masked", "none", 8),

@@ -50,6 +50,7 @@ CHOICES = {
     "attention_stages": Choice([1, 3], depth=8 * PROMPT),
     "quantized_many": Choice([None, *_MANY], "q4", prefills=True),
     "exact_many": Choice(_MANY[:1], prefills=True),
+    "experts_many": Choice(_MANY, "q4", prefills=True),  # name the shape Qwen3-30B-A3B
     "attention_prefills": Choice([True, False], depth=4 * PROMPT, prefills=True),
     "flex_stages": Choice([2, 3], depth=4 * PROMPT, prefills=True, strategy="block-mask-sliced"),
 }

@@ -125,7 +125,7 @@ class FastPath(NamedTuple):
     beside: tuple[str, ...] = ()  # other fast paths that run with it
     quantize: str = "none"
     kv_dtype: str | None = None  # None: the one in use
-    shape: Mapping[str, int] = MappingProxyType({})  # changes to the tiny model's config
+    shape: Mapping[str, object] = MappingProxyType({})  # changes to the tiny model's config
 
 
 class Backend(ABC, Generic[Matrix, Vector, AnyCache]):

@@ -208,9 +208,10 @@ def _are_alike(first: Tensor | Quantized, second: Tensor | Quantized) -> bool:
 
 
 def _joined(weights: list[Any]) -> Tensor | Quantized:
+    first: Tensor | Quantized = weights[0]
     if len(weights) == 1:
-        return weights[0]
-    return torch.cat(weights) if isinstance(weights[0], Tensor) else stack(weights)
+        return first
+    return torch.cat(weights) if isinstance(first, Tensor) else stack(weights)
 
 
 def _join_alike(weights: list[Tensor | Quantized]) -> list[Tensor | Quantized]:

@@ -50,7 +50,7 @@ def load_llama(
     def format_for(part: Slice) -> Format | None:
         if block_type := tensors.block_type(part.weight):
             return block_format(block_type)
-        return format_of(part.weight, quantize) if quantized else None
+        return format_of(part.weight, quantize)
 
     def weight(part: Slice) -> Weight:
         if panels and lay_out:

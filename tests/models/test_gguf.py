@@ -18,6 +18,7 @@ from kvchat.models import panel_store
 from kvchat.models.blocks import pack_pieces
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import blocks, open_checkpoint
+from kvchat_weights.codebooks import codebook
 from tests.gguf_files import BLOCK_TYPES, WIDE, Type, convert, random_blocks
 from tests.models.test_families import FAMILIES, IDS, assert_matches, paged
 from tests.plans import plan_of
@@ -59,6 +60,21 @@ def test_weights_equal_the_gguf_packages(kind):
     assert np.array_equal(unpack(select(packed, range(3, 20), range(96, 544))).values(), expected[3:20, 96:544])
     for variant in variants.usable():
         assert np.array_equal(run_natively(variant, packed), expected)
+
+
+def test_every_exponent_of_mxfp4_is_exact():
+    stored = random_blocks("MXFP4", 250, 32)
+    stored[:, 0] = range(250)  # greater ones overflow float32
+    packed, expected = pack_pieces([blocks.BLOCK_TYPES["MXFP4"].decode(stored)]), gguf.dequantize(stored, Type.MXFP4)
+    assert np.array_equal(unpack(packed).values(), expected)
+    assert np.array_equal(run_natively(variants.usable()[0], packed), expected)
+
+
+@pytest.mark.parametrize("kind", ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"])
+def test_every_point_of_a_grid_is_the_gguf_packages(kind):
+    theirs, ours = getattr(gguf.quants, kind), codebook(kind.lower())
+    theirs.init_grid()
+    assert np.array_equal(ours.levels[ours.grid], theirs.grid[0, 0])
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)

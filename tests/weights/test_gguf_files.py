@@ -80,7 +80,7 @@ def test_sampling_defaults_come_from_the_file(make):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"llama.expert_count": 8}, ["mixture of experts"]),
+        ({"llama.expert_count": 8}, ["ffn_down.weight, which its config does not explain"]),
         ({"general.type": "adapter"}, ["LoRA"]),
         ({"tokenizer.ggml.pre": "falcon"}, ["pre-tokenizer 'falcon'"]),
         ({"tokenizer.ggml.pre": None}, ["pre-tokenizer 'default'"]),
@@ -105,7 +105,7 @@ def test_another_architecture_or_type_is_named(make, refused, tmp_path):
     path = make()
     path.write_bytes(path.read_bytes().replace(b"llama", b"mamba"))
     refused(path, "architecture 'mamba'")
-    refused(convert(write_checkpoint(tmp_path / "wide", **WIDE), path, ["F16", "MXFP4"]), "MXFP4 weights", "Q4_K_M")
+    refused(convert(write_checkpoint(tmp_path / "wide", **WIDE), path, ["F16", "TQ2_0"]), "TQ2_0 weights", "Q4_K_M")
     assert {each.value: each.name for each in gguf.GGMLQuantizationType} == header.TYPE_NAMES
 
 

@@ -150,13 +150,13 @@ def test_only_the_named_quantisation_is_fetched(hub, editable, tmp_path, symlink
     (folder := tmp_path / "files").mkdir()
     convert(editable, folder / "m-F32.gguf", tensors_in_a_part=12)
     convert(editable, folder / "m-Q8_0.gguf")
-    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"m-IQ2_M.gguf": b"too small"}
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"m-IQ1_M.gguf": b"too small"}
     for _ in range(2):
         assert hub.run("acme/model:f32", HF_HUB_DISABLE_SYMLINKS=symlinks).status == 0
     assert fetched(hub) == ["m-F32-00001-of-00002.gguf", "m-F32-00002-of-00002.gguf"]
     hub.requests.clear()
     assert "has no Q6_K file. Name one of m-F32-00001" in hub.run("acme/model:Q6_K").err
-    assert "does not run IQ2_M" in hub.run("acme/model:iq2_m").err
+    assert "does not run IQ1_M" in hub.run("acme/model:iq1_m").err
     assert hub.run("acme/other").status == 0 and fetched(hub) == ["m-Q8_0.gguf"]
 
 

@@ -20,7 +20,7 @@ def refused(cli, editable):
     [
         ({"model_type": "gemma2"}, ["architecture 'gemma2'", "Llama, Mistral"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["LlamaForSequenceClassification"]),
-        ({"model_type": "mixtral", "num_local_experts": 8}, ["mixture of experts", "dense"]),
+        ({"model_type": "granite", "num_local_experts": 8}, ["granite with experts", "Mixtral"]),
         ({"quantization_config": {"quant_method": "gptq"}}, ["GPTQ", "--quantize q4"]),
         ({"quantization_config": {"quant_method": "awq"}}, ["AWQ"]),
         ({"quantization_config": {"quant_method": "fp8"}}, ["FP8"]),

@@ -101,7 +101,7 @@ _GEMMA3_NAMES = {
 }
 # A tensor for each expert, or one for all: as they were first published, and as transformers has them in memory.
 _EXPERT_NAMES = {
-    "mlp.router": "mlp.gate block_sparse_moe.gate block_sparse_moe.router.layer block_sparse_moe.router",
+    "mlp.router": "mlp.gate mlp.router block_sparse_moe.gate block_sparse_moe.router.layer block_sparse_moe.router",
     **{
         f"mlp.experts.{{}}.{name}": (
             f"mlp.experts.{{}}.{name} block_sparse_moe.experts.{{}}.{mixtrals} "

@@ -59,9 +59,8 @@ def _matrix(weight: Panels, bias: NDArray[np.float32] | None) -> _core.Matrix:
         return _core.Matrix(_FORMATS[values.dtype], weight.outputs, weight.inputs, values.view(np.uint8), bias)
     format = weight.format
     kind = _core.Format[format.name]
-    return _core.Matrix(
-        kind, weight.outputs, weight.inputs, bias=bias, group=format.group, **planes, **_codebook(format)
-    )
+    arrays: dict[str, Any] = planes | _codebook(format)
+    return _core.Matrix(kind, weight.outputs, weight.inputs, bias=bias, group=format.group, **arrays)
 
 
 @functools.cache

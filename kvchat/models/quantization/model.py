@@ -22,7 +22,7 @@ progress_log = logging.getLogger("kvchat.progress")  # its records carry `progre
 
 def format_of(name: str, quantization: str) -> Format | None:
     """None if it stays exact."""
-    if name.endswith(f"{ROUTER}.weight"):  # it is small, and an error in it changes which experts run
+    if quantization not in ("q8", "q4") or ROUTER in name:  # an error in a router changes which experts run
         return None
     if name in (EMBEDDING, HEAD):  # its errors go straight into the logits, and a prefill uses it for one token only
         return Q8_FINE

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvchat.backends.cuda import attention, elementwise, product, sampler
+from kvchat.backends.cuda import attention, elementwise, product, routing, sampler
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.cuda.tuning import tuning_for
 from kvchat.backends.reference import Part
@@ -24,6 +24,7 @@ from kvchat.diagnostics.tiny import random_blocks
 from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
 from kvchat_weights.blocks import BLOCK_TYPES
+from kvchat_weights.config import ExpertsSpec
 from tests.plans import group_of
 
 # hidden, intermediate, heads, KV heads, head_dim
@@ -31,6 +32,7 @@ MODELS = {"Llama-3.1-8B": (4096, 14336, 32, 8, 128), "SmolLM2-360M": (960, 2560,
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int8: "i8", torch.uint8: "u8"}
 TYPES |= {torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 BLOCKS = {75: ["Q6_K"], 80: ["Q8_0", "Q5_0"], 86: ["Q5_K", "Q6_K", "IQ4_XS"], 90: ["Q4_K"]}  # all would take minutes
+BLOCKS |= {80: [*BLOCKS[80], "Q2_K", "MXFP4"], 90: [*BLOCKS[90], "Q3_K", "IQ3_S", "IQ2_XXS", "IQ2_XS"]}
 ARCHITECTURE = int(sys.argv[1])
 SOME_PRODUCTS = [(None, 1), (None, 8), (Q4, 1), ("Q4_K", 8), (Q8, 2048)]  # each tile and each kind of weights
 META = torch.device("meta")
@@ -99,6 +101,11 @@ def launch_products(precision, hidden, inner, format):
                 GPU, normed, matrix(2 * inner, hidden), dtype, gate="gelu" if isinstance(format, str) else "silu"
             )
             product.product(GPU, gated, matrix(hidden, inner), dtype, residual=normed.x)
+        if sys.argv[2] == "all" or (format, tokens) == (None, 2048):
+            routes = routing.route(GPU, empty(tokens, 8), ExpertsSpec(inner, "silu", 8, 2))
+            source = empty(tokens, hidden, dtype=dtype)
+            gated = product.product(GPU, source, matrix(16 * inner, hidden), dtype, gate="silu", routes=routes)
+            routing.mix(GPU, empty(len(gated), hidden), routes, normed.x)
     elementwise.add_norm(GPU, normed, empty(1, hidden, dtype=dtype), dtype)
     elementwise.gate(GPU, empty(1, 2 * inner, dtype=dtype))
 

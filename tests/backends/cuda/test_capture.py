@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 import kvchat
 from kvchat import Options
 from kvchat.backends import flex
-from kvchat.backends.cuda import attention, elementwise, graphs, prepare, product, sampler
+from kvchat.backends.cuda import attention, elementwise, graphs, prepare, product, routing, sampler
+from kvchat.backends.cuda import backend as backend_module
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.tiny import tiny_model
@@ -67,7 +68,7 @@ def traces(monkeypatch, uploads):
         if traces:
             traces[-1].note(name, (grid, arguments))
 
-    for module in (attention, elementwise, prepare, product, sampler):
+    for module in (attention, elementwise, prepare, product, routing, sampler):
         for name in [name for name in vars(module) if name.endswith("_kernel")]:
             kernel = mock.MagicMock()
             kernel.__getitem__ = lambda _, grid, name=name: lambda *args, **kw: launch(name, grid, *args, **kw)
@@ -113,11 +114,15 @@ def test_the_captured_function_stays_on_the_device_and_never_changes(traces, upl
     assert uploads[0][0][2, -1] == strategy.cache.slots  # the padding row writes to the scratch slot
 
 
-@pytest.mark.parametrize("name", ["gguf", "gemma 3", "ministral 3", "phi-4-mini, short"])
+@pytest.mark.parametrize(
+    "name", ["linear4", "iq2_s", "experts none", "experts q4", "gemma 3", "ministral 3", "phi-4-mini, short"]
+)
 def test_so_it_does_for_blocks_and_for_every_familys_operations(traces, tmp_path, name):
     backend = CudaBackend(META, 1, "bf16")
-    if name == "gguf":
-        model = tiny_model(backend, "gguf")
+    if name.startswith("experts"):
+        model = tiny_model(backend, name.split()[1], **backend_module._EXPERTS)
+    elif name not in FAMILIES:
+        model = tiny_model(backend, name)
     else:
         model_type, changes = FAMILIES[name]
         model = load_llama(open_checkpoint(str(write_checkpoint(tmp_path, model_type, **changes))), backend)

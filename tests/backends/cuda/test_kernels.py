@@ -15,13 +15,24 @@ from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.reference import Inputs, Part, TorchOps
 from kvchat.backends.torch_cache import DTYPES, TorchCache
 from kvchat.core.formats import Q4, Q8, Format
-from kvchat.core.quantized import unpack
+from kvchat.core.quantized import pack, unpack
 from kvchat.diagnostics.tiny import random_blocks
 from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
 from kvchat_weights.arrays import pad_to
 from kvchat_weights.blocks import BLOCK_TYPES
-from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, crossed, dense_attention, extra, randn
+from kvchat_weights.config import ExpertsSpec
+from tests.backends.cuda.support import (
+    DEVICE,
+    ON_GPU,
+    PRECISIONS,
+    assert_close,
+    crossed,
+    cuda_backend,
+    dense_attention,
+    extra,
+    randn,
+)
 from tests.plans import group_of
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
@@ -148,6 +159,32 @@ def test_parts_of_different_formats_lie_side_by_side_under_real_tunings(precisio
     x = randn(rows, 4200, dtype=dtype)
     expected = F.linear(x.float(), torch.cat(weights), torch.cat([part.bias for part in parts]).float())
     assert_close(product(Gpu(DEVICE, tuned, 4), x, parts, dtype), expected, precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "format", "tokens"), [*crossed(PRECISIONS, [None, Q4], [1, 9, 70])])
+def test_experts(precision, format, tokens):
+    """A row each, a tile each, and several tiles each. The first expert gets every token, and the last gets none."""
+    spec, backend, dtype = (
+        ExpertsSpec(40, "silu", 5, 2, renormalises=tokens > 1),
+        cuda_backend(precision),
+        DTYPES[precision],
+    )
+    backend.gpu.tuning = backend.gpu.tuning._replace(experts_many=tuning.Tile(32, 64, 64, 4, 2))
+    x, residual, router = randn(tokens, 70, dtype=dtype), randn(tokens, 70), torch.zeros(5, 70)
+    x[:, 0], router[:, 0], router[1:4, 1:4] = 1, torch.tensor([5, 0, 0, 0, -9]), torch.eye(3)  # so scores are exact
+
+    def experts(count, outputs, inputs):
+        weights = torch.randn(count, outputs, inputs) / inputs**0.5
+        balances = pad_to(2 ** torch.rand(count, inputs), 32, value=1)
+        if format:
+            weights = [pack(quantize(weight, format, balance)) for weight, balance in zip(weights, balances)]
+        return backend.pack_experts(weights, 5)
+
+    matrices = backend.pack_matrix([router], None), experts(10, 40, 70), experts(5, 70, 40)
+    inputs = Inputs(torch.zeros(2, tokens, dtype=torch.int64, device=DEVICE), None, {})
+    expected = TorchOps(inputs, [], dtype).experts(x, *matrices, spec, residual)
+    assert_close(backend.ops(inputs, []).experts(x, *matrices, spec, residual), expected, precision)
 
 
 @in_16_bits

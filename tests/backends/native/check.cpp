@@ -101,6 +101,8 @@ struct Weights {
 
   // Steps and offsets come and go independently.
   void add_factors(int padded_outputs) {
+    static const uint8_t kLevels[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+    matrix.levels = kLevels;
     steps.resize(padded_outputs * runs * steps_per_run(matrix.format));
     offset_steps.resize(steps.size());
     offsets.resize(scales.size());
@@ -115,7 +117,6 @@ struct Weights {
   // Stores the code nearest to `direction`, which is -1 for the lowest and 1 for the highest. Returns its weight.
   template <class Byte>
   float set_block_code(Byte byte, int output, int k, int at, float direction) {
-    const int table[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     const int bits = code_bits(matrix.format);
     const int middle = 1 << (bits - 1);
     const int code = std::clamp(int(middle + direction * middle), 0, 2 * middle - 1);
@@ -133,7 +134,7 @@ struct Weights {
     const int step = (output / kPanel * runs * per_run + k * per_run / kRun) * kPanel + output % kPanel;
     const float scale = half_value(scales[at]) * (matrix.steps ? steps[step] : 1);
     if (matrix.offsets) return scale * code + half_value(offsets[at]) * (matrix.steps ? offset_steps[step] : 1);
-    return scale * (matrix.format == Format::table4 ? table[code] : code - middle);
+    return scale * (matrix.format == Format::iq4 ? matrix.levels[code] - 128 : code - middle);
   }
 
   // Gives an output the most extreme codes that have these directions' signs and proportions.
@@ -219,7 +220,7 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue, bool in_spans 
   const int panels = (matrix.outputs + kPanel - 1) / kPanel;
   for (int first : {0, 1})
     for (int panel = first; panel < panels; panel += 2 * kMaxStrip)
-      kernels.multiply(product, 0, rows, {panel, std::min(kMaxStrip, (panels - panel + 1) / 2), 2});
+      kernels.multiply(product, 0, rows, {panel, std::min(kMaxStrip, (panels - panel + 1) / 2), 2}, nullptr);
 
   double worst = 0;
   for (int row = 0; row < rows; row++) {
@@ -314,7 +315,7 @@ void check_that_nan_survives_rounding(Format format, float poison) {
   if (is_quantized(format)) kernels.round_row(weights.matrix, x.data(), runs.data());
   else kernels.round_spans({x.data(), 70}, 1, 70, &span, 1);
   const Product product{weights.matrix, {}, runs.data(), Epilogue::store, {}, {out.data(), kPanel}, {&span, 1}};
-  kernels.multiply(product, 0, 1, {0, 1, 0});
+  kernels.multiply(product, 0, 1, {0, 1, 0}, nullptr);
   expect("NaN", format, 1, !std::all_of(out.begin(), out.end(), [](float y) { return !std::isfinite(y); }), 0);
 }
 
@@ -410,8 +411,8 @@ void check_the_self_check() {
   const std::string difference = find_difference(kernels, portable_kernels);
   expect(("the self-check of " + difference).c_str(), Format::f32, 0, !difference.empty(), 0);
   Kernels broken = kernels;
-  broken.multiply = [](const Product& p, int first_row, int rows, Strip strip) {
-    kernels.multiply(p, first_row, rows, strip);
+  broken.multiply = [](const Product& p, int first_row, int rows, Strip strip, void* scratch) {
+    kernels.multiply(p, first_row, rows, strip, scratch);
     if (p.weights.format == Format::q4 && rows == 5) p.out.data[3] += 1;
   };
   const std::string found = find_difference(broken, portable_kernels);
@@ -419,7 +420,7 @@ void check_the_self_check() {
 }
 
 int main() {
-  const Format blocks[] = {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::table4};
+  const Format blocks[] = {Format::linear4, Format::linear5, Format::linear6, Format::linear8, Format::iq4};
   for (int size = 1; size <= 14; size++) {
     for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4})
       check_random_product(format, size);

@@ -51,7 +51,7 @@ INLINE BitsVec look_up_halves(const uint16_t* table, BitsVec halves) {
   if constexpr (Size == 64) {
     return (BitsVec)_mm512_permutex2var_epi16(read<__m512i>(table), (__m512i)halves, read<__m512i>(table + 32));
   } else {
-    const __mmask32 is_high = _mm512_test_epi16_mask((__m512i)halves, _mm512_set1_epi16(Size / 2));
+    const auto is_high = _mm512_test_epi16_mask((__m512i)halves, _mm512_set1_epi16(Size / 2));
     const auto from = [&](int first) { return (__m512i)look_up_halves<Size / 2>(table + first, halves); };
     return (BitsVec)_mm512_mask_blend_epi16(is_high, from(0), from(Size / 2));
   }
