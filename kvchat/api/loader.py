@@ -76,7 +76,7 @@ def load_engine(settings: Settings) -> Engine:
     def fit(config: Config, stored_bytes: float = 2) -> sizing.Size:
         """Refuses what cannot fit, before any weight is downloaded or loaded."""
         context = sizing.choose_context(config, settings.context)
-        backend.suit_cache_to(config, is_exact=settings.quantize == "none" and stored_bytes >= 2)
+        backend.suit(config, is_exact=settings.quantize == "none" and stored_bytes >= 2)
         for each, kv_dtype in caches:
             sizing.footprint(each, config, backend, context, kv_dtype)
         shard = shard_for(config, settings)

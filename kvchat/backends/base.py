@@ -189,10 +189,12 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
         inner = max(floats(layer.mlp) for layer in config.layers)
         return self.fixed_memory + self.chunk * 4 * (inner + 4 * config.hidden_size)
 
-    def suit_cache_to(self, config: Config, is_exact: bool) -> None:
-        """The least rounding sends some tokens to other experts. So with exact ones, the default cache adds none."""
+    def suit(self, config: Config, is_exact: bool) -> None:
+        """Sets the defaults that depend on the model."""
+        if config.has_experts:
+            self.chunk = max(self.chunk, 512)  # an expert sees few of a pass's tokens, yet must be read whole
         if config.has_experts and is_exact:
-            self.kv_dtype = self.precision
+            self.kv_dtype = self.precision  # the least rounding sends some tokens to other experts
 
     def page_size(self, kv_dtype: str) -> int:
         """The page size that suits its paged attention best."""
