@@ -76,7 +76,6 @@ def load_engine(settings: Settings) -> Engine:
     def fit(config: Config, stored_bytes: float = 2) -> sizing.Size:
         """Refuses what cannot fit, before any weight is downloaded or loaded."""
         context = sizing.choose_context(config, settings.context)
-        backend.suit(config, is_exact=settings.quantize == "none" and stored_bytes >= 2)
         for each, kv_dtype in caches:
             sizing.footprint(each, config, backend, context, kv_dtype)
         shard = shard_for(config, settings)
@@ -89,6 +88,7 @@ def load_engine(settings: Settings) -> Engine:
         checkpoint = checkpoint.at_context(context)
         config = checkpoint.config
         _tell_choices(checkpoint, settings)
+        backend.suit(config, is_exact=settings.quantize == "none" and not checkpoint.tensors.has_blocks)
         shard = shard_for(config, settings)
         prompter = Prompter(
             checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw

@@ -45,14 +45,15 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         f"The weights need {format_bytes(size(quantize))} and {format_bytes(working)} to work in, "
         f"but {format_bytes(free)} is free on {backend.device}."
     )
+    or_split = "" if config.has_experts else ", or split it over ranks"
     if has_blocks:
-        raise ModelError(f"{problem} Use a smaller model or a file with fewer bits, or split it over ranks.")
+        raise ModelError(f"{problem} Use a smaller model or a file with fewer bits{or_split}.")
     for smaller in ("q8", "q4"):
         if size(smaller) + working < free:
             remedy = argument("quantize", smaller)
             raise ModelError(naming("{} {} would need {}.", problem, remedy, format_bytes(size(smaller))))
     billions = max(free - working, 0) / size("q4") * count / 1e9
-    raise ModelError(naming("{} Use a model of under {:.1f}B with {quantize:q4}, or split it.", problem, billions))
+    raise ModelError(naming("{} Use a model of under {:.1f}B with {quantize:q4}{}.", problem, billions, or_split))
 
 
 class Footprint(NamedTuple):

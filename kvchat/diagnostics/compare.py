@@ -145,6 +145,7 @@ def kl_limit(strategy: Strategy, is_exact: bool) -> float | None:
     """Set by the coarser of the cache's and the back end's types."""
     types = (strategy.kv_dtype, strategy.model.backend.precision)
     is_quantized = strategy.model.quantize != "none" or strategy.cache_group.is_quantized
-    if is_quantized or not is_exact:
+    swaps_experts = strategy.model.config.has_experts and set(types) != {"f32"}
+    if is_quantized or swaps_experts or not is_exact:
         return None
     return max(KL_LIMITS[each] for each in types)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import kvchat
@@ -13,7 +14,9 @@ from kvchat.backends.choose import choose_backend
 from kvchat.backends.native import variants
 from kvchat.backends.native.backend import NativeBackend
 from kvchat.cache.registry import parse_strategy
+from kvchat.cache.sizing import room_beside_weights
 from kvchat.core.quantized import unpack
+from kvchat.diagnostics.compare import kl_limit
 from kvchat.models.load_weights import load_llama
 from kvchat.models.quantization.model import QuantizedWeights
 from kvchat_weights import CheckpointError, open_checkpoint
@@ -87,6 +90,11 @@ def test_as_gguf(name, layout, tmp_path):
     assert_matches(folder, paged(convert(folder, tmp_path / "model.gguf", ["F16", "F32", "BF16"], experts=layout)))
 
 
+def test_a_stack_of_one_expert(tmp_path):
+    folder = write_mixture(tmp_path, "granite", num_local_experts=1, num_experts_per_tok=1)
+    assert_matches(folder, paged(folder))
+
+
 @pytest.mark.parametrize("backend", ["native", "torch", slow("cuda")])
 def test_experts_in_blocks(backend, tmp_path):
     # All are chosen, so that the native kernels' rounding changes no choice.
@@ -158,6 +166,7 @@ def test_scores_that_are_not_numbers_spoil_only_their_own_text(backend, tmp_path
     [
         ({"num_experts_per_tok": 8}, "num_experts_per_tok is 8 but must be a whole number from 1 to 7"),
         ({"mlp_only_layers": 1}, "mlp_only_layers is 1"),
+        ({"mlp_only_layers": ["0"]}, "a list of layers' numbers"),
         ({"num_local_experts": 6}, "config"),
         ({"num_local_experts": 8}, "config"),
     ],
@@ -170,9 +179,33 @@ def test_a_config_that_does_not_fit_its_experts_is_refused(changes, words, tmp_p
 
 @pytest.mark.parametrize("mixture", ["granite"], indirect=True)
 @pytest.mark.parametrize("parallel", ["tensor", "sequence"])
-def test_a_mixture_is_not_split(mixture, parallel):
+def test_a_mixture_is_not_split_and_no_remedy_says_so(mixture, parallel):
+    config, backend = open_checkpoint(str(mixture)).config, backend_named("torch")
     with pytest.raises(kvchat.UsageError, match="mixture of experts cannot be split"):
-        shard_for(open_checkpoint(str(mixture)).config, SimpleNamespace(parallel=parallel))
+        shard_for(config, SimpleNamespace(parallel=parallel))
+    backend.free_memory = lambda: 0
+    for stored_bytes in (0.5, 2):
+        with pytest.raises(kvchat.ModelError, match="The weights need") as refusal:
+            room_beside_weights(config, backend, "none", stored_bytes)
+        assert "split" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("mixture", ["granite"], indirect=True)
+def test_compare_holds_a_mixture_to_a_limit_only_in_float32(mixture):
+    limits = [kl_limit(kvchat.load(mixture, kv_dtype=each).strategy, is_exact=True) for each in ("auto", "f16")]
+    assert limits == [1e-6, None]
+
+
+@pytest.mark.parametrize("mixture", ["qwen"], indirect=True)
+def test_batches_and_drafts_give_transformers_greedy_replies(mixture):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(mixture, dtype=torch.float32)
+    prompts, options = ["a b a b a b a", "hello"], kvchat.Options(max_tokens=12, temperature=0, ignore_eos=True)
+    for draft in ("lookup", str(mixture)):
+        engine = kvchat.load(mixture, draft=draft)
+        for prompt, stream in zip(prompts, [engine.stream(each, options, raw=True) for each in prompts]):
+            ids = engine.encode(prompt, raw=True)
+            expected = oracle.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12, eos_token_id=None)
+            assert list(stream.finish().token_ids) == expected[0, len(ids) :].tolist()
 
 
 @pytest.mark.parametrize("mixture", ["granite"], indirect=True)

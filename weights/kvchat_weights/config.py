@@ -37,7 +37,8 @@ class DenseSpec:
     activation: str = "silu"  # or "gelu", in its tanh form
 
 
-class ExpertsSpec(NamedTuple):
+@dataclass(frozen=True)
+class ExpertsSpec:
     """A router scores `experts` MLPs for each token. The `chosen` best are weighed by the softmax of the scores."""
 
     size: int  # of each
@@ -161,8 +162,8 @@ def _mlps(fields: Fields, family: str, layers: int) -> list[DenseSpec | ExpertsS
     experts = ExpertsSpec(fields.count("moe_intermediate_size", size), dense.activation, count, chosen, renormalises)
     interval = fields.count("decoder_sparse_step", 1)
     dense_layers = fields.raw.get("mlp_only_layers") or []
-    if not isinstance(dense_layers, list):
-        raise fields.invalid("mlp_only_layers", "a list of layers")
+    if not isinstance(dense_layers, list) or any(type(layer) is not int for layer in dense_layers):
+        raise fields.invalid("mlp_only_layers", "a list of layers' numbers")
     return [dense if layer in dense_layers or (layer + 1) % interval else experts for layer in range(layers)]
 
 

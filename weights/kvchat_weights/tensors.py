@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-from collections.abc import Container
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -89,7 +88,7 @@ class _Place(NamedTuple):
 
 
 def _places(
-    config: Config, layout: TensorLayout, stored: Container[str]
+    config: Config, layout: TensorLayout, stored: dict[str, Stored]
 ) -> tuple[dict[str, _Place], dict[str, tuple[int, ...]]]:
     """Where each tensor should be, and the shapes that the stored ones then have."""
     places = {}
@@ -102,8 +101,9 @@ def _places(
         stored_shapes[stored_name] = (first + rows, *columns)
         experts.setdefault(stored_name, set()).add(expert_in(name))
     for stored_name, (rows, *columns) in stored_shapes.items():
-        if (stacked := len(experts[stored_name])) > 1:
-            stored_shapes[stored_name] = (stacked, rows // stacked, *columns)
+        own = experts[stored_name]
+        if None not in own and stored_name in stored and len(stored[stored_name].shape) == 3:
+            stored_shapes[stored_name] = (len(own), rows // len(own), *columns)
     return places, stored_shapes
 
 

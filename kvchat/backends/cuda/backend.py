@@ -47,6 +47,7 @@ _LONG_ROWS = {"intermediate_size": 2100}  # long enough that a product splits it
 _LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # likewise, with a fused norm
 # Nearly all are chosen, so that it matters little when rounding changes the last choice.
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 7, "moe_intermediate_size": 75}
+_EXPERTS["norm_topk_prob"] = True
 
 
 class CudaBackend(TorchBackend):
@@ -74,6 +75,8 @@ class CudaBackend(TorchBackend):
             "gate": FastPath("paged"),
             **_product_path(None),
             **_product_path(Q4),
+            **_product_path(Format(4, 256, "linear")),  # a model's weights add their own formats
+            **_product_path(None, of_experts=True),
             "paged attention": FastPath("paged:page_size=16"),
             **{name: FastPath(f"paged:page_size={PAGE_MULTIPLE}", kv_dtype=precision) for name in flash},
             "masked attention": FastPath("static-masked"),

@@ -35,7 +35,8 @@ NO_INLINE void expand_runs(const Matrix& matrix, size_t panel, size_t first_run,
       const BitsVec first = word_of(0);
       const BitsVec second = word_of(1);
       // Two points from each half of the run, in each of these.
-      const BitsVec lows[] = {kPairs == 2 ? first : (first & 0xffff) | second << 16, first >> 16 | (second & 0xffff0000)};
+      const BitsVec lows[] = {kPairs == 2 ? first : (first & 0xffff) | second << 16,
+                              first >> 16 | (second & 0xffff0000)};
       const BitsVec signs = word_of(kPointWords);
       const IntVec highs = kSteps == 1 ? IntVec{} : load_bytes(steps + lane) | load_bytes(steps + kPanel + lane) << 16;
       UNROLL for (int pair = 0; pair < kPairs; pair++) {

@@ -16,7 +16,7 @@ constexpr int kMaxGroup = 256;
 
 constexpr float kLog2E = 1.44269504f;
 
-// Those from linear2 on hold GGUF's blocks, and are for weights only. From iq4 on they have a codebook, and then a grid.
+// Those from linear2 on hold GGUF's blocks, and are for weights only. The last row has codebooks; iq2 and iq3, grids.
 enum class Format {
   f32, f16, bf16, q8, q4,
   linear2, linear3, linear4, linear5, linear6, linear8,

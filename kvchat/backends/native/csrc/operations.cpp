@@ -92,26 +92,32 @@ Activation gated_linear(Program& program, const Activation& x, const Parts& part
 }
 
 Activation experts(Program& program, const Activation& x, const Parts& router, const Parts& gate_up, const Parts& down,
-                   std::tuple<int, std::string, int, int, bool> spec, const Activation& residual) {
-  const auto [size, activation, count, chosen, renormalises] = spec;  // ExpertsSpec in config.py
+                   nb::handle spec, const Activation& residual) {
+  const int count = nb::cast<int>(spec.attr("experts"));  // ExpertsSpec in config.py
+  const Gate gate = gate_named(nb::cast<std::string>(spec.attr("activation")));
+  Experts all{{}, {}, nb::cast<int>(spec.attr("chosen")), nb::cast<bool>(spec.attr("renormalises"))};
   const Activation routed = linear(program, x, router, nullptr);
-  require(routed.width == count && gate_up.size() == 2 * down.size() && down.size() == size_t(count) && chosen > 0 &&
-              chosen <= count, "the experts do not fit their router");
+  require(routed.width == count && gate_up.size() == 2 * down.size() && down.size() == size_t(count),
+          "the experts do not fit their router");
+  require(all.chosen > 0 && all.chosen <= count, "too few or too many experts are chosen");
   require(residual.width == x.width && residual.outputs_only == x.outputs_only, "a residual does not fit the experts");
-  Experts all{{}, {}, chosen, renormalises};
   for (int expert = 0; expert < count; expert++) {
     // Tasks are cut as for one thread, since a thread takes whole experts where there are enough.
-    Linear& first = all.gate_up.emplace_back(Linear({gate_up[expert], gate_up[count + expert]}, gate_named(activation), 1));
+    Linear& first = all.gate_up.emplace_back(Linear({gate_up[expert], gate_up[count + expert]}, gate, 1));
     const Linear& last = all.down.emplace_back(Linear({down[expert]}, Gate::none, 1));
+    const int size = all.gate_up[0].outputs;
     require(first.inputs == x.width && first.outputs == size && last.inputs == size && last.outputs == x.width,
             "an expert does not fit its input");
     first.is_like_first = first.rounds_like(all.gate_up[0]);
     program.has_quantized_weights |= !first.roundings.empty();
   }
-  const Value in = program.own(x), scores = program.own(routed), added = program.own(residual);
-  return program.record(x.width, x.outputs_only, [=, &program, kept = std::pair(gate_up, down)](const Pass& pass, Value out) {
+  const Value in = program.own(x);
+  const Value scores = program.own(routed);
+  const Value added = program.own(residual);
+  const auto mix = [=, &program, kept = std::pair(gate_up, down)](const Pass& pass, Value out) {
     program.mix(all, in.count(pass), in.rows(), scores.rows(), added.rows(), out.rows());
-  });
+  };
+  return program.record(x.width, x.outputs_only, mix);
 }
 
 Activation rotate_and_store(Program& program, const Activation& qkv, const Activation* angles, int layer,

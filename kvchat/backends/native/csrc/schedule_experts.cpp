@@ -35,8 +35,10 @@ std::vector<int> sort_by_expert(const std::vector<int>& choices, int experts, st
 
 std::vector<Share> shares_of(const std::vector<Linear>& experts, const std::vector<int>& starts) {
   std::vector<Share> shares;
-  for (size_t expert = 0; expert < experts.size(); expert++)
-    if (const int rows = starts[expert + 1] - starts[expert]) shares.push_back({&experts[expert], starts[expert], rows});
+  for (size_t expert = 0; expert < experts.size(); expert++) {
+    const int rows = starts[expert + 1] - starts[expert];
+    if (rows) shares.push_back({&experts[expert], starts[expert], rows});
+  }
   return shares;
 }
 

@@ -101,7 +101,8 @@ Spans Program::round_to_spans(Rows x, int rows, int width) {
 
 Program::Operand Program::prepare(const std::vector<Share>& shares, Rows x, Spread spread) {
   const int inputs = shares[0].linear->inputs;
-  Operand operand{x, {}, nullptr, size_t(shares.back().first_row + shares.back().rows), size_t(divide_up(inputs, kRun))};
+  const size_t rows = shares.back().first_row + shares.back().rows;
+  Operand operand{x, {}, nullptr, rows, size_t(divide_up(inputs, kRun))};
   size_t roundings = 0;
   int most_exact_rows = 0;
   for (const Share& share : shares) {
@@ -149,7 +150,8 @@ void Program::multiply(const std::vector<Share>& shares, Rows x, Spread spread, 
     const int first = products.size();
     for (const Linear::Part& part : linear.parts) {
       const Run* codes = part.rounding < 0 ? nullptr : operand.runs_of(part.rounding, 0);
-      Product product{part.matrix, operand.floats, codes, Epilogue::store, {}, {out.data + part.column, out.stride}, spans};
+      const Rows own_out = {out.data + part.column, out.stride};
+      Product product{part.matrix, operand.floats, codes, Epilogue::store, {}, own_out, spans};
       if (residual.data) {
         product.epilogue = Epilogue::add;
         product.operand = {residual.data + part.column, residual.stride};
