@@ -71,5 +71,5 @@ def _codebook(format: Format) -> dict[str, Any]:
     arguments = {"levels": book.unsigned_levels, "unit": book.unit}
     if book.grid is not None:
         shifts = np.array([0, 8, 4, 12, 2, 10, 6, 14])[: book.grid.shape[1]]
-        arguments["grid"] = np.append((book.grid << shifts).sum(1), 0).astype(np.uint16)
+        arguments["grid"] = (book.grid << shifts).sum(1, dtype=np.uint16)
     return arguments

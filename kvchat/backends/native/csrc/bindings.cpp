@@ -116,7 +116,7 @@ void make_matrix(Holding<Matrix>* self, Format format, int outputs, int inputs, 
                       (const uint16_t*)plane(offsets, 2 * groups),
                       (const int8_t*)plane(offset_steps, step_count),
                       list(levels, 16),
-                      list(grid, grid_points(format) + 1),
+                      list(grid, grid_points(format)),
                       unit};
   new (self) Holding<Matrix>{matrix, arrays};
 }

@@ -99,7 +99,7 @@ struct Factors {
 };
 
 template <Format Kind, int Height, int Panels>
-NO_INLINE void block_tile(const Product& p, size_t first_row, int panel, int panel_step, Prefetch prefetch) {
+NO_INLINE void block_tile(const Product& p, Cursor at, size_t first_row, int panel, int panel_step) {
   constexpr int kVecs = Panels * kVecsPerPanel;
   constexpr int kWordsPerRun = tile_words(Kind);
   constexpr int kSteps = steps_per_run(Kind);
@@ -108,7 +108,6 @@ NO_INLINE void block_tile(const Product& p, size_t first_row, int panel, int pan
   const int group_shift = __builtin_ctz(matrix.group / kRun);
   const Factors<Kind, false> scales(matrix, panel, panel_step);
   const Factors<Kind, true> offsets(matrix, panel, panel_step);
-  Cursor at = start_of_tile(p, first_row, panel, panel_step, prefetch);
 
   Vec totals[Height][kVecs];
   for_each_sum<Height, kVecs>([&](int row, int v) { totals[row][v] = Vec{}; });
@@ -145,28 +144,26 @@ constexpr Format tile_format(Format format) {
   return has_codebook(format) ? Format::iq4 : format;
 }
 
+// With a grid, the strip's points first become codes in `scratch`, once for all rows.
 template <Format Kind>
-void multiply_blocks(const Product& p, int first_row, int rows, Strip strip) {
+void multiply_blocks(const Product& p, int first_row, int rows, Strip strip, uint8_t* scratch) {
+  const size_t expanded_bytes = product_scratch(Kind, p.weights.inputs) / kMaxStrip;
+  if constexpr (has_grid(Kind))
+    for (int index = 0, runs = runs_in(p.weights.inputs); index < strip.panels; index++)
+      expand_runs<Kind>(p.weights, panel_of(strip, index), 0, runs, scratch + index * expanded_bytes);
   for_each_product_tile(p, first_row, rows, strip, [&](auto height, auto width, int row, int panel, Prefetch prefetch) {
     // A tile has float sums beside its integer ones, and both should stay in registers.
     constexpr bool kIsCrowded = 2 * height.value * width.value * kVecsPerPanel > kAccumulators && width.value > 1;
-    constexpr int kWidth = has_grid(Kind) ? 1 : kIsCrowded ? width.value / 2 : width.value;
-    for (int done = 0; done < width.value; done += kWidth)
-      block_tile<Kind, height.value, kWidth>(p, row, panel + done * strip.step, strip.step, prefetch);
+    constexpr int kWidth = kIsCrowded ? width.value / 2 : width.value;
+    for (int done = 0; done < width.value; done += kWidth, panel += kWidth * strip.step) {
+      Cursor at = start_of_tile(p, row, panel, strip.step, prefetch);
+      if (has_grid(Kind)) {
+        at.prefetched = at.codes = scratch + (panel - strip.first_panel) / strip.step * expanded_bytes;
+        at.codes_stride = expanded_bytes;
+      }
+      block_tile<tile_format(Kind), height.value, kWidth>(p, at, row, panel, strip.step);
+    }
   });
-}
-
-// Each panel's points become codes once, for all rows.
-template <Format Kind>
-void multiply_on_grid(const Product& p, int first_row, int rows, Strip strip, uint8_t* codes) {
-  Product expanded = p;
-  expanded.weights.data = codes;
-  expanded.weights.panel_bytes = 0;
-  for (int index = 0; index < strip.panels; index++) {
-    const int panel = panel_of(strip, index);
-    expand_runs<Kind>(p.weights, panel, 0, runs_in(p.weights.inputs), codes);
-    multiply_blocks<tile_format(Kind)>(expanded, first_row, rows, {panel, 1, 1});
-  }
 }
 
 template <Format Kind>

@@ -24,7 +24,10 @@ NO_INLINE void expand_runs(const Matrix& matrix, size_t panel, size_t first_run,
   constexpr int kSteps = steps_per_run(Kind);
   constexpr int kRunWords = code_bits(Kind);
   constexpr int kAhead = 2048;
-  const uint16_t* grid = matrix.grid;
+  // A copy, which is aligned and can stay in registers.
+  alignas(64) uint16_t grid[grid_points(Kind) + 1];
+  memcpy(grid, matrix.grid, grid_points(Kind) * sizeof *grid);
+  grid[grid_points(Kind)] = 0;
   const uint8_t* stored = matrix.data + panel * matrix.panel_bytes + first_run * kRunWords * kWordBytes;
   const int8_t* steps = matrix.steps + (panel * runs_in(matrix.inputs) + first_run) * kSteps * kPanel;
   for (; runs--; stored += kRunWords * kWordBytes, steps += kSteps * kPanel, out += 4 * kWordBytes) {

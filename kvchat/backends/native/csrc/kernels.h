@@ -53,11 +53,6 @@ constexpr size_t row_bytes_of(Format format, size_t inputs) {
   return (is_quantized(format) ? (inputs + kRun - 1) / kRun * kRun : inputs) * code_bits(format) / 8;
 }
 
-// The bytes that multiply() needs for itself: with a grid, for the codes of one panel.
-constexpr size_t product_scratch(Format format, size_t inputs) {
-  return has_grid(format) ? row_bytes_of(Format::iq4, inputs) * kPanel : 0;
-}
-
 struct Rows {
   float* data;
   size_t stride;
@@ -159,6 +154,11 @@ struct Strip {
   int panels;
   int step;  // from one to the next, in panels
 };
+
+// The bytes that multiply() needs for itself: with a grid, for the codes of a strip.
+constexpr size_t product_scratch(Format format, size_t inputs) {
+  return has_grid(format) ? row_bytes_of(Format::iq4, inputs) * kPanel * kMaxStrip : 0;
+}
 
 // One KV head of one layer, in tiles of kPanel slots. A tile holds keys as [dim][slot], then values as
 // [dim / kPanel][slot][kPanel]; with q8 and q4, then a scale for each key and each value.

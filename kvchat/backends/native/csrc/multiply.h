@@ -47,7 +47,7 @@ void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
 }
 
 int strip_width(Format format, int rows) {
-  if (has_grid(format)) return 1;
+  if (has_grid(format) && rows <= kTileRows / 2) return 1;  // its codes then stay in L1
   const int width = tile_width(rows);
   // These tiles have float sums beside their integer ones. A tall tile must keep both in registers.
   const bool is_crowded = (format == Format::q4 || is_blocks(format)) && rows > kTileRows / 2;
@@ -59,9 +59,7 @@ void multiply(const Product& p, int first_row, int rows, Strip strip, void* scra
   if (p.weights.format == Format::q8) multiply_quantized<Format::q8>(p, first_row, rows, strip);
   if (p.weights.format == Format::q4) multiply_quantized<Format::q4>(p, first_row, rows, strip);
   with_block_format(p.weights.format, [&](auto kind) {
-    constexpr Format kKind = Format(kind.value);
-    if constexpr (has_grid(kKind)) multiply_on_grid<kKind>(p, first_row, rows, strip, (uint8_t*)scratch);
-    else multiply_blocks<tile_format(kKind)>(p, first_row, rows, strip);
+    multiply_blocks<Format(kind.value)>(p, first_row, rows, strip, (uint8_t*)scratch);
   });
   with_element(p.weights.format, [&](auto* type) { multiply_as(type, p, first_row, rows, strip); });
 }

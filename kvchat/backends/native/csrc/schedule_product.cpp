@@ -166,10 +166,12 @@ void Program::multiply(const std::vector<Share>& shares, Rows x, Spread spread, 
     }
 
     const size_t row_bytes = linear.roundings.empty() ? linear.inputs * sizeof(float) : operand.runs * sizeof(Run);
-    const int rows_in_l2 = std::clamp<int>(kActivationBytesPerTask / row_bytes, kManyRows, kMaxBand);
+    const Format format = linear.parts[0].matrix.format;
+    const size_t band_bytes = kActivationBytesPerTask * (has_grid(format) ? 3 : 1);  // each band looks the points up
+    const int rows_in_l2 = std::clamp<int>(band_bytes / row_bytes, kManyRows, kMaxBand);
     const int max_band = spans.data ? kMaxBand : rows_in_l2;  // spans are one stream, which may come from further away
     const int band = round_up(divide_up(share.rows, divide_up(share.rows, max_band)), kBandMultiple);
-    const auto& tasks = linear.tasks[kernels.strip_width(linear.parts[0].matrix.format, share.rows)];
+    const auto& tasks = linear.tasks[kernels.strip_width(format, share.rows)];
     jobs.push_back({task_count, first, &share, band, &tasks});
     task_count += divide_up(share.rows, band) * tasks.size();
   }
