@@ -6,6 +6,8 @@ python -m benchmarks.experts TEXT_FILE [memory] [quantising] [accuracy]
 import sys
 from pathlib import Path
 
+from kvchat.system.storage import cache_entries
+
 from .checkpoints import GRANITE_MIXTURE, QWEN_MIXTURE, model_labelled, random_qwen
 from .conversion import gguf_file
 from .running import PASSAGE, choose, empty_home, header, kvchat, row, run
@@ -21,15 +23,15 @@ QuantizedWeights(open_checkpoint(sys.argv[1]), "q4", usable_cores()).take("model
 
 def memory(text: str) -> None:
     """Of a first start, which packs the weights, and of a second. The cache is a few MB, and is left out."""
-    header("Model", "File, MB", "Start", "Seconds", "Peak, MB", "Of the file")
+    header("Model", "Start", "Seconds", "Weights, MB", "Peak, MB", "Ratio")
     for label in (QWEN_MIXTURE, GRANITE_MIXTURE):
         path = gguf_file(model_labelled(label), "Q4_K_M", with_tokenizer=True)
-        size = path.stat().st_size
         with empty_home():
             for start in ("first", "second"):
                 done = kvchat("complete", PASSAGE * 2, "-m", path, "-n", 16, "--ignore-eos")
-                peak = [f"{done.peak_bytes / 1e6:.0f}", f"{done.peak_bytes / size:.2f}"]
-                row(label, f"{size / 1e6:.0f}", start, f"{done.seconds:.1f}", *peak)
+                (weights,) = (each.stat().st_size for each in cache_entries("packed"))
+                megabytes = (f"{size / 1e6:.0f}" for size in (weights, done.peak_bytes))
+                row(label, start, f"{done.seconds:.1f}", *megabytes, f"{done.peak_bytes / weights:.2f}")
 
 
 def quantising(text: str) -> None:

@@ -182,9 +182,9 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
         """Bytes that a model needs besides its weights and its cache."""
 
         def floats(mlp: DenseSpec | ExpertsSpec) -> int:
-            return (
-                mlp.chosen * (2 * mlp.size + 2 * config.hidden_size) if isinstance(mlp, ExpertsSpec) else 2 * mlp.size
-            )
+            if isinstance(mlp, DenseSpec):
+                return 2 * mlp.size
+            return mlp.chosen * 2 * (mlp.size + config.hidden_size)  # each choice has its own input and result
 
         inner = max(floats(layer.mlp) for layer in config.layers)
         return self.fixed_memory + self.chunk * 4 * (inner + 4 * config.hidden_size)
