@@ -26,7 +26,7 @@ INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int
 INLINE Prefetch plan_prefetch(const Matrix& weights, int row, int height, int rows, int width) {
   // A lone tile that reads several streams keeps a short lead, since a long one hinders the processor's prefetcher.
   // The kernel for GGUF's blocks prefetches a whole run at once, so it needs a longer one.
-  const int close = is_blocks(weights.format) ? 1024 : 256;
+  const int close = is_blocks(weights.format) ? 4096 / width : 256;
   if (height == rows) return {width > 1 ? close : 2048};
   // Several tiles each fetch their share of the next panel, so that memory is read evenly.
   const float per_row = 1.f / rows;
