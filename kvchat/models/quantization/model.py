@@ -103,6 +103,8 @@ class QuantizedWeights:
             progress_log.info("quantising the weights", extra={"progress": done / total})
             self._make(names, missing, input_power)
             done += sum(sizes[name] for name in names)
+            if len(names) > 1:  # twice a layer
+                return_freed_memory()
 
         try:
             if not tied:  # a table that is only looked up has no input
