@@ -21,7 +21,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(csrc kvchat/backends/native/csrc)
 set(sources bindings operations pass pool program sample self_check variants)
-list(APPEND sources schedule_attention schedule_experts schedule_product)
+list(APPEND sources schedule_attention schedule_experts schedule_product schedule_recurrent)
 list(TRANSFORM sources REPLACE ".+" "${csrc}/\\0.cpp")
 nanobind_add_module(_core NOMINSIZE NOSTRIP ${sources})
 target_link_libraries(_core PRIVATE Threads::Threads)

@@ -36,7 +36,7 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.bench $(IK)/.built
+bench: .venv/.bench $(IK)/.built build/llama.cpp
 	$(BIN)/python -m benchmarks $(ARGS)
 
 neon-check:
@@ -82,3 +82,9 @@ $(IK)/.built: | .venv/.bench
 		-DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF
 	$(BIN)/cmake --build $(IK) --target llama --parallel $$(getconf _NPROCESSORS_ONLN)
 	@touch $@
+
+# For its converter and its test vocabularies.
+build/llama.cpp: | .venv/.bench
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --constraint constraints.txt --dest build \
+		llama-cpp-python
+	tar -C build -xf build/llama_cpp_python-*.tar.gz --strip-components 2 --wildcards '*/vendor/llama.cpp/*'

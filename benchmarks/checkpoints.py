@@ -4,14 +4,25 @@ import json
 import shutil
 from pathlib import Path
 
-from kvchat_weights import open_checkpoint
-from kvchat_weights.config import parse_config
-from kvchat_weights.tensors import EMBEDDING, expected_shapes
+from kvchat_weights import Checkpoint, open_checkpoint
+from kvchat_weights.parsing import parse_config
+from kvchat_weights.shapes import EMBEDDING, expected_shapes
 
 from .running import BUILD_FOLDER, smol
 
 GRANITE_MIXTURE = "Granite MoE"
 QWEN_MIXTURE = "Qwen MoE"
+QWEN3_5 = "Qwen3.5"
+QWEN3_5_0_8B = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 262144,
+    "tie_word_embeddings": True,
+}
 QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
     "vocab_size": 151936,
@@ -30,9 +41,34 @@ QWEN3_30B_A3B = {
 
 def model_labelled(label: str) -> str:
     """Any other label is a size of SmolLM2."""
+    if label == QWEN3_5:
+        return str(random_qwen3_5())
     if label == QWEN_MIXTURE:
         return str(random_qwen(layers=8))
     return "ibm-granite/granite-3.1-1b-a400m-instruct" if label == GRANITE_MIXTURE else smol(label)
+
+
+def add_tokenizer(folder: Path) -> Checkpoint:
+    """SmolLM2's. Returns the checkpoint that it is from."""
+    folder.mkdir(parents=True, exist_ok=True)
+    smallest = open_checkpoint(smol("135M"))
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copy(smallest.folder / name, folder)
+    return smallest
+
+
+def random_qwen3_5() -> Path:
+    """Qwen3.5-0.8B's shape, with its whole head, as transformers initialises it."""
+    folder = BUILD_FOLDER / "Qwen3.5-0.8B"
+    if not (folder / "tokenizer.json").exists():
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model("qwen3_5_text", **QWEN3_5_0_8B)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        add_tokenizer(folder)
+    return folder
 
 
 def random_qwen(layers: int) -> Path:
@@ -43,10 +79,7 @@ def random_qwen(layers: int) -> Path:
     folder = BUILD_FOLDER / f"Qwen3-MoE-{layers}"
     if (folder / "config.json").exists():
         return folder
-    folder.mkdir(parents=True, exist_ok=True)
-    smallest = open_checkpoint(smol("135M"))
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-        shutil.copy(smallest.folder / name, folder)
+    smallest = add_tokenizer(folder)
     settings = QWEN3_30B_A3B | {"num_hidden_layers": layers, "vocab_size": smallest.config.vocab_size}
     generator = torch.Generator().manual_seed(0)
     tensors = {}

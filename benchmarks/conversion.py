@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +14,8 @@ import numpy as np
 from kvchat_weights import Checkpoint, Config, open_checkpoint
 from kvchat_weights.arrays import Numpy
 from kvchat_weights.config import ExpertsSpec
-from kvchat_weights.gguf.config import layout_of
-from kvchat_weights.tensors import HEAD, expected_shapes
+from kvchat_weights.gguf.tensors import layout_of
+from kvchat_weights.shapes import HEAD, expected_shapes
 
 from .running import BUILD_FOLDER
 
@@ -22,6 +23,15 @@ ARCHITECTURES = {"llama": "llama", "granitemoe": "granitemoe", "qwen3_moe": "qwe
 # Kinds of file. Each is mostly of the type in its name, but IQ2_M is of IQ2_S.
 FEW_BITS = ["MXFP4", "Q3_K_M", "Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_M", "IQ2_XS", "IQ2_XXS"]
 GGUF_FOLDER = BUILD_FOLDER / "gguf"
+LLAMA_CPP = BUILD_FOLDER / "llama.cpp"  # its source, which `make bench` fetches
+# The converter does not know SmolLM2's tokenizer beside another family's config.
+CONVERT = """
+import convert_hf_to_gguf
+from conversion import base, qwen
+base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
+{}
+convert_hf_to_gguf.main()
+"""
 
 
 def gguf_file(model: str, format: str, with_tokenizer: bool = False) -> Path:
@@ -30,12 +40,25 @@ def gguf_file(model: str, format: str, with_tokenizer: bool = False) -> Path:
     if not path.exists():
         GGUF_FOLDER.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        if format == "f16":
+        if format == "f16" and open_checkpoint(model).config.recurrent_layers:
+            convert(Path(model), partial, "f16", "--no-mtp", merges=False)
+        elif format == "f16":
             write_f16(model, partial, with_tokenizer)
         else:
             quantize(model, gguf_file(model, "f16", with_tokenizer), partial, format)
         partial.rename(path)
     return path
+
+
+def convert(folder: Path, path: Path, format: str, *flags: str, merges: bool = True) -> None:
+    """With llama.cpp's own converter. ik_llama.cpp cannot read the projections that it `merges`."""
+    if not LLAMA_CPP.is_dir():
+        sys.exit("llama.cpp's source is missing. Run `make bench`.")
+    code = CONVERT.format("" if merges else "qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()")
+    command = [sys.executable, "-c", code, folder.resolve(), "--outfile", path.resolve(), "--outtype", format, *flags]
+    done = subprocess.run(list(map(str, command)), cwd=LLAMA_CPP, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
 
 
 def quantize(model: str, source: Path, path: Path, format: str) -> None:
@@ -73,16 +96,17 @@ def importance(checkpoint: Checkpoint) -> dict[str, Numpy]:
 
 def model_keys(config: Config) -> dict[str, int | float]:
     (layer,) = set(config.layers)
+    mixer = config.attention_layers[0]
     keys = {
         "vocab_size": config.vocab_size,
         "context_length": config.max_context,
         "embedding_length": config.hidden_size,
         "feed_forward_length": layer.mlp.size,
         "block_count": len(config.layers),
-        "attention.head_count": layer.mixer.heads,
-        "attention.head_count_kv": layer.mixer.kv_heads,
-        "attention.key_length": layer.mixer.head_dim,
-        "attention.value_length": layer.mixer.head_dim,
+        "attention.head_count": mixer.heads,
+        "attention.head_count_kv": mixer.kv_heads,
+        "attention.key_length": mixer.head_dim,
+        "attention.value_length": mixer.head_dim,
         "attention.layer_norm_rms_epsilon": config.norm_eps,
         "rope.freq_base": config.rope.theta,
     }
@@ -91,7 +115,7 @@ def model_keys(config: Config) -> dict[str, int | float]:
         keys["expert_used_count"] = layer.mlp.chosen
         keys["expert_feed_forward_length"] = layer.mlp.size
     if config.family == "granitemoe":
-        keys["attention.scale"] = config.query_gain.factor * layer.mixer.head_dim**-0.5
+        keys["attention.scale"] = config.query_gain.factor * mixer.head_dim**-0.5
         keys["embedding_scale"] = config.embedding_scale
         keys["residual_scale"] = config.residual_scale
         keys["logit_scale"] = 1 / config.logit_scale
@@ -113,7 +137,7 @@ def tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Numpy]]:
             continue
         (tensor,) = tensors
         if layout.pairs_neighbours and stored_name.endswith(("attn_q.weight", "attn_k.weight")):
-            halves = tensor.reshape(-1, 2, config.layers[0].mixer.head_dim // 2, config.hidden_size)
+            halves = tensor.reshape(-1, 2, config.attention_layers[0].head_dim // 2, config.hidden_size)
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
         yield stored_name, tensor if tensor.ndim == 1 or "gate_inp" in stored_name else tensor.astype(np.float16)
 

@@ -12,12 +12,13 @@ from statistics import median
 from typing import NamedTuple
 
 import kvchat
+from kvchat.core.states import state_places
 from kvchat.diagnostics.contender import Contender
 from kvchat.diagnostics.workloads import synthetic
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
-from kvchat_weights.tensors import parameter_count
+from kvchat_weights.shapes import parameter_count
 
 from .checkpoints import model_labelled
 from .conversion import gguf_file
@@ -120,7 +121,8 @@ class OurSide:
 
     def cache_bytes(self) -> int:
         """What the last step read."""
-        return self.contender.strategy.usage().read
+        strategy = self.contender.strategy
+        return strategy.usage().read + 4 * state_places(strategy.model.config)[1].state
 
     def measure(self) -> Rates:
         prefill, decode = self.contender.run(self.workload)

@@ -66,6 +66,11 @@ def randomized(model):
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
         weight.data = 1 + noise / 4 if "norm" in name else noise * 1.5 / weight.shape[-1] ** 0.5
+        if name.endswith("A_log"):  # or most heads would forget within a token
+            weight.data -= 4
+    for name, buffer in model.named_buffers():
+        if name.endswith("expert_bias"):
+            buffer.normal_(std=0.2)
     return model
 
 

@@ -18,7 +18,7 @@ from benchmarks.checkpoints import QWEN3_30B_A3B
 from kvchat.api.engine import Engine
 from kvchat.api.frontend import Frontend
 from kvchat.backends.cuda.backend import CudaBackend
-from kvchat.backends.reference import Linear
+from kvchat.backends.torch_weights import Linear
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sizing import choose_context
 from kvchat.core.formats import PANEL, RUN, Format, Packed, Weight
@@ -32,8 +32,9 @@ from kvchat.models.quantization.model import format_of
 from kvchat.text.prompts import Prompter
 from kvchat_weights import Checkpoint, Config
 from kvchat_weights.arrays import Numpy, as_tensor
-from kvchat_weights.config import parse_config
-from kvchat_weights.tensors import Tensors, expected_shapes
+from kvchat_weights.parsing import parse_config
+from kvchat_weights.shapes import expected_shapes
+from kvchat_weights.tensors import Tensors
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")

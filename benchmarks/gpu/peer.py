@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from kvchat_weights.tensors import HEAD
+from kvchat_weights.shapes import HEAD
 
 from .models import DEVICE, ON_GPU, SHAPES, checkpoint_of
 from .timing import PROMPT, STEPS, rates

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from benchmarks.running import KVCHAT
 from kvchat.models.quantization.model import format_of
 from kvchat_weights.config import ExpertsSpec
-from kvchat_weights.tensors import EMBEDDING, HEAD, expected_shapes
+from kvchat_weights.shapes import EMBEDDING, HEAD, expected_shapes
 
 from .models import checkpoint_of, config_of, engine_of, load_model, new_backend
 from .supervisor import Row
@@ -23,7 +23,7 @@ COLUMNS = ("Shape", "What", "Weights", "Batch", "Prefill, tok/s", "Decode, tok/s
 def bytes_per_step(shape: str, quantization: str, batch: int) -> float:
     """The matrices, and the keys and values that hold tokens halfway through the reply. Routes are random."""
     config = config_of(shape)
-    key_width = sum(layer.mixer.kv_heads * layer.mixer.head_dim for layer in config.layers)
+    key_width = sum(mixer.kv_heads * mixer.head_dim for mixer in config.attention_layers.values())
     token_bytes = 2 * key_width * 2  # a key and a value, in 16 bits
     total = float(token_bytes * (PROMPT + STEPS // 2) * batch)
     for name, size in expected_shapes(config).items():

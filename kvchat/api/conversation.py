@@ -172,6 +172,7 @@ class Conversation:
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
             )
             request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system, tools)
+            request.marks = frontend.marks(window.ids, window.messages, transcript.system, tools, self._openings)
             self._mark_openings(request, window, messages, tools)
         owner = self._owner
         request.owner = owner

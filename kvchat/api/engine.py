@@ -29,6 +29,7 @@ from .conversation import Conversation
 from .frontend import Frontend
 from .stream import Stream
 from .transcript import Transcript
+from .window import OpeningLengths
 
 
 class Engine:
@@ -156,6 +157,7 @@ class Engine:
             assistant_prefix=check_messages(messages)[-1]["content"] if continues else "",
         )
         first = reply_to_prompt(sample=0)
+        marks = first.marks if raw else frontend.marks(ids, content, system, tools, OpeningLengths())
         shared_prompt = SharedPrompt() if samples > 1 else None
 
         def request(sample: int) -> Request:
@@ -164,6 +166,7 @@ class Engine:
             made.prompt_scores = first.prompt_scores
             made.protected_tokens = protected
             made.file_ends = file_ends
+            made.marks = marks
             return made
 
         return ids, map(request, range(samples))

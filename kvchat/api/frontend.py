@@ -32,7 +32,9 @@ from kvchat.text.prompts import Prompter
 from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
+from .marks import marks_of_chat, marks_of_text
 from .reading import Reader
+from .transcript import Messages
 from .window import OpeningLengths, length_before_question
 
 log = logging.getLogger(__name__)
@@ -104,6 +106,7 @@ class Frontend:
         max_tokens = min(options.max_tokens or default_max_tokens, room)
         ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
         request = Request(ids, options, ending, self._bans, sample)
+        request.marks = marks_of_text(ids)
         request.layout = self._constraints.layout(ids, spec, assistant_prefix)
         request.constraint = self._constraints.constraint(spec, request.layout, eos_ids, ending.text_before)
         return request
@@ -132,9 +135,21 @@ class Frontend:
     ) -> tuple[int, ...]:
         if not self.strategy.compresses:
             return ()
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
         encode = partial(self.prompter.encode, system=system, tools=tools)
-        return OpeningLengths().file_ends(ids, messages, encode, self.strategy.min_file_tokens)
+        return OpeningLengths().file_ends(ids, _as_messages(prompt), encode, self.strategy.min_file_tokens)
+
+    def marks(
+        self,
+        ids: list[int],
+        prompt: str | Iterable[Message],
+        system: str | None,
+        tools: abc.Sequence[Tool],
+        lengths: OpeningLengths,
+    ) -> tuple[int, ...]:
+        if not self.cache.states:
+            return ()
+        encode = partial(self.prompter.encode, system=system, tools=tools)
+        return marks_of_chat(ids, _as_messages(prompt), encode, self.prompter.encode, lengths)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size
@@ -211,3 +226,7 @@ class Frontend:
             sequence = seats.of(owner)
             with seats.awake(sequence) if sequence else nullcontext():
                 yield sequence
+
+
+def _as_messages(prompt: str | Iterable[Message]) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))

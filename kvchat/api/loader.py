@@ -140,6 +140,8 @@ def backend_for(settings: Settings) -> AnyBackend:
 def shard_for(config: Config, settings: Settings) -> Shard:
     if settings.parallel and config.has_experts:
         raise UsageError(naming("A mixture of experts cannot be split over ranks. Drop {parallel}."))
+    if settings.parallel and config.recurrent_layers:
+        raise UsageError(naming("A model with recurrent layers cannot be split over ranks. Drop {parallel}."))
     if settings.parallel == "tensor":
         return Shard(config, settings.place.rank, settings.place.ranks)
     return Shard(config)

@@ -1,5 +1,6 @@
 """What a back end provides: packed weights, a cache, and the operations that llama.py is written in."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -13,12 +14,14 @@ from kvchat.core.errors import UsageError
 from kvchat.core.formats import Panels, Weight
 from kvchat.core.naming import naming
 from kvchat.core.plan import Plan
+from kvchat.core.states import StatePlace
 from kvchat.system.machine import available_memory
 from kvchat_weights import Config
 from kvchat_weights.arrays import Array
-from kvchat_weights.config import DenseSpec, ExpertsSpec, Gain
+from kvchat_weights.config import ConvolutionSpec, DeltaSpec, DenseSpec, ExpertsSpec, Gain
 
 from .cache import KV_STORAGE, Cache, CacheGroup
+from .memory import lazy_zeros
 from .sampling_rule import SampleInput
 
 if TYPE_CHECKING:
@@ -39,6 +42,13 @@ class SampleKernels(NamedTuple):
     mask: Callable[[_Floats, bytearray], _Floats]  # new scores, which are -inf wherever a token's bit is clear
     # (logits, scores, temperature, top_k, top_p, min_p, a random number) -> (token, logprob), as in torch_sampler.py
     draw: Callable[[_Floats, _Floats, float, int, float, float, float], tuple[int, float]]
+
+
+class DeltaWeights(NamedTuple, Generic[Vector]):
+    taps: Vector  # of the convolution: [kernel, channels], the oldest token's first
+    rates: Vector  # for each value head. Its decay is exp(rate * softplus(projection + bias))
+    biases: Vector
+    norm: Vector
 
 
 # Protocols, so that a class from C++ can be one. mypy would want contravariant copies of two type variables.
@@ -80,10 +90,31 @@ class Ops(Protocol[Activation, Matrix, Vector]):  # type: ignore[misc]
         """activation(gate(x)) * up(x)"""
 
     @abstractmethod
+    def sigmoid_gate(self, x: Activation, gates: Activation) -> Activation:
+        """x * sigmoid(gates), which are as wide or have one column."""
+
+    @abstractmethod
     def experts(
-        self, x: Activation, router: Matrix, gate_up: Matrix, down: Matrix, spec: ExpertsSpec, residual: Activation
+        self,
+        x: Activation,
+        router: Matrix,
+        gate_up: Matrix,
+        down: Matrix,
+        spec: ExpertsSpec,
+        residual: Activation,
+        bias: Vector | None = None,
     ) -> Activation:
         """Routes each token, and adds the weighted results of its experts. All gates come before the first up."""
+
+    @abstractmethod
+    def short_convolution(self, bcx: Activation, taps: Vector, spec: ConvolutionSpec, place: StatePlace) -> Activation:
+        """c * convolution(b * x), which goes on from each sequence's state."""
+
+    @abstractmethod
+    def delta_net(
+        self, projected: Activation, weights: DeltaWeights[Vector], spec: DeltaSpec, place: StatePlace, eps: float
+    ) -> Activation:
+        """The convolution, the delta rule and the gated norm. They go on from each sequence's state."""
 
     @abstractmethod
     def rotate_and_store(
@@ -168,6 +199,10 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     @abstractmethod
     def allocate(self, group: CacheGroup, slots: int) -> AnyCache: ...
 
+    def zeros(self, *shape: int) -> Array:
+        """float32, where its operations can use them."""
+        return lazy_zeros(4 * math.prod(shape), huge_pages=True).view(np.float32).reshape(shape)
+
     @abstractmethod
     def capture(self, forward: Forward[Matrix, Vector], caches: Sequence[AnyCache]) -> Callable[[Plan], Array]:
         """Something that runs `forward` for any plan and returns float32 logits, in the back end's library."""
@@ -187,6 +222,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
             return mlp.chosen * 2 * (mlp.size + config.hidden_size)  # each choice has its own input and result
 
         inner = max(floats(layer.mlp) for layer in config.layers)
+        inner += max((2 * mixer.input_size for mixer in config.recurrent_layers.values()), default=0)
         return self.fixed_memory + self.chunk * 4 * (inner + 4 * config.hidden_size)
 
     def suit(self, config: Config, is_exact: bool) -> None:
@@ -195,6 +231,9 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
             self.chunk = max(self.chunk, 512)  # an expert sees few of a pass's tokens, yet must be read whole
         if config.has_experts and is_exact:
             self.kv_dtype = self.precision  # the least rounding sends some tokens to other experts
+
+    def expect(self, config: Config) -> None:
+        """Called before a model's weights are packed."""
 
     def page_size(self, kv_dtype: str) -> int:
         """The page size that suits its paged attention best."""
@@ -217,5 +256,5 @@ def cache_groups(config: Config, backend: AnyBackend, kv_dtype: str) -> list[Cac
     if dtype not in backend.kv_dtypes:
         usable = " or ".join(backend.kv_dtypes)
         raise UsageError(naming("The {} back end has no {} cache. Set {kv_dtype} to {}.", backend.name, dtype, usable))
-    all_layers = CacheGroup({number: spec.mixer for number, spec in enumerate(config.layers)}, dtype)
+    all_layers = CacheGroup(config.attention_layers, dtype)
     return all_layers.split_by(lambda spec: (spec.heads, spec.kv_heads, spec.head_dim))

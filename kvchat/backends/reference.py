@@ -2,69 +2,33 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.core.formats import Format, Packed, Panels, Weight
+from kvchat.core.formats import Packed, Panels, Weight
 from kvchat.core.naming import naming
 from kvchat.core.plan import PartialView, Plan, View
-from kvchat.core.quantized import Quantized, stack, unpack
+from kvchat.core.quantized import Quantized, unpack
+from kvchat.core.states import StatePlace, StatePlan
 from kvchat_weights.arrays import Array, as_tensor
-from kvchat_weights.config import ExpertsSpec, Gain
+from kvchat_weights.config import ConvolutionSpec, DeltaSpec, ExpertsSpec, Gain
 
+from . import recurrent
 from .attention import attention_in, prepare_attention
-from .base import Backend, BackendOps, Forward
+from .base import Backend, BackendOps, DeltaWeights, Forward
 from .cache import CacheGroup, layer_places
 from .memory import explain_out_of_memory
 from .threads import set_torch_threads
 from .torch_cache import DTYPES, Attend, CacheLayer, TorchCache
+from .torch_weights import Linear, Part, are_alike, expert_of, join_alike, joined
 
 log = logging.getLogger(__name__)
 
 _SHRINK_THE_WEIGHTS = naming("Use {quantize:q8}, {quantize:q4} or a smaller model.")
-
-
-class Part(NamedTuple):
-    weight: Tensor | Quantized
-    bias: Tensor | None
-
-    @property
-    def outputs(self) -> int:
-        return len(self.weight.codes if isinstance(self.weight, Quantized) else self.weight)
-
-    @property
-    def format(self) -> Format | None:
-        return self.weight.format if isinstance(self.weight, Quantized) else None
-
-    @property
-    def is_quantized(self) -> bool:
-        return isinstance(self.weight, Quantized)
-
-
-Linear = tuple[Part, ...]  # their outputs lie side by side; there are several only if their formats differ
-
-
-def expert_of(matrix: Linear, expert: int, experts: int, outputs: int) -> Linear:
-    """One expert's projections, of so many outputs each."""
-
-    def projection(weight: Tensor | Quantized, number: int) -> Part:
-        rows = slice(number * outputs, (number + 1) * outputs)
-        if isinstance(weight, Tensor):
-            return Part(weight[rows], None)
-        own = weight.map_planes(lambda plane: plane[rows])
-        if weight.balance is not None and weight.has_many_balances:
-            own = replace(own, balance=weight.balance[number])
-        return Part(own, None)
-
-    return tuple(
-        projection(part.weight, number) for part in matrix for number in range(expert, part.outputs // outputs, experts)
-    )
 
 
 ViewKey = tuple[int, int | None]  # a group's number, and a window
@@ -76,6 +40,8 @@ class Inputs(NamedTuple):
     indices: Tensor  # as Plan.indices() has them
     outputs: Tensor | None  # None: all of them
     attention: dict[ViewKey, Attend]
+    recurrent: StatePlan | None = None
+    state_table: Tensor | None = None  # its spans. A graph reads only these, which each step updates
 
     def take_pending(self, plan: Plan) -> None:
         if plan.pending is not None:
@@ -143,12 +109,20 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
         return (F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)) * up
 
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(self.dtype)
+
     def experts(
-        self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, spec: ExpertsSpec, residual: Tensor
+        self,
+        x: Tensor,
+        router: Linear,
+        gate_up: Linear,
+        down: Linear,
+        spec: ExpertsSpec,
+        residual: Tensor,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        scores = self.linear(x, router).float()
-        best, choices = scores.topk(spec.chosen)
-        weights = best.softmax(1) if spec.renormalises else scores.softmax(1).gather(1, choices)
+        choices, weights = _route(self.linear(x, router).float(), bias, spec)
         total = residual.clone()
         for expert in choices.unique().tolist():
             tokens, places = (choices == expert).nonzero(as_tuple=True)
@@ -159,6 +133,16 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
     def expert(self, x: Tensor, gate_up: Linear, down: Linear, expert: int, spec: ExpertsSpec) -> Tensor:
         inner = self.gated_linear(x, expert_of(gate_up, expert, spec.experts, spec.size), spec.activation)
         return self.linear(inner, expert_of(down, expert, spec.experts, x.shape[1]))
+
+    def short_convolution(self, bcx: Tensor, taps: Tensor, spec: ConvolutionSpec, place: StatePlace) -> Tensor:
+        assert self.inputs.recurrent
+        return recurrent.short_convolution(self.inputs.recurrent, bcx, taps, spec, place).to(self.dtype)
+
+    def delta_net(
+        self, projected: Tensor, weights: DeltaWeights[Tensor], spec: DeltaSpec, place: StatePlace, eps: float
+    ) -> Tensor:
+        assert self.inputs.recurrent
+        return recurrent.delta_net(self.inputs.recurrent, projected, weights, spec, place, eps).to(self.dtype)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
@@ -194,30 +178,20 @@ class TorchOps(BackendOps[Tensor, Linear, Tensor]):
         return function(x)
 
 
+def _route(scores: Tensor, bias: Tensor | None, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and their weights."""
+    shares = scores.sigmoid() if spec.sigmoid else scores.softmax(1)
+    choices = (scores if bias is None else shares + bias).topk(spec.chosen).indices
+    weights = shares.gather(1, choices)
+    if spec.renormalises:
+        weights /= weights.sum(1, keepdim=True) + 1e-6 * spec.sigmoid
+    return choices, weights * spec.scale
+
+
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     low, high = heads.chunk(2, dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
-
-
-def _are_alike(first: Tensor | Quantized, second: Tensor | Quantized) -> bool:
-    """Whether one product can serve both."""
-    if isinstance(first, Quantized) and isinstance(second, Quantized):
-        return first.reads_like(second)
-    return isinstance(first, Tensor) and isinstance(second, Tensor)
-
-
-def _joined(weights: list[Any]) -> Tensor | Quantized:
-    first: Tensor | Quantized = weights[0]
-    if len(weights) == 1:
-        return first
-    return torch.cat(weights) if isinstance(first, Tensor) else stack(weights)
-
-
-def _join_alike(weights: list[Tensor | Quantized]) -> list[Tensor | Quantized]:
-    """Stacks neighbours that one product can serve."""
-    cuts = [index for index in range(1, len(weights)) if not _are_alike(weights[index - 1], weights[index])]
-    return [_joined(weights[start:stop]) for start, stop in pairwise([0, *cuts, len(weights)])]
 
 
 class TorchBackend(Backend[Linear, Tensor, TorchCache]):
@@ -244,7 +218,7 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
 
     def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Linear:
         with explain_out_of_memory("the weights", _SHRINK_THE_WEIGHTS):
-            weights = [weight.to(self.device) for weight in _join_alike([self._unpack(part) for part in parts])]
+            weights = [weight.to(self.device) for weight in join_alike([self._unpack(part) for part in parts])]
             unbiased = tuple(Part(weight, None) for weight in weights)
             if bias is None:
                 return unbiased
@@ -255,8 +229,8 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
         """All in one Part if they are alike, and otherwise a Part for each projection."""
         with explain_out_of_memory("the weights", _SHRINK_THE_WEIGHTS):
             weights = [self._unpack(part) for part in parts]
-            size = len(weights) if all(_are_alike(weights[0], each) for each in weights) else experts
-            stacks = (_joined(weights[start : start + size]) for start in range(0, len(weights), size))
+            size = len(weights) if all(are_alike(weights[0], each) for each in weights) else experts
+            stacks = (joined(weights[start : start + size]) for start in range(0, len(weights), size))
             return tuple(Part(each.to(self.device), None) for each in stacks)
 
     def _unpack(self, weight: Weight) -> Tensor | Quantized:
@@ -271,6 +245,12 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
     def allocate(self, group: CacheGroup, slots: int) -> TorchCache:
         with explain_out_of_memory(f"a cache of {slots} tokens"):
             return TorchCache(group, slots, self.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        if self.device.type == "cpu":
+            return as_tensor(super().zeros(*shape))
+        with explain_out_of_memory("the recurrent states"):
+            return torch.zeros(shape, dtype=torch.float32, device=self.device)
 
     def capture(self, forward: Forward[Linear, Tensor], caches: Sequence[TorchCache]) -> Callable[[Plan], Tensor]:
         def run(plan: Plan) -> Tensor:
@@ -287,7 +267,8 @@ class TorchBackend(Backend[Linear, Tensor, TorchCache]):
             for window in group.views
         }
         outputs = torch.tensor(plan.outputs, dtype=torch.int64, device=device)
-        inputs = Inputs(as_tensor(plan.indices()).to(device), outputs, attention)
+        table = as_tensor(plan.recurrent.table()).to(device) if plan.recurrent else None
+        inputs = Inputs(as_tensor(plan.indices()).to(device), outputs, attention, plan.recurrent, table)
         inputs.take_pending(plan)
         return inputs
 

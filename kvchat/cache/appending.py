@@ -1,12 +1,13 @@
 """One pass: from spans to a plan, and from a plan that has run to cached tokens."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.core.errors import ModelError
 from kvchat.core.plan import AnyView, GroupPlan, Plan, SelectiveView
+from kvchat.core.states import StatePlan
 from kvchat.system.interrupts import interruptible
 from kvchat_weights.arrays import Array
 
@@ -30,9 +31,10 @@ def run_pass(
     spans: list[Span],
     pending: PendingTokens | None,
     before_commit: Callable[[Span], None] | None,
+    advancing: AbstractContextManager[StatePlan | None],
 ) -> Array:
-    with appending(placements, spans):
-        plan = _plan(placements, spans)
+    with appending(placements, spans), advancing as recurrent:
+        plan = _plan(placements, spans, recurrent)
         logits = interruptible(forward, replace(plan, pending=pending.on_device) if pending else plan)
         for span, token in zip(spans, pending.read() if pending else []):
             span.tokens[0] = token
@@ -50,12 +52,18 @@ def run_pass(
     return logits
 
 
-def run_trial(placements: list[Placement], forward: Callable[[Plan], Array], span: Span) -> None:
+def run_trial(
+    placements: list[Placement],
+    forward: Callable[[Plan], Array],
+    span: Span,
+    advancing: AbstractContextManager[StatePlan | None],
+) -> None:
     """Its rows stay, beyond the sequence's end, until the strategy releases them. If it fails, all the trial's go."""
     try:
         for placement in placements:
             placement.reserve(span)
-        interruptible(forward, _plan(placements, [span]))
+        with advancing as recurrent:
+            interruptible(forward, _plan(placements, [span], recurrent))
     except BaseException:
         for placement in placements:
             placement.release(span.sequence, len(span.sequence), span.stop)
@@ -82,10 +90,9 @@ def appending(placements: list[Placement], spans: list[Span]) -> Iterator[None]:
         raise
 
 
-def _plan(placements: list[Placement], spans: list[Span]) -> Plan:
-    plan = Plan(
-        tokens=[], positions=[], starts=[], outputs=[], groups=[_group_plan(each, spans) for each in placements]
-    )
+def _plan(placements: list[Placement], spans: list[Span], recurrent: StatePlan | None) -> Plan:
+    groups = [_group_plan(each, spans) for each in placements]
+    plan = Plan(tokens=[], positions=[], starts=[], outputs=[], groups=groups, recurrent=recurrent)
     for span in spans:
         plan.starts.append(len(plan.tokens))
         plan.tokens.extend(span.tokens)

@@ -3,8 +3,8 @@
 A block's file is a random nonce, then AES-256-GCM of its rows: for each layer in order, its `LayerRows` as they lie in
 memory. The file's name and the key are different digests of one secret, which is never stored.
 
-A compressed text is one such file, which holds the tensors of snapshot_file.py as an .npz archive. Each GiB of that has
-its own nonce and tag, since the cipher takes no more than two at once.
+A compressed text, or a state of recurrent layers, is one such file, which holds the tensors of snapshot_file.py as an
+.npz archive. Each GiB of that has its own nonce and tag, since the cipher takes no more than two at once.
 """
 
 import hashlib
@@ -122,6 +122,10 @@ class Chain:
         whole_blocks = self.block(length // BLOCK - 1, f"version {VERSION} by {method}")
         rest = array("q", self.tokens[length - length % BLOCK : length])
         return Block(0, _digest(whole_blocks.secret, b"compressed" + rest.tobytes()))
+
+    def state(self, length: int, author: str) -> Block:
+        """Of the recurrent layers, after so many tokens. It is evicted as early as the block that it lies in."""
+        return self.compressed(length, f"state by {author}")._replace(place=length // BLOCK)
 
 
 def _digest(secret: bytes, message: bytes) -> bytes:

@@ -86,7 +86,7 @@ class CompressingStrategy(EvictingStrategy):
     @concerning("strategy")
     def slots_per_sequence(self, group: CacheGroup, context: int, config: Config) -> int:
         windows = [_window(spec.window, config) for spec in group.layers.values()]
-        if all(_window(layer.mixer.window, config) for layer in config.layers):
+        if all(_window(mixer.window, config) for mixer in config.attention_layers.values()):
             raise UsageError(f"{self} compresses only layers without a sliding window, and there is none. Use paged.")
         share = max(self.keep, self._recent / self._shortest)
         kept = sum(min(2 * window, context) if window else share * context for window in windows) / len(windows)
@@ -258,7 +258,7 @@ class CompressingStrategy(EvictingStrategy):
         config = self.model.config
         gap = min(self.gap, config.reach - length)
         # A window counts rows, so it would show some from further away than it ever does.
-        has_windows = any(_window(layer.mixer.window, config) for layer in config.layers)
+        has_windows = any(_window(mixer.window, config) for mixer in config.attention_layers.values())
         return (0,) if gap <= 0 or has_windows else (0, gap)
 
     def _trial_of(self, sequence: Sequence) -> _Trial:

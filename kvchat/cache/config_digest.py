@@ -29,7 +29,7 @@ def config_digest(config: Config) -> str:
 
 def _flat_layers(config: Config) -> dict[str, Any]:
     """What is None is left out."""
-    mixers = [layer.mixer for layer in config.layers]
+    mixers = list(config.attention_layers.values())
     first = mixers[0]
     mlp = config.layers[0].mlp
     sliding_rope = None
@@ -51,7 +51,8 @@ def _flat_layers(config: Config) -> dict[str, Any]:
         "sliding_rope": sliding_rope,
         "activation": None if mlp.activation == "silu" else mlp.activation,
     }
-    return flat | {f"layer_{n}": layer for n, layer in enumerate(config.layers) if layer != as_described(layer.mixer)}
+    described = {number: as_described(mixer) for number, mixer in config.attention_layers.items()}
+    return flat | {f"layer_{n}": layer for n, layer in enumerate(config.layers) if layer != described.get(n)}
 
 
 def _named(value: Any) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """The prefix cache on disk: a reply's sequence takes the blocks that are there, and leaves those that it computes.
 
-Under a strategy that compresses, it takes and leaves one snapshot in their place.
+Under a strategy that compresses, it takes and leaves one snapshot in their place. With recurrent layers,
+blocks are of use only up to a state. That is a snapshot too, with just the rows after the last whole block.
 """
 
 import inspect
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from kvchat.core.budgets import kv_budget
 from kvchat.models.identity import name_of
@@ -20,6 +23,7 @@ from kvchat_weights import Checkpoint
 
 from . import snapshot
 from .blocks import BLOCK, OVERHEAD, Block, Chain, Compressed, Filled, fill, snapshot_in
+from .marks import WORTH_A_CHECKPOINT
 from .placement import Placement
 from .reuse import Claim
 from .sequence import Sequence, Span
@@ -42,6 +46,9 @@ class _Prompt:
     # By length, ascending: the points at which it will be compressed, and that have not been looked for yet.
     unread: dict[int, Block] = field(default_factory=dict)
     to_keep: dict[int, Block] = field(default_factory=dict)  # at most one of them
+    # With recurrent layers.
+    lasting: int = 0
+    state_at: int | None = None  # the length of its furthest state on disk. None before that has been looked for
 
 
 class DiskCache:
@@ -67,7 +74,7 @@ class DiskCache:
         tokens = claim.tokens[: claim.prompt_length]
         if len(tokens) < MIN_TOKENS:
             return
-        prompt = _Prompt(Chain(ascii((self._conditions, claim.salt)), tokens), time.time_ns(), to_write=0)
+        prompt = _Prompt(Chain(ascii((self._conditions, claim.salt)), tokens), time.time_ns(), 0, lasting=claim.lasting)
         self._prompts[sequence] = prompt
         prompt.unread = self._compressions(sequence, prompt.chain)
         lasting = [point for point in prompt.unread if MIN_TOKENS <= point <= claim.lasting]
@@ -87,7 +94,10 @@ class DiskCache:
         return {point: chain.compressed(point, ascii((method, points[: at + 1]))) for at, point in enumerate(points)}
 
     def _find(self, prompt: _Prompt, place: int) -> Block | None:
-        blocks = (prompt.chain.block(place, author) for author in dict.fromkeys((_BUILT_IN, self._author)))
+        return self._first_stored(partial(prompt.chain.block, place))
+
+    def _first_stored(self, block_by: Callable[[str], Block]) -> Block | None:
+        blocks = map(block_by, dict.fromkeys((_BUILT_IN, self._author)))
         return next((block for block in blocks if self._store.has(block.name)), None)
 
     def _is_exact(self, sequence: Sequence, tokens: list[int]) -> bool:
@@ -116,9 +126,35 @@ class DiskCache:
         prompt = self._prompts.get(sequence)
         if prompt is None or not self._find(prompt, 0):  # a text's head is evicted last
             return
-        tokens = prompt.chain.tokens
         # Logits come only from computing, so the last token is left.
-        most = min(len(tokens) - 1, *(placement.max_restored_tokens for placement in self._placements))
+        most = min(len(prompt.chain.tokens) - 1, *(placement.max_restored_tokens for placement in self._placements))
+        if not sequence.checkpoints:
+            yield from self._blocks(prompt, sequence, most)
+        elif prompt.state_at is None and (state := self._furthest_state(prompt, sequence, most)):
+            first_own_row = _last_block_start(len(state.tokens))
+            yield from self._blocks(prompt, sequence, first_own_row)
+            if len(sequence) >= first_own_row:
+                prompt.state_at = len(state.tokens)
+                yield state
+
+    def _furthest_state(self, prompt: _Prompt, sequence: Sequence, most: int) -> Snapshot | None:
+        """One that has all its blocks, and lies beyond the sequence's end."""
+        prompt.state_at = 0
+        places = range(len(sequence) // BLOCK, most // BLOCK)
+        first_missing = next((place for place in places if not self._find(prompt, place)), places.stop)
+        most = min(most, (first_missing + 1) * BLOCK)
+        for length in sorted({*range(MIN_TOKENS, most + 1, BLOCK), *sequence.marks}, reverse=True):
+            is_usable = max(len(sequence) + 1, MIN_TOKENS) <= length <= most
+            block = self._first_stored(partial(prompt.chain.state, length)) if is_usable else None
+            is_exact = block and self._is_exact(sequence, prompt.chain.tokens[:length])
+            if block and is_exact and (archive := self._unsealed(prompt, block)):
+                if self._writes:
+                    self._store.keep([block.name], {}, prompt.used_at)
+                return snapshot_in(archive)
+        return None
+
+    def _blocks(self, prompt: _Prompt, sequence: Sequence, most: int) -> Iterator[Snapshot]:
+        tokens = prompt.chain.tokens
         for place in range(len(sequence) // BLOCK, len(tokens) // BLOCK):
             text = tokens[: min((place + 1) * BLOCK, most)]
             if len(text) <= len(sequence) or not self._is_exact(sequence, text):
@@ -167,6 +203,27 @@ class DiskCache:
                 [], {block.name: Compressed(block, snapshot.take(self._placements, sequence))}, prompt.used_at
             )
 
+    def keep_state(self, sequence: Sequence) -> None:
+        """Called after each pass. A state is large, so one that lies close behind another is left out."""
+        prompt = self._prompts.get(sequence)
+        length = len(sequence)
+        if not (prompt and sequence.checkpoints and length in sequence.marks and self._may_write):
+            return
+        start = _last_block_start(length)
+        is_worth_it = max((prompt.state_at or 0) + WORTH_A_CHECKPOINT, MIN_TOKENS) <= length <= prompt.lasting
+        if not is_worth_it or start > prompt.to_write * BLOCK or not self._is_right(prompt, sequence, sequence.tokens):
+            return
+        prompt.state_at = length
+        block = prompt.chain.state(length, self._author)
+        layers = self._copy(sequence, start, length)
+        recurrent = sequence.checkpoints.as_arrays(sequence.seat, length, count=1)
+        if layers and np.isfinite(recurrent["states"]).all() and recurrent["states"].nbytes < self._store.limit():
+            saved = Snapshot(list(sequence.tokens), layers, {}, snapshot.EXACT, recurrent=recurrent)
+            self._store.keep([], {block.name: Compressed(block, saved)}, prompt.used_at)
+
+    def _is_right(self, prompt: _Prompt, sequence: Sequence, tokens: list[int]) -> bool:
+        return tokens == prompt.chain.tokens[: len(tokens)] and self._is_exact(sequence, tokens)
+
     @property
     def _may_write(self) -> bool:
         return self._writes and not self._placements[0].has_foreign_rows and self._store.is_accepting
@@ -193,11 +250,10 @@ class DiskCache:
     def _filled(self, prompt: _Prompt, span: Span, places: list[int]) -> dict[Name, Content]:
         """As far as they can be had. What follows a gap would be of little use, so the prompt then writes no more."""
         tokens = (span.sequence.tokens + span.tokens)[: prompt.kept * BLOCK]
-        is_right = tokens == prompt.chain.tokens[: len(tokens)] and self._is_exact(span.sequence, tokens)
-        may_write = is_right and self._may_write
+        may_write = self._is_right(prompt, span.sequence, tokens) and self._may_write
         new: dict[Name, Content] = {}
         for place in places:
-            layers = self._copy(span.sequence, place) if may_write else None
+            layers = self._copy(span.sequence, place * BLOCK, (place + 1) * BLOCK) if may_write else None
             if layers is None:
                 prompt.to_write = place
                 break
@@ -205,18 +261,21 @@ class DiskCache:
             new[block.name] = Filled(block, layers)
         return new
 
-    def _copy(self, sequence: Sequence, place: int) -> dict[int, LayerRows] | None:
-        """None if some of the block's rows have been dropped, or are not finite."""
-        start = place * BLOCK
+    def _copy(self, sequence: Sequence, start: int, stop: int) -> dict[int, LayerRows] | None:
+        """None if some of the rows have been dropped, or are not finite."""
         layers: dict[int, LayerRows] = {}
         for placement in self._placements:
             if max(snapshot.first_rows(placement, sequence).values()) > start:
                 return None
-            runs = placement.extents(sequence, start, start + BLOCK)
+            runs = placement.extents(sequence, start, stop)
             if not all(placement.cache.is_finite(run.start, run.stop) for run in runs):
                 return None
-            layers |= snapshot.read_rows(placement, sequence, start, start + BLOCK)
+            layers |= snapshot.read_rows(placement, sequence, start, stop)
         return layers
+
+
+def _last_block_start(length: int) -> int:
+    return (length - 1) // BLOCK * BLOCK
 
 
 def _author_of(strategy: Placement) -> str:

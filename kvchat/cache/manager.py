@@ -4,21 +4,26 @@ Its callers hold the model's lock, and hold back Ctrl-C. That is let in only whi
 """
 
 from collections import abc
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 from kvchat.core.errors import CacheFullError, UsageError
 from kvchat.core.naming import naming
+from kvchat.core.states import MAX_REPLAYED, StatePlan
 from kvchat.core.wording import counted
 from kvchat_weights.arrays import Array, library_of
 
 from . import reports, reuse, snapshot
-from .adoption import Adoption
+from .adoption import Adoption, AdoptionOfSequences, share
 from .appending import PendingTokens, run_pass, run_trial
+from .checkpoints import Checkpoints
 from .disk import DiskCache
+from .marks import marks_for, shared_with_others
 from .placement import Placement
 from .reuse import Claim
 from .seats import Owner, Seats
 from .sequence import Sequence, Span
+from .state_pool import StatePool
 
 Rows: TypeAlias = abc.Sequence[abc.Sequence[int]] | Array  # token ids for each sequence
 
@@ -38,7 +43,8 @@ class CacheManager:
         self.max_protected = max(placement.max_protected for placement in placements)
         self.disk: DiskCache | None = None  # for replies alone
         self._first = first
-        self._adoption = Adoption(placements)
+        self.states = StatePool.of(self.model, seats)
+        self._adoption = AdoptionOfSequences(placements, seats, self.states) if self.states else Adoption(placements)
 
     # Sequences.
 
@@ -50,6 +56,7 @@ class CacheManager:
         if giving_way:
             self._discard(giving_way)
         sequence = self.seats.take()
+        sequence.checkpoints = Checkpoints(self.states.states) if self.states else None
         for placement in self.placements:
             placement.opened(sequence)
         return sequence
@@ -58,8 +65,7 @@ class CacheManager:
         self.seats.require_open(parent)
         child = self.open(sparing=parent)
         child.copy_from(parent)
-        for placement in self.placements:
-            placement.share(parent, child)
+        share(self.placements, self.states, parent, child)
         return child
 
     def close(self, sequence: Sequence) -> None:
@@ -90,6 +96,7 @@ class CacheManager:
 
     def acquire(self, claim: Claim) -> Sequence:
         """An open sequence that holds as much of the claim as is worth reusing. A seat must be available."""
+        shared = shared_with_others(claim, self.seats) if self.states else 0
         source, length, forks = reuse.best_start(self.placements, self.seats, claim)
         if source and forks:
             if own := self.seats.of(claim.owner):
@@ -103,6 +110,7 @@ class CacheManager:
         sequence.protected = claim.protected
         sequence.file_ends = claim.file_ends
         sequence.prompt_length = claim.prompt_length
+        sequence.marks = marks_for(claim, len(sequence), shared) if self.states else ()
         if self.disk:
             self.disk.follow(sequence, claim)
         return self.lend(sequence)
@@ -139,7 +147,9 @@ class CacheManager:
 
     def draw(self, width: int, sequences: list[Sequence] | None = None) -> list[str]:
         """Each group's drawing of these sequences, or of all open ones."""
-        return reports.drawing(self.placements, self.seats, self.seats.open if sequences is None else sequences, width)
+        shown = self.seats.open if sequences is None else sequences
+        lines = reports.drawing(self.placements, self.seats, shown, width)
+        return lines + self.states.draw(shown) if self.states else lines
 
     # Room in a pool that the seats share. Under a strategy without one, there always is.
 
@@ -165,9 +175,17 @@ class CacheManager:
         self._prepare([sequence], decoding=False)
         try:
             snapshot.restore(self.placements, sequence, saved)
+            self._restore_states(sequence, saved)
         except BaseException:
             self.rewind(sequence, 0)  # a part may lack rows that the next token needs
             raise
+
+    def _restore_states(self, sequence: Sequence, saved: snapshot.Snapshot) -> None:
+        """After rows were appended without a pass. Those beyond the last state are of no use."""
+        if self.states:
+            if saved.recurrent:
+                self.states.restore(sequence, saved.recurrent)
+            self.rewind(sequence, len(sequence))
 
     def load(self, saved: snapshot.Snapshot, owner: Owner | None, salt: str | None, prompt_length: int | None) -> int:
         """Restores the snapshot into an idle sequence. Returns how many of its tokens fit."""
@@ -257,20 +275,28 @@ class CacheManager:
     def skip_cached(self, sequence: Sequence, row: list[int]) -> list[int]:
         """The start of a prefill, for a caller that cuts the rest into chunks itself. Returns that rest."""
         self._prepare([sequence], decoding=False)
-        row = self._adopt(sequence, row, outputs=1)
-        if self.disk and (compressed := self.disk.compressed(sequence)):
-            text = sequence.tokens + row
+        text = sequence.tokens + row
+        self._adopt(sequence, row, outputs=1)
+        if self.disk:
+            self._read_from_disk(self.disk, sequence)
+        return text[len(sequence) :]
+
+    def _read_from_disk(self, disk: DiskCache, sequence: Sequence) -> None:
+        if compressed := disk.compressed(sequence):
             self.rewind(sequence, 0)
             self.restore(sequence, compressed)
-            row = text[len(sequence) :]
-        for saved in self.disk.following(sequence) if self.disk else ():
-            tokens = saved.tokens[len(sequence) :]
-            if len(tokens) > self.room(sequence):
-                break
-            self._clear_room_for({sequence: len(saved.tokens)})
-            snapshot.append(self.placements, Span(sequence, len(sequence), tokens), saved)
-            row = row[len(tokens) :]
-        return row
+        appended = None
+        try:
+            for saved in disk.following(sequence):
+                tokens = saved.tokens[len(sequence) :]
+                if len(tokens) > self.room(sequence):
+                    break
+                self._clear_room_for({sequence: len(saved.tokens)})
+                snapshot.append(self.placements, Span(sequence, len(sequence), tokens), saved)
+                appended = saved
+        finally:
+            if appended:
+                self._restore_states(sequence, appended)
 
     def room(self, sequence: Sequence) -> int:
         """How many tokens its next pass can append. At 0, an eviction is due."""
@@ -282,7 +308,7 @@ class CacheManager:
         return next(filter(None, (placement.next_trial(sequence, self.chunk) for placement in full)), None)
 
     def run_trial(self, span: Span) -> None:
-        run_trial(self.placements, self.forward, span)
+        run_trial(self.placements, self.forward, span, self._advancing([span], None))
 
     def make_room(self, sequence: Sequence) -> int:
         """For a sequence that is about to grow. Returns its room."""
@@ -328,7 +354,25 @@ class CacheManager:
         return library_of(logits[0]).concatenate(logits) if len(logits) > 1 else logits[0]
 
     def _run(self, spans: list[Span], pending: PendingTokens | None = None) -> Array:
-        return run_pass(self.placements, self.forward, spans, pending, self.disk.keep if self.disk else None)
+        advancing = self._advancing(spans, self._is_checkpoint)
+        keep = self.disk.keep if self.disk else None
+        logits = run_pass(self.placements, self.forward, spans, pending, keep, advancing)
+        if self.disk and self.states:
+            for span in spans:
+                self.disk.keep_state(span.sequence)
+        return logits
+
+    def _advancing(
+        self, spans: list[Span], is_checkpoint: abc.Callable[[Span], bool] | None
+    ) -> AbstractContextManager[StatePlan | None]:
+        return self.states.advancing(spans, is_checkpoint) if self.states else nullcontext()
+
+    def _is_checkpoint(self, span: Span) -> bool:
+        """Whether the state at its end is kept. The user's own sequences have no marks, so there any long pass's is."""
+        sequence = span.sequence
+        is_users = sequence.prompt_length is None and len(span.tokens) > MAX_REPLAYED
+        ends_stretch = self._first.compresses and self._first.room(sequence) == len(span.tokens)
+        return span.stop in sequence.marks or is_users or ends_stretch
 
     def _adopt(self, sequence: Sequence, row: list[int], outputs: int) -> list[int]:
         if len(sequence) < self._first.joint_prefix:  # its tokens attend to one another, so a part is computed again

@@ -6,9 +6,10 @@ from .appending import views_of
 from .placement import Placement
 from .seats import Seats
 from .sequence import Sequence, Span, Usage
+from .state_pool import StatePool
 
 
-def usage(placements: list[Placement], seats: Seats) -> Usage:
+def usage(placements: list[Placement], seats: Seats, states: StatePool | None) -> Usage:
     reserved = used = read = kept = 0
     for placement in placements:
         slot_bytes = placement.cache_group.slot_bytes
@@ -17,7 +18,7 @@ def usage(placements: list[Placement], seats: Seats) -> Usage:
             reserved += placement.reserved_slots() * slot_bytes
             used += round(placement.used_slots() * slot_bytes)
             read += _bytes_read(placement, seats.open)
-    return Usage(reserved, used, read, kept)
+    return Usage(reserved, used, read, kept, *(states.usage(seats.open) if states else ()))
 
 
 def kept_slots(placement: Placement, seats: Seats) -> int:

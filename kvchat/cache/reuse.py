@@ -21,6 +21,7 @@ class Claim(NamedTuple):
     follows_on: bool = False  # it adds to its owner's last text, and takes nothing back
     lasting: int = 0  # how many of the first tokens are worth keeping on disk
     file_ends: tuple[int, ...] = ()
+    marks: tuple[int, ...] = ()
 
 
 class Start(NamedTuple):
@@ -37,7 +38,7 @@ def rewind_point(placements: list[Placement], sequence: Sequence, length: int, l
     With `loosely`, that may lie before the latest eviction. What the eviction dropped then stays forgotten.
     """
     hooks = [placement.loose_rewind_point if loosely else placement.rewind_point for placement in placements]
-    while (agreed := min(hook(sequence, length) for hook in hooks)) < length:
+    while (agreed := sequence.reachable(min(hook(sequence, length) for hook in hooks))) < length:
         length = agreed
     return length
 
@@ -60,10 +61,10 @@ def reusable(placements: list[Placement], sequence: Sequence, tokens: list[int],
 def offers(placements: list[Placement], seats: Seats, claim: Claim) -> dict[Sequence, int]:
     """How many tokens each idle sequence can give. The least recently used first."""
     own = seats.of(claim.owner)
-    return {sequence: _offer(placements, sequence, claim, is_own=sequence is own) for sequence in seats.idle}
+    return {sequence: offer(placements, sequence, claim, is_own=sequence is own) for sequence in seats.idle}
 
 
-def _offer(placements: list[Placement], sequence: Sequence, claim: Claim, is_own: bool) -> int:
+def offer(placements: list[Placement], sequence: Sequence, claim: Claim, is_own: bool) -> int:
     if sequence.salt != claim.salt or (sequence.is_cut and not is_own):
         return 0
     suitable = min(placement.suitable_length(sequence, claim.protected, claim.file_ends) for placement in placements)
@@ -79,6 +80,8 @@ def _rounded_down(sequence: Sequence, shared: int, step: int, file_ends: tuple[i
         return shared
     ends = [shared - shared % step, sequence.prompt_length, len(sequence), sequence.earliest_truncation]
     ends += set(file_ends) & set(sequence.file_ends)
+    if sequence.checkpoints:
+        ends += sequence.checkpoints.rows.keys() - sequence.checkpoints.passing
     return max(end for end in ends if end <= shared)
 
 
@@ -95,8 +98,12 @@ def best_start(placements: list[Placement], seats: Seats, claim: Claim) -> Start
     prompt_extends_it = offered[best] == len(best)
     if prompt_extends_it and best in seats.unowned:  # taking it loses nothing
         return Start(best, len(best))
-    fork_pays = gain * COPIES_PER_PREFILL > best.held  # a fork may copy all of it
-    return Start(best, offered[best], forks=True) if fork_pays else in_place
+    return Start(best, offered[best], forks=True) if fork_pays(best, gain) else in_place
+
+
+def fork_pays(parent: Sequence, gain: int) -> bool:
+    """A fork may copy all of its parent."""
+    return gain * COPIES_PER_PREFILL > parent.held
 
 
 def holding(placements: list[Placement], seats: Seats, tokens: list[int], salt: str | None) -> Sequence | None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from .checkpoints import Checkpoints
+
 _COMPARED_AT_ONCE = 512  # comparing slices is far quicker than a loop over tokens
 
 
@@ -24,6 +26,10 @@ class Sequence:
     position_shift: int = 0  # from a new token's place in the text to its position for RoPE
     is_cut: bool = False  # tokens that were taken back had a say in an eviction, so a new cache would hold other rows
 
+    # With recurrent layers. They are the cache manager's.
+    marks: tuple[int, ...] = ()  # the lengths at which checkpoints are wanted, the most wanted first
+    checkpoints: Checkpoints | None = field(default=None, repr=False)
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -43,8 +49,19 @@ class Sequence:
     def copy_from(self, parent: "Sequence") -> None:
         vars(self).update(vars(parent.first(len(parent))), seat=self.seat, computed=0)
 
+    def take_text_of(self, other: "Sequence") -> None:
+        """It goes on serving its own request."""
+        own = {name: getattr(self, name) for name in ("computed", "protected", "file_ends", "prompt_length", "marks")}
+        self.copy_from(other)
+        vars(self).update(own)
+
+    def reachable(self, length: int) -> int:
+        """The greatest length, up to this one, from which recurrent layers can go on."""
+        return self.checkpoints.reachable(length) if self.checkpoints else length
+
     def cut_to(self, length: int) -> None:
         del self.tokens[length:]
+        self.checkpoints = self.checkpoints and self.checkpoints.cut_to(length)
         self.earliest_truncation = min(self.earliest_truncation, length)
         if not length:
             self.forgotten = 0
@@ -89,3 +106,5 @@ class Usage:
     used: int  # holding tokens; shared ones count once
     read: int  # by attention, in one step of each
     kept: int = 0  # besides `reserved`: set aside for finished texts, in case a prompt begins alike
+    state: int = 0  # besides `reserved`: what recurrent layers need to go on
+    checkpoints: int = 0  # and their earlier states, to go back to

@@ -9,9 +9,10 @@ from kvchat.core.wording import counted
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import format_bytes
 from kvchat_weights import Config
-from kvchat_weights.tensors import parameter_count
+from kvchat_weights.shapes import parameter_count
 
 from .registry import parse_strategy
+from .state_pool import pool_bytes
 from .strategy import Strategy
 
 DEFAULT_CONTEXT = 8192
@@ -37,7 +38,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         return count * backend.bytes_per_weight(stored)
 
     free = backend.free_memory()
-    working = backend.working_memory(config)
+    working = backend.working_memory(config) + pool_bytes(config, seats=1)
     room = free - size(quantize) - working
     if room >= 0:
         return room
@@ -45,7 +46,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         f"The weights need {format_bytes(size(quantize))} and {format_bytes(working)} to work in, "
         f"but {format_bytes(free)} is free on {backend.device}."
     )
-    or_split = "" if config.has_experts else ", or split it over ranks"
+    or_split = "" if config.has_experts or config.recurrent_layers else ", or split it over ranks"
     if has_blocks:
         raise ModelError(f"{problem} Use a smaller model or a file with fewer bits{or_split}.")
     for smaller in ("q8", "q4"):
@@ -72,15 +73,17 @@ def footprint(strategy: Strategy, config: Config, backend: AnyBackend, context: 
     )
 
 
-def choose_batch(needs: Footprint, max_batch: int | None, room: float) -> int:
-    fitting = int(room // needs.sequence)
+def choose_batch(needs: Footprint, max_batch: int | None, room: float, state_bytes: int = 0) -> int:
+    """`state_bytes` is what recurrent layers take for each seat. Those of the first are not part of the room."""
+    fitting = int((room + state_bytes) // (needs.sequence + state_bytes))
     wanted = max_batch or 1
     if fitting >= wanted:
         return max_batch or max(min(DEFAULT_BATCH, int(fitting * CACHE_SHARE)), 1)
     remedy = argument("max_batch", fitting or 1)
     if not fitting:
         remedy = naming("{} with {}", argument("context", int(room // needs.token)), remedy)
-    problem = f"A cache for {counted(wanted, 'sequence')} needs {format_bytes(wanted * needs.sequence)}"
+    size = wanted * needs.sequence + (wanted - 1) * state_bytes
+    problem = f"A cache for {counted(wanted, 'sequence')} needs {format_bytes(size)}"
     raise ModelError(naming("{}, but the weights leave {}. {} would fit.", problem, format_bytes(room), remedy))
 
 
@@ -112,7 +115,9 @@ def choose_size(
         return Footprint(token + draft_bytes, sequence + draft_bytes * drafted)
 
     seat_tokens = choose_context(config, wish.context)
-    seats = choose_batch(needs(seat_tokens), wish.max_batch, room)
+    state_bytes = pool_bytes(config, 2) - pool_bytes(config, 1)
+    seats = choose_batch(needs(seat_tokens), wish.max_batch, room, state_bytes)
+    room -= (seats - 1) * state_bytes
     if wish.context or not strategy.shares_pool:
         return Size(seat_tokens, seats, wish.kv_dtype, None if wish.context else seat_tokens)
     # One text may fill the seats' pool. Where memory is taken only as it is used, the pool may be larger for it.

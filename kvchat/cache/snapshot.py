@@ -1,7 +1,7 @@
 """One sequence's keys and values outside any cache. They are held by layer, so they suit any groups and back end."""
 
 import uuid
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +60,11 @@ class Snapshot:
     is_cut: bool = False
     protected: int = 0
     is_by_built_in: bool = False  # no plugin has had a part in its rows
+    recurrent: dict[str, Numpy] = field(default_factory=dict)  # as Checkpoints.as_arrays() gives it
 
     @property
     def nbytes(self) -> int:
-        named = [*(rows.as_arrays() for rows in self.layers.values()), *self.states.values()]
+        named = [*(rows.as_arrays() for rows in self.layers.values()), *self.states.values(), self.recurrent]
         return sum(part.nbytes for arrays in named for part in arrays.values())
 
     def first_row(self, layer: int) -> int:
@@ -162,8 +163,8 @@ def first_rows(placement: Placement, sequence: Sequence) -> dict[int, int]:
 
 
 def size_of(placements: list[Placement], sequence: Sequence, length: int) -> int:
-    """The bytes of keys and values that take() would copy."""
-    total = 0
+    """The bytes that take() would copy."""
+    total = sequence.checkpoints.saved_bytes(length) if sequence.checkpoints else 0
     for placement in placements:
         firsts = first_rows(placement, sequence).values()
         total += sum(length - first for first in firsts) * placement.cache_group.slot_bytes // len(firsts)
@@ -184,9 +185,9 @@ def take(placements: list[Placement], sequence: Sequence, length: int | None = N
     states = _states_of(placements, sequence.first(len(tokens)))
     mask = _mask_of(placements, sequence, has_state=bool(states))
     is_by_built_in = not (placements[0].is_plugin or placements[0].has_foreign_rows)
-    return Snapshot(
-        tokens, layers, states, mask, sequence.earliest_truncation, sequence.is_cut, sequence.protected, is_by_built_in
-    )
+    recurrent = sequence.checkpoints.as_arrays(sequence.seat, len(tokens)) if sequence.checkpoints else {}
+    facts = (sequence.earliest_truncation, sequence.is_cut, sequence.protected, is_by_built_in)
+    return Snapshot(tokens, layers, states, mask, *facts, recurrent)
 
 
 def read_rows(placement: Placement, sequence: Sequence, first: int, stop: int) -> dict[int, LayerRows]:

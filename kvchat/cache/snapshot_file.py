@@ -6,6 +6,9 @@ Format version 4 is safetensors, whose labels say what the numbers depend on. It
     layer N/kv           [rows, 2, KV heads, head_dim] in the cache's type; the rows end with the text
     layer N/scales       if that type is quantised
     group N/NAME         a strategy's state
+    recurrent/lengths    int64, ascending: the points at which the recurrent layers' state was kept
+    recurrent/states     float32 [lengths, floats]: each layer's in turn, as its spec in config.py says
+    recurrent/journal    float32 [tokens, floats]: each layer's inputs, for the tokens that follow the last state
     earliest truncation  int64 [1]
     cut                  present if the sequence `is_cut`
     built in             present if the snapshot `is_by_built_in`
@@ -34,6 +37,7 @@ from .snapshot import LayerRows, Snapshot, computes_alike, restorable
 log = logging.getLogger(__name__)
 
 VERSION = "4"
+_RECURRENT = "recurrent/"
 
 
 def conditions_of(checkpoint: Checkpoint, strategy: Placement, weights_name: str = "") -> dict[str, str]:
@@ -60,7 +64,7 @@ def as_tensors(saved: Snapshot) -> dict[str, Numpy]:
         tensors |= {f"layer {layer}/{name}": part for name, part in rows.as_arrays().items()}
     for group, state in saved.states.items():
         tensors |= {f"group {group}/{name}": array for name, array in state.items()}
-    return tensors
+    return tensors | {_RECURRENT + name: array for name, array in saved.recurrent.items()}
 
 
 def write(path: Path, saved: Snapshot, checkpoint: Checkpoint, strategy: Placement) -> None:
@@ -102,6 +106,7 @@ def from_tensors(tensors: dict[str, Numpy], mask: str) -> Snapshot:
         earliest_truncation=int(tensors["earliest truncation"][0]),
         is_cut="cut" in tensors,
         is_by_built_in="built in" in tensors,
+        recurrent={name.removeprefix(_RECURRENT): own for name, own in tensors.items() if name.startswith(_RECURRENT)},
     )
 
 

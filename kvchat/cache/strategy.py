@@ -100,7 +100,7 @@ class Strategy(Placement):
 
     def usage(self) -> Usage:
         with self.model.lock, uninterrupted():
-            return reports.usage(self.cache_manager.placements, self._seats)
+            return reports.usage(self.cache_manager.placements, self._seats, self.cache_manager.states)
 
 
 def is_built_in(call: abc.Callable[..., "Tensor"]) -> TypeGuard[MethodType]:

@@ -16,6 +16,7 @@ from kvchat_weights.arrays import Array, Either, Numpy, as_numpy, as_tensor, in_
 
 from .block_mask import NumpyBlockMask, evaluate
 from .errors import ModelError
+from .states import StatePlan, States, StateSpan
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -250,6 +251,7 @@ class Plan:
     outputs: list[int]  # the tokens whose logits are wanted
     groups: list[GroupPlan]
     pending: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
+    recurrent: StatePlan | None = None
 
     def indices(self) -> NDArray[np.int64]:
         """[rows, tokens]: the ids, the positions, and then each group's slots."""
@@ -257,7 +259,9 @@ class Plan:
         return np.concatenate([np.reshape(each, (-1, len(self.tokens))) for each in rows], dtype=np.int64)
 
 
-def whole_text_plan(windows: Iterable[Iterable[int | None]], tokens: list[int], outputs: int) -> Plan:
+def whole_text_plan(
+    windows: Iterable[Iterable[int | None]], tokens: list[int], outputs: int, states: States | None = None
+) -> Plan:
     """One causal pass over a text, into the first slots of each cache. `windows` has those of each group."""
     positions = list(range(len(tokens)))
     causal = np.tri(len(tokens), dtype=np.bool_)
@@ -266,4 +270,5 @@ def whole_text_plan(windows: Iterable[Iterable[int | None]], tokens: list[int], 
         return MaskView([0], [len(tokens)], np.triu(causal, 1 - window) if window else causal)
 
     groups = [GroupPlan(positions, {window: view(window) for window in own}) for own in windows]
-    return Plan(tokens, positions, [0], positions[-outputs:], groups)
+    recurrent = states and StatePlan(states, [StateSpan(0, len(tokens))])
+    return Plan(tokens, positions, [0], positions[-outputs:], groups, recurrent=recurrent)

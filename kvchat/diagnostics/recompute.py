@@ -12,4 +12,6 @@ def recompute(model: Model, tokens: list[int], outputs: int) -> Tensor:
     """[outputs, vocab], for the last tokens."""
     groups = cache_groups(model.config, model.backend, "f32")
     forward = model.capture([model.allocate(group, len(tokens)) for group in groups])
-    return as_tensor(forward(whole_text_plan([group.windows for group in groups], tokens, outputs)))
+    return as_tensor(
+        forward(whole_text_plan([group.windows for group in groups], tokens, outputs, model.allocate_states()))
+    )

@@ -89,7 +89,7 @@ class Replay(WholeTextOps):
         return (weights @ values[:, None]).permute(2, 0, 1, 3).flatten(1)
 
     def rotated(self, heads: Tensor, positions: Tensor, layer: int) -> Tensor:
-        rope = self._model.config.layers[layer].mixer.rope
+        rope = self._model.config.attention_layers[layer].rope
         if rope is None:
             return heads
         frequencies = self._model.frequencies[rope, heads.shape[-1]]

@@ -25,7 +25,8 @@ from kvchat.cache.strategy import Strategy
 from kvchat.core.errors import ModelError
 from kvchat.system.storage import cache_entries, cache_folder, write_atomically
 from kvchat_weights import Config
-from kvchat_weights.config import ACTIVATIONS
+from kvchat_weights.config import DeltaSpec
+from kvchat_weights.parsing import ACTIVATIONS
 
 from .recompute import recompute
 from .tiny import POISON, reference_model, tiny_model
@@ -73,12 +74,15 @@ def sampler_error(backend: AnyBackend) -> float:
 
 def _shapes_of(config: Config) -> list[dict[str, Any]]:
     """The changes to the tiny model that give it each kind of layer in turn."""
+    mixers = config.attention_layers
     kinds = {
-        (each.mixer.head_dim, each.mixer.heads // each.mixer.kv_heads, each.mlp.activation) for each in config.layers
+        (each.head_dim, each.heads // each.kv_heads, config.layers[n].mlp.activation) for n, each in mixers.items()
     }
+    deltas = [mixer for mixer in config.recurrent_layers.values() if isinstance(mixer, DeltaSpec)]
+    delta = {"linear_key_head_dim": deltas[0].key_dim, "linear_value_head_dim": deltas[0].value_dim} if deltas else {}
     names = {activation: name for name, activation in ACTIVATIONS.items()}
     return [
-        {"head_dim": head_dim, "num_attention_heads": 2 * heads, "hidden_act": names[activation]}
+        {"head_dim": head_dim, "num_attention_heads": 2 * heads, "hidden_act": names[activation]} | delta
         for head_dim, heads, activation in sorted(kinds)
     ]
 

@@ -22,8 +22,8 @@ from kvchat.models.load_weights import load_llama
 from kvchat_weights import Checkpoint, open_checkpoint
 from kvchat_weights.arrays import convert
 from kvchat_weights.blocks import BLOCK_TYPES, Blocks, BlockType
-from kvchat_weights.config import parse_config
-from kvchat_weights.tensors import EMBEDDING, expected_shapes
+from kvchat_weights.parsing import parse_config
+from kvchat_weights.shapes import EMBEDDING, expected_shapes
 
 POISON = 66  # the last token, whose embedding is NaN
 CONFIG = {
@@ -39,6 +39,8 @@ CONFIG = {
     "use_sliding_window": True,
     "sliding_window": 21,
     "layer_types": ["sliding_attention", "full_attention"],
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
 }
 
 

@@ -108,9 +108,11 @@ def prefill(strategy: Strategy, rows: list[Row]) -> None:
 
 
 def _chunk_for(strategy: Strategy, row: Row) -> int:
-    """It ends where a trial may come, which gets rounds of its own."""
+    """It ends where a trial may come, which gets rounds of its own, and where a checkpoint is wanted."""
     cache = strategy.cache_manager
-    return cache.room(row.sequence) if strategy.compresses else cache.chunk
+    sequence = row.sequence
+    ahead = [mark - len(sequence) for mark in sequence.marks if mark > max(len(sequence), strategy.joint_prefix)]
+    return min([cache.room(sequence) if strategy.compresses else cache.chunk, *ahead])
 
 
 def try_out(strategy: Strategy, rows: list[Row]) -> None:

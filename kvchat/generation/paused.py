@@ -3,6 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from kvchat.cache import snapshot
+from kvchat.cache.checkpoints import SAVED
 from kvchat.cache.manager import CacheManager
 from kvchat.cache.sequence import Sequence, common_prefix
 
@@ -12,7 +13,8 @@ from .request import Request
 class PausedReplies:
     def __init__(self, cache: CacheManager, seat_tokens: int) -> None:
         self._placements = cache.placements
-        self._max_bytes = max(cache.seats.count // 4, 1) * seat_tokens * cache.slot_bytes
+        state_bytes = (SAVED + 1) * cache.states.states.rows[0].nbytes if cache.states else 0
+        self._max_bytes = max(cache.seats.count // 4, 1) * (seat_tokens * cache.slot_bytes + state_bytes)
         self._snapshots: WeakKeyDictionary[Request, snapshot.Snapshot] = WeakKeyDictionary()
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvchat.cache.compressing import CompressingStrategy
 from kvchat.cache.sequence import Sequence
 from kvchat.cache.strategy import Strategy
-from kvchat_weights.tensors import parameter_count
+from kvchat_weights.shapes import parameter_count
 
 from .request import Request
 
@@ -44,8 +44,8 @@ def _work(strategy: Strategy, length: int) -> float:
     config = strategy.model.config
     tables = config.vocab_size * config.hidden_size * (1 if config.tied else 2)
     work: float = length * (parameter_count(config, for_one_token=True) - tables)
-    for layer in config.layers:
-        seen = min(length, layer.mixer.window or length, strategy.capacity)
+    for mixer in config.attention_layers.values():
+        seen = min(length, mixer.window or length, strategy.capacity)
         pairs = seen * (length - seen / 2)  # of a query and a key
-        work += ATTENTION_COST * pairs * 2 * layer.mixer.heads * layer.mixer.head_dim
+        work += ATTENTION_COST * pairs * 2 * mixer.heads * mixer.head_dim
     return work

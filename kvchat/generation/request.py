@@ -39,6 +39,7 @@ class Request:
         self.shared_prompt: SharedPrompt | None = None
         self.protected_tokens = 0  # the system prompt's, which a strategy that drops rows should spare
         self.file_ends: tuple[int, ...] = ()  # in the prompt, if the strategy heeds them
+        self.marks: tuple[int, ...] = ()  # where later prompts may part from this one, the likeliest first
         self.lasting_tokens = 0  # how many of the prompt's first ones are worth keeping on disk
         self.follows_on = False  # it adds to its owner's last request, and takes nothing back
         self.layout = Layout()
@@ -102,6 +103,7 @@ class Request:
             self.follows_on,
             self.lasting_tokens,
             self.file_ends,
+            self.marks,
         )
 
     def length_after(self, more: int) -> int:

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kvchat.backends.base import Backend, Matrix, Vector
+from kvchat.backends.base import Backend, DeltaWeights, Matrix, Vector
+from kvchat.core.states import StatePlace, state_places
 from kvchat_weights import Checkpoint
-from kvchat_weights.config import ExpertsSpec
-from kvchat_weights.tensors import EMBEDDING, HEAD, ROUTER, mlp_names
+from kvchat_weights.config import ConvolutionSpec, DeltaSpec, ExpertsSpec
+from kvchat_weights.shapes import EMBEDDING, HEAD, ROUTER, SHARED_EXPERT, expected_shapes, mlp_names
 
-from .llama import Layer, Llama
-from .shard import Columns, LayerShard, Shard, as_slice, scaled
+from .layers import Attention, Convolution, DeltaNet, Experts, Layer, Mixer, Mlp
+from .llama import Llama
+from .shard import LayerShard, Shard, as_slice, scaled
 
 
 class Slice(NamedTuple):
@@ -43,45 +45,95 @@ def assemble(
 ) -> Llama[Matrix, Vector]:
     """`make_matrix` is given the slices that read one input, or the down projections of a layer's experts."""
     config = checkpoint.config
+    tensors = checkpoint.tensors
+    shapes = expected_shapes(config)
+    places, _ = state_places(config)
+    backend.expect(config)
     shard = shard or Shard(config)
     quantized = quantize != "none"
     hidden = range(config.hidden_size)
 
     def vector(name: str, scale: float = 1) -> Vector:
-        return backend.pack_vector(checkpoint.tensors.floats(f"{name}.weight") * scale)
+        return backend.pack_vector(tensors.floats(f"{name}.weight") * scale)
 
     def from_hidden(outputs: dict[str, range], experts: int = 0) -> Matrix:
         return make_matrix([Slice(name, rows, hidden, experts=experts) for name, rows in outputs.items()])
 
-    def to_hidden(names: list[str], inputs: Columns, experts: int = 0) -> Matrix:
-        return make_matrix([Slice(name, hidden, inputs.held, is_summed=True, experts=experts) for name in names])
+    def to_hidden(names: list[str], inputs: range, experts: int = 0) -> Matrix:
+        return make_matrix([Slice(name, hidden, inputs, is_summed=True, experts=experts) for name in names])
 
-    def layer(name: str, own: LayerShard) -> Layer[Matrix, Vector]:
-        attention = f"{name}.self_attn"
-        mlps = [f"{name}.{each}" for each in mlp_names(own.whole)]
-        experts = own.whole.mlp.experts if isinstance(own.whole.mlp, ExpertsSpec) else 0
-        queries = scaled(own.heads, own.whole.mixer.head_dim)
-        keys = scaled(own.kv_heads, own.whole.mixer.head_dim)
+    def whole(*names: str) -> Matrix:
+        return from_hidden({name: range(shapes[f"{name}.weight"][0]) for name in names})
+
+    def taps(name: str) -> Vector:
+        return backend.pack_vector(tensors.floats(f"{name}.conv1d.weight").T.flatten())
+
+    def attention(name: str, own: LayerShard) -> Attention[Matrix, Vector]:
+        spec = own.attention
+        queries = scaled(own.heads, spec.head_dim)
+        keys = scaled(own.kv_heads, spec.head_dim)
+        return Attention(
+            spec,
+            qkv=from_hidden({f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}),
+            qk_norms=(vector(f"{name}.q_norm"), vector(f"{name}.k_norm")) if config.qk_norm else None,
+            gate=from_hidden({f"{name}.gate_proj": queries}) if spec.is_gated else None,
+        )
+
+    def delta_net(name: str, spec: DeltaSpec, place: StatePlace) -> DeltaNet[Matrix, Vector]:
+        rates = backend.pack_vector(tensors.decay_rates(f"{name}.A_log"))
+        biases = backend.pack_vector(tensors.floats(f"{name}.dt_bias"))
+        projection = whole(*(f"{name}.in_proj_{part}" for part in ("qkv", "b", "a", "z")))
+        return DeltaNet(spec, place, projection, DeltaWeights(taps(name), rates, biases, vector(f"{name}.norm")))
+
+    def mixer(name: str, own: LayerShard, index: int) -> tuple[Mixer[Matrix, Vector], Matrix]:
+        """With its last projection."""
+        match spec := own.whole.mixer:
+            case DeltaSpec():
+                name += ".linear_attn"
+                return delta_net(name, spec, places[index]), to_hidden([f"{name}.out_proj"], range(spec.value_size))
+            case ConvolutionSpec():
+                convolution = Convolution(spec, places[index], whole(f"{name}.conv.in_proj"), taps(f"{name}.conv"))
+                return convolution, to_hidden([f"{name}.conv.out_proj"], range(spec.channels))
+        name += ".self_attn"
+        return attention(name, own), to_hidden([f"{name}.o_proj"], own.attention_inputs(quantized).held)
+
+    def mlps(names: list[str], inner: range, inputs: range, experts: int = 0) -> tuple[Matrix, Matrix]:
+        gate_up = from_hidden({f"{name}.{half}_proj": inner for half in ("gate", "up") for name in names}, experts)
+        return gate_up, to_hidden([f"{name}.down_proj" for name in names], inputs, experts)
+
+    def mlp(name: str, own: LayerShard) -> Mlp[Matrix] | None:
+        spec = own.whole.mlp
+        if not isinstance(spec, ExpertsSpec):
+            return Mlp(*mlps([f"{name}.mlp"], own.inner, own.down_inputs(quantized).held))
+        name += f".{SHARED_EXPERT}"
+        inner = range(spec.shared_size)
+        return Mlp(*mlps([name], inner, inner), gate=whole(f"{name}_gate")) if inner else None
+
+    def experts(name: str, spec: ExpertsSpec) -> Experts[Matrix, Vector]:
+        bias = backend.pack_vector(tensors.floats(f"{name}.mlp.expert_bias")) if spec.has_bias else None
+        inner = range(spec.size)
+        matrices = mlps([f"{name}.{each}" for each in mlp_names(spec)], inner, inner, spec.experts)
+        return Experts(spec, whole(f"{name}.{ROUTER}"), bias, *matrices)
+
+    def layer(index: int, own: LayerShard) -> Layer[Matrix, Vector]:
+        name = f"model.layers.{index}"
         return Layer(
-            attention_norm=vector(f"{name}.input_layernorm"),
-            qkv=from_hidden({f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}),
-            qk_norms=(vector(f"{attention}.q_norm"), vector(f"{attention}.k_norm")) if config.qk_norm else None,
-            attention_out=to_hidden([f"{attention}.o_proj"], own.attention_inputs(quantized)),
+            vector(f"{name}.input_layernorm"),
+            *mixer(name, own, index),
+            mixer_out_norm=vector(f"{name}.attention_out_norm") if config.out_norms else None,
             mlp_norm=vector(f"{name}.post_attention_layernorm"),
-            gate_up=from_hidden({f"{mlp}.{half}_proj": own.inner for half in ("gate", "up") for mlp in mlps}, experts),
-            down=to_hidden([f"{mlp}.down_proj" for mlp in mlps], own.down_inputs(quantized), experts),
-            attention_out_norm=vector(f"{name}.attention_out_norm") if config.out_norms else None,
+            mlp=mlp(name, own),
+            experts=experts(name, own.whole.mlp) if isinstance(own.whole.mlp, ExpertsSpec) else None,
             mlp_out_norm=vector(f"{name}.mlp_out_norm") if config.out_norms else None,
-            router=from_hidden({f"{name}.{ROUTER}": range(experts)}) if experts else None,
         )
 
     # The largest matrices go first, while there is room for a source beside its packed form.
     embedding = from_hidden({EMBEDDING.removesuffix(".weight"): shard.vocab})
     # Quantised weights are made for the whole model, so there the whole head decides.
-    tied = checkpoint.tensors.head_is_embedding(slice(None) if quantized else as_slice(shard.vocab))
+    tied = tensors.head_is_embedding(slice(None) if quantized else as_slice(shard.vocab))
     head = embedding if tied else from_hidden({HEAD.removesuffix(".weight"): shard.vocab})
-    layers = [layer(f"model.layers.{index}", own) for index, own in enumerate(shard.layers)]
-    ropes = dict.fromkeys((spec.mixer.rope, spec.mixer.head_dim) for spec in config.layers if spec.mixer.rope)
+    layers = [layer(index, own) for index, own in enumerate(shard.layers)]
+    ropes = dict.fromkeys((spec.rope, spec.head_dim) for spec in config.attention_layers.values() if spec.rope)
     frequencies = {(rope, dim): backend.pack_vector(rope.frequencies(dim)) for rope, dim in ropes}
     final_norm = vector("model.norm", config.logit_scale)
     return Llama(config, backend, embedding, frequencies, layers, final_norm, head, quantize)

@@ -6,7 +6,7 @@ from functools import cached_property
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import RUN
 from kvchat_weights import Config
-from kvchat_weights.config import DenseSpec, LayerSpec
+from kvchat_weights.config import AttentionSpec, DenseSpec, LayerSpec
 
 
 def part(total: int, parts: int, index: int) -> range:
@@ -32,7 +32,7 @@ class Shard:
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        heads = min(layer.mixer.heads for layer in self.whole.layers)
+        heads = min(mixer.heads for mixer in self.whole.attention_layers.values())
         if self.ranks > heads:
             raise UsageError(
                 f"The model has {heads} attention heads, too few for {self.ranks} ranks. "
@@ -67,12 +67,17 @@ class LayerShard:
     ranks: int
 
     @property
+    def attention(self) -> AttentionSpec:
+        assert isinstance(self.whole.mixer, AttentionSpec), "a recurrent layer has no heads to divide"
+        return self.whole.mixer
+
+    @property
     def _queries_per_key(self) -> int:
-        return self.whole.mixer.heads // self.whole.mixer.kv_heads
+        return self.attention.heads // self.attention.kv_heads
 
     @cached_property
     def heads(self) -> range:
-        kv_heads = self.whole.mixer.kv_heads
+        kv_heads = self.attention.kv_heads
         if self.ranks <= kv_heads:
             return scaled(part(kv_heads, self.ranks, self.rank), self._queries_per_key)
         kv_head = next(each for each in range(kv_heads) if self.rank in part(self.ranks, kv_heads, each))
@@ -93,7 +98,9 @@ class LayerShard:
     def inner(self) -> range:
         """Its feed-forward columns. They are cut between runs, unless there are too few for that."""
         size = self.whole.mlp.size
-        heads = self.whole.mixer.heads
+        if self.ranks == 1:
+            return range(size)
+        heads = self.attention.heads
         unit = RUN if size >= RUN * heads else 1
         start, stop = (size * head // heads // unit * unit for head in (self.heads.start, self.heads.stop))
         return range(start, size if self.heads.stop == heads else stop)
@@ -101,11 +108,11 @@ class LayerShard:
     @property
     def spec(self) -> LayerSpec:
         """Of a layer that has just this rank's weights."""
-        mixer = replace(self.whole.mixer, heads=len(self.heads), kv_heads=len(self.kv_heads))
+        mixer = replace(self.attention, heads=len(self.heads), kv_heads=len(self.kv_heads))
         return replace(self.whole, mixer=mixer, mlp=DenseSpec(len(self.inner), self.whole.mlp.activation))
 
     def attention_inputs(self, quantized: bool) -> "Columns":
-        mixer = self.whole.mixer
+        mixer = self.attention
         return Columns(scaled(self.heads, mixer.head_dim), mixer.heads * mixer.head_dim, RUN if quantized else 1)
 
     def down_inputs(self, quantized: bool) -> "Columns":
@@ -137,6 +144,6 @@ class Columns:
 
 def cache_parts(shard: Shard, parallel: str | None, ranks: int) -> float:
     """How many times larger the whole cache is than this rank's part, at least."""
-    if parallel == "sequence":
+    if parallel != "tensor":
         return ranks
-    return min(layer.whole.mixer.kv_heads / len(layer.kv_heads) for layer in shard.layers)
+    return min(layer.attention.kv_heads / len(layer.kv_heads) for layer in shard.layers)

@@ -80,7 +80,7 @@ class Rank:
         return float(self.world.total(rooms).min())
 
     def _do_allocate(self, number: int, layers: list[int], kv_dtype: str, slots: int, slabs: int) -> None:
-        group = CacheGroup({layer: self.model.config.layers[layer].mixer for layer in layers}, kv_dtype)
+        group = CacheGroup({layer: self.model.config.attention_layers[layer] for layer in layers}, kv_dtype)
         self._caches[number] = self._allocate(self.model, self.world, group, slots, slabs)
 
     def _do_capture(self, number: int, cache_numbers: list[int]) -> None:

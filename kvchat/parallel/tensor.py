@@ -44,12 +44,13 @@ class TensorOps(Wrapped[Activation, Matrix, Vector]):
 class TensorCacheShard(CacheShard):
     def __init__(self, model: Model, world: World, group: CacheGroup, slots: int, slabs: int) -> None:
         super().__init__(group, slots, world)
-        layers = Shard(model.config, world.rank, world.ranks).layers
-        first = layers[min(group.layers)]  # a group's layers all have the same heads
+        shard = Shard(model.config, world.rank, world.ranks)
+        first = shard.layers[min(group.layers)]  # a group's layers all have the same heads
         self.heads = as_slice(first.heads)
         self.kv_heads = as_slice(first.kv_heads)
         self.has_own_heads = first.is_first_with_its_kv_heads
-        own_layers = {number: layers[number].spec.mixer for number in group.layers}
+        mixers = shard.config.attention_layers
+        own_layers = {number: mixers[number] for number in group.layers}
         self.local = model.backend.allocate(replace(group, layers=own_layers), slots)
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
@@ -64,8 +65,9 @@ def capture(model: Model, world: World, caches: list[TensorCacheShard]) -> Calla
     quantized = model.quantize != "none"
     inputs = {}
     for layer, own in zip(model.layers, Shard(model.config, world.rank, world.ranks).layers):
-        inputs[id(layer.attention_out)] = own.attention_inputs(quantized)
-        inputs[id(layer.down)] = own.down_inputs(quantized)
+        assert layer.mlp, "experts are not split"
+        inputs[id(layer.mixer_out)] = own.attention_inputs(quantized)
+        inputs[id(layer.mlp.down)] = own.down_inputs(quantized)
     vocabs = [part(model.config.vocab_size, world.ranks, rank) for rank in range(world.ranks)]
     vocab = vocabs[world.rank]
     is_foreign = torch.empty(0)  # for each token of the running pass

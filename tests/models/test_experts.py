@@ -143,7 +143,7 @@ def test_an_expert_that_calibration_never_reaches_is_quantised_as_well_and_route
             name = f"model.layers.0.mlp.experts.{expert}.{projection}_proj.weight"
             exact = checkpoint.tensors.read(name).float()
             assert (unpack(weights.take(name)).values() - exact).norm() < 0.1 * exact.norm()
-    (router,) = load_llama(checkpoint, backend_named("torch"), "q4", calibration=[5]).layers[0].router
+    (router,) = load_llama(checkpoint, backend_named("torch"), "q4", calibration=[5]).layers[0].experts.router
     assert router.weight.equal(checkpoint.tensors.read("model.layers.0.mlp.router.weight").float())
 
 

@@ -16,7 +16,8 @@ from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics import conformance, forgetting_conformance, selfcheck, tiny
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import checkpoint
-from kvchat_weights.config import AttentionSpec, DenseSpec, LayerSpec, parse_config
+from kvchat_weights.config import AttentionSpec, DenseSpec, LayerSpec
+from kvchat_weights.parsing import parse_config
 from kvchat_weights.rope import Rope
 from tests.support import BACKENDS, STRATEGIES, byte_level_tokenizer, exhaustive, random_ids, run_through
 

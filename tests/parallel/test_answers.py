@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import kvchat
 from kvchat.diagnostics.tiny import CONFIG
 from kvchat.models.shard import Shard
-from kvchat_weights.config import parse_config
+from kvchat_weights.parsing import parse_config
 from tests.gguf_files import BLOCK_TYPES, convert
 from tests.models.test_gguf import CONVERTIBLE
 from tests.support import BACKENDS, REAL_MODEL, STRATEGIES, assert_logprobs_match, exhaustive, write_checkpoint

@@ -9,8 +9,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from . import downloads, fetching, hub
-from .config import Config, parse_config
-from .families import FAMILIES
+from .config import Config
+from .families import FAMILIES, text_config
 from .fields import Fields
 from .files import (
     CheckpointError,
@@ -25,15 +25,17 @@ from .files import (
     unreadable,
     weight_map,
 )
-from .gguf.config import config_of, generation_of, is_a_weight, layout_of
+from .gguf.config import config_of, generation_of
 from .gguf.header import is_gguf, read_header
 from .gguf.names import models_among
+from .gguf.tensors import layout_of, weights_of
 from .gguf.vocabulary import Vocabulary, vocabulary_of
 from .mapping import Stored, list_tensors
+from .parsing import parse_config
 from .tensors import Tensors
 
-# rotary_emb holds, in old checkpoints, frequencies that the config implies anyway. The other two are for images.
-_UNUSED_MODULES = frozenset({"rotary_emb", "vision_tower", "multi_modal_projector"})
+# rotary_emb holds, in old checkpoints, frequencies that the config implies anyway. mtp guesses ahead.
+_UNUSED_MODULES = frozenset({"rotary_emb", "mtp", "vision_tower", "multi_modal_projector", "visual"})
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,10 @@ def _open_gguf(path: Path, model: str) -> Checkpoint:
     if path.suffix.lower() != ".gguf" and not is_gguf(path):
         raise CheckpointError(f"{model} is no GGUF file. Name one, a folder with safetensors, or a hub id.")
     header = read_header(path)
-    weights = {name: tensor for name, tensor in header.tensors.items() if is_a_weight(name)}
     try:
         config = config_of(header, model)
         vocabulary = vocabulary_of(header, model)
-        tensors = Tensors(path, weights, config, layout_of(config))
+        tensors = Tensors(path, weights_of(header, config), config, layout_of(config))
     except InconsistentError as error:
         raise CheckpointError(f"{error.problem}. The file is damaged or badly converted; use another copy.") from error
     return Checkpoint(model, path.parent, config, tensors, generation_of(header), vocabulary.end_ids, path, vocabulary)
@@ -103,7 +104,8 @@ def _open_safetensors(folder: Path, model: str) -> Checkpoint:
     raw_config = read_json(folder / "config.json")
     # Older checkpoints keep these settings in config.json.
     generation = read_json(folder / "generation_config.json") or raw_config
-    eos_ids = _eos_ids(Fields(raw_config, model)) | _eos_ids(Fields(generation, model))
+    sources = (raw_config, text_config(raw_config, model), generation)
+    eos_ids = frozenset().union(*(_eos_ids(Fields(source, model)) for source in sources))
     tensors = Tensors(folder, _list_shards(folder), config, FAMILIES[config.family].layout)
     return Checkpoint(model, folder, config, tensors, generation, eos_ids)
 

@@ -12,6 +12,7 @@ class Family:
     # What transformers assumes where config.json is silent. A key in FEATURES counts only in a family that lists it.
     defaults: dict[str, Any]
     layout: TensorLayout = field(default_factory=TensorLayout)
+    synonyms: dict[str, str] = field(default_factory=dict)  # its own keys, and the usual ones that they overrule
 
     @property
     def has_experts(self) -> bool:
@@ -70,7 +71,45 @@ _QWEN3_ROUTING = {
     "mlp_only_layers": None,
 }
 _QWEN3_MOE = _QWEN | {"num_key_value_heads": 4, "attention_bias": False, "num_experts": 128, "num_experts_per_tok": 8}
+_QWEN3_5 = {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "attention_bias": False,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_QWEN3_5_MOE = _QWEN3_5 | {
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "intermediate_size": 512,  # no layer is dense
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_LFM2 = {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 128000,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+    "conv_L_cache": 3,
+}
+_LFM2_WIDTH = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256}
+_LFM2_ROUTING = {"num_dense_layers": 2, "use_expert_bias": True, "routed_scaling_factor": 1, "norm_topk_prob": True}
+_LFM2_MOE = _LFM2 | _LFM2_ROUTING | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792}
+_LFM2_SYNONYMS = {
+    "norm_eps": "rms_norm_eps",
+    "tie_embedding": "tie_word_embeddings",
+    "block_ff_dim": "intermediate_size",
+}
 FEATURES = {
+    *_LFM2_WIDTH,
+    *_LFM2_ROUTING,
+    "shared_expert_intermediate_size",
     *_BIASES,
     *_MULTIPLIERS,
     *_QWEN3_ROUTING,
@@ -114,6 +153,24 @@ _EXPERT_NAMES = {
         )
     },
 }
+_QWEN3_5_NAMES = _EXPERT_NAMES | {"self_attn.gate_proj": "self_attn.q_proj"}
+_LFM2_NAMES = {
+    "model.norm": "model.embedding_norm",
+    "input_layernorm": "operator_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_norm": "self_attn.q_layernorm",
+    "self_attn.k_norm": "self_attn.k_layernorm",
+    "self_attn.o_proj": "self_attn.out_proj",
+    "conv.conv1d": "conv.conv",
+    "mlp.router": "feed_forward.gate",
+    "mlp.expert_bias": "feed_forward.expert_bias",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.up_proj": "feed_forward.w3",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.experts.{}.gate_proj": "feed_forward.experts.{}.w1 feed_forward.experts.gate_up_proj",
+    "mlp.experts.{}.up_proj": "feed_forward.experts.{}.w3 feed_forward.experts.gate_up_proj",
+    "mlp.experts.{}.down_proj": "feed_forward.experts.{}.w2 feed_forward.experts.down_proj",
+}
 
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048} | _BIASES),
@@ -132,10 +189,19 @@ FAMILIES = {
     "granitemoe": Family(_GRANITE | _EXPERTS | {"attention_bias": False}, TensorLayout(_EXPERT_NAMES)),
     "mixtral": Family(_MIXTRAL, TensorLayout(_EXPERT_NAMES)),
     "qwen3_moe": Family(_QWEN3_MOE | _QWEN3_ROUTING, TensorLayout(_EXPERT_NAMES)),
+    "qwen3_5_text": Family(_QWEN3_5, TensorLayout(_QWEN3_5_NAMES, norms_lack_one=True)),
+    "qwen3_5_moe_text": Family(_QWEN3_5_MOE, TensorLayout(_QWEN3_5_NAMES, norms_lack_one=True)),
+    "lfm2": Family(_LFM2 | _LFM2_WIDTH, TensorLayout(_LFM2_NAMES), _LFM2_SYNONYMS),
+    "lfm2_moe": Family(_LFM2_MOE, TensorLayout(_LFM2_NAMES), _LFM2_SYNONYMS),
 }
 # The family of a multimodal model's language model, where its text_config names none.
-_TEXT_HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral"}
-_USE_ANOTHER = "Use a Llama, Mistral, Mixtral, Qwen, SmolLM, Granite, Phi-3 or Gemma 3 checkpoint."
+_TEXT_HALVES = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+_USE_ANOTHER = "Use a Llama, Mistral, Mixtral, Qwen, SmolLM, Granite, Phi-3, Gemma 3 or LFM2 checkpoint."
 
 
 def refusal(source: str, what: str, remedy: str = _USE_ANOTHER) -> CheckpointError:
@@ -149,7 +215,7 @@ def text_config(raw: dict[str, Any], source: str) -> dict[str, Any]:
     if outer_type in _TEXT_HALVES:
         if not isinstance(raw.get("text_config"), dict):
             raise CheckpointError(f"The config of {source} has no text_config. Use a complete checkpoint.")
-        outer = {"tie_word_embeddings": raw.get("tie_word_embeddings", True)}
+        outer = {"tie_word_embeddings": raw.get("tie_word_embeddings", not outer_type.startswith("qwen"))}
         outer |= {key: raw[key] for key in ("dtype", "torch_dtype") if key in raw}
         text = {"model_type": _TEXT_HALVES[outer_type]} | raw["text_config"] | outer
 
@@ -185,6 +251,5 @@ def _is_plain_class(name: object, raw: dict[str, Any]) -> bool:
     family = str(raw["model_type"])
     task = "forconditionalgeneration" if family in _TEXT_HALVES else "forcausallm"
     plain = family.removesuffix("_text").replace("_", "") + task
-    if "AutoModelForCausalLM" in str(raw.get("auto_map")):
-        return str(name).lower() == plain
-    return str(name).lower().endswith(plain)
+    given = str(name).lower().replace("_", "")
+    return given == plain if "AutoModelForCausalLM" in str(raw.get("auto_map")) else given.endswith(plain)

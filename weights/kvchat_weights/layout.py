@@ -22,17 +22,19 @@ class TensorLayout:
     names: dict[str, str] = field(default_factory=dict)
     layer_prefix: str = "model.layers"
     pairs_neighbours: bool = False  # whether RoPE turns a head's rows 2i and 2i + 1 together
-    norms_lack_one: bool = False  # whether a norm multiplies by 1 + its weight
+    norms_lack_one: bool = False  # whether a norm multiplies by 1 + its weight. A delta net's never does
+    rates_are_logs: bool = True  # whether a delta net's A_log is stored as it is, and not as -exp(A_log)
 
     def stored_name(self, name: str, stored: Container[str]) -> str:
         """The first of its names that is stored, or else the first."""
-        stem, _, kind = name.rpartition(".")
+        stem = name.removesuffix(".weight").removesuffix(".bias")
+        kind = name.removeprefix(stem)
         prefix = ""
         if in_layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", stem):
             prefix, stem = f"{self.layer_prefix}.{in_layer[1]}.", in_layer[2]
         expert = expert_in(stem)
         pattern = stem.replace(f".{expert}.", ".{}.")
-        choices = [f"{prefix}{each.format(expert)}.{kind}" for each in self.names.get(pattern, pattern).split()]
+        choices = [f"{prefix}{each.format(expert)}{kind}" for each in self.names.get(pattern, pattern).split()]
         return next((each for each in choices if each in stored), choices[0])
 
     def head_order(self, head_dim: int, rope: Rope | None) -> Numpy | None:

@@ -70,15 +70,15 @@ def rope_settings(config: Fields) -> Fields:
     return Fields(outer | given, config.source)
 
 
-def parse_rope(config: Fields, head_dim: int, is_phi: bool = False) -> Rope:
+def parse_rope(config: Fields, head_dim: int, family: str) -> Rope:
     fields = rope_settings(config)
     kind = fields.raw.get("rope_type") or fields.raw.get("type") or "default"
-    if is_phi and kind in ("su", "yarn"):  # its older names
+    if family == "phi3" and kind in ("su", "yarn"):  # its older names
         kind = "longrope"
     if kind not in _KINDS:
         raise CheckpointError(f"{config.source} has the RoPE type {kind!r}. Use one with {', '.join(_KINDS)}.")
     dims = int(head_dim * fields.number("partial_rotary_factor", 1) + 1e-9)
-    if dims != head_dim and not is_phi:
+    if dims != head_dim and not family.startswith(("phi3", "qwen3_5")):
         raise CheckpointError(f"{config.source} has a partial_rotary_factor. Use a checkpoint with full RoPE.")
     if dims % 2 or not 0 < dims <= head_dim:
         raise fields.invalid("partial_rotary_factor", f"a share of {head_dim} that is an even number")

@@ -1,8 +1,8 @@
 """A checkpoint's tensors: checked against the config at once, and read one at a time."""
 
-import functools
 import hashlib
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,74 +10,18 @@ import numpy as np
 
 from .arrays import Numpy, as_tensor, convert
 from .blocks import BLOCK_TYPES, Blocks, BlockType
-from .config import Config, ExpertsSpec, LayerSpec
+from .config import Config
 from .files import CheckpointError, InconsistentError, damaged
 from .layout import TensorLayout, expert_in
 from .mapping import Stored
+from .shapes import EMBEDDING, HEAD, expected_shapes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-ROUTER = "mlp.router"  # within a layer
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _ALL = slice(None)
 _MISMATCH = "Check that the config belongs to these weights."
-
-
-def expected_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for index, layer in enumerate(config.layers):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in _layer_shapes(config, layer).items()}
-    tables = dict.fromkeys((EMBEDDING, HEAD), (config.vocab_size, config.hidden_size))
-    return shapes | tables | {"model.norm.weight": (config.hidden_size,)}
-
-
-def mlp_names(spec: LayerSpec) -> list[str]:
-    """Within the layer: its one MLP, or each of its experts."""
-    if isinstance(spec.mlp, ExpertsSpec):
-        return [f"mlp.experts.{number}" for number in range(spec.mlp.experts)]
-    return ["mlp"]
-
-
-def _layer_shapes(config: Config, spec: LayerSpec) -> dict[str, tuple[int, ...]]:
-    hidden = config.hidden_size
-    inner = spec.mlp.size
-    queries = spec.mixer.heads * spec.mixer.head_dim
-    keys = spec.mixer.kv_heads * spec.mixer.head_dim
-    linears = {
-        "self_attn.q_proj": (queries, hidden, config.qkv_bias),
-        "self_attn.k_proj": (keys, hidden, config.qkv_bias),
-        "self_attn.v_proj": (keys, hidden, config.qkv_bias),
-        "self_attn.o_proj": (hidden, queries, config.output_bias),
-    }
-    if isinstance(spec.mlp, ExpertsSpec):
-        linears[ROUTER] = (spec.mlp.experts, hidden, False)
-    for mlp in mlp_names(spec):
-        linears[f"{mlp}.gate_proj"] = (inner, hidden, config.mlp_bias)
-        linears[f"{mlp}.up_proj"] = (inner, hidden, config.mlp_bias)
-        linears[f"{mlp}.down_proj"] = (hidden, inner, config.mlp_bias)
-    layer: dict[str, tuple[int, ...]] = {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
-    for name, (outputs, inputs, has_bias) in linears.items():
-        layer[f"{name}.weight"] = (outputs, inputs)
-        if has_bias:
-            layer[f"{name}.bias"] = (outputs,)
-    if config.qk_norm:
-        layer |= {f"self_attn.{name}_norm.weight": (spec.mixer.head_dim,) for name in "qk"}
-    if config.out_norms:
-        layer |= {f"{name}_out_norm.weight": (hidden,) for name in ("attention", "mlp")}
-    return layer
-
-
-@functools.lru_cache(maxsize=8)
-def parameter_count(config: Config, for_one_token: bool = False) -> int:
-    """A token leaves out the experts that are not chosen for it."""
-    count = sum(math.prod(shape) for name, shape in expected_shapes(config).items() if name != HEAD or not config.tied)
-    for layer in config.layers:
-        if for_one_token and isinstance(layer.mlp, ExpertsSpec):
-            count -= (layer.mlp.experts - layer.mlp.chosen) * 3 * layer.mlp.size * config.hidden_size
-    return count
 
 
 class _Place(NamedTuple):
@@ -112,8 +56,7 @@ class Tensors:
 
     def __init__(self, source: Path, stored: dict[str, Stored], config: Config, layout: TensorLayout) -> None:
         self._places, shapes = _places(config, layout, stored)
-        for name, tensor in stored.items():
-            _check(name, tensor, shapes.get(name))
+        stored = {name: _checked(name, tensor, shapes.get(name)) for name, tensor in stored.items()}
         self._stored = dict(stored)
         if config.tied:
             embedding, head = (self._places[name].stored_name for name in (EMBEDDING, HEAD))
@@ -125,6 +68,7 @@ class Tensors:
             raise InconsistentError(problem, _MISMATCH)
         self._refuse_unlike_experts(source)
         self._config = config
+        self._attention_layers = config.attention_layers
         self._layout = layout
         matrices = [tensor for tensor in stored.values() if len(tensor.shape) > 1]
         self.has_blocks = any(tensor.dtype in BLOCK_TYPES for tensor in matrices)
@@ -143,7 +87,7 @@ class Tensors:
     @property
     def arrangement(self) -> str:
         """What the config has a say in, as rows are read: how many of a head's rows RoPE turns, if not all."""
-        ropes = [layer.mixer.rope for layer in self._config.layers]
+        ropes = [mixer.rope for mixer in self._attention_layers.values()]
         return " ".join(str(rope.dims) for rope in ropes if rope and rope.dims)
 
     def __contains__(self, name: str) -> bool:
@@ -154,23 +98,30 @@ class Tensors:
 
     def _rows(self, name: str, rows: slice) -> Numpy:
         """As they are stored: numbers, or the bytes of blocks."""
-        own = self._places[name].rows
+        own, order = self._stored_rows(name)
         try:
             array = self._holder(name).rows(own).map()
         except (OSError, ValueError) as error:  # the file has changed since it was checked
             raise damaged(self._holder(name).path, error) from error
-        if (order := self._head_order(name)) is not None:
-            by_head = np.arange(len(own)).reshape(-1, len(order))
-            reordered: Numpy = array[by_head[:, order].flatten()[rows]]
-            return reordered
-        return array[rows]
+        return array[rows if order is None else order[rows]]
 
-    def _head_order(self, name: str) -> Numpy | None:
-        match name.split("."):
-            case ["model", "layers", index, "self_attn", "q_proj" | "k_proj", _]:
-                mixer = self._config.layers[int(index)].mixer
-                return self._layout.head_order(mixer.head_dim, mixer.rope)
-        return None
+    def _stored_rows(self, name: str) -> tuple[range, Numpy | None]:
+        """The rows that it lies among, and which of these are its own, in order. None: all, as they are."""
+        rows = self._places[name].rows
+        found = re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.(q_proj|gate_proj|k_proj|[qk]_norm)\.\w+", name)
+        if not found:
+            return rows, None
+        mixer = self._attention_layers[int(found[1])]
+        is_gate = found[2] == "gate_proj"
+        within_head = None if is_gate else self._layout.head_order(mixer.head_dim, mixer.rope)
+        by_head = np.arange(len(rows)).reshape(-1, mixer.head_dim)
+        if mixer.is_gated and found[2] in ("q_proj", "gate_proj"):  # each head's queries are followed by its gates
+            start = rows.start - is_gate * len(rows)
+            rows = range(start, start + 2 * len(rows))
+            by_head = np.arange(len(rows)).reshape(-1, 2, mixer.head_dim)[:, int(is_gate)]
+        elif within_head is None:
+            return rows, None
+        return rows, (by_head if within_head is None else by_head[:, within_head]).flatten()
 
     def block_type(self, name: str) -> BlockType | None:
         """None for plain numbers."""
@@ -181,13 +132,18 @@ class Tensors:
 
     def mapped(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Numpy:
         array = self.blocks(name, rows).values() if self.block_type(name) else self._rows(name, rows)
-        if self._layout.norms_lack_one and name.endswith("norm.weight"):
+        if self._layout.norms_lack_one and name.endswith("norm.weight") and "linear_attn" not in name:
             return convert(array, np.float32) + 1
         return array if array.ndim == 1 else array[:, columns]
 
     def floats(self, name: str, rows: slice = _ALL) -> Numpy:
         """A copy, in float32."""
         return convert(self.mapped(name, rows), np.float32).copy()
+
+    def decay_rates(self, name: str) -> Numpy:
+        """-exp(A_log), of a delta net."""
+        stored = self.floats(name)
+        return -np.exp(stored) if self._layout.rates_are_logs else stored
 
     def read(self, name: str) -> "Tensor":
         return as_tensor(self.mapped(name))
@@ -214,7 +170,8 @@ class Tensors:
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
 
 
-def _check(name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
+def _checked(name: str, stored: Stored, expected: tuple[int, ...] | None) -> Stored:
+    """With the expected shape. Formats differ in the axes of length 1 that they keep."""
     path, dtype, shape, _ = stored
     if expected is None:
         raise CheckpointError(
@@ -222,6 +179,7 @@ def _check(name: str, stored: Stored, expected: tuple[int, ...] | None) -> None:
         )
     if dtype not in _FLOAT_TYPES and not (dtype in BLOCK_TYPES and len(shape) > 1):
         raise CheckpointError(f"{name} in {path} is stored as {dtype}. Use a bf16, fp16 or fp32 checkpoint.")
-    if shape != expected:
+    if [size for size in shape if size != 1] != [size for size in expected if size != 1]:
         problem = f"{name} in {path} has the shape {list(shape)}, but the config implies {list(expected)}"
         raise InconsistentError(problem, _MISMATCH)
+    return stored._replace(shape=expected)

@@ -13,9 +13,10 @@ from torch import Tensor
 from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
 from kvchat.backends.memory import explain_out_of_memory
-from kvchat.backends.reference import Inputs, Linear, Part, TorchBackend, ViewKey
+from kvchat.backends.reference import Inputs, TorchBackend, ViewKey
 from kvchat.backends.sampling_rule import SampleInput
 from kvchat.backends.torch_cache import Attend, TorchCache
+from kvchat.backends.torch_weights import Linear, Part
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import Q4, Format, Packed, Weight
 from kvchat.core.naming import naming
@@ -31,7 +32,9 @@ from kvchat.core.plan import (
     View,
 )
 from kvchat.core.quantized import Quantized
+from kvchat_weights import Config
 from kvchat_weights.arrays import Array
+from kvchat_weights.config import DeltaSpec, ExpertsSpec
 
 from . import attention, staging
 from .decode import DecodeGraphs
@@ -48,6 +51,10 @@ _LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # likewise
 # Nearly all are chosen, so that it matters little when rounding changes the last choice.
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 7, "moe_intermediate_size": 75}
 _EXPERTS["norm_topk_prob"] = True
+_DELTA_NET = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+_DELTA_NET_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "partial_rotary_factor": 1}
+_CONVOLUTION = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+_SIGMOID = _EXPERTS | {"model_type": "lfm2_moe", "layer_types": ["full_attention"] * 2, "num_dense_layers": 0}
 
 
 class CudaBackend(TorchBackend):
@@ -63,7 +70,8 @@ class CudaBackend(TorchBackend):
         self.expands_weights = False
         self.gpu = describe_gpu(device)
         self._sampler = GraphSampler(device)
-        self._weight_kernels: frozenset[str] = frozenset()  # only those that a weight needs are self-checked
+        self._model_kernels: frozenset[str] = frozenset()  # only those that a model needs are self-checked
+        self._needed_in_graphs: frozenset[str] = frozenset()  # those of them whose reference works on the host
         self.flash = find_flash()
         if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
             self.flash = None
@@ -77,6 +85,9 @@ class CudaBackend(TorchBackend):
             **_product_path(Q4),
             **_product_path(Format(4, 256, "linear")),  # a model's weights add their own formats
             **_product_path(None, of_experts=True),
+            "sigmoid routing": FastPath("paged", beside=("experts",), shape=_SIGMOID),
+            "convolution": FastPath("paged", shape=_CONVOLUTION),
+            "delta rule": FastPath("paged", shape=_DELTA_NET | _DELTA_NET_HEADS),
             "paged attention": FastPath("paged:page_size=16"),
             **{name: FastPath(f"paged:page_size={PAGE_MULTIPLE}", kv_dtype=precision) for name in flash},
             "masked attention": FastPath("static-masked"),
@@ -95,6 +106,14 @@ class CudaBackend(TorchBackend):
     def page_size(self, kv_dtype: str) -> int:
         return PAGE_MULTIPLE if kv_dtype == self.precision and self.flash and self.trusts("flash-attn") else 16
 
+    def expect(self, config: Config) -> None:
+        mixers = config.recurrent_layers.values()
+        needed = {"delta rule" if isinstance(mixer, DeltaSpec) else "convolution" for mixer in mixers}
+        if any(isinstance(layer.mlp, ExpertsSpec) and layer.mlp.sigmoid for layer in config.layers):
+            needed.add("sigmoid routing")
+        self._model_kernels |= needed
+        self._needed_in_graphs |= needed
+
     def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Linear:
         parts = list(parts)
         matrix = self._noted(super().pack_matrix(parts, bias))
@@ -107,11 +126,13 @@ class CudaBackend(TorchBackend):
         for part in matrix:
             path = _product_path(part.format, of_experts)
             self.fast_paths = {**self.fast_paths, **path}
-            self._weight_kernels = self._weight_kernels.union(path)
+            self._model_kernels |= set(path)
+            if of_experts:
+                self._needed_in_graphs |= set(path)
         return matrix
 
     def ops(self, inputs: Inputs, caches: Sequence[TorchCache]) -> CudaOps:
-        names = [*_OP_KERNELS, *sorted(self._weight_kernels)]
+        names = [*_OP_KERNELS, *sorted(self._model_kernels)]
         if any(cache.group.is_pool for cache in caches):
             names.append("store by head")
         return CudaOps(inputs, caches, self.dtype, self.gpu, set(filter(self.trusts, names)))
@@ -160,8 +181,8 @@ class CudaBackend(TorchBackend):
         self, plan: Plan, caches: Sequence[TorchCache], queries: int
     ) -> dict[ViewKey, staging.Staged] | None:
         """None unless a graph can run every view."""
-        if not all(self.trusts(name) for name in self._weight_kernels if name.endswith("experts")):
-            return None  # plain torch routes on the host
+        if not all(map(self.trusts, self._needed_in_graphs)):
+            return None
         staged = {}
         for number, (group, cache) in enumerate(zip(plan.groups, caches)):
             for window, view in group.views.items():

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from kvchat.backends.base import Forward
-from kvchat.backends.reference import Inputs, Linear, ViewKey
+from kvchat.backends.reference import Inputs, ViewKey
+from kvchat.backends.torch_weights import Linear
 from kvchat.core.plan import Plan
+from kvchat.core.states import StateSpan
 
 from .graphs import Buffers, Graphs, Outside
 from .ops import CudaOps
@@ -19,14 +21,14 @@ from .staging import Staged, bucket
 class PaddedStep:
     """The inputs of one graph, and the pass that reads them."""
 
-    def __init__(self, tensors: list[Tensor], staged: dict[ViewKey, Staged], device: torch.device) -> None:
+    def __init__(self, tensors: list[Tensor], staged: dict[ViewKey, Staged], plan: Plan, device: torch.device) -> None:
         self._buffers = Buffers(tensors, device)
         indices, *rest = self._buffers.tensors
         attention = {}
         for key, view in staged.items():
             attention[key] = view.bind(rest[: len(view.tensors)])
             del rest[: len(view.tensors)]
-        self.inputs = Inputs(indices, None, attention)
+        self.inputs = Inputs(indices, None, attention, plan.recurrent, *rest)
         self._real_tokens = 0
 
     def update(self, tensors: list[Tensor], plan: Plan) -> None:
@@ -61,9 +63,12 @@ class DecodeGraphs:
         padding = np.tile(self._padding, bucket(len(plan.starts)) * queries - len(plan.tokens))
         indices = torch.from_numpy(np.concatenate((plan.indices(), padding), axis=1))
         tensors = [indices, *(each for view in staged.values() for each in view.tensors)]
+        if plan.recurrent:
+            unkept = [StateSpan(start, queries) for start in range(len(plan.tokens), indices.shape[1], queries)]
+            tensors.append(torch.tensor(plan.recurrent.spans + unkept, dtype=torch.int32))
         key = (queries, *(each.shape for each in tensors), *(view.constants for view in staged.values()))
         if key not in self._steps:
-            self._steps[key] = PaddedStep(tensors, staged, self._device)
+            self._steps[key] = PaddedStep(tensors, staged, plan, self._device)
         step = self._steps[key]
         step.update(tensors, plan)
 

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import BackendOps
-from kvchat.backends.reference import Inputs, Linear, TorchOps
+from kvchat.backends.base import BackendOps, DeltaWeights
+from kvchat.backends.recurrent import gated_norm
+from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import TorchCache
+from kvchat.backends.torch_weights import Linear
 from kvchat.core.formats import Format
-from kvchat_weights.config import ExpertsSpec
+from kvchat.core.states import StatePlace
+from kvchat_weights.config import ConvolutionSpec, DeltaSpec, ExpertsSpec
 
-from . import elementwise, product, routing
+from . import elementwise, product, recurrent, routing
 from .elementwise import Normed
 from .splits import Gpu
 
@@ -103,14 +106,22 @@ class CudaOps(TorchOps):
         return all(product_kernel_for(part.format) in self.kernels and tile(part.is_quantized) for part in matrix)
 
     def experts(
-        self, x: Value, router: Linear, gate_up: Linear, down: Linear, spec: ExpertsSpec, residual: Value
+        self,
+        x: Value,
+        router: Linear,
+        gate_up: Linear,
+        down: Linear,
+        spec: ExpertsSpec,
+        residual: Value,
+        bias: Tensor | None = None,
     ) -> Tensor:
         needed = {product_kernel_for(part.format, of_experts=True) for part in gate_up + down}
+        needed |= {"sigmoid routing"} if spec.sigmoid else set()
         if not _rows(x) or not needed.issubset(self.kernels):
             plain = TorchOps(self.inputs, self.caches, self.dtype)
-            return plain.experts(self.computed(x), router, gate_up, down, spec, self.computed(residual))
+            return plain.experts(self.computed(x), router, gate_up, down, spec, self.computed(residual), bias)
         source = _summed(x) if _rows(x) == 1 else self.computed(x)  # one row's products norm it themselves
-        routes = routing.route(self.gpu, self.linear(source, router), spec)
+        routes = routing.route(self.gpu, self.linear(source, router), spec, bias)
         multiply = partial(product.product, self.gpu, dtype=self.dtype, routes=routes)
         if len(gate_up) == 1:
             inner = multiply(source, gate_up, gate=spec.activation)
@@ -119,6 +130,23 @@ class CudaOps(TorchOps):
         total = self.computed(residual)
         routing.mix(self.gpu, multiply(inner, down), routes, total)
         return total
+
+    def short_convolution(self, bcx: Tensor, taps: Tensor, spec: ConvolutionSpec, place: StatePlace) -> Tensor:
+        plan, table = self.inputs.recurrent, self.inputs.state_table
+        if "convolution" not in self.kernels or plan is None or table is None:
+            return super().short_convolution(bcx, taps, spec, place)
+        b, c, x = bcx.float().chunk(3, dim=1)
+        convolved, _ = recurrent.convolve(self.gpu, plan, table, b * x, taps, spec, place)
+        return (c * convolved).to(self.dtype)
+
+    def delta_net(
+        self, projected: Tensor, weights: DeltaWeights[Tensor], spec: DeltaSpec, place: StatePlace, eps: float
+    ) -> Tensor:
+        plan, table = self.inputs.recurrent, self.inputs.state_table
+        if "delta rule" not in self.kernels or plan is None or table is None:
+            return super().delta_net(projected, weights, spec, place, eps)
+        heads = recurrent.delta_rule(self.gpu, plan, table, projected, weights, spec, place)
+        return gated_norm(heads, projected[:, spec.input_size :], weights.norm, eps).to(self.dtype)
 
     def rotate_and_store(
         self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvchat.backends.reference import Linear, Part
+from kvchat.backends.torch_weights import Linear, Part
 from kvchat.core.formats import RUN
 from kvchat.core.quantized import Quantized, table
 

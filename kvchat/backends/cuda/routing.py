@@ -32,15 +32,18 @@ class Routes:
 
 @triton.jit
 def route_kernel(
-    scores: tl.tensor, choices: tl.tensor, weights: tl.tensor,
-    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISES: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    scores: tl.tensor, bias: tl.tensor, choices: tl.tensor, weights: tl.tensor, scale: tl.tensor,
+    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, RENORMALISES: tl.constexpr, SIGMOID: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Whatever the scores hold, NaN included, the choices are experts: the product reads them unchecked."""
     wait_for_inputs(OVERLAPS)
     token = tl.program_id(0)
     experts = tl.arange(0, BLOCK)
     own = tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS, other=-float("inf")).to(tl.float32)
+    shares = tl.sigmoid(own) if SIGMOID else tl.exp(own - tl.max(own))
+    if bias is not None:
+        own = shares + tl.load(bias + experts, mask=experts < EXPERTS, other=0.0)
     own = tl.where(own == own, own, float("inf"))
     places = tl.full((BLOCK,), CHOSEN, tl.int32)
     for place in range(CHOSEN):
@@ -49,20 +52,23 @@ def route_kernel(
         best = tl.min(tl.where(is_free & (own == top), experts, BLOCK))
         places = tl.where(experts == best, place, places)
     is_chosen = places < CHOSEN
-    shares = tl.exp(own - tl.max(own))
-    total = tl.sum(tl.where(is_chosen, shares, 0.0) if RENORMALISES else shares)
+    if RENORMALISES:
+        shares /= tl.sum(tl.where(is_chosen, shares, 0.0)) + (1e-6 if SIGMOID else 0.0)
+    elif not SIGMOID:
+        shares /= tl.sum(shares)
     tl.store(choices + token * CHOSEN + places, experts, mask=is_chosen)
-    tl.store(weights + token * CHOSEN + places, shares / total, mask=is_chosen)
+    tl.store(weights + token * CHOSEN + places, shares * scale, mask=is_chosen)
 
 
-def route(gpu: Gpu, scores: Tensor, spec: ExpertsSpec) -> Routes:
+def route(gpu: Gpu, scores: Tensor, spec: ExpertsSpec, bias: Tensor | None = None) -> Routes:
     count = len(scores) * spec.chosen
     choices = scores.new_empty(count, dtype=torch.int32)
     weights = scores.new_empty(count, dtype=torch.float32)
     block = triton.next_power_of_2(spec.experts)
     route_kernel[(len(scores),)](
-        scores, choices, weights, spec.experts, spec.chosen, spec.renormalises, block, num_warps=1, **gpu.overlap
-    )
+        scores, bias, choices, weights, spec.scale, spec.experts, spec.chosen, spec.renormalises, spec.sigmoid, block,
+        num_warps=1, **gpu.overlap,
+    )  # fmt: skip
     return Routes(choices, weights, spec.experts)
 
 

@@ -84,6 +84,9 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
             inputs = _core.Pass(_int64(plan.tokens), _int64(plan.positions), _int64(plan.outputs))
             for group, cache in zip(plan.groups, caches, strict=True):
                 _add_group(inputs, group, cache.group)
+            if plan.recurrent:
+                rows, journal = map(as_numpy, plan.recurrent.states)
+                inputs.set_states(rows, journal, plan.recurrent.table())
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
             recorder.run(inputs, result, logits, recorder.on_call)
             return logits

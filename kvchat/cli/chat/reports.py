@@ -41,7 +41,10 @@ def models(current: str) -> None:
 def _usage(strategy: "Strategy") -> str:
     usage = strategy.usage()
     used, reserved, read = map(format_bytes, (usage.used, usage.reserved, usage.read))
-    return f"{used} used of {reserved} reserved; a token reads {read}"
+    rows = f"{used} used of {reserved} reserved; a token reads {read}"
+    if not usage.state:
+        return rows
+    return f"{rows}; recurrent state {format_bytes(usage.state)}, checkpoints {format_bytes(usage.checkpoints)}"
 
 
 def statistics(session: Session) -> None:

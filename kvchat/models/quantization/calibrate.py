@@ -59,11 +59,20 @@ class _MeasuringOps(TorchOps):
         product = torch.cat([self._product(x, part) for part in matrix], dim=1)
         return product if residual is None else residual + product
 
-    def experts(self, x: Tensor, router: Any, gate_up: Any, down: Any, spec: ExpertsSpec, residual: Tensor) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        router: Any,
+        gate_up: Any,
+        down: Any,
+        spec: ExpertsSpec,
+        residual: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
         """Gates and ups are balanced for all tokens, and a down projection for its own, which may be none."""
         self._observe([part.weight for part in gate_up], _squares(x).mean(0))
         self._down_powers = {part.weight: torch.ones(spec.size) for part in down}
-        total = super().experts(x, router, gate_up, down, spec, residual)
+        total = super().experts(x, router, gate_up, down, spec, residual, bias)
         for name, power in self._down_powers.items():
             self._observe([name], power)
         return total
@@ -91,5 +100,5 @@ def calibrate(checkpoint: Checkpoint, tokens: list[int], observe: Observer) -> N
     caches = [backend.allocate(group, len(tokens)) for group in groups]
     for cache in caches:
         cache.layers = cache.layers[:1] * len(cache.layers)  # each overwrites the last, so only one takes memory
-    inputs = backend.inputs(whole_text_plan([group.windows for group in groups], tokens, len(tokens)), caches)
-    model.forward(_MeasuringOps(inputs, caches, checkpoint, observe))
+    plan = whole_text_plan([group.windows for group in groups], tokens, len(tokens), model.allocate_states())
+    model.forward(_MeasuringOps(backend.inputs(plan, caches), caches, checkpoint, observe))

@@ -9,7 +9,7 @@ from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import Q4, Q8, Q8_FINE, Format, Packed
 from kvchat.system.machine import return_freed_memory
 from kvchat_weights import Checkpoint, Config
-from kvchat_weights.tensors import EMBEDDING, HEAD, ROUTER, expected_shapes
+from kvchat_weights.shapes import EMBEDDING, HEAD, ROUTER, SHARED_EXPERT, expected_shapes
 
 from .store import WeightStore
 
@@ -19,14 +19,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 progress_log = logging.getLogger("kvchat.progress")  # its records carry `progress`: a fraction, or None at the end
 
+# An error in a router changes which experts run. The other two are tiny.
+_EXACT = tuple(f"{name}.weight" for name in (ROUTER, f"{SHARED_EXPERT}_gate", "conv1d"))
+# At 4 bits they cost more accuracy than they save memory.
+_EIGHT_BITS = tuple(f"{name}.weight" for name in ("k_proj", "v_proj", "in_proj_a", "in_proj_b"))
+
 
 def format_of(name: str, quantization: str) -> Format | None:
     """None if it stays exact."""
-    if quantization not in ("q8", "q4") or ROUTER in name:  # an error in a router changes which experts run
+    if quantization not in ("q8", "q4") or name.endswith(_EXACT):
         return None
     if name in (EMBEDDING, HEAD):  # its errors go straight into the logits, and a prefill uses it for one token only
         return Q8_FINE
-    if name.endswith(("k_proj.weight", "v_proj.weight")):  # at 4 bits they cost more accuracy than they save memory
+    if name.endswith(_EIGHT_BITS):
         return Q8
     return Q8 if quantization == "q8" else Q4
 
@@ -98,7 +103,7 @@ class QuantizedWeights:
             nonlocal done
             if names == [HEAD] and tied:
                 names = [EMBEDDING]
-            if names[0] not in sizes:  # a router
+            if names[0] not in sizes:  # it stays exact
                 return
             progress_log.info("quantising the weights", extra={"progress": done / total})
             self._make(names, missing, input_power)

@@ -16,8 +16,8 @@ from triton.compiler import ASTSource
 from kvchat.backends.cuda import attention, elementwise, product, routing, sampler
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.cuda.tuning import tuning_for
-from kvchat.backends.reference import Part
 from kvchat.backends.torch_cache import DTYPES, TorchCache
+from kvchat.backends.torch_weights import Part
 from kvchat.core.formats import Q4, Q8
 from kvchat.core.quantized import unpack
 from kvchat.diagnostics.tiny import random_blocks

@@ -12,8 +12,9 @@ from kvchat.backends.cuda.attention import Pages, attend
 from kvchat.backends.cuda.elementwise import Normed
 from kvchat.backends.cuda.product import product
 from kvchat.backends.cuda.splits import Gpu
-from kvchat.backends.reference import Inputs, Part, TorchOps
+from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import DTYPES, TorchCache
+from kvchat.backends.torch_weights import Part
 from kvchat.core.formats import Q4, Q8, Format
 from kvchat.core.quantized import pack, unpack
 from kvchat.diagnostics.tiny import random_blocks

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..arrays import convert
-from ..config import Config, parse_config
+from ..config import Config, DeltaSpec, LayerSpec
 from ..families import FAMILIES, refusal
 from ..fields import Fields
-from ..layout import TensorLayout
+from ..parsing import parse_config
 from .header import READABLE_TYPES, Header
 
 _FAMILIES = {
@@ -23,31 +23,11 @@ _FAMILIES = {
     "gemma3": "gemma3_text",
     "granitemoe": "granitemoe",
     "qwen3moe": "qwen3_moe",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "lfm2": "lfm2",
+    "lfm2moe": "lfm2_moe",
 }
-_PAIR_NEIGHBOURS = ("llama", "ministral3", "smollm3", "granite", "granitemoe", "mixtral")
-_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q attn_qkv",
-    "self_attn.k_proj": "attn_k attn_qkv",
-    "self_attn.v_proj": "attn_v attn_qkv",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "attention_out_norm": "post_attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp_out_norm": "post_ffw_norm",
-    "mlp.router": "ffn_gate_inp",
-    "mlp.experts.{}.gate_proj": "ffn_gate_exps ffn_gate_up_exps ffn_gate.{}",
-    "mlp.experts.{}.up_proj": "ffn_up_exps ffn_gate_up_exps ffn_up.{}",
-    "mlp.experts.{}.down_proj": "ffn_down_exps ffn_down.{}",
-}
-_FUSED_GATE = {"mlp.gate_proj": "ffn_up"}
 # Keys that config.json has under another name. parse_config() checks them.
 _RENAMED = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
@@ -57,6 +37,14 @@ _RENAMED = {
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_weights_scale": "routed_scaling_factor",
+    "leading_dense_block_count": "num_dense_layers",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.state_size": "linear_key_head_dim",
+    "shortconv.l_cache": "conv_L_cache",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
@@ -83,16 +71,6 @@ _SAMPLING = {
 _GEMMA_27B_LAYERS = 62
 
 
-def is_a_weight(name: str) -> bool:
-    """A GGUF file also keeps some of RoPE's settings as tensors."""
-    return not name.startswith(("rope_freqs.", "rope_factors_"))
-
-
-def layout_of(config: Config) -> TensorLayout:
-    names = _NAMES | _FUSED_GATE if config.family == "phi3" else _NAMES
-    return TensorLayout(names, layer_prefix="blk", pairs_neighbours=config.family in _PAIR_NEIGHBOURS)
-
-
 def generation_of(header: Header) -> dict[str, Any]:
     given = _renamed(header.keys, _SAMPLING)
     # They are float32, in which 0.6 is 0.60000002.
@@ -107,17 +85,24 @@ def config_of(header: Header, source: str) -> Config:
 
     rope = config.rope
     if "rope_freqs.weight" in header.tensors:
-        pairs = config.layers[0].mixer.head_dim // 2
+        pairs = next(iter(config.attention_layers.values())).head_dim // 2
         rope = replace(rope, divisors=_rope_tensors(header, source).numbers("rope_freqs", pairs))
     rope = replace(rope, amplitude=rope.amplitude * fields.number("rope.scaling.attn_factor", 1))
     if "granite" in family and not fields.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE
         config = config.with_rope(None)
+    config = config.with_rope(rope)
+    first = f"blk.{min(config.attention_layers)}"
     return replace(
-        config.with_rope(rope),
-        qkv_bias=any(f"blk.0.attn_{name}.bias" in header.tensors for name in ("q", "qkv")),
-        output_bias="blk.0.attn_output.bias" in header.tensors,
+        config,
+        layers=tuple(map(_with_tiled_heads, config.layers)),
+        qkv_bias=any(f"{first}.attn_{name}.bias" in header.tensors for name in ("q", "qkv")),
+        output_bias=f"{first}.attn_output.bias" in header.tensors,
         mlp_bias="blk.0.ffn_down.bias" in header.tensors,
     )
+
+
+def _with_tiled_heads(layer: LayerSpec) -> LayerSpec:
+    return replace(layer, mixer=replace(layer.mixer, tiles_heads=True)) if isinstance(layer.mixer, DeltaSpec) else layer
 
 
 def _supported_architecture(header: Header, source: str) -> str:
@@ -144,11 +129,14 @@ def _is_from_ollamas_converter(header: Header, architecture: str) -> bool:
 
 
 def _own_keys(header: Header, architecture: str) -> dict[str, Any]:
-    """The architecture's keys, without their prefix. A list of equal counts for the layers becomes one count."""
+    """The architecture's keys, without their prefix. A list of equal counts for the layers becomes one count.
+
+    A layer without attention has 0 heads there.
+    """
     keys = header.keys_under(f"{architecture}.")
     for key in ("attention.head_count", "attention.head_count_kv", "feed_forward_length"):
-        if isinstance(keys.get(key), list) and len(set(keys[key])) == 1:
-            keys[key] = keys[key][0]
+        if isinstance(keys.get(key), list) and len(counts := set(keys[key]) - {0}) == 1:
+            keys[key] = counts.pop()
     return keys
 
 
@@ -160,7 +148,8 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
     hidden = fields.count("embedding_length")
     heads = fields.count("attention.head_count")
     head_dim = fields.count("attention.key_length", max(hidden // heads, 1))
-    layers = fields.count("block_count", maximum=4096)
+    blocks = fields.count("block_count", maximum=4096)
+    layers = blocks - fields.count("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
     context = fields.count("context_length")
     embedding = header.tensors.get("token_embd.weight")
     rope = _rope_settings(fields, header, head_dim)
@@ -168,7 +157,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         "model_type": family,
         "vocab_size": embedding.shape[0] if embedding else 1,  # Tensors reports a missing embedding later
         "hidden_size": hidden,
-        "intermediate_size": fields.count("feed_forward_length"),
+        "intermediate_size": fields.count("feed_forward_length", fields.raw.get("expert_feed_forward_length")),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": fields.count("attention.head_count_kv", heads),
@@ -185,12 +174,30 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         # GGUF has no key for this. Only the 27B Gemma differs, and it is known by its number of layers.
         "query_pre_attn_scalar": hidden / heads if layers == _GEMMA_27B_LAYERS else head_dim,
     }
+    if family.startswith(("qwen3_5", "lfm2")):
+        raw |= _recurrent_settings(fields, header, layers)
     pattern = fields.raw.get("attention.sliding_window_pattern")
     if isinstance(pattern, list):
         raw["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
     else:
         raw["sliding_window_pattern"] = pattern
     return raw | _renamed(fields.raw, _RENAMED)
+
+
+def _recurrent_settings(fields: Fields, header: Header, layers: int) -> dict[str, Any]:
+    """Files list the kinds of layers in several ways, but their tensors always show them."""
+
+    def kind(layer: int) -> str:
+        if f"blk.{layer}.ssm_a" in header.tensors:
+            return "linear_attention"
+        return "conv" if f"blk.{layer}.shortconv.conv.weight" in header.tensors else "full_attention"
+
+    return {
+        "layer_types": list(map(kind, range(layers))),
+        "linear_value_head_dim": fields.count("ssm.inner_size", 1) // fields.count("ssm.time_step_rank", 1),
+        "block_auto_adjust_ff_dim": False,
+        "use_expert_bias": any(".exp_probs_b." in name for name in header.tensors),
+    }
 
 
 def _rope_settings(fields: Fields, header: Header, head_dim: int) -> dict[str, Any]:

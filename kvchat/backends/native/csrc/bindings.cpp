@@ -159,6 +159,15 @@ void add_head_pages(Pass& pass, int page_size, Array<const int32_t, 3> table, Ar
   pass.add_head_pages(pages, counts, window);
 }
 
+void set_states(Pass& pass, Array<float, 2> rows, Array<float, 3> journal, Array<const int32_t, 2> table) {
+  require(journal.shape(1) == kJournal && table.shape(1) * sizeof(int32_t) == sizeof(StateSpan),
+          "the journal or the spans have another shape than the kernels'");
+  const States states{{rows.data(), rows.shape(1)}, {journal.data(), journal.shape(2)}, int(rows.shape(0)),
+                      int(journal.shape(0))};
+  const auto* spans = reinterpret_cast<const StateSpan*>(table.data());
+  pass.set_states(states, {spans, spans + table.shape(0)});
+}
+
 void weigh(Pass& pass, Indices first_rows, Array<float, 3> out) {
   require(out.shape(0) * out.shape(1) == first_rows.size(), "the weighed rows do not fit their array");
   pass.weigh({copied(first_rows), out.data(), int(out.shape(2))});
@@ -228,6 +237,8 @@ NB_MODULE(_core, m) {
   nb::class_<Pass>(m, "Pass")
       .def("__init__", make_pass)
       .def("add_group", [](Pass& pass, Indices slots) { pass.add_group(copied(slots)); })
+      .def("set_states", set_states, "rows"_a.noconvert(), "journal"_a.noconvert(), "spans"_a, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
       .def("add_view", &Pass::add_view)
       .def("add_segment", add_segment)
       .def("add_head_pages", add_head_pages)

@@ -1,6 +1,7 @@
 // Compiled once for each variant, which KVCHAT_VARIANT names.
 #include "attention.h"
 #include "multiply.h"
+#include "recurrent.h"
 #include "scores.h"
 
 namespace kvchat {
@@ -20,6 +21,12 @@ void add_multiple(const float* x, float factor, int width, float* out) {
   for (int i = 0; i < width; i++) out[i] += x[i] * factor;
 }
 
+void gate(const float* x, const float* gates, int width, float* out) {
+  for_each_vector(width, [&](int i, int count) {
+    store_first(out + i, times_sigmoid(load_first(x + i, count), load_first(gates + i, count)), count);
+  });
+}
+
 void rotate(float* head, const float* cos_sin, int head_dim) {
   const int half = head_dim / 2;
   for (int i = 0; i < half; i++) {
@@ -36,8 +43,8 @@ void rotate(float* head, const float* cos_sin, int head_dim) {
 
 #define DEFINE_KERNELS(variant)                                                                              \
   const Kernels variant##_kernels = {#variant, kUsefulRounding, strip_width, multiply, round_row, round_spans, \
-                                     unpack_row, norm, add_multiple, rotate, store_slot, attend, top_score,    \
-                                     exponentiate, find_at_least}
+                                     unpack_row, norm, add_multiple, rotate, store_slot, attend, gate,         \
+                                     convolve, delta_rule, top_score, exponentiate, find_at_least}
 #define DEFINE_KERNELS_FOR(variant) DEFINE_KERNELS(variant)
 DEFINE_KERNELS_FOR(KVCHAT_VARIANT);
 

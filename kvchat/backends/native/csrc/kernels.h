@@ -58,6 +58,8 @@ struct Rows {
   size_t stride;
 };
 
+static inline float* row_of(Rows rows, size_t row) { return rows.data + row * rows.stride; }
+
 // [outputs / kPanel][inputs][kPanel], padded with zeros. If it is quantised (formats.py), an element is
 // a word of four bytes of codes.
 struct Matrix {
@@ -228,6 +230,52 @@ constexpr size_t attention_scratch(int rows, int padded_dim) {
   return rows * (kKeysPerChunk + padded_dim + rounded_bytes / sizeof(float));
 }
 
+// As in states.py.
+constexpr int kJournal = 24;
+struct StateSpan {
+  int32_t start, tokens, source, seat, first, replayed, settled, target, journals;
+};
+
+// One sequence's part of a pass, in one recurrent layer. A state begins with the last inputs of its convolution.
+constexpr int kMaxKernel = 8;
+struct Stream {
+  StateSpan span;
+  Rows x;        // from its first new token
+  Rows journal;  // its seat's
+  const float* source;
+  float* target;
+  const float* taps;  // [kernel][channels]
+  int kernel;
+  int channels;
+};
+
+// The inputs of a stream's token. Those before the first have only their channels.
+static inline const float* inputs_of(const Stream& s, int token) {
+  if (token >= s.span.replayed) return row_of(s.x, token - s.span.replayed);
+  if (token >= 0) return row_of(s.journal, (s.span.first + token) % kJournal);
+  return s.source + (token + s.kernel - 1) * s.channels;
+}
+
+// One value head of a delta net.
+struct DeltaHead {
+  int key_dim, value_dim;
+  int query, key, value, strength, decay, gate;  // its first columns among a token's inputs
+  size_t state;                                  // where its [key_dim][value_dim] lie in a state
+  float rate, bias;
+  const float* norm;
+  float eps;
+  Rows out;  // from the stream's first new token
+};
+
+constexpr int kDeltaBlock = 32;   // tokens that are prepared together
+constexpr int kWidestStripe = 32;  // columns of a state that go through a block together
+
+// The state, and each token's query, key, value and result.
+constexpr size_t delta_scratch(int key_dim, int value_dim) {
+  const size_t keys = key_dim + kPanel, values = value_dim + kWidestStripe;
+  return keys * values + 2 * kDeltaBlock * (keys + values);
+}
+
 // One variant of the kernels.
 struct Kernels {
   const char* name;
@@ -243,6 +291,9 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos_sin, int head_dim);
   void (*store)(const HeadCache&, int slot, const float* key, const float* value, int head_dim);
   void (*attend)(const Attention&);
+  void (*gate)(const float* x, const float* gates, int width, float* out);
+  void (*convolve)(const Stream&, int token, int first_channel, int width, float* out);
+  void (*delta_rule)(const Stream&, const DeltaHead&, float* scratch);
 
   // For sampling. See scores.h.
   float (*top_score)(const float* scores, int count);

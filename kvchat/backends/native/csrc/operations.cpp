@@ -18,6 +18,10 @@ namespace {
 using Weights = Holding<Vector>;
 using Parts = std::vector<Holding<Matrix>>;
 
+// Of a spec in config.py.
+template <class T>
+T field(nb::handle spec, const char* name) { return nb::cast<T>(spec.attr(name)); }
+
 Activation embed(Program& program, const Parts& parts) {
   const Holding<Matrix> table = parts.at(0);
   program.check([=](const Pass& pass) { require(pass.top_token < table.outputs, "a token id is out of range"); });
@@ -91,11 +95,23 @@ Activation gated_linear(Program& program, const Activation& x, const Parts& part
   return product(program, x, parts, nullptr, gate_named(activation));
 }
 
+Activation sigmoid_gate(Program& program, const Activation& x, const Activation& gates) {
+  require((gates.width == x.width || gates.width == 1) && gates.outputs_only == x.outputs_only,
+          "the gates do not fit their input");
+  const Value in = program.own(x), scores = program.own(gates);
+  return program.by_row(x.width, x.outputs_only, [=, &program](const Pass&, int row, float* out) {
+    if (scores.width == 1) std::fill_n(out, in.width, *scores.row(row));
+    program.kernels.gate(in.row(row), scores.width == 1 ? out : scores.row(row), in.width, out);
+  });
+}
+
 Activation experts(Program& program, const Activation& x, const Parts& router, const Parts& gate_up, const Parts& down,
-                   nb::handle spec, const Activation& residual) {
-  const int count = nb::cast<int>(spec.attr("experts"));  // ExpertsSpec in config.py
-  const Gate gate = gate_named(nb::cast<std::string>(spec.attr("activation")));
-  Experts all{{}, {}, nb::cast<int>(spec.attr("chosen")), nb::cast<bool>(spec.attr("renormalises"))};
+                   nb::handle spec, const Activation& residual, std::optional<Weights> bias) {
+  const int count = field<int>(spec, "experts");
+  const Gate gate = gate_named(field<std::string>(spec, "activation"));
+  Experts all{{}, {}, field<int>(spec, "chosen"), field<bool>(spec, "renormalises"), field<bool>(spec, "sigmoid"),
+              bias ? bias->data : nullptr, field<float>(spec, "scale")};
+  require(!bias || (all.sigmoid && bias->size == count), "a bias does not fit the router");
   const Activation routed = linear(program, x, router, nullptr);
   require(routed.width == count && gate_up.size() == 2 * down.size() && down.size() == size_t(count),
           "the experts do not fit their router");
@@ -114,10 +130,56 @@ Activation experts(Program& program, const Activation& x, const Parts& router, c
   const Value in = program.own(x);
   const Value scores = program.own(routed);
   const Value added = program.own(residual);
-  const auto mix = [=, &program, kept = std::pair(gate_up, down)](const Pass& pass, Value out) {
+  const auto mix = [=, &program, kept = std::tuple(gate_up, down, bias)](const Pass& pass, Value out) {
     program.mix(all, in.count(pass), in.rows(), scores.rows(), added.rows(), out.rows());
   };
   return program.record(x.width, x.outputs_only, mix);
+}
+
+using StatePlace = std::pair<size_t, size_t>;
+
+Recurrence recurrence(Program& program, const Activation& x, const Weights& taps, nb::handle spec, StatePlace place) {
+  const Recurrence layer{taps.data, field<int>(spec, "kernel"), field<int>(spec, "channels"), place.first, place.second};
+  require(!x.outputs_only, "a recurrent layer needs every token");
+  require(layer.kernel > 1 && layer.kernel <= kMaxKernel && taps.size == layer.kernel * layer.channels,
+          "a convolution does not fit its weights");
+  const size_t state_end = place.first + field<size_t>(spec, "state_size");
+  const size_t inputs_end = place.second + field<size_t>(spec, "input_size");
+  program.check([=](const Pass& pass) {
+    require(state_end <= pass.states.rows.stride && inputs_end <= pass.states.journal.stride,
+            "the pass has no state for a layer");
+  });
+  return layer;
+}
+
+Activation short_convolution(Program& program, const Activation& bcx, Weights taps, nb::handle spec, StatePlace place) {
+  const Recurrence layer = recurrence(program, bcx, taps, spec, place);
+  const int width = layer.channels;
+  require(bcx.width == 3 * width, "a convolution does not fit its input");
+  const Value in = program.own(bcx);
+  const Activation product = program.by_row(width, false, [=](const Pass&, int row, float* out) {
+    std::transform(in.row(row), in.row(row) + width, in.row(row) + 2 * width, out, std::multiplies());
+  });
+  return program.record(width, false, [=, &program, bx = program.own(product), kept = taps](const Pass& pass, Value out) {
+    program.convolve(pass, layer, bx.rows(), {in.row(0) + width, in.stride}, out.rows());
+  });
+}
+
+Activation delta_net(Program& program, const Activation& projected, std::tuple<Weights, Weights, Weights, Weights> weights,
+                     nb::handle spec, StatePlace place, float eps) {
+  const auto& [taps, rates, biases, norm] = weights;
+  const DeltaNet net{recurrence(program, projected, taps, spec, place), field<int>(spec, "key_heads"),
+                     field<int>(spec, "value_heads"), field<int>(spec, "key_dim"), field<int>(spec, "value_dim"),
+                     field<bool>(spec, "tiles_heads"), rates.data, biases.data, norm.data, eps};
+  const int width = net.value_heads * net.value_dim;
+  require(rates.size == net.value_heads && biases.size == rates.size && norm.size == net.value_dim &&
+              net.key_heads > 0 && net.key_dim > 0 && net.value_heads % net.key_heads == 0,
+          "a delta net does not fit its weights");
+  require(projected.width == net.channels + 2 * net.value_heads + width, "a delta net does not fit its input");
+  const Value in = program.own(projected);
+  return program.record(width, false, [=, &program, kept = weights](const Pass& pass, Value out) {
+    program.delta_net(pass, net, in.rows(), out.rows());
+  });
 }
 
 Activation rotate_and_store(Program& program, const Activation& qkv, const Activation* angles, int layer,
@@ -201,7 +263,11 @@ void bind_operations(nb::class_<Program>& program) {
   program.def("linear", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
   program.def("project_out", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
   program.def("gated_linear", gated_linear, "x"_a, "matrix"_a, "activation"_a = "silu");
-  program.def("experts", experts, "x"_a, "router"_a, "gate_up"_a, "down"_a, "spec"_a, "residual"_a);
+  program.def("experts", experts, "x"_a, "router"_a, "gate_up"_a, "down"_a, "spec"_a, "residual"_a,
+              "bias"_a = nb::none());
+  program.def("sigmoid_gate", sigmoid_gate, "x"_a, "gates"_a);
+  program.def("short_convolution", short_convolution, "bcx"_a, "taps"_a, "spec"_a, "place"_a);
+  program.def("delta_net", delta_net, "projected"_a, "weights"_a, "spec"_a, "place"_a, "eps"_a);
   program.def("rotate_and_store", rotate_and_store, "qkv"_a, "angles"_a.none(), "layer"_a, "norms"_a.none(), "eps"_a);
   program.def("attend", attend<false>, "q"_a, "layer"_a);
   program.def("attend_partly", attend<true>, "q"_a, "layer"_a);

@@ -67,6 +67,25 @@ GroupPass& Pass::latest() {
   return groups.back();
 }
 
+void Pass::set_states(const States& states_, std::vector<StateSpan> spans_) {
+  const auto is_below = [](int value, int64_t limit) { return value >= 0 && value < limit; };
+  int64_t covered = 0;
+  for (const StateSpan& span : spans_) {
+    require(span.start == covered && span.tokens > 0, "the states' spans do not follow one another");
+    covered += span.tokens;
+    require(is_below(span.source, states_.row_count) && is_below(span.target, states_.row_count) &&
+                is_below(span.seat, states_.seats) && is_below(span.first, kJournal),
+            "a span is outside the states");
+    const int64_t stream = int64_t(span.replayed) + span.tokens;
+    require(is_below(span.replayed, kJournal) && (!span.journals || stream <= kJournal), "a span overruns the journal");
+    require(is_below(span.settled, stream + 1) && (!span.settled || span.target != span.source),
+            "a span cannot write its state there");
+  }
+  require(covered == int64_t(tokens.size()), "the states' spans leave out some tokens");
+  states = states_;
+  spans = std::move(spans_);
+}
+
 void Pass::add_group(Indices slots) {
   const int64_t top = checked_top(slots.data(), slots.size(), -1, "a slot to write is outside the cache");
   groups.push_back({std::move(slots), top, {}, {}, {}});

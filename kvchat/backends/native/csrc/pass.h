@@ -63,15 +63,24 @@ struct GroupPass {
   Weighed weighed;
 };
 
+// As in states.py.
+struct States {
+  Rows rows, journal;
+  int row_count, seats;
+};
+
 // Built in order: each later call goes on with the latest group or view.
 struct Pass {
   using Indices = std::vector<int64_t>;
   Indices tokens, positions, outputs;
   std::vector<GroupPass> groups;
+  States states = {};
+  std::vector<StateSpan> spans;  // with a recurrent layer, one for each sequence
   int64_t top_token = -1;
 
   Pass(Indices tokens, Indices positions, Indices outputs);
 
+  void set_states(const States& states, std::vector<StateSpan> spans);
   void add_group(Indices slots);
   void add_view();
   // The next `queries` tokens read `keys`. The mask, [heads][queries][masked], covers the last

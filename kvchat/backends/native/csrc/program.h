@@ -124,6 +124,24 @@ struct Experts {
   std::vector<Linear> down;
   int chosen;
   bool renormalises;
+  bool sigmoid;
+  const float* bias;  // or null
+  float scale;
+};
+
+// A recurrent layer's convolution, and its StatePlace in states.py.
+struct Recurrence {
+  const float* taps;
+  int kernel, channels;
+  size_t first_state, first_input;
+};
+
+// DeltaSpec in config.py, and its weights.
+struct DeltaNet : Recurrence {
+  int key_heads, value_heads, key_dim, value_dim;
+  bool tiles_heads;
+  const float *rates, *biases, *norm;
+  float eps;
 };
 
 // Where a layer's keys and values are.
@@ -181,6 +199,8 @@ class Program {
 
   void multiply(const std::vector<Share>& shares, Rows x, Spread spread, Rows residual, Rows out);
   void mix(const Experts& experts, int tokens, Rows x, Rows scores, Rows residual, Rows out);
+  void convolve(const Pass& pass, const Recurrence& layer, Rows x, Rows factors, Rows out);
+  void delta_net(const Pass& pass, const DeltaNet& net, Rows x, Rows out);
   void attention(const View& segments, Value q, const Cache& cache, int layer, const Weighed& weighed, Value out);
 
  private:

@@ -9,19 +9,30 @@ namespace kvchat {
 namespace {
 
 // The best come first, and of equals the earlier. Whatever the scores hold, NaN included, they are different experts.
-void choose(const Experts& experts, const float* scores, int* best, float* weights) {
-  const int count = experts.down.size();
+void choose(const float* scores, int count, int chosen, int* best) {
   for (int expert = 0; expert < count; expert++) {
-    int place = std::min(expert, experts.chosen);
+    int place = std::min(expert, chosen);
     for (; place > 0 && scores[expert] > scores[best[place - 1]]; place--)
-      if (place < experts.chosen) best[place] = best[place - 1];
-    if (place < experts.chosen) best[place] = expert;
+      if (place < chosen) best[place] = best[place - 1];
+    if (place < chosen) best[place] = expert;
   }
-  const auto weight_of = [&](int expert) { return std::exp(scores[expert] - scores[best[0]]); };
+}
+
+void route(const Experts& experts, const float* scores, int* best, float* weights) {
+  const int count = experts.down.size();
+  const auto weight_of = [&](int expert) {
+    return experts.sigmoid ? 1 / (1 + std::exp(-scores[expert])) : std::exp(scores[expert] - scores[best[0]]);
+  };
+  std::vector<float> biased;
+  for (int expert = 0; experts.bias && expert < count; expert++)
+    biased.push_back(weight_of(expert) + experts.bias[expert]);
+  choose(experts.bias ? biased.data() : scores, count, experts.chosen, best);
   std::transform(best, best + experts.chosen, weights, weight_of);
-  float total = experts.renormalises ? std::accumulate(weights, weights + experts.chosen, 0.f) : 0;
-  for (int expert = 0; !experts.renormalises && expert < count; expert++) total += weight_of(expert);
-  for (int place = 0; place < experts.chosen; place++) weights[place] /= total;
+  float total = 0;
+  if (experts.renormalises) total = std::accumulate(weights, weights + experts.chosen, experts.sigmoid ? 1e-6f : 0.f);
+  else if (experts.sigmoid) total = 1;
+  else for (int expert = 0; expert < count; expert++) total += weight_of(expert);
+  for (int place = 0; place < experts.chosen; place++) weights[place] = weights[place] / total * experts.scale;
 }
 
 // Returns each expert's first row, and then the end. `rows` gets the row of each choice.
@@ -50,7 +61,7 @@ void Program::mix(const Experts& experts, int tokens, Rows x, Rows scores, Rows 
   std::vector<int> choices(tokens * chosen);
   std::vector<float> weights(choices.size());
   for_each_row(tokens, [&](int token) {
-    choose(experts, scores.data + token * scores.stride, &choices[token * chosen], &weights[token * chosen]);
+    route(experts, scores.data + token * scores.stride, &choices[token * chosen], &weights[token * chosen]);
   });
   std::vector<int> rows(choices.size());
   const std::vector<int> starts = sort_by_expert(choices, experts.down.size(), rows);

@@ -133,6 +133,25 @@ Floats norm_and_rotation(const Kernels& kernels) {
   return x;
 }
 
+Floats recurrence(const Kernels& kernels) {
+  constexpr int kKeys = 21, kValues = 37, kChannels = 2 * kKeys + kValues, kKernel = 3, kTokens = 3;
+  constexpr int kWidth = kChannels + 2 + kValues, kTail = (kKernel - 1) * kChannels;
+  Noise noise;
+  Floats x = noise.floats(kJournal * kWidth);
+  const Floats source = noise.floats(kTail + kKeys * kValues);
+  Floats results(source.size() + (kTokens + 2) * kValues);
+  float* out = &results[source.size()];
+  const Stream stream{{0, kTokens, 0, 0, kJournal - 1, 2, 4, 1, 0}, {x.data(), kWidth}, {x.data(), kWidth},
+                      source.data(), results.data(), x.data(), kKernel, kChannels};
+  const DeltaHead head{kKeys, kValues, 0, kKeys, 2 * kKeys, kChannels, kChannels + 1, kChannels + 2, kTail,
+                       -0.1f, 0.2f, x.data(), 0.01f, {out + 2 * kValues, kValues}};
+  alignas(64) float scratch[delta_scratch(kKeys, kValues)];
+  kernels.delta_rule(stream, head, scratch);
+  kernels.convolve(stream, 1, 5, kValues, out);
+  kernels.gate(x.data(), source.data(), kValues, out + kValues);
+  return results;
+}
+
 Floats sampling(const Kernels& kernels) {
   constexpr int kVocab = 150;
   const Floats scores = Noise().floats(kVocab);
@@ -188,6 +207,7 @@ std::string find_difference(const Kernels& tested, const Kernels& trusted) {
     if (!agree(products(tested, format, group), products(trusted, format, group), kRounded)) return "GGUF products";
   }
   if (!agree(norm_and_rotation(tested), norm_and_rotation(trusted), kExact)) return "norms and rotations";
+  if (!agree(recurrence(tested), recurrence(trusted), kExact)) return "recurrent layers";
   if (!agree(sampling(tested), sampling(trusted), kExact)) return "sampling weights";
   return "";
 }

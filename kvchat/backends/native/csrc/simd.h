@@ -17,6 +17,22 @@ INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec magnitude(Vec v) { return (Vec)((IntVec)v & 0x7fffffff); }
 
+// Calls body(first, count) for each vector of a row. Only the last may have fewer than kLanes.
+template <class Body>
+INLINE void for_each_vector(int width, Body body) {
+  int first = 0;
+  for (; first + kLanes <= width; first += kLanes) body(first, kLanes);
+  if (first < width) body(first, width - first);
+}
+
+INLINE Vec load_first(const float* from, int count) {
+  Vec v = {};
+  memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+INLINE void store_first(float* to, Vec v, int count) { memcpy(to, &v, count * sizeof(float)); }
+
 INLINE Vec power_of_two_below(Vec v) { return (Vec)((IntVec)v & 0x7f800000); }
 
 INLINE Vec square_root(Vec v) {

@@ -1,0 +1,83 @@
+"""Models with recurrent layers. `make bench ARGS=recurrent` has their speed.
+
+python -m benchmarks.recurrent [files] [vocabulary]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from tests.hybrids import HYBRIDS, as_published
+from tests.support import oracle_logprobs, random_ids, write_checkpoint
+
+import kvchat
+from kvchat.text.gguf_tokenizer import build_tokenizer
+from kvchat_weights.gguf.header import read_header
+from kvchat_weights.gguf.vocabulary import vocabulary_of
+
+from .checkpoints import add_tokenizer
+from .conversion import LLAMA_CPP, convert, quantize
+from .gguf_models import peer_logits
+from .quality import kl
+from .running import choose, header, row
+
+TOKENS = 640
+# Rows of whole blocks. llama.cpp has one size for keys and values, and no factor for the experts' weights.
+SHAPE: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+    "block_multiple_of": 256,
+    "routed_scaling_factor": 1.0,
+    "dtype": torch.float32,
+}
+
+
+def files() -> None:
+    """Tiny random models, as llama.cpp's converter and quantiser write them. KL is from transformers' answers."""
+    header("Family", "File", "Largest difference from llama.cpp", "KL", "llama.cpp's")
+    ids = random_ids(TOKENS, vocab=SHAPE["vocab_size"])
+    for family, settings in HYBRIDS.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = write_checkpoint(Path(temporary, "source"), family, **settings | SHAPE)
+            exact = oracle_logprobs(folder, ids)
+            if family.startswith("qwen"):
+                folder = as_published(folder, Path(temporary, "published"))
+            add_tokenizer(folder)
+            whole = Path(temporary, "F32.gguf")
+            convert(folder, whole, "f32")
+            for format in ("F32", "Q8_0", "Q4_K_M"):
+                path = Path(temporary, f"{format}.gguf")
+                if path != whole:
+                    quantize(str(folder), whole, path, format)
+                cache = kvchat.load(path, kv_dtype="f32", max_batch=1).strategy
+                ours = cache.step([cache.open()], [ids])[0].log_softmax(-1)
+                theirs = peer_logits(path, ids, flash_attn=False).log_softmax(-1)
+                figures = (float((ours - theirs).abs().max()), kl(exact, ours), kl(exact, theirs))
+                row(family, format, *(f"{each:.2g}" for each in figures))
+
+
+def vocabulary() -> None:
+    """llama.cpp's own test of Qwen3.5's, and of the one that LFM2 splits like."""
+    header("Vocabulary", "Texts with its ids")
+    for name in ("qwen35", "llama-bpe"):
+        path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
+        tokenizer = build_tokenizer(vocabulary_of(read_header(path), name))
+        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+        equal = sum(tokenizer.encode(text) == ids for text, ids in zip(texts, expected, strict=True))
+        row(name, f"{equal} of {len(texts)}")
+
+
+if __name__ == "__main__":
+    for measure in choose([files, vocabulary], sys.argv[1:], __doc__):
+        measure()

@@ -1,0 +1,51 @@
+"""Where later prompts are likely to part from this one. Recurrent layers can go on only from such points."""
+
+from contextlib import suppress
+
+from kvchat.cache.sequence import common_prefix
+from kvchat.core.errors import KvchatError
+
+from .transcript import Messages
+from .window import Encode, OpeningLengths, openings
+
+SOON_COMPUTED = 32  # tokens, for which a checkpoint would cost more than it saves
+_PROBE = {"role": "user", "content": "§"}
+
+
+def marks_of_text(ids: list[int]) -> tuple[int, ...]:
+    """The same prompt may come again, and its last token is then computed for its logits."""
+    return (len(ids) - 1,) if len(ids) > SOON_COMPUTED else ()
+
+
+def marks_of_chat(
+    ids: list[int],
+    messages: Messages,
+    encode: Encode,
+    encode_bare: Encode,
+    lengths: OpeningLengths,
+) -> tuple[int, ...]:
+    """The likeliest first. `encode_bare` leaves out the system prompt and the tools.
+
+    A template may rewrite all that follows the last question, such as reasoning and the reply's opening. So a mark lies
+    where a message's text ends. That is counted from the prompt's end, which spares tokenizing all before it.
+    """
+
+    def end_of(place: int) -> int:
+        with suppress(KvchatError):  # a template may refuse a part of a chat
+            following = encode_bare([_PROBE, *messages[place + 1 :]])
+            return min(len(ids) - common_prefix(ids[::-1], following[::-1]), len(ids) - 1)
+        return 0
+
+    def end_of_opening(place: int, files: str) -> int:
+        with suppress(KvchatError):
+            return lengths.of(ids, messages[:place], files, encode)
+        return 0
+
+    questions = list(openings(messages))
+    if not questions:
+        return marks_of_text(ids)
+    places = [place for place, _ in questions]
+    latest = map(end_of, dict.fromkeys((places[-1], len(messages) - 1)))
+    with_files = [question for question in dict.fromkeys((questions[0], questions[-1])) if question[1]]
+    shared = [end_of_opening(*opening) for opening in ((places[0], ""), *with_files)]
+    return (*latest, *(end for end in shared if end >= SOON_COMPUTED), *map(end_of, places[-2:-1]))

@@ -1,0 +1,65 @@
+"""The points in a sequence's text from which its recurrent layers can go on."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from kvchat.core.states import EMPTY, JOURNAL, MAX_REPLAYED, States
+from kvchat_weights.arrays import Numpy, as_numpy
+
+SAVED = 4  # states in a snapshot: the latest, and enough to take a turn back
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    states: States = field(repr=False)
+    rows: Mapping[int, int] = field(default_factory=lambda: {0: EMPTY})  # by the text's length. Forks share them
+    passing: frozenset[int] = frozenset()  # the lengths that a text only passed through. Later passes drop them
+    journaled: range = range(0)  # the tokens whose inputs are in the seat's journal
+
+    def base(self, length: int) -> int:
+        return max(each for each in self.rows if each <= length)
+
+    def reachable(self, length: int) -> int:
+        """The greatest length, up to this one, from which a pass can go on."""
+        base = self.base(length)
+        can_replay = self.journaled.start <= base and length <= min(self.journaled.stop, base + MAX_REPLAYED)
+        return length if can_replay else base
+
+    def kept(self, length: int) -> list[int]:
+        """The lengths that a text of this length has to go back to, ascending."""
+        return sorted(self.rows.keys() - self.passing - {0, self.base(length)})
+
+    def with_row(self, length: int, row: int, is_passing: bool = False) -> "Checkpoints":
+        passing = self.passing | {length} if is_passing else self.passing - {length}
+        return replace(self, rows={**self.rows, length: row}, passing=passing)
+
+    def without(self, lengths: Collection[int]) -> "Checkpoints":
+        rows = {length: row for length, row in self.rows.items() if length not in lengths}
+        return replace(self, rows=rows, passing=self.passing.difference(lengths))
+
+    def cut_to(self, length: int) -> "Checkpoints":
+        journaled = range(min(self.journaled.start, length), min(self.journaled.stop, length))
+        return replace(self.without([each for each in self.rows if each > length]), journaled=journaled)
+
+    # Saving.
+
+    def _to_save(self, length: int, count: int) -> tuple[list[int], range]:
+        """The states' lengths, and the tokens to replay after the last."""
+        base = self.base(length)
+        lengths = [each for each in (*self.cut_to(length).kept(length), base) if each][-count:]
+        return lengths, range(base, self.reachable(length))
+
+    def saved_bytes(self, length: int) -> int:
+        lengths, replayed = self._to_save(length, SAVED)
+        return len(lengths) * self.states.rows[0].nbytes + len(replayed) * self.states.journal[0, 0].nbytes
+
+    def as_arrays(self, seat: int, length: int, count: int = SAVED) -> dict[str, Numpy]:
+        """Copies. Saved caches have these names."""
+        lengths, replayed = self._to_save(length, count)
+        return {
+            "lengths": np.array(lengths, dtype=np.int64),
+            "states": as_numpy(self.states.rows[[self.rows[each] for each in lengths]]),
+            "journal": as_numpy(self.states.journal[seat, [token % JOURNAL for token in replayed]]),
+        }
