@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tests.hybrids import HYBRIDS, as_published
-from tests.support import oracle_logprobs, random_ids, write_checkpoint
 
 import kvchat
 from kvchat.text.gguf_tokenizer import build_tokenizer
 from kvchat_weights.gguf.header import read_header
 from kvchat_weights.gguf.vocabulary import vocabulary_of
+from tests.hybrids import HYBRIDS, as_published
+from tests.support import oracle_logprobs, random_ids, write_checkpoint
 
 from .checkpoints import add_tokenizer
 from .conversion import LLAMA_CPP, convert, quantize

@@ -183,10 +183,14 @@ def convert(folder, path, types=("F32",), keys=(), tensors_in_a_part=0, experts=
             pieces = expert_pieces(name, stored, experts)
         for piece_name, piece in pieces.items():
             writer.add_tensor(piece_name, piece, raw_dtype=Type[kind])
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", dtype="float32")
+    return finish(writer, path)
+
+
+def finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    edit_json(folder / "config.json", dtype="float32")
     return writer.format_shard_names(path)[0]

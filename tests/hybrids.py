@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import gguf
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from tests.gguf_files import stacked_experts
-from tests.support import write_checkpoint
+from tests.gguf_files import byte_level_keys, expert_pieces, finish, stacked_experts
+from tests.support import oracle, write_checkpoint
 
 _QWEN = {
     "num_hidden_layers": 4,
@@ -54,3 +56,91 @@ def as_published(source, folder):
     tensors["mtp.fc.weight"] = torch.ones(hidden, 2 * hidden)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _tiled(tensor, config, axis=0, width=None):
+    """The value heads, which come last along the axis, in the order in which they take the key heads."""
+    heads = torch.arange(config.linear_num_value_heads * (width or config.linear_value_head_dim))
+    order = heads.view(config.linear_num_key_heads, -1, width or config.linear_value_head_dim).transpose(0, 1).flatten()
+    before = tensor.shape[axis] - len(order)
+    return tensor.index_select(axis, torch.cat((torch.arange(before), before + order)))
+
+
+def _as_converted(name, tensor, config):
+    if "linear_attn" not in name:
+        return tensor + 1 if "norm" in name and config.model_type.startswith("qwen") else tensor.squeeze()
+    if name.endswith(("A_log", "dt_bias", "in_proj_a.weight", "in_proj_b.weight")):
+        return _tiled(-tensor.exp() if "A_log" in name else tensor, config, width=1)
+    return tensor if "norm" in name else _tiled(tensor.squeeze(), config, axis=int("out_proj" in name))
+
+
+def _gguf_keys(config):
+    raw = config.to_dict()
+    keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.layer_norm_rms_epsilon": raw.get("norm_eps") or config.rms_norm_eps,
+        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "expert_count": raw.get("num_experts"),
+        "expert_used_count": raw.get("num_experts_per_tok"),
+        "expert_feed_forward_length": raw.get("moe_intermediate_size"),
+    }
+    if config.model_type.startswith("lfm2"):
+        return keys | {
+            "attention.head_count_kv": [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types],
+            "shortconv.l_cache": config.conv_L_cache,
+            "leading_dense_block_count": raw.get("num_dense_layers"),
+            "expert_weights_scale": raw.get("routed_scaling_factor"),
+        }
+    return keys | {
+        "block_count": config.num_hidden_layers + 1,
+        "nextn_predict_layers": 1,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": config.head_dim,
+        "rope.dimension_count": config.head_dim // 4,
+        "expert_shared_feed_forward_length": raw.get("shared_expert_intermediate_size"),
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+    }
+
+
+def as_gguf(folder, path, merged=False):
+    """As llama.cpp's converter writes it. `python -m benchmarks.recurrent` tries that converter itself."""
+    model = oracle(str(folder))
+    config = model.config
+    architecture = config.model_type.removesuffix("_text").replace("_", "")
+    (enum,) = [each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    names = gguf.get_tensor_name_map(enum, config.num_hidden_layers)
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        stored = _as_converted(name, tensor, config).contiguous().numpy()
+        spelled = name.replace("dt_bias", "dt_proj.bias").replace("expert_bias", "expert_bias.bias")
+        if ".experts." in name:
+            tensors |= expert_pieces(name, stored, "stacked")
+        elif name != "lm_head.weight" or not config.tie_word_embeddings:
+            tensors[names.get_name(spelled, (".weight", ".bias"))] = stored
+    for name in list(tensors) if merged else ():
+        for first, second, both in (
+            ("attn_qkv", "attn_gate", "attn_qkv_gate"),
+            ("ssm_beta", "ssm_alpha", "ssm_beta_alpha"),
+        ):
+            if f".{first}." in name:
+                halves = [tensors.pop(name), tensors.pop(name.replace(first, second))]
+                tensors[name.replace(first, both)] = np.concatenate(halves)
+    keys = _gguf_keys(config)
+    keys["feed_forward_length"] = next((len(each) for name, each in tensors.items() if ".ffn_up." in name), None)
+    if "nextn_predict_layers" in keys:
+        tensors[f"blk.{config.num_hidden_layers}.nextn.enorm.weight"] = np.ones(config.hidden_size, np.float32)
+
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in ({f"{architecture}.{key}": value for key, value in keys.items()} | byte_level_keys()).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    return finish(writer, path)

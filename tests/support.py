@@ -66,6 +66,8 @@ def randomized(model):
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
         weight.data = 1 + noise / 4 if "norm" in name else noise * 1.5 / weight.shape[-1] ** 0.5
+        if "norm" in name and "linear_attn" not in name and "qwen3_5" in model.config.model_type:  # it adds the 1
+            weight.data -= 1
         if name.endswith("A_log"):  # or most heads would forget within a token
             weight.data -= 4
     for name, buffer in model.named_buffers():

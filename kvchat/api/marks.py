@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from kvchat.cache.marks import guessed_mark
 from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import KvchatError
 
@@ -9,12 +10,13 @@ from .transcript import Messages
 from .window import Encode, OpeningLengths, openings
 
 SOON_COMPUTED = 32  # tokens, for which a checkpoint would cost more than it saves
+MARGIN = 192  # tokens at the end of a long text, which may be a question that the next prompt changes
 _PROBE = {"role": "user", "content": "§"}
 
 
 def marks_of_text(ids: list[int]) -> tuple[int, ...]:
     """The same prompt may come again, and its last token is then computed for its logits."""
-    return (len(ids) - 1,) if len(ids) > SOON_COMPUTED else ()
+    return (len(ids) - 1, *guessed_mark(len(ids) - MARGIN, before=0)) if len(ids) > SOON_COMPUTED else ()
 
 
 def marks_of_chat(
@@ -48,4 +50,7 @@ def marks_of_chat(
     latest = map(end_of, dict.fromkeys((places[-1], len(messages) - 1)))
     with_files = [question for question in dict.fromkeys((questions[0], questions[-1])) if question[1]]
     shared = [end_of_opening(*opening) for opening in ((places[0], ""), *with_files)]
-    return (*latest, *(end for end in shared if end >= SOON_COMPUTED), *map(end_of, places[-2:-1]))
+    earlier = [*(end for end in shared if end >= SOON_COMPUTED), *map(end_of, places[-2:-1])]
+    if places[-1] == len(messages) - 1:
+        earlier += guessed_mark(len(ids) - MARGIN, before=max(earlier, default=0))
+    return (*latest, *earlier)

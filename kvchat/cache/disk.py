@@ -23,7 +23,7 @@ from kvchat_weights import Checkpoint
 
 from . import snapshot
 from .blocks import BLOCK, OVERHEAD, Block, Chain, Compressed, Filled, fill, snapshot_in
-from .marks import WORTH_A_CHECKPOINT
+from .marks import WORTH_A_GUESS
 from .placement import Placement
 from .reuse import Claim
 from .sequence import Sequence, Span
@@ -204,13 +204,14 @@ class DiskCache:
             )
 
     def keep_state(self, sequence: Sequence) -> None:
-        """Called after each pass. A state is large, so one that lies close behind another is left out."""
+        """Called after each pass. A state is large, so that at a prompt's end is left out if another is near."""
         prompt = self._prompts.get(sequence)
         length = len(sequence)
         if not (prompt and sequence.checkpoints and length in sequence.marks and self._may_write):
             return
         start = _last_block_start(length)
-        is_worth_it = max((prompt.state_at or 0) + WORTH_A_CHECKPOINT, MIN_TOKENS) <= length <= prompt.lasting
+        is_spare = length == max(sequence.marks) and length < (prompt.state_at or 0) + WORTH_A_GUESS
+        is_worth_it = MIN_TOKENS <= length <= prompt.lasting and not is_spare
         if not is_worth_it or start > prompt.to_write * BLOCK or not self._is_right(prompt, sequence, sequence.tokens):
             return
         prompt.state_at = length

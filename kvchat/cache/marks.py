@@ -5,25 +5,23 @@ from .reuse import Claim
 from .seats import Seats
 from .sequence import common_prefix
 
-MARGIN = 192  # tokens before a long prompt's end, so that the next may end in another question
-WORTH_A_CHECKPOINT = 256  # tokens since the one before
+WORTH_A_GUESS = 256  # tokens since the checkpoint before
 
 
-def marks_for(claim: Claim, cached: int, shared: int) -> tuple[int, ...]:
-    """The most wanted first: the claim's own, and then two guesses at where later prompts will part from this one.
-
-    Guesses lie between blocks, where the cache on disk looks for states, and tell no more of another's text than reuse.
-    """
-    end = claim.prompt_length or 0
-    marks = [mark for mark in claim.marks if 0 < mark < end]
-    for guess in (min(shared, end - 1), end - MARGIN):
-        mark = guess - guess % BLOCK
-        before = max([cached, *(each for each in marks if each <= min(mark + MARGIN, end - BLOCK))])
-        if mark - before >= WORTH_A_CHECKPOINT:
-            marks.append(mark)
-    return tuple(dict.fromkeys(marks))
+def guessed_mark(length: int, before: int) -> tuple[int, ...]:
+    """It lies between blocks, where the cache on disk looks for states. So it tells no more of a text than reuse does."""
+    mark = length - length % BLOCK
+    return (mark,) if mark - before >= WORTH_A_GUESS else ()
 
 
 def shared_with_others(claim: Claim, seats: Seats) -> int:
     others = [other for other in seats.open + seats.idle if other.salt == claim.salt]
     return max((common_prefix(other.tokens, claim.tokens) for other in others), default=0)
+
+
+def marks_for(claim: Claim, cached: int, shared: int) -> tuple[int, ...]:
+    """Where two prompts have parted, a third may."""
+    end = claim.prompt_length or 0
+    marks = tuple(dict.fromkeys(mark for mark in claim.marks if 0 < mark < end))
+    parting = min(shared, end - 1)
+    return marks + guessed_mark(parting, before=max([cached, *(mark for mark in marks if mark <= parting)]))
