@@ -13,6 +13,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 import kvchat
 from kvchat.text.gguf_tokenizer import build_tokenizer
@@ -62,17 +63,18 @@ def published_pattern(name):
     if name == "tekken":
         tekken = importlib.resources.files("mistral_common") / "data/tekken_240911.json"
         return json.loads(tekken.read_text())["config"]["pattern"]
-    return PRETOKENIZE_REGEX if name == "qwen2" else TikTokenConverter().pattern
+    qwens = {"qwen2": PRETOKENIZE_REGEX, "qwen35": tokenization_qwen3_5.PRETOKENIZE_REGEX}
+    return qwens.get(name) or TikTokenConverter().pattern
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "tekken"])
+@pytest.mark.parametrize("name", ["llama-bpe", "lfm2", "qwen2", "qwen35", "tekken"])
 def test_words_are_cut_as_published(name):
     patterns = *SPLITTINGS[name].patterns, published_pattern(name)
     ours, theirs = (tokenizers.pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns)
 
     @given(text=TEXT)
     def check(text):
-        text += "HTTPServer'LL camelCase ./\n/\r\n  " + text
+        text += "HTTPServer'LL camelCase q\u0301a.\u0301 ./\n/\r\n  " + text
         assert ours.pre_tokenize_str(text) == theirs.pre_tokenize_str(text)
 
     check()

@@ -23,6 +23,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _GPT4O = rf"{_CASED_WORD}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _SEED_CODER = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"
@@ -46,9 +47,10 @@ _DEEPSEEK_WORDS = (rf"\s?[{_DEEPSEEK_LETTERS}]+", rf"\s?[{_DEEPSEEK_SIGNS}]+")
 _DEEPSEEK_LLM = (r"[\r\n]", *_DEEPSEEK_WORDS, r"\s+$", _DEEPSEEK_CJK, r"\p{N}+")
 
 _BY_NAMES = {
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Splitting((_LLAMA3,), takes_whole_words=True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Splitting((_LLAMA3,), takes_whole_words=True, adds_bos=True),
     "dbrx smaug-bpe": Splitting((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen": Splitting((_QWEN2,), applies_nfc=True),
+    "qwen35": Splitting((_QWEN35,)),
     "megrez kormo": Splitting((_QWEN2,)),
     "smollm refact starcoder minerva-7b": Splitting((r"\p{N}", _GPT2)),
     "tekken pixtral": Splitting((_TEKKEN,), takes_whole_words=True, adds_bos=True),
