@@ -20,6 +20,8 @@ HINTS = {
     "mistral named": "[TOOL_CALLS]name[ARGS]",
     "granite": "<|tool_call|>",
     "phi": "<|tool_call|>[...]<|/tool_call|>",
+    "qwen": "<tool_call><function=name>",
+    "lfm": "<|tool_call_start|>",
 }
 
 

@@ -1,14 +1,14 @@
 """The forms in which models write tool calls. A family with a form of its own adds a row to FORMS."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvchat.core.strict_json import as_json
-from kvchat.core.tags import REASONING_TAGS, any_of
+from kvchat.core.tags import REASONING_TAGS
 
-from . import call_syntax as syntax
+from .notations import JSON, KEYWORDS, PARAMETERS, Notation
+from .values import spelt
 
 CALL_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})  # an object with any other is no call
 
@@ -21,95 +21,148 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class CallForm:
-    """How a model writes calls. `call`, `one` and `several` are Lark rules for what follows the first marker."""
+    """How a model writes calls: a marker, `opening`, each `call` with `separator` between them, and `closing`.
+
+    The grammar, the reader and the writer all follow this.
+    """
 
     sign: str  # a pattern that a chat template has if it asks for this form
-    markers: tuple[str, ...]  # texts that open calls
-    call: str  # NAME stands for a tool's name, and ARGUMENTS for its schema
-    one: str
-    several: str
-    write: Callable[[Sequence[Any]], str]  # a message's calls, for a template that leaves them out
-    read: Callable[[str, int], tuple[list[Any], int]] = syntax.read_json  # what follows a marker
-    closers: tuple[str, ...] = ()  # texts that may close calls
+    markers: tuple[str, ...]  # texts that open calls. The first is written and enforced; the others are only read.
+    call: str  # NAME stands for a tool's name, and ARGUMENTS for its arguments
+    separator: str
+    opening: str = ""
+    closing: str = ""
+    notation: Notation = JSON  # of the arguments
+    call_id: str = ""  # a pattern for what may follow the name
+    closers: tuple[str, ...] = ()  # tags that close calls, and that a model may leave out
     inner_tags: tuple[str, ...] = ()
-    may_be_bare: bool = False  # an answer that is one JSON object may be a call without a marker
+    mention: str = r"[^\s{\[]"  # a pattern for how a text goes on that only mentions the marker, if one can
+    may_be_bare: bool = False  # an answer that begins as calls do may be calls without a marker
+    takes_several: bool = True
+    ends_reasoning: bool = False  # the first marker does, since the model may not close its reasoning
+    kin: tuple["CallForm", ...] = ()  # whose calls are also read after these markers
 
     @property
     def tags(self) -> tuple[str, ...]:
         return (*self.markers, *self.inner_tags, *self.closers)
 
+    @property
+    def parts(self) -> list[str]:
+        """What stands before a call's name, before its arguments, and after them."""
+        return re.split("NAME|ARGUMENTS", self.call)
 
-_HEAD = r'"{\"name\": \"" NAME "\", \"arguments\": "'
-_OBJECT = f'{_HEAD} ARGUMENTS "}}"'
-_LIST_OF_ONE = '" "? "[" call "]"'
-_LIST = '" "? "[" call (", " call)* "]"'
+    def head(self, name: str) -> str:
+        """A call up to its arguments."""
+        return name.join(self.parts[:2])
+
+    @property
+    def is_json(self) -> bool:
+        """A whole call is a JSON object."""
+        return self.call.lstrip().startswith("{")
+
+    @property
+    def looks_like_answer(self) -> bool:
+        """How calls begin does not tell them from an answer in JSON."""
+        return self.may_be_bare and self.is_json
+
+    def bare_openings(self, names: Iterable[str]) -> tuple[str, ...]:
+        """How an answer begins that may be calls without a marker."""
+        if not self.may_be_bare:
+            return ()
+        return ("{",) if self.is_json else tuple(self.opening + self.head(name) for name in names)
+
+    def write(self, calls: Sequence[Any]) -> str:
+        """A message's calls, for a template that leaves them out. Each has a `name` and `arguments`."""
+        each = (self.head(call["name"]) + spelt(call["arguments"], self.notation) + self.parts[2] for call in calls)
+        marker = "" if self.looks_like_answer and not self.closers else self.markers[0]
+        return marker + self.opening + self.separator.join(each) + self.closing
+
+
+_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 
 MISTRAL_NAMED = CallForm(
     sign=r"\[ARGS\]",
     markers=("[TOOL_CALLS]",),
+    call="NAME[ARGS]ARGUMENTS",
+    separator="[TOOL_CALLS]",
+    call_id=r"\[CALL_ID\][a-zA-Z0-9]{1,9}",
     inner_tags=("[CALL_ID]", "[ARGS]"),
-    call=r"NAME /(\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\]/ ARGUMENTS",
-    one="call",
-    several='call ("[TOOL_CALLS]" call)*',
-    write=syntax.write_named,
-    read=syntax.read_named_or_json,
+    mention="",
 )
 MISTRAL_LIST = CallForm(
     sign=r"\[TOOL_CALLS\]",
     markers=("[TOOL_CALLS]",),
+    opening="[",
     call=_OBJECT,
-    one=_LIST_OF_ONE,
-    several=_LIST,
-    write=lambda calls: f"[TOOL_CALLS]{syntax.write_json(calls)}",
-    read=syntax.read_named_or_json,
+    separator=", ",
+    closing="]",
+    kin=(MISTRAL_NAMED,),
+)
+QWEN = CallForm(
+    sign=r"(?s)\A(?=.*<function=).*<tool_call>",
+    markers=("<tool_call>\n", "<tool_call>"),  # the tag alone is a mention, such as its system prompt has
+    call="<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+    separator="\n<tool_call>\n",
+    notation=PARAMETERS,
+    closers=("</tool_call>",),
+    mention="",
+    ends_reasoning=True,
 )
 HERMES = CallForm(
-    sign=r"(?s)\A(?!.*<function=).*<tool_call>",  # others have XML inside the same tags
+    sign="<tool_call>",
     markers=("<tool_call>",),
+    call=f"\n{_OBJECT}\n</tool_call>",
+    separator="\n<tool_call>",
     closers=("</tool_call>",),
-    call=rf'"\n" {_HEAD} ARGUMENTS "}}\n</tool_call>"',
-    one="call",
-    several=r'call ("\n<tool_call>" call)*',
-    write=syntax.write_tagged,
+)
+LFM = CallForm(
+    sign=r"<\|tool_call_start\|>|List of tools: ",  # the earlier templates have no marker
+    markers=("<|tool_call_start|>",),
+    opening="[",
+    call="NAME(ARGUMENTS)",
+    separator=", ",
+    closing="]<|tool_call_end|>",
+    notation=KEYWORDS,
+    closers=("<|tool_call_end|>",),
+    may_be_bare=True,
 )
 PHI = CallForm(
     sign=r"<\|/tool(_call)?\|>",
     markers=("<|tool_call|>",),
-    closers=("<|/tool_call|>",),
+    opening="[",
     call=_OBJECT,
-    one=f'{_LIST_OF_ONE} "<|/tool_call|>"',
-    several=f'{_LIST} "<|/tool_call|>"',
-    write=lambda calls: f"<|tool_call|>{syntax.write_json(calls)}<|/tool_call|>",
+    separator=", ",
+    closing="]<|/tool_call|>",
+    closers=("<|/tool_call|>",),
 )
 GRANITE = CallForm(
     sign=r"<\|tool_call\|>",
     markers=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 spells it in plain text
-    closers=("</tool_call>",),
+    opening="[",
     call=_OBJECT,
-    one=_LIST_OF_ONE,
-    several=_LIST,
-    write=lambda calls: f"<|tool_call|>{syntax.write_json(calls)}",
+    separator=", ",
+    closing="]",
+    closers=("</tool_call>",),
 )
 LLAMA = CallForm(
     sign=r'<\|python_tag\|>|"parameters": ',
     markers=("<|python_tag|>",),
+    call='{"name": "NAME", "parameters": ARGUMENTS}',
+    separator="; ",
     may_be_bare=True,
-    # Split into JSON's own lexemes, because the lexer never goes back, and a JSON answer may begin the same way.
-    call=r'"{" "\"name\"" ":" " " "\"" NAME "\", \"parameters\": " ARGUMENTS "}"',
-    one="call",
-    several="call",  # its template takes no more
-    write=syntax.write_bare,
+    takes_several=False,  # its template takes no more
 )
-FORMS = (MISTRAL_NAMED, MISTRAL_LIST, HERMES, PHI, GRANITE, LLAMA)  # a template has the first whose sign it shows
+# A template has the first whose sign it shows.
+FORMS = (MISTRAL_NAMED, MISTRAL_LIST, QWEN, HERMES, LFM, PHI, GRANITE, LLAMA)
 
-# Any marker is read, and Hermes' form is written.
+# Any form is read, and Hermes' is written.
 UNKNOWN = replace(
     HERMES,
     sign="",
     markers=tuple(dict.fromkeys(marker for form in (HERMES, *FORMS) for marker in form.markers)),
     closers=tuple(closer for form in FORMS for closer in form.closers),
     may_be_bare=True,
-    read=syntax.read_named_or_json,
+    kin=FORMS,
 )
 # These are text in a reply, even where a tokenizer calls them special.
 REPLY_TAGS = frozenset((*REASONING_TAGS, *REASONING_TAGS.values(), *(tag for form in FORMS for tag in form.tags)))
@@ -117,57 +170,3 @@ REPLY_TAGS = frozenset((*REASONING_TAGS, *REASONING_TAGS.values(), *(tag for for
 
 def form_of(template: str) -> CallForm:
     return next((form for form in FORMS if re.search(form.sign, template)), UNKNOWN)
-
-
-def read_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[str, list[ToolCall]]:
-    """Takes the calls out of an answer. One that is malformed, cut short or of an unknown tool stays in the text."""
-    calls: list[ToolCall] = []
-    rest = ""
-    position = 0
-    if form.may_be_bare:
-        bare, end = _calls_at(text, 0, form, names, is_bare=True)
-        if bare and end == len(text):
-            return "", bare
-    markers = any_of(form.markers)
-    while marker := markers.search(text, position):
-        found, end = _calls_at(text, marker.end(), form, names)
-        rest += text[position : marker.start() if found else end]
-        calls += found
-        position = end
-    rest += text[position:]
-    return (rest.rstrip() if calls else rest), calls
-
-
-def _calls_at(
-    text: str, position: int, form: CallForm, names: Collection[str], is_bare: bool = False
-) -> tuple[list[ToolCall], int]:
-    """Those that follow one marker, and where they end."""
-    calls = []
-    while True:
-        try:
-            values, end = form.read(text, position)
-            calls += [_as_call(each, names, is_bare) for each in values]
-        except (ValueError, RecursionError):
-            return calls, position
-        end = syntax.after_space(text, end)
-        closer = next((closer for closer in form.closers if text.startswith(closer, end)), "")
-        position = syntax.after_space(text, end + len(closer))
-        if not text.startswith(";", position):  # Llama 3's separator
-            return calls, position
-        position += 1
-
-
-def _as_call(value: Any, names: Collection[str], is_bare: bool) -> ToolCall:
-    if not isinstance(value, dict) or str(value.get("name")) not in names:
-        raise ValueError("no call of a known tool")
-    if is_bare and "parameters" not in value:
-        raise ValueError("an answer in JSON")
-    if not value.keys() <= CALL_KEYS:
-        raise ValueError("some other object with a name")
-    arguments = value.get("arguments", value.get("parameters", {}))
-    if isinstance(arguments, str):
-        arguments = syntax.DECODER.decode(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("the arguments are no object")
-    as_json([value["name"], arguments], "A call")  # raises for NaN, which could not be passed on
-    return ToolCall(str(value["name"]), arguments)

@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from kvchat.core.tags import REASONING_TAGS
 
-from .calls import CallForm, ToolCall, read_calls
+from .call_reader import CallReader, StringFinder
+from .calls import CallForm, ToolCall
 from .streaming import before_markers
 
 GAP = 2  # the most line breaks between reasoning and a constrained answer
@@ -23,6 +24,7 @@ class Layout:
     tool_names: frozenset[str] = frozenset()
     is_exact: bool = False  # it is either calls or a constrained answer, whose white space counts
     is_valid: Callable[[ToolCall], bool] = lambda call: True  # by its tool's schema
+    find_strings: StringFinder = lambda call, texts: ()  # likewise
 
 
 @dataclass
@@ -42,6 +44,8 @@ class ReplyParser:
         self._layout = layout
         self._held = layout.before
         self._closing_tag = ""
+        form = layout.call_form
+        self._call_in_reasoning = form.markers[:1] if form and form.ends_reasoning else ()
         self._given = len(layout.before)  # how many characters of the held text came from the prompt
         self._state: State = self._start
         self._is_last = False
@@ -87,11 +91,23 @@ class ReplyParser:
         return self._reasoning if self._drop_space() else None
 
     def _reasoning(self) -> State | None:
-        self._parts.reasoning += self._take(self._certain([self._closing_tag]))
+        self._parts.reasoning += self._take(self._certain([self._closing_tag, *self._call_in_reasoning]))
+        if self._held.lstrip().startswith(self._call_in_reasoning):
+            return self._calls_or_draft
         if self._closing_tag not in self._held:
             return None
         self._take(self._held.index(self._closing_tag) + len(self._closing_tag))
         return self._gap
+
+    def _calls_or_draft(self) -> State | None:
+        """If the reasoning is closed after all, the calls in it were only drafts."""
+        if not self._is_last:
+            return None
+        if self._closing_tag in self._read_calls(self._held)[0]:
+            self._call_in_reasoning = ()
+            return self._reasoning
+        self._drop_space()
+        return self._calls
 
     def _gap(self) -> State | None:
         if not self._layout.is_exact:
@@ -106,10 +122,12 @@ class ReplyParser:
         form = self._layout.call_form
         if form is None:
             return self._plain_answer
-        if not self._held.strip() and not self._is_last:
-            return None
-        if form.may_be_bare and self._held.lstrip().startswith("{"):
+        text = self._held.lstrip()
+        bare_openings = form.bare_openings(self._layout.tool_names)
+        if text.startswith(bare_openings):
             return self._calls
+        if not self._is_last and (not text or any(opening.startswith(text) for opening in bare_openings)):
+            return None
         if not self._layout.is_exact:
             return self._answer_before_calls
         if self._held.startswith(form.markers):
@@ -129,10 +147,14 @@ class ReplyParser:
 
     def _calls(self) -> State | None:
         """Only at the end is it known what was a call."""
-        form = self._layout.call_form
-        if form and self._is_last:
-            rest, calls = read_calls(self._held, form, self._layout.tool_names)
-            given_rest, given_calls = read_calls(self._held[: self._given], form, self._layout.tool_names)
+        if self._is_last:
+            rest, calls = self._read_calls(self._held)
+            given_rest, given_calls = self._read_calls(self._held[: self._given])
             self._parts.answer += rest[len(commonprefix([rest, given_rest])) :]  # noqa: RUF071 (these are no paths)
             self._parts.tool_calls = calls[len(given_calls) :]
         return None
+
+    def _read_calls(self, text: str) -> tuple[str, list[ToolCall]]:
+        layout = self._layout
+        assert layout.call_form
+        return CallReader(layout.call_form, layout.tool_names, layout.find_strings).read(text)

@@ -83,6 +83,15 @@ class Sandbox:
         answer = self._ask({"json": text, "schema": schema, "formats": formats, "seconds": GRAMMAR_SECONDS})
         return {"unchecked": f"it took over {GRAMMAR_SECONDS} s"} if answer is None else answer
 
+    def find_strings(
+        self, text: str, texts: Mapping[str, str], schema: Mapping[str, Any], formats: Mapping[str, str]
+    ) -> list[str]:
+        """The keys at which an object must have the string in `texts` instead, to obey the schema best."""
+        answer = self._ask(
+            {"json": text, "texts": texts, "schema": schema, "formats": formats, "seconds": GRAMMAR_SECONDS}
+        )
+        return list(answer or ())
+
     def _ask(self, request: dict[str, Any]) -> dict[str, str] | None:
         """None if the worker died or timed out before it answered."""
         with self._lock:

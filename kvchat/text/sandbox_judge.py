@@ -2,9 +2,10 @@
 
 import json
 import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import cache
+from itertools import chain, combinations, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from llguidance import regex_to_lark
 Check = Callable[[Any, Any, Any, Any], Iterator[Exception]]  # jsonschema's: validator, keyword's value, value, schema
 
 MATCH_SECONDS = 0.1  # other replies wait meanwhile
+MAX_READINGS = 64
 
 _formats: dict[str, str] = {}
 _unchecked: list[str] = []  # the keywords that could not be applied to the present value
@@ -74,6 +76,21 @@ def judge_for(draft: Any) -> Any:
     return validators.extend(draft, {keyword: tolerant(keyword, check) for keyword, check in checks.items()})
 
 
+def blamed(errors: Iterable[Any]) -> set[object]:
+    """The keys of the outermost object at which anything is wrong, in any branch of the schema."""
+    return {key for error in errors for key in (*islice(error.absolute_path, 1), *blamed(error.context))}
+
+
+def strings_among(texts: dict[str, str], value: dict[str, Any], judge: Any) -> dict[str, str]:
+    """As a rule, all that are blamed. It takes a search where a schema's branches differ in them."""
+    if not (errors := list(judge.iter_errors(value))):
+        return {}
+    suspects = [(key, texts[key]) for key in sorted(texts.keys() & blamed(errors) or texts)]
+    choices = chain.from_iterable(combinations(suspects, size) for size in range(len(suspects), 0, -1))
+    readings = [{}, *map(dict, islice(choices, MAX_READINGS))]
+    return min(readings, key=lambda strings: len(list(judge.iter_errors(value | strings))))
+
+
 def validate(request: dict[str, Any]) -> dict[str, str]:
     _formats.update(request["formats"])
     _unchecked.clear()
@@ -81,6 +98,8 @@ def validate(request: dict[str, Any]) -> dict[str, str]:
     # It is taken out, since a $ref to a root that has it would bring back jsonschema's own checks.
     draft = validators.validator_for({"$schema": str(schema.pop("$schema", ""))}, Draft202012Validator)
     judge = judge_for(draft)(schema, registry=referencing.Registry())  # with an empty registry, nothing is fetched
+    if "texts" in request:
+        return strings_among(request["texts"], json.loads(request["json"]), judge)
     if error := next(judge.iter_errors(json.loads(request["json"])), None):
         return {"flaw": f"at {error.json_path!a:.60}, {error.message:.200}"}
     return {"unchecked": f"the schema's {_unchecked[0]} is malformed, slow or not supported"} if _unchecked else {}

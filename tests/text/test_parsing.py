@@ -8,10 +8,12 @@ from kvchat.text.calls import (
     FORMS,
     GRANITE,
     HERMES,
+    LFM,
     LLAMA,
     MISTRAL_LIST,
     MISTRAL_NAMED,
     PHI,
+    QWEN,
     UNKNOWN,
     ToolCall,
     form_of,
@@ -120,6 +122,6 @@ def test_the_pieces_do_not_matter_and_plain_text_is_kept(pieces, form, is_exact)
 
 def test_the_template_tells_the_form():
     forms = {"hermes": HERMES, "llama": LLAMA, "mistral list": MISTRAL_LIST, "mistral named": MISTRAL_NAMED}
-    forms |= {"granite": GRANITE, "phi": PHI}
+    forms |= {"granite": GRANITE, "phi": PHI, "qwen": QWEN, "lfm": LFM}
     assert {name: form_of(template_for(name)) for name in forms} == forms
-    assert form_of("<tool_call>\n<function=") == form_of("{{ tools }}") == UNKNOWN
+    assert form_of("<function=") == form_of("{{ tools }}") == UNKNOWN

@@ -9,7 +9,8 @@ import transformers
 
 import kvchat
 from kvchat import Options, ToolCall, UsageError
-from kvchat.text.calls import FORMS, UNKNOWN, read_calls
+from kvchat.text.call_reader import CallReader
+from kvchat.text.calls import FORMS, UNKNOWN
 from tests.gguf_files import convert
 from tests.support import TEMPLATE, edit_json, make_special
 from tests.tool_use import CLOCK, LIKE_GRANITE_3, LIKE_LLAMA, LIKE_PHI, TOOLS, picky, template_for
@@ -30,7 +31,7 @@ def prompt_of(engine, messages, tools=TOOLS):
 def test_every_form_reads_what_it_writes(form):
     calls = [*CALLS, ToolCall("clock", {"awkward": "".join(form.tags) + '"; \t'})]
     written = form.write([{"name": call.name, "arguments": call.arguments} for call in calls])
-    assert read_calls(written, form, {"clock", "weather"}) == ("", calls)
+    assert CallReader(form, {"clock", "weather"}).read(written) == ("", calls)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,14 @@ from kvchat.core.errors import UsageError
 from kvchat.core.naming import naming
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.text.calls import CallForm
+from kvchat.text.notations import JSON
 from kvchat.text.parsing import Layout, ReplyParser
 from kvchat.text.prompts import Prompter
 from kvchat.text.sandbox import judge
 from kvchat.text.streaming import StreamDecoder, decode
 from kvchat.text.tools import name_of
 
-from .check_answer import call_checker, require_valid
+from .check_answer import call_checker, require_valid, string_finder
 from .output_spec import OutputSpec
 from .validate import Enforcement, require_enforceable
 
@@ -50,6 +51,7 @@ class ConstraintBuilder:
             tool_names=frozenset(map(name_of, spec.tools)),
             is_exact=spec.is_exact,
             is_valid=call_checker(spec.argument_schemas()),
+            find_strings=string_finder(spec.argument_schemas()),
         )
 
     def _call_form(self, spec: OutputSpec) -> CallForm | None:
@@ -57,7 +59,8 @@ class ConstraintBuilder:
             return None
         form = self._prompter.require_template().call_form
         is_ambiguous = spec.answer_may_look_like_call and not spec.requires_call
-        return replace(form, may_be_bare=False) if is_ambiguous else form
+        needs_marker = is_ambiguous if form.looks_like_answer else spec.is_exact
+        return replace(form, may_be_bare=False) if needs_marker else form
 
     def _before_reply(self, prompt_ids: list[int], assistant_prefix: str) -> str:
         """The end of what the template wrote. It begins after the last control token, so it holds no user's text."""
@@ -86,14 +89,14 @@ class ConstraintBuilder:
         has_schema = spec.options.schema is not None
         if has_schema or form:
             judge.start()
-        # Where a call may be bare, a grammar would turn every answer in JSON into one. Such calls are only checked.
-        if not spec.insists and (form is None or form.may_be_bare):
+        # Where a call is bare JSON, a grammar would turn every answer in JSON into one. Such calls are only checked.
+        if not spec.insists and (form is None or form.looks_like_answer):
             return None
         from .constraint import Constraint, followers_in
         from .grammar import reply_grammar
         from .keys import KeyGuard
 
-        enforcement = require_enforceable(spec.options)
+        enforcement = require_enforceable(spec.options, form.notation if form else JSON)
         self._refuse_stops(spec, enforcement, form)
         for gap in sorted({gap for each in enforcement.grammars for gap in each.gaps}):
             log.warning("This reply cannot take every valid value: %s.", gap)

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvchat.core.errors import UsageError
 from kvchat.core.naming import naming
+from kvchat.text.call_reader import StringFinder
 from kvchat.text.calls import ToolCall
 from kvchat.text.sandbox import judge
 
@@ -20,6 +21,11 @@ def require_valid(answer: str, schema: Mapping[str, Any]) -> None:
     """What cannot be checked here has been enforced."""
     if flaw := judge.validate(answer, schema, FORMATS).get("flaw"):
         raise UsageError(naming("The answer breaks {schema}: {}. Ask again, or simplify the schema.", flaw))
+
+
+def string_finder(schemas: Mapping[str, Mapping[str, Any]]) -> StringFinder:
+    """`schemas` are by the tool's name."""
+    return lambda call, texts: judge.find_strings(json.dumps(call.arguments), texts, schemas[call.name], FORMATS)
 
 
 def call_checker(schemas: Mapping[str, Mapping[str, Any]]) -> Callable[[ToolCall], bool]:

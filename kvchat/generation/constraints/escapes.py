@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from .mask import Mask
 
-_NEEDED = (rb"\"", rb"\\", rb"\u000", rb"\u001")  # how characters begin that have no plain spelling
+_NEEDED = (rb"\"", rb"\'", rb"\\", rb"\u000", rb"\u001")  # how characters begin that have no plain spelling
 
 
 class Escapes:
@@ -20,6 +20,7 @@ class Escapes:
         self._others = sum(1 << token for token in single.values())
         self._plain = sum(1 << token for data, token in single.items() if data.isascii() and data != b'"')
         self._openers = [token for token, data in enumerate(tokens) if data == b"\\" or data.startswith(rb"\u")]
+        self._escape = tokenize(rb"\u00")
         self._needed = list(map(tokenize, _NEEDED))
 
     def needless(self, allowed: Mask, matcher: LLMatcher) -> Sequence[int]:
@@ -28,6 +29,8 @@ class Escapes:
             return ()
         ways = int.from_bytes(allowed.bits[: self._others.bit_length() // 8 + 1], "little") & self._others
         if ways.bit_count() != 1 or not ways & self._plain:
+            return ()
+        if matcher.validate_tokens(self._escape) < len(self._escape):  # in a bare string, a backslash is itself
             return ()
         if any(matcher.validate_tokens(ids) == len(ids) for ids in self._needed):
             return ()

@@ -31,7 +31,11 @@ def reply_grammar(spec: OutputSpec, enforcement: Enforcement, layout: Layout, dr
     blocks = " | ".join(f"{quoted(tag)} {ANYTHING} {quoted(REASONING_TAGS[tag])}" for tag in tags)
     rules.append(f"reasoning[lazy]: {lead} ({blocks})")
     rules += _body_rules("afterwards", spec, layout, padding="\n" * GAP, forbidden=[])
-    return "\n".join(["start: at_once | reasoning afterwards", *rules])
+    start = "start: at_once | reasoning afterwards"
+    if (form := layout.call_form) and form.ends_reasoning:
+        rules.append(f"unclosed[lazy]: {lead} {either(map(quoted, tags))} {ANYTHING} {quoted(form.markers[0])}")
+        start += " | unclosed calls"
+    return "\n".join([start, *rules])
 
 
 def _body_rules(name: str, spec: OutputSpec, layout: Layout, padding: str, forbidden: list[str]) -> list[str]:
@@ -40,13 +44,16 @@ def _body_rules(name: str, spec: OutputSpec, layout: Layout, padding: str, forbi
     pattern = name.upper()
     rules = []
     bodies = []
+    if form and form.may_be_bare and not form.is_json:
+        forbidden = [*forbidden, either(map(_after_space, form.bare_openings(sorted(layout.tool_names))))]
+        bodies.append("unmarked")
     if spec.options.schema is not None and not spec.requires_call:
         bodies.append(f"{_optional(padding)} answer")
     elif not spec.requires_call:
         rules.append(f"{pattern}: {_padded('ANSWER' + _not_starting_with(forbidden), padding)}")
         bodies.append(pattern)
-    if form and (spec.is_exact or form.may_be_bare):
-        bodies.append(f"{_optional(padding)} {quoted(form.markers[0])}{'?' * form.may_be_bare} calls")
+    if form and (spec.is_exact or form.looks_like_answer):
+        bodies.append(f"{_optional(padding)} {quoted(form.markers[0])}{'?' * form.looks_like_answer} calls")
     elif form:
         text = _padded(ANYTHING + _not_starting_with(forbidden), padding)
         rules.append(f"{name}_text[lazy]: ({text}) {quoted(form.markers[0])}")
@@ -62,7 +69,7 @@ def _answer_rules(spec: OutputSpec, enforcement: Enforcement, layout: Layout) ->
     if spec.constrains_answer:
         markers = form.markers if form else ()
         return [f"ANSWER: ({pattern_rule(options)}){_not_starting_with(list(map(quoted, markers)))}"]
-    if form and form.may_be_bare:  # free text, which must not pass for a call
+    if form and form.looks_like_answer:  # free text, which must not pass for a call
         marker = " | ".join(map(quoted, form.markers))
         return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({ANYTHING} ({marker}) {ANYTHING})"]
     return [f"ANSWER: {ANYTHING}"]
@@ -71,36 +78,51 @@ def _answer_rules(spec: OutputSpec, enforcement: Enforcement, layout: Layout) ->
 def _call_rules(spec: OutputSpec, enforcement: Enforcement, form: CallForm | None) -> list[str]:
     if form is None:
         return []
-    calls = []
-    for name, grammar in enforcement.arguments.items():
-        sides = [side.replace("NAME", quoted(name)) for side in form.call.split("ARGUMENTS")]
-        if form.may_be_bare or not spec.insists:
-            sides = [_in_lexemes_of_json(side, is_lax=not spec.insists) for side in sides]
-        calls.append(f" {grammar.start} ".join(sides))
-    calls_rule = form.several if spec.allows_several_calls else form.one
-    if not spec.insists:  # text may follow, as it may without a grammar
-        more = f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}"
-        if not form.call.startswith("NAME"):  # a marker that no JSON follows is only mentioned
-            calls_rule += rf" | {SPACE}? /[^\s{{\[]/"
-        return [f"call: {' | '.join(calls)}", f"calls: ({calls_rule}) (more_text calls | ANSWER)?", more]
-    return [f"call: {' | '.join(calls)}", f"calls: {calls_rule}"]
+    is_lax = not spec.insists
+    before, between, after = form.parts
+    heads = {}
+    for name in enforcement.arguments:
+        if form.is_json:
+            heads[name] = _in_json(form.head(name), form, is_lax)
+        else:
+            call_id = form.call_id and f"/{form.call_id}/?"
+            heads[name] = f"{f'{SPACE}?' * is_lax} {quoted(before + name)} {call_id} {quoted(between)}"
+    tail = _in_json(after, form, is_lax) if form.is_json else _text(after)
+    rests = {name: f"{grammar.start} {tail}" for name, grammar in enforcement.arguments.items()}
+    rules = [f"call: {' | '.join(f'{heads[name]} {rest}' for name, rest in rests.items())}"]
+    others = f"({quoted(form.separator)} call)*" if spec.allows_several_calls and form.takes_several else ""
+    opening = form.opening and f'" "? {quoted(form.opening)}'
+    calls = f"{opening} call {others} {_text(form.closing)}"
+    more = ""
+    if is_lax:  # text may follow, as it may without a grammar
+        more = "(more_text calls | ANSWER)?"
+        rules.append(f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}")
+        calls += form.mention and f" | {SPACE}? /{form.mention}/"
+    rules.append(f"calls: ({calls}) {more}")
+    if form.may_be_bare and not form.is_json:
+        # Each begins with one lexeme, since the lexer never goes back, and an answer may begin the same way.
+        firsts = map("{} {}".format, map(_after_space, form.bare_openings(rests)), rests.values())
+        closing, closer, _ = form.closing.partition(form.closers[0])
+        rules.append(f"unmarked: {either(firsts)} {others} {quoted(closing)} {quoted(closer)}? {more}")
+    return rules
 
 
-def _in_lexemes_of_json(rule: str, is_lax: bool) -> str:
-    """Cuts literals where JSON is cut, since the lexer never goes back, and an answer may begin as a call does.
+def _text(text: str) -> str:
+    return text and quoted(text)
 
-    If it `is_lax`, any white space may stand between them.
-    """
 
-    def cut(literals: re.Match[str]) -> str:
-        text = "".join(map(json.loads, re.findall(_LITERAL, literals[0])))
-        lexemes = re.findall(rf'{_LITERAL}|[^\s"{{}}:,]+|.', text, re.DOTALL)
-        if not is_lax:
-            return "".join(f"{quoted(lexeme)} " for lexeme in lexemes)
+def _after_space(text: str) -> str:
+    return rf"/\s*{re.escape(text)}/"
+
+
+def _in_json(text: str, form: CallForm, is_lax: bool) -> str:
+    """A part of a call. If it `is_lax`, any white space may stand between its lexemes."""
+    lexemes = re.findall(rf'{_LITERAL}|[^\s"{{}}:,]+|.', text, re.DOTALL)
+    if is_lax:
         spaced = "".join(f"{SPACE}? {quoted(lexeme)} " for lexeme in lexemes if not lexeme.isspace())
         return spaced + f"{SPACE}? " * text[-1].isspace()
-
-    return re.sub(rf"(?:{_LITERAL} *)+", cut, rule)
+    # The lexer never goes back, so where an answer may begin as a call does, both must be cut alike.
+    return " ".join(map(quoted, lexemes)) if form.looks_like_answer else quoted(text)
 
 
 def _json_rules(enforcement: Enforcement) -> list[str]:
@@ -112,8 +134,9 @@ def may_occur(stops: list[str], spec: OutputSpec, enforcement: Enforcement, form
     """Whether a constrained answer or call may hold any stop string. In JSON, any order of its lexemes counts."""
     pieces = [lexeme for grammar in enforcement.grammars for lexeme in grammar.lexemes]
     if form:
-        pieces += map(quoted, [*form.markers, *enforcement.arguments])
-        pieces += re.findall(rf"{_LITERAL}|/(?:\\.|[^/\\])+/", f"{form.call} {form.one} {form.several}")
+        texts = [*form.markers, *enforcement.arguments, *form.parts, form.opening, form.separator, form.closing]
+        pieces += map(quoted, filter(None, texts))
+        pieces += [f"/{form.call_id}/"] * bool(form.call_id)
     patterns = [f"({SPACE}? {either(pieces)})*"] if pieces else []
     if spec.constrains_answer and not enforcement.answer:
         patterns.append(pattern_rule(spec.options))

@@ -6,7 +6,7 @@ No grammar can keep an unnamed key from coming twice. `keys` does that.
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -16,20 +16,20 @@ from typing import Any
 import regex
 from llguidance import LLMatcher, regex_to_lark
 
+from kvchat.text.notations import Notation, Quoting
 from kvchat.text.sandbox import GRAMMAR_SECONDS
 
 from .json_members import KEY_BITS, MAX_COUNT, Members
 from .json_multiples import MAX_FACTOR, has_multiple, multiples, plain_multiples
 from .json_numbers import Bound, Numbers, factored, number_pattern
 from .json_strings import Strings
-from .lark import NOTHING, Terminals, UnenforceableError, either, fingerprint, repeated
+from .lark import NOTHING, Terminals, UnenforceableError, either, fingerprint, quoted, repeated
 from .schemas import Case, Part, Schema
 from .string_formats import FORMATS, LONGEST_HOST_NAME
 
 # With unbounded white space a small model can pad for ever.
 SPACE = r"/[ \t]{1,16}|[ \t]{0,16}(\r?\n[ \t]{0,80}){1,2}/"
 _MAX_DEPTH = 40  # of rules under way. A walk through many references would overflow the stack.
-_COMMA = '","'
 
 
 @dataclass(frozen=True)
@@ -42,51 +42,56 @@ class JsonGrammar:
 
 
 class JsonCompiler:
-    def __init__(self, schema: Schema, allows_raw_breaks: bool) -> None:
+    def __init__(self, schema: Schema, notation: Notation, allows_raw_breaks: bool) -> None:
+        self._notation = notation
         self._schema = schema
-        self._prefix = f"json_{fingerprint(json.dumps(schema.root))}"
+        self._prefix = f"json_{fingerprint(json.dumps(schema.root) + repr(notation))}"
         self._names = count()
         self._lines: list[str] = []
         self._terminals = Terminals()
-        self._strings = Strings(self._terminals, allows_raw_breaks)
+        self._allows_raw_breaks = allows_raw_breaks
         self._space = self._terminals.add(SPACE) + "?"
-        self._rules: dict[frozenset[frozenset[int]], str | None] = {}
+        self._rules: dict[tuple[frozenset[frozenset[int]], Notation], str | None] = {}
         self._depth = 0
-        self._postponed: list[list[Case]] = []
+        self._postponed: list[tuple[list[Case], Notation]] = []
         self._lexemes: dict[str, None] = {}
         self._made_parts: list[Part] = []  # kept alive, since a part is known by its id
         self._keys_may_run_out = False
         self._gaps: set[str] = set()
 
     def compile(self) -> JsonGrammar:
-        start = self._value([self._schema.root])
+        start = self._value([self._schema.root], self._notation)
         while self._postponed:
-            self._define(self._postponed.pop())
+            self._define(*self._postponed.pop())
         if start is None:
             raise UnenforceableError("no value obeys it")
         terminals = [f"{name}: {body}" for body, name in self._terminals.names.items()]
         lines = (*self._lines, *terminals)
         return JsonGrammar(start, lines, tuple(self._lexemes), self._keys_may_run_out, frozenset(self._gaps))
 
-    def _value(self, parts: Sequence[object]) -> str | None:
+    def _value(self, parts: Sequence[object], notation: Notation) -> str | None:
         """The name of a rule for what obeys all of `parts`, or None if nothing does."""
-        return self._any_of(self._schema.cases(parts))
+        cases = self._schema.cases(parts)
+        if notation.bare and _string_may_hide_container(cases):
+            self._gaps.add("an argument that may also be a restricted string may be kept from being a list or object")
+        return self._any_of(cases, notation)
 
-    def _any_of(self, cases: list[Case]) -> str | None:
+    def _any_of(self, cases: list[Case], notation: Notation) -> str | None:
         """Each case is compiled once, however many references lead to it."""
-        key = _key_of(cases)
+        key = _key_of(cases), notation
         if key not in self._rules:
             self._rules[key] = self._new_name()
             if self._depth < _MAX_DEPTH:
-                self._define(cases)
+                self._define(cases, notation)
             else:
-                self._postponed.append(cases)
+                self._postponed.append((cases, notation))
         return self._rules[key]
 
-    def _define(self, cases: list[Case]) -> None:
-        key = _key_of(cases)
+    def _define(self, cases: list[Case], notation: Notation) -> None:
+        key = _key_of(cases), notation
         self._depth += 1
-        ways = self._bodies(cases[0]) if len(key) == 1 else (self._any_of([case]) for case in cases)
+        is_one = len(key[0]) == 1
+        ways = self._bodies(cases[0], notation) if is_one else (self._any_of([case], notation) for case in cases)
         bodies = dict.fromkeys(filter(None, ways))
         self._depth -= 1
         self._lines.append(f"{self._rules[key]}: {' | '.join(bodies) or NOTHING}")
@@ -102,22 +107,48 @@ class JsonCompiler:
         self._lexemes[name] = None
         return name
 
-    def _bodies(self, case: Case) -> Iterator[str]:
+    def _sign(self, text: str) -> str:
+        return text and self._lexeme(quoted(text))
+
+    def _last_lexeme(self, body: str, notation: Notation) -> str:
+        """Of a value that is no string. What ends a bare one is in the same lexeme, as it is in a string's."""
+        bare = notation.bare
+        return self._lexeme(f"({body}) {quoted(bare.padding)}? {quoted(bare.closing)}" if bare else body)
+
+    def _quoted(self, quotings: Sequence[Quoting], contents: Callable[[Strings], Sequence[str]]) -> str:
+        """A terminal for a string in any of these quotings."""
+        ways = [Strings(self._terminals, quoting, self._allows_raw_breaks) for quoting in quotings]
+        return " | ".join(strings.enclosed(*contents(strings)) for strings in ways)
+
+    def _literal(self, quotings: Sequence[Quoting], *texts: str) -> str:
+        return self._quoted(quotings, lambda strings: [either(strings.literal(text) or '""' for text in texts)])
+
+    def _matching(self, quotings: Sequence[Quoting], *patterns: str, least: int = 0, most: int | None = None) -> str:
+        def contents(strings: Strings) -> list[str]:
+            length = [strings.of_length(least, most)] if least or most is not None else []
+            return [*map(strings.matching, patterns), *length]
+
+        return self._quoted(quotings, contents)
+
+    def _constant(self, notation: Notation, *values: bool | None) -> str:
+        words = (quoted(word) for word, value in notation.constants if value in values)
+        return self._last_lexeme(" | ".join(words), notation)
+
+    def _bodies(self, case: Case, notation: Notation) -> Iterator[str]:
         lists = [*_all(case, "enum"), *([value] for value in _all(case, "const"))]
         if not lists:
-            yield from self._of_any_type(case)
+            yield from self._of_any_type(case, notation)
             return
         values = [value for value in lists[0] if self._is_listed(value, lists[1:], case)]
         texts = [value for value in values if isinstance(value, str)]
         if texts:  # as one lexeme, since there may be thousands
-            literals = (self._strings.literal(text) or '""' for text in texts)
-            yield self._lexeme(self._strings.enclosed(either(literals)))
+            yield self._lexeme(self._literal(notation.strings, *texts))
         for value in values:
             if isinstance(value, bool):
-                yield from [self._lexeme(f'"{json.dumps(value)}"')] * _allows(case, "boolean")
+                yield from [self._constant(notation, value)] * _allows(case, "boolean")
             elif not isinstance(value, str):
                 self._made_parts.append(_only(value))
-                yield from self._of_any_type((*case, self._made_parts[-1]))
+                yield from self._of_any_type((*case, self._made_parts[-1]), notation)
 
     def _is_listed(self, value: object, lists: list[list[object]], case: Case) -> bool:
         """A text must also obey the other keywords. For any other value, its rule sees to that."""
@@ -126,59 +157,61 @@ class JsonCompiler:
             return False
         return all(any(_same(value, each) for each in own) for own in lists)
 
-    def _of_any_type(self, case: Case) -> Iterator[str]:
+    def _of_any_type(self, case: Case, notation: Notation) -> Iterator[str]:
         if _allows(case, "null"):
-            yield self._lexeme('"null"')
+            yield self._constant(notation, None)
         if _allows(case, "boolean"):
-            yield self._lexeme('"true" | "false"')
+            yield self._constant(notation, True, False)
         if _allows(case, "integer"):
-            yield from self._number(_numbers(case), self._schema.is_draft_4 and not _allows(case, "number"))
+            yield from self._number(case, notation)
         if _allows(case, "string"):
-            yield from self._string(case)
+            yield from self._string(case, notation)
         if _allows(case, "array"):
-            yield from self._array(case)
+            yield from self._array(case, notation)
         if _allows(case, "object"):
-            yield from self._object(case)
+            yield from self._object(case, notation)
 
-    def _number(self, numbers: Numbers, is_plain: bool) -> Iterator[str]:
-        """In draft 4, only a number that `is_plain`, with no point or exponent, is an integer."""
+    def _number(self, case: Case, notation: Notation) -> Iterator[str]:
+        numbers = _numbers(case)
+        # In draft 4, only a number with no point or exponent is an integer.
+        is_plain = self._schema.is_draft_4 and not _allows(case, "number")
         if not has_multiple(numbers):
             return
         if numbers.step is None:
-            yield self._lexeme(number_pattern(numbers, None))
+            yield self._last_lexeme(number_pattern(numbers, None), notation)
         elif factored(numbers.step)[0] <= MAX_FACTOR:
             pattern = multiples(numbers, self._terminals)
-            yield self._lexeme(f"({pattern}) & /-?[0-9]+/" if is_plain else pattern)
+            yield self._last_lexeme(f"({pattern}) & /-?[0-9]+/" if is_plain else pattern, notation)
         else:
             self._gaps.add(f"a multiple of {float(numbers.step):g} can be written only plainly, with no exponent")
             self._lexeme("/[-.0-9]+/")
-            yield plain_multiples(numbers)
+            end = self._last_lexeme('""', notation) if notation.bare else ""
+            yield f"{plain_multiples(numbers)} {end}"
 
-    def _string(self, case: Case) -> Iterator[str]:
+    def _string(self, case: Case, notation: Notation) -> Iterator[str]:
         least, most = _lengths(case)
         patterns = _patterns(case)
         if most is not None and least > most:
             return
-        contents = list(map(self._strings.matching, patterns))
-        if least or most is not None or not contents:
-            contents.append(self._strings.of_length(least, most))
-        if len(contents) == 1 or not _exclude_each_other(patterns, least, most):
-            yield self._lexeme(self._strings.enclosed(*contents))
+        string = self._matching(notation.strings, *patterns, least=least, most=most)
+        conditions = len(patterns) + bool(least or most is not None)
+        if conditions < 2 or not _exclude_each_other(patterns, least, most):
+            yield self._lexeme(string)
 
-    def _array(self, case: Case) -> Iterator[str]:
+    def _array(self, case: Case, notation: Notation) -> Iterator[str]:
         least, most = _limits(case, "minItems", "maxItems")
         tuples = list(map(_tuple_of, case))
         length = max((len(first) for first, _ in tuples), default=0)
         items = []
         for place in range(length + 1):
-            item = self._value([first[place] if place < len(first) else rest for first, rest in tuples])
+            item = self._value([first[place] if place < len(first) else rest for first, rest in tuples], notation.inner)
             if item is None or place == most:
                 most = place
                 break
             items.append(f"{item} {self._space}")
         if most is not None and least > most:
             return
-        comma = f"{self._lexeme(_COMMA)} {self._space}"
+        comma = f"{self._sign(',')} {self._space}"
         following = ""
         if len(items) > length:
             more = None if most is None else most - len(items)
@@ -187,18 +220,17 @@ class JsonCompiler:
             name = self._new_name()
             self._lines.append(f"{name}: {comma if place else ''} {items[place]} {following}")
             following = name + "?" * (place >= least)
-        opening, closing = map(self._lexeme, ('"["', '"]"'))
-        yield f"{opening} {self._space} {following} {closing}"
+        yield f"{self._sign('[')} {self._space} {following} {self._last_lexeme(quoted(']'), notation)}"
 
-    def _object(self, case: Case) -> Iterator[str]:
+    def _object(self, case: Case, notation: Notation) -> Iterator[str]:
         required = dict.fromkeys(name for names in _all(case, "required") for name in names)
         names = required | dict.fromkeys(name for named in _all(case, "properties") for name in named)
-        keys = {name: self._strings.enclosed(self._strings.literal(name)) for name in names}
-        pairs = {name: self._pair(key, _schemas_of(name, case)) for name, key in keys.items()}
+        keys = {name: self._literal(notation.keys, name) for name in names}
+        pairs = {name: self._pair(key, _schemas_of(name, case), notation) for name, key in keys.items()}
         if not all(pairs[name] for name in required):
             return
         optional = [pair for name, pair in pairs.items() if pair and name not in required]
-        unnamed = self._unnamed_pairs(case, list(keys.values()))
+        unnamed = self._unnamed_pairs(case, list(keys.values()), notation)
         least, most = _limits(case, "minProperties", "maxProperties")
         room = math.inf if unnamed else len(required) + len(optional)
         if max(least, len(required)) > min(room, math.inf if most is None else most):
@@ -209,32 +241,37 @@ class JsonCompiler:
         limit = None if most is None or most - len(required) > MAX_COUNT else most - len(required)
         self._keys_may_run_out |= len(required) + len(optional) > KEY_BITS
         members = Members([str(pairs[name]) for name in required], optional, unnamed, fewest, limit)
-        opening, comma, closing = map(self._lexeme, ('"{"', _COMMA, '"}"'))
+        opening, closing = notation.braces
+        closing = self._last_lexeme(quoted(closing), notation) if closing else '""'
+        comma = notation.comma and f"{self._sign(notation.comma)} {self._space}"
         first, rest = self._new_name(), self._new_name()
         self._lines.append(members.rule(first, "", rest, closing))
-        self._lines.append(members.rule(rest, f"{comma} {self._space}", rest, closing))
-        yield f"{opening} {self._space} {first}::0x0"
+        self._lines.append(members.rule(rest, comma, rest, closing))
+        yield f"{self._sign(opening)} {self._space_in(notation)} {first}::0x0"
 
-    def _pair(self, key: str, parts: Sequence[object]) -> str | None:
-        value = self._value(parts)
+    def _space_in(self, notation: Notation) -> str:
+        """Without braces, white space around an argument could pass for a part of it."""
+        return self._space if any(notation.braces) else ""
+
+    def _pair(self, key: str, parts: Sequence[object], notation: Notation) -> str | None:
+        value = self._value(parts, notation.inner)
         if value is None:
             return None
         name = self._new_name()
-        pieces = (self._lexeme(key), self._lexeme('":"'), value)
-        self._lines.append(f"{name}: {' '.join(f'{piece} {self._space}' for piece in pieces)}")
+        pieces = filter(None, (self._lexeme(key), self._sign(notation.colon), value))
+        self._lines.append(f"{name}: {' '.join(f'{piece} {self._space_in(notation)}' for piece in pieces)}")
         return name
 
-    def _unnamed_pairs(self, case: Case, named_keys: list[str]) -> list[str]:
+    def _unnamed_pairs(self, case: Case, named_keys: list[str], notation: Notation) -> list[str]:
         """llguidance has checked that no key matches two patterns."""
-        strings = self._strings
         patterns = dict.fromkeys(pattern for each in _all(case, "patternProperties") for pattern in each)
-        keys = {pattern: strings.enclosed(strings.matching(pattern)) for pattern in patterns}
+        keys = {pattern: self._matching(notation.keys, pattern) for pattern in patterns}
         pairs = []
         for pattern, key in keys.items():
             parts = [part.get("patternProperties", {}).get(pattern, _additional(part)) for part in case]
-            pairs.append(self._pair(_without(key, named_keys), parts))
-        any_key = _without(strings.enclosed(strings.of_length()), [*named_keys, *keys.values()])
-        pairs.append(self._pair(any_key, list(map(_additional, case))))
+            pairs.append(self._pair(_without(key, named_keys), parts, notation))
+        any_key = _without(self._matching(notation.keys), [*named_keys, *keys.values()])
+        pairs.append(self._pair(any_key, list(map(_additional, case)), notation))
         self._keys_may_run_out |= any(pairs) and not pairs[-1]
         return [pair for pair in pairs if pair]
 
@@ -257,7 +294,15 @@ def _limits(case: Case, lower: str, upper: str) -> tuple[int, int | None]:
 
 
 def _without(terminal: str, others: list[str]) -> str:
-    return f"{terminal} & ~{either(others)}" if others else terminal
+    return f"({terminal}) & ~{either(others)}" if others else terminal
+
+
+def _string_may_hide_container(cases: list[Case]) -> bool:
+    """The lexer never goes back. What it began as a bare string must end as one, and that may not take all of it."""
+    free = [case for case in cases if not _all(case, "enum") and not _all(case, "const")]
+    strings = [case for case in free if _allows(case, "string")]
+    are_restricted = bool(strings) and all(_patterns(case) or _lengths(case) != (0, None) for case in strings)
+    return are_restricted and any(_allows(case, kind) for case in free for kind in ("array", "object"))
 
 
 def _only(value: object) -> Part:

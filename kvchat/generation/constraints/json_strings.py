@@ -1,4 +1,4 @@
-"""Terminals for JSON strings, in which each character may be written in any of its spellings.
+"""Terminals for strings, in which each character may be written in any of its spellings.
 
 llguidance's own match a pattern against the escaped text, and allow few escapes.
 """
@@ -12,15 +12,19 @@ from typing import NamedTuple
 import regex
 from llguidance import regex_to_lark
 
-from .lark import NOTHING, Terminals, UnenforceableError, digit_ranges, either, repeated
+from kvchat.text.notations import JSON_STRING, Quoting
+from kvchat.text.values import can_spell
+
+from .lark import ANYTHING, NOTHING, Terminals, UnenforceableError, digit_ranges, either, quoted, repeated
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
 
 _LAST = 0x10FFFF
 _ALL: Ranges = ((0, _LAST),)
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, _LAST))
+_CHARACTERS: Ranges = ((0, 0xD7FF), (0xE000, _LAST))
 _BASIC_PLANE: Ranges = ((0, 0xD7FF), (0xE000, 0xFFFF))
-_SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_SHORT_ESCAPES = {"\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}  # a quote is itself
 _PIECE = regex.compile(
     r"""
       (?P<flags>\(\?[a-zA-Z-]+\))
@@ -45,15 +49,32 @@ class _Branch(NamedTuple):
 class Strings:
     """Each method but `enclosed` gives a pattern for what stands between the quotes."""
 
-    def __init__(self, terminals: Terminals, allows_raw_breaks: bool) -> None:
+    def __init__(self, terminals: Terminals, quoting: Quoting, allows_raw_breaks: bool) -> None:
         self._terminal = terminals.add
-        self._unescaped = ((9, 10), (13, 13), *_UNESCAPED) if allows_raw_breaks else _UNESCAPED
+        self._quoting = quoting
+        if quoting == JSON_STRING:
+            self._unescaped = ((9, 10), (13, 13), *_UNESCAPED) if allows_raw_breaks else _UNESCAPED
+        else:  # `enclosed` sees to its quotes
+            self._unescaped = ((0, 0x5B), (0x5D, 0xD7FF), (0xE000, _LAST)) if quoting.escapes else _CHARACTERS
 
     def enclosed(self, *contents: str) -> str:
         """A string that matches all of `contents`."""
-        return self._terminal(" & ".join(rf'("\"" {each} "\"")' for each in contents))
+        quoting = self._quoting
+        if quoting.inside:
+            contents += (f"/{quoting.inside}/",)
+        inside = " & ".join(f"({each or quoted('')})" for each in contents or [self.of_length()])
+        if quoting.padding:
+            padding = quoted(quoting.padding)
+            inside = f"({inside}) {padding} | ({inside}) & ~({ANYTHING} {padding})"
+        closing = quoted(quoting.closing)
+        rest = f"({inside}) {closing}"
+        if not quoting.inside and not quoting.escapes:
+            rest = f"({rest}) & ~({ANYTHING} {closing} /(?s:.+)/)"
+        return self._terminal(f"{quoted(quoting.opening)} ({rest})")
 
     def literal(self, text: str) -> str:
+        if not can_spell(text, self._quoting):
+            raise UnenforceableError(f"this model's calls have no way to spell {text!r:.60}")
         return " ".join(self._character(((code, code),)) for code in map(ord, text))
 
     def of_length(self, least: int = 0, most: int | None = None) -> str:
@@ -68,7 +89,7 @@ class Strings:
         )
 
     def _character(self, ranges: Ranges) -> str:
-        return self._terminal(_spellings(ranges, self._unescaped))
+        return self._terminal(_spellings(ranges, self._unescaped, self._quoting.escapes))
 
     def _any_of(self, bodies: Iterable[str]) -> str:
         return self._terminal(" | ".join(body.strip() or '""' for body in bodies))
@@ -155,15 +176,15 @@ def _characters_to(last: int) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _spellings(ranges: Ranges, unescaped: Ranges) -> str:
+def _spellings(ranges: Ranges, unescaped: Ranges, escaped: str) -> str:
     spellings = []
     if plain := "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _overlap(ranges, unescaped)):
         spellings.append(f"[{plain}]")
-    escapes = [letter for character, letter in _SHORT_ESCAPES.items() if _overlap(ranges, ((ord(character),) * 2,))]
+    escapes = [_SHORT_ESCAPES.get(each, each) for each in escaped if _overlap(ranges, ((ord(each),) * 2,))]
     escapes += [f"u{_hex(low, high)}" for low, high in _overlap(ranges, _BASIC_PLANE)]
     for low, high in _overlap(ranges, ((0x10000, _LAST),)):
         escapes += _surrogate_pairs(low - 0x10000, high - 0x10000)
-    if escapes:
+    if escaped and escapes:
         spellings.append(rf"\\{either(escapes)}")
     return f"/{'|'.join(spellings)}/" if spellings else NOTHING
 

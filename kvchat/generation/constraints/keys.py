@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvchat.core.tags import REASONING_TAGS
+from kvchat.text.notations import JSON
 from kvchat.text.parsing import Layout
 
 from .mask import Mask
@@ -89,7 +90,8 @@ class KeyGuard:
         """With `followers`, it also keeps the reply from a place where only used keys are left."""
         self._tokens = tokens
         self._layout = layout
-        self._form = layout.call_form
+        form = layout.call_form
+        self._form = form if form and form.notation == JSON else None  # it cannot follow the calls of any other
         self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_bare)
         self._followers = followers
         self._text = bytearray()

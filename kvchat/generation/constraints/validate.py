@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from kvchat.core.errors import UsageError
 from kvchat.core.naming import argument, naming
 from kvchat.generation.options import Options
+from kvchat.text.notations import JSON, Notation
 from kvchat.text.sandbox import GRAMMAR_SECONDS, grammar_tester
 from kvchat.text.tools import name_of
 
@@ -43,25 +44,26 @@ class Enforcement:
         return [*filter(None, [self.answer]), *self.arguments.values()]
 
 
-def require_enforceable(options: Options) -> Enforcement:
+def require_enforceable(options: Options, notation: Notation = JSON) -> Enforcement:
+    """`notation` is that of the calls' arguments."""
     if len(json.dumps([options.schema, options.regex, options.choice], ensure_ascii=False)) > MAX_CHARACTERS:
         raise UsageError(f"The constraint is over the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
     spec = OutputSpec(options)
     answer = None
     if options.schema is not None:
         with _refusing(argument("schema")):
-            answer = _compiled(json.dumps(options.schema), False)
+            answer = _compiled(json.dumps(options.schema), JSON, False)
     elif spec.constrains_answer:
         with _refusing(argument("choice" if options.choice else "regex")):
             _require_sound(_problem_of(f"start: {pattern_rule(options)}"))
     schemas = tuple((name, json.dumps(schema)) for name, schema in spec.argument_schemas().items())
     strict = frozenset(name_of(tool) for tool in spec.tools if tool["function"].get("strict"))
-    return Enforcement(answer, _argument_grammars(schemas, strict, spec.insists))
+    return Enforcement(answer, _argument_grammars(schemas, strict, notation, spec.insists))
 
 
 @lru_cache(maxsize=32)  # as a whole, so that a server's engine repeats nothing that was tried for it
 def _argument_grammars(
-    schemas: tuple[tuple[str, str], ...], strict: frozenset[str], insists: bool
+    schemas: tuple[tuple[str, str], ...], strict: frozenset[str], notation: Notation, insists: bool
 ) -> dict[str, "JsonGrammar"]:
     """A tool that is not strict, and whose schema is not enforced, takes any object. Its calls are checked later.
 
@@ -76,10 +78,10 @@ def _argument_grammars(
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the tools take over {_SECONDS_FOR_ALL_TOOLS} s to compile")
             if insists or sum(map(len, lines)) < _CHARACTERS_FOR_ALL_TOOLS:
-                grammar = _compiled(text, not insists)
+                grammar = _compiled(text, notation, not insists)
         if grammar is None or (grammar.gaps and not insists):
             with _refusing(argument("tools")):
-                grammar = _compiled('{"type": "object"}', not insists)
+                grammar = _compiled('{"type": "object"}', notation, not insists)
         lines.update(grammar.lines)
         grammars[name] = grammar
     return grammars
@@ -100,7 +102,7 @@ def _require_sound(problem: str) -> None:
 
 
 @lru_cache(maxsize=256)
-def _compiled(text: str, allows_raw_breaks: bool) -> "JsonGrammar":
+def _compiled(text: str, notation: Notation, allows_raw_breaks: bool) -> "JsonGrammar":
     from .json_grammar import JsonCompiler
 
     if len(text) > MAX_CHARACTERS:
@@ -108,7 +110,7 @@ def _compiled(text: str, allows_raw_breaks: bool) -> "JsonGrammar":
     schema = Schema(json.loads(text))
     left_out = _vet(schema.root) and _leave_out_branches(schema)
     _require_sound(_vet(schema.root))
-    grammar = JsonCompiler(schema, allows_raw_breaks).compile()
+    grammar = JsonCompiler(schema, notation, allows_raw_breaks).compile()
     _require_sound(_problem_of("\n".join([f"start: {grammar.start}", *grammar.lines])))
     if left_out:
         return replace(grammar, gaps=grammar.gaps | {f"a branch of an anyOf is left out ({left_out})"})
