@@ -9,6 +9,7 @@ from kvchat.generation.options import DECLARED, OUTPUT, overridden, without_riva
 
 if TYPE_CHECKING:
     from kvchat.api.catalogue import Downloaded, delete, derived_files, describe, describe_all, pull, require_downloaded
+    from kvchat.api.engine import call_notation
     from kvchat.api.loader import load_engine
     from kvchat.api.ranks import follow
     from kvchat.cache.registry import option_types, parse_strategy, registered, split_spec, strategy_class, swept
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "kvchat.api.catalogue": "Downloaded delete derived_files describe describe_all pull require_downloaded",
+        "kvchat.api.engine": "call_notation",
         "kvchat.api.loader": "load_engine",
         "kvchat.api.ranks": "follow",
         "kvchat.cache.registry": "option_types parse_strategy registered split_spec strategy_class swept",

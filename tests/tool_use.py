@@ -67,3 +67,42 @@ LIKE_NEMO = picky(
     + "{{ call.function.name }}(call {{ call.id }}){% endfor %}"
     "{% if m.role == 'tool' %}(result {{ m.tool_call_id }}){% endif %}",
 )
+
+_QWEN_CALLS = (
+    "{% for call in m.tool_calls %}{{ '' if loop.first else '\\n' }}<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for key, value in call.function.arguments.items() %}<parameter={{ key }}>\n"
+    "{{ value if value is string or PRINTS else value | tojson }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>{% endfor %}"
+)
+
+
+def like_qwen(head="", prints="false"):
+    """It opens the reasoning, and finds earlier reasoning only in its field. A value that it `prints` is no JSON."""
+    return (
+        f"{head}{_showing_tools('qwen')}{{% for m in messages %}}"
+        + rejecting("m.role == 'system' and not loop.first")
+        + "<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' and (loop.last or preserve_thinking is not false) %}"
+        "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
+        + _QWEN_CALLS.replace("PRINTS", prints)
+        + "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+        "{{ '\\n</think>\\n\\n' if enable_thinking is false else '' }}{% endif %}"
+    )
+
+
+LIKE_QWEN_3_5 = like_qwen(prints="value is not iterable")
+LIKE_QWEN_3_8 = like_qwen(
+    "{% if enable_thinking is not false %}"
+    + rejecting("reasoning_effort | default('xhigh') not in ('xhigh', 'medium', 'low')")
+    + "Effort: {{ reasoning_effort | default('xhigh') }}.{% endif %}"
+)
+_LFM_TOOLS = "{% if tools %}List of tools: {{ tools | tojson }}{% endif %}"
+LIKE_LFM_2 = picky(_LFM_TOOLS)
+LIKE_LFM_2_5 = picky(
+    _LFM_TOOLS,
+    "{% if m.thinking %}<think>{{ m.thinking }}</think>{% endif %}",
+    "{% if m.tool_calls %}<|tool_call_start|>[{% for call in m.tool_calls %}{{ call.function.name }}("
+    "{% for key, value in call.function.arguments.items() %}{{ key }}="
+    """{{ "'" + value + "'" if value is string else value | tojson if value is mapping else value }}"""
+    "{{ '' if loop.last else ', ' }}{% endfor %}){{ '' if loop.last else ', ' }}{% endfor %}]<|tool_call_end|>"
+    "{% endif %}",
+)

@@ -19,7 +19,8 @@ from kvchat.generation.request import Request, SharedPrompt
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import may_replace
 from kvchat.system.tensor_header import is_kv_cache
-from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack
+from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack, variables_of
+from kvchat.text.notations import JSON, Notation
 from kvchat.text.streaming import decode
 from kvchat.text.tools import Tool
 
@@ -142,11 +143,12 @@ class Engine:
         content, continues = unpack(prompt)
         options = _with_own(prompt, self.with_defaults(options))
         tools = OutputSpec(options).shown_tools
-        ids = self._encode(content, system, raw, "", continues, tools)
+        variables = variables_of(prompt)
+        ids = self._encode(content, system, raw, "", continues, tools, variables)
         raw = are_ids(content) or frontend.prompter.is_raw(content, raw)
         messages: Sequence[Any] = [] if raw or isinstance(content, str) else content
-        protected = 0 if raw else frontend.protected_tokens(ids, messages, system, tools)
-        file_ends = () if raw else frontend.file_ends(ids, content, system, tools)
+        protected = 0 if raw else frontend.protected_tokens(ids, messages, system, tools, variables)
+        file_ends = () if raw else frontend.file_ends(ids, content, system, tools, variables)
         reply_to_prompt = partial(
             frontend.request,
             ids,
@@ -176,10 +178,11 @@ class Engine:
         assistant_prefix: str,
         continues: bool,
         tools: Sequence[Tool],
+        variables: Mapping[str, Any],
     ) -> list[int]:
         if not are_ids(content):
-            return self._frontend.prompter.encode(content, system, raw, assistant_prefix, continues, tools)
-        if system is not None or assistant_prefix or tools:
+            return self._frontend.prompter.encode(content, system, raw, assistant_prefix, continues, tools, variables)
+        if system is not None or assistant_prefix or tools or variables:
             raise UsageError(naming("Token ids are taken as they are, without {system} or {tools}. Give messages."))
         return self._frontend.checked_ids(content)
 
@@ -192,7 +195,7 @@ class Engine:
         content, continues = unpack(prompt)
         tools = OutputSpec(_with_own(prompt, Options())).shown_tools
         with self._frontend.lock:
-            return self._encode(content, system, raw, assistant_prefix, continues, tools)
+            return self._encode(content, system, raw, assistant_prefix, continues, tools, variables_of(prompt))
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out control tokens, as a reply's text does."""
@@ -260,6 +263,12 @@ class Engine:
     def can_save_cache(path: str | os.PathLike[str]) -> bool:
         """False if something other than a cache is there, which save_cache() would refuse to replace."""
         return may_replace(Path(path), is_kv_cache)
+
+
+def call_notation(engine: Engine) -> Notation:
+    """For the server, which tries a request's grammars before the engine needs them."""
+    template = engine._frontend.prompter.template  # noqa: SLF001 (it is no part of the public class)
+    return template.call_form.notation if template else JSON
 
 
 def _with_own(prompt: Prompt, options: Options) -> Options:

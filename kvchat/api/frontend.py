@@ -9,6 +9,7 @@ from functools import partial
 from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from kvchat.cache import snapshot, snapshot_file
 from kvchat.cache.manager import CacheManager
@@ -109,14 +110,20 @@ class Frontend:
         return request
 
     def protected_tokens(
-        self, ids: list[int], messages: Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
+        self,
+        ids: list[int],
+        messages: Iterable[Message],
+        system: str | None,
+        tools: abc.Sequence[Tool],
+        variables: abc.Mapping[str, Any] | None = None,
     ) -> int:
         """How many of a prompt's ids come before its first question, if the strategy has a use for that."""
         limit = self.cache.max_protected
         if not limit:
             return 0
         opening = list(map(dict, takewhile(lambda message: message["role"] != "user", messages)))
-        count = length_before_question(ids, opening, partial(self.prompter.encode, system=system, tools=tools))
+        encode = partial(self.prompter.encode, system=system, tools=tools, variables=variables)
+        count = length_before_question(ids, opening, encode)
         if count > limit and self._warned_of != (count, limit):
             self._warned_of = (count, limit)
             log.warning(
@@ -128,12 +135,17 @@ class Frontend:
         return count
 
     def file_ends(
-        self, ids: list[int], prompt: str | Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
+        self,
+        ids: list[int],
+        prompt: str | Iterable[Message],
+        system: str | None,
+        tools: abc.Sequence[Tool],
+        variables: abc.Mapping[str, Any],
     ) -> tuple[int, ...]:
         if not self.strategy.compresses:
             return ()
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
-        encode = partial(self.prompter.encode, system=system, tools=tools)
+        encode = partial(self.prompter.encode, system=system, tools=tools, variables=variables)
         return OpeningLengths().file_ends(ids, messages, encode, self.strategy.min_file_tokens)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:

@@ -20,7 +20,7 @@ from .prompts import Instruction
 Prompt = str | dict[str, Any]
 Line = tuple[int | None, str | UsageError]  # an error without a number ends the input
 
-_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message")
+_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "template_variables")
 _FIELDS = (*_PROMPT_FIELDS, "options")
 _MAX_HEADING_LINES = 10  # of comment or title, before the first object
 _MAX_COLUMN_WORDS = 3

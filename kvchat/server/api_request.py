@@ -36,7 +36,12 @@ def chat_request(given: object) -> ApiRequest:
     body = ChatBody.read(given)
     if body.top_logprobs and not body.logprobs:
         raise refusal("top_logprobs", "needs logprobs to be true.")
-    prompt = {"messages": list(map(_message, body.messages)), "continue_final_message": body.continue_final_message}
+    effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
+    prompt = {
+        "messages": list(map(_message, body.messages)),
+        "continue_final_message": body.continue_final_message,
+        "template_variables": effort | (body.chat_template_kwargs or {}),
+    }
     older_limit = _limit(body.max_tokens, "max_tokens", least=1)
     options = {
         "max_tokens": _limit(body.max_completion_tokens, "max_completion_tokens", least=1) or older_limit,

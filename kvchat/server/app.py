@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvchat import Engine, KvchatError
 from kvchat.core.strict_json import parse_json
-from kvchat.internals import OutputSpec, require_enforceable
+from kvchat.internals import OutputSpec
 
 from .api_request import ApiRequest, chat_request, text_request
 from .connections import STALL_S, until_disconnected
@@ -119,7 +119,7 @@ class Service:
     async def _respond(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         options = job.asked.options
         if OutputSpec(options).needs_grammar:  # the engine would try it too, but others would have to wait meanwhile
-            await asyncio.wrap_future(self._trials.submit(require_enforceable, options))
+            await asyncio.wrap_future(self._trials.submit(self._worker.try_grammars, options))
         mailbox: Mailbox = asyncio.Queue()
         self._worker.submit(job, mailbox)
         await Responder(job.asked, str(self._model["id"]), mailbox).respond(scope, receive, send)

@@ -124,7 +124,6 @@ class Body(_WithOptions):  # type: ignore[misc]
         "functions": [],
     }
     remedies: ClassVar[dict[str, str]] = {
-        "chat_template_kwargs": "Drop it, and start the server with --template-var.",
         "schema": "Give it in response_format, under json_schema.",
         "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
     }
@@ -154,6 +153,8 @@ class ChatBody(Body):
     tools: list[Any] | None = None
     tool_choice: TextOrObject | None = None
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class TextBody(Body):

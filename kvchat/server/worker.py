@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from kvchat import Engine
+from kvchat import Engine, Options
+from kvchat.internals import call_notation, require_enforceable
 
 from .errors import ApiError, as_api_error
 from .job import Job, Progress
@@ -26,6 +27,7 @@ class Worker:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self.is_ready = False  # set by whoever has loaded the model
+        self.try_grammars: Callable[[Options], object] = require_enforceable  # any thread may call it
         self._inbox: queue.SimpleQueue[Callable[[Engine], None]] = queue.SimpleQueue()
         self._jobs: dict[Job, Mailbox] = {}
         self._outbox: list[tuple[Mailbox, Progress | ApiError]] = []
@@ -54,6 +56,7 @@ class Worker:
 
     def run(self, engine: Engine) -> None:
         """Until a signal interrupts it. An error in a strategy's bookkeeping ends it too: the cache is then unsafe."""
+        self.try_grammars = partial(require_enforceable, notation=call_notation(engine))
         turns = Turns(engine.strategy.max_batch)
         while True:
             self._read_inbox(engine)

@@ -13,7 +13,7 @@ from .calls import ToolCall
 from .tools import Tool, check_tools
 
 Message = Mapping[str, Any]
-# A mapping is a line of a batch: `prompt` or `messages`, and perhaps `continue_final_message` and `options`.
+# A mapping is a line of a batch: `prompt` or `messages`, and perhaps the other _PROMPT_FIELDS.
 Prompt = str | Sequence[Message] | Sequence[int] | Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -26,7 +26,7 @@ _UNSUPPORTED = {
     "refusal": "Give it as the content.",
 }
 _MAX_SPELLING_CHECKS = 50  # each is slow, and a request may have a hundred thousand fields
-_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "options")
+_PROMPT_FIELDS = ("prompt", "messages", "continue_final_message", "template_variables", "options")
 
 
 def are_ids(prompt: object) -> TypeGuard[Sequence[int]]:
@@ -52,6 +52,14 @@ def unpack(prompt: Prompt) -> tuple[str | Sequence[Any], bool]:
     if isinstance(messages, list | tuple) and not are_ids(messages) and text is None:
         return messages, bool(continues)
     raise UsageError('Give an object with either "prompt" (a string) or "messages" (a list).')
+
+
+def variables_of(prompt: Prompt) -> Mapping[str, Any]:
+    """Those that it sets for the chat template."""
+    variables = prompt.get("template_variables") if isinstance(prompt, Mapping) else None
+    if not isinstance(variables, Mapping | None):
+        raise UsageError('template_variables must be an object, such as {"enable_thinking": false}.')
+    return variables or {}
 
 
 def check_messages(messages: object) -> list[dict[str, Any]]:

@@ -60,12 +60,15 @@ class Prompter:
         assistant_prefix: str = "",
         continues: bool = False,
         tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The reply goes on from `assistant_prefix`, or with `continues` from the last message."""
         if raw and (system is not None or not isinstance(prompt, str)):
             raise UsageError(naming("A raw prompt is one text, without messages or a system prompt. Drop {raw}."))
         if tools and raw:
             raise UsageError(naming("A raw prompt has no chat template, and so no place for {tools}. Drop one."))
+        if variables and raw:
+            raise UsageError("A raw prompt has no chat template, and so no use for template_variables. Drop one.")
         if isinstance(prompt, str) and not (prompt if self.is_raw(prompt, raw) else prompt.strip()):
             raise UsageError("The prompt is empty. Give it some text.")
         messages = check_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
@@ -74,10 +77,11 @@ class Prompter:
                 raise UsageError(naming("The messages have a system prompt of their own. Drop it, or {system}."))
             messages[:0] = check_messages([{"role": "system", "content": system}])
         self._check_text("".join(message["content"] for message in messages) + assistant_prefix)
-        if isinstance(prompt, str) and system is None and not tools and self.is_raw(prompt, raw):
+        if isinstance(prompt, str) and system is None and not (tools or variables) and self.is_raw(prompt, raw):
             ids = self.tokenizer.encode_raw(prompt + assistant_prefix)
         else:
-            ids = self.require_template().encode(messages, assistant_prefix, continues, tools)
+            template = self.require_template().with_variables(variables or {})
+            ids = template.encode(messages, assistant_prefix, continues, tools)
         if not ids or max(ids) >= self.checkpoint.config.vocab_size:
             raise ModelError(
                 "The tokenizer or chat template does not fit this model. Use the ones it was published with."

@@ -18,7 +18,7 @@ class Repair(NamedTuple):
 
 def _joined(messages: Sequence[Message]) -> Message:
     joined = {name: value for message in messages for name, value in message.items()}
-    for name in joined.keys() & {"content", "reasoning_content"}:
+    for name in joined.keys() & {"content", "reasoning_content", "thinking"}:
         joined[name] = "\n\n".join(str(message[name]) for message in messages if message.get(name))
     if any(message.get("name") != joined.get("name") for message in messages if message["role"] == joined["role"]):
         del joined["name"]  # else one speaker would have said it all

@@ -1,18 +1,20 @@
 """From messages to token ids, through the checkpoint's own chat template."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.naming import argument, naming
 from kvchat.core.strict_json import as_json
-from kvchat.core.tags import any_of
+from kvchat.core.tags import REASONING_TAGS, any_of
 
 from .attempts import PROBE, Loss, best_attempt
 from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
+from .effort import with_effort_translated
 from .messages import FIELDS, Message, declared_tools
 from .repairs import results_in_order
 from .sandbox import renderer
@@ -22,6 +24,8 @@ from .tools import Tool, name_of
 log = logging.getLogger(__name__)
 
 _BLANK_TOOL = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+_HI = {"role": "user", "content": "Hi"}
+_MARKS = range(0xE01EF, 0x80, -1)  # from the last printable one, since a list prints the others as escapes
 
 
 class ChatTemplate:
@@ -38,12 +42,13 @@ class ChatTemplate:
         self.source = source
         self.tool_source = tool_source
         self.tokenizer = tokenizer
-        self.variables = dict(variables or {})
-        as_json(self.variables, "Template variables")
-        for name in self.variables:
-            if name in ("messages", "add_generation_prompt") or not _mentions(f"{source} {tool_source or ''}", name):
-                raise UsageError(f"The chat template has no variable {name!r} to set. Check the spelling, or drop it.")
+        self._told: set[str] = set()
         self._no_tools: list[Tool] | None = [] if source == tool_source else None  # that one loops over them unasked
+        self._reads = partial(_mentions, f"{source} {tool_source or ''}")
+        self.variables = self._translated(variables or {})
+        for name in self.variables:
+            if name in ("messages", "add_generation_prompt") or not self._reads(name):
+                raise UsageError(f"The chat template has no variable {name!r} to set. Check the spelling, or drop it.")
         self._for_tools = None
         if tool_source and tool_source != source:
             its_variables = {name: value for name, value in self.variables.items() if _mentions(tool_source, name)}
@@ -55,7 +60,24 @@ class ChatTemplate:
         self._written = {text for text in tokenizer.added if (text in source or text in tags) and text.strip()}
         self._controls = any_of(self._special | self._written)
         self._fields_read = set(re.findall(r"""[.'"](\w+)""", source))  # and other words, which do no harm
-        self._told: set[str] = set()
+        self._variant = lru_cache(maxsize=16)(self._new_variant)
+
+    def _translated(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        as_json(variables, "Template variables")
+        return with_effort_translated(
+            variables, self._reads, lambda each: "rejected" not in self._ask([_HI], each, True), self._tell_once
+        )
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        """For one prompt, whose variables overrule the template's."""
+        if fixed := variables.keys() & {*NAMED_TOKENS, "tools"}:  # they would get past the escaping and the checks
+            raise UsageError(f"A prompt cannot set the template variable {min(fixed)}. Drop it.")
+        return self._variant(json.dumps(self._translated(variables))) if variables else self
+
+    def _new_variant(self, variables: str) -> "ChatTemplate":
+        variant = ChatTemplate(self.source, self.tokenizer, self.variables | json.loads(variables), self.tool_source)
+        variant._told = self._told
+        return variant
 
     def _tell_once(self, notice: str) -> None:
         if notice not in self._told:
@@ -85,7 +107,7 @@ class ChatTemplate:
         if tools:
             messages, given = self._with_tools(messages, tools)
         used = set(self.source + as_json([messages, assistant_prefix, given], "Messages"))
-        mark = next(chr(code) for code in range(0x10FFFD, 0x80, -1) if chr(code) not in used)
+        mark = next(filter(str.isprintable, (each for each in map(chr, _MARKS) if each not in used)))
 
         def escaped(value: Any, is_reply: bool = False) -> Any:
             controls = self._reply_controls if is_reply else self._controls
@@ -108,9 +130,22 @@ class ChatTemplate:
             kept.pop("tools", None)
             if not declared_tools([message]):
                 self._tell_once("This chat template has no use for a message's tools.")
+        if message["role"] == "assistant":
+            kept = self._with_reasoning_placed(kept)
         if "tool_calls" in kept and not self._writes_calls:
             return _with_calls_in_content(kept, self.call_form)
         return kept
+
+    def _with_reasoning_placed(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """Where the template looks for it. A chat keeps it in the content, and clients send reasoning_content."""
+        tag = next((tag for tag in self._unsplit_tags if REASONING_TAGS[tag] in reply["content"]), "")
+        if tag and "reasoning_content" not in reply:
+            reasoning, _, answer = reply["content"].partition(REASONING_TAGS[tag])
+            reasoning = reasoning.lstrip().removeprefix(tag).strip("\n")
+            reply = reply | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
+        if "thinking" in self._fields_read and "reasoning_content" not in self._fields_read:  # as LFM2.5's
+            return {"thinking" if name == "reasoning_content" else name: value for name, value in reply.items()}
+        return reply
 
     def _with_tools(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the variables that show them."""
@@ -188,7 +223,7 @@ class ChatTemplate:
     @cached_property
     def _takes_tools_in_message(self) -> bool:
         """As a text in the system message's `tools`, and not as a variable. So does Phi-4-mini's."""
-        messages = [{"role": "system", "content": "Hi", "tools": PROBE}, {"role": "user", "content": "Hi"}]
+        messages = [{"role": "system", "content": "Hi", "tools": PROBE}, _HI]
         return "tools" in self._fields_read and PROBE in self._ask(messages, self.variables, True).get("text", "")
 
     @cached_property
@@ -196,7 +231,7 @@ class ChatTemplate:
         """DeepSeek R1's reads them, but writes none beside a content, even an empty one."""
         call = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {}}}
         messages: list[Message] = [
-            {"role": "user", "content": "Hi"},
+            _HI,
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "Hi", "tool_call_id": call["id"]},
         ]
@@ -204,10 +239,23 @@ class ChatTemplate:
         return _mentions(self.source, "tool_calls") if text is None else PROBE in text
 
     @cached_property
+    def _unsplit_tags(self) -> list[str]:
+        """Those whose reasoning it does not find in a content: Qwen3.8's would put an empty block before it."""
+
+        def closes_twice(closing: str) -> bool:
+            messages = [_HI, {"role": "assistant", "content": f"Hi{closing}Hi"}]
+            return (
+                closing in self.source and self._ask(messages, self.variables, False).get("text", "").count(closing) > 1
+            )
+
+        has_field = "reasoning_content" in self._fields_read
+        return [tag for tag, closing in REASONING_TAGS.items() if has_field and closes_twice(closing)]
+
+    @cached_property
     def _needs_whole_tools(self) -> bool:
         """A tool need have no description or parameters, but Hermes 3's template fails without them."""
         variables = self.variables | {"tools": [{"type": "function", "function": {"name": "f"}}]}
-        return "broken" in self._ask([{"role": "user", "content": "Hi"}], variables, True)
+        return "broken" in self._ask([_HI], variables, True)
 
     @cached_property
     def _reply_controls(self) -> re.Pattern[str]:
@@ -219,11 +267,10 @@ class ChatTemplate:
     @cached_property
     def _around_a_reply(self) -> tuple[str, str]:
         """What the template writes before and after an assistant's message."""
-        question = {"role": "user", "content": "Hi"}
-        turn = [question, {"role": "assistant", "content": PROBE}]
+        turn = [_HI, {"role": "assistant", "content": PROBE}]
         system = {"role": "system", "content": "Hi"}
         # Some templates demand a system prompt, or take only one turn.
-        for messages in ([*turn, question], [system, *turn, question], turn, [system, *turn]):
+        for messages in ([*turn, _HI], [system, *turn, _HI], turn, [system, *turn]):
             text = self._ask(messages, self.variables, opens_reply=False).get("text", "")
             before, probe, after = text.partition(PROBE)
             if probe:
@@ -233,7 +280,7 @@ class ChatTemplate:
     @cached_property
     def _space_before_reply(self) -> str:
         """Llama 2's and Mistral's replies begin with one, which decoding drops."""
-        opening = self._ask([{"role": "user", "content": "Hi"}], self.variables, opens_reply=True).get("text")
+        opening = self._ask([_HI], self.variables, opens_reply=True).get("text")
         return " " if self._around_a_reply[0] == f"{opening} " else ""
 
     @cached_property

@@ -14,7 +14,7 @@ from kvchat.server.job import Job
 from tests.models.test_published import GRANITE
 from tests.server.conftest import CHAT, HI, TEXT
 from tests.support import edit_json, oracle_logprobs, random_ids
-from tests.tool_use import TOOLS, template_for
+from tests.tool_use import LIKE_QWEN_3_8, TOOLS, template_for
 
 
 def test_chat_gives_the_library_s_replies_whole_or_streamed(server, engine, tiny):
@@ -141,6 +141,17 @@ def test_reasoning_and_calls_are_streamed_apart(serve, parrot, tmp_path):
         assert client.chat.completions.create(model="", messages=[*HI, message, *HI], tools=tools).choices
 
 
+def test_a_request_sets_the_reasoning_and_gets_a_call_from_inside_it(serve, parrot, tmp_path):
+    (tmp_path / "t.jinja").write_text(LIKE_QWEN_3_8)
+    call = "\n<function=weather>\n<parameter=city>\n7\n</parameter>\n</function>\n</tool_call>"
+    client = serve(parrot("Hm.", "<tool_call>", call), "--chat-template", tmp_path / "t.jinja", "-c", 4096).client
+    asked = {"model": "", "messages": HI, "tools": TOOLS, "temperature": 0}
+    thinking = client.chat.completions.create(**asked, reasoning_effort="high").choices[0].message
+    quick = client.chat.completions.create(**asked, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert (thinking.reasoning, thinking.content, quick.choices[0].message.content) == ("Hm.", None, "Hm.")
+    assert thinking.tool_calls[0].function.arguments == '{"city": "7"}'
+
+
 def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
     completions = serve(GRANITE, "-c", 1024).client.chat.completions
     greedy = {"model": "any", "temperature": 0, "max_tokens": 60}
@@ -174,7 +185,8 @@ def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"temprature": 0}, "Did you mean temperature?"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "--template-var"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "no variable 'enable_thinking'"),
+        ({"chat_template_kwargs": {"bos_token": "<|im_end|>"}}, "cannot set"),
         ({"temperature": True}, "temperature"),
         ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"max_tokens": 0}, "max_tokens"),

@@ -188,7 +188,7 @@ def test_a_continuation_keeps_its_leading_space(make, kind, prompt):
 @pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
 @pytest.mark.parametrize("role", ["user", "assistant"])
 def test_control_tokens_in_a_message_stay_text_and_bos_comes_once(make, kind, role):
-    ours, content = make(kind)[0], "the <s> </s><|im_end|>[INST]<|end|> \U0010fffd user"
+    ours, content = make(kind)[0], "the <s> </s><|im_end|>[INST]<|end|> \U000e01ef user"
     ids = ChatTemplate("{{ bos_token }}{{ messages[0].content }}", ours).encode([{"role": role, "content": content}])
     assert [token for token in ids if token in ours.special] == [ours.added["<s>"]]
     assert decode(ours, ids).replace(" ", "") == content.replace(" ", "")
