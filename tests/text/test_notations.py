@@ -140,6 +140,7 @@ def test_whatever_the_masks_allow_is_read_and_valid(engines, name, seeds):
         (TEXT, '"quoted"', '"quoted"'),
         (TEXT, "\n  a\\n </parameter> </tool_call>\n", "\n  a\\n </parameter> </tool_call>\n"),
         (TEXT, "", ""),
+        (TEXT | {"maxLength": 100_000}, "a", "a"),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "true", "true"),
@@ -243,3 +244,11 @@ def test_a_control_token_in_a_printed_list_stays_the_same_text(engines):
     call = replace(THREE, arguments={"hour": ["<|im_end|>"]})
     ids = engines["lfm2.5"].encode([HI, {"role": "assistant", "tool_calls": [call]}])
     assert ids.count(2) == 2 and "hour=['<|im_end|>']" in engines["lfm2.5"].decode(ids)
+
+
+@pytest.mark.parametrize(("name", "inside"), [("qwen3.8", "</function>"), ("lfm2.5", ")]")])
+def test_a_stop_string_is_refused_only_if_a_required_call_may_hold_it(engines, name, inside):
+    options = {"tools": [CLOCK], "tool_choice": "required"}
+    assert request_of(engines[name], stop="Observation", **options)
+    with pytest.raises(UsageError, match="cut the constrained reply short"):
+        request_of(engines[name], stop=inside, **options)

@@ -15,10 +15,12 @@ from llguidance import regex_to_lark
 from kvchat.text.notations import JSON_STRING, Quoting
 from kvchat.text.values import can_spell
 
-from .lark import ANYTHING, NOTHING, Terminals, UnenforceableError, digit_ranges, either, quoted, repeated
+from .lark import NOTHING, Terminals, UnenforceableError, digit_ranges, either, quoted, repeated
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
 
+# Any at all. Of any characters, the lexer could not see that nothing is left without trying every length.
+_BYTES = f"(~{NOTHING})"
 _LAST = 0x10FFFF
 _ALL: Ranges = ((0, _LAST),)
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, _LAST))
@@ -63,14 +65,12 @@ class Strings:
         if quoting.inside:
             contents += (f"/{quoting.inside}/",)
         inside = " & ".join(f"({each or quoted('')})" for each in contents or [self.of_length()])
+        opening, padding, closing = map(quoted, (quoting.opening, quoting.padding, quoting.closing))
         if quoting.padding:
-            padding = quoted(quoting.padding)
-            inside = f"({inside}) {padding} | ({inside}) & ~({ANYTHING} {padding})"
-        closing = quoted(quoting.closing)
-        rest = f"({inside}) {closing}"
+            inside = f"({inside}) {padding} | ({inside}) & ~({_BYTES} {padding})"
         if not quoting.inside and not quoting.escapes:
-            rest = f"({rest}) & ~({ANYTHING} {closing} /(?s:.+)/)"
-        return self._terminal(f"{quoted(quoting.opening)} ({rest})")
+            inside = f"({inside}) & ~({_BYTES} {closing} {_BYTES})"
+        return self._terminal(f"{opening} ({inside}) {closing}")
 
     def literal(self, text: str) -> str:
         if not can_spell(text, self._quoting):
