@@ -244,12 +244,11 @@ class ChatTemplate:
 
         def closes_twice(closing: str) -> bool:
             messages = [_HI, {"role": "assistant", "content": f"Hi{closing}Hi"}]
-            return (
-                closing in self.source and self._ask(messages, self.variables, False).get("text", "").count(closing) > 1
-            )
+            return self._ask(messages, self.variables, opens_reply=False).get("text", "").count(closing) > 1
 
-        has_field = "reasoning_content" in self._fields_read
-        return [tag for tag, closing in REASONING_TAGS.items() if has_field and closes_twice(closing)]
+        if "reasoning_content" not in self._fields_read:
+            return []
+        return [tag for tag, closing in REASONING_TAGS.items() if closing in self.source and closes_twice(closing)]
 
     @cached_property
     def _needs_whole_tools(self) -> bool:

@@ -44,7 +44,7 @@ def _body_rules(name: str, spec: OutputSpec, layout: Layout, padding: str, forbi
     pattern = name.upper()
     rules = []
     bodies = []
-    if form and form.may_be_bare and not form.is_json:
+    if form and form.may_be_bare and not form.looks_like_answer:
         forbidden = [*forbidden, either(map(_after_space, form.bare_openings(sorted(layout.tool_names))))]
         bodies.append("unmarked")
     if spec.options.schema is not None and not spec.requires_call:
@@ -79,44 +79,44 @@ def _call_rules(spec: OutputSpec, enforcement: Enforcement, form: CallForm | Non
     if form is None:
         return []
     is_lax = not spec.insists
-    before, between, after = form.parts
-    heads = {}
-    for name in enforcement.arguments:
-        if form.is_json:
-            heads[name] = _in_json(form.head(name), form, is_lax)
-        else:
-            call_id = form.call_id and f"/{form.call_id}/?"
-            heads[name] = f"{f'{SPACE}?' * is_lax} {quoted(before + name)} {call_id} {quoted(between)}"
-    tail = _in_json(after, form, is_lax) if form.is_json else _text(after)
+    tail = _part(form.parts[2], form, is_lax)
     rests = {name: f"{grammar.start} {tail}" for name, grammar in enforcement.arguments.items()}
-    rules = [f"call: {' | '.join(f'{heads[name]} {rest}' for name, rest in rests.items())}"]
+    rules = [f"call: {either(f'{_head(name, form, is_lax)} {rest}' for name, rest in rests.items())}"]
     others = f"({quoted(form.separator)} call)*" if spec.allows_several_calls and form.takes_several else ""
     opening = form.opening and f'" "? {quoted(form.opening)}'
-    calls = f"{opening} call {others} {_text(form.closing)}"
+    calls = f"{opening} call {others} {form.closing and quoted(form.closing)}"
     more = ""
     if is_lax:  # text may follow, as it may without a grammar
         more = "(more_text calls | ANSWER)?"
         rules.append(f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}")
         calls += form.mention and f" | {SPACE}? /{form.mention}/"
     rules.append(f"calls: ({calls}) {more}")
-    if form.may_be_bare and not form.is_json:
+    if form.may_be_bare and not form.looks_like_answer:
         # Each begins with one lexeme, since the lexer never goes back, and an answer may begin the same way.
-        firsts = map("{} {}".format, map(_after_space, form.bare_openings(rests)), rests.values())
+        firsts = (f"{_after_space(start)} {rest}" for start, rest in zip(form.bare_openings(rests), rests.values()))
         closing, closer, _ = form.closing.partition(form.closers[0])
         rules.append(f"unmarked: {either(firsts)} {others} {quoted(closing)} {quoted(closer)}? {more}")
     return rules
 
 
-def _text(text: str) -> str:
-    return text and quoted(text)
+def _head(name: str, form: CallForm, is_lax: bool) -> str:
+    """A call up to its arguments."""
+    if form.is_json:
+        return _part(form.head(name), form, is_lax)
+    before, between, _ = form.parts
+    space = f"{SPACE}?" if is_lax else ""
+    call_id = form.call_id and f"/{form.call_id}/?"
+    return f"{space} {quoted(before + name)} {call_id} {quoted(between)}"
 
 
 def _after_space(text: str) -> str:
     return rf"/\s*{re.escape(text)}/"
 
 
-def _in_json(text: str, form: CallForm, is_lax: bool) -> str:
-    """A part of a call. If it `is_lax`, any white space may stand between its lexemes."""
+def _part(text: str, form: CallForm, is_lax: bool) -> str:
+    """Of a call. If it `is_lax`, any white space may stand between the lexemes of one in JSON."""
+    if not form.is_json:
+        return text and quoted(text)
     lexemes = re.findall(rf'{_LITERAL}|[^\s"{{}}:,]+|.', text, re.DOTALL)
     if is_lax:
         spaced = "".join(f"{SPACE}? {quoted(lexeme)} " for lexeme in lexemes if not lexeme.isspace())
