@@ -171,8 +171,6 @@ class Conversation:
             request = frontend.request(
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
             )
-            request.protected_tokens = frontend.protected_tokens(window.ids, messages, transcript.system, tools)
-            request.marks = frontend.marks(window.ids, window.messages, transcript.system, tools, self._openings)
             self._mark_openings(request, window, messages, tools)
         owner = self._owner
         request.owner = owner
@@ -207,9 +205,7 @@ class Conversation:
     def _mark_openings(self, request: Request, window: Window, messages: Messages, tools: abc.Sequence[Tool]) -> None:
         """The system prompt and the first files last, since other chats may share them. The rest has its own cache."""
         encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
-        strategy = self._frontend.strategy
-        if strategy.compresses:
-            request.file_ends = self._openings.file_ends(window.ids, window.messages, encode, strategy.min_file_tokens)
+        self._frontend.find_openings(request, window.messages, encode, self._openings)
         if self._frontend.cache.disk and len(window.ids) >= MIN_TOKENS:
             place, files = next(openings(messages))
             is_seen = len(window.messages) == len(messages)

@@ -27,15 +27,13 @@ from kvchat.generation.scheduler import Scheduler
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import may_replace
 from kvchat.system.tensor_header import is_kv_cache
-from kvchat.text.messages import Message
 from kvchat.text.prompts import Prompter
-from kvchat.text.tools import Tool
 
 from .completion import Completion, Timings
 from .marks import marks_of_chat, marks_of_text
 from .reading import Reader
 from .transcript import Messages
-from .window import OpeningLengths, length_before_question
+from .window import Encode, OpeningLengths, length_before_question
 
 log = logging.getLogger(__name__)
 
@@ -111,15 +109,13 @@ class Frontend:
         request.constraint = self._constraints.constraint(spec, request.layout, eos_ids, ending.text_before)
         return request
 
-    def protected_tokens(
-        self, ids: list[int], messages: Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
-    ) -> int:
+    def _protected_tokens(self, ids: list[int], messages: Messages, encode: Encode) -> int:
         """How many of a prompt's ids come before its first question, if the strategy has a use for that."""
         limit = self.cache.max_protected
         if not limit:
             return 0
-        opening = list(map(dict, takewhile(lambda message: message["role"] != "user", messages)))
-        count = length_before_question(ids, opening, partial(self.prompter.encode, system=system, tools=tools))
+        opening = list(takewhile(lambda message: message["role"] != "user", messages))
+        count = length_before_question(ids, opening, encode)
         if count > limit and self._warned_of != (count, limit):
             self._warned_of = (count, limit)
             log.warning(
@@ -130,26 +126,16 @@ class Frontend:
             )
         return count
 
-    def file_ends(
-        self, ids: list[int], prompt: str | Iterable[Message], system: str | None, tools: abc.Sequence[Tool]
-    ) -> tuple[int, ...]:
-        if not self.strategy.compresses:
-            return ()
-        encode = partial(self.prompter.encode, system=system, tools=tools)
-        return OpeningLengths().file_ends(ids, _as_messages(prompt), encode, self.strategy.min_file_tokens)
-
-    def marks(
-        self,
-        ids: list[int],
-        prompt: str | Iterable[Message],
-        system: str | None,
-        tools: abc.Sequence[Tool],
-        lengths: OpeningLengths,
-    ) -> tuple[int, ...]:
-        if not self.cache.states:
-            return ()
-        encode = partial(self.prompter.encode, system=system, tools=tools)
-        return marks_of_chat(ids, _as_messages(prompt), encode, self.prompter.encode, lengths)
+    def find_openings(
+        self, request: Request, messages: Messages, encode: partial[list[int]], lengths: OpeningLengths
+    ) -> None:
+        """Tells the request those points in its prompt that the cache has a use for."""
+        ids = request.prompt_ids
+        request.protected_tokens = self._protected_tokens(ids, messages, encode)
+        if self.strategy.compresses:
+            request.file_ends = lengths.file_ends(ids, messages, encode, self.strategy.min_file_tokens)
+        if self.cache.states:
+            request.marks = marks_of_chat(ids, messages, encode, partial(encode, system=None, tools=()), lengths)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size
@@ -226,7 +212,3 @@ class Frontend:
             sequence = seats.of(owner)
             with seats.awake(sequence) if sequence else nullcontext():
                 yield sequence
-
-
-def _as_messages(prompt: str | Iterable[Message]) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))

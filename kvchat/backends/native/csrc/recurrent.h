@@ -53,10 +53,19 @@ struct Tokens {
   float strengths[kDeltaBlock], decays[kDeltaBlock];
 };
 
+// Each token's part lies in a page of its own, so the processor does not fetch it by itself.
+INLINE void fetch_inputs(const Stream& s, const DeltaHead& h, int token) {
+  const float* inputs = inputs_of(s, smaller(token, s.span.replayed + s.span.tokens - 1));
+  for (int i = 0; i < h.key_dim; i += kPanel) fetch(inputs + h.query + i), fetch(inputs + h.key + i);
+  for (int i = 0; i < h.value_dim; i += kPanel) fetch(inputs + h.value + i), fetch(inputs + h.gate + i);
+  fetch(inputs + h.strength), fetch(inputs + h.decay);
+}
+
 void prepare(const Stream& s, const DeltaHead& h, int first, int count, Tokens& block) {
   for (int t = 0; t < count; t++) {
     const int token = first + t;
     const float* inputs = inputs_of(s, token);
+    fetch_inputs(s, h, token + 3);
     if (token >= s.span.replayed)
       activate_to_unit(s, token, h.query, h.key_dim, 1 / __builtin_sqrtf(h.key_dim), row_of(block.queries, t));
     activate_to_unit(s, token, h.key, h.key_dim, 1, row_of(block.keys, t));
