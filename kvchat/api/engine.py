@@ -274,7 +274,7 @@ def call_notation(engine: Engine) -> Notation:
     return template.call_form.notation if template else JSON
 
 
-def _as_messages(content: str | Sequence[Any]) -> Messages:
+def _as_messages(content: Any) -> Messages:
     return [{"role": "user", "content": content}] if isinstance(content, str) else list(map(dict, content))
 
 

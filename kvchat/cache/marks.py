@@ -9,7 +9,7 @@ WORTH_A_GUESS = 256  # tokens since the checkpoint before
 
 
 def guessed_mark(length: int, before: int) -> tuple[int, ...]:
-    """It lies between blocks, where the cache on disk looks for states. So it tells no more of a text than reuse does."""
+    """It lies between blocks, where the cache on disk looks for states. So it shows no more than reuse does."""
     mark = length - length % BLOCK
     return (mark,) if mark - before >= WORTH_A_GUESS else ()
 

@@ -21,7 +21,9 @@ from .seats import Seats
 from .sequence import Sequence, Span
 
 MAX_KEPT = 8  # checkpoints of one sequence
-ROWS_PER_SEAT = 4  # its state, the one before that, and two checkpoints
+ROWS_PER_SEAT = 4  # its state, the next one, and two checkpoints
+SETTLED_AFTER = 4  # tokens. Replaying more in every step would take longer than writing the state
+TAKEN_BACK = 6  # tokens of earlier passes, which a draft model's guesses may be
 
 
 def _rows_for(seats: int) -> int:
@@ -83,13 +85,14 @@ class StatePool:
         replayed = span.start - base
         settled = replayed + len(span.tokens)
         if journals and not is_kept:  # the new tokens may be wrong guesses
-            settled = replayed if settled > MAX_REPLAYED else 0
+            settled = replayed if settled > SETTLED_AFTER else 0
         if journals:  # they take the places of the oldest, even if the pass fails
             oldest = own.journaled.start if own.journaled.stop == span.start else span.start
             own = replace(own, journaled=range(max(oldest, span.stop - JOURNAL), span.start))
         if settled:
             own = replace(own, passing=own.passing.difference(sequence.marks))
-            own = own.without(own.passing - {base, own.base(len(sequence))})
+            needed = own.base(max(len(sequence) - TAKEN_BACK + len(span.tokens), 0)) if journals else base
+            own = own.without([each for each in own.passing - {own.base(len(sequence))} if each < min(needed, base)])
         sequence.checkpoints = own
         target = self._free_row(taken) if settled else EMPTY
         source = own.rows[base]
