@@ -22,11 +22,16 @@ INLINE void prefetch_outputs(const Product& p, size_t first_row, int height, int
   }
 }
 
+// A lone row reads a matrix as one stream with a long lead, which is up to a tenth faster on Zen 5. Narrower vectors have
+// been timed only on Zen 3, with several.
+constexpr bool kReadsOneStream = kLanes == kPanel;
+
 // How far ahead a tile prefetches. Of the `rows` that meet a panel, it has `height`, starting at `row`.
 INLINE Prefetch plan_prefetch(const Matrix& weights, int row, int height, int rows, int width) {
   // A lone tile that reads several streams keeps a short lead, since a long one hinders the processor's prefetcher.
   // The kernel for GGUF's blocks prefetches a whole run at once, so it needs a longer one.
   const int close = is_blocks(weights.format) ? 4096 / width : 256;
+  if (rows == 1 && kReadsOneStream) return {4096};
   if (height == rows) return {width > 1 ? close : 2048};
   // Several tiles each fetch their share of the next panel, so that memory is read evenly.
   const float per_row = 1.f / rows;

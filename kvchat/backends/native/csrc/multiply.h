@@ -48,6 +48,7 @@ void multiply_as(T*, const Product& p, int first_row, int rows, Strip strip) {
 
 int strip_width(Format format, int rows) {
   if (has_grid(format) && rows <= kTileRows / 2) return 1;  // its codes then stay in L1
+  if (rows == 1 && kReadsOneStream) return 1;
   const int width = tile_width(rows);
   // These tiles have float sums beside their integer ones. A tall tile must keep both in registers.
   const bool is_crowded = (format == Format::q4 || is_blocks(format)) && rows > kTileRows / 2;

@@ -171,9 +171,7 @@ void Program::multiply(const std::vector<Share>& shares, Rows x, Spread spread, 
     const int rows_in_l2 = std::clamp<int>(band_bytes / row_bytes, kManyRows, kMaxBand);
     const int max_band = spans.data ? kMaxBand : rows_in_l2;  // spans are one stream, which may come from further away
     const int band = round_up(divide_up(share.rows, divide_up(share.rows, max_band)), kBandMultiple);
-    // An expert is small, so a lone row reads it in fewer and longer streams.
-    const int widest = shares.size() > 1 && share.rows == 1 && is_blocks(format) ? 2 : kMaxStrip;
-    const auto& tasks = linear.tasks[std::min(kernels.strip_width(format, share.rows), widest)];
+    const auto& tasks = linear.tasks[kernels.strip_width(format, share.rows)];
     jobs.push_back({task_count, first, &share, band, &tasks});
     task_count += divide_up(share.rows, band) * tasks.size();
   }
