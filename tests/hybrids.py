@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.gguf_files import byte_level_keys, expert_pieces, finish, stacked_experts
-from tests.support import oracle, write_checkpoint
+from tests.support import oracle, write_checkpoint, write_parrot
+from tests.tool_use import like_qwen
 
 _QWEN = {
     "num_hidden_layers": 4,
@@ -29,6 +30,18 @@ HYBRIDS = {
     "lfm2_moe": _LFM2 | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
 }
 QWEN = "qwen3_5_text"
+# As Qwen3.5's: the prompt opens the reasoning, which is dropped from all replies before the last question.
+REWRITING = like_qwen(
+    "{% set last = namespace(question=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}",
+    keeps_reasoning="loop.index > last.question",
+)
+
+
+def write_agent(folder):
+    """It answers anything with some reasoning, and then a call."""
+    call = "\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    return write_parrot(folder, ["Hm.", "\n</think>\n\n", "<tool_call>", call], family=QWEN, **HYBRIDS[QWEN])
 
 
 def write_hybrid(folder, family=QWEN, **changes):

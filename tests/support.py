@@ -93,13 +93,13 @@ def write_gemma(folder, window, sliding_layers=5, **changes):
     return write_checkpoint(folder, "gemma3_text", **layout, **changes)
 
 
-def write_parrot(folder, pieces, endless=False):
+def write_parrot(folder, pieces, endless=False, family="llama", **changes):
     """A checkpoint that answers anything with these pieces of text, a token each. They must all differ."""
     tokenizer = tokenizers.Tokenizer.from_str(byte_level_tokenizer())
     tokenizer.add_tokens(list(pieces))
     ids, size = [tokenizer.token_to_id(piece) for piece in pieces], tokenizer.get_vocab_size()
     hidden = 12 * (len(pieces) // 12 + 1)
-    write_checkpoint(folder, vocab_size=size, hidden_size=hidden, max_position_embeddings=1 << 17)
+    write_checkpoint(folder, family, vocab_size=size, hidden_size=hidden, max_position_embeddings=1 << 17, **changes)
     (folder / "tokenizer.json").write_text(tokenizer.to_str())
     weights = {
         name: torch.full_like(each, "norm" in name) for name, each in load_file(folder / "model.safetensors").items()

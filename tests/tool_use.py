@@ -76,12 +76,12 @@ _QWEN_CALLS = (
 )
 
 
-def like_qwen(head="", prints="false"):
+def like_qwen(head="", prints="false", keeps_reasoning="loop.last or preserve_thinking is not false"):
     """It opens the reasoning, and finds earlier reasoning only in its field. A value that it `prints` is no JSON."""
     return (
         f"{head}{_showing_tools('qwen')}{{% for m in messages %}}"
         + rejecting("m.role == 'system' and not loop.first")
-        + "<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' and (loop.last or preserve_thinking is not false) %}"
+        + f"<|im_start|>{{{{ m.role }}}}\n{{% if m.role == 'assistant' and ({keeps_reasoning}) %}}"
         "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
         + _QWEN_CALLS.replace("PRINTS", prints)
         + "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"

@@ -18,7 +18,7 @@ def usage(placements: list[Placement], seats: Seats, states: StatePool | None) -
             reserved += placement.reserved_slots() * slot_bytes
             used += round(placement.used_slots() * slot_bytes)
             read += _bytes_read(placement, seats.open)
-    return Usage(reserved, used, read, kept, *(states.usage(seats.open) if states else ()))
+    return Usage(reserved, used, read, kept, *(states.usage() if states else ()))
 
 
 def kept_slots(placement: Placement, seats: Seats) -> int:

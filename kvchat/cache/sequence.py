@@ -107,4 +107,4 @@ class Usage:
     read: int  # by attention, in one step of each
     kept: int = 0  # besides `reserved`: set aside for finished texts, in case a prompt begins alike
     state: int = 0  # besides `reserved`: what recurrent layers need to go on
-    checkpoints: int = 0  # and their earlier states, to go back to
+    checkpoints: int = 0  # and all their other states, of finished texts too

@@ -49,6 +49,7 @@ def _rank(sequence: Sequence, length: int) -> float:
 class StatePool:
     def __init__(self, states: States, seats: Seats) -> None:
         self.states = states
+        self.row_bytes = states.rows[0].nbytes
         self._seats = seats
 
     @classmethod
@@ -146,16 +147,16 @@ class StatePool:
 
     # Reports.
 
-    def usage(self, sequences: list[Sequence]) -> tuple[int, int]:
-        """The bytes that these need to go on, and those of their checkpoints. Shared rows count once."""
-        kept = {_of(each).rows[length] for each in sequences for length in _of(each).kept(len(each))}
-        held = {row for each in sequences for row in _of(each).rows.values()} - {EMPTY}
-        row_bytes = self.states.rows[0].nbytes
-        return len(held - kept) * row_bytes + len(sequences) * self.states.journal[0].nbytes, len(kept) * row_bytes
+    def usage(self) -> tuple[int, int]:
+        """The bytes that the open sequences need to go on; and those of all other states, the idle sequences' too."""
+        seats = self._seats
+        held = {row for each in seats.open + seats.idle for row in _of(each).rows.values()} - {EMPTY}
+        current = {_of(each).rows[_of(each).base(len(each))] for each in seats.open} - {EMPTY}
+        journals = len(seats.open) * self.states.journal[0].nbytes
+        return len(current) * self.row_bytes + journals, len(held - current) * self.row_bytes
 
     def draw(self, sequences: list[Sequence]) -> list[str]:
-        size = format_bytes(self.states.rows[0].nbytes)
-        lines = [f"recurrent layers: {size} a state, and room for {len(self.states.rows) - 1}"]
+        lines = [f"recurrent layers: {format_bytes(self.row_bytes)} a state, and room for {len(self.states.rows) - 1}"]
         for sequence in sequences:
             own = _of(sequence)
             lengths = sorted(own.rows.keys() - own.passing - {0})

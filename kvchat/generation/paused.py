@@ -13,7 +13,7 @@ from .request import Request
 class PausedReplies:
     def __init__(self, cache: CacheManager, seat_tokens: int) -> None:
         self._placements = cache.placements
-        state_bytes = (SAVED + 1) * cache.states.states.rows[0].nbytes if cache.states else 0
+        state_bytes = (SAVED + 1) * cache.states.row_bytes if cache.states else 0
         self._max_bytes = max(cache.seats.count // 4, 1) * (seat_tokens * cache.slot_bytes + state_bytes)
         self._snapshots: WeakKeyDictionary[Request, snapshot.Snapshot] = WeakKeyDictionary()
 

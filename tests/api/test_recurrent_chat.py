@@ -1,0 +1,107 @@
+"""A chat with recurrent layers never starts over, though its template rewrites earlier turns."""
+
+import random
+from dataclasses import asdict, replace
+
+import pytest
+
+import kvchat
+from tests.cache.test_checkpoints import failing_after_the_pass, words
+from tests.hybrids import HYBRIDS, QWEN, REWRITING, write_agent
+from tests.support import TEMPLATE, assert_logprobs_match, exhaustive, load_running_ahead, oracle_logprobs, slow
+from tests.tool_use import TOOLS
+
+GREEDY = kvchat.Options(temperature=0, max_tokens=24, repetition_penalty=1)
+
+
+def test_thirty_turns_with_reasoning_and_calls(tmp_path, template=REWRITING):
+    engine = kvchat.load(write_agent(tmp_path), chat_template=template, max_batch=1)
+    chat = engine.converse("Be brief.")
+    for turn in range(30):
+        reply = chat.send(f"Question {turn}: {words(9, turn)}?", replace(GREEDY, tools=TOOLS))
+        assert reply.reasoning == "Hm." and reply.tool_calls
+        assert engine.decode(reply.prompt_ids).count("Hm.") == 0
+        assert not turn or f"Question {turn - 1}:" in engine.decode(reply.prompt_ids[: reply.cached_tokens])
+
+
+class Chat:
+    """What a user does in `kvchat chat`. Each action returns its reply, if it ends with one."""
+
+    def __init__(self, load, folder, draw):
+        self.load, self.folder, self.draw = load, folder, draw
+        self.engine = load()
+        self.conversation = self.engine.converse(words(40))
+
+    def question(self):
+        return f"{words(self.draw.choice([1, 5, 30]), self.draw.random())} {self.draw.randrange(1000)}"
+
+    def send(self):
+        return self.conversation.send(self.question(), GREEDY)
+
+    def retry(self):
+        return self.conversation.retry(GREEDY)
+
+    def edit(self):
+        return self.conversation.stream_edit(self.question(), GREEDY).finish()
+
+    def undo(self):
+        self.conversation.undo()
+        return self.send()
+
+    def go_on(self):
+        return self.conversation.continue_reply(GREEDY)
+
+    def resume(self):
+        self.conversation.save_cache(self.folder / "kv")
+        self.engine = self.load()
+        self.conversation = self.engine.converse(transcript=self.conversation.transcript)
+        assert self.conversation.load_cache(self.folder / "kv")
+
+    def stop_reading(self):
+        stream = self.conversation.stream(self.question(), GREEDY)
+        next(stream, None)
+        stream.close()
+
+    def interrupt_a_pass(self):
+        stream = self.conversation.stream(self.question(), GREEDY)
+        for _ in range(self.draw.randrange(3)):
+            self.engine.advance([stream])
+        with failing_after_the_pass(self.engine.strategy), pytest.raises(KeyboardInterrupt):
+            stream.finish()
+        stream.close()
+
+
+@pytest.mark.usefixtures("eager_drafts")
+@pytest.mark.parametrize("seed", [0, *map(exhaustive, range(1, 8))])
+@pytest.mark.parametrize("template", [REWRITING, TEMPLATE], ids=["rewriting", "plain"])
+@pytest.mark.parametrize(
+    ("family", "strategy", "draft"),
+    [
+        (QWEN, "paged", "lookup"),
+        (QWEN, "static-masked", "a model"),
+        slow(QWEN, "paged", "runs ahead"),
+        ("lfm2_moe", "block-mask-sliced", "none"),
+    ],
+)
+def test_each_reply_equals_its_cold_run(checkpoint_of, family, strategy, draft, template, tmp_path, seed):
+    model = checkpoint_of(family, **HYBRIDS[family] | {"max_position_embeddings": 4096})
+    settings = {"strategy": strategy, "kv_dtype": "f32", "max_batch": 1, "chat_template": template}
+
+    def load():
+        if draft == "runs ahead":
+            return load_running_ahead(model, **settings)
+        return kvchat.load(model, draft=str(model) if draft == "a model" else draft, **settings)
+
+    draw = random.Random(f"{seed} {family} {draft} {template}")
+    chat = Chat(load, tmp_path, draw)
+    actions = ["send"] * 3 + ["retry", "edit", "undo", "go_on", "resume", "stop_reading", "interrupt_a_pass"]
+    for action in ["send", "send", *draw.sample(actions, 10), *draw.sample(actions, 10), "send"]:
+        reply = getattr(chat, action)()
+        if reply is None:
+            continue
+        assert_logprobs_match(model, asdict(reply))
+        cold = oracle_logprobs(model, reply.prompt_ids + reply.token_ids)[len(reply.prompt_ids) - 1 : -1]
+        assert reply.logprobs == pytest.approx(cold.amax(1).tolist(), abs=0.002)
+        if len(messages := chat.conversation.messages) >= 4:
+            reused = chat.engine.decode(reply.prompt_ids[: reply.cached_tokens])
+            assert messages[-4]["content"][:-1] in reused, action
