@@ -371,5 +371,5 @@ def test_nothing_leaks_and_each_reply_equals_its_solo_run(tiny, tmp_path, strate
     assert machine.checked > 20
     assert not machine.scheduler.waiting and not machine.scheduler.running
     cache.forget()
-    assert asdict(cache.usage()) == {"reserved": 0, "used": 0, "read": 0, "kept": 0}
+    assert not any(asdict(cache.usage()).values())
     assert sorted(cache.open().seat for _ in range(3)) == [0, 1, 2]

@@ -13,18 +13,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvchat.backends.cuda import attention, elementwise, product, routing, sampler
+from kvchat.backends.base import DeltaWeights
+from kvchat.backends.cuda import attention, elementwise, product, recurrent, routing, sampler
 from kvchat.backends.cuda.splits import Gpu
 from kvchat.backends.cuda.tuning import tuning_for
 from kvchat.backends.torch_cache import DTYPES, TorchCache
 from kvchat.backends.torch_weights import Part
 from kvchat.core.formats import Q4, Q8
 from kvchat.core.quantized import unpack
+from kvchat.core.states import JOURNAL, StatePlace, StatePlan, States, StateSpan
 from kvchat.diagnostics.tiny import random_blocks
 from kvchat.models.blocks import pack_pieces
 from kvchat.models.quantization.encode import quantize
 from kvchat_weights.blocks import BLOCK_TYPES
-from kvchat_weights.config import ExpertsSpec
+from kvchat_weights.config import ConvolutionSpec, DeltaSpec, ExpertsSpec
 from tests.plans import group_of
 
 # hidden, intermediate, heads, KV heads, head_dim
@@ -110,6 +112,16 @@ def launch_products(precision, hidden, inner, format):
     elementwise.gate(GPU, empty(1, 2 * inner, dtype=dtype))
 
 
+def launch_recurrent_layers(precision):
+    spec, place = DeltaSpec(16, 48, 128, 128, 4), StatePlace(0, 0)
+    plan = StatePlan(States(empty(2, spec.state_size), empty(1, JOURNAL, spec.input_size)), [StateSpan(0, 1)])
+    table, vector = empty(1, 9, dtype=torch.int32), empty(128)
+    projected = empty(1, spec.input_size + spec.value_size, dtype=DTYPES[precision])
+    recurrent.delta_rule(GPU, plan, table, projected, DeltaWeights(*[vector] * 4), spec, place)
+    recurrent.convolve(GPU, plan, table, empty(1, 2048), vector, ConvolutionSpec(2048, 3), place)
+    routing.route(GPU, empty(1, 32), ExpertsSpec(1792, "silu", 32, 4, sigmoid=True, has_bias=True), vector)
+
+
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
     precision = "bf16" if ARCHITECTURE >= 80 else "f16"
@@ -119,6 +131,7 @@ if __name__ == "__main__":
             launch_attention(precision, *heads, kv_dtype)
         for format in (None, Q8, Q4, *BLOCKS.get(ARCHITECTURE, ())):
             launch_products(precision, hidden, inner, format)
+    launch_recurrent_layers(precision)
     for sorts in (False, True):
         sampler.sample(empty(1, 128256), empty(1, 128256), empty(1, 5), sorts)
     print(json.dumps(list(compiled.values())))

@@ -29,7 +29,11 @@ from tests.support import FORGETTING, METHODS
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 SMALL_LAYER = LayerSpec(AttentionSpec(heads=3, kv_heads=1, head_dim=16), DenseSpec(75, "gelu"))  # for speed
-HEADS = None if ON_GPU else SimpleNamespace(layers=[SMALL_LAYER])
+HEADS = (
+    None
+    if ON_GPU
+    else SimpleNamespace(layers=[SMALL_LAYER], attention_layers={0: SMALL_LAYER.mixer}, recurrent_layers={})
+)
 
 
 # The other checks test the strategies, whatever the back end. Ragged batches and saved copies are tested below.

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import kvchat
 from kvchat import Options
 from kvchat.backends import flex
-from kvchat.backends.cuda import attention, elementwise, graphs, prepare, product, routing, sampler
+from kvchat.backends.cuda import attention, elementwise, graphs, prepare, product, recurrent, routing, sampler
 from kvchat.backends.cuda import backend as backend_module
 from kvchat.backends.cuda.backend import CudaBackend
 from kvchat.cache.registry import parse_strategy
@@ -18,6 +18,7 @@ from kvchat.diagnostics.tiny import tiny_model
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import open_checkpoint
 from tests.backends.cuda.support import ON_GPU
+from tests.hybrids import HYBRIDS, write_hybrid
 from tests.models.test_families import FAMILIES
 from tests.support import write_checkpoint
 
@@ -68,7 +69,7 @@ def traces(monkeypatch, uploads):
         if traces:
             traces[-1].note(name, (grid, arguments))
 
-    for module in (attention, elementwise, prepare, product, routing, sampler):
+    for module in (attention, elementwise, prepare, product, recurrent, routing, sampler):
         for name in [name for name in vars(module) if name.endswith("_kernel")]:
             kernel = mock.MagicMock()
             kernel.__getitem__ = lambda _, grid, name=name: lambda *args, **kw: launch(name, grid, *args, **kw)
@@ -115,12 +116,14 @@ def test_the_captured_function_stays_on_the_device_and_never_changes(traces, upl
 
 
 @pytest.mark.parametrize(
-    "name", ["linear4", "iq2_s", "experts none", "experts q4", "gemma 3", "ministral 3", "phi-4-mini, short"]
+    "name", ["linear4", "iq2_s", "experts none", "experts q4", "gemma 3", "ministral 3", "phi-4-mini, short", *HYBRIDS]
 )
 def test_so_it_does_for_blocks_and_for_every_familys_operations(traces, tmp_path, name):
     backend = CudaBackend(META, 1, "bf16")
     if name.startswith("experts"):
         model = tiny_model(backend, name.split()[1], **backend_module._EXPERTS)
+    elif name in HYBRIDS:
+        model = load_llama(open_checkpoint(str(write_hybrid(tmp_path, name))), backend)
     elif name not in FAMILIES:
         model = tiny_model(backend, name)
     else:
@@ -131,7 +134,7 @@ def test_so_it_does_for_blocks_and_for_every_familys_operations(traces, tmp_path
     strategy.prefill([sequence], [[1] * 9])
     for token in (2, 3):
         strategy.step([sequence], [[token]])
-    first, second = traces
+    first, second = traces  # with recurrent layers, only the second replays a token
     assert first.devices == {META} and first.calls == second.calls
     assert not any("lift_fresh" in call or "_local_scalar" in call for call, _ in first.calls)
 

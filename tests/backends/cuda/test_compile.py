@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from kvchat.backends.cuda import attention, elementwise, prepare, product, routing, sampler
+from kvchat.backends.cuda import attention, elementwise, prepare, product, recurrent, routing, sampler
 from tests.support import exhaustive
 
-MODULES = (attention, elementwise, prepare, product, routing, sampler)
+MODULES = (attention, elementwise, prepare, product, recurrent, routing, sampler)
 KERNELS = {name for module in MODULES for name in vars(module) if name.endswith("_kernel")}
 SHARED_KILOBYTES = {75: 64, 80: 163, 86: 99, 90: 227}  # the most that one block can have
 
