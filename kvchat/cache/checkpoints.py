@@ -39,6 +39,16 @@ class Checkpoints:
         rows = {length: row for length, row in self.rows.items() if length not in lengths}
         return replace(self, rows=rows, passing=self.passing.difference(lengths))
 
+    def passed(self, length: int, sparing: Collection[int]) -> "Checkpoints":
+        """Without the passing states that a text of at least this length has no use for."""
+        needed = self.base(length)
+        return self.without([each for each in self.passing if each < needed and each not in sparing])
+
+    def with_room_in_journal(self, start: int, stop: int) -> "Checkpoints":
+        """These next tokens take the places of the oldest, even if their pass fails."""
+        oldest = self.journaled.start if self.journaled.stop == start else start
+        return replace(self, journaled=range(max(oldest, stop - JOURNAL), start))
+
     def cut_to(self, length: int) -> "Checkpoints":
         journaled = range(min(self.journaled.start, length), min(self.journaled.stop, length))
         return replace(self.without([each for each in self.rows if each > length]), journaled=journaled)

@@ -24,11 +24,12 @@ MAX_KEPT = 8  # checkpoints of one sequence
 ROWS_PER_SEAT = 4  # its state, the next one, and two checkpoints
 SETTLED_AFTER = 4  # tokens. Replaying more in every step would take longer than writing the state
 TAKEN_BACK = 6  # tokens of earlier passes, which a draft model's guesses may be
+_UNMARKED = 100  # the rank of a checkpoint that only an earlier request wanted
 
 
 def _rows_for(seats: int) -> int:
     """A lone sequence has room for all its checkpoints. One row is EMPTY."""
-    return ROWS_PER_SEAT * seats + MAX_KEPT - 1
+    return ROWS_PER_SEAT * seats + MAX_KEPT
 
 
 def pool_bytes(config: Config, seats: int) -> int:
@@ -43,7 +44,9 @@ def _of(sequence: Sequence) -> Checkpoints:
 
 def _rank(sequence: Sequence, length: int) -> float:
     """The higher, the sooner it goes."""
-    return sequence.marks.index(length) if length in sequence.marks else math.inf
+    if length in sequence.marks:
+        return sequence.marks.index(length)
+    return math.inf if length in _of(sequence).passing else _UNMARKED
 
 
 class StatePool:
@@ -80,26 +83,23 @@ class StatePool:
 
     def _plan(self, span: Span, start: int, journals: bool, is_kept: bool, taken: list[int]) -> StateSpan:
         sequence = span.sequence
+        count = len(span.tokens)
         own = _of(sequence).cut_to(span.start)  # a trial may have left states
         assert own.reachable(span.start) == span.start
         base = own.base(span.start)
         replayed = span.start - base
-        settled = replayed + len(span.tokens)
+        settled = replayed + count
         if journals and not is_kept:  # the new tokens may be wrong guesses
             settled = replayed if settled > SETTLED_AFTER else 0
-        if journals:  # they take the places of the oldest, even if the pass fails
-            oldest = own.journaled.start if own.journaled.stop == span.start else span.start
-            own = replace(own, journaled=range(max(oldest, span.stop - JOURNAL), span.start))
+        if journals:
+            own = own.with_room_in_journal(span.start, span.stop)
         if settled:
-            own = replace(own, passing=own.passing.difference(sequence.marks))
-            needed = own.base(max(len(sequence) - TAKEN_BACK + len(span.tokens), 0)) if journals else base
-            own = own.without([each for each in own.passing - {own.base(len(sequence))} if each < min(needed, base)])
+            furthest_back = min(len(sequence), span.stop - TAKEN_BACK) if journals else len(sequence)
+            own = own.passed(max(furthest_back, 0), sparing={base, *sequence.marks})
         sequence.checkpoints = own
         target = self._free_row(taken) if settled else EMPTY
-        source = own.rows[base]
-        return StateSpan(
-            start, len(span.tokens), source, sequence.seat, base % JOURNAL, replayed, settled, target, journals
-        )
+        first = base % JOURNAL
+        return StateSpan(start, count, own.rows[base], sequence.seat, first, replayed, settled, target, journals)
 
     def _commit(self, span: Span, planned: StateSpan, is_kept: bool) -> None:
         sequence = span.sequence

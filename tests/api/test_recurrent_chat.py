@@ -105,3 +105,12 @@ def test_each_reply_equals_its_cold_run(checkpoint_of, family, strategy, draft, 
         if len(messages := chat.conversation.messages) >= 4:
             reused = chat.engine.decode(reply.prompt_ids[: reply.cached_tokens])
             assert messages[-4]["content"][:-1] in reused, action
+
+
+@pytest.mark.usefixtures("eager_drafts")
+def test_a_draft_model_takes_back_its_guesses_without_computing(checkpoint_of):
+    model, other = (checkpoint_of(QWEN, **HYBRIDS[QWEN] | {"rms_norm_eps": eps}) for eps in (1e-6, 0.02))
+    engine = kvchat.load(model, draft=str(other), max_batch=1)
+    reply = engine.complete(words(300), replace(GREEDY, max_tokens=80, ignore_eos=True))
+    (drafted,) = engine._frontend.scheduler._drafter._sequences
+    assert len(reply.prompt_ids) + 70 < drafted.computed < len(reply.prompt_ids) + 80 * 3
