@@ -33,7 +33,8 @@ QWEN = "qwen3_5_text"
 # As Qwen3.5's: the prompt opens the reasoning, which is dropped from all replies before the last question.
 REWRITING = like_qwen(
     "{% set last = namespace(question=0) %}"
-    "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}",
+    "{% for m in messages %}{% if m.role == 'user' and not m.content.startswith('<tool_response>') %}"
+    "{% set last.question = loop.index %}{% endif %}{% endfor %}",
     keeps_reasoning="loop.index > last.question",
 )
 

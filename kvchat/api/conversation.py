@@ -156,6 +156,7 @@ class Conversation:
         options = frontend.with_defaults(options or transcript.options())
         tools = OutputSpec(options).shown_tools
 
+        continues = prefix != NO_PREFIX
         encoder = self._encoder
 
         def encode(seen: Messages) -> list[int]:
@@ -166,12 +167,12 @@ class Conversation:
 
         with frontend.lock:
             asked = replace(transcript, messages=messages)
-            window = fit(asked, encode, frontend.prompter.context, options.max_tokens, continues=prefix != NO_PREFIX)
+            window = fit(asked, encode, frontend.prompter.context, options.max_tokens, continues)
             text_before = prefix.ids or (window.ids if prefix.text else None)
             request = frontend.request(
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
             )
-            self._mark_openings(request, window, messages, tools)
+            self._mark_openings(request, window, messages, tools, continues)
         owner = self._owner
         request.owner = owner
         # Messages are compared, not ids: a reply may be tokenized differently the next time, or lose its reasoning.
@@ -202,10 +203,12 @@ class Conversation:
 
     # Its part of the cache.
 
-    def _mark_openings(self, request: Request, window: Window, messages: Messages, tools: abc.Sequence[Tool]) -> None:
+    def _mark_openings(
+        self, request: Request, window: Window, messages: Messages, tools: abc.Sequence[Tool], continues: bool
+    ) -> None:
         """The system prompt and the first files last, since other chats may share them. The rest has its own cache."""
         encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
-        self._frontend.find_openings(request, window.messages, encode, self._openings)
+        self._frontend.find_openings(request, window.messages, encode, self._openings, continues)
         if self._frontend.cache.disk and len(window.ids) >= MIN_TOKENS:
             place, files = next(openings(messages))
             is_seen = len(window.messages) == len(messages)

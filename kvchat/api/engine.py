@@ -159,7 +159,7 @@ class Engine:
         first = reply_to_prompt(sample=0)
         if messages:
             encode = partial(frontend.prompter.encode, system=system, tools=tools, variables=variables)
-            frontend.find_openings(first, messages, encode, OpeningLengths())
+            frontend.find_openings(first, messages, encode, OpeningLengths(), continues)
         shared_prompt = SharedPrompt() if samples > 1 else None
 
         def request(sample: int) -> Request:

@@ -30,7 +30,7 @@ from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.prompts import Prompter
 
 from .completion import Completion, Timings
-from .marks import marks_of_chat, marks_of_text
+from .prompt_marks import marks_of_chat, marks_of_continued_chat, marks_of_text
 from .reading import Reader
 from .transcript import Messages
 from .window import Encode, OpeningLengths, length_before_question
@@ -127,7 +127,7 @@ class Frontend:
         return count
 
     def find_openings(
-        self, request: Request, messages: Messages, encode: partial[list[int]], lengths: OpeningLengths
+        self, request: Request, messages: Messages, encode: partial[list[int]], lengths: OpeningLengths, continues: bool
     ) -> None:
         """Tells the request those points in its prompt that the cache has a use for."""
         ids = request.prompt_ids
@@ -135,7 +135,8 @@ class Frontend:
         if self.strategy.compresses:
             request.file_ends = lengths.file_ends(ids, messages, encode, self.strategy.min_file_tokens)
         if self.cache.states:
-            request.marks = marks_of_chat(ids, messages, encode, partial(encode, system=None, tools=()), lengths)
+            marks_of = marks_of_continued_chat if continues else marks_of_chat
+            request.marks = marks_of(ids, messages, encode, partial(encode, system=None, tools=()), lengths)
 
     def checked_ids(self, ids: Iterable[int]) -> list[int]:
         vocab = self.prompter.checkpoint.config.vocab_size

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from kvchat.backends.base import AnyBackend, cache_groups
-from kvchat.backends.cache import CacheGroup
+from kvchat.backends.base import AnyBackend
 from kvchat.backends.choose import choose_backend
 from kvchat.cache import sizing
 from kvchat.cache.disk import DiskCache
@@ -69,9 +68,8 @@ def load_engine(settings: Settings) -> Engine:
     draft_model = None
 
     def size(config: Config, room: float) -> sizing.Size:
-        drafted: list[CacheGroup] = cache_groups(draft_model.config, backend, "auto") if draft_model else []
         wish = sizing.Wish(settings.context, settings.max_batch, settings.kv_dtype)
-        return sizing.choose_size(chosen, config, backend, wish, room, sum(group.slot_bytes for group in drafted))
+        return sizing.choose_size(chosen, config, backend, wish, room, draft_model.config if draft_model else None)
 
     def fit(config: Config, stored_bytes: float = 2) -> sizing.Size:
         """Refuses what cannot fit, before any weight is downloaded or loaded."""

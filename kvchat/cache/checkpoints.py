@@ -1,5 +1,6 @@
 """The points in a sequence's text from which its recurrent layers can go on."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +9,8 @@ import numpy as np
 from kvchat.core.states import EMPTY, JOURNAL, MAX_REPLAYED, States
 from kvchat_weights.arrays import Numpy, as_numpy
 
-SAVED = 4  # states in a snapshot: the latest, and enough to take a turn back
+SAVED = 3  # checkpoints in a snapshot, unless more are marked
+_UNMARKED = 100  # the rank of a checkpoint that only an earlier request wanted
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,16 @@ class Checkpoints:
         can_replay = self.journaled.start <= base and length <= min(self.journaled.stop, base + MAX_REPLAYED)
         return length if can_replay else base
 
-    def kept(self, length: int) -> list[int]:
-        """The lengths that a text of this length has to go back to, ascending."""
-        return sorted(self.rows.keys() - self.passing - {0, self.base(length)})
+    def rank(self, length: int, marks: tuple[int, ...]) -> float:
+        """The higher, the sooner it goes."""
+        if length in marks:
+            return marks.index(length)
+        return math.inf if length in self.passing else _UNMARKED
+
+    def kept(self, length: int, marks: tuple[int, ...]) -> list[int]:
+        """The lengths that a text of this length has to go back to. The most wanted first."""
+        earlier = [each for each in self.rows.keys() - self.passing if 0 < each < self.base(length)]
+        return sorted(earlier, key=lambda each: (self.rank(each, marks), -each))
 
     def with_row(self, length: int, row: int, is_passing: bool = False) -> "Checkpoints":
         passing = self.passing | {length} if is_passing else self.passing - {length}
@@ -55,21 +64,23 @@ class Checkpoints:
 
     # Saving.
 
-    def _to_save(self, length: int, count: int) -> tuple[list[int], range]:
-        """The states' lengths, and the tokens to replay after the last."""
-        base = self.base(length)
-        lengths = [each for each in (*self.cut_to(length).kept(length), base) if each][-count:]
-        return lengths, range(base, self.reachable(length))
+    def worth_saving(self, length: int, marks: tuple[int, ...]) -> list[int]:
+        """The lengths of a snapshot's states, ascending."""
+        kept = self.kept(length, marks)
+        count = max(SAVED, sum(each in marks for each in kept))
+        return sorted({*kept[:count], self.base(length)} - {0})
 
-    def saved_bytes(self, length: int) -> int:
-        lengths, replayed = self._to_save(length, SAVED)
-        return len(lengths) * self.states.rows[0].nbytes + len(replayed) * self.states.journal[0, 0].nbytes
+    def _replayed(self, length: int) -> range:
+        return range(self.base(length), self.reachable(length))
 
-    def as_arrays(self, seat: int, length: int, count: int = SAVED) -> dict[str, Numpy]:
-        """Copies. Saved caches have these names."""
-        lengths, replayed = self._to_save(length, count)
+    def saved_bytes(self, length: int, lengths: list[int]) -> int:
+        states = self.states
+        return len(lengths) * states.rows[0].nbytes + len(self._replayed(length)) * states.journal[0, 0].nbytes
+
+    def as_arrays(self, seat: int, length: int, lengths: list[int]) -> dict[str, Numpy]:
+        """Copies of the states at `lengths`, and of what leads from the last to `length`. Files have these names."""
         return {
             "lengths": np.array(lengths, dtype=np.int64),
             "states": as_numpy(self.states.rows[[self.rows[each] for each in lengths]]),
-            "journal": as_numpy(self.states.journal[seat, [token % JOURNAL for token in replayed]]),
+            "journal": as_numpy(self.states.journal[seat, [token % JOURNAL for token in self._replayed(length)]]),
         }

@@ -217,7 +217,7 @@ class DiskCache:
         prompt.state_at = length
         block = prompt.chain.state(length, self._author)
         layers = self._copy(sequence, start, length)
-        recurrent = sequence.checkpoints.as_arrays(sequence.seat, length, count=1)
+        recurrent = sequence.checkpoints.as_arrays(sequence.seat, length, [length])
         if layers and np.isfinite(recurrent["states"]).all() and recurrent["states"].nbytes < self._store.limit():
             saved = Snapshot(list(sequence.tokens), layers, {}, snapshot.EXACT, recurrent=recurrent)
             self._store.keep([], {block.name: Compressed(block, saved)}, prompt.used_at)

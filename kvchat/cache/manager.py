@@ -5,6 +5,7 @@ Its callers hold the model's lock, and hold back Ctrl-C. That is let in only whi
 
 from collections import abc
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TypeAlias
 
 from kvchat.core.errors import CacheFullError, UsageError
@@ -111,9 +112,15 @@ class CacheManager:
         sequence.file_ends = claim.file_ends
         sequence.prompt_length = claim.prompt_length
         sequence.marks = marks_for(claim, len(sequence), shared) if self.states else ()
+        self._move_marks_within_reach(sequence)
         if self.disk:
             self.disk.follow(sequence, claim)
         return self.lend(sequence)
+
+    def _move_marks_within_reach(self, sequence: Sequence) -> None:
+        """After an eviction, going back to a mark may land earlier. The checkpoint is wanted there."""
+        landing = partial(reuse.rewind_point, self.placements, sequence, loosely=True)
+        sequence.marks = tuple(landing(mark) if mark < len(sequence) else mark for mark in sequence.marks)
 
     def lend(self, sequence: Sequence) -> Sequence:
         """Marks it as a reply's, which gives way to the user's own."""
@@ -324,6 +331,7 @@ class CacheManager:
                 if placement is not full[0]:  # the groups no longer agree
                     self.rewind(sequence, 0)
                 raise
+        self._move_marks_within_reach(sequence)
         if self.disk:
             self.disk.keep_compressed(sequence)
         return self.room(sequence)

@@ -95,10 +95,21 @@ def best_start(placements: list[Placement], seats: Seats, claim: Claim) -> Start
     follows_own_evictions = own and own.forgotten and claim.follows_on and in_place.length
     if best is None or not gain or follows_own_evictions:
         return in_place
-    prompt_extends_it = offered[best] == len(best)
-    if prompt_extends_it and best in seats.unowned:  # taking it loses nothing
-        return Start(best, len(best))
+    if best in seats.unowned and _supersedes(claim, best, offered[best]):
+        return Start(best, offered[best])
     return Start(best, offered[best], forks=True) if fork_pays(best, gain) else in_place
+
+
+def _supersedes(claim: Claim, sequence: Sequence, shared: int) -> bool:
+    """Whether the prompt goes on from that text, though a template may have rewritten what follows a mark.
+
+    Nobody wants the rest then, and a fork would push another chat out of its seat.
+    """
+    if not sequence.marks:
+        return shared == len(sequence)
+    question = sequence.marks[0]
+    asks_another = bool(claim.marks) and claim.marks[0] > question
+    return shared >= (question if asks_another else max(sequence.marks))
 
 
 def fork_pays(parent: Sequence, gain: int) -> bool:

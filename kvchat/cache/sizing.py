@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvchat.backends.base import AnyBackend
+from kvchat.backends.base import AnyBackend, cache_groups
 from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.naming import argument, naming
 from kvchat.core.wording import counted
@@ -105,9 +105,11 @@ class Wish(NamedTuple):
 
 
 def choose_size(
-    strategy: Strategy, config: Config, backend: AnyBackend, wish: Wish, room: float, draft_bytes: int = 0
+    strategy: Strategy, config: Config, backend: AnyBackend, wish: Wish, room: float, draft: Config | None = None
 ) -> Size:
-    """`draft_bytes` is what a token takes in a draft model's cache."""
+    """A draft model has a cache and states of its own, for as many seats."""
+    draft_bytes = sum(group.slot_bytes for group in cache_groups(draft, backend, "auto")) if draft else 0
+    room = max(room - pool_bytes(draft, seats=1), 0) if draft else room
 
     def needs(context: int) -> Footprint:
         token, sequence = footprint(strategy, config, backend, context, wish.kv_dtype)
@@ -115,7 +117,7 @@ def choose_size(
         return Footprint(token + draft_bytes, sequence + draft_bytes * drafted)
 
     seat_tokens = choose_context(config, wish.context)
-    state_bytes = pool_bytes(config, 2) - pool_bytes(config, 1)
+    state_bytes = sum(pool_bytes(each, 2) - pool_bytes(each, 1) for each in (config, draft) if each)
     seats = choose_batch(needs(seat_tokens), wish.max_batch, room, state_bytes)
     room -= (seats - 1) * state_bytes
     if wish.context or not strategy.shares_pool:

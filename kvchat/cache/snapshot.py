@@ -164,7 +164,8 @@ def first_rows(placement: Placement, sequence: Sequence) -> dict[int, int]:
 
 def size_of(placements: list[Placement], sequence: Sequence, length: int) -> int:
     """The bytes that take() would copy."""
-    total = sequence.checkpoints.saved_bytes(length) if sequence.checkpoints else 0
+    own = sequence.checkpoints
+    total = own.saved_bytes(length, own.worth_saving(length, sequence.marks)) if own else 0
     for placement in placements:
         firsts = first_rows(placement, sequence).values()
         total += sum(length - first for first in firsts) * placement.cache_group.slot_bytes // len(firsts)
@@ -185,7 +186,8 @@ def take(placements: list[Placement], sequence: Sequence, length: int | None = N
     states = _states_of(placements, sequence.first(len(tokens)))
     mask = _mask_of(placements, sequence, has_state=bool(states))
     is_by_built_in = not (placements[0].is_plugin or placements[0].has_foreign_rows)
-    recurrent = sequence.checkpoints.as_arrays(sequence.seat, len(tokens)) if sequence.checkpoints else {}
+    own = sequence.checkpoints
+    recurrent = own.as_arrays(sequence.seat, len(tokens), own.worth_saving(len(tokens), sequence.marks)) if own else {}
     facts = (sequence.earliest_truncation, sequence.is_cut, sequence.protected, is_by_built_in)
     return Snapshot(tokens, layers, states, mask, *facts, recurrent)
 

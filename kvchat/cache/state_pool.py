@@ -24,7 +24,6 @@ MAX_KEPT = 8  # checkpoints of one sequence
 ROWS_PER_SEAT = 4  # its state, the next one, and two checkpoints
 SETTLED_AFTER = 4  # tokens. Replaying more in every step would take longer than writing the state
 TAKEN_BACK = 6  # tokens of earlier passes, which a draft model's guesses may be
-_UNMARKED = 100  # the rank of a checkpoint that only an earlier request wanted
 
 
 def _rows_for(seats: int) -> int:
@@ -40,13 +39,6 @@ def pool_bytes(config: Config, seats: int) -> int:
 def _of(sequence: Sequence) -> Checkpoints:
     assert sequence.checkpoints
     return sequence.checkpoints
-
-
-def _rank(sequence: Sequence, length: int) -> float:
-    """The higher, the sooner it goes."""
-    if length in sequence.marks:
-        return sequence.marks.index(length)
-    return math.inf if length in _of(sequence).passing else _UNMARKED
 
 
 class StatePool:
@@ -109,8 +101,7 @@ class StatePool:
         if planned.settled:
             own = own.with_row(span.start - planned.replayed + planned.settled, planned.target, not is_kept)
         if is_kept:
-            earlier = sorted(own.kept(span.stop), key=lambda length: (_rank(sequence, length), -length))
-            own = own.without(earlier[MAX_KEPT - 1 :])
+            own = own.without(own.kept(span.stop, sequence.marks)[MAX_KEPT - 1 :])
         sequence.checkpoints = own
 
     def _free_row(self, taken: Collection[int]) -> int:
@@ -121,7 +112,8 @@ class StatePool:
             own = _of(sequence)
             in_use = (own.base(len(sequence)), max(own.rows))  # they differ in a trial
             for length, row in sorted(own.rows.items()):
-                ranks[row] = min(ranks.get(row, math.inf), -1 if length in in_use else _rank(sequence, length))
+                rank = -1 if length in in_use else own.rank(length, sequence.marks)
+                ranks[row] = min(ranks.get(row, math.inf), rank)
         free = (row for row in range(len(self.states.rows)) if row not in ranks)
         chosen = next(free, max(ranks, key=ranks.__getitem__))
         for sequence in sequences:

@@ -28,10 +28,10 @@ class CallReader:
         calls: list[ToolCall] = []
         rest = ""
         position = 0
-        if text.lstrip().startswith(self.form.bare_openings(self.names)):
-            bare, end = self._calls_at(text, 0, is_bare=True)
+        if text.lstrip().startswith(self.form.unmarked_openings(self.names)):
+            unmarked, end = self._calls_at(text, 0, is_unmarked=True)
             if end == len(text) or not self.form.looks_like_answer:
-                calls, position = bare, end
+                calls, position = unmarked, end
         markers = any_of(self.form.markers)
         while marker := markers.search(text, position):
             found, end = self._calls_at(text, marker.end())
@@ -41,13 +41,13 @@ class CallReader:
         rest += text[position:]
         return (rest.rstrip() if calls else rest), calls
 
-    def _calls_at(self, text: str, position: int, is_bare: bool = False) -> tuple[list[ToolCall], int]:
+    def _calls_at(self, text: str, position: int, is_unmarked: bool = False) -> tuple[list[ToolCall], int]:
         """Those that follow one marker, and where they end."""
         calls = []
         while True:
             try:
                 values, cursor = _read_any(text, position, self.form)
-                calls += [self._as_call(each, is_bare) for each in values]
+                calls += [self._as_call(each, is_unmarked) for each in values]
             except (ValueError, RecursionError):
                 return calls, position
             cursor.skip_space()
@@ -58,10 +58,10 @@ class CallReader:
             if not goes_on:
                 return calls, position
 
-    def _as_call(self, value: Any, is_bare: bool) -> ToolCall:
+    def _as_call(self, value: Any, is_unmarked: bool) -> ToolCall:
         if not isinstance(value, dict) or str(value.get("name")) not in self.names:
             raise ValueError("no call of a known tool")
-        if is_bare and self.form.looks_like_answer and "parameters" not in value:
+        if is_unmarked and self.form.looks_like_answer and "parameters" not in value:
             raise ValueError("an answer in JSON")
         if not value.keys() <= CALL_KEYS:
             raise ValueError("some other object with a name")

@@ -37,7 +37,7 @@ class CallForm:
     closers: tuple[str, ...] = ()  # tags that close calls, and that a model may leave out
     inner_tags: tuple[str, ...] = ()
     mention: str = r"[^\s{\[]"  # a pattern for how a text goes on that only mentions the marker, if one can
-    may_be_bare: bool = False  # an answer that begins as calls do may be calls without a marker
+    may_be_unmarked: bool = False  # an answer that begins as calls do may be calls without a marker
     takes_several: bool = True
     ends_reasoning: bool = False  # the first marker does, since the model may not close its reasoning
     kin: tuple["CallForm", ...] = ()  # whose calls are also read after these markers
@@ -63,11 +63,11 @@ class CallForm:
     @property
     def looks_like_answer(self) -> bool:
         """How calls begin does not tell them from an answer in JSON."""
-        return self.may_be_bare and self.is_json
+        return self.may_be_unmarked and self.is_json
 
-    def bare_openings(self, names: Iterable[str]) -> tuple[str, ...]:
+    def unmarked_openings(self, names: Iterable[str]) -> tuple[str, ...]:
         """How an answer begins that may be calls without a marker."""
-        if not self.may_be_bare:
+        if not self.may_be_unmarked:
             return ()
         return ("{",) if self.is_json else tuple(self.opening + self.head(name) for name in names)
 
@@ -124,7 +124,7 @@ LFM = CallForm(
     closing="]<|tool_call_end|>",
     notation=KEYWORDS,
     closers=("<|tool_call_end|>",),
-    may_be_bare=True,
+    may_be_unmarked=True,
 )
 PHI = CallForm(
     sign=r"<\|/tool(_call)?\|>",
@@ -149,7 +149,7 @@ LLAMA = CallForm(
     markers=("<|python_tag|>",),
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     separator="; ",
-    may_be_bare=True,
+    may_be_unmarked=True,
     takes_several=False,  # its template takes no more
 )
 # A template has the first whose sign it shows.
@@ -161,7 +161,7 @@ UNKNOWN = replace(
     sign="",
     markers=tuple(dict.fromkeys(marker for form in (HERMES, *FORMS) for marker in form.markers)),
     closers=tuple(closer for form in FORMS for closer in form.closers),
-    may_be_bare=True,
+    may_be_unmarked=True,
     kin=FORMS,
 )
 # These are text in a reply, even where a tokenizer calls them special.

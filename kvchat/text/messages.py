@@ -91,6 +91,12 @@ def _checked(given: dict[str, Any]) -> dict[str, Any]:
     return given | {"content": _text_of(given.get("content"))}
 
 
+def is_wrapped_result(message: Message) -> bool:
+    """Some agents send a tool's result as the user's message, and Qwen's templates do not take that for a question."""
+    text = _text_of(message["content"]).strip()
+    return text.startswith("<tool_response>") and text.endswith("</tool_response>")
+
+
 def _require_no_misspelt_field(messages: Sequence[Message]) -> None:
     """Clients add fields of their own to the messages that they send back, and those are let through."""
     others = {name: message for message in messages for name in message if name not in FIELDS}

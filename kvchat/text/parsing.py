@@ -123,10 +123,10 @@ class ReplyParser:
         if form is None:
             return self._plain_answer
         text = self._held.lstrip()
-        bare_openings = form.bare_openings(self._layout.tool_names)
-        if text.startswith(bare_openings):
+        unmarked_openings = form.unmarked_openings(self._layout.tool_names)
+        if text.startswith(unmarked_openings):
             return self._calls
-        if not self._is_last and (not text or any(opening.startswith(text) for opening in bare_openings)):
+        if not self._is_last and (not text or any(opening.startswith(text) for opening in unmarked_openings)):
             return None
         if not self._layout.is_exact:
             return self._answer_before_calls

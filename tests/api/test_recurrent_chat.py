@@ -12,6 +12,7 @@ from tests.support import TEMPLATE, assert_logprobs_match, exhaustive, load_runn
 from tests.tool_use import TOOLS
 
 GREEDY = kvchat.Options(temperature=0, max_tokens=24, repetition_penalty=1)
+BRIEF = kvchat.Options(temperature=0, max_tokens=3, ignore_eos=True)
 
 
 def test_thirty_turns_with_reasoning_and_calls(tmp_path, template=REWRITING):
@@ -22,6 +23,70 @@ def test_thirty_turns_with_reasoning_and_calls(tmp_path, template=REWRITING):
         assert reply.reasoning == "Hm." and reply.tool_calls
         assert engine.decode(reply.prompt_ids).count("Hm.") == 0
         assert not turn or f"Question {turn - 1}:" in engine.decode(reply.prompt_ids[: reply.cached_tokens])
+
+
+def said(role, content, **rest):
+    return {"role": role, "content": content, **rest}
+
+
+def reused(engine, reply):
+    return engine.decode(reply.prompt_ids[: reply.cached_tokens])
+
+
+def load_rewriting(checkpoint_of, **settings):
+    model = checkpoint_of(QWEN, **HYBRIDS[QWEN] | {"max_position_embeddings": 4096})
+    return kvchat.load(model, **{"chat_template": REWRITING, "max_batch": 1} | settings)
+
+
+def test_one_clients_turns_leave_the_other_chats_their_seats(checkpoint_of):
+    engine = load_rewriting(checkpoint_of, max_batch=3)
+    chats = [[] for _ in range(3)]
+    for number in (0, 1, 2, 0, 0, 0, 0, 1, 2):
+        messages = chats[number]
+        messages.append(said("user", f"{number} {words(30, len(messages) + 99 * number)}"))
+        reply = engine.complete(messages, BRIEF)
+        assert len(messages) == 1 or messages[-3]["content"] in reused(engine, reply)
+        messages.append(said("assistant", "fine"))
+
+
+def test_two_agents_with_one_task_keep_a_seat_each(checkpoint_of):
+    engine = load_rewriting(checkpoint_of, max_batch=2)
+    agents = [[said("user", words(30))] for _ in range(2)]
+    for step in range(4):
+        for number, messages in enumerate(agents):
+            reply = engine.complete(messages, BRIEF)
+            assert step < 2 or messages[-3]["content"] in reused(engine, reply)
+            messages += [said("assistant", "fine"), said("tool", f"{number} {words(30, step)}")]
+
+
+@pytest.mark.parametrize("results", ["tool", "user", "tool, and a saved cache"])
+def test_the_question_outlasts_a_long_loop_of_calls(checkpoint_of, results, tmp_path):
+    engine = load_rewriting(checkpoint_of)
+    messages = [said("user", words(30))]
+    for step in range(12):
+        reply = engine.complete(messages, BRIEF)
+        result = said("user", f"<tool_response>{step}</tool_response>") if results == "user" else said("tool", "fine")
+        messages += [said("assistant", "north", reasoning_content="Hm."), result]
+    if "saved" in results:
+        engine.save_cache(tmp_path / "kv", reply.prompt_ids)
+        engine = load_rewriting(checkpoint_of)
+        engine.load_cache(tmp_path / "kv")
+    assert words(30) in reused(engine, engine.complete([*messages, said("user", "And?")], BRIEF))
+
+
+def test_the_turn_after_a_reply_that_the_user_began(checkpoint_of):
+    engine = load_rewriting(checkpoint_of)
+    messages = [said("user", words(30)), said("assistant", "the weather")]
+    engine.complete({"messages": messages, "continue_final_message": True}, BRIEF)
+    assert words(30) in reused(engine, engine.complete([*messages, said("user", "And?")], BRIEF))
+
+
+def test_the_question_outlasts_a_long_reply_that_was_compressed(checkpoint_of):
+    engine = load_rewriting(checkpoint_of, strategy="kvzip:block=32")
+    messages = [said("user", words(100))]
+    first = engine.complete(messages, replace(BRIEF, max_tokens=400))
+    second = engine.complete([*messages, said("assistant", "fine"), said("user", "And?")], BRIEF)
+    assert second.cached_tokens > len(first.prompt_ids) - 64
 
 
 class Chat:
@@ -103,8 +168,7 @@ def test_each_reply_equals_its_cold_run(checkpoint_of, family, strategy, draft, 
         cold = oracle_logprobs(model, reply.prompt_ids + reply.token_ids)[len(reply.prompt_ids) - 1 : -1]
         assert reply.logprobs == pytest.approx(cold.amax(1).tolist(), abs=0.002)
         if len(messages := chat.conversation.messages) >= 4:
-            reused = chat.engine.decode(reply.prompt_ids[: reply.cached_tokens])
-            assert messages[-4]["content"][:-1] in reused, action
+            assert messages[-4]["content"][:-1] in reused(chat.engine, reply), action
 
 
 @pytest.mark.usefixtures("eager_drafts")

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import kvchat
-from kvchat.cache.state_pool import MAX_KEPT
+from kvchat.cache import sizing
+from kvchat.cache.registry import parse_strategy
+from kvchat.cache.state_pool import MAX_KEPT, pool_bytes
 from kvchat.core.attachments import quoted
 from kvchat.core.states import MAX_REPLAYED
 from kvchat.system.block_store import wait_for_writes
@@ -130,6 +132,14 @@ def test_checkpoints_stay_within_their_bound_and_usage_counts_them(qwen):
     assert cache.usage().state == cache.usage().checkpoints == 0
 
 
+def test_a_draft_models_states_count_against_the_room(qwen):
+    engine = load(qwen)
+    config, backend = engine.strategy.model.config, engine.strategy.model.backend
+    room = 3 * pool_bytes(config, 4)
+    size = sizing.choose_size(parse_strategy("paged"), config, backend, sizing.Wish(16, None, "auto"), room, config)
+    assert size.max_batch > 1 and 2 * pool_bytes(config, size.max_batch) - pool_bytes(config, 1) < room
+
+
 def test_a_busy_chat_takes_no_checkpoint_that_another_needs(qwen):
     engine = load(qwen, max_batch=3)
     chats = [engine.converse(words(40, seed)) for seed in range(3)]
@@ -232,7 +242,7 @@ def test_a_trial_of_several_passes_leaves_the_state_as_it_was(checkpoint_of):
         cache = load(model, strategy=strategy).strategy
         sequence = cache.open()
         cache.prefill([sequence], [text])
-        return sequence.forgotten, sequence.checkpoints.as_arrays(sequence.seat, len(text), count=1)["states"]
+        return sequence.forgotten, sequence.checkpoints.as_arrays(sequence.seat, len(text), [len(text)])["states"]
 
     (forgotten, actual), (_, expected) = state("kvzip:block=300"), state("paged")
     assert forgotten

@@ -1,5 +1,6 @@
 """Qwen3.5 and LFM2, against transformers."""
 
+import json
 import random
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics.recompute import recompute
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import CheckpointError, open_checkpoint
+from kvchat_weights.parsing import parse_config
 from tests.hybrids import HYBRIDS, QWEN, as_gguf, as_published, write_hybrid
 from tests.models.test_experts import backend_named
 from tests.models.test_families import IDS, assert_matches, paged
@@ -88,6 +90,14 @@ def test_the_text_half_of_a_published_checkpoint(hybrid, tmp_path):
     published = as_published(hybrid, tmp_path / "published")
     assert_matches(hybrid, paged(published))
     assert open_checkpoint(str(published)).eos_ids == {2}
+
+
+@pytest.mark.parametrize("hybrid", [QWEN], indirect=True)
+def test_a_head_that_only_the_text_config_ties(hybrid, tmp_path):
+    raw = json.loads((as_published(hybrid, tmp_path / "published") / "config.json").read_text())
+    raw["text_config"]["tie_word_embeddings"] = True
+    assert parse_config(raw, "it").tied
+    assert not parse_config(raw | {"tie_word_embeddings": False}, "it").tied
 
 
 @pytest.mark.parametrize(

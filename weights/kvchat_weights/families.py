@@ -1,6 +1,6 @@
 """The families that kvchat runs, and how each one's config and tensors differ from Llama's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .files import CheckpointError
@@ -13,6 +13,10 @@ class Family:
     defaults: dict[str, Any]
     layout: TensorLayout = field(default_factory=TensorLayout)
     synonyms: dict[str, str] = field(default_factory=dict)  # its own keys, and the usual ones that they overrule
+    qk_norm: bool = False
+    gated_attention: bool = False
+    partial_rope: bool = False  # whether partial_rotary_factor counts
+    recurrent_kind: str | None = None  # in layer_types
 
     @property
     def has_experts(self) -> bool:
@@ -172,27 +176,38 @@ _LFM2_NAMES = {
     "mlp.experts.{}.down_proj": "feed_forward.experts.{}.w2 feed_forward.experts.down_proj",
 }
 
+_QWEN3_5_FAMILY = Family(
+    _QWEN3_5,
+    TensorLayout(_QWEN3_5_NAMES, norms_lack_one=True),
+    qk_norm=True,
+    gated_attention=True,
+    partial_rope=True,
+    recurrent_kind="linear_attention",
+)
+_LFM2_FAMILY = Family(
+    _LFM2 | _LFM2_WIDTH, TensorLayout(_LFM2_NAMES), _LFM2_SYNONYMS, qk_norm=True, recurrent_kind="conv"
+)
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048} | _BIASES),
     "mistral": Family(_MISTRAL),
     "ministral": Family(_MISTRAL),  # how transformers saves a Mistral that has layer_types
     "ministral3": Family(_MINISTRAL3),
     "qwen2": Family(_QWEN),
-    "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}),
+    "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}, qk_norm=True),
     "smollm3": Family(_SMOLLM3 | _BIASES),
     "granite": Family(_GRANITE | _BIASES),
     "granitemoehybrid": Family(
         _GRANITE | {"attention_bias": False, "shared_intermediate_size": 1024}, TensorLayout(_SHARED_MLP_NAMES)
     ),
-    "phi3": Family(_PHI3, TensorLayout(_PHI3_NAMES)),
-    "gemma3_text": Family(_GEMMA3, TensorLayout(_GEMMA3_NAMES, norms_lack_one=True)),
+    "phi3": Family(_PHI3, TensorLayout(_PHI3_NAMES), partial_rope=True),
+    "gemma3_text": Family(_GEMMA3, TensorLayout(_GEMMA3_NAMES, norms_lack_one=True), qk_norm=True),
     "granitemoe": Family(_GRANITE | _EXPERTS | {"attention_bias": False}, TensorLayout(_EXPERT_NAMES)),
     "mixtral": Family(_MIXTRAL, TensorLayout(_EXPERT_NAMES)),
-    "qwen3_moe": Family(_QWEN3_MOE | _QWEN3_ROUTING, TensorLayout(_EXPERT_NAMES)),
-    "qwen3_5_text": Family(_QWEN3_5, TensorLayout(_QWEN3_5_NAMES, norms_lack_one=True)),
-    "qwen3_5_moe_text": Family(_QWEN3_5_MOE, TensorLayout(_QWEN3_5_NAMES, norms_lack_one=True)),
-    "lfm2": Family(_LFM2 | _LFM2_WIDTH, TensorLayout(_LFM2_NAMES), _LFM2_SYNONYMS),
-    "lfm2_moe": Family(_LFM2_MOE, TensorLayout(_LFM2_NAMES), _LFM2_SYNONYMS),
+    "qwen3_moe": Family(_QWEN3_MOE | _QWEN3_ROUTING, TensorLayout(_EXPERT_NAMES), qk_norm=True),
+    "qwen3_5_text": _QWEN3_5_FAMILY,
+    "qwen3_5_moe_text": replace(_QWEN3_5_FAMILY, defaults=_QWEN3_5_MOE),
+    "lfm2": _LFM2_FAMILY,
+    "lfm2_moe": replace(_LFM2_FAMILY, defaults=_LFM2_MOE),
 }
 # The family of a multimodal model's language model, where its text_config names none.
 _TEXT_HALVES = {
@@ -201,6 +216,7 @@ _TEXT_HALVES = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+_TIED_WRAPPERS = ("gemma3", "mistral3")  # by default, whatever their text_config says
 _USE_ANOTHER = "Use a Llama, Mistral, Mixtral, Qwen, SmolLM, Granite, Phi-3, Gemma 3 or LFM2 checkpoint."
 
 
@@ -215,8 +231,8 @@ def text_config(raw: dict[str, Any], source: str) -> dict[str, Any]:
     if outer_type in _TEXT_HALVES:
         if not isinstance(raw.get("text_config"), dict):
             raise CheckpointError(f"The config of {source} has no text_config. Use a complete checkpoint.")
-        outer = {"tie_word_embeddings": raw.get("tie_word_embeddings", not outer_type.startswith("qwen"))}
-        outer |= {key: raw[key] for key in ("dtype", "torch_dtype") if key in raw}
+        outer = {"tie_word_embeddings": True} if outer_type in _TIED_WRAPPERS else {}
+        outer |= {key: raw[key] for key in ("tie_word_embeddings", "dtype", "torch_dtype") if key in raw}
         text = {"model_type": _TEXT_HALVES[outer_type]} | raw["text_config"] | outer
 
     family = str(text.get("model_type"))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .arrays import Numpy
-from .rope import Rope
 
 
 def expert_in(name: str) -> int | None:
@@ -37,12 +36,11 @@ class TensorLayout:
         choices = [f"{prefix}{each.format(expert)}{kind}" for each in self.names.get(pattern, pattern).split()]
         return next((each for each in choices if each in stored), choices[0])
 
-    def head_order(self, head_dim: int, rope: Rope | None) -> Numpy | None:
+    def head_order(self, head_dim: int, rotated_dims: int) -> Numpy | None:
         """The stored rows of a query or key head, ordered so that row i is paired with row i + head_dim / 2.
 
         Queries and keys get the same order, so their products do not change. None if they are stored so.
         """
-        rotated_dims = rope.dims if rope and rope.dims else head_dim
         if not self.pairs_neighbours and rotated_dims == head_dim:
             return None
         pairs = np.arange(head_dim).reshape(-1, 2)

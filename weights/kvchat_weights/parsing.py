@@ -26,9 +26,10 @@ MAX_KERNEL = 8  # tokens of a convolution, as in kernels.h
 def parse_config(raw: dict[str, Any], source: str) -> Config:
     text = text_config(raw, source)
     family = text["model_type"]
-    defaults = FAMILIES[family].defaults
+    traits = FAMILIES[family]
+    defaults = traits.defaults
     given = {key: value for key, value in text.items() if key in defaults or key not in FEATURES}
-    given |= {ours: text[theirs] for theirs, ours in FAMILIES[family].synonyms.items() if theirs in text}
+    given |= {ours: text[theirs] for theirs, ours in traits.synonyms.items() if theirs in text}
     fields = Fields({"max_position_embeddings": 32768} | defaults | given, source)
     hidden = fields.count("hidden_size")
     heads = fields.count("num_attention_heads")
@@ -45,9 +46,9 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
 
     def attention(window: int | None, is_rotated: bool) -> AttentionSpec:
         own_rope = (sliding_rope if window and sliding_rope else rope) if is_rotated else None
-        return AttentionSpec(heads, kv_heads, head_dim, window, own_rope, is_gated=family.startswith("qwen3_5"))
+        return AttentionSpec(heads, kv_heads, head_dim, window, own_rope, is_gated=traits.gated_attention)
 
-    recurrent = _recurrent_layers(fields, family, len(rotates))
+    recurrent = _recurrent_layers(fields, traits.recurrent_kind, len(rotates))
     mixers = [recurrent.get(number, each) for number, each in enumerate(map(attention, windows, rotates))]
     is_gemma = family == "gemma3_text"
     return Config(
@@ -61,7 +62,7 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
         qkv_bias=fields.flag("attention_bias") or family == "qwen2",
         output_bias=fields.flag("attention_bias"),
         mlp_bias=fields.flag("mlp_bias"),
-        qk_norm=family.startswith(("qwen3", "lfm2")) or is_gemma,
+        qk_norm=traits.qk_norm,
         tied=fields.flag("tie_word_embeddings"),
         dtype=str(text.get("dtype") or text.get("torch_dtype") or "bfloat16"),
         out_norms=is_gemma,
@@ -74,13 +75,13 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
     )
 
 
-def _recurrent_layers(fields: Fields, family: str, layers: int) -> dict[int, RecurrentSpec]:
+def _recurrent_layers(fields: Fields, kind: str | None, layers: int) -> dict[int, RecurrentSpec]:
     spec: RecurrentSpec
-    if family.startswith("qwen3_5"):
-        kind, spec = "linear_attention", _delta_net(fields)
+    if kind == "linear_attention":
+        spec = _delta_net(fields)
         recurs = _all_but_every(fields.count("full_attention_interval", 4), layers)
-    elif family.startswith("lfm2"):
-        kind, spec = "conv", ConvolutionSpec(fields.count("hidden_size"), _kernel(fields, "conv_L_cache"))
+    elif kind == "conv":
+        spec = ConvolutionSpec(fields.count("hidden_size"), _kernel(fields, "conv_L_cache"))
         attending = _layer_numbers(fields, "full_attn_idxs") or range(layers)
         recurs = tuple(layer not in attending for layer in range(layers))
         if fields.flag("conv_bias"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .arrays import Numpy, pad_to
+from .families import FAMILIES
 from .fields import Fields
 from .files import CheckpointError
 
@@ -78,7 +79,7 @@ def parse_rope(config: Fields, head_dim: int, family: str) -> Rope:
     if kind not in _KINDS:
         raise CheckpointError(f"{config.source} has the RoPE type {kind!r}. Use one with {', '.join(_KINDS)}.")
     dims = int(head_dim * fields.number("partial_rotary_factor", 1) + 1e-9)
-    if dims != head_dim and not family.startswith(("phi3", "qwen3_5")):
+    if dims != head_dim and not FAMILIES[family].partial_rope:
         raise CheckpointError(f"{config.source} has a partial_rotary_factor. Use a checkpoint with full RoPE.")
     if dims % 2 or not 0 < dims <= head_dim:
         raise fields.invalid("partial_rotary_factor", f"a share of {head_dim} that is an even number")

@@ -113,7 +113,8 @@ class Tensors:
             return rows, None
         mixer = self._attention_layers[int(found[1])]
         is_gate = found[2] == "gate_proj"
-        within_head = None if is_gate else self._layout.head_order(mixer.head_dim, mixer.rope)
+        rotated_dims = (mixer.rope and mixer.rope.dims) or mixer.head_dim
+        within_head = None if is_gate else self._layout.head_order(mixer.head_dim, rotated_dims)
         by_head = np.arange(len(rows)).reshape(-1, mixer.head_dim)
         if mixer.is_gated and found[2] in ("q_proj", "gate_proj"):  # each head's queries are followed by its gates
             start = rows.start - is_gate * len(rows)

@@ -60,7 +60,7 @@ class ConstraintBuilder:
         form = self._prompter.require_template().call_form
         is_ambiguous = spec.answer_may_look_like_call and not spec.requires_call
         needs_marker = is_ambiguous if form.looks_like_answer else spec.is_exact
-        return replace(form, may_be_bare=False) if needs_marker else form
+        return replace(form, may_be_unmarked=False) if needs_marker else form
 
     def _before_reply(self, prompt_ids: list[int], assistant_prefix: str) -> str:
         """The end of what the template wrote. It begins after the last control token, so it holds no user's text."""

@@ -44,8 +44,8 @@ def _body_rules(name: str, spec: OutputSpec, layout: Layout, padding: str, forbi
     pattern = name.upper()
     rules = []
     bodies = []
-    if form and form.may_be_bare and not form.looks_like_answer:
-        forbidden = [*forbidden, either(map(_after_space, form.bare_openings(sorted(layout.tool_names))))]
+    if form and form.may_be_unmarked and not form.looks_like_answer:
+        forbidden = [*forbidden, either(map(_after_space, form.unmarked_openings(sorted(layout.tool_names))))]
         bodies.append("unmarked")
     if spec.options.schema is not None and not spec.requires_call:
         bodies.append(f"{_optional(padding)} answer")
@@ -91,9 +91,9 @@ def _call_rules(spec: OutputSpec, enforcement: Enforcement, form: CallForm | Non
         rules.append(f"more_text[lazy]: {ANYTHING} {quoted(form.markers[0])}")
         calls += form.mention and f" | {SPACE}? /{form.mention}/"
     rules.append(f"calls: ({calls}) {more}")
-    if form.may_be_bare and not form.looks_like_answer:
+    if form.may_be_unmarked and not form.looks_like_answer:
         # Each begins with one lexeme, since the lexer never goes back, and an answer may begin the same way.
-        firsts = (f"{_after_space(start)} {rest}" for start, rest in zip(form.bare_openings(rests), rests.values()))
+        firsts = (f"{_after_space(start)} {rest}" for start, rest in zip(form.unmarked_openings(rests), rests.values()))
         closing, closer, _ = form.closing.partition(form.closers[0])
         rules.append(f"unmarked: {either(firsts)} {others} {quoted(closing)} {quoted(closer)}? {more}")
     return rules

@@ -92,7 +92,7 @@ class KeyGuard:
         self._layout = layout
         form = layout.call_form
         self._form = form if form and form.notation == JSON else None  # it cannot follow the calls of any other
-        self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_bare)
+        self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_unmarked)
         self._followers = followers
         self._text = bytearray()
         self._place = _Place()

@@ -174,7 +174,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         # GGUF has no key for this. Only the 27B Gemma differs, and it is known by its number of layers.
         "query_pre_attn_scalar": hidden / heads if layers == _GEMMA_27B_LAYERS else head_dim,
     }
-    if family.startswith(("qwen3_5", "lfm2")):
+    if FAMILIES[family].recurrent_kind:
         raw |= _recurrent_settings(fields, header, layers)
     pattern = fields.raw.get("attention.sliding_window_pattern")
     if isinstance(pattern, list):

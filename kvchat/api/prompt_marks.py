@@ -5,6 +5,7 @@ from contextlib import suppress
 from kvchat.cache.marks import guessed_mark
 from kvchat.cache.sequence import common_prefix
 from kvchat.core.errors import KvchatError
+from kvchat.text.messages import is_wrapped_result
 
 from .transcript import Messages
 from .window import Encode, OpeningLengths, openings
@@ -17,6 +18,23 @@ _PROBE = {"role": "user", "content": "§"}
 def marks_of_text(ids: list[int]) -> tuple[int, ...]:
     """The same prompt may come again, and its last token is then computed for its logits."""
     return (len(ids) - 1, *guessed_mark(len(ids) - MARGIN, before=0)) if len(ids) > SOON_COMPUTED else ()
+
+
+def marks_of_continued_chat(
+    ids: list[int],
+    messages: Messages,
+    encode: Encode,
+    encode_bare: Encode,
+    lengths: OpeningLengths,
+) -> tuple[int, ...]:
+    """`ids` end with the beginning of a reply."""
+    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    with suppress(KvchatError):
+        unanswered = encode(asked)
+        shared = min(common_prefix(ids, unanswered), len(ids) - 1)
+        marks = marks_of_chat(unanswered, asked, encode, encode_bare, lengths)
+        return (*(min(mark, shared) for mark in marks), len(ids) - 1)
+    return marks_of_text(ids)
 
 
 def marks_of_chat(
@@ -43,7 +61,7 @@ def marks_of_chat(
             return lengths.of(ids, messages[:place], files, encode)
         return 0
 
-    questions = list(openings(messages))
+    questions = [each for each in openings(messages) if not is_wrapped_result(messages[each[0]])]
     if not questions:
         return marks_of_text(ids)
     places = [place for place, _ in questions]
