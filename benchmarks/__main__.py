@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from . import depth, drafts, paired, quality, start_up
-from .checkpoints import GRANITE_MIXTURE, QWEN3_5, QWEN_MIXTURE
+from .checkpoints import GEMMA4, GPT_OSS, GRANITE_MIXTURE, QWEN3_5, QWEN_MIXTURE
 from .conversion import FEW_BITS
 from .page import machine
 from .paired import PEER_FORMATS, Case
@@ -26,6 +26,8 @@ CASES = {
         for format in ("Q8_0", "Q4_K_M")
     },
     **{f"recurrent/{format}": Case(QWEN3_5, rounds=5, file_format=format) for format in ("Q8_0", "Q4_K_M")},
+    **{f"gemma/{format}": Case(GEMMA4, rounds=5, file_format=format) for format in ("Q8_0", "Q4_K_M")},
+    "gpt-oss": Case(GPT_OSS, rounds=5, file_format="MXFP4_MOE"),
     **{f"135M/{quantize}": Case("135M", quantize) for quantize in PEER_FORMATS},
 }
 

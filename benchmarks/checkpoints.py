@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from kvchat_weights import Checkpoint, open_checkpoint
 from kvchat_weights.parsing import parse_config
@@ -13,6 +14,21 @@ from .running import BUILD_FOLDER, smol
 GRANITE_MIXTURE = "Granite MoE"
 QWEN_MIXTURE = "Qwen MoE"
 QWEN3_5 = "Qwen3.5"
+GEMMA4 = "Gemma 4"
+GPT_OSS = "gpt-oss"
+GEMMA4_E2B = {
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 10,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 2,
+    "num_kv_shared_layers": 5,
+    "num_key_value_heads": 1,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+    "vocab_size": 49152,
+    "vocab_size_per_layer_input": 49152,
+}
+GPT_OSS_20B = {"num_hidden_layers": 4, "num_local_experts": 32, "vocab_size": 49152}
 QWEN3_5_0_8B = {
     "hidden_size": 1024,
     "intermediate_size": 3584,
@@ -42,7 +58,11 @@ QWEN3_30B_A3B = {
 def model_labelled(label: str) -> str:
     """Any other label is a size of SmolLM2."""
     if label == QWEN3_5:
-        return str(random_qwen3_5())
+        return str(as_initialised("Qwen3.5-0.8B", "qwen3_5_text", QWEN3_5_0_8B))
+    if label == GEMMA4:
+        return str(as_initialised("Gemma-4-E2B-10", "gemma4_text", GEMMA4_E2B))
+    if label == GPT_OSS:
+        return str(random_gpt_oss())
     if label == QWEN_MIXTURE:
         return str(random_qwen(layers=8))
     return "ibm-granite/granite-3.1-1b-a400m-instruct" if label == GRANITE_MIXTURE else smol(label)
@@ -57,17 +77,46 @@ def add_tokenizer(folder: Path) -> Checkpoint:
     return smallest
 
 
-def random_qwen3_5() -> Path:
-    """Qwen3.5-0.8B's shape, with its whole head, as transformers initialises it."""
-    folder = BUILD_FOLDER / "Qwen3.5-0.8B"
+def as_initialised(name: str, family: str, settings: dict[str, Any]) -> Path:
+    """By transformers."""
+    folder = BUILD_FOLDER / name
     if not (folder / "tokenizer.json").exists():
         import torch
         import transformers
 
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model("qwen3_5_text", **QWEN3_5_0_8B)
+        config = transformers.AutoConfig.for_model(family, **settings)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         add_tokenizer(folder)
+    return folder
+
+
+def random_gpt_oss() -> Path:
+    """As it is published, with experts in MXFP4."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    folder = BUILD_FOLDER / "gpt-oss-20b-4"
+    if (folder / "config.json").exists():
+        return folder
+    add_tokenizer(folder)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("gpt_oss", architectures=["GptOssForCausalLM"], **GPT_OSS_20B)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    tensors = {}
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj"):
+            experts, inputs, outputs = weight.shape
+            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(117, 120, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        else:
+            spread = 1 if name == EMBEDDING else 0.01  # so that each token has its own route
+            tensors[name] = (torch.randn(weight.shape) * spread + ("norm" in name)).bfloat16()
+    save_file(tensors, folder / "model.safetensors")
+    settings = config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(settings))
     return folder
 
 

@@ -27,8 +27,9 @@ LLAMA_CPP = BUILD_FOLDER / "llama.cpp"  # its source, which `make bench` fetches
 # The converter does not know SmolLM2's tokenizer beside another family's config.
 CONVERT = """
 import convert_hf_to_gguf
-from conversion import base, qwen
+from conversion import base, gemma, qwen
 base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
+gemma.Gemma4Model.set_vocab = base.TextModel._set_vocab_gpt2
 {}
 convert_hf_to_gguf.main()
 """
@@ -40,8 +41,11 @@ def gguf_file(model: str, format: str, with_tokenizer: bool = False) -> Path:
     if not path.exists():
         GGUF_FOLDER.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        if format == "f16" and open_checkpoint(model).config.recurrent_layers:
-            convert(Path(model), partial, "f16", "--no-mtp", merges=False)
+        config = open_checkpoint(model).config
+        if format == "f16" and config.family not in ARCHITECTURES:
+            convert(Path(model), partial, "f16", *["--no-mtp"] * bool(config.recurrent_layers), merges=False)
+        elif format == "MXFP4_MOE":  # its experts are that already
+            convert(Path(model), partial, "q8_0")
         elif format == "f16":
             write_f16(model, partial, with_tokenizer)
         else:

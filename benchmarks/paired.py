@@ -18,7 +18,9 @@ from kvchat.diagnostics.workloads import synthetic
 from kvchat.models.quantization.model import quantized_bytes
 from kvchat.system.machine import usable_cores
 from kvchat_weights import open_checkpoint
-from kvchat_weights.shapes import parameter_count
+from kvchat_weights.config import ExpertsSpec
+from kvchat_weights.layout import expert_in
+from kvchat_weights.shapes import EMBEDDING, loaded_shapes, parameter_count
 
 from .checkpoints import model_labelled
 from .conversion import gguf_file
@@ -78,11 +80,18 @@ def weight_bytes(model: str, quantize: str) -> float:
 
 
 def bytes_read(model: str, quantize: str) -> float:
-    """Of the weights, for one token."""
-    config = open_checkpoint(model).config
-    looked_up = 0 if config.tied else config.vocab_size * config.hidden_size
-    share = (parameter_count(config, for_one_token=True) - looked_up) / parameter_count(config)
-    return share * weight_bytes(model, quantize)
+    """Of the weights, for one token. A file's matrices may differ in type, so each counts for itself."""
+    checkpoint = open_checkpoint(model)
+    config = checkpoint.config
+    if quantize != "none":
+        looked_up = 0 if config.tied else config.vocab_size * config.hidden_size
+        share = (parameter_count(config, for_one_token=True) - looked_up) / parameter_count(config)
+        return share * weight_bytes(model, quantize)
+    total = 0.0
+    for name in loaded_shapes(config, tied=False).keys() - {EMBEDDING}:
+        mlp = None if expert_in(name) is None else config.layers[int(name.split(".")[2])].mlp
+        total += checkpoint.tensors.nbytes(name) * (mlp.chosen / mlp.experts if isinstance(mlp, ExpertsSpec) else 1)
+    return total
 
 
 @contextmanager

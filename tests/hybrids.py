@@ -124,7 +124,7 @@ def _gguf_keys(config):
 
 
 def as_gguf(folder, path, merged=False):
-    """As llama.cpp's converter writes it. `python -m benchmarks.recurrent` tries that converter itself."""
+    """As llama.cpp's converter writes it. `python -m benchmarks.families` tries that converter itself."""
     model = oracle(str(folder))
     config = model.config
     architecture = config.model_type.removesuffix("_text").replace("_", "")

@@ -68,11 +68,19 @@ def randomized(model):
         weight.data = 1 + noise / 4 if "norm" in name else noise * 1.5 / weight.shape[-1] ** 0.5
         if "norm" in name and "linear_attn" not in name and "qwen3_5" in model.config.model_type:  # it adds the 1
             weight.data -= 1
+        if "k_norm" in name and "gemma4" in model.config.model_type:  # it has no other scale for its scores
+            weight.data *= len(weight) ** -0.5
         if name.endswith("A_log"):  # or most heads would forget within a token
             weight.data -= 4
+        if name.endswith(("sinks", "router.scale", "per_expert_scale")):
+            weight.data = 1 + noise / 2
+        if name.endswith("gate_up_proj_bias"):  # so that some exceed the clamp
+            weight.data = noise * 4
     for name, buffer in model.named_buffers():
         if name.endswith("expert_bias"):
             buffer.normal_(std=0.2)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.3, 1.2)
     return model
 
 

@@ -23,7 +23,7 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     if settings.draft in ("auto", "none", "lookup"):
         return None
 
-    def fit(config: Config, stored_bytes: float = 2) -> None:
+    def fit(config: Config, stored_bytes: float) -> None:
         room_beside_weights(config, backend, settings.quantize, stored_bytes)
 
     try:

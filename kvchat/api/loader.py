@@ -19,7 +19,7 @@ from kvchat.core.naming import naming
 from kvchat.diagnostics.guard import guard
 from kvchat.generation.scheduler import Scheduler
 from kvchat.models.load_weights import load_llama
-from kvchat.models.shard import Shard, cache_parts
+from kvchat.models.shard import Shard, cache_parts, why_unsplittable
 from kvchat.system.machine import usable_cores
 from kvchat.text.prompts import Prompter
 from kvchat_weights import Checkpoint, CheckpointError, Config, open_checkpoint
@@ -71,7 +71,7 @@ def load_engine(settings: Settings) -> Engine:
         wish = sizing.Wish(settings.context, settings.max_batch, settings.kv_dtype)
         return sizing.choose_size(chosen, config, backend, wish, room, draft_model.config if draft_model else None)
 
-    def fit(config: Config, stored_bytes: float = 2) -> sizing.Size:
+    def fit(config: Config, stored_bytes: float) -> sizing.Size:
         """Refuses what cannot fit, before any weight is downloaded or loaded."""
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
@@ -117,7 +117,7 @@ def _tell_choices(checkpoint: Checkpoint, settings: Settings) -> None:
         is_named = checkpoint.name.endswith(checkpoint.file.name) or ":" in checkpoint.name
         if not is_named:
             log.warning("Using %s.", checkpoint.file.name)
-    if checkpoint.tensors.has_blocks and settings.quantize != "none":
+    if checkpoint.is_quantized and settings.quantize != "none":
         log.warning("This file is quantised already, so it is not rounded again to %s.", settings.quantize)
     if checkpoint.config.rope.is_long:
         log.warning(
@@ -136,10 +136,8 @@ def backend_for(settings: Settings) -> AnyBackend:
 
 
 def shard_for(config: Config, settings: Settings) -> Shard:
-    if settings.parallel and config.has_experts:
-        raise UsageError(naming("A mixture of experts cannot be split over ranks. Drop {parallel}."))
-    if settings.parallel and config.recurrent_layers:
-        raise UsageError(naming("A model with recurrent layers cannot be split over ranks. Drop {parallel}."))
+    if settings.parallel and (kind := why_unsplittable(config)):
+        raise UsageError(naming("{} cannot be split over ranks. Drop {parallel}.", kind))
     if settings.parallel == "tensor":
         return Shard(config, settings.place.rank, settings.place.ranks)
     return Shard(config)

@@ -51,12 +51,23 @@ class DeltaWeights(NamedTuple, Generic[Vector]):
     norm: Vector
 
 
-# Protocols, so that a class from C++ can be one. mypy would want contravariant copies of two type variables.
-class Ops(Protocol[Activation, Matrix, Vector]):  # type: ignore[misc]
+class ExpertWeights(NamedTuple, Generic[Matrix, Vector]):
+    gate_up: Matrix  # all gates come before the first up
+    down: Matrix
+    bias: Vector | None = None  # for choosing them
+    scales: Vector | None = None  # of their results
+
+
+# Protocols, so that a class from C++ can be one.
+class Ops(Protocol[Activation, Matrix, Vector]):
     """Operations on [tokens, width] activations, for one plan and its caches."""
 
     @abstractmethod
     def embed(self, table: Matrix) -> Activation: ...
+
+    @abstractmethod
+    def looked_up(self, start: int, stop: int) -> Activation:
+        """These columns of the plan's `looked_up`."""
 
     @abstractmethod
     def angles(self, frequencies: Vector, amplitude: float) -> Activation:
@@ -90,21 +101,19 @@ class Ops(Protocol[Activation, Matrix, Vector]):  # type: ignore[misc]
         """activation(gate(x)) * up(x)"""
 
     @abstractmethod
-    def sigmoid_gate(self, x: Activation, gates: Activation) -> Activation:
-        """x * sigmoid(gates), which are as wide or have one column."""
+    def gate(self, x: Activation, gates: Activation, activation: str = "sigmoid") -> Activation:
+        """x * activation(gates), which are as wide or have one column."""
 
     @abstractmethod
     def experts(
         self,
         x: Activation,
-        router: Matrix,
-        gate_up: Matrix,
-        down: Matrix,
+        scores: Activation,
+        weights: ExpertWeights[Matrix, Vector],
         spec: ExpertsSpec,
-        residual: Activation,
-        bias: Vector | None = None,
+        residual: Activation | None = None,
     ) -> Activation:
-        """Routes each token, and adds the weighted results of its experts. All gates come before the first up."""
+        """Chooses each token's experts by a router's scores, and adds up their weighted results."""
 
     @abstractmethod
     def short_convolution(self, bcx: Activation, taps: Vector, spec: ConvolutionSpec, place: StatePlace) -> Activation:
@@ -118,19 +127,31 @@ class Ops(Protocol[Activation, Matrix, Vector]):  # type: ignore[misc]
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Activation, angles: Activation | None, layer: int, norms: tuple[Vector, Vector] | None, eps: float
+        self, qkv: Activation, angles: Activation | None, layer: int, norms: Sequence[Vector], eps: float
     ) -> Activation:
-        """Norms and rotates each query and key head, caches keys and values, and returns the queries."""
+        """Norms and rotates each query and key head, caches keys and values, and returns the queries.
+
+        `norms` has none, or those of queries and keys, or that of values too.
+        """
 
     @abstractmethod
-    def attend(self, q: Activation, layer: int) -> Activation: ...
+    def rotate(self, q: Activation, angles: Activation, norm: Vector, eps: float) -> Activation:
+        """The same for queries alone."""
+
+    @abstractmethod
+    def attend(self, q: Activation, layer: int, sinks: Vector | None = None) -> Activation:
+        """A head's sink is one more score in its softmax."""
+
+    @abstractmethod
+    def attend_outputs(self, q: Activation, layer: int) -> Activation:
+        """For the rows of select_outputs(), in a layer that reads this one's cache. No strategy sees these queries."""
 
     @abstractmethod
     def select_outputs(self, x: Activation) -> Activation:
         """The rows that the plan wants logits for."""
 
 
-class BackendOps(Ops[Activation, Matrix, Vector], Protocol):  # type: ignore[misc]
+class BackendOps(Ops[Activation, Matrix, Vector], Protocol):
     """Adds the two operations that are needed to split a pass over ranks."""
 
     @abstractmethod
@@ -189,9 +210,9 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
     def pack_matrix(self, parts: Iterable[Weight], bias: Array | None) -> Matrix:
         """Stacks weights, each in its own format."""
 
-    def pack_experts(self, parts: Iterable[Weight], experts: int) -> Matrix:
+    def pack_experts(self, parts: Iterable[Weight], experts: int, bias: Array | None = None) -> Matrix:
         """One projection of each expert, and perhaps then another."""
-        return self.pack_matrix(parts, None)
+        return self.pack_matrix(parts, bias)
 
     @abstractmethod
     def pack_vector(self, values: Array) -> Vector: ...
@@ -223,6 +244,7 @@ class Backend(ABC, Generic[Matrix, Vector, AnyCache]):
 
         inner = max(floats(layer.mlp) for layer in config.layers)
         inner += max((2 * mixer.input_size for mixer in config.recurrent_layers.values()), default=0)
+        inner += 3 * len(config.layers) * config.layer_input_size
         return self.fixed_memory + self.chunk * 4 * (inner + 4 * config.hidden_size)
 
     def suit(self, config: Config, is_exact: bool) -> None:

@@ -6,20 +6,20 @@ table, so that every mask and position share one compiled kernel, whatever tenso
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo import config as dynamo_config
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from kvchat.core.block_mask import as_block_lists
 from kvchat.core.plan import BlockRow
 from kvchat_weights.arrays import as_tensor
 
-from .torch_cache import Attend
+from .torch_cache import Attend, CacheLayer
 
 # One cache entry for each shape, dtype and model in the process. Past the limit, torch stops compiling.
 RECOMPILE_LIMIT = 256
@@ -67,8 +67,8 @@ def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tupl
     queries, keys = mask.seq_lengths
     size = mask.BLOCK_SIZE
     if not fixed_shapes:
-        full, partial = row.blocks()
-        keys = int(row.columns(full | partial).max(initial=0)) + 1
+        full, in_part = row.blocks()
+        keys = int(row.columns(full | in_part).max(initial=0)) + 1
     visible = row.visible(torch.arange(keys))[None]
     lists = [as_tensor(each) for each in mask.lists]
     if fixed_shapes and (size[0] % KERNEL_BLOCK or size[1] % KERNEL_BLOCK):  # the GPU's tiles must divide a block
@@ -82,8 +82,11 @@ def kernel_inputs(row: BlockRow, fixed_shapes: bool) -> tuple[list[Tensor], tupl
     return [each.clone(memory_format=torch.contiguous_format) for each in (visible, *lists)], size
 
 
-def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool, stages: int | None) -> Tensor:
-    """q [batch, queries, heads, dim], kv [2, batch, keys, kv heads, dim]. The mask may have more queries."""
+def flex(q: Tensor, kv: Tensor, sinks: Tensor | None, mask: BlockMask, compiled: bool, stages: int | None) -> Tensor:
+    """q [batch, queries, heads, dim], kv [2, batch, keys, kv heads, dim], sinks [batch, queries, heads].
+
+    The mask may have more queries.
+    """
     keys, values = kv.to(q.dtype).transpose(2, 3)
     queries = q.shape[1]
     padded_queries = mask.seq_lengths[0]
@@ -103,11 +106,16 @@ def flex(q: Tensor, kv: Tensor, mask: BlockMask, compiled: bool, stages: int | N
         groups = F.pad(groups, (0, 0, 0, padded_group - group, 0, 0, 0, padded_queries - queries))
     heads = groups.flatten(2, 3).transpose(1, 2).clone(memory_format=torch.contiguous_format)
     attend: Any = _compiled() if compiled else flex_attention
+    attend = partial(attend, block_mask=mask, enable_gqa=True, kernel_options=options if q.is_cuda else None)
+
+    def unpadded(by_head: Tensor) -> Tensor:
+        return torch.unflatten(by_head.transpose(1, 2), 2, (-1, padded_group))[:, :queries, :, :group].flatten(2, 3)
+
     with dynamo_config.patch(recompile_limit=RECOMPILE_LIMIT):
-        out = attend(
-            heads, keys, values, block_mask=mask, enable_gqa=True, kernel_options=options if q.is_cuda else None
-        )
-    return torch.unflatten(out.transpose(1, 2), 2, (-1, padded_group))[:, :queries, :, :group].flatten(2, 3)
+        if sinks is None:
+            return unpadded(attend(heads, keys, values))
+        out, totals = attend(heads, keys, values, return_aux=AuxRequest(lse=True))
+    return (unpadded(out) * (unpadded(totals.lse) - sinks).sigmoid()[..., None]).to(q.dtype)
 
 
 def over_block_row(row: BlockRow, device: torch.device, compiled: bool, stages: int | None) -> Attend:
@@ -115,4 +123,8 @@ def over_block_row(row: BlockRow, device: torch.device, compiled: bool, stages: 
     mask = table_mask([each.to(device) for each in tensors], block_size)
     first = row.slab * row.numpy_mask.seq_lengths[1]
     slots = slice(first, first + mask.seq_lengths[1])
-    return lambda q, kv: flex(q[None], kv.take(slots)[:, None], mask, compiled, stages)[0]
+
+    def attend(q: Tensor, kv: CacheLayer, sinks: Tensor | None) -> Tensor:
+        return flex(q[None], kv.take(slots)[:, None], None if sinks is None else sinks[None], mask, compiled, stages)[0]
+
+    return attend

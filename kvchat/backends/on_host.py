@@ -16,7 +16,7 @@ from kvchat.core.errors import blaming
 from kvchat.core.plan import Candidates, GroupPlan, PartialView, Plan, SelectiveView, View
 from kvchat_weights.arrays import Array, as_numpy, as_tensor
 
-from .attention import attention_in, prepare_attention
+from .attention import as_all_tokens, attention_in, observe, prepare_attention, softmax_with
 from .base import AnyBackend, BackendOps, Forward
 from .cache import Cache, CacheGroup, layer_places
 from .torch_cache import Attend, CacheLayer
@@ -33,7 +33,7 @@ class AttentionOnHost:
     def _make_room_for(self, tokens: int) -> None:
         groups = [replace(cache.group, row_format=None, is_pool=False) for cache in self._caches]
         self._new_rows = [self._backend.allocate(group, tokens) for group in groups]
-        self._run = self._backend.capture(lambda ops: self._forward(cast(Any, _Ops(ops, self._attend))), self._new_rows)
+        self._run = self._backend.capture(lambda ops: self._forward(cast(Any, _Ops(ops, self))), self._new_rows)
 
     def __call__(self, plan: Plan) -> Array:
         slots = list(range(len(plan.tokens)))
@@ -44,7 +44,7 @@ class AttentionOnHost:
         unread = [GroupPlan(slots, dict.fromkeys(group.views, PartialView([]))) for group in plan.groups]
         return self._run(replace(plan, groups=unread))
 
-    def _attend(self, number: int, q: Tensor) -> Tensor:
+    def attend(self, number: int, sinks: Tensor | None, q: Tensor) -> Tensor:
         group, layer, window = self._places[number]
         cache = self._caches[group]
         slots = np.asarray(self._plan.groups[group].slots)
@@ -52,22 +52,42 @@ class AttentionOnHost:
         if cache.group.is_pool:
             slots = slots[layer].T.ravel()
             rows = rows.swapaxes(2, 3).reshape(len(slots), 1, 2, 1, -1)
-        stored = _Layer(cache, cache.group, layer)
-        cache.put(slots, rows, stored.within_slot)
+        cache.put(slots, rows, _Layer(cache, cache.group, layer).within_slot)
+        sinks = None if sinks is None else sinks.expand(len(q), -1)
+        observe(self._plan.groups[group], window, *self._operands(number, q), sinks)
+        return self._read(number, sinks, q)
+
+    def attend_outputs(self, number: int, q: Tensor) -> Tensor:
+        outputs = torch.tensor(self._plan.outputs, dtype=torch.int64, device=q.device)
+        return as_all_tokens(partial(self._read, number, None), q, outputs, len(self._plan.tokens))
+
+    def _operands(self, number: int, q: Tensor) -> tuple[Tensor, CacheLayer]:
+        group, layer, _ = self._places[number]
+        cache = self._caches[group]
         heads = torch.unflatten(q.float().cpu(), 1, (-1, cache.group.head_dim))
-        return self._attention[group][window](heads, cast(CacheLayer, stored)).flatten(1).to(q)
+        return heads, cast(CacheLayer, _Layer(cache, cache.group, layer))
+
+    def _read(self, number: int, sinks: Tensor | None, q: Tensor) -> Tensor:
+        group, _, window = self._places[number]
+        return self._attention[group][window](*self._operands(number, q), sinks).flatten(1).to(q)
 
 
 @dataclass
 class _Ops:
     ops: BackendOps[Any, Any, Any]
-    on_host: Callable[[int, Tensor], Tensor]
+    host: AttentionOnHost
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.ops, name)
 
-    def attend(self, q: Any, layer: int) -> Any:
-        return self.ops.call(partial(self.on_host, layer), q, q.shape[1] if isinstance(q, Tensor) else q.width)
+    def attend(self, q: Any, layer: int, sinks: Any = None) -> Any:
+        return self._call(partial(self.host.attend, layer, None if sinks is None else torch.tensor(sinks.tolist())), q)
+
+    def attend_outputs(self, q: Any, layer: int) -> Any:
+        return self._call(partial(self.host.attend_outputs, layer), q)
+
+    def _call(self, function: Callable[[Tensor], Tensor], q: Any) -> Any:
+        return self.ops.call(function, q, q.shape[1] if isinstance(q, Tensor) else q.width)
 
 
 class _Layer(NamedTuple):
@@ -92,19 +112,22 @@ def _prepare(view: View | PartialView) -> Attend:
     return prepare_attention(view, torch.device("cpu"), compile_flex=False)
 
 
-def _attend_selectively(view: SelectiveView, q: Tensor, kv: CacheLayer) -> Tensor:
+def _attend_selectively(view: SelectiveView, q: Tensor, kv: CacheLayer, sinks: Tensor | None) -> Tensor:
     number = list(kv.group.layers)[kv.layer]
     queries = iter(torch.unflatten(q, 1, (kv.group.kv_heads, -1)))
+    own_sinks = None if sinks is None else sinks[0].view(kv.group.kv_heads, -1)
     attended = []
     for slots, count in zip(view.pages.slots(), view.pages.counts):
         rows = kv.take(torch.from_numpy(slots)).transpose(1, 2).contiguous()  # [2, KV heads, rows, dim]
         for stop in range(len(slots) - count + 1, len(slots) + 1):
             keys, values = rows[:, :, max(stop - (view.pages.window or stop), 0) : stop]
-            attended.append(_attend_to_chosen(view, number, next(queries), keys, values))
+            attended.append(_attend_to_chosen(view, number, next(queries), keys, values, own_sinks))
     return torch.stack(attended).flatten(1, 2)
 
 
-def _attend_to_chosen(view: SelectiveView, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend_to_chosen(
+    view: SelectiveView, layer: int, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+) -> Tensor:
     scores: Tensor = query @ keys.mT * keys.shape[2] ** -0.5  # [KV heads, query heads of each, rows]
     with blaming("A SelectiveView", "choose"):
         given = np.asarray(view.choose(Candidates(layer, query.numpy(), keys.numpy())))
@@ -116,6 +139,7 @@ def _attend_to_chosen(view: SelectiveView, layer: int, query: Tensor, keys: Tens
     share = 1 - float(unread.float().mean())
     view.shares_read.append((1 + share) / 2 if view.mean_for_unread else share)  # the weights take every key
     if not view.mean_for_unread:
-        return scores.masked_fill(unread, -torch.inf).softmax(-1) @ values
-    weights = scores.softmax(-1).masked_fill(unread, 0)
-    return weights @ values + (1 - weights.sum(-1, keepdim=True)) * values.mean(1, keepdim=True)
+        return softmax_with(sinks, scores.masked_fill(unread, -torch.inf)) @ values
+    weights = softmax_with(sinks, scores)
+    unread_weight = (weights * unread).sum(-1, keepdim=True)
+    return weights.masked_fill(unread, 0) @ values + unread_weight * values.mean(1, keepdim=True)

@@ -98,5 +98,5 @@ class TorchCache(Cache):
             tensor[:, as_tensor(targets).to(device)] = tensor[:, slots, heads]
 
 
-# (queries [tokens, heads, dim], one layer's cache) -> [tokens, heads, dim]
-Attend = Callable[[Tensor, CacheLayer], Tensor]
+# (queries [tokens, heads, dim], one layer's cache, sinks [tokens, heads] or None) -> [tokens, heads, dim]
+Attend = Callable[[Tensor, CacheLayer, Tensor | None], Tensor]

@@ -34,17 +34,19 @@ Linear = tuple[Part, ...]  # their outputs lie side by side; there are several o
 def expert_of(matrix: Linear, expert: int, experts: int, outputs: int) -> Linear:
     """One expert's projections, of so many outputs each."""
 
-    def projection(weight: Tensor | Quantized, number: int) -> Part:
+    def projection(part: Part, number: int) -> Part:
         rows = slice(number * outputs, (number + 1) * outputs)
+        weight = part.weight
+        bias = None if part.bias is None else part.bias[rows]
         if isinstance(weight, Tensor):
-            return Part(weight[rows], None)
+            return Part(weight[rows], bias)
         own = weight.map_planes(lambda plane: plane[rows])
         if weight.balance is not None and weight.has_many_balances:
             own = replace(own, balance=weight.balance[number])
-        return Part(own, None)
+        return Part(own, bias)
 
     return tuple(
-        projection(part.weight, number) for part in matrix for number in range(expert, part.outputs // outputs, experts)
+        projection(part, number) for part in matrix for number in range(expert, part.outputs // outputs, experts)
     )
 
 

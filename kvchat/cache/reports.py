@@ -31,16 +31,17 @@ def kept_slots(placement: Placement, seats: Seats) -> int:
 def _bytes_read(placement: Placement, sequences: list[Sequence]) -> int:
     """By each sequence's latest token."""
     group = placement.cache_group
+    config = placement.model.config
     latest = [Span(each, len(each) - 1, each.tokens[-1:]) for each in sequences if len(each)]
     if not latest:
         return 0
     rows = 0  # of single heads
     for window, view in views_of(placement, latest).items():
-        layers = [layer for layer, spec in enumerate(group.layers.values()) if spec.window == window]
+        readers = [config.readers_of(number) * (spec.window == window) for number, spec in group.layers.items()]
         if isinstance(view, RaggedView):
-            rows += int(view.lengths[layers].clip(0, view.window).sum())
+            rows += int(view.lengths.clip(0, view.window).sum((1, 2)) @ readers)
         else:
-            rows += sum(len(segment.slots) for segment in view.segments()) * len(layers) * group.kv_heads
+            rows += sum(len(segment.slots) for segment in view.segments()) * sum(readers) * group.kv_heads
     return round(rows * placement.share_read * group.slot_bytes / (len(group.layers) * group.kv_heads))
 
 

@@ -7,6 +7,7 @@ from kvchat.core.errors import ModelError, UsageError
 from kvchat.core.naming import argument, naming
 from kvchat.core.wording import counted
 from kvchat.models.quantization.model import quantized_bytes
+from kvchat.models.shard import why_unsplittable
 from kvchat.system.machine import format_bytes
 from kvchat_weights import Config
 from kvchat_weights.shapes import parameter_count
@@ -31,7 +32,7 @@ def choose_context(config: Config, context: int | None) -> int:
 def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stored_bytes: float) -> float:
     """The bytes that are left for a cache. `stored_bytes` is what one weight takes in the checkpoint."""
     count = parameter_count(config)
-    has_blocks = stored_bytes < 2  # only GGUF's quantised types take less than 16 bits
+    has_blocks = stored_bytes < 2  # only quantised types take less than 16 bits
 
     def size(quantization: str) -> float:
         stored = stored_bytes if quantization == "none" or has_blocks else quantized_bytes(config, quantization) / count
@@ -46,7 +47,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         f"The weights need {format_bytes(size(quantize))} and {format_bytes(working)} to work in, "
         f"but {format_bytes(free)} is free on {backend.device}."
     )
-    or_split = "" if config.has_experts or config.recurrent_layers else ", or split it over ranks"
+    or_split = "" if why_unsplittable(config) else ", or split it over ranks"
     if has_blocks:
         raise ModelError(f"{problem} Use a smaller model or a file with fewer bits{or_split}.")
     for smaller in ("q8", "q4"):

@@ -252,6 +252,7 @@ class Plan:
     groups: list[GroupPlan]
     pending: "Tensor | None" = None  # the first tokens, if they are still on the device; `tokens` has zeros there
     recurrent: StatePlan | None = None
+    looked_up: NDArray[np.float32] | None = None  # [tokens, width]: their rows of a table that stays on disk
 
     def indices(self) -> NDArray[np.int64]:
         """[rows, tokens]: the ids, the positions, and then each group's slots."""

@@ -93,7 +93,8 @@ class _Recorded(WholeTextOps):
         self._record = record
         self._tolerance = tolerance
 
-    def attend(self, q: Tensor, layer: int) -> Tensor:
+    def attend(self, q: Tensor, layer: int, sinks: Tensor | None = None) -> Tensor:
+        assert sinks is None
         queries, *computed = self.heads(q, layer)
         stored = torch.stack([self._record.rows[layer, text] for text in self._texts], dim=2)
         self._check_rows(torch.stack(computed), stored, layer)

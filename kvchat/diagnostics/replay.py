@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvchat.backends.attention import softmax_with
 from kvchat.backends.cache import CacheGroup
-from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import TorchCache
+from kvchat.backends.torch_ops import Inputs, TorchOps
 from kvchat.cache.survivors import Survivors
 from kvchat.models.llama import Model
 
@@ -62,11 +63,11 @@ class Replay(WholeTextOps):
         self._histories = histories
 
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
+        self, qkv: Tensor, angles: Tensor | None, layer: int, norms: Sequence[Tensor], eps: float
     ) -> Tensor:
         return super().rotate_and_store(qkv, None, layer, norms, eps)
 
-    def attend(self, q: Tensor, layer: int) -> Tensor:
+    def attend(self, q: Tensor, layer: int, sinks: Tensor | None = None) -> Tensor:
         number, within, window = self.places[layer]
         group, evictions = self._histories[number]
         queries, keys, values = self.heads(q, layer)
@@ -84,7 +85,8 @@ class Replay(WholeTextOps):
                 scores = asking @ self.rotated(keys[head, indices], positions, layer).T * group.head_dim**-0.5
                 ages = query_positions[:, None] - positions
                 is_hidden = (ages < 0) | (ages >= (window or torch.inf))
-                weights[head, :, new][..., indices] = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+                own_sinks = None if sinks is None else sinks.view(len(keys), -1, 1)[head].expand(scores.shape[:2])
+                weights[head, :, new][..., indices] = softmax_with(own_sinks, scores.masked_fill(is_hidden, -torch.inf))
         self.seen[layer] = list(map(Head, queries, keys, values, weights))
         return (weights @ values[:, None]).permute(2, 0, 1, 3).flatten(1)
 

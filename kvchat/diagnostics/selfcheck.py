@@ -29,7 +29,7 @@ from kvchat_weights.config import DeltaSpec
 from kvchat_weights.parsing import ACTIVATIONS
 
 from .recompute import recompute
-from .tiny import POISON, reference_model, tiny_model
+from .tiny import POISON, TRAITS, reference_model, tiny_model
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +80,11 @@ def _shapes_of(config: Config) -> list[dict[str, Any]]:
     }
     deltas = [mixer for mixer in config.recurrent_layers.values() if isinstance(mixer, DeltaSpec)]
     delta = {"linear_key_head_dim": deltas[0].key_dim, "linear_value_head_dim": deltas[0].value_dim} if deltas else {}
+    traits = {name: True for name in TRAITS if any(getattr(mixer, name) for mixer in mixers.values())}
+    traits |= {"mlp_bias": True} if config.mlp_bias else {}
     names = {activation: name for name, activation in ACTIVATIONS.items()}
     return [
-        {"head_dim": head_dim, "num_attention_heads": 2 * heads, "hidden_act": names[activation]} | delta
+        {"head_dim": head_dim, "num_attention_heads": 2 * heads, "hidden_act": names[activation]} | delta | traits
         for head_dim, heads, activation in sorted(kinds)
     ]
 

@@ -1,11 +1,11 @@
 """A tiny random model in awkward shapes, with every optional feature. For conformance and self-checks."""
 
 import itertools
-import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +19,14 @@ from kvchat.models.assemble import Slice, assemble
 from kvchat.models.blocks import block_format, pack_pieces
 from kvchat.models.llama import Model
 from kvchat.models.load_weights import load_llama
-from kvchat_weights import Checkpoint, open_checkpoint
+from kvchat_weights import Checkpoint, Config
 from kvchat_weights.arrays import convert
 from kvchat_weights.blocks import BLOCK_TYPES, Blocks, BlockType
+from kvchat_weights.layout import TensorLayout
+from kvchat_weights.mapping import list_tensors
 from kvchat_weights.parsing import parse_config
 from kvchat_weights.shapes import EMBEDDING, expected_shapes
+from kvchat_weights.tensors import Tensors
 
 POISON = 66  # the last token, whose embedding is NaN
 CONFIG = {
@@ -42,14 +45,24 @@ CONFIG = {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 12,
 }
+TRAITS = ("has_sinks", "norms_values")  # of attention. They change what its kernels do
+
+
+def _config_with(changes: dict[str, Any]) -> Config:
+    config = parse_config(CONFIG | changes, "the tiny model")
+    layers = list(config.layers)
+    for number, mixer in config.attention_layers.items():
+        mixer = replace(mixer, **{name: changes[name] for name in TRAITS if name in changes})
+        layers[number] = replace(layers[number], mixer=mixer)
+    return replace(config, layers=tuple(layers), mlp_bias=changes.get("mlp_bias", False))
 
 
 def tiny_model(backend: AnyBackend, quantize: str = "none", **changes: object) -> Model:
-    """`quantize` may also be the name of a format of blocks."""
+    """`quantize` may also be the name of a format of blocks. `changes` are to config.json, or one of TRAITS."""
     generator = torch.Generator().manual_seed(0)
     tensors = {}
-    config = CONFIG | changes
-    for name, shape in expected_shapes(parse_config(config, "the tiny model")).items():
+    config = _config_with(changes)
+    for name, shape in expected_shapes(config).items():
         noise = torch.randn(shape, generator=generator)
         if "norm" in name:
             tensors[name] = (1 + noise / 4).bfloat16()
@@ -57,10 +70,10 @@ def tiny_model(backend: AnyBackend, quantize: str = "none", **changes: object) -
             tensors[name] = (noise * 1.5 / shape[-1] ** 0.5).bfloat16()
     tensors[EMBEDDING][POISON] = torch.nan
     with tempfile.TemporaryDirectory() as folder:
-        save_file(tensors, Path(folder, "model.safetensors"))
-        Path(folder, "config.json").write_text(json.dumps(config))
-        Path(folder, "tokenizer.json").touch()  # never read
-        checkpoint = open_checkpoint(folder)
+        path = Path(folder, "model.safetensors")
+        save_file(tensors, path)
+        stored = Tensors(path, list_tensors(path)[0], config, TensorLayout())
+        checkpoint = Checkpoint(folder, path.parent, config, stored, generation={}, eos_ids=frozenset())
         if kinds := [kind for kind in BLOCK_TYPES.values() if block_format(kind).name == quantize]:
             return _with_random_blocks(checkpoint, backend, itertools.cycle(kinds))
         return load_llama(checkpoint, backend, quantize, calibration=list(range(POISON)))

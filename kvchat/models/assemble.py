@@ -1,17 +1,33 @@
 """Says which of a checkpoint's tensors make each part of the model."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kvchat.backends.base import Backend, DeltaWeights, Matrix, Vector
+import numpy as np
+
+from kvchat.backends.base import Backend, DeltaWeights, ExpertWeights, Matrix, Vector
 from kvchat.core.states import StatePlace, state_places
 from kvchat_weights import Checkpoint
-from kvchat_weights.config import ConvolutionSpec, DeltaSpec, ExpertsSpec
-from kvchat_weights.shapes import EMBEDDING, HEAD, ROUTER, SHARED_EXPERT, expected_shapes, mlp_names
+from kvchat_weights.config import NO_GAIN, AttentionSpec, ConvolutionSpec, DeltaSpec, ExpertsSpec, Gain, SharedKvSpec
+from kvchat_weights.shapes import EMBEDDING, HEAD, LAYER_INPUTS, ROUTER, SHARED_EXPERT, expected_shapes, mlp_names
 
-from .layers import Attention, Convolution, DeltaNet, Experts, Layer, Mixer, Mlp
+from .layers import (
+    Attention,
+    Convolution,
+    DeltaNet,
+    Experts,
+    Layer,
+    LayerInput,
+    Mixer,
+    Mlp,
+    NormsApart,
+    SharedKvAttention,
+)
 from .llama import Llama
 from .shard import LayerShard, Shard, as_slice, scaled
+
+_EACH_OF_TWO = math.sqrt(0.5)  # the weight of either part of a layer's input
 
 
 class Slice(NamedTuple):
@@ -53,8 +69,11 @@ def assemble(
     quantized = quantize != "none"
     hidden = range(config.hidden_size)
 
+    def numbers(name: str, scale: float = 1) -> Vector:
+        return backend.pack_vector(tensors.floats(name) * scale)
+
     def vector(name: str, scale: float = 1) -> Vector:
-        return backend.pack_vector(tensors.floats(f"{name}.weight") * scale)
+        return numbers(f"{name}.weight", scale)
 
     def from_hidden(outputs: dict[str, range], experts: int = 0) -> Matrix:
         return make_matrix([Slice(name, rows, hidden, experts=experts) for name, rows in outputs.items()])
@@ -68,20 +87,27 @@ def assemble(
     def taps(name: str) -> Vector:
         return backend.pack_vector(tensors.floats(f"{name}.conv1d.weight").T.flatten())
 
+    def query_norm(name: str, spec: AttentionSpec) -> Vector:
+        return vector(f"{name}.q_norm", math.sqrt(spec.head_dim) if spec.is_unscaled else 1)  # attention divides by it
+
     def attention(name: str, own: LayerShard) -> Attention[Matrix, Vector]:
         spec = own.attention
         queries = scaled(own.heads, spec.head_dim)
         keys = scaled(own.kv_heads, spec.head_dim)
+        norms = [query_norm(name, spec), vector(f"{name}.k_norm")] if config.qk_norm else []
+        if spec.norms_values:
+            norms.append(backend.pack_vector(np.ones(spec.head_dim, dtype=np.float32)))
         return Attention(
             spec,
             qkv=from_hidden({f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}),
-            qk_norms=(vector(f"{name}.q_norm"), vector(f"{name}.k_norm")) if config.qk_norm else None,
+            norms=tuple(norms),
             gate=from_hidden({f"{name}.gate_proj": queries}) if spec.is_gated else None,
+            sinks=numbers(f"{name}.sinks") if spec.has_sinks else None,
         )
 
     def delta_net(name: str, spec: DeltaSpec, place: StatePlace) -> DeltaNet[Matrix, Vector]:
         rates = backend.pack_vector(tensors.decay_rates(f"{name}.A_log"))
-        biases = backend.pack_vector(tensors.floats(f"{name}.dt_bias"))
+        biases = numbers(f"{name}.dt_bias")
         projection = whole(*(f"{name}.in_proj_{part}" for part in ("qkv", "b", "a", "z")))
         return DeltaNet(spec, place, projection, DeltaWeights(taps(name), rates, biases, vector(f"{name}.norm")))
 
@@ -94,6 +120,10 @@ def assemble(
             case ConvolutionSpec():
                 convolution = Convolution(spec, places[index], whole(f"{name}.conv.in_proj"), taps(f"{name}.conv"))
                 return convolution, to_hidden([f"{name}.conv.out_proj"], range(spec.channels))
+            case SharedKvSpec():
+                name += ".self_attn"
+                shared = SharedKvAttention(spec, whole(f"{name}.q_proj"), query_norm(name, spec.attention))
+                return shared, to_hidden([f"{name}.o_proj"], range(spec.attention.heads * spec.attention.head_dim))
         name += ".self_attn"
         return attention(name, own), to_hidden([f"{name}.o_proj"], own.attention_inputs(quantized).held)
 
@@ -104,16 +134,42 @@ def assemble(
     def mlp(name: str, own: LayerShard) -> Mlp[Matrix] | None:
         spec = own.whole.mlp
         if not isinstance(spec, ExpertsSpec):
-            return Mlp(*mlps([f"{name}.mlp"], own.inner, own.down_inputs(quantized).held))
+            return Mlp(*mlps([f"{name}.mlp"], own.inner, own.down_inputs(quantized).held), spec.activation)
+        if not (inner := range(spec.shared_size)):
+            return None
         name += f".{SHARED_EXPERT}"
-        inner = range(spec.shared_size)
-        return Mlp(*mlps([name], inner, inner), gate=whole(f"{name}_gate")) if inner else None
+        return Mlp(
+            *mlps([name], inner, inner), spec.activation, None if spec.is_normed_apart else whole(f"{name}_gate")
+        )
 
     def experts(name: str, spec: ExpertsSpec) -> Experts[Matrix, Vector]:
-        bias = backend.pack_vector(tensors.floats(f"{name}.mlp.expert_bias")) if spec.has_bias else None
         inner = range(spec.size)
-        matrices = mlps([f"{name}.{each}" for each in mlp_names(spec)], inner, inner, spec.experts)
-        return Experts(spec, whole(f"{name}.{ROUTER}"), bias, *matrices)
+        weights = ExpertWeights(
+            *mlps([f"{name}.{each}" for each in mlp_names(spec)], inner, inner, spec.experts),
+            bias=numbers(f"{name}.mlp.expert_bias") if spec.has_bias else None,
+            scales=numbers(f"{name}.mlp.expert_scales") if spec.is_normed_apart else None,
+        )
+        return Experts(spec, whole(f"{name}.{ROUTER}"), weights, norms_apart(name) if spec.is_normed_apart else None)
+
+    def norms_apart(name: str) -> NormsApart[Vector]:
+        return NormsApart(
+            router=numbers(f"{name}.mlp.router_scale", config.hidden_size**-0.5),
+            experts_in=vector(f"{name}.pre_feedforward_layernorm_2"),
+            experts_out=vector(f"{name}.post_feedforward_layernorm_2"),
+            mlp_out=vector(f"{name}.post_feedforward_layernorm_1"),
+        )
+
+    def layer_input(name: str, index: int) -> LayerInput[Matrix, Vector]:
+        size = config.layer_input_size
+        return LayerInput(
+            columns=range(index * size, (index + 1) * size),
+            projection=whole(f"{name}.per_layer_model_projection"),
+            norm=vector("model.per_layer_projection_norm", _EACH_OF_TWO),
+            gate=whole(f"{name}.per_layer_input_gate"),
+            activation=config.layers[index].mlp.activation,
+            out=to_hidden([f"{name}.per_layer_projection"], range(size)),
+            out_norm=vector(f"{name}.post_per_layer_input_norm"),
+        )
 
     def layer(index: int, own: LayerShard) -> Layer[Matrix, Vector]:
         name = f"model.layers.{index}"
@@ -125,6 +181,8 @@ def assemble(
             mlp=mlp(name, own),
             experts=experts(name, own.whole.mlp) if isinstance(own.whole.mlp, ExpertsSpec) else None,
             mlp_out_norm=vector(f"{name}.mlp_out_norm") if config.out_norms else None,
+            input=layer_input(name, index) if config.layer_input_size else None,
+            gain=Gain(tensors.floats(f"{name}.layer_scalar").item()) if config.scales_layers else NO_GAIN,
         )
 
     # The largest matrices go first, while there is room for a source beside its packed form.
@@ -136,4 +194,6 @@ def assemble(
     ropes = dict.fromkeys((spec.rope, spec.head_dim) for spec in config.attention_layers.values() if spec.rope)
     frequencies = {(rope, dim): backend.pack_vector(rope.frequencies(dim)) for rope, dim in ropes}
     final_norm = vector("model.norm", config.logit_scale)
-    return Llama(config, backend, embedding, frequencies, layers, final_norm, head, quantize)
+    table_scale = math.sqrt(config.layer_input_size) * _EACH_OF_TWO
+    look_up = tensors.table(LAYER_INPUTS, table_scale) if config.layer_input_size else None
+    return Llama(config, backend, embedding, frequencies, layers, final_norm, head, quantize, look_up)

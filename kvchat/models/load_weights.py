@@ -32,7 +32,7 @@ def load_llama(
     tensors = checkpoint.tensors
     is_first_rank = shard is None or shard.rank == 0
     quantized = None
-    if tensors.has_blocks:  # a GGUF file's quantised weights are used as they are
+    if checkpoint.is_quantized:
         quantize = "gguf"
     if quantize in ("q8", "q4"):
         threads = backend.threads * backend.ranks_on_host  # one rank quantises, while the host's others wait
@@ -41,10 +41,10 @@ def load_llama(
     panels = PanelStore(checkpoint, quantize) if maps_panels and lay_out else None
 
     def read_weight(part: Slice) -> Weight:
-        if quantized and format_for(part):
-            return _own_part(quantized.take(part.weight), part)
         if tensors.block_type(part.weight):
             return _own_part(pack_blocks(tensors, part.weight, part.rows), part._replace(rows=range(len(part.rows))))
+        if quantized and format_for(part):
+            return _own_part(quantized.take(part.weight), part)
         return tensors.mapped(part.weight, as_slice(part.rows), as_slice(part.columns))
 
     def format_for(part: Slice) -> Format | None:
@@ -66,10 +66,10 @@ def load_llama(
 
     def matrix(parts: list[Slice]) -> Matrix:
         weights = map(weight, parts)  # each is read when the back end has taken the last
-        if parts[0].experts:
-            return backend.pack_experts(weights, parts[0].experts)
         biases = [tensors.floats(part.bias, as_slice(part.rows)) for part in parts if has_bias(part)]
-        return backend.pack_matrix(weights, np.concatenate(biases) if biases else None)
+        bias = np.concatenate(biases) if biases else None
+        experts = parts[0].experts
+        return backend.pack_experts(weights, experts, bias) if experts else backend.pack_matrix(weights, bias)
 
     model = assemble(checkpoint, backend, matrix, shard, quantize)
     if panels:

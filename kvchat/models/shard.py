@@ -68,8 +68,8 @@ class LayerShard:
 
     @property
     def attention(self) -> AttentionSpec:
-        assert isinstance(self.whole.mixer, AttentionSpec), "a recurrent layer has no heads to divide"
-        return self.whole.mixer
+        assert self.whole.attention, "a recurrent layer has no heads to divide"
+        return self.whole.attention
 
     @property
     def _queries_per_key(self) -> int:
@@ -140,6 +140,17 @@ class Columns:
     def padding(self) -> tuple[int, int]:
         """The zeros to put before and after the activations."""
         return self.own.start - self.held.start, self.held.stop - self.own.stop
+
+
+def why_unsplittable(config: Config) -> str | None:
+    """What kind of model it is, if that cannot be split over ranks."""
+    if config.has_experts:
+        return "A mixture of experts"
+    if config.recurrent_layers:
+        return "A model with recurrent layers"
+    if config.layer_input_size or len(config.attention_layers) < len(config.layers):
+        return "A model with per-layer inputs or shared keys and values"
+    return None
 
 
 def cache_parts(shard: Shard, parallel: str | None, ranks: int) -> float:

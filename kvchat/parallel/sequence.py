@@ -30,7 +30,8 @@ from .wrapped import Wrapped
 
 
 class SequenceOps(Wrapped[Activation, Matrix, Vector]):
-    def attend(self, q: Activation, layer: int) -> Activation:
+    def attend(self, q: Activation, layer: int, sinks: Vector | None = None) -> Activation:
+        assert sinks is None
         mixer = self.model.config.attention_layers[layer]
         own = self.ops.attend_partly(q, layer)
         return self.ops.call(partial(self._merge, mixer.heads), own, mixer.heads * mixer.head_dim)

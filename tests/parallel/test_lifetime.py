@@ -140,7 +140,7 @@ def test_a_mistake_on_another_rank_ends_rank_0(ranks):
 def test_a_rank_without_memory_ends_the_chat_with_the_remedy(ranks, rank, fault, words):
     script = (
         "import os, torch; from kvchat.models.llama import Llama\n"
-        "from kvchat.backends.reference import TorchOps\n"
+        "from kvchat.backends.torch_ops import TorchOps\n"
         f"if os.environ['RANK'] == '{rank}': {fault}\n"
     )
     flags = ["--parallel", "sequence", "-s", "static-masked", "--backend", "torch"]

@@ -145,10 +145,18 @@ def _q3_k(high: Numpy, low: Numpy, low_steps: Numpy, high_steps: Numpy, scale: N
     return {"codes": codes, "scales": scale.view(np.float16), "steps": steps.view(np.int8) - 32}
 
 
-def _mxfp4(exponent: Numpy, low: Numpy) -> _Planes:
+def _mxfp4_scales(exponent: Numpy) -> _Planes:
     """Its codebook holds twice the levels, so that they are whole."""
-    scales = np.ldexp(np.float32(0.5), exponent.astype(np.int32) - 127)
-    return {"codes": _unpacked(low, 4, run=16), "scales": convert(scales, BF16)}
+    return {"scales": convert(np.ldexp(np.float32(0.5), exponent.astype(np.int32) - 127), BF16)}
+
+
+def _mxfp4(exponent: Numpy, low: Numpy) -> _Planes:
+    return _mxfp4_scales(exponent) | {"codes": _unpacked(low, 4, run=16)}
+
+
+def _mxfp4_in_pairs(exponent: Numpy, pairs: Numpy) -> _Planes:
+    """As safetensors have it: each byte holds two neighbours."""
+    return _mxfp4_scales(exponent) | {"codes": np.stack((pairs & 15, pairs >> 4), axis=-1)}
 
 
 def _on_grid(scale: Numpy, points: Numpy, signs: Numpy, steps: Numpy) -> _Planes:
@@ -218,3 +226,4 @@ BLOCK_TYPES = {
     "IQ2_XS": BlockType(2, 256, (2, 64, 8), _iq2_xs, coding="iq2_xs"),
     "IQ2_XXS": BlockType(2, 256, (2, 64), _iq2_xxs, coding="iq2_xxs"),
 }
+MXFP4_IN_PAIRS = BLOCK_TYPES["MXFP4"]._replace(take_apart=_mxfp4_in_pairs)

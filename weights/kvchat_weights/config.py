@@ -15,6 +15,9 @@ class Gain(NamedTuple):
 
 
 NO_GAIN = Gain()
+# The activation "clamped" is (up + 1) * gate * sigmoid(SLOPE * gate), with the gate below CLAMP and up within it.
+CLAMP = 7.0
+SLOPE = 1.702
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,18 @@ class AttentionSpec:
     window: int | None = None  # how many positions a token sees, itself included
     rope: Rope | None = None
     is_gated: bool = False  # whether its result is multiplied by the sigmoid of another projection
+    has_sinks: bool = False  # one more score for each head, which has no value
+    is_unscaled: bool = False  # scores are not divided by the root of head_dim
+    norms_values: bool = False  # with an RMS norm that has no weight
+    values_are_keys: bool = False  # as projected, before the norms and RoPE
+
+
+@dataclass(frozen=True)
+class SharedKvSpec:
+    """Attention to an earlier layer's keys and values. Only such layers may follow it."""
+
+    kv_from: int
+    attention: AttentionSpec  # that layer's
 
 
 @dataclass(frozen=True)
@@ -81,7 +96,7 @@ RecurrentSpec = ConvolutionSpec | DeltaSpec
 @dataclass(frozen=True)
 class DenseSpec:
     size: int
-    activation: str = "silu"  # or "gelu", in its tanh form
+    activation: str = "silu"  # or "gelu", in its tanh form, or "clamped"
 
 
 @dataclass(frozen=True)
@@ -97,12 +112,19 @@ class ExpertsSpec:
     has_bias: bool = False  # it is added to those sigmoids in order to choose, but not to weigh
     scale: float = 1.0  # of the weights
     shared_size: int = 0  # of an MLP beside the experts that every token goes through, behind a sigmoid gate
+    # In place of that gate, the router, the experts and the MLP have norms of their own, and each expert has a scale.
+    is_normed_apart: bool = False
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec | RecurrentSpec
+    mixer: AttentionSpec | SharedKvSpec | RecurrentSpec
     mlp: DenseSpec | ExpertsSpec
+
+    @property
+    def attention(self) -> AttentionSpec | None:
+        mixer = self.mixer.attention if isinstance(self.mixer, SharedKvSpec) else self.mixer
+        return mixer if isinstance(mixer, AttentionSpec) else None
 
 
 @dataclass(frozen=True)
@@ -129,6 +151,8 @@ class Config:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     unused_rope: Rope | None = None  # for sliding layers, in a model that has none. Saved caches are named by it too.
+    layer_input_size: int = 0  # of what each layer gets of a token besides the hidden state
+    scales_layers: bool = False  # whether each layer ends by multiplying the hidden state by a number of its own
 
     @property
     def reach(self) -> int:
@@ -142,8 +166,12 @@ class Config:
 
     @property
     def attention_layers(self) -> dict[int, AttentionSpec]:
-        """By their numbers. There is at least one."""
+        """Those with keys and values of their own, by their numbers. There is at least one."""
         return {number: each.mixer for number, each in enumerate(self.layers) if isinstance(each.mixer, AttentionSpec)}
+
+    def readers_of(self, layer: int) -> int:
+        """How many layers attend to its keys and values."""
+        return 1 + sum(isinstance(each.mixer, SharedKvSpec) and each.mixer.kv_from == layer for each in self.layers)
 
     @property
     def recurrent_layers(self) -> dict[int, RecurrentSpec]:
@@ -157,7 +185,9 @@ class Config:
     def with_rope(self, rope: Rope | None) -> "Config":
         """Replaces it in the layers that share the model's RoPE. A layer's own stays, even if it is equal."""
         layers = list(self.layers)
-        for number, mixer in self.attention_layers.items():
-            if mixer.rope is self.rope:
-                layers[number] = replace(layers[number], mixer=replace(mixer, rope=rope))
+        for number, layer in enumerate(self.layers):
+            if layer.attention and layer.attention.rope is self.rope:
+                own = replace(layer.attention, rope=rope)
+                mixer = replace(layer.mixer, attention=own) if isinstance(layer.mixer, SharedKvSpec) else own
+                layers[number] = replace(layer, mixer=mixer)
         return replace(self, layers=tuple(layers), rope=rope or self.rope)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from . import tensor_names
 from .files import CheckpointError
 from .layout import TensorLayout
 
@@ -13,8 +14,10 @@ class Family:
     defaults: dict[str, Any]
     layout: TensorLayout = field(default_factory=TensorLayout)
     synonyms: dict[str, str] = field(default_factory=dict)  # its own keys, and the usual ones that they overrule
-    qk_norm: bool = False
-    gated_attention: bool = False
+    attention: dict[str, Any] = field(default_factory=dict)  # fields of AttentionSpec that no key sets
+    model: dict[str, Any] = field(default_factory=dict)  # likewise, of Config
+    scales_embedding: bool = False  # by the root of hidden_size
+    quantization: str | None = None  # the quant_method that it is published with
     partial_rope: bool = False  # whether partial_rotary_factor counts
     recurrent_kind: str | None = None  # in layer_types
 
@@ -46,9 +49,42 @@ _GEMMA3 = {
     "hidden_activation": "gelu_pytorch_tanh",
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
+    "sliding_window_pattern": 6,
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
     "final_logit_softcapping": None,
+}
+_GEMMA4_SHAPE = {
+    "vocab_size": 262144,
+    "global_head_dim": 512,
+    "per_layer_config": None,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+    "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+}
+_GEMMA4_DENSE = {key: value for key, value in _GEMMA3.items() if key != "query_pre_attn_scalar"} | _GEMMA4_SHAPE
+_GEMMA4_UNIFIED = _GEMMA4_DENSE | {"max_position_embeddings": 262144, "sliding_window": 1024}
+_GEMMA4 = _GEMMA4_DENSE | {
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+    "enable_moe_block": False,
+    "num_experts": None,
+    "moe_intermediate_size": None,
+}
+_GPT_OSS = {
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "attention_bias": True,
+    "hidden_activation": "clamped_swiglu",
+    "num_experts": 128,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "sliding_window_pattern": 2,
+    "rope_theta": 150000,
+    "rope_parameters": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False},
 }
 _MINISTRAL3 = {
     "max_position_embeddings": 262144,
@@ -111,6 +147,10 @@ _LFM2_SYNONYMS = {
     "block_ff_dim": "intermediate_size",
 }
 FEATURES = {
+    *_GEMMA4_SHAPE.keys() - {"vocab_size", "rope_parameters"},
+    "hidden_size_per_layer_input",
+    "enable_moe_block",
+    "sliding_window_pattern",
     *_LFM2_WIDTH,
     *_LFM2_ROUTING,
     "shared_expert_intermediate_size",
@@ -125,85 +165,55 @@ FEATURES = {
     "final_logit_softcapping",
 }
 
-_SHARED_MLP_NAMES = {
-    "mlp.gate_proj": "shared_mlp.input_linear",
-    "mlp.up_proj": "shared_mlp.input_linear",
-    "mlp.down_proj": "shared_mlp.output_linear",
-}
-_PHI3_NAMES = {
-    "self_attn.q_proj": "self_attn.qkv_proj",
-    "self_attn.k_proj": "self_attn.qkv_proj",
-    "self_attn.v_proj": "self_attn.qkv_proj",
-    "mlp.gate_proj": "mlp.gate_up_proj",
-    "mlp.up_proj": "mlp.gate_up_proj",
-}
-_GEMMA3_NAMES = {
-    "attention_out_norm": "post_attention_layernorm",
-    "post_attention_layernorm": "pre_feedforward_layernorm",
-    "mlp_out_norm": "post_feedforward_layernorm",
-}
-# A tensor for each expert, or one for all: as they were first published, and as transformers has them in memory.
-_EXPERT_NAMES = {
-    "mlp.router": "mlp.gate mlp.router block_sparse_moe.gate block_sparse_moe.router.layer block_sparse_moe.router",
-    **{
-        f"mlp.experts.{{}}.{name}": (
-            f"mlp.experts.{{}}.{name} block_sparse_moe.experts.{{}}.{mixtrals} "
-            f"block_sparse_moe.{granites} mlp.experts.{stacked} block_sparse_moe.experts.{stacked}"
-        )
-        for name, mixtrals, granites, stacked in (
-            ("gate_proj", "w1", "input_linear", "gate_up_proj"),
-            ("up_proj", "w3", "input_linear", "gate_up_proj"),
-            ("down_proj", "w2", "output_linear", "down_proj"),
-        )
-    },
-}
-_QWEN3_5_NAMES = _EXPERT_NAMES | {"self_attn.gate_proj": "self_attn.q_proj"}
-_LFM2_NAMES = {
-    "model.norm": "model.embedding_norm",
-    "input_layernorm": "operator_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_norm": "self_attn.q_layernorm",
-    "self_attn.k_norm": "self_attn.k_layernorm",
-    "self_attn.o_proj": "self_attn.out_proj",
-    "conv.conv1d": "conv.conv",
-    "mlp.router": "feed_forward.gate",
-    "mlp.expert_bias": "feed_forward.expert_bias",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.up_proj": "feed_forward.w3",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.experts.{}.gate_proj": "feed_forward.experts.{}.w1 feed_forward.experts.gate_up_proj",
-    "mlp.experts.{}.up_proj": "feed_forward.experts.{}.w3 feed_forward.experts.gate_up_proj",
-    "mlp.experts.{}.down_proj": "feed_forward.experts.{}.w2 feed_forward.experts.down_proj",
-}
-
+_QK_NORM = {"qk_norm": True}
+_GEMMA3_NORMS = _QK_NORM | {"out_norms": True}
+_GEMMA4_FAMILY = Family(
+    _GEMMA4,
+    TensorLayout(tensor_names.GEMMA4),
+    {"top_k_experts": "num_experts_per_tok"},
+    attention={"is_unscaled": True, "norms_values": True},
+    model=_GEMMA3_NORMS | {"scales_layers": True},
+    scales_embedding=True,
+)
 _QWEN3_5_FAMILY = Family(
     _QWEN3_5,
-    TensorLayout(_QWEN3_5_NAMES, norms_lack_one=True),
-    qk_norm=True,
-    gated_attention=True,
+    TensorLayout(tensor_names.QWEN3_5, norms_lack_one=True),
+    attention={"is_gated": True},
+    model=_QK_NORM,
     partial_rope=True,
     recurrent_kind="linear_attention",
 )
 _LFM2_FAMILY = Family(
-    _LFM2 | _LFM2_WIDTH, TensorLayout(_LFM2_NAMES), _LFM2_SYNONYMS, qk_norm=True, recurrent_kind="conv"
+    _LFM2 | _LFM2_WIDTH, TensorLayout(tensor_names.LFM2), _LFM2_SYNONYMS, model=_QK_NORM, recurrent_kind="conv"
 )
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048} | _BIASES),
     "mistral": Family(_MISTRAL),
     "ministral": Family(_MISTRAL),  # how transformers saves a Mistral that has layer_types
     "ministral3": Family(_MINISTRAL3),
-    "qwen2": Family(_QWEN),
-    "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}, qk_norm=True),
+    "qwen2": Family(_QWEN, model={"qkv_bias": True}),
+    "qwen3": Family(_QWEN | {"head_dim": 128, "attention_bias": False}, model=_QK_NORM),
     "smollm3": Family(_SMOLLM3 | _BIASES),
     "granite": Family(_GRANITE | _BIASES),
     "granitemoehybrid": Family(
-        _GRANITE | {"attention_bias": False, "shared_intermediate_size": 1024}, TensorLayout(_SHARED_MLP_NAMES)
+        _GRANITE | {"attention_bias": False, "shared_intermediate_size": 1024}, TensorLayout(tensor_names.SHARED_MLP)
     ),
-    "phi3": Family(_PHI3, TensorLayout(_PHI3_NAMES), partial_rope=True),
-    "gemma3_text": Family(_GEMMA3, TensorLayout(_GEMMA3_NAMES, norms_lack_one=True), qk_norm=True),
-    "granitemoe": Family(_GRANITE | _EXPERTS | {"attention_bias": False}, TensorLayout(_EXPERT_NAMES)),
-    "mixtral": Family(_MIXTRAL, TensorLayout(_EXPERT_NAMES)),
-    "qwen3_moe": Family(_QWEN3_MOE | _QWEN3_ROUTING, TensorLayout(_EXPERT_NAMES), qk_norm=True),
+    "phi3": Family(_PHI3, TensorLayout(tensor_names.PHI3), partial_rope=True),
+    "gemma3_text": Family(
+        _GEMMA3, TensorLayout(tensor_names.GEMMA3, norms_lack_one=True), model=_GEMMA3_NORMS, scales_embedding=True
+    ),
+    "gemma4_text": _GEMMA4_FAMILY,
+    "gemma4_unified_text": replace(_GEMMA4_FAMILY, defaults=_GEMMA4_UNIFIED),
+    "gpt_oss": Family(
+        _GPT_OSS,
+        TensorLayout(tensor_names.EXPERT, alternates_gate_and_up=True, transposes_experts=True),
+        attention={"has_sinks": True},
+        model={"mlp_bias": True},
+        quantization="mxfp4",
+    ),
+    "granitemoe": Family(_GRANITE | _EXPERTS | {"attention_bias": False}, TensorLayout(tensor_names.EXPERT)),
+    "mixtral": Family(_MIXTRAL, TensorLayout(tensor_names.EXPERT)),
+    "qwen3_moe": Family(_QWEN3_MOE | _QWEN3_ROUTING, TensorLayout(tensor_names.EXPERT), model=_QK_NORM),
     "qwen3_5_text": _QWEN3_5_FAMILY,
     "qwen3_5_moe_text": replace(_QWEN3_5_FAMILY, defaults=_QWEN3_5_MOE),
     "lfm2": _LFM2_FAMILY,
@@ -212,12 +222,14 @@ FAMILIES = {
 # The family of a multimodal model's language model, where its text_config names none.
 _TEXT_HALVES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-_TIED_WRAPPERS = ("gemma3", "mistral3")  # by default, whatever their text_config says
-_USE_ANOTHER = "Use a Llama, Mistral, Mixtral, Qwen, SmolLM, Granite, Phi-3, Gemma 3 or LFM2 checkpoint."
+_TIED_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3")  # by default, whatever their text_config says
+_USE_ANOTHER = "Use a Llama, Mistral, Mixtral, Qwen, SmolLM, Granite, Phi-3, Gemma, gpt-oss or LFM2 checkpoint."
 
 
 def refusal(source: str, what: str, remedy: str = _USE_ANOTHER) -> CheckpointError:
@@ -242,16 +254,21 @@ def text_config(raw: dict[str, Any], source: str) -> dict[str, Any]:
         raise refusal(source, "has Mamba layers", "Use a Granite without the -h in its name.")
     if not FAMILIES[family].has_experts and any(text.get(key) for key in ("num_local_experts", "num_experts")):
         raise refusal(source, f"is a {family} with experts", "Use a Mixtral, a Qwen3 or a Granite 3 with experts.")
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method", "quantised") if isinstance(quantization, dict) else "quantised"
+    if (method := quantization_of(raw)) not in (None, FAMILIES[family].quantization):
         remedy = "Use a GGUF file, or the original with --quantize q4 (quantize='q4' in Python)."
         raise refusal(source, f"has {str(method).upper()} weights", remedy)
     classes = raw.get("architectures")
     if isinstance(classes, list) and classes and not any(_is_plain_class(name, raw) for name in classes):
         raise refusal(source, f"has the architecture {classes[0]!r}")
-    if text.get("is_causal") is False or text.get("use_bidirectional_attention"):
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise refusal(source, "attends in both directions")
     return text
+
+
+def quantization_of(raw: dict[str, Any]) -> str | None:
+    if not (settings := raw.get("quantization_config")):
+        return None
+    return str(settings.get("quant_method", "quantised")) if isinstance(settings, dict) else "quantised"
 
 
 def _has_only_attention(kinds: object) -> bool:

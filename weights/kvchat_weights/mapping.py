@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import safe_open
 
 from .arrays import BF16, Numpy
-from .blocks import BLOCK_TYPES
+from .blocks import BLOCK_TYPES, MXFP4_IN_PAIRS, BlockType
 from .files import utf8_name
 
 DTYPES = {
@@ -29,10 +29,19 @@ class Stored(NamedTuple):
     dtype: str  # as the format spells it
     shape: tuple[int, ...]
     offset: int  # in the file
+    is_transposed: bool = False  # each matrix of a stack is. rows() then takes only whole ones
+
+    @property
+    def paths(self) -> set[Path]:
+        return {self.path}
+
+    @property
+    def block_type(self) -> BlockType | None:
+        return BLOCK_TYPES.get(self.dtype)
 
     def _dtype_and_shape(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """A row of blocks is mapped as its bytes."""
-        if block := BLOCK_TYPES.get(self.dtype):
+        if block := self.block_type:
             return DTYPES["U8"], (*self.shape[:-1], self.shape[-1] // block.weights * block.nbytes)
         return DTYPES[self.dtype], self.shape
 
@@ -46,16 +55,71 @@ class Stored(NamedTuple):
         row = self._replace(shape=self.shape[1:][-1:])
         return row._replace(shape=(len(rows), *row.shape), offset=self.offset + rows.start * row.nbytes)
 
-    def map(self) -> Numpy:
+    def reshaped(self, shape: tuple[int, ...]) -> "Stored":
+        return self._replace(shape=shape)
+
+    def take(self, rows: slice | Numpy) -> Numpy:
+        return self.map()[rows]
+
+    def map(self, is_read_at_random: bool = False) -> Numpy:
         """Maps only this tensor, so that its memory is given back as soon as the array is dropped."""
         start = self.offset - self.offset % mmap.ALLOCATIONGRANULARITY
-        return self.within(map_file(self.path, start, self.offset + self.nbytes), start)
+        block = map_file(self.path, start, self.offset + self.nbytes)
+        if is_read_at_random and hasattr(mmap, "MADV_RANDOM"):  # or each row would bring its neighbours into memory
+            block.madvise(mmap.MADV_RANDOM)
+        return self.within(block, start)
 
     def within(self, block: mmap.mmap, start: int = 0) -> Numpy:
         """`block` is the file from `start` on."""
         dtype, shape = self._dtype_and_shape()
-        array = np.frombuffer(block, dtype, math.prod(shape), self.offset - start).reshape(shape)
+        array = np.frombuffer(block, dtype, math.prod(shape), self.offset - start)
+        array = array.reshape(shape, order="F" if self.is_transposed else "C")
         return array.copy() if self.offset % dtype.itemsize else array  # early files were not aligned
+
+
+class SplitBlocks(NamedTuple):
+    """MXFP4 in safetensors, where the blocks' exponents are a tensor of their own. It is used as a Stored is."""
+
+    exponents: Stored  # uint8 [..., blocks of a row]
+    codes: Stored  # uint8 [..., bytes of a row]
+
+    @property
+    def path(self) -> Path:
+        return self.codes.path
+
+    @property
+    def paths(self) -> set[Path]:
+        return {self.exponents.path, self.codes.path}
+
+    @property
+    def dtype(self) -> str:
+        return "MXFP4"
+
+    @property
+    def block_type(self) -> BlockType:
+        return MXFP4_IN_PAIRS
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.exponents.nbytes + self.codes.nbytes
+
+    def reshaped(self, shape: tuple[int, ...]) -> "SplitBlocks":
+        return SplitBlocks(*(each.reshaped((*shape[:-1], each.shape[-1])) for each in self))
+
+    def rows(self, rows: range) -> "SplitBlocks":
+        return SplitBlocks(*(each.rows(rows) for each in self))
+
+    def take(self, rows: slice | Numpy) -> Numpy:
+        exponents, codes = (each.take(rows) for each in self)
+        blocks = np.concatenate((exponents[..., None], codes.reshape(*exponents.shape, -1)), axis=-1)
+        return blocks.reshape(len(blocks), -1)
+
+
+AnyStored = Stored | SplitBlocks
 
 
 def map_file(path: Path, start: int = 0, stop: int = 0) -> mmap.mmap:

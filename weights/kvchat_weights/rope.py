@@ -10,7 +10,7 @@ from .families import FAMILIES
 from .fields import Fields
 from .files import CheckpointError
 
-_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Rope:
     divisors: tuple[float, ...] = ()  # one for each frequency
     long_divisors: tuple[float, ...] = ()  # longrope's, which take their place in a context beyond `trained`
     is_long: bool = False
+    turning: float = 1.0  # the share of the pairs that turn. Unlike `dims`, it leaves their frequencies as they are
 
     @property
     def reach(self) -> int:
@@ -37,6 +38,7 @@ class Rope:
         frequencies = self._scaled_frequencies(self.dims or head_dim)
         if divisors := self.long_divisors if self.is_long else self.divisors:
             frequencies = frequencies / np.array(divisors, dtype=np.float32)
+        frequencies[int(self.turning * len(frequencies)) :] = 0
         return pad_to(frequencies, head_dim // 2)
 
     def _scaled_frequencies(self, head_dim: int) -> Numpy:
@@ -78,6 +80,9 @@ def parse_rope(config: Fields, head_dim: int, family: str) -> Rope:
         kind = "longrope"
     if kind not in _KINDS:
         raise CheckpointError(f"{config.source} has the RoPE type {kind!r}. Use one with {', '.join(_KINDS)}.")
+    if kind == "proportional":
+        turning = fields.number("partial_rotary_factor", 1)
+        return Rope(kind, fields.number("rope_theta", 10000), fields.number("factor", 1), turning=turning)
     dims = int(head_dim * fields.number("partial_rotary_factor", 1) + 1e-9)
     if dims != head_dim and not FAMILIES[family].partial_rope:
         raise CheckpointError(f"{config.source} has a partial_rotary_factor. Use a checkpoint with full RoPE.")

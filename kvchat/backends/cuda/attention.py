@@ -31,7 +31,7 @@ class Pages(NamedTuple):
 @triton.jit(do_not_specialize=["table_width", "window"])
 def attention_kernel(
     q: tl.tensor, cache: tl.tensor, scales: tl.tensor, table: tl.tensor, lengths: tl.tensor, starts: tl.tensor,
-    mask: tl.tensor, out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, arrivals: tl.tensor,
+    mask: tl.tensor, sinks: tl.tensor, out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor, arrivals: tl.tensor,
     pool_slots: tl.tensor, table_width: tl.tensor, window: tl.tensor, softmax_scale: tl.tensor,
     PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -67,6 +67,9 @@ def attention_kernel(
     queries = tl.load(q + heads[:, None] * DIM + dims[None, :], mask=inside, other=0.0)
     top = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite, so that a row that sees nothing makes no NaN
     total = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:  # the first split counts them
+        top = tl.load(sinks + heads, mask=live & (split == 0), other=-1e30)
+        total += (split == 0).to(tl.float32)
     summed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(oldest + split * share, stop, BLOCK_N):
         columns = start + tl.arange(0, BLOCK_N)
@@ -131,7 +134,7 @@ def _merge(
     return merged / tl.sum(tl.exp(logs - top[:, None]), 1)[:, None]
 
 
-def attend(gpu: Gpu, pages: Pages, q: Tensor, cache: CacheLayer) -> Tensor:
+def attend(gpu: Gpu, pages: Pages, q: Tensor, cache: CacheLayer, sinks: Tensor | None = None) -> Tensor:
     """q is [tokens, heads, dim]. The launch depends on shapes alone."""
     tokens, heads, dim = q.shape
     _, pool_slots, kv_heads, _ = cache.data.shape
@@ -142,9 +145,10 @@ def attend(gpu: Gpu, pages: Pages, q: Tensor, cache: CacheLayer) -> Tensor:
     window = min(pages.window or reach, reach)
 
     block_d = max(triton.next_power_of_2(dim), 16)
-    block_m = 16 if pages.most_queries * group <= 32 or not tuning.attention_prefills else 64
     head_bytes = block_d * max(cache.data.element_size(), q.element_size())
-    block_n = tuning.attention_keys if head_bytes <= 256 else max(tuning.attention_keys // 2, 16)
+    is_tall = pages.most_queries * group > 32 and tuning.attention_prefills and block_d <= 256
+    block_m = 64 if is_tall else 16
+    block_n = tuning.attention_keys if head_bytes <= 256 else max(tuning.attention_keys // max(block_d // 128, 2), 16)
     tiles = triton.cdiv(pages.most_queries * group, block_m)
     splits = gpu.splits(tiles * kv_heads * sequences, window // block_n, tuning.attention_programs)
 
@@ -152,8 +156,9 @@ def attend(gpu: Gpu, pages: Pages, q: Tensor, cache: CacheLayer) -> Tensor:
     parts = q.new_empty(tokens, heads, splits, dim, dtype=torch.float32) if splits > 1 else None
     log_totals = q.new_empty(tokens, heads, splits, dtype=torch.float32) if splits > 1 else None
     mask = None if pages.mask is None else pages.mask.view(torch.uint8)
+    sinks = None if sinks is None else sinks.contiguous()
     attention_kernel[(tiles * splits, kv_heads, sequences)](
-        q.contiguous(), cache.data, cache.scales, pages.table, pages.lengths, pages.starts, mask,
+        q.contiguous(), cache.data, cache.scales, pages.table, pages.lengths, pages.starts, mask, sinks,
         out, parts, log_totals, gpu.arrivals, pool_slots, table_width, window, dim**-0.5,
         pages.page_size, kv_heads, group, dim, splits, block_m, block_n, block_d,
         num_stages=tuning.attention_stages, **gpu.overlap,

@@ -13,9 +13,10 @@ from torch import Tensor
 from kvchat.backends.attention import prepare_attention
 from kvchat.backends.base import FastPath, Forward
 from kvchat.backends.memory import explain_out_of_memory
-from kvchat.backends.reference import Inputs, TorchBackend, ViewKey
+from kvchat.backends.reference import TorchBackend
 from kvchat.backends.sampling_rule import SampleInput
 from kvchat.backends.torch_cache import Attend, TorchCache
+from kvchat.backends.torch_ops import Inputs, ViewKey
 from kvchat.backends.torch_weights import Linear, Part
 from kvchat.core.errors import UsageError
 from kvchat.core.formats import Q4, Format, Packed, Weight
@@ -119,8 +120,8 @@ class CudaBackend(TorchBackend):
         matrix = self._noted(super().pack_matrix(parts, bias))
         return _with_one_balance(matrix) if _are_balanced_alike(parts) else matrix
 
-    def pack_experts(self, parts: Iterable[Weight], experts: int) -> Linear:
-        return self._noted(super().pack_experts(parts, experts), of_experts=True)
+    def pack_experts(self, parts: Iterable[Weight], experts: int, bias: Array | None = None) -> Linear:
+        return self._noted(super().pack_experts(parts, experts, bias), of_experts=True)
 
     def _noted(self, matrix: Linear, of_experts: bool = False) -> Linear:
         for part in matrix:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvchat.backends.base import Forward
-from kvchat.backends.reference import Inputs, ViewKey
+from kvchat.backends.torch_ops import Inputs, ViewKey
 from kvchat.backends.torch_weights import Linear
 from kvchat.core.plan import Plan
 from kvchat.core.states import StateSpan
@@ -28,7 +28,9 @@ class PaddedStep:
         for key, view in staged.items():
             attention[key] = view.bind(rest[: len(view.tensors)])
             del rest[: len(view.tensors)]
-        self.inputs = Inputs(indices, None, attention, plan.recurrent, *rest)
+        state_table = rest.pop(0) if plan.recurrent else None
+        looked_up = None if plan.looked_up is None else rest.pop(0)
+        self.inputs = Inputs(indices, None, attention, plan.recurrent, state_table, looked_up)
         self._real_tokens = 0
 
     def update(self, tensors: list[Tensor], plan: Plan) -> None:
@@ -66,6 +68,8 @@ class DecodeGraphs:
         if plan.recurrent:
             unkept = [StateSpan(start, queries) for start in range(len(plan.tokens), indices.shape[1], queries)]
             tensors.append(torch.tensor(plan.recurrent.spans + unkept, dtype=torch.int32))
+        if plan.looked_up is not None:
+            tensors.append(torch.from_numpy(np.pad(plan.looked_up, ((0, padding.shape[1]), (0, 0)))))
         key = (queries, *(each.shape for each in tensors), *(view.constants for view in staged.values()))
         if key not in self._steps:
             self._steps[key] = PaddedStep(tensors, staged, plan, self._device)

@@ -3,6 +3,7 @@
 Inputs are contiguous, arithmetic is float32, and every offset that can be large is 64-bit.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kvchat.backends.torch_cache import CacheLayer
+from kvchat_weights.config import CLAMP, SLOPE
 
 from .overlap import wait_for_inputs
 from .splits import Gpu
 
 TILE = 2048  # elements for one program; narrow rows share one
+_CLAMP = tl.constexpr(CLAMP)
+_SLOPE = tl.constexpr(SLOPE)
 
 
 class Normed(NamedTuple):
@@ -63,8 +67,8 @@ def add_norm(gpu: Gpu, normed: Normed, delta: Tensor | None, dtype: torch.dtype)
 
 @triton.jit(do_not_specialize=["tokens"])
 def rotate_store_kernel(
-    qkv: tl.tensor, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, slots: tl.tensor, q: tl.tensor,
-    cache: tl.tensor, scales: tl.tensor, tokens: tl.tensor, pool_slots: tl.tensor, eps: tl.tensor,
+    qkv: tl.tensor, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, v_norm: tl.tensor, slots: tl.tensor,
+    q: tl.tensor, cache: tl.tensor, scales: tl.tensor, tokens: tl.tensor, pool_slots: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     POOL: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,10 +86,8 @@ def rotate_store_kernel(
 
     if q_norm is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        low *= tl.where(is_value, 1.0, shrink * _either(is_query, q_norm + pairs, k_norm + pairs, pairs < HALF))
-        high *= tl.where(
-            is_value, 1.0, shrink * _either(is_query, q_norm + HALF + pairs, k_norm + HALF + pairs, pairs < HALF)
-        )
+        low *= _norm_factors(shrink, is_query, is_value, q_norm, k_norm, v_norm, pairs, pairs < HALF)
+        high *= _norm_factors(shrink, is_query, is_value, q_norm, k_norm, v_norm, HALF + pairs, pairs < HALF)
     if angles is not None:
         cos = tl.load(angles + token * (2 * HALF) + pairs, mask=inside & ~is_value, other=1.0)
         sin = tl.load(angles + token * (2 * HALF) + HALF + pairs, mask=inside & ~is_value, other=0.0)
@@ -106,8 +108,17 @@ def rotate_store_kernel(
 
 
 @triton.jit
-def _either(use_first: tl.tensor, first: tl.tensor, second: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.where(use_first, tl.load(first, mask=inside, other=0.0), tl.load(second, mask=inside, other=0.0))
+def _norm_factors(
+    shrink: tl.tensor, is_query: tl.tensor, is_value: tl.tensor,
+    q_norm: tl.tensor, k_norm: tl.tensor, v_norm: tl.tensor, dims: tl.tensor, inside: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    of_queries = tl.load(q_norm + dims, mask=inside, other=0.0)
+    factors = shrink * tl.where(is_query, of_queries, tl.load(k_norm + dims, mask=inside, other=0.0))
+    if v_norm is not None:
+        factors = tl.where(is_value, shrink * tl.load(v_norm + dims, mask=inside, other=0.0), factors)
+    else:
+        factors = tl.where(is_value, 1.0, factors)
+    return factors
 
 
 @triton.jit
@@ -120,7 +131,7 @@ def rotate_store(
     gpu: Gpu,
     qkv: Tensor,
     angles: Tensor | None,
-    norms: tuple[Tensor, Tensor] | None,
+    norms: Sequence[Tensor],
     eps: float,
     slots: Tensor,
     cache: CacheLayer,
@@ -132,22 +143,28 @@ def rotate_store(
     rows, block = _tile(dim // 2)
     q = qkv.new_empty(len(qkv), heads * dim, dtype=dtype)
     rotate_store_kernel[(triton.cdiv(qkv.numel() // dim, rows),)](
-        qkv, angles, *(norms or (None, None)), slots, q, cache.data, cache.scales, len(qkv), pool_slots, eps,
+        qkv, angles, *(*norms, None, None, None)[:3], slots, q, cache.data, cache.scales, len(qkv), pool_slots, eps,
         heads, kv_heads, dim // 2, rows, block, cache.group.is_pool, num_warps=8, **gpu.overlap,
     )  # fmt: skip
     return q
 
 
 @triton.jit
-def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """SiLU, or GELU in its tanh form: (1 + tanh(u)) / 2 = sigmoid(2u)."""
-    return x * tl.sigmoid(1.59576912 * x * (1 + 0.044715 * x * x) if GELU else x)
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    argument = gate
+    if ACTIVATION == "gelu":  # in its tanh form: (1 + tanh(u)) / 2 = sigmoid(2u)
+        argument = 1.59576912 * gate * (1 + 0.044715 * gate * gate)
+    if ACTIVATION == "clamped":  # unlike minimum(), where() keeps a NaN
+        gate = tl.where(gate > _CLAMP, _CLAMP, gate)
+        up = tl.where(up > _CLAMP, _CLAMP, tl.where(up < -_CLAMP, -_CLAMP, up)) + 1
+        argument = _SLOPE * gate
+    return gate * tl.sigmoid(argument) * up
 
 
 @triton.jit(do_not_specialize=["rows"])
 def gate_kernel(
     gate_up: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs(OVERLAPS)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -155,7 +172,7 @@ def gate_kernel(
     inside = (row < rows) & (columns < WIDTH)
     gate = tl.load(gate_up + row * (2 * WIDTH) + columns, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, (activate(gate, GELU) * up).to(out.dtype.element_ty), mask=inside)
+    tl.store(out + row * WIDTH + columns, gated(gate, up, ACTIVATION).to(out.dtype.element_ty), mask=inside)
 
 
 def gate(gpu: Gpu, gate_up: Tensor, activation: str = "silu") -> Tensor:
@@ -163,5 +180,5 @@ def gate(gpu: Gpu, gate_up: Tensor, activation: str = "silu") -> Tensor:
     out = gate_up.new_empty(len(gate_up), width)
     rows, block = _tile(min(width, TILE))
     grid = (triton.cdiv(len(out), rows), triton.cdiv(width, block))
-    gate_kernel[grid](gate_up, out, len(out), width, activation == "gelu", rows, block, **gpu.overlap)
+    gate_kernel[grid](gate_up, out, len(out), width, activation, rows, block, **gpu.overlap)
     return out

@@ -33,7 +33,8 @@ def flash_accepts(cache: TorchCache, dtype: torch.dtype, page_size: int) -> bool
     """flash-attn takes other head sizes too, but then copies the whole cache in every call."""
     dim = cache.group.head_dim
     alike = dtype == cache.layers[0].data.dtype != torch.float32
-    return alike and page_size % PAGE_MULTIPLE == 0 and dim % 8 == 0 and dim <= 256
+    has_sinks = any(spec.has_sinks for spec in cache.group.layers.values())
+    return alike and not has_sinks and page_size % PAGE_MULTIPLE == 0 and dim % 8 == 0 and dim <= 256
 
 
 def flash_attention(
@@ -54,7 +55,8 @@ def flash_attention(
             window_size=(window - 1, 0) if window else (-1, -1),
         ).flatten(0, 1)
 
-    def attend(q: Tensor, cache: CacheLayer) -> Tensor:
+    def attend(q: Tensor, cache: CacheLayer, sinks: Tensor | None) -> Tensor:
+        assert sinks is None
         if len(set(counts)) == 1:
             return over_rows(torch.unflatten(q, 0, (len(counts), -1)), cache, slice(None))
         return torch.cat([over_rows(own[None], cache, slice(row, row + 1)) for row, own in enumerate(q.split(counts))])

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvchat.backends.base import BackendOps, DeltaWeights
+from kvchat.backends.base import BackendOps, DeltaWeights, ExpertWeights
 from kvchat.backends.recurrent import gated_norm
-from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import TorchCache
+from kvchat.backends.torch_ops import Inputs, TorchOps
 from kvchat.backends.torch_weights import Linear
 from kvchat.core.formats import Format
 from kvchat.core.states import StatePlace
@@ -108,27 +108,30 @@ class CudaOps(TorchOps):
     def experts(
         self,
         x: Value,
-        router: Linear,
-        gate_up: Linear,
-        down: Linear,
+        scores: Tensor,
+        weights: ExpertWeights[Linear, Tensor],
         spec: ExpertsSpec,
-        residual: Value,
-        bias: Tensor | None = None,
+        residual: Value | None = None,
     ) -> Tensor:
+        gate_up, down, bias, scales = weights
         needed = {product_kernel_for(part.format, of_experts=True) for part in gate_up + down}
         needed |= {"sigmoid routing"} if spec.sigmoid else set()
+        source = _summed(x) if _rows(x) == 1 else self.computed(x)  # one row's products norm it themselves
+        total = None if residual is None else self.computed(residual)
         if not _rows(x) or not needed.issubset(self.kernels):
             plain = TorchOps(self.inputs, self.caches, self.dtype)
-            return plain.experts(self.computed(x), router, gate_up, down, spec, self.computed(residual), bias)
-        source = _summed(x) if _rows(x) == 1 else self.computed(x)  # one row's products norm it themselves
-        routes = routing.route(self.gpu, self.linear(source, router), spec, bias)
+            return plain.experts(self.computed(source), scores, weights, spec, total)
+        routes = routing.route(self.gpu, scores, spec, bias)
+        if scales is not None:
+            routes.weights *= scales.index_select(0, routes.choices)
         multiply = partial(product.product, self.gpu, dtype=self.dtype, routes=routes)
         if len(gate_up) == 1:
             inner = multiply(source, gate_up, gate=spec.activation)
         else:
             inner = elementwise.gate(self.gpu, multiply(source, gate_up), spec.activation).to(self.dtype)
-        total = self.computed(residual)
-        routing.mix(self.gpu, multiply(inner, down), routes, total)
+        results = multiply(inner, down)
+        total = results.new_zeros(len(scores), results.shape[1]) if total is None else total
+        routing.mix(self.gpu, results, routes, total)
         return total
 
     def short_convolution(self, bcx: Tensor, taps: Tensor, spec: ConvolutionSpec, place: StatePlace) -> Tensor:
@@ -149,7 +152,7 @@ class CudaOps(TorchOps):
         return gated_norm(heads, projected[:, spec.input_size :], weights.norm, eps).to(self.dtype)
 
     def rotate_and_store(
-        self, qkv: Tensor, angles: Tensor | None, layer: int, norms: tuple[Tensor, Tensor] | None, eps: float
+        self, qkv: Tensor, angles: Tensor | None, layer: int, norms: Sequence[Tensor], eps: float
     ) -> Tensor:
         cache, slots = self.storage(layer)
         if ("store by head" if cache.group.is_pool else "rotate and store") not in self.kernels:

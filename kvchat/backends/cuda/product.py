@@ -11,7 +11,7 @@ from kvchat.backends.torch_weights import Linear, Part
 from kvchat.core.formats import RUN
 from kvchat.core.quantized import Quantized, table
 
-from .elementwise import Normed, activate, add_norm
+from .elementwise import Normed, add_norm, gated
 from .overlap import prefetch_rows, wait_for_inputs
 from .prepare import prepare
 from .quantized import Layout, Runs, load_levels, multiply_codes
@@ -29,7 +29,7 @@ def product_kernel(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr, COPIES: tl.constexpr,
     BITS: tl.constexpr, GROUP: tl.constexpr, STEPS_IN_RUN: tl.constexpr, LEVELS: tl.constexpr, UNIT: tl.constexpr,
-    GATED: tl.constexpr, GELU: tl.constexpr, ADDS: tl.constexpr, SPLITS: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ADDS: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes BLOCK_M rows, BLOCK_N outputs, and one of SPLITS stretches of the inputs.
@@ -128,7 +128,7 @@ def product_kernel(
         total += tl.load(bias + n).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, BLOCK_N // 2, 2)))
-        total = activate(gate, GELU) * up
+        total = gated(gate, up, ACTIVATION)
     place = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
     to = out + m[:, None] * OUT_STRIDE + place
     inside = live & (place < OUTPUTS // (1 + GATED))
@@ -155,11 +155,11 @@ def product(
     `gate` names an activation. The matrix then has one part, and the result is of `dtype`.
     With `routes` the result has a row for each choice. So has the source, or else one for each token.
     """
-    gated = gate is not None
+    is_gated = gate is not None
     x = source.x if isinstance(source, Normed) else source
     rows, experts = (len(routes.choices), routes.experts) if routes else (len(x), 1)
-    widths = [part.outputs // experts // (1 + gated) for part in matrix]
-    out = x.new_empty(rows, sum(widths), dtype=dtype if gated else torch.float32) if residual is None else residual
+    widths = [part.outputs // experts // (1 + is_gated) for part in matrix]
+    out = x.new_empty(rows, sum(widths), dtype=dtype if is_gated else torch.float32) if residual is None else residual
     if not rows:
         return out
     operands: dict[int, Operand] = {}  # parts with the same balance share one
@@ -235,6 +235,6 @@ def _launch(
         operand.x, operand.norm, operand.row_scales, *planes, routes and routes.choices, *by_expert,
         part.bias, out, parts, gpu.arrivals, rows, operand.eps,
         outputs, inputs, out.stride(0), experts, rows // len(operand.x), *coding,
-        gate is not None, gate == "gelu", adds, splits, tile.rows, tile.outputs, tile.inputs, ahead,
+        gate is not None, gate, adds, splits, tile.rows, tile.outputs, tile.inputs, ahead,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers, **gpu.overlap,
     )  # fmt: skip

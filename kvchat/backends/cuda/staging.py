@@ -83,10 +83,12 @@ def stage_block_rows(view: BlockMaskView, slots: int, compiled: bool, stages: in
         to_rows, to_slabs, *own = on_device
         mask = table_mask(own, block_size)
 
-        def attend(q: Tensor, cache: CacheLayer) -> Tensor:
+        def as_slabs(tokens: Tensor) -> Tensor:
+            return torch.unflatten(tokens, 0, (-1, queries)).index_select(0, to_slabs)
+
+        def attend(q: Tensor, cache: CacheLayer, sinks: Tensor | None) -> Tensor:
             kv = torch.unflatten(cache.take(slice(covered * capacity)), 1, (covered, capacity))
-            by_row = torch.unflatten(q, 0, (-1, queries))
-            out = flex(by_row.index_select(0, to_slabs), kv, mask, compiled, stages)
+            out = flex(as_slabs(q), kv, None if sinks is None else as_slabs(sinks), mask, compiled, stages)
             return out.index_select(0, to_rows).flatten(0, 1)
 
         return attend

@@ -32,7 +32,7 @@ class Tuning(NamedTuple):
     # A kernel with fewer programs than this for each multiprocessor splits its inputs, or its keys.
     product_programs: int = 2
     attention_programs: int = 2
-    attention_keys: int = 64  # in one tile, for heads of up to 128; wider ones get half
+    attention_keys: int = 64  # in one tile, for heads of up to 128; wider ones get half, or a quarter
     attention_stages: int = 2
     attention_prefills: bool = True  # otherwise SDPA does
     overlaps: bool = False  # whether a kernel starts before the last has ended, which needs Hopper or later

@@ -87,6 +87,8 @@ class NativeBackend(Backend[Parts, Vector, NativeCache]):
             if plan.recurrent:
                 rows, journal = map(as_numpy, plan.recurrent.states)
                 inputs.set_states(rows, journal, plan.recurrent.table())
+            if plan.looked_up is not None:
+                inputs.set_looked_up(plan.looked_up)
             logits = np.empty((len(plan.outputs), result.width), dtype=np.float32)
             recorder.run(inputs, result, logits, recorder.on_call)
             return logits

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvchat.backends.base import cache_groups
-from kvchat.backends.reference import Inputs, TorchBackend, TorchOps
+from kvchat.backends.base import ExpertWeights, cache_groups
+from kvchat.backends.reference import TorchBackend
 from kvchat.backends.torch_cache import TorchCache
+from kvchat.backends.torch_ops import Inputs, TorchOps
 from kvchat.core.plan import whole_text_plan
 from kvchat.models.assemble import Slice, assemble
 from kvchat.text.load_tokenizer import tokenizer_of
@@ -62,17 +63,15 @@ class _MeasuringOps(TorchOps):
     def experts(
         self,
         x: Tensor,
-        router: Any,
-        gate_up: Any,
-        down: Any,
+        scores: Tensor,
+        weights: ExpertWeights[Any, Tensor],
         spec: ExpertsSpec,
-        residual: Tensor,
-        bias: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         """Gates and ups are balanced for all tokens, and a down projection for its own, which may be none."""
-        self._observe([part.weight for part in gate_up], _squares(x).mean(0))
-        self._down_powers = {part.weight: torch.ones(spec.size) for part in down}
-        total = super().experts(x, router, gate_up, down, spec, residual, bias)
+        self._observe([part.weight for part in weights.gate_up], _squares(x).mean(0))
+        self._down_powers = {part.weight: torch.ones(spec.size) for part in weights.down}
+        total = super().experts(x, scores, weights, spec, residual)
         for name, power in self._down_powers.items():
             self._observe([name], power)
         return total
@@ -98,7 +97,9 @@ def calibrate(checkpoint: Checkpoint, tokens: list[int], observe: Observer) -> N
     model = assemble(checkpoint.at_context(len(tokens)), backend, slices)
     groups = cache_groups(model.config, backend, "f32")
     caches = [backend.allocate(group, len(tokens)) for group in groups]
-    for cache in caches:
-        cache.layers = cache.layers[:1] * len(cache.layers)  # each overwrites the last, so only one takes memory
+    for cache in caches:  # each layer overwrites the last, so only one takes memory, unless later ones read it
+        is_shared = [model.config.readers_of(number) > 1 for number in cache.group.layers]
+        spare = cache.layers[is_shared.index(False)] if not all(is_shared) else cache.layers[0]
+        cache.layers = [own if shared else spare for own, shared in zip(cache.layers, is_shared)]
     plan = whole_text_plan([group.windows for group in groups], tokens, len(tokens), model.allocate_states())
-    model.forward(_MeasuringOps(backend.inputs(plan, caches), caches, checkpoint, observe))
+    model.forward(_MeasuringOps(backend.inputs(model.with_table_rows(plan), caches), caches, checkpoint, observe))

@@ -9,7 +9,7 @@ from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import Q4, Q8, Q8_FINE, Format, Packed
 from kvchat.system.machine import return_freed_memory
 from kvchat_weights import Checkpoint, Config
-from kvchat_weights.shapes import EMBEDDING, HEAD, ROUTER, SHARED_EXPERT, expected_shapes
+from kvchat_weights.shapes import EMBEDDING, HEAD, ROUTER, SHARED_EXPERT, loaded_shapes
 
 from .store import WeightStore
 
@@ -22,7 +22,9 @@ progress_log = logging.getLogger("kvchat.progress")  # its records carry `progre
 # An error in a router changes which experts run. The other two are tiny.
 _EXACT = tuple(f"{name}.weight" for name in (ROUTER, f"{SHARED_EXPERT}_gate", "conv1d"))
 # At 4 bits they cost more accuracy than they save memory.
-_EIGHT_BITS = tuple(f"{name}.weight" for name in ("k_proj", "v_proj", "in_proj_a", "in_proj_b"))
+_SMALL = ("k_proj", "v_proj", "in_proj_a", "in_proj_b")
+_OF_LAYER_INPUTS = ("per_layer_model_projection", "per_layer_input_gate", "per_layer_projection")
+_EIGHT_BITS = tuple(f"{name}.weight" for name in _SMALL + _OF_LAYER_INPUTS)
 
 
 def format_of(name: str, quantization: str) -> Format | None:
@@ -38,7 +40,7 @@ def format_of(name: str, quantization: str) -> Format | None:
 
 def _matrices(config: Config, quantization: str, tied: bool) -> dict[str, tuple[int, Format | None]]:
     """The number of weights in each, and its format."""
-    shapes = {name: shape for name, shape in expected_shapes(config).items() if not (tied and name == HEAD)}
+    shapes = loaded_shapes(config, tied)
     return {
         name: (math.prod(shape), format_of(name, quantization)) for name, shape in shapes.items() if len(shape) == 2
     }
@@ -62,7 +64,8 @@ class QuantizedWeights:
         """Weights that are made with another `calibration` than the usual text's tokens are not stored."""
         self._checkpoint = checkpoint
         matrices = _matrices(checkpoint.config, quantization, checkpoint.tensors.head_is_embedding())
-        self._formats = {name: format for name, (_, format) in matrices.items() if format}
+        unrounded = {name for name in matrices if not checkpoint.tensors.block_type(name)}
+        self._formats = {name: format for name, (_, format) in matrices.items() if format and name in unrounded}
         self._sizes = {name: matrices[name][0] for name in self._formats}
         self._threads = threads
         self._calibration = calibration

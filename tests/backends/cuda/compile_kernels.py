@@ -67,16 +67,14 @@ def launch_attention(precision, heads, kv_heads, dim, kv_dtype):
     dtype, norm, table = DTYPES[precision], empty(dim), empty(1, 512, dtype=torch.int32)
     cache = TorchCache(group_of(1, kv_heads, dim, kv_dtype), 8192, META).layers[0]
     qkv, slots = empty(1, (heads + 2 * kv_heads) * dim), empty(1, dtype=torch.int64)
-    norms = (norm, norm) if kv_dtype == "q8" else None
+    norms = (norm, norm) if kv_dtype == "q8" else ()
     elementwise.rotate_store(GPU, qkv, empty(1, dim), norms, 1e-5, slots, cache, dtype)
     for tokens in (1, 2048) if GPU.tuning.attention_prefills else (1,):
         pages = attention.Pages(16, table, table, table, tokens)
         attention.attend(GPU, pages, empty(tokens, heads, dim, dtype=dtype), cache)
     if kv_dtype == precision and (ARCHITECTURE == 90 or sys.argv[2] == "all"):
         pool = TorchCache(replace(cache.group, is_pool=True), 8192, META).layers[0]
-        elementwise.rotate_store(
-            GPU, qkv, empty(1, dim), None, 1e-5, empty(kv_heads, 1, dtype=torch.int64), pool, dtype
-        )
+        elementwise.rotate_store(GPU, qkv, empty(1, dim), (), 1e-5, empty(kv_heads, 1, dtype=torch.int64), pool, dtype)
         queries = empty(kv_heads, heads // kv_heads, dim, dtype=dtype)
         attention.attend(GPU, attention.Pages(16, table, table, table, 1), queries, pool)
     if kv_dtype == precision:
@@ -122,6 +120,22 @@ def launch_recurrent_layers(precision):
     routing.route(GPU, empty(1, 32), ExpertsSpec(1792, "silu", 32, 4, sigmoid=True, has_bias=True), vector)
 
 
+def launch_wide_heads_and_sinks(precision):
+    """Gemma 4's, and gpt-oss's with its experts."""
+    dtype, table = DTYPES[precision], empty(1, 512, dtype=torch.int32)
+    for heads, kv_heads, dim in ((8, 1, 256), (8, 1, 512), (64, 8, 64)):
+        cache = TorchCache(group_of(1, kv_heads, dim, precision), 8192, META).layers[0]
+        qkv, slots = empty(1, (heads + 2 * kv_heads) * dim), empty(1, dtype=torch.int64)
+        elementwise.rotate_store(GPU, qkv, empty(1, dim), [empty(dim)] * 3, 1e-5, slots, cache, dtype)
+        for tokens in (1, 2048) if GPU.tuning.attention_prefills else (1,):
+            sinks = empty(tokens, heads) if dim == 64 else None
+            pages = attention.Pages(16, table, table, table, tokens)
+            attention.attend(GPU, pages, empty(tokens, heads, dim, dtype=dtype), cache, sinks)
+    routes = routing.route(GPU, empty(1, 32), ExpertsSpec(2880, "clamped", 32, 4))
+    gate_up = Part(empty(64 * 2880, 2880, dtype=dtype), empty(64 * 2880, dtype=dtype))
+    product.product(GPU, empty(1, 2880, dtype=dtype), (gate_up,), dtype, gate="clamped", routes=routes)
+
+
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
     precision = "bf16" if ARCHITECTURE >= 80 else "f16"
@@ -132,6 +146,8 @@ if __name__ == "__main__":
         for format in (None, Q8, Q4, *BLOCKS.get(ARCHITECTURE, ())):
             launch_products(precision, hidden, inner, format)
     launch_recurrent_layers(precision)
+    if sys.argv[2] == "all":
+        launch_wide_heads_and_sinks(precision)
     for sorts in (False, True):
         sampler.sample(empty(1, 128256), empty(1, 128256), empty(1, 5), sorts)
     print(json.dumps(list(compiled.values())))

@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 import kvchat
 from kvchat.backends import reference
-from kvchat.backends.cuda import decode, elementwise, graphs, sampler
+from kvchat.backends.cuda import attention, decode, elementwise, graphs, sampler
 from kvchat.cache.registry import parse_strategy
 from kvchat.diagnostics import conformance, selfcheck
 from kvchat.diagnostics.attention_conformance import ATTENTION_CHECKS
@@ -23,16 +23,20 @@ from kvchat.diagnostics.forgetting_conformance import (
 )
 from kvchat.diagnostics.selfcheck import TOLERANCES, SelfCheck, largest_error, sampler_error
 from kvchat.diagnostics.tiny import tiny_model
+from kvchat_weights import open_checkpoint
 from kvchat_weights.config import AttentionSpec, DenseSpec, LayerSpec
 from tests.backends.cuda.support import DEVICE, ON_GPU, PRECISIONS, assert_close, cuda_backend, extra, randn
 from tests.support import FORGETTING, METHODS
+from tests.windowed import write_form
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 SMALL_LAYER = LayerSpec(AttentionSpec(heads=3, kv_heads=1, head_dim=16), DenseSpec(75, "gelu"))  # for speed
 HEADS = (
     None
     if ON_GPU
-    else SimpleNamespace(layers=[SMALL_LAYER], attention_layers={0: SMALL_LAYER.mixer}, recurrent_layers={})
+    else SimpleNamespace(
+        layers=[SMALL_LAYER], attention_layers={0: SMALL_LAYER.mixer}, recurrent_layers={}, mlp_bias=False
+    )
 )
 
 
@@ -225,3 +229,22 @@ def test_running_out_of_memory_names_what_did_not_fit(monkeypatch, owner, attrib
         strategy = parse_strategy("paged").attach(tiny_model(cuda_backend()), 64)
         strategy.prefill([sequence := strategy.open()], [[1, 2]])
         strategy.step([sequence], [[3]])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["26B", "gpt-oss"])
+def test_the_self_check_has_the_models_sinks_and_norms(name, tmp_path, monkeypatch):
+    config = open_checkpoint(str(write_form(tmp_path, name))).config
+    paths = ("paged attention", "rotate and store", "gate", "experts")
+    assert not any(map(SelfCheck(cuda_backend(), config, "auto", remember=False).problem, paths))
+
+    attend, store = attention.attend, elementwise.rotate_store
+    monkeypatch.setattr(attention, "attend", lambda *arguments: attend(*arguments[:4]))
+    monkeypatch.setattr(elementwise, "rotate_store", lambda *given: store(*given[:3], given[3][:2], *given[4:]))
+    assert SelfCheck(cuda_backend(), config, "auto", remember=False).problem(paths[name == "26B"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", ["delta rule", "convolution", "sigmoid routing"])
+def test_the_self_check_of_recurrent_layers(path):
+    assert not SelfCheck(cuda_backend(), HEADS, "auto", remember=False).problem(path)

@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kvchat.backends.base import ExpertWeights
 from kvchat.backends.cuda import elementwise, tuning
 from kvchat.backends.cuda.attention import Pages, attend
 from kvchat.backends.cuda.elementwise import Normed
 from kvchat.backends.cuda.product import product
 from kvchat.backends.cuda.splits import Gpu
-from kvchat.backends.reference import Inputs, TorchOps
 from kvchat.backends.torch_cache import DTYPES, TorchCache
+from kvchat.backends.torch_ops import Inputs, TorchOps
 from kvchat.backends.torch_weights import Part
 from kvchat.core.formats import Q4, Q8, Format
 from kvchat.core.quantized import pack, unpack
@@ -77,10 +78,10 @@ def test_gate(gpu, precision, width):
 
 @in_16_bits
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (6, 2, 24), (7, 1, 128)])
-@pytest.mark.parametrize(("normed", "rotated", "q8"), [(0, 1, 0), (1, 1, 0), (1, 0, 0), (0, 1, 1)])
+@pytest.mark.parametrize(("normed", "rotated", "q8"), [(0, 1, 0), (2, 1, 0), (3, 0, 0), (0, 1, 1)])
 def test_rotate_and_store(gpu, precision, heads, kv_heads, dim, normed, rotated, q8):
     qkv, slots = randn(3, (heads + 2 * kv_heads) * dim, dtype=DTYPES[precision]), int32([9, 0, 4]).long()
-    angles, norms = randn(3, dim) if rotated else None, (randn(dim), randn(dim)) if normed else None
+    angles, norms = randn(3, dim) if rotated else None, [randn(dim) for _ in range(normed)]
     ours, theirs = (TorchCache(group_of(2, kv_heads, dim, "q8" if q8 else precision), 10, DEVICE) for _ in range(2))
     reference = TorchOps(Inputs(slots.expand(3, 3), slots, {}), [theirs], DTYPES[precision])
     expected = reference.rotate_and_store(qkv, angles, 1, norms, 1e-6)
@@ -182,7 +183,7 @@ def test_experts(precision, format, tokens):
             weights = [pack(quantize(weight, format, balance)) for weight, balance in zip(weights, balances)]
         return backend.pack_experts(weights, 5)
 
-    matrices = backend.pack_matrix([router], None), experts(10, 40, 70), experts(5, 70, 40)
+    matrices = x.float() @ router.T.to(DEVICE), ExpertWeights(experts(10, 40, 70), experts(5, 70, 40))
     inputs = Inputs(torch.zeros(2, tokens, dtype=torch.int64, device=DEVICE), None, {})
     expected = TorchOps(inputs, [], dtype).experts(x, *matrices, spec, residual)
     assert_close(backend.ops(inputs, []).experts(x, *matrices, spec, residual), expected, precision)
@@ -242,7 +243,7 @@ def test_offsets_past_2_to_the_31_do_not_overflow(gpu, precision):
         pytest.skip("the pool needs up to 17 GB")
     cache = TorchCache(group_of(1, 1, 128, precision), slots, DEVICE).layers[0]
     qkv, written = randn(20, 3 * 128, dtype=DTYPES[precision]), torch.arange(slots - 32, slots - 12, device=DEVICE)
-    q = elementwise.rotate_store(gpu, qkv, None, None, 0.0, written, cache, qkv.dtype).view(20, 1, 128)
+    q = elementwise.rotate_store(gpu, qkv, None, (), 0.0, written, cache, qkv.dtype).view(20, 1, 128)
     keys, values = qkv[:, None, 128:256], qkv[:, None, 256:]
     assert cache.take(written).equal(torch.stack((keys, values)))
     table = int32([[slots // 16 - 2, slots // 16 - 1]])

@@ -233,6 +233,8 @@ void check_product(Weights& weights, Floats x, Epilogue epilogue, bool in_spans 
       }
       if (epilogue == Epilogue::add) y += operand[row * stride + output];
       if (epilogue == Epilogue::multiply) y *= operand[row * stride + output];
+      if (epilogue == Epilogue::clamped) y = std::min(y, 7.) / (1 + std::exp(-1.702 * std::min(y, 7.)));
+      if (epilogue == Epilogue::multiply_clamped) y = (std::clamp(y, -7., 7.) + 1) * operand[row * stride + output];
       if (epilogue == Epilogue::silu) y /= 1 + std::exp(-y);
       if (epilogue == Epilogue::gelu) y *= (1 + std::tanh(std::sqrt(2 / M_PI) * (y + 0.044715 * y * y * y))) / 2;
       track(worst, out[row * stride + output] / size, y / size);
@@ -250,8 +252,8 @@ void check_random_product(Format format, int rows) {
   const Floats bias = normal(9 * kPanel), balance = normal(weights.runs * kRun);
   weights.matrix.bias = bias.data();
   if (weights.matrix.scales && !is_blocks(format) && rows % 2) weights.matrix.balance = balance.data();
-  check_product(weights, normal(rows * inputs), Epilogue(generator() % 5));
-  if (!is_quantized(format)) check_product(weights, normal(rows * inputs), Epilogue(generator() % 5), true);
+  check_product(weights, normal(rows * inputs), Epilogue(generator() % 7));
+  if (!is_quantized(format)) check_product(weights, normal(rows * inputs), Epilogue(generator() % 7), true);
 
   Floats row(inputs), expected = weights.levels[rows];
   if (weights.matrix.balance) expected = rotated(expected);

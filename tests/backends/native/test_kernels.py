@@ -100,7 +100,7 @@ def test_the_cache_rounds_as_torch_does(backend, dtype):
     qkv = torch.randn(40, 3 * 18) * 10 ** torch.linspace(-9, 5.5, 40)[:, None]
     table, cache = backend.pack_matrix([qkv], None), backend.allocate(group_of(1, 1, 18, dtype), 50)
     rows = list(range(40))
-    run = backend.capture(lambda ops: ops.rotate_and_store(ops.embed(table), None, 0, None, 0), [cache])
+    run = backend.capture(lambda ops: ops.rotate_and_store(ops.embed(table), None, 0, (), 0), [cache])
     run(plan_of(rows, [row + 7 for row in rows]))
     assert cache.read(7, 47).flatten(1).equal(qkv[:, 18:].to(DTYPES[dtype]))
 
@@ -235,7 +235,7 @@ def test_a_replay_releases_the_gil_and_stops_at_ctrl_c():
         x = ops.embed(matrix)
         for _ in range(3000):
             x = ops.linear(x, matrix)
-        return ops.rotate_and_store(ops.linear(x, backend.pack_matrix([torch.ones(6, 1024)], None)), None, 0, None, 0)
+        return ops.rotate_and_store(ops.linear(x, backend.pack_matrix([torch.ones(6, 1024)], None)), None, 0, (), 0)
 
     run, rows = backend.capture(endless, [cache]), [0] * 4096
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()

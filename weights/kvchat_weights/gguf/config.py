@@ -21,6 +21,8 @@ _FAMILIES = {
     "granite": "granite",
     "phi3": "phi3",
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gpt-oss": "gpt_oss",
     "granitemoe": "granitemoe",
     "qwen3moe": "qwen3_moe",
     "qwen35": "qwen3_5_text",
@@ -45,6 +47,7 @@ _RENAMED = {
     "ssm.time_step_rank": "linear_num_value_heads",
     "ssm.state_size": "linear_key_head_dim",
     "shortconv.l_cache": "conv_L_cache",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
@@ -81,11 +84,15 @@ def config_of(header: Header, source: str) -> Config:
     architecture = _supported_architecture(header, source)
     fields = Fields(_own_keys(header, architecture), source)
     family = "mixtral" if architecture == "llama" and fields.raw.get("expert_count") else _FAMILIES[architecture]
-    config = parse_config(_as_config_json(family, fields, header), source)
+    if "global_head_dim" in FAMILIES[family].defaults:
+        fields, unlike = _unlike_layers(fields, header)
+    else:
+        unlike = {}
+    config = parse_config(_as_config_json(family, fields, header) | unlike, source)
 
     rope = config.rope
     if "rope_freqs.weight" in header.tensors:
-        pairs = next(iter(config.attention_layers.values())).head_dim // 2
+        pairs = fields.count("attention.key_length", next(iter(config.attention_layers.values())).head_dim) // 2
         rope = replace(rope, divisors=_rope_tensors(header, source).numbers("rope_freqs", pairs))
     rope = replace(rope, amplitude=rope.amplitude * fields.number("rope.scaling.attn_factor", 1))
     if "granite" in family and not fields.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE
@@ -97,7 +104,7 @@ def config_of(header: Header, source: str) -> Config:
         layers=tuple(map(_with_tiled_heads, config.layers)),
         qkv_bias=any(f"{first}.attn_{name}.bias" in header.tensors for name in ("q", "qkv")),
         output_bias=f"{first}.attn_output.bias" in header.tensors,
-        mlp_bias="blk.0.ffn_down.bias" in header.tensors,
+        mlp_bias=any(f"blk.0.{name}.bias" in header.tensors for name in ("ffn_down", "ffn_down_exps")),
     )
 
 
@@ -152,7 +159,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
     layers = blocks - fields.count("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
     context = fields.count("context_length")
     embedding = header.tensors.get("token_embd.weight")
-    rope = _rope_settings(fields, header, head_dim)
+    rope = {"truncate": family != "gpt_oss"} | _rope_settings(fields, header, head_dim)  # its first files do not say
     raw = {
         "model_type": family,
         "vocab_size": embedding.shape[0] if embedding else 1,  # Tensors reports a missing embedding later
@@ -166,7 +173,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         "original_max_position_embeddings": rope["original_max_position_embeddings"],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "sliding_window": fields.raw.get("attention.sliding_window") or None,
-        "rope_theta": FAMILIES[family].defaults["rope_theta"] if family == "gemma3_text" else 10000,
+        "rope_theta": FAMILIES[family].defaults["rope_theta"] if family.startswith("gemma") else 10000,
         "rope_scaling": rope,
         "attention_multiplier": head_dim**-0.5,
         "norm_topk_prob": True,  # llama.cpp takes it for granted
@@ -182,6 +189,34 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
     else:
         raw["sliding_window_pattern"] = pattern
     return raw | _renamed(fields.raw, _RENAMED)
+
+
+def _unlike_layers(fields: Fields, header: Header) -> tuple[Fields, dict[str, Any]]:
+    """The keys with one value in place of each list, and what config.json says of the differences."""
+
+    def of_layer(key: str, layer: int) -> Any:
+        value = fields.raw.get(key)
+        return value[layer] if isinstance(value, list) and value else value
+
+    layers = fields.count("block_count", maximum=4096)
+    slides = fields.per_layer("attention.sliding_window_pattern", layers, (True, False))
+    kv_heads, width = "attention.head_count_kv", "feed_forward_length"
+    sliding = slides.index(True) if True in slides else 0
+    unlike = {
+        "head_dim": fields.count("attention.key_length_swa"),
+        "global_head_dim": fields.count("attention.key_length"),
+        "num_global_key_value_heads": of_layer(kv_heads, -1),
+        "attention_k_eq_v": _lacks_values(header, slides.index(False) if False in slides else 0),
+        "use_double_wide_mlp": of_layer(width, -1) != of_layer(width, 0),
+        "hidden_size_per_layer_input": fields.raw.get("embedding_length_per_layer_input", 0),
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in header.tensors,
+        "rope_parameters": None,  # rope_freqs says which pairs turn
+    }
+    return fields.with_values({kv_heads: of_layer(kv_heads, sliding), width: of_layer(width, 0)}), unlike
+
+
+def _lacks_values(header: Header, layer: int) -> bool:
+    return f"blk.{layer}.attn_k.weight" in header.tensors and f"blk.{layer}.attn_v.weight" not in header.tensors
 
 
 def _recurrent_settings(fields: Fields, header: Header, layers: int) -> dict[str, Any]:

@@ -133,6 +133,9 @@ void attend_with(const Attention& a) {
     const float* from = a.q.data + row / a.group * a.q.stride + row % a.group * a.head_dim;
     for (int d = 0; d < a.head_dim; d++) q.data[row * q.stride + d] = from[d] * scale;
     partial.data[row * partial.stride + dim] = -__FLT_MAX__;  // finite, so that a row that sees nothing makes no NaN
+    if (!a.sinks) continue;
+    partial.data[row * partial.stride + dim] = a.sinks[row % a.group] * kLog2E;
+    partial.data[row * partial.stride + dim + 1] = 1;
   }
   Products::begin(w);
   constexpr bool kHasTwo = !__is_same(Products, Distant);

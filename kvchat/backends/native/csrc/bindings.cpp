@@ -168,6 +168,11 @@ void set_states(Pass& pass, Array<float, 2> rows, Array<float, 3> journal, Array
   pass.set_states(states, {spans, spans + table.shape(0)});
 }
 
+void set_looked_up(Pass& pass, Array<float, 2> rows) {
+  require(rows.shape(0) == pass.tokens.size(), "each token needs a row of the table");
+  pass.looked_up = {rows.data(), rows.shape(1)};
+}
+
 void weigh(Pass& pass, Indices first_rows, Array<float, 3> out) {
   require(out.shape(0) * out.shape(1) == first_rows.size(), "the weighed rows do not fit their array");
   pass.weigh({copied(first_rows), out.data(), int(out.shape(2))});
@@ -225,7 +230,9 @@ NB_MODULE(_core, m) {
   m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](const Activation& x) { return x.width; });
-  nb::class_<Holding<Vector>>(m, "Vector").def("__init__", make_vector);
+  nb::class_<Holding<Vector>>(m, "Vector")
+      .def("__init__", make_vector)
+      .def("tolist", [](const Holding<Vector>& self) { return std::vector<float>(self.data, self.data + self.size); });
   nb::class_<Holding<Matrix>>(m, "Matrix")
       .def("__init__", make_matrix, "format"_a, "outputs"_a, "inputs"_a, "codes"_a, "bias"_a = nb::none(),
            "group"_a = kRun, "scales"_a = nb::none(), "zeros"_a = nb::none(), "balance"_a = nb::none(),
@@ -239,6 +246,7 @@ NB_MODULE(_core, m) {
       .def("add_group", [](Pass& pass, Indices slots) { pass.add_group(copied(slots)); })
       .def("set_states", set_states, "rows"_a.noconvert(), "journal"_a.noconvert(), "spans"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
+      .def("set_looked_up", set_looked_up, "rows"_a.noconvert(), nb::keep_alive<1, 2>())
       .def("add_view", &Pass::add_view)
       .def("add_segment", add_segment)
       .def("add_head_pages", add_head_pages)

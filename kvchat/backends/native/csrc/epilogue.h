@@ -64,6 +64,9 @@ INLINE void apply_epilogue(Epilogue epilogue, int height, Rows sums, Rows operan
     case Epilogue::store: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return y; });
     case Epilogue::silu: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return silu(y); });
     case Epilogue::gelu: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return gelu(y); });
+    case Epilogue::clamped: return combine_rows(height, sums, sums, out, [](Vec y, Vec) { return clamped_gate(y); });
+    case Epilogue::multiply_clamped:
+      return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return clamped_up(y) * x; });
     case Epilogue::add: return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return y + x; });
     case Epilogue::multiply: return combine_rows(height, sums, operand, out, [](Vec y, Vec x) { return y * x; });
   }

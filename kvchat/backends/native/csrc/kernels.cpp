@@ -21,9 +21,17 @@ void add_multiple(const float* x, float factor, int width, float* out) {
   for (int i = 0; i < width; i++) out[i] += x[i] * factor;
 }
 
-void gate(const float* x, const float* gates, int width, float* out) {
+void gate(const float* x, const float* gates, bool is_gelu, int width, float* out) {
   for_each_vector(width, [&](int i, int count) {
-    store_first(out + i, times_sigmoid(load_first(x + i, count), load_first(gates + i, count)), count);
+    const Vec own = load_first(x + i, count), by = load_first(gates + i, count);
+    store_first(out + i, is_gelu ? own * gelu(by) : times_sigmoid(own, by), count);
+  });
+}
+
+// tanh(u) = 2 * sigmoid(2u) - 1
+void cap(const float* x, float limit, int width, float* out) {
+  for_each_vector(width, [&](int i, int count) {
+    store_first(out + i, times_sigmoid(splat(2 * limit), load_first(x + i, count) * (2 / limit)) - limit, count);
   });
 }
 
@@ -43,7 +51,7 @@ void rotate(float* head, const float* cos_sin, int head_dim) {
 
 #define DEFINE_KERNELS(variant)                                                                              \
   const Kernels variant##_kernels = {#variant, kUsefulRounding, strip_width, multiply, round_row, round_spans, \
-                                     unpack_row, norm, add_multiple, rotate, store_slot, attend, gate,         \
+                                     unpack_row, norm, add_multiple, rotate, store_slot, attend, gate, cap,    \
                                      convolve, delta_rule, top_score, exponentiate, find_at_least}
 #define DEFINE_KERNELS_FOR(variant) DEFINE_KERNELS(variant)
 DEFINE_KERNELS_FOR(KVCHAT_VARIANT);

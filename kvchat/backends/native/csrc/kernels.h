@@ -136,6 +136,8 @@ enum class Epilogue {
   silu,      // out = silu(y)
   multiply,  // out = y * operand
   gelu,      // out = gelu(y), in its tanh form
+  clamped,   // the first factor of that activation in config.py
+  multiply_clamped,  // out = its second factor * operand
 };
 
 struct Product {
@@ -215,6 +217,8 @@ struct Attention {
   // Blocks that all rows see, whose keys' greatest weights are wanted. The task must then take all blocks.
   int first_weighed = 0, stop_weighed = 0;
   float* greatest = nullptr;  // in bits, with room for whole chunks
+
+  const float* sinks = nullptr;  // for the group's heads. Only one of a row's tasks has them
 };
 
 constexpr int kKeysPerChunk = kSpan;
@@ -291,7 +295,8 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos_sin, int head_dim);
   void (*store)(const HeadCache&, int slot, const float* key, const float* value, int head_dim);
   void (*attend)(const Attention&);
-  void (*gate)(const float* x, const float* gates, int width, float* out);
+  void (*gate)(const float* x, const float* gates, bool is_gelu, int width, float* out);  // or else a sigmoid
+  void (*cap)(const float* x, float limit, int width, float* out);
   void (*convolve)(const Stream&, int token, int first_channel, int width, float* out);
   void (*delta_rule)(const Stream&, const DeltaHead&, float* scratch);
 

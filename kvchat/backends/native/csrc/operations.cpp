@@ -30,6 +30,14 @@ Activation embed(Program& program, const Parts& parts) {
   });
 }
 
+Activation looked_up(Program& program, int start, int stop) {
+  require(0 <= start && start < stop, "there are no such columns");
+  program.check([=](const Pass& pass) { require(size_t(stop) <= pass.looked_up.stride, "the pass lacks a table's rows"); });
+  return program.by_row(stop - start, false, [=](const Pass& pass, int row, float* out) {
+    std::copy_n(row_of(pass.looked_up, row) + start, stop - start, out);
+  });
+}
+
 Activation angles(Program& program, Weights frequencies, float amplitude) {
   return program.by_row(2 * frequencies.size, false, [=](const Pass& pass, int row, float* out) {
     for (int i = 0; i < frequencies.size; i++) {
@@ -57,19 +65,23 @@ Activation norm(Program& program, const Activation& x, Weights weight, float eps
 }
 
 Activation scale(Program& program, const Activation& x, std::tuple<float, float, int> gain) {  // Gain in config.py
-  require(!x.outputs_only && std::get<int>(gain) > 0, "a gain needs each token's position, and a period");
-  return program.by_row(x.width, false, [gain, in = program.own(x)](const Pass& pass, int row, float* out) {
+  require(std::get<int>(gain) > 0, "a gain needs a period");
+  return program.by_row(x.width, x.outputs_only, [gain, in = program.own(x)](const Pass& pass, int row, float* out) {
     const auto [factor, growth, period] = gain;
-    const float by = factor * (1 + growth * std::log1p(float(std::max<int64_t>(pass.positions[row], 0) / period)));
+    const int64_t position = pass.positions[in.outputs_only ? pass.outputs[row] : row];
+    const float by = factor * (1 + growth * std::log1p(float(std::max<int64_t>(position, 0) / period)));
     for (int i = 0; i < in.width; i++) out[i] = in.row(row)[i] * by;
   });
 }
 
 Activation cap(Program& program, const Activation& x, float limit) {
-  return program.by_element(x, [=](float each) { return limit * std::tanh(each / limit); });
+  return program.by_row(x.width, x.outputs_only, [=, &program, in = program.own(x)](const Pass&, int row, float* out) {
+    program.kernels.cap(in.row(row), limit, in.width, out);
+  });
 }
 
-Activation product(Program& program, const Activation& x, const Parts& parts, const Activation* residual, Gate gate) {
+Activation product(Program& program, const Activation& x, const Parts& parts, const Activation* residual,
+                   std::optional<Gate> gate) {
   const Linear linear({parts.begin(), parts.end()}, gate, program.threads());
   require(linear.inputs == x.width, "a matrix does not fit its input");
   require(!residual || (residual->width == linear.outputs && residual->outputs_only == x.outputs_only),
@@ -83,44 +95,52 @@ Activation product(Program& program, const Activation& x, const Parts& parts, co
 }
 
 Activation linear(Program& program, const Activation& x, const Parts& parts, const Activation* residual) {
-  return product(program, x, parts, residual, Gate::none);
+  return product(program, x, parts, residual, std::nullopt);
 }
 
 Gate gate_named(const std::string& activation) {
+  if (activation == "clamped") return {Epilogue::clamped, Epilogue::multiply_clamped};
   require(activation == "silu" || activation == "gelu", "there is no such activation");
-  return activation == "gelu" ? Gate::gelu : Gate::silu;
+  return {activation == "gelu" ? Epilogue::gelu : Epilogue::silu, Epilogue::multiply};
 }
 
 Activation gated_linear(Program& program, const Activation& x, const Parts& parts, const std::string& activation) {
   return product(program, x, parts, nullptr, gate_named(activation));
 }
 
-Activation sigmoid_gate(Program& program, const Activation& x, const Activation& gates) {
+Activation gate(Program& program, const Activation& x, const Activation& gates, const std::string& activation) {
+  const bool is_gelu = activation == "gelu";
+  require(is_gelu || activation == "sigmoid", "there is no such gate");
   require((gates.width == x.width || gates.width == 1) && gates.outputs_only == x.outputs_only,
           "the gates do not fit their input");
   const Value in = program.own(x), scores = program.own(gates);
   return program.by_row(x.width, x.outputs_only, [=, &program](const Pass&, int row, float* out) {
     if (scores.width == 1) std::fill_n(out, in.width, *scores.row(row));
-    program.kernels.gate(in.row(row), scores.width == 1 ? out : scores.row(row), in.width, out);
+    program.kernels.gate(in.row(row), scores.width == 1 ? out : scores.row(row), is_gelu, in.width, out);
   });
 }
 
-Activation experts(Program& program, const Activation& x, const Parts& router, const Parts& gate_up, const Parts& down,
-                   nb::handle spec, const Activation& residual, std::optional<Weights> bias) {
+using ExpertWeights = std::tuple<Parts, Parts, std::optional<Weights>, std::optional<Weights>>;
+
+Activation experts(Program& program, const Activation& x, const Activation& routed, ExpertWeights weights,
+                   nb::handle spec, const Activation* residual) {
+  const auto& [gate_up, down, bias, scales] = weights;
   const int count = field<int>(spec, "experts");
   const Gate gate = gate_named(field<std::string>(spec, "activation"));
   Experts all{{}, {}, field<int>(spec, "chosen"), field<bool>(spec, "renormalises"), field<bool>(spec, "sigmoid"),
-              bias ? bias->data : nullptr, field<float>(spec, "scale")};
-  require(!bias || (all.sigmoid && bias->size == count), "a bias does not fit the router");
-  const Activation routed = linear(program, x, router, nullptr);
-  require(routed.width == count && gate_up.size() == 2 * down.size() && down.size() == size_t(count),
+              bias ? bias->data : nullptr, scales ? scales->data : nullptr, field<float>(spec, "scale")};
+  require((!bias || (all.sigmoid && bias->size == count)) && (!scales || scales->size == count),
+          "a bias or the scales do not fit the router");
+  require(routed.width == count && routed.outputs_only == x.outputs_only && gate_up.size() == 2 * down.size() &&
+              down.size() == size_t(count),
           "the experts do not fit their router");
   require(all.chosen > 0 && all.chosen <= count, "too few or too many experts are chosen");
-  require(residual.width == x.width && residual.outputs_only == x.outputs_only, "a residual does not fit the experts");
+  require(!residual || (residual->width == x.width && residual->outputs_only == x.outputs_only),
+          "a residual does not fit the experts");
   for (int expert = 0; expert < count; expert++) {
     // Tasks are cut as for one thread, since a thread takes whole experts where there are enough.
     Linear& first = all.gate_up.emplace_back(Linear({gate_up[expert], gate_up[count + expert]}, gate, 1));
-    const Linear& last = all.down.emplace_back(Linear({down[expert]}, Gate::none, 1));
+    const Linear& last = all.down.emplace_back(Linear({down[expert]}, std::nullopt, 1));
     const int size = all.gate_up[0].outputs;
     require(first.inputs == x.width && first.outputs == size && last.inputs == size && last.outputs == x.width,
             "an expert does not fit its input");
@@ -129,9 +149,9 @@ Activation experts(Program& program, const Activation& x, const Parts& router, c
   }
   const Value in = program.own(x);
   const Value scores = program.own(routed);
-  const Value added = program.own(residual);
-  const auto mix = [=, &program, kept = std::tuple(gate_up, down, bias)](const Pass& pass, Value out) {
-    program.mix(all, in.count(pass), in.rows(), scores.rows(), added.rows(), out.rows());
+  const auto added = program.own(residual);
+  const auto mix = [=, &program, kept = weights](const Pass& pass, Value out) {
+    program.mix(all, in.count(pass), in.rows(), scores.rows(), added ? added->rows() : Rows{}, out.rows());
   };
   return program.record(x.width, x.outputs_only, mix);
 }
@@ -183,7 +203,7 @@ Activation delta_net(Program& program, const Activation& projected, std::tuple<W
 }
 
 Activation rotate_and_store(Program& program, const Activation& qkv, const Activation* angles, int layer,
-                            std::optional<std::pair<Weights, Weights>> norms, float eps) {
+                            std::vector<Weights> norms, float eps) {
   const Place place = program.place_of(layer);
   const int dim = place.cache.head_dim;
   const int kv_width = place.cache.heads * dim;
@@ -191,39 +211,55 @@ Activation rotate_and_store(Program& program, const Activation& qkv, const Activ
   require(!qkv.outputs_only && q_width > 0 && q_width % kv_width == 0,
           "queries, keys and values do not fit the cache");
   require(!angles || (!angles->outputs_only && angles->width == dim), "the angles do not fit the heads");
-  require(!norms || (norms->first.size == dim && norms->second.size == dim), "a norm does not fit the heads");
+  for (const Weights& norm : norms) require(norm.size == dim && norms.size() > 1, "a norm does not fit the heads");
   const Value in = program.own(qkv);
   const auto turn = program.own(angles);
-  Activation result = program.by_row(q_width + kv_width, false, [=, &program](const Pass& pass, int row, float* out) {
+  Activation result = program.by_row(qkv.width, false, [=, &program](const Pass& pass, int row, float* out) {
     const Kernels& kernels = program.kernels;
     const int64_t* slots = pass.groups[place.group].slots.data() + row;
     const size_t head_stride = place.cache.is_pool() ? pass.tokens.size() : 0;
     for (int at = 0; at < q_width + kv_width; at += dim) {
       const bool is_query = at < q_width;
       float* head = out + at;
-      if (norms) kernels.norm(in.row(row) + at, (is_query ? norms->first : norms->second).data, eps, dim, head);
+      if (!norms.empty()) kernels.norm(in.row(row) + at, norms[!is_query].data, eps, dim, head);
       else memcpy(head, in.row(row) + at, dim * sizeof(float));
       if (turn) kernels.rotate(head, turn->row(row), dim);
       if (is_query) continue;
       const int index = (at - q_width) / dim;
       const int64_t slot = slots[(place.layer * place.cache.heads + index) * head_stride];
       const float* value = in.row(row) + at + kv_width;
+      if (norms.size() > 2) {
+        kernels.norm(value, norms[2].data, eps, dim, head + kv_width);
+        value = head + kv_width;
+      }
       if (slot >= 0) kernels.store(place.cache.head(place.layer, index), slot, head, value, dim);
     }
   });
-  result.width = q_width;  // the keys were rotated beside the queries
+  result.width = q_width;  // the keys and values were prepared beside the queries
   return result;
 }
 
-template <bool partly>
-Activation attend(Program& program, const Activation& q, int layer) {
+Activation rotate(Program& program, const Activation& q, const Activation& angles, Weights norm, float eps) {
+  require(angles.outputs_only == q.outputs_only && angles.width == norm.size && q.width % norm.size == 0,
+          "the angles or the norm do not fit the heads");
+  const Value in = program.own(q), turn = program.own(angles);
+  return program.by_row(q.width, q.outputs_only, [=, &program](const Pass&, int row, float* out) {
+    for (int at = 0; at < in.width; at += norm.size) {
+      program.kernels.norm(in.row(row) + at, norm.data, eps, norm.size, out + at);
+      program.kernels.rotate(out + at, turn.row(row), norm.size);
+    }
+  });
+}
+
+Activation attention(Program& program, const Activation& q, int layer, std::optional<Weights> sinks, bool partly) {
   const Place place = program.place_of(layer);
   const Value in = program.own(q);
   const int heads = q.width / place.cache.head_dim;
   const int last_head = place.cache.is_pool() ? place.cache.heads - 1 : kEveryHead;
-  require(!q.outputs_only && q.width % (place.cache.heads * place.cache.head_dim) == 0,
-          "the queries do not fit the cache");
+  require(q.width % (place.cache.heads * place.cache.head_dim) == 0, "the queries do not fit the cache");
+  require(!sinks || sinks->size == heads, "the sinks do not fit the heads");
   program.check([=](const Pass& pass) {
+    require(!in.outputs_only || std::is_sorted(pass.outputs.begin(), pass.outputs.end()), "the outputs are out of order");
     const auto& views = pass.groups[place.group].views;
     require(size_t(place.view) < views.size(), "there is no such view");
     require(queries_covered(views[place.view]) == int(pass.tokens.size()), "a view leaves out some tokens");
@@ -234,13 +270,26 @@ Activation attend(Program& program, const Activation& q, int layer) {
     require(observed.rows.empty() || (size_t(place.layer) < observed.layers && observed.width == size_t(in.width)),
             "the observed queries do not fit their array");
   });
-  return program.record(q.width + (partly ? heads : 0), false, [=, &program](const Pass& pass, Value out) {
+  return program.record(q.width + (partly ? heads : 0), q.outputs_only, [=, &program](const Pass& pass, Value out) {
     const GroupPass& group = pass.groups[place.group];
     const auto& rows = group.observed.rows;
-    for (size_t i = 0; i < rows.size(); i++)
+    for (size_t i = 0; i < rows.size() && !in.outputs_only; i++)
       std::copy_n(in.row(rows[i]), in.width, group.observed.out + (place.layer * rows.size() + i) * in.width);
-    program.attention(group.views[place.view], in, place.cache, place.layer, group.weighed, out);
+    program.attention(pass, place, in, sinks ? sinks->data : nullptr, out);
   });
+}
+
+Activation attend(Program& program, const Activation& q, int layer, std::optional<Weights> sinks) {
+  return attention(program, q, layer, sinks, false);
+}
+
+Activation attend_outputs(Program& program, const Activation& q, int layer) {
+  require(q.outputs_only, "the outputs are not selected");
+  return attention(program, q, layer, std::nullopt, false);
+}
+
+Activation attend_partly(Program& program, const Activation& q, int layer) {
+  return attention(program, q, layer, std::nullopt, true);
 }
 
 Activation select_outputs(Program& program, const Activation& x) {
@@ -255,6 +304,7 @@ Activation select_outputs(Program& program, const Activation& x) {
 void bind_operations(nb::class_<Program>& program) {
   using namespace nb::literals;
   program.def("embed", embed, "table"_a);
+  program.def("looked_up", looked_up, "start"_a, "stop"_a);
   program.def("angles", angles, "frequencies"_a, "amplitude"_a);
   program.def("norm", norm, "x"_a, "weight"_a, "eps"_a);
   program.def("add_norm", add_norm, "x"_a, "weight"_a, "eps"_a, "residual"_a);
@@ -263,14 +313,15 @@ void bind_operations(nb::class_<Program>& program) {
   program.def("linear", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
   program.def("project_out", linear, "x"_a, "matrix"_a, "residual"_a = nb::none());
   program.def("gated_linear", gated_linear, "x"_a, "matrix"_a, "activation"_a = "silu");
-  program.def("experts", experts, "x"_a, "router"_a, "gate_up"_a, "down"_a, "spec"_a, "residual"_a,
-              "bias"_a = nb::none());
-  program.def("sigmoid_gate", sigmoid_gate, "x"_a, "gates"_a);
+  program.def("experts", experts, "x"_a, "scores"_a, "weights"_a, "spec"_a, "residual"_a = nb::none());
+  program.def("gate", gate, "x"_a, "gates"_a, "activation"_a = "sigmoid");
   program.def("short_convolution", short_convolution, "bcx"_a, "taps"_a, "spec"_a, "place"_a);
   program.def("delta_net", delta_net, "projected"_a, "weights"_a, "spec"_a, "place"_a, "eps"_a);
-  program.def("rotate_and_store", rotate_and_store, "qkv"_a, "angles"_a.none(), "layer"_a, "norms"_a.none(), "eps"_a);
-  program.def("attend", attend<false>, "q"_a, "layer"_a);
-  program.def("attend_partly", attend<true>, "q"_a, "layer"_a);
+  program.def("rotate_and_store", rotate_and_store, "qkv"_a, "angles"_a.none(), "layer"_a, "norms"_a, "eps"_a);
+  program.def("rotate", rotate, "q"_a, "angles"_a, "norm"_a, "eps"_a);
+  program.def("attend", attend, "q"_a, "layer"_a, "sinks"_a = nb::none());
+  program.def("attend_outputs", attend_outputs, "q"_a, "layer"_a);
+  program.def("attend_partly", attend_partly, "q"_a, "layer"_a);
   program.def("select_outputs", select_outputs, "x"_a);
 }
 

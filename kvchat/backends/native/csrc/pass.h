@@ -76,6 +76,7 @@ struct Pass {
   std::vector<GroupPass> groups;
   States states = {};
   std::vector<StateSpan> spans;  // with a recurrent layer, one for each sequence
+  Rows looked_up = {};           // for each token. The stride is its width
   int64_t top_token = -1;
 
   Pass(Indices tokens, Indices positions, Indices outputs);

@@ -76,7 +76,10 @@ struct Activation : Value {
   std::shared_ptr<Buffer> lease;
 };
 
-enum class Gate { none, silu, gelu };
+// The epilogues of a gated product's two parts.
+struct Gate {
+  Epilogue gate, up;
+};
 
 // Matrices that read the same input, each in its own format. Their outputs lie side by side.
 // With a gate, they are the gate and the up projection, and the result is its function of the first times the second.
@@ -91,12 +94,11 @@ struct Linear {
     Strip strip;
   };
 
-  Linear(const std::vector<Matrix>& matrices, Gate gate, int threads);
+  Linear(const std::vector<Matrix>& matrices, std::optional<Gate> gate, int threads);
   int find_rounding(const Matrix& matrix);
   bool rounds_like(const Linear& other) const;
 
-  Gate gate;
-  bool gated;
+  std::optional<Gate> gate;
   int inputs = 0;
   int outputs = 0;
   std::vector<Part> parts;
@@ -125,7 +127,7 @@ struct Experts {
   int chosen;
   bool renormalises;
   bool sigmoid;
-  const float* bias;  // or null
+  const float *bias, *scales;  // or null
   float scale;
 };
 
@@ -180,7 +182,7 @@ class Program {
   bool has_quantized_weights = false;
   void check(Step check) { checks_.push_back(check); }  // it runs before the first step
 
-  // Three ways to record a step: it fills its whole result, one row, or one element.
+  // Two ways to record a step: it fills its whole result, or one row.
   Activation record(int width, bool outputs_only, std::function<void(const Pass&, Value out)> fill);
 
   template <class Fill>
@@ -190,18 +192,11 @@ class Program {
     });
   }
 
-  template <class Function>
-  Activation by_element(const Activation& x, Function function) {
-    return by_row(x.width, x.outputs_only, [function, in = own(x)](const Pass&, int row, float* out) {
-      std::transform(in.row(row), in.row(row) + in.width, out, function);
-    });
-  }
-
   void multiply(const std::vector<Share>& shares, Rows x, Spread spread, Rows residual, Rows out);
   void mix(const Experts& experts, int tokens, Rows x, Rows scores, Rows residual, Rows out);
   void convolve(const Pass& pass, const Recurrence& layer, Rows x, Rows factors, Rows out);
   void delta_net(const Pass& pass, const DeltaNet& net, Rows x, Rows out);
-  void attention(const View& segments, Value q, const Cache& cache, int layer, const Weighed& weighed, Value out);
+  void attention(const Pass& pass, const Place& place, Value q, const float* sinks, Value out);
 
  private:
   void parallel(int tasks, const Pool::Task& task);

@@ -1,6 +1,7 @@
 // Cuts one layer's attention into tasks, and merges the pieces of a task that was split along the keys.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "program.h"
 
@@ -19,7 +20,26 @@ struct Job {
   int first_query;
   int queries;
   int head;
+  int first_row;  // among the queries that were given
 };
+
+// `tokens` has the token of each query, ascending.
+std::vector<Job> cut_into_jobs(const View& segments, const Pass::Indices& tokens, int heads, int most_queries) {
+  const auto row_of = [&](int token) { return int(std::lower_bound(tokens.begin(), tokens.end(), token) - tokens.begin()); };
+  std::vector<Job> jobs;
+  for (const Segment& segment : segments) {
+    const int first = row_of(segment.first_query), stop = row_of(segment.first_query + segment.queries);
+    for (int head = 0; head < heads; head++) {
+      if (segment.head != kEveryHead && segment.head != head) continue;
+      for (int row = first; row < stop; row++) {
+        const bool goes_on = row > first && tokens[row] == tokens[row - 1] + 1 && jobs.back().queries < most_queries;
+        if (goes_on) jobs.back().queries++;
+        else jobs.push_back({&segment, int(tokens[row]) - segment.first_query, 1, head, row});
+      }
+    }
+  }
+  return jobs;
+}
 
 // Keys and values are rounded anew for each job, which pays only if enough rows share them.
 Rounding rounding_for(const Job& job, int group, Rounding allowed) {
@@ -97,26 +117,27 @@ class Weights {
 
 }  // namespace
 
-void Program::attention(const View& segments, Value q, const Cache& cache, int layer, const Weighed& weighed,
-                        Value out) {
+void Program::attention(const Pass& pass, const Place& place, Value q, const float* sinks, Value out) {
+  const Cache& cache = place.cache;
+  const int layer = place.layer;
+  const View& segments = pass.groups[place.group].views[place.view];
+  const Weighed unweighed;
+  const Weighed& weighed = q.outputs_only ? unweighed : pass.groups[place.group].weighed;
   const int dim = cache.head_dim;
   const int padded_dim = padded_head_dim(cache.format, dim);
   const int group = q.width / dim / cache.heads;
-  const int queries_per_job = std::max(1, kRowsPerTask / group);
   const bool partly = out.width > q.width;
 
-  std::vector<Job> jobs;
+  Pass::Indices all(q.outputs_only ? 0 : pass.tokens.size());
+  std::iota(all.begin(), all.end(), 0);
+  const int queries_per_job = std::max(1, kRowsPerTask / group);
+  std::vector<Job> jobs = cut_into_jobs(segments, q.outputs_only ? pass.outputs : all, cache.heads, queries_per_job);
   int max_blocks = 0;
   int max_rows = 0;
-  for (const Segment& segment : segments)
-    for (int head = 0; head < cache.heads; head++) {
-      if (segment.head != kEveryHead && segment.head != head) continue;
-      for (int first = 0; first < segment.queries; first += queries_per_job) {
-        jobs.push_back({&segment, first, std::min(queries_per_job, segment.queries - first), head});
-        max_blocks = std::max<int>(max_blocks, segment.blocks.size());
-        max_rows = std::max(max_rows, jobs.back().queries * group);
-      }
-    }
+  for (const Job& job : jobs) {
+    max_blocks = std::max<int>(max_blocks, job.segment->blocks.size());
+    max_rows = std::max(max_rows, job.queries * group);
+  }
   if (jobs.empty()) return;
   // In a prefill, the jobs of one head share their keys.
   if (max_rows > group) std::stable_sort(jobs.begin(), jobs.end(), [](Job a, Job b) { return a.head < b.head; });
@@ -136,7 +157,7 @@ void Program::attention(const View& segments, Value q, const Cache& cache, int l
 
   const auto merge = [&](const Job& job, float* partial) {
     for (int row = 0; row < job.queries * group; row++) {
-      float* to = out.row(job.segment->first_query + job.first_query + row / group);
+      float* to = out.row(job.first_row + row / group);
       merge_row(partial + row * (padded_dim + kPanel), pieces, partial_size, dim, padded_dim, partly,
                 to + (job.head * group + row % group) * (dim + partly));
     }
@@ -153,7 +174,7 @@ void Program::attention(const View& segments, Value q, const Cache& cache, int l
     float* scratch = scratch_[thread].data();
     float* partials = pieces == 1 ? scratch : shared_scratch_.data() + index * pieces * partial_size;
     Attention own{cache.head(layer, job.head),
-                  {q.row(segment.first_query + job.first_query) + job.head * group * dim, q.stride},
+                  {q.row(job.first_row) + job.head * group * dim, q.stride},
                   job.queries, group, dim,
                   segment.blocks.data(), blocks, edges[piece], std::min(edges[piece + 1], blocks),
                   segment.first_masked,
@@ -161,6 +182,7 @@ void Program::attention(const View& segments, Value q, const Cache& cache, int l
                   head_stride, masked,
                   rounding_for(job, group, allowed_rounding()),
                   scratch + partial_size, partials + piece * partial_size};
+    if (sinks && piece == 0) own.sinks = sinks + job.head * group;
     weights.ask(index, own);
     kernels.attend(own);
     if (++finished[index] == pieces) merge(job, partials);

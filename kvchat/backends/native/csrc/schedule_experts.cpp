@@ -32,7 +32,8 @@ void route(const Experts& experts, const float* scores, int* best, float* weight
   if (experts.renormalises) total = std::accumulate(weights, weights + experts.chosen, experts.sigmoid ? 1e-6f : 0.f);
   else if (experts.sigmoid) total = 1;
   else for (int expert = 0; expert < count; expert++) total += weight_of(expert);
-  for (int place = 0; place < experts.chosen; place++) weights[place] = weights[place] / total * experts.scale;
+  for (int place = 0; place < experts.chosen; place++)
+    weights[place] = weights[place] / total * (experts.scales ? experts.scales[best[place]] : 1) * experts.scale;
 }
 
 // Returns each expert's first row, and then the end. `rows` gets the row of each choice.
@@ -72,7 +73,8 @@ void Program::mix(const Experts& experts, int tokens, Rows x, Rows scores, Rows 
   multiply(shares_of(experts.down, starts), inner, {}, {}, results);
   for_each_row(tokens, [&](int token) {
     float* total = out.data + token * out.stride;
-    std::copy_n(residual.data + token * residual.stride, width, total);
+    if (residual.data) std::copy_n(residual.data + token * residual.stride, width, total);
+    else std::fill_n(total, width, 0);
     for (int index = token * chosen; index < (token + 1) * chosen; index++)
       kernels.add_multiple(results.data + rows[index] * results.stride, weights[index], width, total);
   });

@@ -57,21 +57,21 @@ struct Program::Operand {
   Run* runs_of(int rounding, int row) const { return rounded + (rounding * rows + row) * runs; }
 };
 
-Linear::Linear(const std::vector<Matrix>& matrices, Gate gate, int threads) : gate(gate), gated(gate != Gate::none) {
+Linear::Linear(const std::vector<Matrix>& matrices, std::optional<Gate> gate, int threads) : gate(gate) {
   require(!matrices.empty(), "a product needs a matrix");
-  require(!gated || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs),
+  require(!gate || (matrices.size() == 2 && matrices[0].outputs == matrices[1].outputs),
           "a gated product has two equal parts");
   inputs = matrices[0].inputs;
   for (const Matrix& matrix : matrices) {
     require(matrix.inputs == inputs, "a matrix does not fit its input");
-    const bool is_up = gated && !parts.empty();  // it goes into the gate's columns, in the gate's tasks
+    const bool is_up = gate && !parts.empty();  // it goes into the gate's columns, in the gate's tasks
     parts.push_back({matrix, is_up ? 0 : outputs, matrix.scales ? find_rounding(matrix) : -1});
     if (!is_up) outputs += matrix.outputs;
   }
   // The pool gives each thread a range of the tasks, so each such range has an equal share of every matrix.
   for (int width = 1; width <= kMaxStrip; width *= 2)
     for (int thread = 0; thread < threads; thread++)
-      for (size_t part = 0; part < (gated ? 1 : parts.size()); part++) {
+      for (size_t part = 0; part < (gate ? 1 : parts.size()); part++) {
         const int64_t panels = divide_up(matrices[part].outputs, kPanel);
         for (Strip strip : cut_into_strips(panels * thread / threads, panels * (thread + 1) / threads, width))
           tasks[width].push_back({int(part), strip});
@@ -159,9 +159,9 @@ void Program::multiply(const std::vector<Share>& shares, Rows x, Spread spread, 
       products.push_back(product);
       scratch_bytes = std::max(scratch_bytes, product_scratch(part.matrix.format, linear.inputs));
     }
-    if (linear.gated) {
-      products[first].epilogue = linear.gate == Gate::gelu ? Epilogue::gelu : Epilogue::silu;
-      products[first + 1].epilogue = Epilogue::multiply;
+    if (linear.gate) {
+      products[first].epilogue = linear.gate->gate;
+      products[first + 1].epilogue = linear.gate->up;
       products[first + 1].operand = out;
     }
 
@@ -184,7 +184,7 @@ void Program::multiply(const std::vector<Share>& shares, Rows x, Spread spread, 
     const Linear::Task& task = (*job.tasks)[own_index % tasks_per_band];
     const int done = own_index / tasks_per_band * job.band;
     const int height = std::min(job.band, job.share->rows - done);
-    const int parts = job.share->linear->gated ? 2 : 1;
+    const int parts = job.share->linear->gate ? 2 : 1;
     for (int part = task.part; part < task.part + parts; part++) {
       const Product& product = products[job.first_product + part];
       kernels.multiply(product, job.share->first_row + done, height, task.strip, scratch_[thread].data());

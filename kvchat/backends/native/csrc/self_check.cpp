@@ -79,7 +79,7 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
   kernels.unpack_row(matrix, kOutputs - 1, results.data());
   for (int rows = are_many ? most_rows : 1; rows <= int(most_rows); rows++) {
     Floats out(rows * kOutputs);
-    const Epilogue epilogue = Epilogue(rows % 5);
+    const Epilogue epilogue = Epilogue(rows % 7);
     const Product product{matrix, {x.data(), kInputs}, rounded.data(), epilogue,
                           {operand.data(), kOutputs}, {out.data(), kOutputs},
                           {in_spans ? spans.data() : nullptr, most_rows}};
@@ -129,6 +129,8 @@ Floats norm_and_rotation(const Kernels& kernels) {
   const Floats weight = noise.floats(kWidth);
   kernels.norm(x.data(), weight.data(), 0.01f, kWidth, x.data());
   kernels.add_multiple(weight.data(), 0.3f, kWidth, x.data());
+  kernels.gate(weight.data(), x.data(), true, kWidth, x.data());
+  kernels.cap(x.data(), 0.5f, kWidth, x.data());
   kernels.rotate(x.data(), noise.floats(kWidth).data(), kWidth);
   return x;
 }
@@ -148,7 +150,7 @@ Floats recurrence(const Kernels& kernels) {
   alignas(64) float scratch[delta_scratch(kKeys, kValues)];
   kernels.delta_rule(stream, head, scratch);
   kernels.convolve(stream, 1, 5, kValues, out);
-  kernels.gate(x.data(), source.data(), kValues, out + kValues);
+  kernels.gate(x.data(), source.data(), false, kValues, out + kValues);
   return results;
 }
 

@@ -124,6 +124,11 @@ INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 // (1 + tanh(u)) / 2 = sigmoid(2u), and the constant is 2 * sqrt(2 / pi).
 INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * x * fma(x * x, splat(0.044715f), splat(1))); }
 
+// The two factors of the activation "clamped" in config.py. NaN stays NaN.
+INLINE Vec at_most(Vec x, float limit) { return select(x > limit, splat(limit), x); }
+INLINE Vec clamped_gate(Vec x) { return times_sigmoid(at_most(x, 7), at_most(x, 7) * 1.702f); }
+INLINE Vec clamped_up(Vec x) { return 1.f - at_most(-at_most(x, 7), 7); }
+
 // Rounds x * factor to integers. `count` is a multiple of kPanel. Returns the sums of each lane's codes.
 template <class Code>
 INLINE Vec write_codes(const float* x, int count, float factor, Code* codes) {

@@ -1,6 +1,6 @@
-"""Models with recurrent layers. `make bench ARGS=recurrent` has their speed.
+"""Families whose published weights have not been run, beside llama.cpp. `make bench` has their speed.
 
-python -m benchmarks.recurrent [files] [vocabulary]
+python -m benchmarks.families [files] [vocabulary]
 """
 
 import sys
@@ -14,7 +14,7 @@ import kvchat
 from kvchat.text.gguf_tokenizer import build_tokenizer
 from kvchat_weights.gguf.header import read_header
 from kvchat_weights.gguf.vocabulary import vocabulary_of
-from tests.hybrids import HYBRIDS, as_published
+from tests import hybrids, windowed
 from tests.support import oracle_logprobs, random_ids, write_checkpoint
 
 from .checkpoints import add_tokenizer
@@ -42,16 +42,32 @@ SHAPE: dict[str, Any] = {
 }
 
 
+WINDOWED: dict[str, Any] = {
+    "vocab_size_per_layer_input": SHAPE["vocab_size"],
+    "global_head_dim": 128,
+    "sliding_window": 100,
+    **{key: value for key, value in SHAPE.items() if not key.startswith(("linear", "shared", "block", "routed"))},
+}
+
+
+def write_tiny(name: str, folder: Path) -> tuple[Path, Path]:
+    """For transformers, and as such a model is published."""
+    source, published = folder / "source", folder / "published"
+    if name in hybrids.HYBRIDS:
+        write_checkpoint(source, name, **hybrids.HYBRIDS[name] | SHAPE)
+        return source, hybrids.as_published(source, published) if name.startswith("qwen") else source
+    windowed.write_form(source, name, **WINDOWED | ({"hidden_size_per_layer_input": 256} if name == "E2B" else {}))
+    return source, (windowed.as_mxfp4 if name == "gpt-oss" else windowed.as_published)(source, published)
+
+
 def files() -> None:
     """Tiny random models, as llama.cpp's converter and quantiser write them. KL is from transformers' answers."""
     header("Family", "File", "Largest difference from llama.cpp", "KL", "llama.cpp's")
     ids = random_ids(TOKENS, vocab=SHAPE["vocab_size"])
-    for family, settings in HYBRIDS.items():
+    for family in (*hybrids.HYBRIDS, *windowed.FORMS):
         with tempfile.TemporaryDirectory() as temporary:
-            folder = write_checkpoint(Path(temporary, "source"), family, **settings | SHAPE)
-            exact = oracle_logprobs(folder, ids)
-            if family.startswith("qwen"):
-                folder = as_published(folder, Path(temporary, "published"))
+            source, folder = write_tiny(family, Path(temporary))
+            exact = oracle_logprobs(source, ids)
             add_tokenizer(folder)
             whole = Path(temporary, "F32.gguf")
             convert(folder, whole, "f32")
@@ -67,9 +83,9 @@ def files() -> None:
 
 
 def vocabulary() -> None:
-    """llama.cpp's own test of Qwen3.5's, and of the one that LFM2 splits like."""
+    """llama.cpp's own tests. LFM2 splits like llama-bpe."""
     header("Vocabulary", "Texts with its ids")
-    for name in ("qwen35", "llama-bpe"):
+    for name in ("qwen35", "llama-bpe", "gemma-4"):
         path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
         tokenizer = build_tokenizer(vocabulary_of(read_header(path), name))
         texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
