@@ -24,6 +24,8 @@ from .quality import kl
 from .running import choose, header, row
 
 TOKENS = 640
+SEPARATOR = "\n__ggml_vocab_test__\n"
+IN_MXFP4 = "gpt-oss, with experts in MXFP4"
 # Rows of whole blocks. llama.cpp has one size for keys and values, and no factor for the experts' weights.
 SHAPE: dict[str, Any] = {
     "vocab_size": 49152,
@@ -56,22 +58,24 @@ def write_tiny(name: str, folder: Path) -> tuple[Path, Path]:
     if name in hybrids.HYBRIDS:
         write_checkpoint(source, name, **hybrids.HYBRIDS[name] | SHAPE)
         return source, hybrids.as_published(source, published) if name.startswith("qwen") else source
+    if name == IN_MXFP4:
+        return source, windowed.as_mxfp4(windowed.write_form(source, "gpt-oss", **WINDOWED), published)
     windowed.write_form(source, name, **WINDOWED | ({"hidden_size_per_layer_input": 256} if name == "E2B" else {}))
-    return source, (windowed.as_mxfp4 if name == "gpt-oss" else windowed.as_published)(source, published)
+    return source, source if name == "gpt-oss" else windowed.as_published(source, published)
 
 
 def files() -> None:
     """Tiny random models, as llama.cpp's converter and quantiser write them. KL is from transformers' answers."""
     header("Family", "File", "Largest difference from llama.cpp", "KL", "llama.cpp's")
     ids = random_ids(TOKENS, vocab=SHAPE["vocab_size"])
-    for family in (*hybrids.HYBRIDS, *windowed.FORMS):
+    for family in (*hybrids.HYBRIDS, *windowed.FORMS, IN_MXFP4):
         with tempfile.TemporaryDirectory() as temporary:
             source, folder = write_tiny(family, Path(temporary))
             exact = oracle_logprobs(source, ids)
             add_tokenizer(folder)
             whole = Path(temporary, "F32.gguf")
             convert(folder, whole, "f32")
-            for format in ("F32", "Q8_0", "Q4_K_M"):
+            for format in ("F32",) if family == IN_MXFP4 else ("F32", "Q8_0", "Q4_K_M"):
                 path = Path(temporary, f"{format}.gguf")
                 if path != whole:
                     quantize(str(folder), whole, path, format)
@@ -88,7 +92,7 @@ def vocabulary() -> None:
     for name in ("qwen35", "llama-bpe", "gemma-4"):
         path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
         tokenizer = build_tokenizer(vocabulary_of(read_header(path), name))
-        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
         expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
         equal = sum(tokenizer.encode(text) == ids for text, ids in zip(texts, expected, strict=True))
         row(name, f"{equal} of {len(texts)}")

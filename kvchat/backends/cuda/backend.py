@@ -52,7 +52,7 @@ _LONG_NORMED_ROWS = {"hidden_size": 1100, "intermediate_size": 1100}  # likewise
 # Nearly all are chosen, so that it matters little when rounding changes the last choice.
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 7, "moe_intermediate_size": 75}
 _EXPERTS["norm_topk_prob"] = True
-_DELTA_NET = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+_DELTA_NET = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], "hidden_act": "silu"}
 _DELTA_NET_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "partial_rotary_factor": 1}
 _CONVOLUTION = {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
 _SIGMOID = _EXPERTS | {"model_type": "lfm2_moe", "layer_types": ["full_attention"] * 2, "num_dense_layers": 0}
