@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from kvchat.cache.registry import option_types, parse_strategy, registered, split_spec, strategy_class, swept
     from kvchat.generation.constraints.validate import require_enforceable
     from kvchat.parallel.world import joined
+    from kvchat.text.readable import readable
 else:
     _HOMES = {
         "kvchat.api.catalogue": "Downloaded delete derived_files describe describe_all pull require_downloaded",
@@ -24,5 +25,6 @@ else:
         "kvchat.cache.registry": "option_types parse_strategy registered split_spec strategy_class swept",
         "kvchat.generation.constraints.validate": "require_enforceable",
         "kvchat.parallel.world": "joined",
+        "kvchat.text.readable": "readable",
     }
     __getattr__ = importer(__name__, _HOMES)

@@ -22,6 +22,8 @@ HINTS = {
     "phi": "<|tool_call|>[...]<|/tool_call|>",
     "qwen": "<tool_call><function=name>",
     "lfm": "<|tool_call_start|>",
+    "gemma": "<|tool_call>call:name{}<tool_call|>",
+    "harmony": "<|channel|>commentary to=functions.name<|message|>",
 }
 
 
@@ -105,4 +107,44 @@ LIKE_LFM_2_5 = picky(
     """{{ "'" + value + "'" if value is string else value | tojson if value is mapping else value }}"""
     "{{ '' if loop.last else ', ' }}{% endfor %}){{ '' if loop.last else ', ' }}{% endfor %}]<|tool_call_end|>"
     "{% endif %}",
+)
+
+# Templates with channels, in tokens of their own.
+
+LIKE_GEMMA_4 = (
+    "{% macro spelt(it) %}{% if it is string %}<|\"|>{{ it }}<|\"|>{% elif it is mapping %}{{ '{' }}"
+    "{% for key, each in it | dictsort %}{{ key }}:{{ spelt(each) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    "{% elif it is sequence %}[{% for each in it %}{{ spelt(each) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% else %}{{ it | lower if it is boolean else it }}{% endif %}{% endmacro %}"
+    "{{ bos_token }}{% if tools or enable_thinking %}<|turn>system\n{{ '<|think|>' if enable_thinking else '' }}"
+    "{% for tool in tools or [] %}{{ spelt(tool.function.name) }}{% endfor %}<turn|>\n{% endif %}"
+    "{% for m in messages if m.role != 'tool' %}{% set later = messages[messages.index(m) + 1 :] %}"
+    "{% if m.role != 'assistant' or loop.previtem.role != 'assistant' %}"
+    "<|turn>{{ m.role | replace('assistant', 'model') }}\n{% endif %}"
+    "{% if m.reasoning_content and m.tool_calls and 'user' not in later | map(attribute='role') %}"
+    "<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"
+    "{% for call in m.tool_calls %}"
+    "<|tool_call>call:{{ call.function.name }}{{ spelt(call.function.arguments) }}<tool_call|>{% endfor %}"
+    "{% for result in later[: m.tool_calls | length] %}<|tool_response>response:"
+    "{{ (m.tool_calls | selectattr('id', 'eq', result.tool_call_id) | list)[-1].function.name }}"
+    "{{ spelt({'value': result.content}) }}<tool_response|>{% endfor %}"
+    "{% if m.content or not m.tool_calls %}{{ m.content.split('<channel|>')[-1] }}<turn|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model\n{% endif %}"
+)
+LIKE_HARMONY = (
+    "<|start|>system<|message|>{{ strftime_now('%Y') }} Reasoning: {{ reasoning_effort | default('medium') }}"
+    "{% for tool in tools or [] %} {{ tool.function.name + ':' + tool.function.description }}{% endfor %}<|end|>"
+    "{% set last = namespace(name='') %}{% for m in messages %}"
+    + rejecting("m.role == 'assistant' and '<|channel|>' in m.content or m.tool_calls and m.content and m.thinking")
+    + "{% if m.tool_calls %}{% set thought = m.content or m.thinking %}"
+    "{% if thought and 'assistant' not in messages[loop.index :] | rejectattr('tool_calls') | map(attribute='role') %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ thought }}<|end|>{% endif %}"
+    "<|start|>assistant to=functions.{{ m.tool_calls[0].function.name }}<|channel|>commentary json"
+    "<|message|>{{ m.tool_calls[0].function.arguments | tojson }}<|call|>"
+    "{% set last.name = m.tool_calls[0].function.name %}"
+    "{% elif m.role == 'tool' %}<|start|>functions.{{ last.name }} to=assistant"
+    "<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>"
+    "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' else '' }}"
+    "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )

@@ -13,7 +13,7 @@ a tag that the template knows: a run of <tool_response>s makes Qwen3's keep reas
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
@@ -37,27 +37,31 @@ class _Encoded(NamedTuple):
     messages: Messages
     system: str | None
     tools: Sequence[Tool]
+    variables: Mapping[str, Any] | None
     ids: list[int]
 
 
 class ChatEncoder:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter = prompter
-        self._last = _Encoded([], None, (), [])
+        self._last = _Encoded([], None, (), {}, [])
         self._has_met_a_tag = False
 
-    def encode(self, messages: Messages, system: str | None, tools: Sequence[Tool]) -> list[int]:
+    def encode(
+        self, messages: Messages, system: str | None, tools: Sequence[Tool], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """What Prompter.encode() gives. The caller must not change the list."""
         last = self._last
         shared = _shared_messages(last.messages, messages)
         ids = None
         self._has_met_a_tag |= any(map(self._is_tagged_question, check_messages(messages[shared:] or messages[-1:])))
-        if (system, tools) == (last.system, last.tools) and not self._has_met_a_tag:
+        if (system, tools, variables) == (last.system, last.tools, last.variables) and not self._has_met_a_tag:
             with suppress(KvchatError):  # the whole chat gives the error, if it has it too
                 ids = self._spliced(messages, shared)
-        ids = ids or self._prompter.encode(messages, system, tools=tools)
+        ids = ids or self._prompter.encode(messages, system, tools=tools, variables=variables)
         # Copies, since messages may be edited in place.
-        self._last = _Encoded(last.messages[:shared] + deepcopy(messages[shared:]), system, deepcopy(tools), ids)
+        kept = last.messages[:shared] + deepcopy(messages[shared:])
+        self._last = _Encoded(kept, system, deepcopy(tools), variables, ids)
         return ids
 
     def _spliced(self, messages: Messages, shared: int) -> list[int] | None:
@@ -71,7 +75,8 @@ class ChatEncoder:
             return None
 
         def encode(end: Messages) -> list[int]:
-            return self._prompter.encode(last.messages[: middle.start] + end, last.system, tools=last.tools)
+            short = last.messages[: middle.start] + end
+            return self._prompter.encode(short, last.system, tools=last.tools, variables=last.variables)
 
         was = encode(last.messages[middle.stop :])
         now = encode(messages[middle.stop :])

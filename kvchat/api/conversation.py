@@ -3,7 +3,6 @@
 import logging
 import os
 import zlib
-from collections import abc
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
@@ -20,7 +19,6 @@ from kvchat.core.errors import UsageError
 from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.options import Options
 from kvchat.generation.request import Request
-from kvchat.text.tools import Tool
 
 from .assistant_prefix import NO_PREFIX, AssistantPrefix, prefix_of
 from .chat_encoder import ChatEncoder
@@ -155,14 +153,16 @@ class Conversation:
         transcript = self._transcript
         options = frontend.with_defaults(options or transcript.options())
         tools = OutputSpec(options).shown_tools
+        variables = frontend.variables_for(options)
+        encode_whole = partial(frontend.prompter.encode, system=transcript.system, tools=tools, variables=variables)
 
         continues = prefix != NO_PREFIX
         encoder = self._encoder
 
         def encode(seen: Messages) -> list[int]:
             if prefix.text and not prefix.ids:
-                return frontend.prompter.encode(seen, transcript.system, assistant_prefix=prefix.text, tools=tools)
-            ids = encoder.encode(seen, transcript.system, tools)
+                return encode_whole(seen, assistant_prefix=prefix.text)
+            ids = encoder.encode(seen, transcript.system, tools, variables)
             return ids + prefix.ids if prefix.ids else ids
 
         with frontend.lock:
@@ -172,7 +172,7 @@ class Conversation:
             request = frontend.request(
                 window.ids, options, text_before=text_before, assistant_prefix=prefix.text, sample=sample
             )
-            self._mark_openings(request, window, messages, tools, continues)
+            self._mark_openings(request, window, messages, encode_whole, continues)
         owner = self._owner
         request.owner = owner
         # Messages are compared, not ids: a reply may be tokenized differently the next time, or lose its reasoning.
@@ -204,10 +204,9 @@ class Conversation:
     # Its part of the cache.
 
     def _mark_openings(
-        self, request: Request, window: Window, messages: Messages, tools: abc.Sequence[Tool], continues: bool
+        self, request: Request, window: Window, messages: Messages, encode: partial[list[int]], continues: bool
     ) -> None:
         """The system prompt and the first files last, since other chats may share them. The rest has its own cache."""
-        encode = partial(self._frontend.prompter.encode, system=self.system, tools=tools)
         self._frontend.find_openings(request, window.messages, encode, self._openings, continues)
         if self._frontend.cache.disk and len(window.ids) >= MIN_TOKENS:
             place, files = next(openings(messages))
@@ -246,10 +245,13 @@ class Conversation:
         """How many of the sequence's first tokens belong to the conversation as it is now."""
         if self._owner.seen == _fingerprint(self.system, self.messages):
             return min(len(sequence), self._owner.length)
-        tools = OutputSpec(self._transcript.options()).shown_tools
+        options = self._transcript.options()
+        tools = OutputSpec(options).shown_tools
+        variables = self._frontend.variables_for(options)
 
         def encode(messages: Messages) -> list[int]:
-            return self._encoder.encode(visible(replace(self._transcript, messages=messages)), self.system, tools)
+            seen = visible(replace(self._transcript, messages=messages))
+            return self._encoder.encode(seen, self.system, tools, variables)
 
         return length_before_question(sequence.tokens, self.messages, encode)
 

@@ -144,7 +144,7 @@ class Engine:
         content, continues = unpack(prompt)
         options = _with_own(prompt, self.with_defaults(options))
         tools = OutputSpec(options).shown_tools
-        variables = variables_of(prompt)
+        variables = self._variables(prompt, options, raw)
         ids = self._encode(content, system, raw, "", continues, tools, variables)
         raw = are_ids(content) or frontend.prompter.is_raw(content, raw)
         messages = [] if raw else _as_messages(content)
@@ -173,6 +173,11 @@ class Engine:
 
         return ids, map(request, range(samples))
 
+    def _variables(self, prompt: Prompt, options: Options, raw: bool) -> Mapping[str, Any]:
+        """For the chat template."""
+        has_template = not raw and not are_ids(unpack(prompt)[0])
+        return {**variables_of(prompt), **(self._frontend.variables_for(options) if has_template else {})}
+
     def _encode(
         self,
         content: str | Sequence[Any],
@@ -196,9 +201,11 @@ class Engine:
     ) -> list[int]:
         """`assistant_prefix` is the start of the reply."""
         content, continues = unpack(prompt)
-        tools = OutputSpec(_with_own(prompt, Options())).shown_tools
+        options = _with_own(prompt, Options())
+        tools = OutputSpec(options).shown_tools
+        variables = self._variables(prompt, options, raw)
         with self._frontend.lock:
-            return self._encode(content, system, raw, assistant_prefix, continues, tools, variables_of(prompt))
+            return self._encode(content, system, raw, assistant_prefix, continues, tools, variables)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out control tokens, as a reply's text does."""

@@ -22,12 +22,14 @@ from kvchat.generation.constraints.output_spec import OutputSpec
 from kvchat.generation.ending import Ending
 from kvchat.generation.generation_config import published_bans, published_stops, report_unapplied
 from kvchat.generation.options import Options
+from kvchat.generation.reasoning_budget import ReasoningBudget
 from kvchat.generation.request import Request
 from kvchat.generation.scheduler import Scheduler
 from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import may_replace
 from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.prompts import Prompter
+from kvchat.text.streaming import StreamDecoder
 
 from .completion import Completion, Timings
 from .prompt_marks import marks_of_chat, marks_of_continued_chat, marks_of_text
@@ -72,6 +74,11 @@ class Frontend:
         published = {name: value for name, value in self.prompter.checkpoint.generation.items() if value is not None}
         return options.with_defaults({**(fallback or {}), **published})
 
+    def variables_for(self, options: Options) -> dict[str, bool]:
+        """What they ask of the chat template."""
+        template = self.prompter.template
+        return template.without_reasoning if template and options.reasoning_budget == 0 else {}
+
     def request(
         self,
         ids: list[int],
@@ -95,9 +102,7 @@ class Frontend:
         if not options.ignore_eos:
             if not spec.is_exact:
                 stops += self._published_stops
-            eos_ids = prompter.checkpoint.eos_ids | prompter.tokenizer.eos_ids
-            if prompter.template and not raw:
-                eos_ids |= prompter.template.end_of_turn_ids
+            eos_ids = prompter.eos_ids(raw)
         if spec.is_exact:  # the builder refuses any stop string that the constrained text could hold
             eos_ids |= self._constraints.stop_tokens(stops)
             stops = []
@@ -105,8 +110,11 @@ class Frontend:
         ending = Ending(prompter.tokenizer, eos_ids, stops, max_tokens, text_before or ())
         request = Request(ids, options, ending, self._bans, sample)
         request.marks = marks_of_text(ids)
-        request.layout = self._constraints.layout(ids, spec, assistant_prefix)
+        request.layout = self._constraints.layout(ids, spec, assistant_prefix, raw)
         request.constraint = self._constraints.constraint(spec, request.layout, eos_ids, ending.text_before)
+        if (budget := options.reasoning_budget) is not None:
+            decoder = StreamDecoder(prompter.tokenizer, ending.text_before)
+            request.reasoning_budget = ReasoningBudget(budget, prompter, spec, request.layout, decoder)
         return request
 
     def _protected_tokens(self, ids: list[int], messages: Messages, encode: Encode) -> int:

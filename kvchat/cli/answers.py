@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kvchat import UsageError
 
 from .output import explained, fields_of, inert, notice
+from .transcripts import readable_text
 
 if TYPE_CHECKING:
     from kvchat import Completion
@@ -41,7 +42,9 @@ class Answer(NamedTuple):
     def as_csv(self) -> str:
         """A row that failed has an empty answer."""
         result = self.result
-        answer = "" if isinstance(result, UsageError) else result.text if result.tool_calls else result.answer
+        answer = ""
+        if not isinstance(result, UsageError):
+            answer = readable_text(result.text) if result.tool_calls else result.answer
         return csv_line([*self.row.cells, *([] if self.sample is None else [str(self.sample)]), answer])
 
 

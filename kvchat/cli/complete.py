@@ -119,7 +119,7 @@ def complete(
         cache = PromptCache(prompt_cache) if prompt_cache else None
         engine = load()
         context = engine.strategy.max_text_tokens
-        display = Display(as_json, markdown=False, hide_reasoning=reply.hide_reasoning)
+        display = Display(as_json, markdown=False, hide_reasoning=reply.hide_reasoning, is_raw=raw)
         if samples == 1:
             stream = engine.stream(text, options, system=system, raw=raw)
             with cache.used_for(engine, stream) if cache else nullcontext():
@@ -149,7 +149,7 @@ def _print_samples(results: Iterator["Completion | UsageError"], samples: int, d
             raise result.__cause__ if isinstance(result.__cause__, ModelError) else result
         if not display.as_json:
             notice(f"--- sample {number + 1} of {samples}")
-            write(result.answer if display.hide_reasoning else result.text)
+            write(display.text_of(result))
         display.end(result, sample=number)
         report_limit(result, context)
         is_any_cut_off |= result.finish_reason == "length"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvchat import Transcript
+from kvchat import Transcript, internals
 from kvchat.core.attachments import typed_part
 
 
@@ -17,5 +17,13 @@ def typed_texts(transcript: Transcript) -> list[str]:
     return [*given, *map(typed_part, given), *transcript.files_in(transcript.messages)]
 
 
+def readable_text(reply: str) -> str:
+    return "".join(internals.readable([reply]))
+
+
 def as_markdown(transcript: Transcript) -> str:
-    return "\n\n".join(f"## {each['role'].title()}\n\n{each['content']}" for each in all_messages(transcript))
+    sections = []
+    for message in all_messages(transcript):
+        text = readable_text(message["content"]) if message["role"] == "assistant" else message["content"]
+        sections.append(f"## {message['role'].title()}\n\n{text}")
+    return "\n\n".join(sections)

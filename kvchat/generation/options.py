@@ -102,6 +102,9 @@ class Options:
     max_tokens: int | None = _option(
         _whole(1), LENGTH, "The longest reply. Default: -c or 8192; 256 with --raw.", flags="-n --max-tokens"
     )
+    reasoning_budget: int | None = _option(
+        _whole(0), LENGTH, "Close the reasoning after N tokens. 0 asks the template for none."
+    )
     stop: Sequence[str] | None = _option(
         Values(list, kept=stop_strings), LENGTH, "End the reply before this text.", default=()
     )

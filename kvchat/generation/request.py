@@ -15,6 +15,7 @@ from .constraints.mask import Mask
 from .drafting import Acceptance
 from .ending import Ending, ReplyText
 from .options import Options
+from .reasoning_budget import ReasoningBudget
 from .sampling import Sampler
 from .scoring import Likeliest, Score
 
@@ -44,6 +45,7 @@ class Request:
         self.follows_on = False  # it adds to its owner's last request, and takes nothing back
         self.layout = Layout()
         self.constraint: Constraint | None = None
+        self.reasoning_budget: ReasoningBudget | None = None
         self.top_count = options.top_logprobs
         # For each prompt token but the first, as far as the prefill has come. Samples share one list.
         self.prompt_scores: list[Score] | None = [] if options.prompt_logprobs else None
@@ -78,6 +80,8 @@ class Request:
 
     @property
     def allowed_tokens(self) -> Mask | None:
+        if self.reasoning_budget and (closing := self.reasoning_budget.allowed):
+            return closing  # every grammar lets reasoning end at any character
         allowed = self._bans.allowed_after(self.tokens, is_first=not self.reply_length)
         if self.constraint is None:
             return allowed
@@ -146,6 +150,8 @@ class Request:
                 self.error = error
                 return
             self.sampler.discouraged = self.constraint.discouraged
+        if self.reasoning_budget:
+            self.reasoning_budget.advance(token)
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.likeliest.append(likeliest)

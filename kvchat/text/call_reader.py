@@ -41,6 +41,12 @@ class CallReader:
         rest += text[position:]
         return (rest.rstrip() if calls else rest), calls
 
+    def read_body(self, name: str, text: str) -> tuple[list[ToolCall], int]:
+        """The call whose name was in a header, if `text` begins with its arguments; and where those end."""
+        head = self.form.head(name)
+        calls, end = self._calls_at(head + text, 0)
+        return calls, max(end - len(head), 0)
+
     def _calls_at(self, text: str, position: int, is_unmarked: bool = False) -> tuple[list[ToolCall], int]:
         """Those that follow one marker, and where they end."""
         calls = []

@@ -1,13 +1,14 @@
 """The forms in which models write tool calls. A family with a form of its own adds a row to FORMS."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kvchat.core.tags import REASONING_TAGS
 
-from .notations import JSON, KEYWORDS, PARAMETERS, Notation
+from .channels import MESSAGES, THOUGHTS, Channels, Headers
+from .notations import FENCED, JSON, KEYWORDS, PARAMETERS, Notation
 from .values import spelt
 
 CALL_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})  # an object with any other is no call
@@ -41,6 +42,14 @@ class CallForm:
     takes_several: bool = True
     ends_reasoning: bool = False  # the first marker does, since the model may not close its reasoning
     kin: tuple["CallForm", ...] = ()  # whose calls are also read after these markers
+    channels: Channels | None = None  # of the model's replies, with tools or without
+    stops: tuple[str, ...] = ()  # tokens that end a reply, though a checkpoint may not list them
+    efforts: tuple[str, ...] = ()  # the levels of reasoning that the model knows, if its template takes any word
+
+    @property
+    def headers(self) -> Headers | None:
+        """With them, a call is a message of its own, and no marker in a text opens one."""
+        return self.channels.headers if self.channels else None
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -152,20 +161,50 @@ LLAMA = CallForm(
     may_be_unmarked=True,
     takes_several=False,  # its template takes no more
 )
+GEMMA = CallForm(
+    sign=r"<\|tool_call>",
+    markers=("<|tool_call>",),
+    call="call:NAMEARGUMENTS<tool_call|>",
+    separator="<|tool_call>",
+    notation=FENCED,
+    closers=("<tool_call|>",),
+    inner_tags=('<|"|>', *THOUGHTS.tags),
+    mention="",
+    ends_reasoning=True,
+    channels=THOUGHTS,
+    stops=("<turn|>", "<eos>", "<|tool_response>"),
+)
+HARMONY = CallForm(
+    sign=r"(?s)\A(?=.*<\|message\|>).*<\|channel\|>",
+    markers=("to=functions.",),
+    call="NAME<|channel|>commentary json<|message|>ARGUMENTS",
+    separator=" to=functions.",
+    takes_several=False,  # a call ends the reply
+    channels=MESSAGES,
+    stops=("<|return|>", "<|call|>"),
+    efforts=("low", "medium", "high"),
+)
 # A template has the first whose sign it shows.
-FORMS = (MISTRAL_NAMED, MISTRAL_LIST, QWEN, HERMES, LFM, PHI, GRANITE, LLAMA)
+FORMS = (HARMONY, GEMMA, MISTRAL_NAMED, MISTRAL_LIST, QWEN, HERMES, LFM, PHI, GRANITE, LLAMA)
+_MARKED = tuple(form for form in FORMS if not form.headers)
 
-# Any form is read, and Hermes' is written.
+# Any form with a marker is read, and Hermes' is written.
 UNKNOWN = replace(
     HERMES,
     sign="",
-    markers=tuple(dict.fromkeys(marker for form in (HERMES, *FORMS) for marker in form.markers)),
-    closers=tuple(closer for form in FORMS for closer in form.closers),
+    markers=tuple(dict.fromkeys(marker for form in (HERMES, *_MARKED) for marker in form.markers)),
+    closers=tuple(closer for form in _MARKED for closer in form.closers),
     may_be_unmarked=True,
-    kin=FORMS,
+    kin=_MARKED,
 )
 # These are text in a reply, even where a tokenizer calls them special.
-REPLY_TAGS = frozenset((*REASONING_TAGS, *REASONING_TAGS.values(), *(tag for form in FORMS for tag in form.tags)))
+REPLY_TAGS = frozenset((*REASONING_TAGS, *REASONING_TAGS.values(), *(tag for form in _MARKED for tag in form.tags)))
+
+
+def header_tags(tokens: Collection[str]) -> set[str]:
+    """Those that a vocabulary has as a whole set. Alone, <|end|> ends the turns of other models."""
+    sets = (form.channels.tags for form in FORMS if form.channels and form.headers)
+    return {tag for tags in sets if all(tag in tokens for tag in tags) for tag in tags}
 
 
 def form_of(template: str) -> CallForm:

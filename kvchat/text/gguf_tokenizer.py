@@ -25,7 +25,7 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     from .json_tokenizer import JsonTokenizer
 
     try:
-        core = _byte_level_bpe(vocabulary, vocabulary.splitting)
+        core = _bpe(vocabulary, vocabulary.splitting)
     except Exception as error:  # the library raises nothing more specific
         raise damaged(vocabulary.source, f"in its tokenizer: {error!s:.200}") from error
     return JsonTokenizer(core, settings)
@@ -52,19 +52,27 @@ def _settings(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _byte_level_bpe(vocabulary: Vocabulary, splitting: Splitting) -> "tokenizers.Tokenizer":
+def _bpe(vocabulary: Vocabulary, splitting: Splitting) -> "tokenizers.Tokenizer":
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
     entries = enumerate(zip(vocabulary.tokens, vocabulary.kinds))
     ids = {token: number for number, (token, kind) in entries if kind != Kind.UNUSED}
     merges: Any = [tuple(merge.split(" ")) for merge in vocabulary.merges]
-    core = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.takes_whole_words))
+    model = models.BPE(
+        ids, merges, ignore_merges=splitting.takes_whole_words, byte_fallback=not splitting.is_byte_level
+    )
+    core = Tokenizer(model)
     if vocabulary.applies_nfc:
         core.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    core.decoder = decoders.ByteLevel()
+    spelling: pre_tokenizers.PreTokenizer
+    if splitting.is_byte_level:
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        core.decoder = decoders.ByteLevel()
+    else:
+        spelling = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    core.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
 
     def framing(name: str, is_added: bool) -> list[tuple[str, int]]:
         return [(name, vocabulary.named[name])] if is_added and name in vocabulary.named else []

@@ -61,6 +61,13 @@ KEYWORDS = Notation(
     colon="",
     nested=replace(_PYTHON, strings=(_DOUBLE, _LOOSE), nested=_PYTHON),
 )
+# {city:<|"|>Oslo<|"|>,days:[1,2]}
+FENCED = Notation(
+    strings=(Quoting('<|"|>', '<|"|>'),),
+    keys=(Quoting("", ":", r'(?:[^\s:,{}<"][^\n:,{}<"]*)?'),),
+    constants=(*JSON.constants, ("None", None)),  # Gemma 4's template prints null as Python does
+    colon="",
+)
 # <parameter=city>, Oslo and </parameter>, each on a line
 PARAMETERS = Notation(
     keys=(Quoting("<parameter=", ">\n", r"[^<>\n]+"),),

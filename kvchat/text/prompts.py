@@ -8,6 +8,7 @@ from kvchat.core.errors import CacheFullError, ModelError, UsageError, concernin
 from kvchat.core.naming import naming
 from kvchat_weights import Checkpoint
 
+from .calls import header_tags
 from .load_template import templates_of
 from .load_tokenizer import tokenizer_of
 from .messages import Message, check_messages
@@ -48,6 +49,16 @@ class Prompter:
         remedy = naming("give a {chat_template}, or continue a text with `kvchat complete`")
         with concerning("model"):
             raise UsageError(naming("{} has no chat template, {}, {}.", self.checkpoint.name, problem, remedy))
+
+    def eos_ids(self, raw: bool) -> frozenset[int]:
+        """The tokens that end a reply. One that ends only a message of it is not among them, whoever lists it."""
+        added = self.tokenizer.added
+        ids = self.checkpoint.eos_ids | self.tokenizer.eos_ids
+        if self.template:
+            ids |= {added[stop] for stop in self.template.call_form.stops if stop in added}
+        if self.template and not raw:
+            ids |= self.template.end_of_turn_ids
+        return ids - {added[tag] for tag in header_tags(added)}
 
     def is_raw(self, prompt: str | Sequence[Message], raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))

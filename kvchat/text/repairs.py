@@ -99,8 +99,24 @@ def _one_call_a_turn(messages: Messages) -> Messages:
     return repaired
 
 
-def _nine_character_ids(messages: Messages) -> Messages:
-    """An id depends on nothing after it, so a prompt stays the start of the next."""
+def _with_text_as_reasoning(message: Message) -> Message:
+    if not (message.get("tool_calls") and message["content"]):
+        return message
+    texts = (message.get("reasoning_content"), message["content"])
+    return {**message, "content": "", "reasoning_content": "\n\n".join(str(text) for text in texts if text)}
+
+
+def _text_joins_reasoning(messages: Messages) -> Messages:
+    return [_with_text_as_reasoning(message) if message.get("reasoning_content") else message for message in messages]
+
+
+def _last_turn_s_text_as_reasoning(messages: Messages) -> Messages:
+    start = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    return [*messages[:start], *map(_with_text_as_reasoning, messages[start:])]
+
+
+def with_call_ids(messages: Messages) -> Messages:
+    """Of nine characters. An id depends on nothing after it, so a prompt stays the start of the next."""
     missing = count()
 
     def short(given: object) -> str:
@@ -127,8 +143,10 @@ REPAIRS = (  # in the order in which they are applied
     Repair(_join_neighbours, "takes no two messages of one role in a row; they are joined"),
     FOLD_SYSTEM_PROMPT,
     Repair(_reply_after_results, "needs a reply after a tool's result; a blank one is added"),
-    Repair(_nine_character_ids, "needs call ids of nine characters; others are mapped to such"),
+    Repair(with_call_ids, "needs call ids of nine characters; others are mapped to such"),
     Repair(_one_call_a_turn, "takes one call at a time; each call and its result become a turn"),
+    Repair(_last_turn_s_text_as_reasoning, "cannot go on after a text beside tool calls; it becomes reasoning"),
+    Repair(_text_joins_reasoning, "takes either reasoning or a text beside tool calls; they are joined"),
 )
 
 

@@ -14,10 +14,12 @@ from kvchat.core.tags import REASONING_TAGS, any_of
 
 from .attempts import PROBE, Loss, best_attempt
 from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
-from .effort import with_effort_translated
+from .effort import EFFORT, SWITCH, with_effort_translated
 from .messages import FIELDS, Message, declared_tools
-from .repairs import results_in_order
+from .parsing import Layout, ReplyParser
+from .repairs import results_in_order, with_call_ids
 from .sandbox import renderer
+from .streaming import before_markers
 from .tokenizer import NAMED_TOKENS, Tokenizer
 from .tools import Tool, name_of
 
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _BLANK_TOOL = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
 _HI = {"role": "user", "content": "Hi"}
+_CALL_ID = "123456789"
 _MARKS = range(0xE01EF, 0x80, -1)  # from the last printable one, since a list prints the others as escapes
 
 
@@ -45,6 +48,10 @@ class ChatTemplate:
         self._told: set[str] = set()
         self._no_tools: list[Tool] | None = [] if source == tool_source else None  # that one loops over them unasked
         self._reads = partial(_mentions, f"{source} {tool_source or ''}")
+        self._fields_read = set(re.findall(r"""[.'"](\w+)""", source))  # and other words, which do no harm
+        says_thinking = "thinking" in self._fields_read and "reasoning_content" not in self._fields_read
+        self._reasoning_field = "thinking" if says_thinking else "reasoning_content"
+        self.call_form = form_of(tool_source or source)
         self.variables = self._translated(variables or {})
         for name in self.variables:
             if name in ("messages", "add_generation_prompt") or not self._reads(name):
@@ -53,20 +60,25 @@ class ChatTemplate:
         if tool_source and tool_source != source:
             its_variables = {name: value for name, value in self.variables.items() if _mentions(tool_source, name)}
             self._for_tools = ChatTemplate(tool_source, tokenizer, its_variables, tool_source)
-        self.call_form = form_of(tool_source or source)
         # Some checkpoints leave their role markers unflagged, so any token that the template writes counts too.
         self._special = {text for text, number in tokenizer.added.items() if number in tokenizer.special}
         tags = () if self.call_form == UNKNOWN else self.call_form.tags
         self._written = {text for text in tokenizer.added if (text in source or text in tags) and text.strip()}
         self._controls = any_of(self._special | self._written)
-        self._fields_read = set(re.findall(r"""[.'"](\w+)""", source))  # and other words, which do no harm
         self._variant = lru_cache(maxsize=16)(self._new_variant)
 
     def _translated(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         as_json(variables, "Template variables")
-        return with_effort_translated(
-            variables, self._reads, lambda each: "rejected" not in self._ask([_HI], each, True), self._tell_once
-        )
+        return with_effort_translated(variables, self._reads, self._takes_effort, self._tell_once)
+
+    def _takes_effort(self, variables: Mapping[str, Any]) -> bool:
+        known = self.call_form.efforts
+        return variables[EFFORT] in known if known else "rejected" not in self._ask([_HI], variables, True)
+
+    @property
+    def without_reasoning(self) -> dict[str, bool]:
+        """The variables that ask for none, if there are any."""
+        return {SWITCH: False} if self._reads(SWITCH) else {}
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
         """For one prompt, whose variables overrule the template's."""
@@ -100,8 +112,15 @@ class ChatTemplate:
         tools = _offered(tools, messages)
         if tools and self._for_tools:
             return self._for_tools.encode(messages, assistant_prefix, continues, tools)
+        channels = self.call_form.channels
+        last = messages[-1]
+        if continues and channels and last["role"] == "assistant" and channels.has_headers(last["content"]):
+            return self.encode(messages[:-1], last["content"] + assistant_prefix, tools=tools)
+        messages = self._with_replies_split(messages, tools)
         if "tool_call_id" not in self._fields_read:
             messages = results_in_order(messages)
+        elif any("tool_calls" in message for message in messages) and self._hides_ids:
+            messages = with_call_ids(list(messages))
         messages = list(map(self._as_read, messages))
         given = self.variables
         if tools:
@@ -113,15 +132,56 @@ class ChatTemplate:
             controls = self._reply_controls if is_reply else self._controls
             return _map_texts(value, lambda text: controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], text))
 
-        messages = [escaped(message, message["role"] == "assistant") for message in messages]
+        def escaped_message(message: Message) -> Message:
+            """A tag in a call's arguments is data, and could otherwise close them."""
+            is_reply = message["role"] == "assistant"
+            return {escaped(name): escaped(each, is_reply and name != "tool_calls") for name, each in message.items()}
+
+        messages = list(map(escaped_message, messages))
         variables = {name: each if name in NAMED_TOKENS else escaped(each) for name, each in given.items()}
         text = self._render_open(messages, variables) if continues else self.render(messages, variables)
         if tools and name_of(tools[0]) not in text:
             raise _no_tools_error()
-        if assistant_prefix and not assistant_prefix[0].isspace():
-            text += self._space_before_reply
-        text += escaped(assistant_prefix, is_reply=True)
+        if assistant_prefix:
+            text += self._begun(assistant_prefix, partial(escaped, is_reply=True), continues)
         return self.tokenizer.encode(text, mark if mark in text else "")
+
+    def _begun(self, prefix: str, escaped: Callable[[str], str], continues: bool) -> str:
+        """A reply's beginning. Its headers are tokens, but none can begin the message of another role."""
+        channels = self.call_form.channels
+        if not (channels and (headers := channels.headers)):
+            return escaped(prefix) if prefix[0].isspace() else self._space_before_reply + escaped(prefix)
+        if continues:
+            return escaped(prefix)
+        if not channels.has_headers(prefix):
+            return headers.answer + headers.body + escaped(prefix)
+        own_tags = (tag for tag in channels.tags if not headers.start.startswith(tag))
+        *pieces, last = any_of([headers.start, *own_tags]).split(prefix)
+        cut = before_markers(last, [headers.start], may_go_on=True)  # it may end inside one
+        pieces += [last[:cut], last[cut:]]
+        return "".join(piece if place % 2 else escaped(piece) for place, piece in enumerate(pieces))
+
+    def _with_replies_split(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Sequence[Message]:
+        """A chat keeps a reply as one text, and a template with channels needs its parts."""
+        channels = self.call_form.channels
+        if channels is None:
+            return messages
+        layout = Layout((), call_form=self.call_form, tool_names=frozenset(map(name_of, tools)), channels=channels)
+
+        def split(message: Message, following: Message) -> Message:
+            has_result = following["role"] == "tool"
+            lacks_its_calls = has_result and "tool_calls" not in message
+            if message["role"] != "assistant" or not (channels.has_headers(message["content"]) or lacks_its_calls):
+                return message
+            parts = ReplyParser(layout).push(message["content"], is_last=True)
+            found = {
+                "tool_calls": [{"type": "function", "function": vars(call)} for call in parts.tool_calls],
+                # Otherwise a template could keep it for some turns, and then change the prompt far from its end.
+                "reasoning_content": parts.reasoning if has_result else "",
+            }
+            return {name: value for name, value in found.items() if value} | {**message, "content": parts.answer}
+
+        return list(map(split, messages, [*messages[1:], _HI]))
 
     def _as_read(self, message: Message) -> Message:
         """Without the unknown fields that the template does not read, and with the calls where it finds them."""
@@ -143,9 +203,7 @@ class ChatTemplate:
             reasoning, _, answer = reply["content"].partition(REASONING_TAGS[tag])
             reasoning = reasoning.lstrip().removeprefix(tag).strip("\n")
             reply = reply | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
-        if "thinking" in self._fields_read and "reasoning_content" not in self._fields_read:  # as LFM2.5's
-            return {"thinking" if name == "reasoning_content" else name: value for name, value in reply.items()}
-        return reply
+        return _renamed(reply, self._reasoning_field, "reasoning_content")  # as repairs know it
 
     def _with_tools(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the variables that show them."""
@@ -182,7 +240,11 @@ class ChatTemplate:
         def ask(messages: Sequence[Message]) -> dict[str, str]:
             return self._ask(messages, variables or self.variables, opens_reply)
 
-        messages, repairs, answer, losses = best_attempt(messages, ask)
+        def is_open(text: str) -> bool:
+            """Gemma 4's ends the turn after a text beside calls, and opens no other for the reply to their results."""
+            return not (opens_reply and messages[-1]["role"] == "tool" and self._ends_turn(text))
+
+        messages, repairs, answer, losses, _ = best_attempt(messages, ask, is_open)
         if "rejected" in answer:
             reason = answer["rejected"].rstrip(".")
             raise UsageError(f"The chat template rejects these messages: {reason}. Change them.")
@@ -195,6 +257,10 @@ class ChatTemplate:
         self._report_unseen(messages, losses)
         return answer["text"]
 
+    def _ends_turn(self, text: str) -> bool:
+        end = self._end_of_turn
+        return bool(end) and text.rstrip().endswith(end)
+
     def _report_unseen(self, messages: Sequence[Message], losses: list[Loss]) -> None:
         for place, what in losses:
             if what == "call":
@@ -204,12 +270,13 @@ class ChatTemplate:
             else:
                 lost = f"{what} messages"
             self._tell_once(f"This chat template leaves out {lost}, so the model does not see them all.")
-        for name in ("name", "reasoning_content"):
-            if any(name in message for message in messages) and not _mentions(self.source, name):
+        for name, field in (("name", "name"), ("reasoning_content", self._reasoning_field)):
+            if any(name in message for message in messages) and not _mentions(self.source, field):
                 self._tell_once(f"This chat template has no use for a message's {name}.")
 
     def _ask(self, messages: Sequence[Message], variables: Mapping[str, Any], opens_reply: bool) -> dict[str, str]:
-        given = {"messages": [dict(message) for message in messages], "add_generation_prompt": opens_reply}
+        as_read = [_renamed(message, "reasoning_content", self._reasoning_field) for message in messages]
+        given = {"messages": as_read, "add_generation_prompt": opens_reply}
         defaults = {"tools": self._no_tools, "documents": None} | self.tokenizer.named
         return renderer.render(self.source, {**defaults, **variables, **given})
 
@@ -229,14 +296,23 @@ class ChatTemplate:
     @cached_property
     def _writes_calls(self) -> bool:
         """DeepSeek R1's reads them, but writes none beside a content, even an empty one."""
-        call = {"id": "123456789", "type": "function", "function": {"name": PROBE, "arguments": {}}}
+        text = self._with_a_call
+        return _mentions(self.source, "tool_calls") if text is None else PROBE in text
+
+    @property
+    def _hides_ids(self) -> bool:
+        """Gemma 4's only pairs results with calls by them. Without any, it names every result after the last call."""
+        return self._with_a_call is not None and _CALL_ID not in self._with_a_call
+
+    @cached_property
+    def _with_a_call(self) -> str | None:
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": PROBE, "arguments": {}}}
         messages: list[Message] = [
             _HI,
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Hi", "tool_call_id": call["id"]},
+            {"role": "tool", "content": "Hi", "tool_call_id": _CALL_ID},
         ]
-        text = self._ask(messages, self.variables, True).get("text")
-        return _mentions(self.source, "tool_calls") if text is None else PROBE in text
+        return self._ask(messages, self.variables, True).get("text")
 
     @cached_property
     def _unsplit_tags(self) -> list[str]:
@@ -283,15 +359,23 @@ class ChatTemplate:
         return " " if self._around_a_reply[0] == f"{opening} " else ""
 
     @cached_property
-    def end_of_turn_ids(self) -> frozenset[int]:
+    def _end_of_turn(self) -> str:
         """The control token after an assistant's message, which the EOS lists do not always have."""
         found = self._controls.match(self._around_a_reply[1].lstrip())
-        own = frozenset([self.tokenizer.added[found[0]]] if found else [])
+        return found[0] if found else ""
+
+    @cached_property
+    def end_of_turn_ids(self) -> frozenset[int]:
+        own = frozenset([self.tokenizer.added[self._end_of_turn]] if self._end_of_turn else [])
         return own | self._for_tools.end_of_turn_ids if self._for_tools else own
 
 
 def _mentions(source: str, name: object) -> bool:
     return bool(re.search(rf"\b{re.escape(str(name))}\b", source))
+
+
+def _renamed(message: Message, old: str, new: str) -> dict[str, Any]:
+    return {new if name == old else name: value for name, value in message.items()}
 
 
 def _unwritten_error(source: str) -> ModelError:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvchat_weights.files import damaged, read_json
 
-from .calls import REPLY_TAGS
+from .calls import REPLY_TAGS, header_tags
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -78,11 +78,19 @@ class Tokenizer(ABC):
             return bytes.fromhex(piece[3:5])
         return None
 
+    def encode_within(self, text: str) -> list[int]:
+        """For the middle of a text, so without the space that SentencePiece puts before one."""
+        ids = self.encode(text)
+        if b"".join(map(self.bytes_of, ids)) == text.encode():
+            return ids
+        return self.encode("\n" + text)[len(self.encode("\n")) :]
+
     @cached_property
     def hidden(self) -> dict[int, str]:
         """The control tokens that are no part of a reply's text."""
         controls = {number: text for text, number in self.added.items() if number in self.special}
-        return {number: text for number, text in controls.items() if text not in REPLY_TAGS}
+        shown = REPLY_TAGS | header_tags(self.added)
+        return {number: text for number, text in controls.items() if text not in shown}
 
     def shows(self, token: int) -> bool:
         return token not in self.hidden and self._piece(token) is not None

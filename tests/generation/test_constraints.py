@@ -195,7 +195,7 @@ def assert_valid_call(call):
 def test_a_required_call_is_made_in_the_template_s_form(tiny, form):
     engine = kvchat.load(tiny, chat_template=template_for(form), max_batch=8)
     options = replace(WILD, tools=TOOLS, tool_choice="required")
-    replies = finished(engine, replace(options, temperature=9), 6)
+    replies = finished(engine, replace(options, temperature=9), 8)
     assert {call.name for reply in replies for call in reply.tool_calls} == {"weather", "clock"}
     for reply in replies:
         assert reply.tool_calls and not reply.answer

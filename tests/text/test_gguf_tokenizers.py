@@ -89,6 +89,26 @@ def test_bos_is_added_as_the_file_says_and_only_once(pre, given, adds):
     assert ours.encode_raw("the").count(0) == adds and ours.encode_raw("<s>the").count(0) == 1
 
 
+@pytest.mark.parametrize("says_bos", [None, False])
+def test_gemma_4_merges_characters_by_rank(says_bos):
+    plain = ["a", "b", "c", "▁", "\n", "ab", "bc", "▁a", "\n\n", "</s>"]
+    tokens = ["<eos>", "<bos>", "<|tool_response>", *plain, *(f"<0x{byte:02X}>" for byte in range(256))]
+    keys = {
+        "model": "gemma4",
+        "tokens": tokens,
+        "token_type": [3, 3, 4] + [1] * len(plain) + [6] * 256,
+        "scores": [-float(number) for number in range(len(tokens))],  # these would take ab first
+        "merges": ["\n \n", "b c", "a b", "▁ a"],
+        "bos_token_id": 1,
+        "add_bos_token": says_bos,
+    }
+    read = vocabulary({f"tokenizer.ggml.{name}": value for name, value in keys.items()}, "gemma4")
+    ours = build_tokenizer(read)
+    ids = ours.encode_raw("abc aé\n\n\n")
+    assert [tokens[each] for each in ids] == ["<bos>", "a", "bc", "▁a", "<0xC3>", "<0xA9>", "\n\n", "\n"]
+    assert decode(ours, ids[3:]) == " aé\n\n\n" and read.end_ids == {0, 2}
+
+
 def test_end_tokens_are_known_by_their_spelling_and_stay_text_in_a_message():
     keys = byte_level_keys()
     first = len(keys["tokenizer.ggml.tokens"])

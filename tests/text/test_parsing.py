@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from kvchat.text.calls import (
     FORMS,
+    GEMMA,
     GRANITE,
+    HARMONY,
     HERMES,
     LFM,
     LLAMA,
@@ -122,6 +124,6 @@ def test_the_pieces_do_not_matter_and_plain_text_is_kept(pieces, form, is_exact)
 
 def test_the_template_tells_the_form():
     forms = {"hermes": HERMES, "llama": LLAMA, "mistral list": MISTRAL_LIST, "mistral named": MISTRAL_NAMED}
-    forms |= {"granite": GRANITE, "phi": PHI, "qwen": QWEN, "lfm": LFM}
+    forms |= {"granite": GRANITE, "phi": PHI, "qwen": QWEN, "lfm": LFM, "gemma": GEMMA, "harmony": HARMONY}
     assert {name: form_of(template_for(name)) for name in forms} == forms
     assert form_of("<function=") == form_of("{{ tools }}") == UNKNOWN

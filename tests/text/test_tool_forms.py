@@ -29,7 +29,8 @@ def prompt_of(engine, messages, tools=TOOLS):
 
 @pytest.mark.parametrize("form", [*FORMS, UNKNOWN], ids=lambda form: form.sign)
 def test_every_form_reads_what_it_writes(form):
-    calls = [*CALLS, ToolCall("clock", {"awkward": "".join(form.tags) + '"; \t'})]
+    tags = [tag for tag in form.tags if tag != form.notation.strings[0].closing]  # no string can hold that
+    calls = [*CALLS, ToolCall("clock", {"awkward": "".join(tags) + '"; \t'})]
     written = form.write([{"name": call.name, "arguments": call.arguments} for call in calls])
     assert CallReader(form, {"clock", "weather"}).read(written) == ("", calls)
 

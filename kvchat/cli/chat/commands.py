@@ -14,6 +14,7 @@ from kvchat.cli.conversations import listing
 from kvchat.cli.flags import model_names, strategy_names
 from kvchat.cli.json_inputs import read_schema
 from kvchat.cli.output import aside, excerpt, notice, width
+from kvchat.cli.transcripts import readable_text
 from kvchat.core.attachments import typed_part
 from kvchat.core.errors import suggestion
 from kvchat.internals import model_name
@@ -213,7 +214,7 @@ def _history(session: Session, text: str) -> None:
 @command("/copy")
 def _copy(session: Session) -> None:
     """Copy the last reply to the clipboard."""
-    reply = session.transcript.require_turn("copy")[-1]["content"]
+    reply = readable_text(session.transcript.require_turn("copy")[-1]["content"])
     if not reply:
         raise UsageError("The last reply is empty, so there is nothing to copy. Try /retry first.")
     if clipboard.copy(reply):

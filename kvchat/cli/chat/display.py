@@ -2,11 +2,14 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from kvchat import internals
 from kvchat.cli.output import aside, can_redraw, fields_of, notice, report_limit, write, write_json, write_line
 from kvchat.cli.progress import with_prefill_progress
+from kvchat.cli.transcripts import readable_text
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.internals import OutputSpec
 
@@ -19,18 +22,28 @@ class Display:
     as_json: bool
     markdown: bool
     hide_reasoning: bool
+    is_raw: bool = False  # the model continues a text, which is shown as it is
 
     def for_options(self, options: "Options") -> "Display":
         """A constrained answer is data, which Markdown would change."""
         return replace(self, markdown=False) if OutputSpec(options).constrains_answer else self
 
+    def text_of(self, completion: "Completion") -> str:
+        if self.hide_reasoning:
+            return completion.answer
+        return completion.text if self.is_raw else readable_text(completion.text)
+
     def show(self, stream: "Stream", engine: "Engine") -> None:
-        texts = (delta.answer for delta in stream.deltas()) if self.hide_reasoning else stream
+        texts: Iterator[str] = stream
+        if self.hide_reasoning:
+            texts = (delta.answer for delta in stream.deltas())
+        elif not self.is_raw:
+            texts = internals.readable(stream, stream.opening)
         pieces = with_prefill_progress(engine, texts)
         if self.markdown:
             from .screen import show_markdown
 
-            show_markdown(pieces, before=self._shown_before(stream.opening))
+            show_markdown(pieces, before=self._shown_before(readable_text(stream.opening)))
             return
         for text in pieces:
             if not self.as_json:
@@ -38,6 +51,7 @@ class Display:
 
     def show_again(self, reply: str) -> None:
         """A saved reply. Only a terminal gets it on stdout, where a script expects new replies alone."""
+        reply = readable_text(reply)
         # The tag that opens the reasoning may have been in the prompt.
         tag = next((tag for tag, closing_tag in REASONING_TAGS.items() if closing_tag in reply), "")
         if tag and self.hide_reasoning:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kvchat import Transcript, UsageError, internals
 from kvchat.cli.compare import exact_strategies, run_with_progress
 from kvchat.cli.output import aside, notice, width
+from kvchat.cli.transcripts import readable_text
 from kvchat.core.wording import counted
 from kvchat.system.machine import format_bytes
 
@@ -28,6 +29,7 @@ def history(transcript: Transcript, turns: int | None) -> None:
         question, reply = (message["content"] for message in transcript.messages[2 * turn : 2 * turn + 2])
         aside(f"Turn {turn + 1}{', which the model no longer sees' if turn < hidden_turns else ''}")
         notice("> " + question.replace("\n", "\n  "))
+        reply = readable_text(reply)
         notice(reply if turn == transcript.turns - 1 else f"{reply}\n")
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_TAIL_TOKENS = 16  # enough to spell a tag and the white space after it
+_TAIL_TOKENS = 32  # enough to spell a header, or a tag and the white space after it
 
 
 class ConstraintBuilder:
@@ -35,11 +35,17 @@ class ConstraintBuilder:
         self._prompter = prompter
         self._tokenizer = prompter.tokenizer
 
-    def layout(self, prompt_ids: list[int], spec: OutputSpec, assistant_prefix: str) -> Layout:
+    def layout(self, prompt_ids: list[int], spec: OutputSpec, assistant_prefix: str, raw: bool) -> Layout:
         opening = self._before_reply(prompt_ids, assistant_prefix).rstrip()
         opened = next((tag for tag in self._known_tags if opening.endswith(tag)), "")
         tags = tuple(REASONING_TAGS)
-        if spec.is_exact and opened:
+        template = self._prompter.template
+        channels = template.call_form.channels if template and not raw else None
+        if channels and channels.headers:
+            tags = ()
+            _, start, header = opening.rpartition(channels.headers.start)
+            opened = header if start else ""
+        elif spec.is_exact and opened:
             tags = (opened,)
         elif spec.is_exact:
             # A template that turns reasoning off writes an empty block.
@@ -52,6 +58,7 @@ class ConstraintBuilder:
             is_exact=spec.is_exact,
             is_valid=call_checker(spec.argument_schemas()),
             find_strings=string_finder(spec.argument_schemas()),
+            channels=channels,
         )
 
     def _call_form(self, spec: OutputSpec) -> CallForm | None:

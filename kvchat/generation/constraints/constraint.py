@@ -47,7 +47,6 @@ class TokenBytes:
         self.special_token_ids = [vocab_size]
         self._ids = {data: token for token, data in enumerate(self.tokens[:-1]) if data}
         self._tokenize = lru_cache(maxsize=256)(self._tokenize_anew)
-        self._line_break = len(tokenizer.encode("\n"))
 
     def __call__(self, text: str) -> list[int]:
         return self._tokenize(text)
@@ -55,10 +54,7 @@ class TokenBytes:
     def _tokenize_anew(self, text: str) -> list[int]:
         """The model's own tokens for a text that a grammar forces, if they spell exactly that."""
         data = text.encode()
-        encode = self._tokenizer.encode
-        ids = encode(text)
-        if not self._spells(ids, data):  # SentencePiece puts a space before a text
-            ids = encode("\n" + text)[self._line_break :]
+        ids = self._tokenizer.encode_within(text)
         return ids if self._spells(ids, data) else self.greedily(data)
 
     def _spells(self, ids: list[int], data: bytes) -> bool:

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 from kvchat.core.tags import REASONING_TAGS
 from kvchat.text.calls import CallForm
+from kvchat.text.channels import Channels
 from kvchat.text.parsing import GAP, Layout
 
 from .json_grammar import SPACE
@@ -19,10 +21,12 @@ _ANY_TOKENS = '%llguidance {"no_forcing": true}'
 
 def reply_grammar(spec: OutputSpec, enforcement: Enforcement, layout: Layout, drops_first_space: bool) -> str:
     """It allows only replies from which the parser takes an answer or calls that obey."""
+    rules = _answer_rules(spec, enforcement, layout) + _json_rules(enforcement)
+    if layout.channels and layout.headers:
+        return "\n".join(_message_rules(spec, enforcement, layout.channels) + rules)
     tags = layout.reasoning_tags
     space = " " if drops_first_space else ""
-    rules = _answer_rules(spec, enforcement, layout) + _call_rules(spec, enforcement, layout.call_form)
-    rules += _json_rules(enforcement)
+    rules += _call_rules(spec, enforcement, layout.call_form)
     lead = _optional(space) if layout.is_exact else r"/\s*/"  # what the parser skips before a tag
     openings = [f"{lead} {quoted(tag)}" for tag in tags]
     rules += _body_rules("at_once", spec, layout, padding=space, forbidden=openings)
@@ -36,6 +40,33 @@ def reply_grammar(spec: OutputSpec, enforcement: Enforcement, layout: Layout, dr
         rules.append(f"unclosed[lazy]: {lead} {either(map(quoted, tags))} {ANYTHING} {quoted(form.markers[0])}")
         start += " | unclosed calls"
     return "\n".join([start, *rules])
+
+
+def _message_rules(spec: OutputSpec, enforcement: Enforcement, channels: Channels) -> list[str]:
+    """Messages of free text, and then the answer or a call.
+
+    A header is in one lexeme with its free text, since only the text's end tells whether it is the last.
+    """
+    headers = channels.headers
+    assert headers
+
+    def header(*kinds: str) -> str:
+        return f"{either(map(quoted, kinds))} /{headers.content_type}/? {quoted(headers.body)}"
+
+    for_user = [headers.answer] if spec.is_exact else [headers.answer, headers.remark]
+    earlier = [headers.reasoning] if spec.is_exact else [headers.reasoning, *for_user]
+    rules = [f"MESSAGE: {header(*earlier)} ({_without(channels.tags)}) {quoted(channels.end)}"]
+    lasts = []
+    if enforcement.answer and not spec.requires_call:
+        rules.append(f"LAST: {header(*for_user)}")
+        lasts.append("LAST answer")
+    elif not spec.requires_call:
+        rules.append(f"LAST: {header(*for_user)} (ANSWER & {_without(channels.tags)})")
+        lasts.append("LAST")
+    for number, (name, grammar) in enumerate(enforcement.arguments.items()):
+        rules.append(f"CALL_{number}: {header(*(call.replace('NAME', name) for call in headers.calls))}")
+        lasts.append(f"CALL_{number} {grammar.start}")
+    return [f"start: (MESSAGE {quoted(headers.start)})* {either(lasts)}", *rules]
 
 
 def _body_rules(name: str, spec: OutputSpec, layout: Layout, padding: str, forbidden: list[str]) -> list[str]:
@@ -68,10 +99,10 @@ def _answer_rules(spec: OutputSpec, enforcement: Enforcement, layout: Layout) ->
         return [f"answer: {enforcement.answer.start}"]
     if spec.constrains_answer:
         markers = form.markers if form else ()
-        return [f"ANSWER: ({pattern_rule(options)}){_not_starting_with(list(map(quoted, markers)))}"]
+        plain = f" & {_without(layout.channels.tags)}" if layout.channels else ""
+        return [f"ANSWER: ({pattern_rule(options)}){_not_starting_with(list(map(quoted, markers)))}{plain}"]
     if form and form.looks_like_answer:  # free text, which must not pass for a call
-        marker = " | ".join(map(quoted, form.markers))
-        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & ~({ANYTHING} ({marker}) {ANYTHING})"]
+        return [rf"ANSWER: /\s*([^\s{{](?s:.*))?/ & {_without(form.markers)}"]
     return [f"ANSWER: {ANYTHING}"]
 
 
@@ -146,6 +177,11 @@ def may_occur(stops: list[str], spec: OutputSpec, enforcement: Enforcement, form
 def _optional(padding: str) -> str:
     """Matches any part of `padding`, or nothing. `padding` repeats one character."""
     return f"/{json.dumps(padding[0])[1:-1]}{{1,{len(padding)}}}/?" if padding else ""
+
+
+def _without(texts: Iterable[str]) -> str:
+    """Matches any text that holds none of them."""
+    return f"{ANYTHING} & ~({ANYTHING} {either(map(quoted, texts))} {ANYTHING})"
 
 
 def _not_starting_with(patterns: list[str]) -> str:

@@ -221,6 +221,8 @@ class KeyGuard:
     def _opens_json(self, place: _Place, byte: int) -> bool:
         """Brackets also stand in reasoning, in free text and in the markers of calls."""
         text = place.outside.decode(errors="replace")
+        if self._layout.headers:
+            return self._follows_header_of_json(text)
         if place.is_first:
             for tag in self._layout.reasoning_tags:
                 if text.lstrip().startswith(tag):
@@ -235,6 +237,14 @@ class KeyGuard:
         if self._layout.is_exact:
             return not place.is_first or text.lstrip().startswith(self._form.markers[0])
         return (not place.is_first and text.strip() == ",") or self._form.markers[0] in text
+
+    def _follows_header_of_json(self, text: str) -> bool:
+        channels = self._layout.channels
+        assert channels and channels.headers
+        if not text.endswith(channels.headers.body):
+            return False
+        header = text.rpartition(channels.end)[2]
+        return bool(channels.recipient_in(header)) or (self._may_begin_with_json and not channels.is_reasoning(header))
 
 
 def _shortest(spelling: bytes) -> bytes:

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 
 class Splitting(NamedTuple):
-    """How a byte-level BPE cuts a text into words."""
+    """How a BPE cuts a text into words."""
 
     patterns: tuple[str, ...]  # each cuts what the one before has left
     takes_whole_words: bool = False  # before any merge
+    is_byte_level: bool = True  # otherwise it merges characters, with ▁ for a space and bytes for those that it lacks
     # These two hold where the file does not say.
     adds_bos: bool = False
     applies_nfc: bool = False
@@ -62,3 +63,5 @@ _BY_NAMES = {
     "minicpm5": Splitting((r"\p{N}{1,3}", _MINICPM5), takes_whole_words=True),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}
+# These tokenizers need no name of a pre-tokenizer.
+OF_MODELS = {"gemma4": Splitting((r"\n+",), is_byte_level=False)}

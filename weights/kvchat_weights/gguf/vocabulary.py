@@ -8,7 +8,7 @@ from typing import Any
 from ..families import refusal
 from ..fields import Fields
 from .header import Header
-from .splittings import SPLITTINGS, Splitting
+from .splittings import OF_MODELS, SPLITTINGS, Splitting
 
 
 class Kind(IntEnum):
@@ -54,7 +54,7 @@ class Vocabulary:
     tokens: list[str]
     kinds: list[int]
     scores: list[float]  # SentencePiece's
-    merges: list[str]  # a byte-level BPE's
+    merges: list[str]  # a BPE's
     splitting: Splitting | None  # None: SentencePiece
     named: dict[str, int]  # under the names of tokenizer_config.json
     end_ids: frozenset[int]
@@ -94,6 +94,7 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
             kinds[ids[marker]] = Kind.USER_DEFINED if is_markup else Kind.CONTROL
     described = f"{header.keys['general.architecture']} {header.keys.get('general.name')}".lower()
     is_phi3 = "phi3" in described or "phi-3" in described  # some were converted as llama
+    needs_bos = splitting in OF_MODELS.values()  # early files deny it
     return Vocabulary(
         source=source,
         tokens=tokens,
@@ -103,7 +104,7 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
         splitting=splitting,
         named=named,
         end_ids=frozenset(end_ids),
-        adds_bos=fields.flag("add_bos_token", splitting is None or splitting.adds_bos),
+        adds_bos=needs_bos or fields.flag("add_bos_token", splitting is None or splitting.adds_bos),
         adds_eos=fields.flag("add_eos_token"),
         adds_space=fields.flag("add_space_prefix", True),
         applies_nfc=splitting is not None and fields.flag("normalizer.nfc", splitting.applies_nfc),
@@ -138,6 +139,8 @@ def _splitting(keys: dict[str, Any], source: str) -> Splitting | None:
     model = str(keys.get("model", "none"))
     if model == "llama":
         return None
+    if model in OF_MODELS:
+        return OF_MODELS[model]
     if model != "gpt2":
         raise refusal(source, f"has the tokenizer {model!r:.60}", remedy)
     name = str(keys.get("pre", "default"))
