@@ -1,6 +1,7 @@
 """Gemma 4's and gpt-oss's replies: read, constrained, shown and written back. transformers judges the prompts."""
 
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,12 +14,14 @@ from hypothesis import strategies as st
 import kvchat
 from benchmarks.faithfulness import gets_through
 from kvchat import Options, ToolCall
+from kvchat.api.chat_encoder import ChatEncoder
 from kvchat.cache.sequence import common_prefix
 from kvchat.server.api_request import chat_request
 from kvchat.server.job import Job
 from kvchat.text.calls import GEMMA, HARMONY
 from kvchat.text.parsing import Layout, Parts, ReplyParser
 from kvchat.text.readable import readable
+from kvchat.text.sandbox import renderer
 from tests.gguf_files import byte_level_keys, convert
 from tests.scripts import GEMMA_TOKENS, HARMONY_TOKENS, Script, write_with_tokens
 from tests.support import edit_json, make_special
@@ -232,6 +235,20 @@ def test_a_chat_s_replies_go_back_as_their_answers(family):
         messages.append({"role": "assistant", "content": reply.answer})
 
 
+@only("harmony")
+def test_a_long_chat_follows_the_template_s_date(family, monkeypatch):
+    encoder = ChatEncoder(family.engine._frontend.prompter)
+    render = renderer.render
+    messages = []
+    for turn in range(15):
+        if turn == 13:
+            monkeypatch.setattr(renderer, "render", lambda source, given: render(source.replace("%Y", "Later"), given))
+        messages.append({"role": "user", "content": f"Q{turn}"})
+        ids = encoder.encode(messages, None, ())
+        assert ids == family.engine.encode(messages) and ("Later" in family.engine.decode(ids)) == (turn >= 13)
+        messages.append({"role": "assistant", "content": f"{ANALYSIS}Hm{NEXT}{FINAL}A{turn}"})
+
+
 def test_a_reply_s_text_can_be_handed_back_with_its_result(family):
     family.say(family.thought("Ask.") + family.calls[0])
     text = family.engine.complete("hi", replace(GREEDY, tools=TOOLS)).text
@@ -339,8 +356,7 @@ def test_what_gemma_s_template_writes_gets_through_and_is_read(family, seed):
     nested = ToolCall("f", {"a b": [None, True, {"c": 'it\'s "so",\n\\n}'}], "d": "12"})
     for each, its_call in ((declared, call), (tool("f", strict=True, **{"a b": {}, "d": {}}), nested)):
         ids = our_ids(family, [HI, {"role": "assistant", "tool_calls": [its_call]}])
-        text = "<|tool_call>" + family.engine.decode(ids).partition("<|tool_call>")[2].rpartition("|>")[0] + "|>"
-        text = text[: text.index("<tool_call|>") + len("<tool_call|>")]
+        text = re.search(r"(?s)<\|tool_call>.*<tool_call\|>", family.engine.decode(ids))[0]
         assert gets_through(family.engine, text, tools=[each])
         assert ReplyParser(request_of(family.engine, tools=[each]).layout).push(text, True).tool_calls == [its_call]
 
