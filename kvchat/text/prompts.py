@@ -56,9 +56,10 @@ class Prompter:
         ids = self.checkpoint.eos_ids | self.tokenizer.eos_ids
         if self.template:
             ids |= {added[stop] for stop in self.template.call_form.stops if stop in added}
-        if self.template and not raw:
+        ids -= {added[tag] for tag in header_tags(added)}
+        if self.template and not raw and not self.template.call_form.headers:
             ids |= self.template.end_of_turn_ids
-        return ids - {added[tag] for tag in header_tags(added)}
+        return ids
 
     def is_raw(self, prompt: str | Sequence[Message], raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))

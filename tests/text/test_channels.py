@@ -320,6 +320,7 @@ def test_a_reply_cannot_speak_for_another_role(family):
     ("constraint", "right", "wrong"),
     [
         ({"schema": {"type": "object"}}, '{"a": [1], "b": 2}', '{"a": [1], "a": 2}'),
+        ({"schema": {"type": "object"}}, '{"a": "<|"}', '{"a": "<|end|><channel|>"}'),
         ({"regex": r" \d+"}, " 12", " 1x"),
         ({"regex": ".+"}, "a", "a<|end|><channel|>"),
         ({"choice": ["yes", "no"]}, "no", "maybe"),

@@ -93,6 +93,8 @@ class KeyGuard:
         form = layout.call_form
         self._form = form if form and form.notation == JSON else None  # it cannot follow the calls of any other
         self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_unmarked)
+        tags = layout.channels.tags if layout.channels else ()
+        self._markup = [token for tag in tags for token in tokens.starting_with(tag.encode())]
         self._followers = followers
         self._text = bytearray()
         self._place = _Place()
@@ -112,6 +114,8 @@ class KeyGuard:
         for group in self._many_suspects() if self._followers or self._place.escape else ():
             suspects += allowed.among(group)
         forbidden = [token for token in suspects if not self._read(copy(self._place), tokens[token])]
+        if self._place.in_string:  # a grammar sees only bytes, and would take these for a part of the string
+            forbidden += [token for token in self._markup if allowed[token]]
         for token in forbidden:
             allowed[token] = False
         return bool(forbidden)
