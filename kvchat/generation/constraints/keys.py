@@ -93,6 +93,8 @@ class KeyGuard:
         form = layout.call_form
         self._form = form if form and form.notation == JSON else None  # it cannot follow the calls of any other
         self._may_begin_with_json = has_schema or bool(self._form and self._form.may_be_unmarked)
+        tags = layout.channels.tags if layout.channels else ()
+        self._markup = [token for tag in tags for token in tokens.starting_with(tag.encode())]
         self._followers = followers
         self._text = bytearray()
         self._place = _Place()
@@ -112,6 +114,8 @@ class KeyGuard:
         for group in self._many_suspects() if self._followers or self._place.escape else ():
             suspects += allowed.among(group)
         forbidden = [token for token in suspects if not self._read(copy(self._place), tokens[token])]
+        if self._place.in_string:  # a grammar sees only bytes, and would take these for a part of the string
+            forbidden += [token for token in self._markup if allowed[token]]
         for token in forbidden:
             allowed[token] = False
         return bool(forbidden)
@@ -221,6 +225,8 @@ class KeyGuard:
     def _opens_json(self, place: _Place, byte: int) -> bool:
         """Brackets also stand in reasoning, in free text and in the markers of calls."""
         text = place.outside.decode(errors="replace")
+        if self._layout.headers:
+            return self._follows_header_of_json(text)
         if place.is_first:
             for tag in self._layout.reasoning_tags:
                 if text.lstrip().startswith(tag):
@@ -235,6 +241,14 @@ class KeyGuard:
         if self._layout.is_exact:
             return not place.is_first or text.lstrip().startswith(self._form.markers[0])
         return (not place.is_first and text.strip() == ",") or self._form.markers[0] in text
+
+    def _follows_header_of_json(self, text: str) -> bool:
+        channels = self._layout.channels
+        assert channels and channels.headers
+        if not text.endswith(channels.headers.body):
+            return False
+        header = text.rpartition(channels.end)[2]
+        return bool(channels.recipient_in(header)) or (self._may_begin_with_json and not channels.is_reasoning(header))
 
 
 def _shortest(spelling: bytes) -> bytes:
