@@ -142,7 +142,7 @@ class Frontend:
         request.protected_tokens = self._protected_tokens(ids, messages, encode)
         if self.strategy.compresses:
             request.file_ends = lengths.file_ends(ids, messages, encode, self.strategy.min_file_tokens)
-        if self.cache.states:
+        if self.cache.uses_marks:
             marks_of = marks_of_continued_chat if continues else marks_of_chat
             request.marks = marks_of(ids, messages, encode, partial(encode, system=None, tools=()), lengths)
 

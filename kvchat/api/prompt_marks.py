@@ -1,4 +1,4 @@
-"""Where later prompts are likely to part from this one. Recurrent layers can go on only from such points."""
+"""Where later prompts are likely to part from this one. Recurrent and sliding layers keep checkpoints there."""
 
 from contextlib import suppress
 

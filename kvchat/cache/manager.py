@@ -45,6 +45,7 @@ class CacheManager:
         self.disk: DiskCache | None = None  # for replies alone
         self._first = first
         self.states = StatePool.of(self.model, seats)
+        self.uses_marks = bool(self.states) or any(any(placement.cache_group.windows) for placement in placements)
         self._adoption = AdoptionOfSequences(placements, seats, self.states) if self.states else Adoption(placements)
 
     # Sequences.
@@ -111,7 +112,7 @@ class CacheManager:
         sequence.protected = claim.protected
         sequence.file_ends = claim.file_ends
         sequence.prompt_length = claim.prompt_length
-        sequence.marks = marks_for(claim, len(sequence), shared) if self.states else ()
+        sequence.marks = marks_for(claim, len(sequence), shared) if self.uses_marks else ()
         self._move_marks_within_reach(sequence)
         if self.disk:
             self.disk.follow(sequence, claim)
@@ -119,6 +120,8 @@ class CacheManager:
 
     def _move_marks_within_reach(self, sequence: Sequence) -> None:
         """After an eviction, going back to a mark may land earlier. The checkpoint is wanted there."""
+        if not self.states:
+            return
         landing = partial(reuse.rewind_point, self.placements, sequence, loosely=True)
         sequence.marks = tuple(landing(mark) if mark < len(sequence) else mark for mark in sequence.marks)
 

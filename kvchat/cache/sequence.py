@@ -26,9 +26,9 @@ class Sequence:
     position_shift: int = 0  # from a new token's place in the text to its position for RoPE
     is_cut: bool = False  # tokens that were taken back had a say in an eviction, so a new cache would hold other rows
 
-    # With recurrent layers. They are the cache manager's.
+    # For layers that cannot go back to just any length. They are the cache manager's.
     marks: tuple[int, ...] = ()  # the lengths at which checkpoints are wanted, the most wanted first
-    checkpoints: Checkpoints | None = field(default=None, repr=False)
+    checkpoints: Checkpoints | None = field(default=None, repr=False)  # of recurrent layers
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -157,7 +157,9 @@ class SelfCheck:
             if path.strategy is None:
                 return sampler_error(trial)
             kv_dtype = path.kv_dtype or self._kv_dtype
-            return largest_error(trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **{**shape, **path.shape})
+            return largest_error(
+                trial, parse_strategy(path.strategy), kv_dtype, path.quantize, **{**shape, **path.shape}
+            )
 
         companions = set(filter(self.passes, path.beside))
         try:

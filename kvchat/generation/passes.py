@@ -111,7 +111,8 @@ def _chunk_for(strategy: Strategy, row: Row) -> int:
     """It ends where a trial may come, which gets rounds of its own, and where a checkpoint is wanted."""
     cache = strategy.cache_manager
     sequence = row.sequence
-    ahead = [mark - len(sequence) for mark in sequence.marks if mark > max(len(sequence), strategy.joint_prefix)]
+    marks = sequence.marks if cache.states else ()
+    ahead = [mark - len(sequence) for mark in marks if mark > max(len(sequence), strategy.joint_prefix)]
     return min([cache.room(sequence) if strategy.compresses else cache.chunk, *ahead])
 
 

@@ -10,7 +10,8 @@ end, so that any later prompt with the same beginning adopts it instead of compu
 The pool has `seat_tokens` for each seat, and at least one context. So a long text may leave others no room.
 
 Layers with a sliding window get a pool of their own, and give back the pages that their window has left behind.
-Two windows stay published, as checkpoints for later prompts: at the ends of the system prompt and of the last prompt.
+Three windows stay published, as checkpoints for later prompts: at the ends of the system prompt, of the last question
+and of the last prompt.
 """
 
 import hashlib
@@ -215,13 +216,13 @@ class Paged(Strategy):
         sequence.earliest_truncation = max(sequence.earliest_truncation, first * self.size + self._window - 1)
 
     def _stop_keeping(self, sequence: Sequence, indices: Iterable[int]) -> None:
-        """Spares the window at the end of a system prompt, from which other prompts go on."""
+        """Spares the windows that other prompts go on from. A template may rewrite all that follows a question."""
         digests = self.tables[sequence.seat].digests
-        end = sequence.protected // self.size
-        spared = range(self._first_seen_from(end * self.size) // self.size, end)
+        ends = [length // self.size for length in (sequence.protected, *sequence.marks[:1])]
+        spared = [range(self._first_seen_from(end * self.size) // self.size, end) for end in ends]
         for index in indices:
             page = self.pool.by_digest.get(digests[index]) if index < len(digests) else None
-            if page is not None and page in self.pool.kept and index not in spared:
+            if page is not None and page in self.pool.kept and not any(index in window for window in spared):
                 self.pool.unpublish(page)
 
     # Sharing by content.
