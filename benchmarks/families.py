@@ -52,16 +52,21 @@ WINDOWED: dict[str, Any] = {
 }
 
 
+# llama.cpp rounds the ends of YaRN's ramp, whatever a file says. gpt-oss does not.
+ROUNDED_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": True}
+
+
 def write_tiny(name: str, folder: Path) -> tuple[Path, Path]:
     """For transformers, and as such a model is published."""
     source, published = folder / "source", folder / "published"
     if name in hybrids.HYBRIDS:
         write_checkpoint(source, name, **hybrids.HYBRIDS[name] | SHAPE)
         return source, hybrids.as_published(source, published) if name.startswith("qwen") else source
-    if name == IN_MXFP4:
-        return source, windowed.as_mxfp4(windowed.write_form(source, "gpt-oss", **WINDOWED), published)
+    if name.startswith("gpt-oss"):
+        windowed.write_form(source, "gpt-oss", **WINDOWED, rope_parameters=ROUNDED_YARN)
+        return source, windowed.as_mxfp4(source, published) if name == IN_MXFP4 else source
     windowed.write_form(source, name, **WINDOWED | ({"hidden_size_per_layer_input": 256} if name == "E2B" else {}))
-    return source, source if name == "gpt-oss" else windowed.as_published(source, published)
+    return source, windowed.as_published(source, published)
 
 
 def files() -> None:
