@@ -60,7 +60,7 @@ def model_labelled(label: str) -> str:
     if label == QWEN3_5:
         return str(as_initialised("Qwen3.5-0.8B", "qwen3_5_text", QWEN3_5_0_8B))
     if label == GEMMA4:
-        return str(as_initialised("Gemma-4-E2B-10", "gemma4_text", GEMMA4_E2B))
+        return str(random_gemma4())
     if label == GPT_OSS:
         return str(random_gpt_oss())
     if label == QWEN_MIXTURE:
@@ -89,6 +89,22 @@ def as_initialised(name: str, family: str, settings: dict[str, Any]) -> Path:
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         add_tokenizer(folder)
     return folder
+
+
+def random_gemma4() -> Path:
+    """With the keys and values that the sharing layers never read, since ik_llama.cpp asks for them."""
+    from safetensors.torch import load_file, save_file
+
+    path = as_initialised("Gemma-4-E2B-10", "gemma4_text", GEMMA4_E2B) / "model.safetensors"
+    tensors = load_file(path)
+    unread = {
+        f"model.layers.{layer + 5}.{name}": tensors[f"model.layers.{layer}.{name}"].clone()
+        for layer in range(5)
+        for name in ("self_attn.k_proj.weight", "self_attn.v_proj.weight", "self_attn.k_norm.weight")
+    }
+    if not unread.keys() <= tensors.keys():
+        save_file({name: each.clone() for name, each in (tensors | unread).items()}, path)
+    return path.parent
 
 
 def random_gpt_oss() -> Path:

@@ -71,10 +71,11 @@ class BlockType(NamedTuple):
 
 def _unpacked(field: Numpy, bits: int, run: int) -> Numpy:
     """[blocks, numbers]. Each run of bytes gives all its lowest bits first, then the next higher ones, and so on."""
-    runs = field.reshape(-1, 1, run)
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    numbers: Numpy = (runs >> shifts) & (1 << bits) - 1
-    return numbers.reshape(len(field), -1)
+    word = np.dtype(f"u{min(run, 8)}")  # the bytes of a word move at once
+    runs = field.view(word).reshape(-1, run // word.itemsize)
+    mask = int.from_bytes(bytes([(1 << bits) - 1]) * word.itemsize)
+    numbers = np.stack([runs >> shift & mask for shift in range(0, 8, bits)], axis=1)
+    return numbers.view(np.uint8).reshape(len(field), -1)
 
 
 def _q8_0(scale: Numpy, signed: Numpy) -> _Planes:
@@ -145,18 +146,18 @@ def _q3_k(high: Numpy, low: Numpy, low_steps: Numpy, high_steps: Numpy, scale: N
     return {"codes": codes, "scales": scale.view(np.float16), "steps": steps.view(np.int8) - 32}
 
 
-def _mxfp4_scales(exponent: Numpy) -> _Planes:
-    """Its codebook holds twice the levels, so that they are whole."""
-    return {"scales": convert(np.ldexp(np.float32(0.5), exponent.astype(np.int32) - 127), BF16)}
+# For each exponent. They are halved, since the codebook holds twice the levels, so that those are whole.
+_MXFP4_SCALES = convert(np.ldexp(np.float32(0.5), np.arange(-127, 129)), BF16)
 
 
 def _mxfp4(exponent: Numpy, low: Numpy) -> _Planes:
-    return _mxfp4_scales(exponent) | {"codes": _unpacked(low, 4, run=16)}
+    return {"codes": _unpacked(low, 4, run=16), "scales": _MXFP4_SCALES.take(exponent)}
 
 
 def _mxfp4_in_pairs(exponent: Numpy, pairs: Numpy) -> _Planes:
     """As safetensors have it: each byte holds two neighbours."""
-    return _mxfp4_scales(exponent) | {"codes": np.stack((pairs & 15, pairs >> 4), axis=-1)}
+    both = pairs.astype(np.uint16)
+    return {"codes": ((both | both << 4) & 0x0F0F).view(np.uint8), "scales": _MXFP4_SCALES.take(exponent)}
 
 
 def _on_grid(scale: Numpy, points: Numpy, signs: Numpy, steps: Numpy) -> _Planes:

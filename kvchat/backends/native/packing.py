@@ -68,7 +68,8 @@ def _codebook(format: Format) -> dict[str, Any]:
     """As kernels.h and grids.h have it."""
     if not (book := format.codebook):
         return {}
-    arguments = {"levels": book.unsigned_levels, "unit": book.unit}
+    levels = book.levels.astype(np.int16) + _core.middle_level(_core.Format[format.name])
+    arguments = {"levels": levels.astype(np.uint8), "unit": book.unit}
     if book.grid is not None:
         shifts = np.array([0, 8, 4, 12, 2, 10, 6, 14])[: book.grid.shape[1]]
         arguments["grid"] = (book.grid << shifts).sum(1, dtype=np.uint16)

@@ -227,6 +227,7 @@ NB_MODULE(_core, m) {
       .value("iq4", Format::iq4).value("mxfp4", Format::mxfp4)
       .value("iq2_xxs", Format::iq2_xxs).value("iq2_xs", Format::iq2_xs).value("iq2_s", Format::iq2_s)
       .value("iq3_xxs", Format::iq3_xxs).value("iq3_s", Format::iq3_s);
+  m.def("middle_level", middle_level);
   m.def("interleave", interleave_rows, "pool"_a, "rows"_a, "element"_a, "out"_a.noconvert());
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Activation>(m, "Activation").def_prop_ro("width", [](const Activation& x) { return x.width; });

@@ -70,9 +70,8 @@ struct Factors {
   const int8_t* steps;
   size_t group_stride;  // between the tile's panels
   size_t step_stride;
-  bool in_bfloat16;
 
-  INLINE Factors(const Matrix& matrix, size_t panel, int panel_step) : in_bfloat16(matrix.format == Format::mxfp4) {
+  INLINE Factors(const Matrix& matrix, size_t panel, int panel_step) {
     const size_t groups = groups_in(matrix) * kPanel;
     const size_t step_count = runs_in(matrix.inputs) * steps_per_run(Kind) * kPanel;
     by_group = (const F16*)(AreOffsets ? matrix.offsets : matrix.scales);
@@ -89,7 +88,7 @@ struct Factors {
     const int lane = v % kVecsPerPanel * kLanes;
     const F16* own = by_group + panel * group_stride + group * kPanel + lane;
     if (lane == 0) fetch((const char*)own + kAhead);
-    if (!steps) return Kind == Format::iq4 && in_bfloat16 ? load((const BF16*)own) : load(own);
+    if (!steps) return Kind == Format::mxfp4 ? load((const BF16*)own) : load(own);
     const int8_t* own_step = steps + panel * step_stride + step * kPanel + lane;
     if (lane == 0) fetch(own_step + kAhead);
     if (has_grid(Kind)) return load(own) * to_floats((load_bytes(own_step) & 15) * 2 + 1);
@@ -123,7 +122,7 @@ NO_INLINE void block_tile(const Product& p, Cursor at, size_t first_row, int pan
           totals[row][v] = fma(to_floats(dots[row][v]) * at.x[row * at.x_stride].scale, scale, totals[row][v]);
         if (!may_have_offsets(Kind) || !offsets.by_group) continue;
         Vec middle = offsets.get(v, run >> group_shift, run * kSteps + step);
-        if (Kind != Format::linear2) middle = fma(scale, splat(1 << (code_bits(Kind) - 1)), middle);
+        if (Kind != Format::linear2) middle = fma(scale, splat(middle_level(Kind)), middle);
         UNROLL for (int row = 0; row < Height; row++) {
           const Run& x = at.x[row * at.x_stride];
           totals[row][v] = fma(middle, splat(step + 1 < kSteps ? x.first_total : x.total), totals[row][v]);
@@ -141,7 +140,7 @@ NO_INLINE void block_tile(const Product& p, Cursor at, size_t first_row, int pan
 // The format whose tiles serve this one.
 constexpr Format tile_format(Format format) {
   if (has_grid(format)) return steps_per_run(format) == 2 ? Format::iq2_xs : Format::iq2_xxs;
-  return has_codebook(format) ? Format::iq4 : format;
+  return format;
 }
 
 // With a grid, the strip's points first become codes in `scratch`, once for all rows.
@@ -173,7 +172,7 @@ void unpack_block_row(const Matrix& matrix, int output, float* out) {
   const int lane = output % kLanes;
   const Factors<tile_format(Kind), false> scales(matrix, panel, 0);
   const Factors<tile_format(Kind), true> offsets(matrix, panel, 0);
-  const int middle = matrix.offsets ? 0 : fills_bytes(Kind) ? 128 : 1 << (code_bits(Kind) - 1);
+  const int middle = matrix.offsets ? 0 : middle_level(Kind);
   uint8_t expanded[4 * kWordBytes];
   for (int first = 0; first < matrix.inputs; first += 4) {
     const uint8_t* run = matrix.data + panel * matrix.panel_bytes + first / kRun * code_bits(Kind) * kWordBytes;

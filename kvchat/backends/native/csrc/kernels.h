@@ -27,11 +27,18 @@ constexpr bool is_quantized(Format format) { return format >= Format::q8; }
 constexpr bool is_blocks(Format format) { return format >= Format::linear2; }
 constexpr bool has_codebook(Format format) { return format >= Format::iq4; }
 constexpr bool has_grid(Format format) { return format >= Format::iq2_xxs; }
-constexpr bool fills_bytes(Format format) { return format == Format::linear8 || has_codebook(format); }
+constexpr bool fills_bytes(Format format) {
+  return format == Format::linear8 || (has_codebook(format) && format != Format::mxfp4);
+}
 
 constexpr int code_bits(Format format) {
   constexpr int kBits[] = {32, 16, 16, 8, 4, 2, 3, 4, 5, 6, 8, 4, 4, 2, 2, 2, 3, 3};
   return kBits[int(format)];
+}
+
+// What is added to a block's levels to make them unsigned.
+constexpr int middle_level(Format format) {
+  return fills_bytes(format) ? 128 : format == Format::mxfp4 ? 16 : 1 << (code_bits(format) - 1);
 }
 
 constexpr int grid_points(Format format) {
@@ -82,7 +89,7 @@ struct Matrix {
   const int8_t* offset_steps = nullptr;
 
   // Only with a codebook.
-  const uint8_t* levels = nullptr;  // 16, each plus 128
+  const uint8_t* levels = nullptr;  // 16, each plus middle_level()
   const uint16_t* grid = nullptr;   // as grids.h reads it
   float unit = 1;
 };

@@ -117,7 +117,7 @@ INLINE Group transform_group(const Matrix& matrix, const float* x, int first, in
 INLINE void add_block_sums(Format format, Vec totals, Run& run) {
   // With 16-bit sums, a byte is multiplied a nibble at a time, and its offset lies in the high one.
   const int byte_offset = Dot::kWidensEachRun ? kQ8Offset / 16 : Dot::kByteOffset;
-  const int offset = fills_bytes(format) ? byte_offset : 1 << (code_bits(format) - 1);
+  const int offset = fills_bytes(format) ? byte_offset : middle_level(format);
   int second_half[2] = {};
   if (steps_per_run(format) == 2)
     UNROLL for (int i = kRun / 2; i < kRun; i++) second_half[i % 4 / 2] += run.codes[i];

@@ -56,6 +56,7 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
   Floats x = noise.floats(most_rows * kInputs);
   Floats operand = noise.floats(most_rows * kOutputs);
   const Bytes steps = noise.bytes(is_blocks(format) ? kPanels * kPanel * kRuns * 2 : 0, 0, 255);
+  const Bytes levels = noise.bytes(16, 0, is_blocks(format) ? 2 * middle_level(format) - 1 : 0);
   Matrix matrix{format, kOutputs, kInputs, weights.data(), kPanel * row_bytes, bias.data(),
                 group, quantized ? (const uint16_t*)scales.data() : nullptr, zeros.data(), balance.data()};
   if (is_blocks(format)) {
@@ -65,7 +66,7 @@ Floats products(const Kernels& kernels, Format format, int group, bool are_many 
       matrix.offsets = matrix.scales;
       matrix.offset_steps = matrix.steps + kPanel;
     }
-    matrix.levels = zeros.data();
+    matrix.levels = levels.data();
     matrix.grid = (const uint16_t*)weights.data();
   }
 
