@@ -103,7 +103,8 @@ def random_gemma4() -> Path:
         for name in ("self_attn.k_proj.weight", "self_attn.v_proj.weight", "self_attn.k_norm.weight")
     }
     if not unread.keys() <= tensors.keys():
-        save_file({name: each.clone() for name, each in (tensors | unread).items()}, path)
+        scaled = {name: each / len(each) ** 0.5 for name, each in tensors.items() if "k_norm" in name}  # as scores need
+        save_file({name: each.clone() for name, each in (tensors | scaled | unread).items()}, path)
     return path.parent
 
 
