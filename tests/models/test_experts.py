@@ -26,6 +26,7 @@ from tests.support import (
     FORGETTING,
     STRATEGIES,
     edit_json,
+    exhaustive,
     oracle_logprobs,
     random_ids,
     run_through,
@@ -95,7 +96,7 @@ def test_a_stack_of_one_expert(tmp_path):
     assert_matches(folder, paged(folder))
 
 
-@pytest.mark.parametrize("backend", ["native", "torch", slow("cuda")])
+@pytest.mark.parametrize("backend", ["native", "torch", exhaustive("cuda")])
 def test_experts_in_blocks(backend, tmp_path):
     # All are chosen, so that the native kernels' rounding changes no choice.
     folder = write_mixture(tmp_path, "mixtral", **WIDE | {"intermediate_size": 256}, num_experts_per_tok=4)
@@ -120,8 +121,9 @@ def test_a_token_gets_the_same_from_any_pass_and_any_number_of_threads(variant, 
         torch.testing.assert_close(torch.cat(logits).log_softmax(-1), expected, atol=0.002, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["native", slow("cuda")])
-@pytest.mark.parametrize("quantize", ["q8", "q4"])
+@pytest.mark.parametrize(
+    ("backend", "quantize"), [("native", "q8"), ("native", "q4"), exhaustive("cuda", "q8"), slow("cuda", "q4")]
+)
 def test_back_ends_agree_on_quantised_experts(backend, quantize, checkpoint_of):
     folder = checkpoint_of("qwen3_moe", **QWEN | {"num_experts_per_tok": 7})
     ids = IDS[:20] if backend == "cuda" else IDS

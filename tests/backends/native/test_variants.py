@@ -44,7 +44,13 @@ def has_simde():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "variant", ["avx512_vnni", "avx2", "neon", *map(exhaustive, ["avx512", "avx_vnni", "portable"])]
+    "variant",
+    [
+        "avx512_vnni" if FASTEST == "avx512_vnni" else exhaustive("avx512_vnni"),  # emulating it takes long
+        "avx2",
+        "neon",
+        *map(exhaustive, ["avx512", "avx_vnni", "portable"]),
+    ],
 )
 def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_objects, tmp_path):
     """check.cpp has the cases. Where the processor lacks the instructions, the headers in emulated/ use SIMDe's."""
