@@ -21,6 +21,7 @@ from tests.backends.cuda.support import ON_GPU
 from tests.hybrids import HYBRIDS, write_hybrid
 from tests.models.test_families import FAMILIES
 from tests.support import write_checkpoint
+from tests.windowed import FORMS, write_form
 
 STRATEGIES = ["paged", "static-masked", "block-mask-sliced"]
 META = torch.device("meta")
@@ -116,7 +117,8 @@ def test_the_captured_function_stays_on_the_device_and_never_changes(traces, upl
 
 
 @pytest.mark.parametrize(
-    "name", ["linear4", "iq2_s", "experts none", "experts q4", "gemma 3", "ministral 3", "phi-4-mini, short", *HYBRIDS]
+    "name",
+    ["linear4", "iq2_s", "experts none", "experts q4", "gemma 3", "ministral 3", "phi-4-mini, short", *HYBRIDS, *FORMS],
 )
 def test_so_it_does_for_blocks_and_for_every_familys_operations(traces, tmp_path, name):
     backend = CudaBackend(META, 1, "bf16")
@@ -124,6 +126,8 @@ def test_so_it_does_for_blocks_and_for_every_familys_operations(traces, tmp_path
         model = tiny_model(backend, name.split()[1], **backend_module._EXPERTS)
     elif name in HYBRIDS:
         model = load_llama(open_checkpoint(str(write_hybrid(tmp_path, name))), backend)
+    elif name in FORMS:
+        model = load_llama(open_checkpoint(str(write_form(tmp_path, name))), backend)
     elif name not in FAMILIES:
         model = tiny_model(backend, name)
     else:
