@@ -128,7 +128,8 @@ LIKE_GEMMA_4 = (
     "{% for result in later[: m.tool_calls | length] %}<|tool_response>response:"
     "{{ (m.tool_calls | selectattr('id', 'eq', result.tool_call_id) | list)[-1].function.name }}"
     "{{ spelt({'value': result.content}) }}<tool_response|>{% endfor %}"
-    "{% if m.content or not m.tool_calls %}{{ m.content.split('<channel|>')[-1] }}<turn|>\n{% endif %}{% endfor %}"
+    "{% if m.content or not m.tool_calls %}"
+    "{{ m.content.split('<channel|>')[-1].split('<|channel>')[0] }}<turn|>\n{% endif %}{% endfor %}"
     "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model\n{% endif %}"
 )
 LIKE_HARMONY = (

@@ -23,8 +23,8 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
     if settings.draft in ("auto", "none", "lookup"):
         return None
 
-    def fit(config: Config, stored_bytes: float) -> None:
-        room_beside_weights(config, backend, settings.quantize, stored_bytes)
+    def fit(config: Config, stored_bytes: float, is_quantized: bool = False) -> None:
+        room_beside_weights(config, backend, settings.quantize, stored_bytes, is_quantized)
 
     try:
         checkpoint = open_checkpoint(settings.draft, approve=fit)
@@ -35,8 +35,9 @@ def load_draft_model(settings: Settings, tokenizer: Tokenizer, backend: AnyBacke
         raise UsageError(
             f"{settings.draft} has another tokenizer than the model. Draft with one of its own family, or lookup."
         )
-    fit(checkpoint.config, checkpoint.tensors.item_bytes)
+    fit(checkpoint.config, checkpoint.tensors.item_bytes, checkpoint.is_quantized)
     own_backend = copy.copy(backend)  # shares the threads, but checks kernels for its own head shape
+    own_backend.suit(checkpoint.config, is_exact=False)  # a guess need not be exact
     guard(own_backend, checkpoint.config, "auto")
     return load_llama(checkpoint, own_backend, settings.quantize)
 

@@ -71,13 +71,14 @@ def load_engine(settings: Settings) -> Engine:
         wish = sizing.Wish(settings.context, settings.max_batch, settings.kv_dtype)
         return sizing.choose_size(chosen, config, backend, wish, room, draft_model.config if draft_model else None)
 
-    def fit(config: Config, stored_bytes: float) -> sizing.Size:
+    def fit(config: Config, stored_bytes: float, is_quantized: bool = False) -> sizing.Size:
         """Refuses what cannot fit, before any weight is downloaded or loaded."""
+        backend.suit(config, is_exact=settings.quantize == "none" and stored_bytes >= 2 and not is_quantized)
         context = sizing.choose_context(config, settings.context)
         for each, kv_dtype in caches:
             sizing.footprint(each, config, backend, context, kv_dtype)
         shard = shard_for(config, settings)
-        room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes)
+        room = sizing.room_beside_weights(shard.config, backend, settings.quantize, stored_bytes, is_quantized)
         return size(config, room * cache_parts(shard, settings.parallel, settings.place.ranks))
 
     with as_model_errors():
@@ -86,13 +87,12 @@ def load_engine(settings: Settings) -> Engine:
         checkpoint = checkpoint.at_context(context)
         config = checkpoint.config
         _tell_choices(checkpoint, settings)
-        backend.suit(config, is_exact=settings.quantize == "none" and not checkpoint.tensors.has_blocks)
         shard = shard_for(config, settings)
         prompter = Prompter(
             checkpoint, context, settings.chat_template, settings.template_variables, settings.expects_raw
         )
         draft_model = load_draft_model(settings, prompter.tokenizer, backend)
-        fitting = fit(config, checkpoint.tensors.item_bytes)
+        fitting = fit(config, checkpoint.tensors.item_bytes, checkpoint.is_quantized)
         guard(backend, shard.config, settings.kv_dtype)
         if settings.parallel:
             from kvchat.parallel.roles import lead

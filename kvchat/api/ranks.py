@@ -25,7 +25,9 @@ def follow(settings: Settings) -> NoReturn:
         checkpoint = checkpoint.at_context(reach)
         require_agreement(agreement(checkpoint, backend, settings.quantize, settings.parallel), expected)
         shard = shard_for(checkpoint.config, settings)
-        room_beside_weights(shard.config, backend, settings.quantize, checkpoint.tensors.item_bytes)
+        room_beside_weights(
+            shard.config, backend, settings.quantize, checkpoint.tensors.item_bytes, checkpoint.is_quantized
+        )
         guard(backend, shard.config, settings.kv_dtype)
         rank = Rank(world, settings.parallel, checkpoint, backend, settings.quantize, shard)
     rank.follow()

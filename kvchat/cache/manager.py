@@ -99,12 +99,14 @@ class CacheManager:
     def acquire(self, claim: Claim) -> Sequence:
         """An open sequence that holds as much of the claim as is worth reusing. A seat must be available."""
         shared = shared_with_others(claim, self.seats) if self.states else 0
-        source, length, forks = reuse.best_start(self.placements, self.seats, claim)
+        source, length, forks, outdates = reuse.best_start(self.placements, self.seats, claim)
         if source and forks:
             if own := self.seats.of(claim.owner):
                 self._discard(own)
             with self.seats.awake(source):
                 sequence = self.fork(source)
+            if outdates:
+                self.seats.let_go_first(source)
         else:
             sequence = self.seats.wake(source) if source else self.open()
         self.rewind(sequence, length, loosely=True)

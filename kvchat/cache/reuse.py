@@ -30,6 +30,7 @@ class Start(NamedTuple):
     source: Sequence | None
     length: int
     forks: bool = False  # whether the source stays as it is
+    outdates: bool = False  # whether that is then likely of no more use
 
 
 def rewind_point(placements: list[Placement], sequence: Sequence, length: int, loosely: bool = False) -> int:
@@ -95,21 +96,20 @@ def best_start(placements: list[Placement], seats: Seats, claim: Claim) -> Start
     follows_own_evictions = own and own.forgotten and claim.follows_on and in_place.length
     if best is None or not gain or follows_own_evictions:
         return in_place
-    if best in seats.unowned and _supersedes(claim, best, offered[best]):
-        return Start(best, offered[best])
-    return Start(best, offered[best], forks=True) if fork_pays(best, gain) else in_place
+    shared = offered[best]
+    is_unowned = best in seats.unowned
+    outdates = is_unowned and _asks_next_question(claim, best, shared)
+    giving_way = seats.next_to_go()
+    loses_less = outdates and len(best) - shared <= len(giving_way or ())
+    loses_only_a_reply = is_unowned and shared >= max(best.marks, default=len(best))
+    if loses_only_a_reply or loses_less:  # a fork would push another text out of its seat
+        return Start(best, shared)
+    return Start(best, shared, forks=True, outdates=outdates) if fork_pays(best, gain) else in_place
 
 
-def _supersedes(claim: Claim, sequence: Sequence, shared: int) -> bool:
-    """Whether the prompt goes on from that text, though a template may have rewritten what follows a mark.
-
-    Nobody wants the rest then, and a fork would push another chat out of its seat.
-    """
-    if not sequence.marks:
-        return shared == len(sequence)
-    question = sequence.marks[0]
-    asks_another = bool(claim.marks) and claim.marks[0] > question
-    return shared >= (question if asks_another else max(sequence.marks))
+def _asks_next_question(claim: Claim, sequence: Sequence, shared: int) -> bool:
+    """A template may have rewritten the loop of calls before it. But it may also be a side request, as for a title."""
+    return bool(sequence.marks and claim.marks) and sequence.marks[0] <= shared and sequence.marks[0] < claim.marks[0]
 
 
 def fork_pays(parent: Sequence, gain: int) -> bool:

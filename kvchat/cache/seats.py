@@ -110,6 +110,9 @@ class Seats:
         owned = set(self._owned.values())
         return [sequence for sequence in self.idle if sequence not in owned]
 
+    def let_go_first(self, sequence: Sequence) -> None:
+        self.idle.sort(key=lambda each: each is not sequence)
+
     def next_to_go(self) -> Sequence | None:
         """The least recently used, sparing live conversations' if it can. None while a seat is empty."""
         if not self.idle or self.available > len(self.idle):

@@ -29,14 +29,20 @@ def choose_context(config: Config, context: int | None) -> int:
     return context or min(config.reach, DEFAULT_CONTEXT)
 
 
-def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stored_bytes: float) -> float:
-    """The bytes that are left for a cache. `stored_bytes` is what one weight takes in the checkpoint."""
+def room_beside_weights(
+    config: Config, backend: AnyBackend, quantize: str, stored_bytes: float, is_quantized: bool = False
+) -> float:
+    """The bytes that are left for a cache. `stored_bytes` is what one weight takes in the checkpoint.
+
+    `is_quantized` is the checkpoint's.
+    """
     count = parameter_count(config)
-    has_blocks = stored_bytes < 2  # only quantised types take less than 16 bits
 
     def size(quantization: str) -> float:
-        stored = stored_bytes if quantization == "none" or has_blocks else quantized_bytes(config, quantization) / count
-        return count * backend.bytes_per_weight(stored)
+        if quantization == "none" or is_quantized:
+            return count * backend.bytes_per_weight(stored_bytes)
+        total = quantized_bytes(config, quantization, has_mxfp4_experts=stored_bytes < 2)
+        return count * backend.bytes_per_weight(total / count)
 
     free = backend.free_memory()
     working = backend.working_memory(config) + pool_bytes(config, seats=1)
@@ -48,7 +54,7 @@ def room_beside_weights(config: Config, backend: AnyBackend, quantize: str, stor
         f"but {format_bytes(free)} is free on {backend.device}."
     )
     or_split = "" if why_unsplittable(config) else ", or split it over ranks"
-    if has_blocks:
+    if is_quantized:
         raise ModelError(f"{problem} Use a smaller model or a file with fewer bits{or_split}.")
     for smaller in ("q8", "q4"):
         if size(smaller) + working < free:

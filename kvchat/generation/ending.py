@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvchat.core.tags import any_of
+from kvchat.text.channels import Channels, MarkupFinder
 from kvchat.text.streaming import StopFilter, StreamDecoder
 from kvchat.text.tokenizer import Tokenizer
 
@@ -17,6 +18,28 @@ class Ending:
     stop_strings: Sequence[str]
     max_tokens: int
     text_before: Sequence[int] = ()  # the ids of a text that the reply continues
+    channels: Channels | None = None
+
+
+class _OutsideMarkup:
+    """A StopFilter that passes over a channel's markup, except for stop strings that name one of its tags."""
+
+    def __init__(self, stops: Sequence[str], channels: Channels, is_at_start: bool) -> None:
+        with_tags = [stop for stop in stops if any(tag in stop for tag in channels.tags)]
+        self._anywhere = StopFilter(with_tags)
+        self._in_text = StopFilter([stop for stop in stops if stop not in with_tags])
+        self._markup = MarkupFinder(channels, is_at_start)
+
+    @property
+    def stopped(self) -> bool:
+        return self._anywhere.stopped or self._in_text.stopped
+
+    def push(self, text: str) -> str:
+        is_markup = self._markup.is_markup(text) and not self.stopped
+        return self._anywhere.push(self._in_text.flush() + text if is_markup else self._in_text.push(text))
+
+    def flush(self) -> str:
+        return self._anywhere.push(self._in_text.flush()) + self._anywhere.flush()
 
 
 class ReplyText:
@@ -26,7 +49,9 @@ class ReplyText:
         self._length = 0
         self._decoder = StreamDecoder(ending.tokenizer, ending.text_before)
         self._stand_ins, stops = _with_stand_ins(ending.stop_strings, ending.tokenizer)
-        self._stops = StopFilter(stops)
+        self._stops = (
+            _OutsideMarkup(stops, ending.channels, not ending.text_before) if ending.channels else StopFilter(stops)
+        )
 
     def push(self, token: int, completes: bool = False) -> str:
         """The text that this token makes certain. It `completes` a constrained reply if nothing can follow."""

@@ -22,24 +22,21 @@ class Attempt(NamedTuple):
     repairs: list[Repair]
     answer: dict[str, str]
     losses: list[Loss]
-    is_open: bool  # the model can go on from the text
 
     @property
     def merits(self) -> tuple[bool, ...]:
         """The weightiest first. No repair brings back a message of another role."""
         lost = {loss.what for loss in self.losses}
-        is_written = "text" in self.answer
-        return "broken" not in self.answer, is_written, "system" not in lost, "call" not in lost, self.is_open
+        return "broken" not in self.answer, "text" in self.answer, "system" not in lost, "call" not in lost
 
 
-def best_attempt(messages: Sequence[Message], ask: Ask, is_open: Callable[[str], bool] = lambda text: True) -> Attempt:
+def best_attempt(messages: Sequence[Message], ask: Ask) -> Attempt:
     """If they need any repair, makes all, and then takes back each one that does not help."""
 
     def attempt(repairs: Collection[Repair]) -> Attempt:
         version, made = apply_repairs(messages, repairs)
         answer = ask(version)
-        losses = _losses(version, ask) if "text" in answer else []
-        return Attempt(version, made, answer, losses, is_open(answer.get("text", "")))
+        return Attempt(version, made, answer, _losses(version, ask) if "text" in answer else [])
 
     plain = attempt(())
     # A template that broke may have run out of time, which every further attempt would take too.

@@ -54,6 +54,27 @@ class Channels:
     def has_headers(self, text: str) -> bool:
         return self.headers is not None and text.startswith(self.headers.openings)
 
+    def begins_with_markup(self, text: str) -> bool:
+        return text.startswith(self.headers.openings if self.headers else self.tags)
+
+
+class MarkupFinder:
+    """Follows a reply a token at a time."""
+
+    def __init__(self, channels: Channels, is_at_start: bool) -> None:
+        self._channels = channels
+        self._header = "" if is_at_start and channels.headers else None
+
+    def is_markup(self, piece: str) -> bool:
+        """The white space after a header counts too."""
+        if self._header is not None and self._channels.header_may_grow(self._header + piece):
+            self._header += piece
+        elif piece in self._channels.tags:
+            self._header = piece
+        elif piece.strip():
+            self._header = None
+        return self._header is not None
+
 
 THOUGHTS = Channels(
     tags=("<channel|>", "<|channel>"),

@@ -110,7 +110,8 @@ def _text_joins_reasoning(messages: Messages) -> Messages:
     return [_with_text_as_reasoning(message) if message.get("reasoning_content") else message for message in messages]
 
 
-def _last_turn_s_text_as_reasoning(messages: Messages) -> Messages:
+def with_latest_texts_as_reasoning(messages: Sequence[Message]) -> Messages:
+    """Those beside a call, since the last question."""
     start = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
     return [*messages[:start], *map(_with_text_as_reasoning, messages[start:])]
 
@@ -145,7 +146,6 @@ REPAIRS = (  # in the order in which they are applied
     Repair(_reply_after_results, "needs a reply after a tool's result; a blank one is added"),
     Repair(with_call_ids, "needs call ids of nine characters; others are mapped to such"),
     Repair(_one_call_a_turn, "takes one call at a time; each call and its result become a turn"),
-    Repair(_last_turn_s_text_as_reasoning, "cannot go on after a text beside tool calls; it becomes reasoning"),
     Repair(_text_joins_reasoning, "takes either reasoning or a text beside tool calls; they are joined"),
 )
 

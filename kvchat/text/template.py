@@ -17,7 +17,7 @@ from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
 from .effort import EFFORT, SWITCH, with_effort_translated
 from .messages import FIELDS, Message, declared_tools
 from .parsing import Layout, ReplyParser
-from .repairs import results_in_order, with_call_ids
+from .repairs import results_in_order, with_call_ids, with_latest_texts_as_reasoning
 from .sandbox import renderer
 from .streaming import before_markers
 from .tokenizer import NAMED_TOKENS, Tokenizer
@@ -114,14 +114,14 @@ class ChatTemplate:
             return self._for_tools.encode(messages, assistant_prefix, continues, tools)
         channels = self.call_form.channels
         last = messages[-1]
-        if continues and channels and last["role"] == "assistant" and channels.has_headers(last["content"]):
+        if continues and channels and last["role"] == "assistant" and channels.begins_with_markup(last["content"]):
             return self.encode(messages[:-1], last["content"] + assistant_prefix, tools=tools)
         messages = self._with_replies_split(messages, tools)
         if "tool_call_id" not in self._fields_read:
             messages = results_in_order(messages)
         elif any("tool_calls" in message for message in messages) and self._hides_ids:
             messages = with_call_ids(list(messages))
-        messages = list(map(self._as_read, messages))
+        messages = self._with_turn_open(list(map(self._as_read, messages)))
         given = self.variables
         if tools:
             messages, given = self._with_tools(messages, tools)
@@ -183,6 +183,13 @@ class ChatTemplate:
 
         return list(map(split, messages, [*messages[1:], _HI]))
 
+    def _with_turn_open(self, messages: list[Message]) -> list[Message]:
+        repaired = with_latest_texts_as_reasoning(messages)
+        if repaired == messages or not self._text_ends_turn:
+            return messages
+        self._tell_once("This chat template cannot go on after a text beside tool calls; it becomes reasoning.")
+        return repaired
+
     def _as_read(self, message: Message) -> Message:
         """Without the unknown fields that the template does not read, and with the calls where it finds them."""
         kept = {name: value for name, value in message.items() if name in FIELDS or name in self._fields_read}
@@ -240,11 +247,7 @@ class ChatTemplate:
         def ask(messages: Sequence[Message]) -> dict[str, str]:
             return self._ask(messages, variables or self.variables, opens_reply)
 
-        def is_open(text: str) -> bool:
-            """Gemma 4's ends the turn after a text beside calls, and opens no other for the reply to their results."""
-            return not (opens_reply and messages[-1]["role"] == "tool" and self._ends_turn(text))
-
-        messages, repairs, answer, losses, _ = best_attempt(messages, ask, is_open)
+        messages, repairs, answer, losses = best_attempt(messages, ask)
         if "rejected" in answer:
             reason = answer["rejected"].rstrip(".")
             raise UsageError(f"The chat template rejects these messages: {reason}. Change them.")
@@ -256,10 +259,6 @@ class ChatTemplate:
             self._tell_once(f"This chat template {repair.notice}.")
         self._report_unseen(messages, losses)
         return answer["text"]
-
-    def _ends_turn(self, text: str) -> bool:
-        end = self._end_of_turn
-        return bool(end) and text.rstrip().endswith(end)
 
     def _report_unseen(self, messages: Sequence[Message], losses: list[Loss]) -> None:
         for place, what in losses:
@@ -305,11 +304,20 @@ class ChatTemplate:
         return self._with_a_call is not None and _CALL_ID not in self._with_a_call
 
     @cached_property
+    def _text_ends_turn(self) -> bool:
+        """Gemma 4's ends the turn after a text beside calls, and opens no other for the reply to their results."""
+        without, beside = ((text or "").rstrip() for text in (self._with_a_call, self._render_a_call("Hi")))
+        return beside.endswith(self._end_of_turn) and not without.endswith(self._end_of_turn)
+
+    @cached_property
     def _with_a_call(self) -> str | None:
+        return self._render_a_call("")
+
+    def _render_a_call(self, text: str) -> str | None:
         call = {"id": _CALL_ID, "type": "function", "function": {"name": PROBE, "arguments": {}}}
         messages: list[Message] = [
             _HI,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "assistant", "content": text, "tool_calls": [call]},
             {"role": "tool", "content": "Hi", "tool_call_id": _CALL_ID},
         ]
         return self._ask(messages, self.variables, True).get("text")

@@ -49,6 +49,25 @@ def test_one_clients_turns_leave_the_other_chats_their_seats(checkpoint_of):
         messages.append(said("assistant", "fine"))
 
 
+def test_a_side_request_leaves_a_loop_its_seat(checkpoint_of):
+    engine = load_rewriting(checkpoint_of, max_batch=3)
+    other = [said("user", words(30, 1))]
+    loop = [said("user", words(30)), said("assistant", "north"), said("tool", words(200))]
+    side = [loop[0], said("assistant", "fine"), said("user", "A title?")]
+    for messages in (other, loop, side):
+        engine.complete(messages, BRIEF)
+    assert words(200) in reused(engine, engine.complete(loop, BRIEF))
+
+
+def test_a_loop_that_a_next_question_has_outdated_gives_way_first(checkpoint_of):
+    engine = load_rewriting(checkpoint_of, max_batch=3)
+    other = [said("user", words(30, 1))]
+    loop = [said("user", words(30)), said("assistant", "north", reasoning_content="Hm."), said("tool", words(200))]
+    for messages in (other, loop, [*loop, said("user", "And?")], [said("user", words(30, 2))]):
+        engine.complete(messages, BRIEF)
+    assert words(30, 1) in reused(engine, engine.complete(other, BRIEF))
+
+
 def test_two_agents_with_one_task_keep_a_seat_each(checkpoint_of):
     engine = load_rewriting(checkpoint_of, max_batch=2)
     agents = [[said("user", words(30))] for _ in range(2)]

@@ -9,9 +9,11 @@ from safetensors.torch import load_file, save_file
 import kvchat
 from kvchat.api.loader import shard_for
 from kvchat.cache.registry import parse_strategy
+from kvchat.cache.sizing import room_beside_weights
 from kvchat.diagnostics.replay import replay
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import CheckpointError, open_checkpoint
+from kvchat_weights.parsing import parse_config
 from kvchat_weights.shapes import LAYER_INPUTS
 from tests.models.test_experts import backend_named
 from tests.models.test_families import IDS, assert_matches, paged
@@ -30,6 +32,9 @@ from tests.support import (
     slow,
 )
 from tests.windowed import FORMS, as_gguf, as_mxfp4, as_published, write_form
+
+GPT_OSS_20B = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64}
+GPT_OSS_20B |= {"num_hidden_layers": 24, "num_local_experts": 32}
 
 
 @pytest.fixture(params=FORMS)
@@ -208,6 +213,8 @@ def test_the_last_layer_sees_everything_whatever_the_config_says(tmp_path):
         ("E2B", {"use_bidirectional_attention": "all"}, "attends in both directions"),
         ("E2B", {"per_layer_config": {"2": {"sliding_window": 4}}}, "head_dim or num_key_value_heads"),
         ("E2B", {"attention_k_eq_v": True}, "v_proj.weight, which its config does not explain"),
+        ("E2B", {"hidden_activation": "silu"}, "must be gelu_pytorch_tanh"),
+        ("gpt-oss", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "another number than 1"),
         ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit other than 7"),
         ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, "has AWQ weights"),
     ],
@@ -219,6 +226,34 @@ def test_a_config_that_does_not_fit_is_refused(checkpoint_of, name, changes, wor
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(CheckpointError, match=words):
         open_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["12B", "gpt-oss"])
+def test_keys_that_transformers_ignores_or_fills_in(name, tmp_path):
+    ignored = {"hidden_activation": "silu"} if name == "gpt-oss" else {}
+    edit_json(write_form(tmp_path, name) / "config.json", rope_parameters=None, **ignored)
+    assert_matches(tmp_path, paged(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("form", "missing"),
+    [("12B", "rope_freqs"), ("gpt-oss", "sliding_window"), ("gpt-oss", "freq_base")],
+    indirect=["form"],
+)
+def test_a_gguf_file_that_lacks_a_setting_is_refused(form, missing, tmp_path):
+    path = as_gguf(form, tmp_path / "model.gguf")
+    path.write_bytes(path.read_bytes().replace(missing.encode(), missing.upper().encode()))
+    with pytest.raises(CheckpointError, match=missing):
+        open_checkpoint(str(path))
+
+
+def test_the_room_beside_mxfp4_grows_with_quantising_the_rest(monkeypatch):
+    config = parse_config({"model_type": "gpt_oss", "vocab_size": 201088} | GPT_OSS_20B, "it")
+    backend = backend_named("native")
+    monkeypatch.setattr(backend, "free_memory", lambda: 13.5e9)
+    with pytest.raises(kvchat.ModelError, match=r"q8.* would need 12"):
+        room_beside_weights(config, backend, "none", 0.6575)
+    assert room_beside_weights(config, backend, "q8", 0.6575) > 0
 
 
 def test_blocks_without_their_scales_are_refused(tmp_path):

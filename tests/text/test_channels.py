@@ -296,6 +296,38 @@ def test_a_text_beside_a_call_joins_the_reasoning(family):
     assert our_ids(family, [HI, reply, result], TOOLS) == expected
 
 
+def test_each_step_of_a_loop_extends_the_last_whichever_had_a_text(family):
+    messages, before = [HI], []
+    for step in range(4):
+        call = {"id": f"id{step}", "type": "function", "function": vars(OSLO)}
+        messages.append({"role": "assistant", "content": "Wait." * (step % 2 == 0), "tool_calls": [call]})
+        messages.append({"role": "tool", "content": "snow", "tool_call_id": call["id"]})
+        ids = our_ids(family, messages, TOOLS)
+        assert ids[: len(before)] == before
+        before = ids
+
+
+def test_a_message_is_continued_inside_its_reasoning(family):
+    begun = family.thought("Hm, so").partition("so")[0] + "so"
+    ids = family.engine.encode(
+        {"messages": [HI, {"role": "assistant", "content": begun}], "continue_final_message": True}
+    )
+    assert family.theirs.decode(ids) == family.theirs.decode(their_ids(family, [HI])) + begun
+
+
+@pytest.mark.parametrize("stop", ["assistant", "final", "thought", "<", "an"])
+def test_a_stop_string_is_not_looked_for_in_markup(family, stop):
+    family.say(family.thought("Hm.") + family.answer(f"Yes {stop} no"))
+    reply = family.engine.complete("hi", replace(GREEDY, stop=[stop]))
+    assert (reply.reasoning, reply.answer.strip()) == ("Hm.", "Yes")
+
+
+def test_a_stop_string_may_name_a_tag(family):
+    family.say(family.thought("Hm.") + family.answer("Yes"))
+    reply = family.engine.complete("hi", replace(GREEDY, stop=[family.form.channels.end]))
+    assert (reply.reasoning, reply.answer) == ("Hm.", "")
+
+
 def test_texts_stay_text(family):
     def controls(text, answer):
         reply = {"role": "assistant", "content": "", "tool_calls": [ToolCall("weather", {"city": text})]}

@@ -16,6 +16,7 @@ class Family:
     synonyms: dict[str, str] = field(default_factory=dict)  # its own keys, and the usual ones that they overrule
     attention: dict[str, Any] = field(default_factory=dict)  # fields of AttentionSpec that no key sets
     model: dict[str, Any] = field(default_factory=dict)  # likewise, of Config
+    activation: str | None = None  # whatever the config says
     scales_embedding: bool = False  # by the root of hidden_size
     quantization: str | None = None  # the quant_method that it is published with
     partial_rope: bool = False  # whether partial_rotary_factor counts
@@ -78,7 +79,6 @@ _GPT_OSS = {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
     "attention_bias": True,
-    "hidden_activation": "clamped_swiglu",
     "num_experts": 128,
     "num_experts_per_tok": 4,
     "sliding_window": 128,
@@ -209,6 +209,7 @@ FAMILIES = {
         TensorLayout(tensor_names.EXPERT, alternates_gate_and_up=True, transposes_experts=True),
         attention={"has_sinks": True},
         model={"mlp_bias": True},
+        activation="clamped_swiglu",
         quantization="mxfp4",
     ),
     "granitemoe": Family(_GRANITE | _EXPERTS | {"attention_bias": False}, TensorLayout(tensor_names.EXPERT)),

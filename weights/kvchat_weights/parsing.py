@@ -29,6 +29,9 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
     traits = FAMILIES[family]
     given = {key: value for key, value in text.items() if key in traits.defaults or key not in FEATURES}
     given |= {ours: text[theirs] for theirs, ours in traits.synonyms.items() if theirs in text}
+    given |= {"hidden_activation": traits.activation} if traits.activation else {}
+    if given.get("rope_parameters") is None:
+        given.pop("rope_parameters", None)
     fields = Fields({"max_position_embeddings": 32768} | traits.defaults | given, source)
     hidden = fields.count("hidden_size")
     layers = fields.count("num_hidden_layers", maximum=4096)
@@ -57,6 +60,8 @@ def parse_config(raw: dict[str, Any], source: str) -> Config:
         unused_rope=attention.unused_rope,
         layer_input_size=fields.count("hidden_size_per_layer_input", 0, minimum=0),
     )
+    if config.layer_input_size and config.layers[0].mlp.activation != "gelu":
+        raise fields.invalid("hidden_activation", "gelu_pytorch_tanh")
     return replace(config, **traits.model)
 
 

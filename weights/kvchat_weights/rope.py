@@ -116,6 +116,9 @@ def _parse_scaling(kind: str, config: Fields, fields: Fields, dims: int) -> Rope
     if kind == "llama3":
         return Rope(kind, theta, factor, trained, (fields.number("low_freq_factor"), fields.number("high_freq_factor")))
 
+    if theta == 1:
+        raise fields.invalid("rope_theta", "another number than 1")
+
     def gain(weight: float) -> float:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 

@@ -208,9 +208,8 @@ class Tensors:
 def _alternating(rows: range, is_second: bool, run: int) -> tuple[range, Numpy]:
     """For one of two tensors whose rows take turns, in runs: the rows of both, and which of those are its own."""
     start = rows.start - is_second * len(rows)
-    return range(start, start + 2 * len(rows)), np.arange(2 * len(rows)).reshape(-1, 2, run)[
-        :, int(is_second)
-    ].flatten()
+    in_pairs = np.arange(2 * len(rows)).reshape(-1, 2, run)
+    return range(start, start + 2 * len(rows)), in_pairs[:, int(is_second)].flatten()
 
 
 def _checked(name: str, stored: AnyStored, expected: tuple[int, ...] | None) -> AnyStored:

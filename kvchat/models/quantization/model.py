@@ -9,6 +9,8 @@ from kvchat.backends.threads import torch_threads
 from kvchat.core.formats import Q4, Q8, Q8_FINE, Format, Packed
 from kvchat.system.machine import return_freed_memory
 from kvchat_weights import Checkpoint, Config
+from kvchat_weights.blocks import MXFP4_IN_PAIRS
+from kvchat_weights.layout import expert_in
 from kvchat_weights.shapes import EMBEDDING, HEAD, ROUTER, SHARED_EXPERT, loaded_shapes
 
 from .store import WeightStore
@@ -46,9 +48,14 @@ def _matrices(config: Config, quantization: str, tied: bool) -> dict[str, tuple[
     }
 
 
-def quantized_bytes(config: Config, quantization: str) -> float:
-    matrices = _matrices(config, quantization, config.tied).values()
-    return sum(size * (format.bytes_per_weight if format else 2) for size, format in matrices)
+def quantized_bytes(config: Config, quantization: str, has_mxfp4_experts: bool = False) -> float:
+    def bytes_per_weight(name: str, format: Format | None) -> float:
+        if has_mxfp4_experts and expert_in(name) is not None:
+            return MXFP4_IN_PAIRS.nbytes / MXFP4_IN_PAIRS.weights
+        return format.bytes_per_weight if format else 2
+
+    matrices = _matrices(config, quantization, config.tied)
+    return sum(size * bytes_per_weight(name, format) for name, (size, format) in matrices.items())
 
 
 class QuantizedWeights:

@@ -9,6 +9,7 @@ from ..arrays import convert
 from ..config import Config, DeltaSpec, LayerSpec
 from ..families import FAMILIES, refusal
 from ..fields import Fields
+from ..files import InconsistentError
 from ..parsing import parse_config
 from .header import READABLE_TYPES, Header
 
@@ -84,11 +85,8 @@ def config_of(header: Header, source: str) -> Config:
     architecture = _supported_architecture(header, source)
     fields = Fields(_own_keys(header, architecture), source)
     family = "mixtral" if architecture == "llama" and fields.raw.get("expert_count") else _FAMILIES[architecture]
-    if "global_head_dim" in FAMILIES[family].defaults:
-        fields, unlike = _unlike_layers(fields, header)
-    else:
-        unlike = {}
-    config = parse_config(_as_config_json(family, fields, header) | unlike, source)
+    fields, own = _OWN_SETTINGS[architecture](fields, header) if architecture in _OWN_SETTINGS else (fields, {})
+    config = parse_config(_as_config_json(family, fields, header) | own, source)
 
     rope = config.rope
     if "rope_freqs.weight" in header.tensors:
@@ -158,8 +156,9 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
     blocks = fields.count("block_count", maximum=4096)
     layers = blocks - fields.count("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
     context = fields.count("context_length")
+    defaults = FAMILIES[family].defaults
     embedding = header.tensors.get("token_embd.weight")
-    rope = {"truncate": family != "gpt_oss"} | _rope_settings(fields, header, head_dim)  # its first files do not say
+    rope = _rope_settings(fields, header, head_dim)
     raw = {
         "model_type": family,
         "vocab_size": embedding.shape[0] if embedding else 1,  # Tensors reports a missing embedding later
@@ -173,7 +172,7 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
         "original_max_position_embeddings": rope["original_max_position_embeddings"],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "sliding_window": fields.raw.get("attention.sliding_window") or None,
-        "rope_theta": FAMILIES[family].defaults["rope_theta"] if family.startswith("gemma") else 10000,
+        "rope_theta": defaults["rope_theta"] if "rope_local_base_freq" in defaults else 10000,
         "rope_scaling": rope,
         "attention_multiplier": head_dim**-0.5,
         "norm_topk_prob": True,  # llama.cpp takes it for granted
@@ -191,8 +190,19 @@ def _as_config_json(family: str, fields: Fields, header: Header) -> dict[str, An
     return raw | _renamed(fields.raw, _RENAMED)
 
 
-def _unlike_layers(fields: Fields, header: Header) -> tuple[Fields, dict[str, Any]]:
-    """The keys with one value in place of each list, and what config.json says of the differences."""
+def _gpt_oss(fields: Fields, header: Header) -> tuple[Fields, dict[str, Any]]:
+    own = {
+        "sliding_window": fields.count("attention.sliding_window"),
+        "num_experts_per_tok": fields.count("expert_used_count"),
+        "rope_theta": fields.number("rope.freq_base"),
+    }
+    return fields.with_values({"rope.scaling.yarn_truncate": fields.flag("rope.scaling.yarn_truncate")}), own
+
+
+def _gemma4(fields: Fields, header: Header) -> tuple[Fields, dict[str, Any]]:
+    """Its keys have a list where the layers differ."""
+    if "rope_freqs.weight" not in header.tensors:
+        raise InconsistentError(f"{fields.source} lacks the tensor rope_freqs.weight", "Convert it again.")
 
     def of_layer(key: str, layer: int) -> Any:
         value = fields.raw.get(key)
@@ -202,7 +212,7 @@ def _unlike_layers(fields: Fields, header: Header) -> tuple[Fields, dict[str, An
     slides = fields.per_layer("attention.sliding_window_pattern", layers, (True, False))
     kv_heads, width = "attention.head_count_kv", "feed_forward_length"
     sliding = slides.index(True) if True in slides else 0
-    unlike = {
+    own = {
         "head_dim": fields.count("attention.key_length_swa"),
         "global_head_dim": fields.count("attention.key_length"),
         "num_global_key_value_heads": of_layer(kv_heads, -1),
@@ -210,13 +220,18 @@ def _unlike_layers(fields: Fields, header: Header) -> tuple[Fields, dict[str, An
         "use_double_wide_mlp": of_layer(width, -1) != of_layer(width, 0),
         "hidden_size_per_layer_input": fields.raw.get("embedding_length_per_layer_input", 0),
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in header.tensors,
-        "rope_parameters": None,  # rope_freqs says which pairs turn
+        "sliding_window": fields.count("attention.sliding_window"),
+        "rope_parameters": {},  # rope_freqs says which pairs turn
     }
-    return fields.with_values({kv_heads: of_layer(kv_heads, sliding), width: of_layer(width, 0)}), unlike
+    return fields.with_values({kv_heads: of_layer(kv_heads, sliding), width: of_layer(width, 0)}), own
 
 
 def _lacks_values(header: Header, layer: int) -> bool:
     return f"blk.{layer}.attn_k.weight" in header.tensors and f"blk.{layer}.attn_v.weight" not in header.tensors
+
+
+# Each gives the keys as the other architectures have them, and what else its config.json would say.
+_OWN_SETTINGS = {"gpt-oss": _gpt_oss, "gemma4": _gemma4}
 
 
 def _recurrent_settings(fields: Fields, header: Header, layers: int) -> dict[str, Any]:
