@@ -8,7 +8,7 @@ import pytest
 import kvchat
 from tests.cache.test_checkpoints import failing_after_the_pass, words
 from tests.hybrids import HYBRIDS, QWEN, REWRITING, write_agent
-from tests.support import TEMPLATE, assert_logprobs_match, exhaustive, load_running_ahead, oracle_logprobs, slow
+from tests.support import TEMPLATE, assert_logprobs_match, exhaustive, load_running_ahead, oracle_logprobs
 from tests.tool_use import TOOLS
 
 GREEDY = kvchat.Options(temperature=0, max_tokens=24, repetition_penalty=1)
@@ -163,7 +163,7 @@ class Chat:
     [
         (QWEN, "paged", "lookup"),
         (QWEN, "static-masked", "a model"),
-        slow(QWEN, "paged", "runs ahead"),
+        exhaustive(QWEN, "paged", "runs ahead"),
         ("lfm2_moe", "block-mask-sliced", "none"),
     ],
 )

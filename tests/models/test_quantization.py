@@ -79,7 +79,7 @@ def test_q8_stays_close_to_transformers(tmp_path, changes):
     assert mean_kl(oracle_logprobs(folder, ids)[-10:], actual) < 0.01
 
 
-@pytest.mark.parametrize("format", ["none", exhaustive("q8"), "q4"])  # q4 has 8-bit matrices too
+@pytest.mark.parametrize("format", [exhaustive("none"), exhaustive("q8"), "q4"])  # q4 has 8-bit matrices too
 def test_the_kl_in_the_readme(format):
     """On texts that calibration never sees. Processors differ by up to a fifth."""
     root = Path(__file__).parents[2]

@@ -74,7 +74,7 @@ def test_far_past_the_windows_in_ragged_batches(form, backend, strategy, kv_dtyp
 
 
 @pytest.mark.slow
-@only("E2B", "26B", "gpt-oss")
+@only("E2B", exhaustive("26B"), "gpt-oss")
 def test_the_cuda_kernels_in_a_prefill_and_in_padded_steps(form):
     strategy = parse_strategy("paged").attach(
         load_llama(open_checkpoint(str(form)), backend_named("cuda")), 64, 3, "f32"

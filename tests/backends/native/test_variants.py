@@ -48,8 +48,7 @@ def has_simde():
     [
         "avx512_vnni" if FASTEST == "avx512_vnni" else exhaustive("avx512_vnni"),  # emulating it takes long
         "avx2",
-        "neon",
-        *map(exhaustive, ["avx512", "avx_vnni", "portable"]),
+        *map(exhaustive, ["neon", "avx512", "avx_vnni", "portable"]),
     ],
 )
 def test_a_variant_equals_scalar_arithmetic_and_never_overflows(variant, shared_objects, tmp_path):
