@@ -95,6 +95,18 @@ def assert_matches(folder, strategy, expected=None):
     torch.testing.assert_close(run_through(strategy, IDS, steps=2), expected[-3:], atol=0.002, rtol=0)
 
 
+def assert_evictions_replay(cache):
+    sequence = cache.open()
+    logits = []
+    evictions = {}
+    for token in IDS:
+        logits.append(cache.step([sequence], [[token]])[0])
+        if survivors := cache.survivors(sequence):
+            evictions[survivors.length] = survivors
+    expected = replay(cache.model, IDS, [(cache.cache_group, list(evictions.values()))])
+    torch.testing.assert_close(torch.cat(logits), expected, atol=0.002, rtol=0)
+
+
 def paged(folder):
     return kvchat.load(folder, kv_dtype="f32").strategy
 
@@ -180,15 +192,7 @@ def test_the_newer_families_under_caches_that_forget_and_quantised(name, checkpo
 
     # Evicting moves keys to other positions, with each layer's own RoPE.
     cache = parse_strategy("streaming:budget=16,block=4").attach(model, 64, 1, "f32")
-    sequence = cache.open()
-    logits = []
-    evictions = {}
-    for token in IDS:
-        logits.append(cache.step([sequence], [[token]])[0])
-        if survivors := cache.survivors(sequence):
-            evictions[survivors.length] = survivors
-    histories = [(cache.cache_group, list(evictions.values()))]
-    torch.testing.assert_close(torch.cat(logits), replay(model, IDS, histories), atol=0.002, rtol=0)
+    assert_evictions_replay(cache)
 
 
 @pytest.mark.parametrize(("outer", "name"), [("gemma3", "gemma 3"), ("mistral3", "ministral 3"), ("mistral3", "nemo")])

@@ -22,11 +22,24 @@ from tests.models.test_families import IDS, assert_matches, paged
 from tests.support import STRATEGIES, edit_json, exhaustive, oracle_logprobs, random_ids, run_through, slow
 
 QWENS = [family for family in HYBRIDS if family.startswith("qwen")]
+on_every_backend_and_strategy = pytest.mark.parametrize(
+    ("backend", "strategy"),
+    [
+        *(("native", each) for each in STRATEGIES),
+        ("torch", "paged"),
+        *(exhaustive("torch", each) for each in STRATEGIES[1:]),
+        *(exhaustive("cuda", each) for each in STRATEGIES),
+    ],
+)
 
 
 @pytest.fixture(params=HYBRIDS)
 def hybrid(request, checkpoint_of):
     return checkpoint_of(request.param, **HYBRIDS[request.param])
+
+
+def divergence(exact, actual):
+    return (exact.exp() * (exact - actual)).sum(-1)
 
 
 def in_ragged_batches(strategy, texts):
@@ -40,15 +53,7 @@ def in_ragged_batches(strategy, texts):
 
 
 @pytest.mark.parametrize("kv_dtype", ["f32", "auto"])
-@pytest.mark.parametrize(
-    ("backend", "strategy"),
-    [
-        *(("native", each) for each in STRATEGIES),
-        ("torch", "paged"),
-        *(exhaustive("torch", each) for each in STRATEGIES[1:]),
-        *(exhaustive("cuda", each) for each in STRATEGIES),
-    ],
-)
+@on_every_backend_and_strategy
 def test_long_texts_in_uneven_chunks_and_ragged_batches(hybrid, backend, strategy, kv_dtype):
     checkpoint, device = open_checkpoint(str(hybrid)), backend_named(backend)
     device.suit(checkpoint.config, is_exact=True)
@@ -57,7 +62,7 @@ def test_long_texts_in_uneven_chunks_and_ragged_batches(hybrid, backend, strateg
     expected = [oracle_logprobs(hybrid, text) for text in texts]
     for number, length, actual in in_ragged_batches(attached, texts):
         exact = expected[number][length - 1]
-        assert (exact.exp() * (exact - actual)).sum() < 1e-5
+        assert divergence(exact, actual) < 1e-5
         assert kv_dtype != "f32" or (exact - actual).abs().max() < 0.002
 
 
@@ -126,7 +131,7 @@ def test_quantised(hybrid, quantize, most):
     model = load_llama(open_checkpoint(str(hybrid)), backend_named("native"), quantize, calibration=random_ids(99))
     actual = run_through(parse_strategy("paged").attach(model, 64), IDS, steps=20)
     exact = oracle_logprobs(hybrid, IDS)[-21:]
-    assert 1e-6 < (exact.exp() * (exact - actual)).sum(-1).median() < most
+    assert 1e-6 < divergence(exact, actual).median() < most
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,16 @@ import kvchat
 from kvchat.api.loader import shard_for
 from kvchat.cache.registry import parse_strategy
 from kvchat.cache.sizing import room_beside_weights
-from kvchat.diagnostics.replay import replay
 from kvchat.models.load_weights import load_llama
 from kvchat_weights import CheckpointError, open_checkpoint
 from kvchat_weights.parsing import parse_config
 from kvchat_weights.shapes import LAYER_INPUTS
 from tests.models.test_experts import backend_named
-from tests.models.test_families import IDS, assert_matches, paged
-from tests.models.test_recurrent import in_ragged_batches
+from tests.models.test_families import IDS, assert_evictions_replay, assert_matches, paged
+from tests.models.test_recurrent import divergence, in_ragged_batches, on_every_backend_and_strategy
 from tests.support import (
     BACKENDS,
     METHODS,
-    STRATEGIES,
     assert_logprobs_match,
     edit_json,
     exhaustive,
@@ -47,20 +45,8 @@ def only(*names):
     return pytest.mark.parametrize("form", names, indirect=True)
 
 
-def divergence(exact, actual):
-    return (exact.exp() * (exact - actual)).sum(-1)
-
-
 @pytest.mark.parametrize("kv_dtype", ["f32", "auto"])
-@pytest.mark.parametrize(
-    ("backend", "strategy"),
-    [
-        *(("native", each) for each in STRATEGIES),
-        ("torch", "paged"),
-        *(exhaustive("torch", each) for each in STRATEGIES[1:]),
-        *(exhaustive("cuda", each) for each in STRATEGIES),
-    ],
-)
+@on_every_backend_and_strategy
 def test_far_past_the_windows_in_ragged_batches(form, backend, strategy, kv_dtype):
     checkpoint, device = open_checkpoint(str(form)), backend_named(backend)
     device.suit(checkpoint.config, is_exact=True)
@@ -109,15 +95,7 @@ def test_the_back_ends_evict_alike(form, strategy):
 @only("gpt-oss")
 def test_sinks_stay_in_the_softmax_after_an_eviction(form):
     cache = kvchat.load(form, backend="torch", strategy="streaming:budget=16,block=4", kv_dtype="f32").strategy
-    sequence = cache.open()
-    logits = []
-    evictions = {}
-    for token in IDS:
-        logits.append(cache.step([sequence], [[token]])[0])
-        if survivors := cache.survivors(sequence):
-            evictions[survivors.length] = survivors
-    expected = replay(cache.model, IDS, [(cache.cache_group, list(evictions.values()))])
-    torch.testing.assert_close(torch.cat(logits), expected, atol=0.002, rtol=0)
+    assert_evictions_replay(cache)
 
 
 @only("E2B")

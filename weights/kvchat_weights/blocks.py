@@ -62,6 +62,10 @@ class BlockType(NamedTuple):
     def nbytes(self) -> int:
         return sum(self.field_bytes)
 
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.nbytes / self.weights
+
     def decode(self, rows: Numpy) -> Blocks:
         """From uint8 [rows, bytes of a row]."""
         fields = np.split(rows.reshape(-1, self.nbytes), np.cumsum(self.field_bytes[:-1]), axis=1)

@@ -87,7 +87,7 @@ def _likely_bytes(folder: Path, config: Config) -> float:
     if not quantization_of(read_json(folder / "config.json")):
         return 2
     in_experts = sum(math.prod(shape) for name, shape in expected_shapes(config).items() if expert_in(name) is not None)
-    return 2 - (2 - MXFP4_IN_PAIRS.nbytes / MXFP4_IN_PAIRS.weights) * in_experts / parameter_count(config)
+    return 2 - (2 - MXFP4_IN_PAIRS.bytes_per_weight) * in_experts / parameter_count(config)
 
 
 def open_checkpoint(

@@ -51,7 +51,7 @@ def _matrices(config: Config, quantization: str, tied: bool) -> dict[str, tuple[
 def quantized_bytes(config: Config, quantization: str, has_mxfp4_experts: bool = False) -> float:
     def bytes_per_weight(name: str, format: Format | None) -> float:
         if has_mxfp4_experts and expert_in(name) is not None:
-            return MXFP4_IN_PAIRS.nbytes / MXFP4_IN_PAIRS.weights
+            return MXFP4_IN_PAIRS.bytes_per_weight
         return format.bytes_per_weight if format else 2
 
     matrices = _matrices(config, quantization, config.tied)
