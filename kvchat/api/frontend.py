@@ -71,6 +71,10 @@ class Frontend:
         vocab = self.prompter.checkpoint.config.vocab_size
         if (options.top_logprobs or 0) > vocab:
             raise UsageError(naming("{top_logprobs} exceeds this model's vocabulary of {} tokens. Lower it.", vocab))
+        if (token := max(options.logit_bias or [0])) >= vocab:
+            raise UsageError(
+                naming("{logit_bias} has the id {}, but this model's end at {}. Drop it.", token, vocab - 1)
+            )
         published = {name: value for name, value in self.prompter.checkpoint.generation.items() if value is not None}
         return options.with_defaults({**(fallback or {}), **published})
 

@@ -20,6 +20,7 @@ _KINDS: dict[type, tuple[Any, str | None]] = {
     bool: (bool, None),
     str: (str | None, "TEXT"),
     list: (list[str] | None, "TEXT"),
+    dict: (list[str] | None, "KEY=VALUE"),
     object: (str | None, "FILE|JSON"),
 }
 
@@ -29,11 +30,24 @@ def _flag(name: str) -> tuple[str, Any, object]:
     declared = DECLARED[name]
     kind = declared.values.kind
     parsed, metavar = _KINDS[kind]
-    help = f"{declared.help} Repeatable." if kind is list else declared.help
+    help = f"{declared.help} Repeatable." if kind in (list, dict) else declared.help
     if declared.fallback is not None:
         help += f" Default: the checkpoint's, or {declared.fallback:g}."
     flag = option(declared.flags or explained(argument(name)), declared.metavar or metavar, help)
     return name, Annotated[parsed, flag], getattr(Options, name) if kind is bool else None
+
+
+def numbers_by_key(pairs: list[str], name: str) -> dict[str, float]:
+    numbers = {}
+    for pair in pairs:
+        key, _, number = pair.partition("=")
+        if key in numbers:
+            raise UsageError(f"{name} has {key!r:.40} twice. Keep one.")
+        try:
+            numbers[key] = float(number)
+        except ValueError:
+            raise UsageError(f"{name} takes pairs such as 42=-100; got {pair!r:.40}.") from None
+    return numbers
 
 
 def _read(name: str, typed: Any) -> Any:
@@ -41,6 +55,8 @@ def _read(name: str, typed: Any) -> Any:
     kind = DECLARED[name].values.kind
     if kind is object:
         return read_schema(typed, flag) if name == "schema" else read_json(typed, flag)
+    if kind is dict:
+        return numbers_by_key(typed, flag) or None
     if kind is list:
         return [as_text(text, flag) for text in typed] or None
     return as_text(typed, flag) if kind is str else typed

@@ -5,6 +5,7 @@ Each option is declared here alone. The flags, /set, batch lines and the server'
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ _RIVALS = ("schema", "regex", "choice")  # the answer obeys at most one
 class Values(NamedTuple):
     """What an option takes."""
 
-    kind: type  # as it is typed: float, int, bool, str, list for several texts, or object for JSON
+    kind: type  # as it is typed: float, int, bool, str, list for several texts, dict for KEY=VALUE, or object for JSON
     expected: str = ""
     allows: Callable[[Any], object] = lambda value: True
     kept: Callable[[Any], object] = lambda value: value  # may refuse it too, in words of its own
@@ -92,6 +93,18 @@ def stop_strings(given: object) -> tuple[str, ...]:
     return stops
 
 
+def _biases(given: Mapping[object, object]) -> dict[int, float]:
+    """JSON has the ids as strings."""
+    biases: dict[int, float] = {}
+    for token, bias in given.items():
+        if not re.fullmatch("[0-9]{1,9}", str(token)):
+            raise UsageError(naming("{logit_bias} takes token ids, such as 42; got {!r:.40}.", token))
+        if isinstance(bias, bool) or not isinstance(bias, int | float) or not -100 <= bias <= 100:
+            raise UsageError(naming("Each {logit_bias} must be from -100 to 100; got {!r:.40}.", bias))
+        biases[int(str(token))] = float(bias)
+    return biases
+
+
 _SWITCH = Values(bool, "true or false", lambda value: value in (True, False))
 
 
@@ -132,6 +145,13 @@ class Options:
         _between(-2, 2), SAMPLING, "Lowers a token's logit for each time that the reply has it."
     )
     presence_penalty: float | None = _option(_between(-2, 2), SAMPLING, "Lowers a token's logit once the reply has it.")
+    logit_bias: Mapping[int, float] | None = _option(
+        Values(dict, 'an object, such as {"42": -100}', lambda value: isinstance(value, Mapping), _biases),
+        SAMPLING,
+        "Adds -100 to 100 to a token's logit.",
+        "ID=VALUE",
+        hash=False,
+    )
     schema: Mapping[str, Any] | None = _option(
         Values(object, 'a JSON object, such as {"type": "object"}', lambda it: isinstance(it, Mapping), _copied_schema),
         CONSTRAINTS,

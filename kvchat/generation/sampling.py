@@ -1,12 +1,12 @@
 """Picks the next token, on the device that holds the logits.
 
-Penalties and the mask are applied here, and the back end does the rest. Each reply draws from a generator of its
-own, one number a token, so its draws never depend on its neighbours.
+Biases, penalties and the mask are applied here, and the back end does the rest. Each reply draws from a generator of
+its own, one number a token, so its draws never depend on its neighbours.
 """
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +63,22 @@ class Penalties:
             self._in_reply[token : token + 1] += 1  # a slice, so that a GPU is not waited for
 
 
+class LogitBias:
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        self._biases = biases
+        self._dense: Any = None  # [vocab], in the logits' library
+
+    def apply(self, logits: Either) -> Either:
+        if not self._biases:
+            return logits
+        if self._dense is None:
+            dense = np.zeros(len(logits), np.float32)
+            dense[list(self._biases)] = list(self._biases.values())
+            self._dense = dense if isinstance(logits, np.ndarray) else upload(as_tensor(dense), logits.device)
+        biased: Either = logits + self._dense
+        return biased
+
+
 class Sampler:
     def __init__(self, options: Options, prompt_ids: Sequence[int], sample: int = 0) -> None:
         temperature = min(options.temperature or 0, 1e30)  # the kernel's floats reach no further
@@ -72,6 +88,7 @@ class Sampler:
             top_p=options.top_p or 1,
             min_p=options.min_p or 0,
         )
+        self._bias = LogitBias(options.logit_bias or {})
         self._penalties = Penalties(
             prompt_ids, options.repetition_penalty or 1, options.frequency_penalty or 0, options.presence_penalty or 0
         )
@@ -97,7 +114,7 @@ class Sampler:
         return 1 - self._random.random()
 
     def _scores(self, logits: Either, allowed: Mask | None, apply_mask: Callable[[Either, Mask], Either]) -> Either:
-        scores = self._penalties.apply(logits)
+        scores = self._penalties.apply(self._bias.apply(logits))
         if allowed is None:
             return scores
         masked = apply_mask(scores, allowed)

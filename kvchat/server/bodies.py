@@ -116,7 +116,6 @@ class Body(_WithOptions):  # type: ignore[misc]
         *("prediction", "prompt_cache_key", "prompt_cache_retention"),  # they ask only for speed
     )
     neutral: ClassVar[dict[str, object]] = {
-        "logit_bias": {},
         "best_of": 1,
         "min_tokens": 0,
         "suffix": "",

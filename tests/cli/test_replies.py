@@ -82,6 +82,18 @@ def test_scores_and_penalties(cli):
         assert len(set(penalised["token_ids"])) < len(set(plain["token_ids"]))
 
 
+def test_a_logit_bias_is_a_flag_a_setting_and_a_line_s_option(cli):
+    flags = ["-n", 2, "--logit-bias", "40=100", "--logit-bias", "41=-1.5"]
+    (reply,) = cli("complete", "hi", "--json", *flags).objects
+    line = '{"prompt": "hi", "options": {"logit_bias": {"42": 100}}}'
+    (row,) = cli("complete", "--batch", "-", *flags, stdin=line).objects
+    turns = cli("chat", "--json", *flags, stdin="hi\n/set logit-bias 43=100 44=1\nhi").objects
+    turns += cli("chat", "--json", "--resume", stdin="hi").objects
+    assert [each["token_ids"] for each in (reply, row, *turns)] == [[token] * 2 for token in (40, 42, 40, 43, 43)]
+    for pair, word in (("40", "42=-100"), ("a=1", "token ids"), ("40=nan", "-100 to 100"), ("320=1", "end at 319")):
+        cli("complete", "hi", "--logit-bias", pair).assert_refused(2, "--logit-bias", word)
+
+
 def test_a_chat_s_schema_is_set_saved_and_removed(cli, saved):
     lines = ["one", f"/schema {json.dumps(SCHEMA)}", '/schema {"type": "array", "uniqueItems": true}', "two"]
     outcome = cli("chat", "--choice", "a", stdin="\n".join(lines))

@@ -118,6 +118,19 @@ def test_frequency_and_presence_penalties_are_openais(kernel):
 
 
 @each_way
+def test_a_logit_bias_comes_before_the_penalty_and_is_no_part_of_the_logprob(kernel):
+    biases = {int(LOGITS.argmax()): -100, "3": 2.5, 7: 4}
+    sampler = Sampler(Options(temperature=0, logit_bias=biases, repetition_penalty=1.5), PROMPT)
+    theirs = hf.SequenceBiasLogitsProcessor({(int(token),): float(bias) for token, bias in biases.items()})
+    ids = list(PROMPT)
+    for token, logprob in draw([sampler] * 12, LOGITS.expand(12, -1), kernel):
+        seen = torch.tensor([ids])
+        assert token == hf.RepetitionPenaltyLogitsProcessor(1.5)(seen, theirs(seen, LOGITS[None])).argmax()
+        assert logprob == pytest.approx(LOGITS.log_softmax(0)[token].item(), abs=1e-5)
+        ids.append(token)
+
+
+@each_way
 def test_top_p_ends_with_the_token_that_reaches_it_exactly(kernel):
     sampler = Sampler(Options(**OFF | {"top_p": 0.5}, seed=0), [])
     assert {draw([sampler], torch.zeros(1, 4), kernel)[0][0] for _ in range(50)} == {0, 1}

@@ -180,7 +180,7 @@ def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"logit_bias": {"5": 10}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
         ({"strategy": "file.py:Class"}, "strategy"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),

@@ -8,7 +8,7 @@ from typing import Any
 from kvchat import Options, UsageError
 from kvchat.cli.json_inputs import read_json
 from kvchat.cli.output import excerpt, explained
-from kvchat.cli.reply_flags import FLAGGED
+from kvchat.cli.reply_flags import FLAGGED, numbers_by_key
 from kvchat.core.errors import suggestion
 from kvchat.core.strict_json import parse_json
 from kvchat.internals import OUTPUT, without_rivals
@@ -28,6 +28,11 @@ def _texts(text: str) -> list[str]:
     return value if isinstance(value, list) else [value]
 
 
+def _pairs(text: str) -> Any:
+    """As the flag takes them, or as /set shows them."""
+    return parse_json(text) if text.startswith("{") else numbers_by_key(text.split(), "The setting")
+
+
 # For each kind of option: how its value is read, and what that takes.
 _KINDS: dict[type, tuple[Callable[[str], Any], str]] = {
     float: (float, "a number"),
@@ -35,6 +40,7 @@ _KINDS: dict[type, tuple[Callable[[str], Any], str]] = {
     bool: ({"true": True, "on": True, "false": False, "off": False}.__getitem__, "on or off"),
     str: (str, "a text"),
     list: (_texts, "a text, or a JSON list of texts"),
+    dict: (_pairs, "pairs such as 42=-100, or JSON"),
     object: (lambda text: read_json(files.json_or_path(text), "The value"), "a file, or JSON"),
 }
 
