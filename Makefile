@@ -5,8 +5,9 @@ CSRC := kvchat/backends/native/csrc
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile bytecode on one core, and none for an editable install. Packages' own tests are left out, and so
-# are transformers' hundreds of models. A file for a later Python fails, and is never imported.
-UNUSED := /tests/|/torch/testing/|/transformers/models/(?!auto/)
+# are transformers' hundreds of models, and what only `make test-all` imports.
+# A file for a later Python fails, and is never imported.
+UNUSED := /tests/|/torch/testing/|/transformers/models/(?!auto/)|/pydantic_ai/
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '$(UNUSED)' .venv/lib || true; \
 	$(BIN)/python -m compileall -q kvchat strategies weights
 IK := build/ik_llama.cpp

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvchat.api.stream import Stream
     from kvchat.api.transcript import Transcript
     from kvchat.generation.options import Options
+    from kvchat.text.call_stream import CallDelta
     from kvchat.text.calls import ToolCall
 else:
     _HOMES = {
@@ -27,12 +28,14 @@ else:
         "kvchat.api.stream": "Stream",
         "kvchat.api.transcript": "Transcript",
         "kvchat.generation.options": "Options",
+        "kvchat.text.call_stream": "CallDelta",
         "kvchat.text.calls": "ToolCall",
     }
     __getattr__ = importer(__name__, _HOMES)
 
 __all__ = [
     "CacheFullError",
+    "CallDelta",
     "Completion",
     "Conversation",
     "Delta",

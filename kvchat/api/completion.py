@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvchat.text.call_stream import CallDelta
 from kvchat.text.calls import ToolCall
 
 
@@ -39,6 +40,8 @@ class Completion:
     top_logprobs: list[list[TopLogprob]] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[list[TopLogprob] | None] | None = None
+    reasoning_tokens: int = 0  # how many of token_ids
+    stop_string: str | None = None  # that ended it
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,4 @@ class Delta:
     prompt_logprobs: list[float | None] | None  # only in the first
     prompt_top_logprobs: list[list[TopLogprob] | None] | None
     finish_reason: str | None  # only in the last
+    call_deltas: list[CallDelta] = field(default_factory=list)  # the calls again, as they are written

@@ -20,7 +20,7 @@ from kvchat.system.interrupts import uninterrupted
 from kvchat.system.storage import may_replace
 from kvchat.system.tensor_header import is_kv_cache
 from kvchat.text.messages import Prompt, are_ids, check_messages, declared_tools, unpack, variables_of
-from kvchat.text.notations import JSON, Notation
+from kvchat.text.prompts import Prompter
 from kvchat.text.streaming import decode
 from kvchat.text.tools import Tool
 
@@ -275,10 +275,9 @@ class Engine:
         return may_replace(Path(path), is_kv_cache)
 
 
-def call_notation(engine: Engine) -> Notation:
-    """For the server, which tries a request's grammars before the engine needs them."""
-    template = engine._frontend.prompter.template  # noqa: SLF001 (it is no part of the public class)
-    return template.call_form.notation if template else JSON
+def prompter_of(engine: Engine) -> Prompter:
+    """For the server, whose one thread for the engine may use it."""
+    return engine._frontend.prompter  # noqa: SLF001 (it is no part of the public class)
 
 
 def _as_messages(content: Any) -> Messages:

@@ -33,7 +33,7 @@ from kvchat.text.streaming import StreamDecoder
 
 from .completion import Completion, Timings
 from .prompt_marks import marks_of_chat, marks_of_continued_chat, marks_of_text
-from .reading import Reader
+from .reading import Reader, reasoning_tokens
 from .transcript import Messages
 from .window import Encode, OpeningLengths, length_before_question
 
@@ -194,6 +194,8 @@ class Frontend:
             top_logprobs=whole.top_logprobs,
             prompt_logprobs=whole.prompt_logprobs,
             prompt_top_logprobs=whole.prompt_top_logprobs,
+            reasoning_tokens=reasoning_tokens(request) if whole.reasoning else 0,
+            stop_string=request.stop_string,
         )
 
     # Cache files.

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from kvchat.generation.request import Request
 from kvchat.generation.scoring import Likeliest
+from kvchat.text.call_stream import CallStream
 from kvchat.text.parsing import Parts, ReplyParser
 from kvchat.text.tokenizer import Tokenizer
 
@@ -16,6 +17,7 @@ class Reader:
         self._request = request
         self._tokenizer = tokenizer
         self._parser = ReplyParser(request.layout)
+        self._calls = CallStream(request.layout, self._parser)
         self._tokens_read = 0
 
     @property
@@ -51,6 +53,7 @@ class Reader:
             prompt_logprobs=prompt_logprobs,
             prompt_top_logprobs=prompt_top_logprobs,
             finish_reason=request.finish_reason,
+            call_deltas=self._calls.finish(parts.tool_calls) if request.finish_reason else self._calls.follow(),
         )
 
     def _demote_invalid_calls(self, parts: Parts) -> None:
@@ -62,3 +65,14 @@ class Reader:
     def _spelled(self, likeliest: Likeliest) -> list[TopLogprob]:
         spell = self._tokenizer.bytes_of
         return [TopLogprob(token, spell(token).decode(errors="replace"), logprob) for token, logprob in likeliest]
+
+
+def reasoning_tokens(request: Request) -> int:
+    """Those after the opening tag, with the closing one."""
+    parser = ReplyParser(request.layout)
+    parser.push("")
+    count = 0
+    for piece in request.pieces[: request.reply_length]:
+        count += bool(parser.awaited_tag)
+        parser.push(piece)
+    return count

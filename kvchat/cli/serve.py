@@ -22,9 +22,7 @@ def serve(
     port: Annotated[int, option("--port", "N", "0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
         list[str] | None,
-        option(
-            "--api-key", "KEY", "Clients must send it as a bearer token. Repeatable, as are KVCHAT_API_KEY's lines."
-        ),
+        option("--api-key", "KEY", "Clients must send it. Repeatable, as are KVCHAT_API_KEY's lines."),
     ] = None,
     allow_host: Annotated[
         list[str] | None, option("--allow-host", "NAME", "Another name by which clients reach it. Repeatable.")
@@ -41,7 +39,7 @@ def serve(
     strategy: StrategyFlag = "paged",
     draft: DraftFlag = "auto",
 ) -> None:
-    """Keep a model loaded, and answer in OpenAI's protocol.
+    """Keep a model loaded, and answer in OpenAI's and Anthropic's protocols.
 
     \b
       kvchat serve -q q8

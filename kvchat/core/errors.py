@@ -29,6 +29,15 @@ class CacheFullError(UsageError):
     """The context, or the number of sequences, is exhausted. Nothing has changed."""
 
 
+class PromptTooLongError(CacheFullError):
+    tokens = 0  # at least
+    context = 0
+
+
+class NoToolsError(UsageError):
+    """The chat template does not show tools."""
+
+
 class ModelError(KvchatError):
     """A model cannot be loaded or run."""
 

@@ -31,11 +31,11 @@ class _OutsideMarkup:
         self._markup = MarkupFinder(channels, is_at_start)
 
     @property
-    def stopped(self) -> bool:
-        return self._anywhere.stopped or self._in_text.stopped
+    def found(self) -> str:
+        return self._anywhere.found or self._in_text.found
 
     def push(self, text: str) -> str:
-        is_markup = self._markup.is_markup(text) and not self.stopped
+        is_markup = self._markup.is_markup(text) and not self.found
         return self._anywhere.push(self._in_text.flush() + text if is_markup else self._in_text.push(text))
 
     def flush(self) -> str:
@@ -59,7 +59,7 @@ class ReplyText:
         if token in self._ending.eos_ids:
             return self.finish("stop")
         text = self._shown(self._stops.push(self._stand_ins.get(token) or self._decoder.push(token)))
-        if self._stops.stopped or completes:
+        if self._stops.found or completes:
             return text + self.finish("stop")
         if self._length == self._ending.max_tokens:
             return text + self.finish("length")
@@ -68,8 +68,13 @@ class ReplyText:
     def finish(self, reason: str) -> str:
         """Returns what was held back."""
         text = self._stops.push(self._decoder.flush()) + self._stops.flush()
-        self.finish_reason = "stop" if self._stops.stopped else reason
+        self.finish_reason = "stop" if self._stops.found else reason
         return self._shown(text)
+
+    @property
+    def stop_string(self) -> str | None:
+        names = {ord(stand_in): self._ending.tokenizer.hidden[token] for token, stand_in in self._stand_ins.items()}
+        return self._stops.found.translate(names) or None
 
     def _shown(self, text: str) -> str:
         for stand_in in self._stand_ins.values():

@@ -55,7 +55,7 @@ class Request:
         self.tokens = list(prompt_ids)  # the prompt, then the reply
         self.logprobs: list[float] = []
         self.likeliest: list[Likeliest] = []
-        self._pieces: list[str] = []  # one for each token
+        self.pieces: list[str] = []  # one for each token
         self._text = ReplyText(ending)
         self.next_logits: Array | None = None  # [vocab], if the last token has been through the model already
 
@@ -77,6 +77,10 @@ class Request:
     @property
     def finish_reason(self) -> str | None:
         return self._text.finish_reason
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stop_string
 
     @property
     def allowed_tokens(self) -> Mask | None:
@@ -124,7 +128,7 @@ class Request:
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self.pieces)
 
     @property
     def cached_tokens(self) -> int:
@@ -155,7 +159,7 @@ class Request:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.likeliest.append(likeliest)
-        self._pieces.append(self._text.push(token, completes=bool(self.constraint and self.constraint.is_complete)))
+        self.pieces.append(self._text.push(token, completes=bool(self.constraint and self.constraint.is_complete)))
 
     def fail_on_nan(self) -> None:
         self.error = ModelError(
@@ -170,27 +174,27 @@ class Request:
             del self.likeliest[self._pieces_read :]
             self.next_logits = None
             self._text = ReplyText(self._ending)
-            self._pieces = list(map(self._text.push, self.reply_ids))
+            self.pieces = list(map(self._text.push, self.reply_ids))
         if self.finish_reason is None:
-            self._pieces.append(self._text.finish("interrupted"))
+            self.pieces.append(self._text.finish("interrupted"))
 
     # Reading.
 
     @property
     def has_unread_text(self) -> bool:
-        return any(self._pieces[index] for index in range(self._pieces_read, len(self._pieces)))
+        return any(self.pieces[index] for index in range(self._pieces_read, len(self.pieces)))
 
     def take_all_text(self) -> str:
-        text = "".join(self._pieces[self._pieces_read :])
-        self._pieces_read = len(self._pieces)
+        text = "".join(self.pieces[self._pieces_read :])
+        self._pieces_read = len(self.pieces)
         return text
 
     def take_new_text(self) -> str:
         """The next piece that is not empty, or "" if there is none yet."""
         text = ""
-        while not text and self._pieces_read < len(self._pieces):
-            text = self._pieces[self._pieces_read]
+        while not text and self._pieces_read < len(self.pieces):
+            text = self.pieces[self._pieces_read]
             self._pieces_read += 1
         if self.is_done and not self.has_unread_text:
-            self._pieces_read = len(self._pieces)
+            self._pieces_read = len(self.pieces)
         return text

@@ -1,1 +1,1 @@
-"""OpenAI's protocol over HTTP, as a client of the public API."""
+"""OpenAI's, Anthropic's and llama.cpp's protocols over HTTP, as a client of the public API."""

@@ -3,8 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from json import JSONDecodeError
@@ -22,16 +24,17 @@ from kvchat import Engine, KvchatError
 from kvchat.core.strict_json import parse_json
 from kvchat.internals import OutputSpec
 
-from .api_request import ApiRequest, chat_request, text_request
 from .connections import STALL_S, until_disconnected
-from .errors import ApiError, as_api_error
-from .guard import Access, Guard, salt_for
-from .job import Job
+from .errors import ApiError
+from .guard import Access, Guard
+from .job import Job, salt_for
+from .protocols import EXCHANGES, QUESTIONS, error_response
+from .protocols.exchange import Exchange, Question
 from .sending import Responder
-from .wire import Json, json_response
+from .store import Store
+from .wire import MAX_BODY_BYTES, Json, json_response
 from .worker import Mailbox, Worker
 
-MAX_BODY_BYTES = 4 << 20
 MAX_SAMPLED_BYTES = 16 << 20
 DRAWING_WIDTH = 100
 
@@ -42,7 +45,8 @@ class Service:
         self._worker = worker
         self._access = access
         self._max_queue = max_queue
-        self._admitted: set[Job] = set()
+        self._queued = Counter[str | None]()  # by client
+        self._stores = defaultdict[str | None, Store](Store)  # likewise
         self._trials = ThreadPoolExecutor(8, "kvchat-grammars")  # so that tools tried before wait for no slow schema
 
     def app(self) -> ASGIApp:
@@ -51,8 +55,8 @@ class Service:
             Route("/cache", self._cache),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
-            Route("/v1/chat/completions", partial(self._completions, chat_request), methods=["POST"]),
-            Route("/v1/completions", partial(self._completions, text_request), methods=["POST"]),
+            *(Route(path, partial(self._exchange, each), methods=["POST"]) for path, each in EXCHANGES.items()),
+            *(Route(path, partial(self._question, each), methods=["POST"]) for path, each in QUESTIONS.items()),
         ]
         middleware = [
             Middleware(Guard, self._access.check_source),
@@ -79,54 +83,71 @@ class Service:
 
     async def _cache(self, request: Request) -> Response:
         self._require_model()
-        salt = salt_for(self._access.client_of(request.scope), None)
-        return json_response(await self._worker.ask(partial(_describe_cache, salt)))
+        client = self._access.client_of(request.scope)
+        state = await self._worker.ask(partial(_describe_cache, salt_for(client, None)))
+        return json_response(state | {"stored": self._stores[client].nbytes})
 
-    async def _completions(self, read_request: Callable[[object], ApiRequest], request: Request) -> ASGIApp:
+    async def _exchange(self, protocol: type[Exchange], request: Request) -> ASGIApp:
         body = await _read_body(request)
-        asked = read_request(_as_json(body))
-        if len(body) * asked.samples > MAX_SAMPLED_BYTES:  # each sample has a copy of its prompt
+        client = self._access.client_of(request.scope)
+        exchange = protocol(_as_json(body), str(self._model["id"]), self._stores[client])
+        if len(body) * exchange.asked.samples > MAX_SAMPLED_BYTES:  # each sample has a copy of its prompt
             raise ApiError(400, f"The body's size times n is over {MAX_SAMPLED_BYTES >> 20} MiB. Lower n.", "n")
-        return partial(self._run, Job(asked, self._access.client_of(request.scope)))
+        return partial(self._run, partial(self._respond, exchange, client), client, exchange.asked.choices)
 
-    def _require_room(self, job: Job) -> None:
+    async def _question(self, read: Callable[[object], Question], request: Request) -> ASGIApp:
+        question = read(_as_json(await _read_body(request)))
+        return partial(self._run, partial(self._answer, question), self._access.client_of(request.scope), 1)
+
+    @contextmanager
+    def _in_queue(self, client: str | None, replies: int) -> Iterator[None]:
         """Each key has a queue. Several people may share one, so a request takes at most half of what is left."""
-
-        def places(each: Job) -> int:
-            return min(each.asked.choices, math.ceil(self._max_queue / 2))
-
-        left = self._max_queue - sum(places(each) for each in self._admitted if each.client == job.client)
-        if places(job) > math.ceil(left / 2):
+        places = min(replies, math.ceil(self._max_queue / 2))
+        left = self._max_queue - self._queued[client]
+        if places > math.ceil(left / 2):
             remedy = "Try again, lower n, or raise --max-queue." if left else "Try again, or raise --max-queue."
             raise ApiError(429, f"Too many replies are under way or waiting. {remedy}")
-
-    async def _run(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        """uvicorn cancels nothing when a client leaves, so a second task watches for the disconnect."""
-        self._require_room(job)
-        self._admitted.add(job)
-        responding = asyncio.create_task(self._respond(job, scope, receive, send))
-        leaving = asyncio.create_task(until_disconnected(receive))
+        self._queued[client] += places
         try:
-            await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if responding.done():
-                responding.result()
+            yield
         finally:
-            responding.cancel()
-            leaving.cancel()
-            job.is_withdrawn = True
-            self._admitted.remove(job)
+            self._queued[client] -= places
 
-    async def _respond(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        options = job.asked.options
+    async def _run(
+        self, respond: ASGIApp, client: str | None, replies: int, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """uvicorn cancels nothing when a client leaves, so a second task watches for the disconnect."""
+        with self._in_queue(client, replies):
+            responding = asyncio.ensure_future(respond(scope, receive, send))
+            leaving = asyncio.create_task(until_disconnected(receive))
+            try:
+                await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
+                if responding.done():
+                    responding.result()
+            finally:
+                responding.cancel()
+                leaving.cancel()
+
+    async def _respond(
+        self, exchange: Exchange, client: str | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        options = exchange.asked.options
         if OutputSpec(options).needs_grammar:  # the engine would try it too, but others would have to wait meanwhile
             await asyncio.wrap_future(self._trials.submit(self._worker.try_grammars, options))
+        job = Job(exchange.asked, client)
         mailbox: Mailbox = asyncio.Queue()
         self._worker.submit(job, mailbox)
-        await Responder(job.asked, str(self._model["id"]), mailbox).respond(scope, receive, send)
+        try:
+            await Responder(exchange, job, mailbox).respond(scope, receive, send)
+        finally:
+            job.is_withdrawn = True
+
+    async def _answer(self, question: Question, scope: Scope, receive: Receive, send: Send) -> None:
+        await json_response(await self._worker.ask(question))(scope, receive, send)
 
 
 async def _read_body(request: Request) -> bytearray:
-    """starlette's own limit on bodies would not answer in OpenAI's form."""
+    """starlette's own limit on bodies would not answer in the protocol's form."""
     too_large = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -167,6 +188,6 @@ def _describe_cache(salt: str | None, engine: Engine) -> Json:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /cache"
+        routes = f"POST {', '.join([*EXCHANGES, *QUESTIONS])}, and GET /v1/models, /health and /cache"
         error = ApiError(error.status_code, f"{error.detail}. This server answers {routes}.")
-    return as_api_error(error).response()
+    return error_response(request.scope, error)

@@ -1,19 +1,31 @@
-"""What the JSON of OpenAI's two requests may hold. The library judges the values of its options."""
+"""What the JSON of every protocol's requests is checked with. The library judges the values of its options."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, WrapValidator, create_model, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from kvchat.core.errors import suggestion
 from kvchat.internals import DECLARED
 
-from .errors import ApiError
+from .errors import refusal
+from .notices import tell
 
-MAX_CHOICES = 128  # prompts times n
-MAX_TOP_LOGPROBS = 20
+Item = TypeVar("Item")
+
 MAX_MESSAGES = 4096
+_MAX_UNKNOWN_FIELDS = 64  # each is checked for a misspelling, which is slow
 
-# These options have another form in the protocol, or belong to one route. Any other is a parameter of both.
+# Each protocol has its own form for these options. Any other is a parameter of all.
 _NOT_AS_THEY_ARE = ("schema", "top_logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls")
 SHARED_OPTIONS = [name for name in DECLARED if name not in _NOT_AS_THEY_ARE]
 
@@ -30,6 +42,7 @@ _PROBLEMS = {  # by pydantic's type of error
     "list_type": "must be a list.",
     "dict_type": "must be an object.",
     "model_type": "must be a JSON object.",
+    "unsupported_type": "has the type {given!r:.60}, which is not supported. Use {expected}.",
 }
 
 
@@ -45,21 +58,66 @@ def _must_be(expected: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def between(least: int, most: int) -> WrapValidator:
+    def check(value: object, validate: Any) -> Any:
+        if isinstance(value, int | float) and least <= value <= most:
+            return validate(value)
+        raise ValueError(f"a whole number from {least} to {most}")
+
+    return WrapValidator(check)
+
+
+def by_type(untyped: type[BaseModel] | None = None, /, **models: type[BaseModel]) -> PlainValidator:
+    """An object whose `type` picks its model. Unlike pydantic's unions, this keeps the type out of an error's path."""
+
+    def check(value: object) -> BaseModel:
+        if not isinstance(value, dict):
+            raise ValueError("a JSON object")
+        given = value.get("type")
+        model = untyped if given is None else models.get(str(given))
+        if model is None:
+            raise PydanticCustomError("unsupported_type", "", {"given": given, "expected": " or ".join(models)})
+        return model.model_validate(value)
+
+    return PlainValidator(check)
+
+
+def or_text(part_type: str) -> BeforeValidator:
+    """A list of parts, for which a string may stand."""
+
+    def as_parts(value: object) -> object:
+        if not isinstance(value, str | list):
+            raise ValueError("a string or a list")
+        return [{"type": part_type, "text": value}] if isinstance(value, str) else value
+
+    return BeforeValidator(as_parts)
+
+
 # JSON does not tell 4.0 from 4.
 Whole = Annotated[int, BeforeValidator(lambda it: int(it) if isinstance(it, float) and it.is_integer() else it)]
-TopCount = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS), _must_be(f"a whole number from 0 to {MAX_TOP_LOGPROBS}")]
 TextOrObject = Annotated[str | dict[str, Any], _must_be("a string or an object")]
 TextOrList = Annotated[str | list[Any], _must_be("a string or a list")]
+Several = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 _TYPES: dict[type, Any] = {float: float, int: Whole, bool: bool, str: str}
 
 
-class Open(BaseModel, strict=True, extra="allow"):
+class Open(BaseModel, strict=True, extra="allow", defer_build=True):
     """An object that may have other fields. Null is the same as no field."""
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: object) -> object:
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @classmethod
+    def read(cls, given: object) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = "".join("[]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+            problem = _PROBLEMS.get(first["type"], "is not valid. Correct it.").format_map(first.get("ctx", {}))
+            raise refusal(path.removeprefix("."), problem) from None
 
 
 class Closed(Open):
@@ -69,41 +127,25 @@ class Closed(Open):
     harmless: ClassVar[tuple[str, ...]] = ()
     neutral: ClassVar[dict[str, object]] = {}  # harmless with this value
     remedies: ClassVar[dict[str, str]] = {}
+    # Its clients add fields with each release, and their users cannot drop them. So an unknown one gets only a notice.
+    keeps_growing: ClassVar[bool] = False
 
     def model_post_init(self, _: object) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name not in self.harmless and value != self.neutral.get(name):
-                known = [field.alias or own for own, field in type(self).model_fields.items()]
-                remedy = self.remedies.get(name, f"Drop it. {suggestion(name[:60], known, '')}".rstrip())
+        others = self.model_extra or {}
+        for name, value in others.items():
+            if name in self.harmless or value == self.neutral.get(name):
+                continue
+            known = [field.alias or own for own, field in type(self).model_fields.items()]
+            hint = suggestion(name[:60], known, "")
+            is_unknown = not (hint or name in self.neutral or name in self.remedies)
+            if not (is_unknown and self.keeps_growing and len(others) <= _MAX_UNKNOWN_FIELDS):
+                remedy = self.remedies.get(name, f"Drop it. {hint}".rstrip())
                 raise refusal(self.path + name[:60], f"is not supported. {remedy}", "unsupported_parameter")
+            tell(f"The parameter {self.path + name!r:.60} is unknown, and is ignored.")
 
 
-class NamedSchema(Closed):
-    path = "response_format.json_schema."
-    harmless = ("name", "description", "strict")  # it is enforced in any case
-    content: dict[str, Any] = Field(alias="schema")  # BaseModel has a method of that name
-
-
-class ResponseFormat(Closed):
-    path = "response_format."
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-
-class StreamOptions(Open):
-    include_usage: bool = False
-
-
-class Message(Open):
-    """Clients send back a reply as they got it, with fields of their own, which the library judges."""
-
-    role: str
-    content: TextOrList | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[Any] | None = None
+class TextPart(Open):
+    text: str
 
 
 _fields: dict[str, Any] = {name: (_TYPES.get(DECLARED[name].values.kind, Any), None) for name in SHARED_OPTIONS}
@@ -111,56 +153,28 @@ _WithOptions: Any = create_model("_WithOptions", __base__=Closed, **_fields)
 
 
 class Body(_WithOptions):  # type: ignore[misc]
-    harmless = (
+    """A request for a reply."""
+
+    harmless: ClassVar[tuple[str, ...]] = (
         *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
-        *("prediction", "prompt_cache_key", "prompt_cache_retention"),  # they ask only for speed
+        *("prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),  # they ask for speed
     )
     neutral: ClassVar[dict[str, object]] = {
+        "n": 1,
         "best_of": 1,
         "min_tokens": 0,
         "suffix": "",
         "modalities": ["text"],
         "functions": [],
+        "logprobs": False,
+        "top_logprobs": 0,
     }
-    remedies: ClassVar[dict[str, str]] = {
-        "schema": "Give it in response_format, under json_schema.",
-        "min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit.",
-    }
-    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES), _must_be(f"a whole number from 1 to {MAX_CHOICES}")] = 1
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    remedies: ClassVar[dict[str, str]] = {"min_tokens": "Drop it. With ignore_eos, a reply goes on to its limit."}
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-
-    @classmethod
-    def read(cls, given: object) -> Self:
-        try:
-            body: Self = cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            path = "".join("[]" if isinstance(step, int) else f".{step}" for step in first["loc"])
-            problem = _PROBLEMS.get(first["type"], "is not valid. Correct it.").format_map(first.get("ctx", {}))
-            raise refusal(path.removeprefix("."), problem) from None
-        return body
 
 
-class ChatBody(Body):
-    messages: list[Message] = Field(max_length=MAX_MESSAGES, fail_fast=True)
-    continue_final_message: bool = False
-    max_completion_tokens: Whole | None = None
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    tools: list[Any] | None = None
-    tool_choice: TextOrObject | None = None
-    parallel_tool_calls: bool = True
+class TemplatedBody(Body):
+    """One whose prompt goes through the chat template."""
+
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-
-
-class TextBody(Body):
-    prompt: TextOrList
-    echo: bool = False
-    logprobs: TopCount | None = None
-
-
-def refusal(param: str, problem: str, code: str | None = None) -> ApiError:
-    return ApiError(400, f"{param or 'The body'} {problem}", param or None, code)

@@ -8,7 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .errors import ApiError
-from .wire import EVENT_STREAM, event
+from .protocols import error_response
+from .sending import LAST_WORDS
 
 STALL_S = 60  # for which a client may send or read nothing
 MAX_CONNECTIONS = 512  # with the backlog, under the usual limit of 1,024 open files
@@ -82,7 +83,7 @@ class Stoppable:
             self._tasks.discard(task)
         error = ApiError(503, "The server is shutting down.")
         if not head:
-            await error.response()(scope, receive, send)
-        elif (b"content-type", EVENT_STREAM.encode()) in head["headers"]:
-            await send({"type": "http.response.body", "body": event(error.body())})
+            await error_response(scope, error)(scope, receive, send)
+        elif LAST_WORDS in scope:
+            await send({"type": "http.response.body", "body": scope[LAST_WORDS](error)})
         return None

@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError
+from .protocols import error_response
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,16 @@ class Access:
         """A digest of the request's key, which means the same to a later server. None if there are no keys."""
         if not self.keys:
             return None
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        # Digests, so that the time does not tell the key's length either.
-        digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
-        matches = [hmac.compare_digest(digest, hashlib.sha256(key).digest()) for key in self.keys]
-        if not any(matches) or scheme.lower() != "bearer":
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise ApiError(401, message, code="invalid_api_key")
-        return digest.hex()
-
-
-def salt_for(client: str | None, cache_salt: str | None) -> str | None:
-    """No `cache_salt` can lead to another key's."""
-    return cache_salt if client is None else f"{client}:{cache_salt or ''}"
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            # Digests, so that the time does not tell the key's length either.
+            digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
+            matches = [hmac.compare_digest(digest, hashlib.sha256(key).digest()) for key in self.keys]
+            if any(matches):
+                return digest.hex()
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        raise ApiError(401, message, code="invalid_api_key")
 
 
 class Guard:
@@ -70,7 +68,7 @@ class Guard:
         try:
             self._check(scope)
         except ApiError as error:
-            answer = error.response()
+            answer = error_response(scope, error)
         await answer(scope, receive, send)
 
 

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 Json = dict[str, Any]
 
-EVENT_STREAM = "text/event-stream; charset=utf-8"
+MAX_BODY_BYTES = 4 << 20
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -15,4 +15,6 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 def event(content: Json) -> bytes:
-    return f"data: {json.dumps(content)}\n\n".encode()
+    """One that has a type is named after it, since Anthropic's clients drop an event without a name."""
+    name = f"event: {content['type']}\n" if "type" in content else ""
+    return f"{name}data: {json.dumps(content)}\n\n".encode()

@@ -10,13 +10,12 @@ from functools import partial
 from typing import TypeAlias, TypeVar
 
 from kvchat import Engine, Options
-from kvchat.internals import call_notation, require_enforceable
+from kvchat.internals import prompter_of, require_enforceable
 
-from .errors import ApiError, as_api_error
 from .job import Job, Progress
 from .turns import Turns
 
-Mailbox: TypeAlias = "asyncio.Queue[Progress | ApiError]"
+Mailbox: TypeAlias = "asyncio.Queue[Progress | Exception]"
 Result = TypeVar("Result")
 
 DELIVERY_S = 0.05  # waking the event loop and the client for each token would take their cores from the model
@@ -30,7 +29,7 @@ class Worker:
         self.try_grammars: Callable[[Options], object] = require_enforceable  # any thread may call it
         self._inbox: queue.SimpleQueue[Callable[[Engine], None]] = queue.SimpleQueue()
         self._jobs: dict[Job, Mailbox] = {}
-        self._outbox: list[tuple[Mailbox, Progress | ApiError]] = []
+        self._outbox: list[tuple[Mailbox, Progress | Exception]] = []
         self._delivery_due = 0.0
 
     # Called on the event loop.
@@ -47,7 +46,7 @@ class Worker:
                 try:
                     future.set_result(question(engine))
                 except Exception as error:
-                    future.set_exception(as_api_error(error))
+                    future.set_exception(error)
 
         self._inbox.put(answer)
         return await asyncio.wrap_future(future)
@@ -56,7 +55,8 @@ class Worker:
 
     def run(self, engine: Engine) -> None:
         """Until a signal interrupts it. An error in a strategy's bookkeeping ends it too: the cache is then unsafe."""
-        self.try_grammars = partial(require_enforceable, notation=call_notation(engine))
+        if template := prompter_of(engine).template:
+            self.try_grammars = partial(require_enforceable, notation=template.call_form.notation)
         turns = Turns(engine.strategy.max_batch)
         while True:
             self._read_inbox(engine)
@@ -81,14 +81,14 @@ class Worker:
     def _report(self, job: Job, work: Callable[[], Progress | None]) -> None:
         """A job that fails, fails alone."""
         try:
-            news: Progress | ApiError | None = None if job.is_withdrawn else work()
+            news: Progress | Exception | None = None if job.is_withdrawn else work()
         except Exception as error:
-            news = as_api_error(error)
+            news = error
         if news:
             self._outbox.append((self._jobs[job], news))
-            if isinstance(news, ApiError) or news.is_urgent:
+            if isinstance(news, Exception) or news.is_urgent:
                 self._delivery_due = 0
-        if job.is_withdrawn or isinstance(news, ApiError) or not job.unfinished:
+        if job.is_withdrawn or isinstance(news, Exception) or not job.unfinished:
             job.close()
             del self._jobs[job]
 
@@ -99,6 +99,6 @@ class Worker:
             self._outbox = []
 
 
-def _put_all(outbox: list[tuple[Mailbox, Progress | ApiError]]) -> None:
+def _put_all(outbox: list[tuple[Mailbox, Progress | Exception]]) -> None:
     for mailbox, news in outbox:
         mailbox.put_nowait(news)

@@ -10,6 +10,7 @@ from kvchat.core.tags import any_of
 
 from .calls import CALL_KEYS, CallForm, ToolCall
 from .notations import JSON
+from .open_cursor import OpenCursor
 from .tools import NAME
 from .values import DECODER, Bare, Cursor
 
@@ -22,6 +23,7 @@ class CallReader:
     form: CallForm
     names: Collection[str]
     find_strings: StringFinder = lambda call, texts: ()
+    is_open: bool = False  # the text is still being written, so the last call may have only some of its arguments
 
     def read(self, text: str) -> tuple[str, list[ToolCall]]:
         """The text around the calls, and the calls."""
@@ -52,7 +54,7 @@ class CallReader:
         calls = []
         while True:
             try:
-                values, cursor = _read_any(text, position, self.form)
+                values, cursor = _read_any(text, position, self.form, OpenCursor if self.is_open else Cursor)
                 calls += [self._as_call(each, is_unmarked) for each in values]
             except (ValueError, RecursionError):
                 return calls, position
@@ -69,6 +71,8 @@ class CallReader:
             raise ValueError("no call of a known tool")
         if is_unmarked and self.form.looks_like_answer and "parameters" not in value:
             raise ValueError("an answer in JSON")
+        if self.is_open and not value.keys() & {"arguments", "parameters"}:
+            raise ValueError("a name that may go on")
         if not value.keys() <= CALL_KEYS:
             raise ValueError("some other object with a name")
         arguments = value.get("arguments", value.get("parameters", {}))
@@ -88,14 +92,14 @@ class CallReader:
         return ToolCall(name, call.arguments | {key: texts[key] for key in strings})
 
 
-def _read_any(text: str, position: int, form: CallForm) -> tuple[list[Any], Cursor]:
+def _read_any(text: str, position: int, form: CallForm, kind: type[Cursor]) -> tuple[list[Any], Cursor]:
     """Objects with a `name` and `arguments`. JSON is read after any marker, with its keys in any order."""
     for each in (form, *form.kin):
         if not each.is_json:
             with suppress(ValueError):
-                cursor = Cursor(text, position)
+                cursor = kind(text, position)
                 return _read_spelt(cursor, each), cursor
-    cursor = Cursor(text, position)
+    cursor = kind(text, position)
     value = cursor.value(JSON)
     return (value if isinstance(value, list) and value else [value]), cursor
 
@@ -111,7 +115,7 @@ def _read_spelt(cursor: Cursor, form: CallForm) -> list[Any]:
         if not any(form.notation.braces):
             return {"name": name[1], "arguments": cursor.members(form.notation, after)}
         arguments = cursor.value(form.notation)
-        cursor.expect(after)
+        cursor.end(after)
         return {"name": name[1], "arguments": arguments}
 
     cursor.expect(form.opening)

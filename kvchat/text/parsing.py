@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, answer and tool calls as it arrives. How it is cut into pieces changes nothing."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import TypeAlias
 
@@ -26,6 +26,7 @@ class Layout:
     is_exact: bool = False  # it is either calls or a constrained answer, whose white space counts
     is_valid: Callable[[ToolCall], bool] = lambda call: True  # by its tool's schema
     find_strings: StringFinder = lambda call, texts: ()  # likewise
+    enforced_tools: frozenset[str] = frozenset()  # whose calls a grammar holds to their schemas
     channels: Channels | None = None
 
     @property
@@ -80,6 +81,17 @@ class ReplyParser:
         if self._state == self._calls_or_draft:
             return self._closing_tag if self._goes_on_after_calls() else ""
         return self._closing_tag if self._state in (self._before_reasoning, self._reasoning) else ""
+
+    def begun_calls(self) -> list[ToolCall]:
+        """Those in the held text, as far as they are certain, if a grammar is at work on them."""
+        if self._given or not self._layout.enforced_tools or self._state not in (self._calls, self._arguments):
+            return []
+        reader = self._reader()
+        enforced_form = replace(reader.form, markers=reader.form.markers[:1], kin=())
+        reader = replace(reader, form=enforced_form, is_open=True)
+        if self._state == self._arguments:
+            return reader.read_body(self._recipient, self._held)[0]
+        return reader.read(self._held)[1]
 
     def _goes_on_after_calls(self) -> bool:
         assert self._form

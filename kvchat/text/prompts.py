@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from kvchat.core.errors import CacheFullError, ModelError, UsageError, concerning, require_characters
+from kvchat.core.errors import ModelError, PromptTooLongError, UsageError, concerning, require_characters
 from kvchat.core.naming import naming
 from kvchat_weights import Checkpoint
 
 from .calls import header_tags
+from .infill import Infill
 from .load_template import templates_of
 from .load_tokenizer import tokenizer_of
 from .messages import Message, check_messages
@@ -61,6 +63,11 @@ class Prompter:
             ids |= self.template.end_of_turn_ids
         return ids
 
+    @cached_property
+    def infill(self) -> Infill:
+        vocabulary = self.checkpoint.vocabulary
+        return Infill(self.tokenizer, vocabulary.infill_ids if vocabulary else {})
+
     def is_raw(self, prompt: str | Sequence[Message], raw: bool) -> bool:
         return raw or (self.template is None and isinstance(prompt, str))
 
@@ -103,15 +110,17 @@ class Prompter:
     def _check_text(self, text: str) -> None:
         """Refuses a hopeless length before the slow work of tokenizing it."""
         if len(text) > 8 * self.context and len(text) > self.context * self.tokenizer.longest_piece:
-            raise self._too_long(f"at least {math.ceil(len(text) / self.tokenizer.longest_piece)}")
+            raise self._too_long(math.ceil(len(text) / self.tokenizer.longest_piece), "at least ")
         require_characters(text, "The prompt")
 
-    def _too_long(self, tokens: object) -> CacheFullError:
+    def _too_long(self, tokens: int, hedge: str = "") -> PromptTooLongError:
         limit = self.checkpoint.config.max_context
-        problem = f"The prompt has {tokens} tokens, and the context of {self.context} must hold a reply too."
-        if self.context < limit:
-            return CacheFullError(naming("{} Shorten it, or raise {context} (up to {}).", problem, limit))
-        return CacheFullError(f"{problem} Shorten it.")
+        problem = f"The prompt has {hedge}{tokens} tokens, and the context of {self.context} must hold a reply too."
+        remedy = naming("Shorten it, or raise {context} (up to {}).", limit) if self.context < limit else "Shorten it."
+        error = PromptTooLongError(naming("{} {}", problem, remedy))
+        error.tokens = tokens
+        error.context = self.context
+        return error
 
     def require_room(self, ids: list[int]) -> None:
         if len(ids) >= self.context:

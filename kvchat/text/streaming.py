@@ -51,16 +51,16 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found = ""  # the stop string that has come
 
     def push(self, text: str) -> str:
         """Returns what can no longer be part of a stop string."""
-        if self.stopped:
+        if self.found:
             return ""
         text = self._held + text
-        self.stopped = any(stop in text for stop in self._stops)
-        cut = before_markers(text, self._stops, may_go_on=not self.stopped)
-        self._held = "" if self.stopped else text[cut:]
+        self.found = min((stop for stop in self._stops if stop in text), key=text.index, default="")
+        cut = before_markers(text, self._stops, may_go_on=not self.found)
+        self._held = "" if self.found else text[cut:]
         return text[:cut]
 
     def flush(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from kvchat.core.errors import ModelError, UsageError
+from kvchat.core.errors import ModelError, NoToolsError, UsageError
 from kvchat.core.naming import argument, naming
 from kvchat.core.strict_json import as_json
 from kvchat.core.tags import REASONING_TAGS, any_of
@@ -20,7 +20,7 @@ from .parsing import Layout, ReplyParser
 from .repairs import results_in_order, with_call_ids, with_latest_texts_as_reasoning
 from .sandbox import renderer
 from .streaming import before_markers
-from .tokenizer import NAMED_TOKENS, Tokenizer
+from .tokenizer import NAMED_TOKENS, Tokenizer, marked, unused_mark
 from .tools import Tool, name_of
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 _BLANK_TOOL = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
 _HI = {"role": "user", "content": "Hi"}
 _CALL_ID = "123456789"
-_MARKS = range(0xE01EF, 0x80, -1)  # from the last printable one, since a list prints the others as escapes
 
 
 class ChatTemplate:
@@ -70,6 +69,9 @@ class ChatTemplate:
     def _translated(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         as_json(variables, "Template variables")
         return with_effort_translated(variables, self._reads, self._takes_effort, self._tell_once)
+
+    def takes(self, variable: str) -> bool:
+        return self._reads(variable) or (variable == EFFORT and self._reads(SWITCH))
 
     def _takes_effort(self, variables: Mapping[str, Any]) -> bool:
         known = self.call_form.efforts
@@ -125,12 +127,11 @@ class ChatTemplate:
         given = self.variables
         if tools:
             messages, given = self._with_tools(messages, tools)
-        used = set(self.source + as_json([messages, assistant_prefix, given], "Messages"))
-        mark = next(filter(str.isprintable, (each for each in map(chr, _MARKS) if each not in used)))
+        mark = unused_mark(self.source + as_json([messages, assistant_prefix, given], "Messages"))
 
         def escaped(value: Any, is_reply: bool = False) -> Any:
             controls = self._reply_controls if is_reply else self._controls
-            return _map_texts(value, lambda text: controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], text))
+            return _map_texts(value, lambda text: marked(text, controls, mark))
 
         def escaped_message(message: Message) -> Message:
             """A tag in a call's arguments is data, and could otherwise close them."""
@@ -402,9 +403,9 @@ def _offered(tools: Sequence[Tool], messages: Sequence[Message]) -> Sequence[Too
     return tools or declared
 
 
-def _no_tools_error() -> UsageError:
+def _no_tools_error() -> NoToolsError:
     remedy = naming("Load a model that calls tools, or load this one with another {chat_template}.")
-    return UsageError(naming("The chat template does not show {tools} to the model. {}", remedy))
+    return NoToolsError(naming("The chat template does not show {tools} to the model. {}", remedy))
 
 
 def _with_calls_in_content(message: Message, form: CallForm) -> Message:

@@ -2,15 +2,28 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvchat.core.tags import any_of
 from kvchat_weights.files import damaged, read_json
 
 from .calls import REPLY_TAGS, header_tags
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_MARKS = range(0xE01EF, 0x80, -1)  # from the last printable one, since a list prints the others as escapes
+
+
+def unused_mark(text: str) -> str:
+    used = set(text)
+    return next(filter(str.isprintable, (each for each in map(chr, _MARKS) if each not in used)))
+
+
+def marked(text: str, controls: re.Pattern[str], mark: str) -> str:
+    """With the mark inside each control token, so that encode() reads that as text."""
+    return controls.sub(lambda hit: hit[0][0] + mark + hit[0][1:], text)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -77,6 +90,18 @@ class Tokenizer(ABC):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return None
+
+    def encode_as_text(self, text: str, also: Iterable[str] = ()) -> list[int]:
+        """No control token in it is read as one, and neither is any added token in `also`."""
+        controls = any_of([*also, *(each for each, number in self.added.items() if number in self.special)])
+        mark = unused_mark(text) if controls.search(text) else ""
+        return self.encode(marked(text, controls, mark), mark)
+
+    @cached_property
+    def first_ids(self) -> list[int]:
+        """What encode_raw() puts before a text."""
+        framed = self.encode_raw("a")
+        return framed[: framed.index(self.encode("a")[0])]
 
     def encode_within(self, text: str) -> list[int]:
         """For the middle of a text, so without the space that SentencePiece puts before one."""

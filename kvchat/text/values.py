@@ -60,6 +60,10 @@ class Cursor:
         if not self.take(text):
             raise ValueError(f"no {text}")
 
+    def end(self, text: str) -> None:
+        """As expect(), for what closes a call."""
+        self.expect(text)
+
     def items(self, read: Callable[[], Item], comma: str, closing: str) -> list[Item]:
         items: list[Item] = []
         while not self.take(closing):

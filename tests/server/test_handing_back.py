@@ -3,9 +3,7 @@
 import json
 
 from kvchat import Options, ToolCall, load
-from kvchat.server.api_request import chat_request
-from kvchat.server.job import Job
-from tests.server.conftest import CHAT, HI
+from tests.server.conftest import CHAT, HI, in_this_process
 from tests.support import edit_json
 from tests.tool_use import LIKE_PHI
 
@@ -28,9 +26,6 @@ def test_the_calls_of_tools_that_the_system_message_declares_are_read(parrot):
     messages = [{"role": "system", "content": "Help.", "tools": tools}, *HI]
     engine = load(model)
     assert engine.complete(messages, Options(temperature=0)).tool_calls == [ToolCall("clock", {"hour": 3})]
-    job = Job(chat_request({"messages": messages, "temperature": 0}))
-    job.start(engine)
-    while not (progress := job.poll()):
-        engine.advance(job.unfinished)
-    (choice,) = progress.choices
+    with in_this_process(engine) as server:
+        (choice,) = server.ask(CHAT, {"messages": messages, "temperature": 0})[1]["choices"]
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "clock", "arguments": '{"hour": 3}'}

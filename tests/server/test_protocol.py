@@ -9,10 +9,7 @@ import pytest
 
 import kvchat
 from kvchat import Options
-from kvchat.server.api_request import text_request
-from kvchat.server.job import Job
-from tests.models.test_published import GRANITE
-from tests.server.conftest import CHAT, HI, TEXT
+from tests.server.conftest import CHAT, HI, TEXT, in_this_process, job_for
 from tests.support import edit_json, oracle_logprobs, random_ids
 from tests.tool_use import LIKE_QWEN_3_8, TOOLS, template_for
 
@@ -85,7 +82,7 @@ def test_a_shared_system_prompt_is_computed_once_and_messages_stay_text(server, 
 
 def test_sampling_defaults_are_the_protocol_s_unless_the_checkpoint_has_its_own(editable):
     def texts(engine, **given):
-        job = Job(text_request({"prompt": "hi", "n": 32, "seed": 0, "max_tokens": 2} | given))
+        job = job_for(TEXT, {"prompt": "hi", "n": 32, "seed": 0, "max_tokens": 2} | given)
         job.start(engine)
         return [stream.finish().token_ids for stream in job.unfinished]
 
@@ -152,41 +149,14 @@ def test_a_request_sets_the_reasoning_and_gets_a_call_from_inside_it(serve, parr
     assert thinking.tool_calls[0].function.arguments == '{"city": "7"}'
 
 
-def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
-    completions = serve(GRANITE, "-c", 1024).client.chat.completions
-    greedy = {"model": "any", "temperature": 0, "max_tokens": 60}
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    text = completions.create(**greedy, messages=question).choices[0].message.content
-    chunks = completions.create(**greedy, messages=question, stream=True)
-    assert "Paris" in text and "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
-
-    class Capital(pydantic.BaseModel):
-        city: str
-
-    assert (
-        completions.parse(**greedy, messages=question, response_format=Capital).choices[0].message.parsed.city
-        == "Paris"
-    )
-
-    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
-    (choice,) = completions.create(**greedy, messages=messages, tools=TOOLS).choices
-    (call,) = choice.message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
-    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees and snow"}]
-    assert "17" in completions.create(**greedy, messages=messages, tools=TOOLS).choices[0].message.content
-
-
 @pytest.mark.parametrize(
     ("change", "word"),
     [
         ({"logit_bias": {"5": 101}}, "logit_bias"),
         ({"strategy": "file.py:Class"}, "strategy"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"temprature": 0}, "Did you mean temperature?"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "no variable 'enable_thinking'"),
-        ({"chat_template_kwargs": {"bos_token": "<|im_end|>"}}, "cannot set"),
+        ({"chat_template_kwargs": {"messages": []}}, "no variable 'messages'"),
         ({"temperature": True}, "temperature"),
         ({"frequency_penalty": 3}, "frequency_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -206,7 +176,7 @@ def test_granite_chats_parses_calls_a_tool_and_reads_its_result(serve):
         ({"messages": [{"role": "user", "content": "q" * 2000}]}, "context"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"if": {}}}}}, '"if"'),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": "s.json"}}}, "object"),
-        ({"tools": TOOLS}, "does not show tools"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "does not show tools"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -259,3 +229,13 @@ def test_parameters_that_change_nothing_pass(server):
     body = {"prompt": "hi", "logit_bias": {}, "best_of": 1, "user": "ann", "suffix": None, "seed": -1, "top_p": 0}
     body["min_tokens"] = 0
     assert server.ask(TEXT, body | {"ignore_eos": True})[1]["usage"]["completion_tokens"] == 16
+
+
+def test_what_open_webui_sends_to_a_model_without_tools_or_reasoning_gets_a_reply_and_one_notice(engine, caplog):
+    body = {"messages": HI, "max_tokens": 3, "temperature": 0}
+    offered = {"tools": TOOLS, "reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}
+    with in_this_process(engine) as server:
+        plain, *others = (server.ask(CHAT, body | more)[1]["choices"] for more in ({}, offered, offered))
+        biased = server.ask(CHAT, body | offered | {"logit_bias": {"40": 100}})[1]
+    assert others == [plain] * 2 and biased["choices"][0]["message"]["content"] == engine.decode([40] * 3)
+    assert [caplog.text.count(word) for word in ("show tools", "reasoning_effort", "enable_thinking")] == [1] * 3

@@ -17,12 +17,21 @@ from hypothesis import strategies as st
 from kvchat import KvchatError, Options
 from kvchat.server.errors import ApiError
 from kvchat.server.guard import Access
-from tests.server.conftest import CHAT, HI, TEXT
+from tests.server.conftest import CHAT, HI, MESSAGES, RESPONSES, TEXT
 from tests.support import exhaustive
 from tests.tool_use import TOOLS
 
 SHORT = {"messages": HI, "max_tokens": 2}
 ENDLESS = {"messages": HI, "max_tokens": 100_000}
+SOUND = {
+    CHAT: SHORT,
+    TEXT: {"prompt": "hi", "max_tokens": 2},
+    RESPONSES: {"input": HI, "max_output_tokens": 2},
+    MESSAGES: SHORT,
+    f"{MESSAGES}/count_tokens": SHORT,
+    "/tokenize": {"content": "hi"},
+    "/detokenize": {"tokens": [5]},
+}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +48,7 @@ ENDLESS = {"messages": HI, "max_tokens": 100_000}
     ],
 )
 def test_foreign_origins_and_hosts_are_refused(server, headers, status):
-    assert server.ask(CHAT, SHORT, headers)[0] == server.ask("/cache", headers=headers)[0] == status
+    assert {server.ask(*each, headers)[0] for each in (*SOUND.items(), ("/cache", None))} == {status}
 
 
 def test_on_a_network_addresses_and_allowed_names_pass():
@@ -69,6 +78,10 @@ def test_keys_guard_all_but_health_and_share_neither_tokens_nor_a_queue(serve, e
     assert server.ask("/health")[0] == 200
     for given_key in ("", "Bearer", "Bearer sésam", "Basic sésame"):
         assert server.ask("/v1/models", headers={"Authorization": given_key.encode()})[0] == 401
+    for path, body in SOUND.items():
+        (status, answer), (accepted, _) = (server.ask(path, body, {"x-api-key": key}) for key in ("bo", "bob"))
+        assert (status, accepted, answer["error"]["type"]) == (401, 200, "authentication_error")
+        assert ("type" in answer) == path.startswith(MESSAGES)
 
     def cached(headers, salt):
         usage = server.ask(TEXT, {"prompt": [5] * 40, "max_tokens": 1, "cache_salt": salt}, headers)[1]["usage"]
@@ -80,7 +93,7 @@ def test_keys_guard_all_but_health_and_share_neither_tokens_nor_a_queue(serve, e
     assert 0 < state["usage"]["kept"] <= state["max_kept"]
     with server.client.with_options(api_key="bob").chat.completions.create(model="", **ENDLESS, stream=True) as stream:
         next(stream), next(stream)
-        assert [server.ask(CHAT, SHORT, headers)[0] for headers in (bob, ann)] == [429, 200]
+        assert {tuple(server.ask(*each, key)[0] for key in (bob, ann)) for each in SOUND.items()} == {(429, 200)}
         inputs = [str(server.ask("/cache", headers=headers)[1]["drawing"]) for headers in (bob, ann)]
         assert ["table" in drawing for drawing in inputs] == [True, False]
 
@@ -102,18 +115,22 @@ def test_a_port_in_use_is_reported_before_the_model_loads(cli):
         (TEXT, b'{"prompt": "a", "temperature": NaN}', 400),
         (TEXT, b'{"prompt": [[1], [320]]}', 400),
         (CHAT, None, 405),
-        ("/tokenize", b"{}", 404),
+        (RESPONSES, b"[]", 400),
+        (MESSAGES, b" " * (5 << 20), 413),
+        ("/tokenize", b'{"content": "\\ud800"}', 400),
+        ("/v1/embeddings", b"{}", 404),
     ],
     ids=lambda each: each if isinstance(each, int) else "",
 )
-def test_bad_bodies_get_errors_in_openai_s_form(server, path, body, status):
+def test_bad_bodies_get_errors_in_the_protocol_s_form(server, path, body, status):
     actual, answer = server.ask(path, body)
     assert actual == status and answer["error"]["type"] == "invalid_request_error"
     server.wait_for_counts(0, 0)
 
 
 NAMES = "messages prompt n stop seed logprobs top_logprobs echo tools tool_choice response_format temperature top_k "
-NAMES += "role content type function name tool_calls arguments json_schema schema regex choice stream_options min_p"
+NAMES += "role content type function name tool_calls arguments json_schema schema regex choice stream_options min_p "
+NAMES += "input instructions previous_response_id text format reasoning id call_id output system thinking tokens"
 KEYS = st.sampled_from(NAMES.split())
 LEAVES = st.sampled_from(
     [None, True, -1, 0, 2, 10**400, 0.5, "", "user", "function", "json_schema", "\ud800", HI, TOOLS]
@@ -121,11 +138,10 @@ LEAVES = st.sampled_from(
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3))
 
 
-@settings(max_examples=150)
-@given(st.booleans(), st.dictionaries(KEYS, VALUES, max_size=2))
-def test_no_json_gets_a_500(server, is_chat, changes):
-    sound = SHORT if is_chat else {"prompt": "hi", "max_tokens": 2}
-    assert server.ask(CHAT if is_chat else TEXT, sound | changes)[0] in ((200, 400) if changes else (200,))
+@settings(max_examples=250)
+@given(st.sampled_from(list(SOUND)), st.dictionaries(KEYS, VALUES, max_size=2))
+def test_no_json_gets_a_500(server, path, changes):
+    assert server.ask(path, SOUND[path] | changes)[0] in ((200, 400) if changes else (200,))
 
 
 def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
@@ -149,7 +165,7 @@ def test_many_clients_get_their_solo_replies_while_others_leave(server, engine):
 
 def test_the_queue_is_bounded_and_clients_that_leave_free_it(serve, endless):
     server = serve(endless, "--max-batch", 1, "--max-queue", 2, "-c", 100_000, "-t", 1)
-    with server.begin(ENDLESS) as whole, server.begin(ENDLESS | {"stream": True}):
+    with server.begin(ENDLESS, MESSAGES) as whole, server.begin({"input": "hi", "stream": True}, RESPONSES):
         assert "table 0" in server.wait_for_counts(1, 1)["drawing"][1]
         whole.sendall(b"\r\n")  # as old clients do after a body
         status, answer = server.ask(CHAT, SHORT)
@@ -177,17 +193,19 @@ def test_large_requests_fill_neither_the_queue_nor_the_seats(serve, endless):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), exhaustive(signal.SIGINT, 130)])
 def test_a_signal_ends_it_and_tells_the_clients(serve, endless, number, status):
-    server = serve(endless, "-c", 100_000, "--max-batch", 2, "-t", 1)
+    server = serve(endless, "-c", 100_000, "--max-batch", 3, "-t", 1)
     with ExitStack() as stack:
         half_sent = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
         half_sent.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode())
         waiting = stack.enter_context(server.begin(ENDLESS))
         stream = server.client.chat.completions.create(model="", **ENDLESS, stream=True, extra_body={"regex": "[a ]+"})
-        server.wait_for_counts(2, 0)
+        response = server.client.responses.create(model="", input="hi", max_output_tokens=100_000, stream=True)
+        server.wait_for_counts(3, 0)
         children = psutil.Process(server.process.pid).children()
         server.process.send_signal(number)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
+        assert "shutting down" in list(response)[-1].response.error.message
         for connection in (half_sent, waiting):
             head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
             assert b"503" in head and "shutting down" in json.loads(body)["error"]["message"]

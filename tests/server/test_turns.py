@@ -3,9 +3,8 @@
 import pytest
 
 import kvchat
-from kvchat.server.api_request import text_request
-from kvchat.server.job import Job
 from kvchat.server.turns import GUEST_ROUNDS, Turns
+from tests.server.conftest import TEXT, job_for
 from tests.support import exhaustive
 
 
@@ -19,7 +18,7 @@ class Rounds:
 
     def ask(self, tokens, client=None, prompt="hello", **more):
         body = {"prompt": prompt, "max_tokens": tokens, "seed": 1, "ignore_eos": True, "stream": True}
-        job = Job(text_request(body | more), client)
+        job = job_for(TEXT, body | more, client)
         job.start(self.engine)
         self.jobs.append(job)
         self.texts[job] = {}
@@ -29,8 +28,8 @@ class Rounds:
         self.engine.advance(self.turns.next_round(self.jobs))
         for job in list(self.jobs):
             progress = job.poll()
-            for choice in progress.choices if progress else ():
-                self.texts[job][choice["index"]] = self.texts[job].get(choice["index"], "") + choice["text"]
+            for index, delta in progress.deltas.items() if progress else ():
+                self.texts[job][index] = self.texts[job].get(index, "") + delta.text
             if not job.unfinished:
                 self.jobs.remove(job)
 

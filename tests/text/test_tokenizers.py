@@ -202,9 +202,9 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
     for piece in pieces:
         text += piece
         if found := [text.index(stop) for stop in stops if stop in text]:
-            assert stopper.stopped and shown == text[: min(found)]
+            assert stopper.found and shown == text[: min(found)]
             return
-    assert not stopper.stopped and shown == text
+    assert not stopper.found and shown == text
 
 
 def test_a_stop_string_is_compared_about_once_for_each_character():

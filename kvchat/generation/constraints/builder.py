@@ -50,14 +50,17 @@ class ConstraintBuilder:
         elif spec.is_exact:
             # A template that turns reasoning off writes an empty block.
             tags = () if opening.endswith(tuple(REASONING_TAGS.values())) else self._known_tags
+        form = self._call_form(spec)
+        enforcement = _enforcement(spec, form)
         return Layout(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
-            call_form=self._call_form(spec),
+            call_form=form,
             tool_names=frozenset(map(name_of, spec.tools)),
             is_exact=spec.is_exact,
             is_valid=call_checker(spec.argument_schemas()),
             find_strings=string_finder(spec.argument_schemas()),
+            enforced_tools=enforcement.enforced_tools if enforcement else frozenset(),
             channels=channels,
         )
 
@@ -94,16 +97,13 @@ class ConstraintBuilder:
     ) -> "Constraint | None":
         form = layout.call_form
         has_schema = spec.options.schema is not None
-        if has_schema or form:
-            judge.start()
-        # Where a call is bare JSON, a grammar would turn every answer in JSON into one. Such calls are only checked.
-        if not spec.insists and (form is None or form.looks_like_answer):
+        enforcement = _enforcement(spec, form)
+        if enforcement is None:
             return None
         from .constraint import Constraint, followers_in
         from .grammar import reply_grammar
         from .keys import KeyGuard
 
-        enforcement = require_enforceable(spec.options, form.notation if form else JSON)
         self._refuse_stops(spec, enforcement, form)
         for gap in sorted({gap for each in enforcement.grammars for gap in each.gaps}):
             log.warning("This reply cannot take every valid value: %s.", gap)
@@ -138,3 +138,13 @@ class ConstraintBuilder:
         if spec.is_exact and stops and may_occur(stops, spec, enforcement, form):
             places = " or ".join(map(repr, stops))
             raise UsageError(naming("{stop} could cut the constrained reply short at {:.80}. Drop one.", places))
+
+
+def _enforcement(spec: OutputSpec, form: CallForm | None) -> Enforcement | None:
+    """None if the reply gets no grammar."""
+    if spec.options.schema is not None or form:
+        judge.start()  # its process starts while the grammars are tried
+    # Where a call is bare JSON, a grammar would turn every answer in JSON into one. Such calls are only checked.
+    if not spec.insists and (form is None or form.looks_like_answer):
+        return None
+    return require_enforceable(spec.options, form.notation if form else JSON)

@@ -38,6 +38,7 @@ _NO_TEXT = "no text obeys it"
 class Enforcement:
     answer: "JsonGrammar | None"
     arguments: dict[str, "JsonGrammar"]  # by the tool's name
+    enforced_tools: frozenset[str]  # the others take any object
 
     @property
     def grammars(self) -> list["JsonGrammar"]:
@@ -58,13 +59,13 @@ def require_enforceable(options: Options, notation: Notation = JSON) -> Enforcem
             _require_sound(_problem_of(f"start: {pattern_rule(options)}"))
     schemas = tuple((name, json.dumps(schema)) for name, schema in spec.argument_schemas().items())
     strict = frozenset(name_of(tool) for tool in spec.tools if tool["function"].get("strict"))
-    return Enforcement(answer, _argument_grammars(schemas, strict, notation, spec.insists))
+    return Enforcement(answer, *_argument_grammars(schemas, strict, notation, spec.insists))
 
 
 @lru_cache(maxsize=32)  # as a whole, so that a server's engine repeats nothing that was tried for it
 def _argument_grammars(
     schemas: tuple[tuple[str, str], ...], strict: frozenset[str], notation: Notation, insists: bool
-) -> dict[str, "JsonGrammar"]:
+) -> tuple[dict[str, "JsonGrammar"], frozenset[str]]:
     """A tool that is not strict, and whose schema is not enforced, takes any object. Its calls are checked later.
 
     Unless the options insist, that is also so if enforcing it could change a value or hold up other replies.
@@ -72,6 +73,7 @@ def _argument_grammars(
     deadline = time.monotonic() + _SECONDS_FOR_ALL_TOOLS
     lines: set[str] = set()
     grammars = {}
+    unenforced = set()
     for name, text in schemas:
         grammar = None
         with _refusing(naming("the parameters of {} in {tools}", name)) if name in strict else suppress(*_FAILURES):
@@ -80,11 +82,12 @@ def _argument_grammars(
             if insists or sum(map(len, lines)) < _CHARACTERS_FOR_ALL_TOOLS:
                 grammar = _compiled(text, notation, not insists)
         if grammar is None or (grammar.gaps and not insists):
+            unenforced.add(name)
             with _refusing(argument("tools")):
                 grammar = _compiled('{"type": "object"}', notation, not insists)
         lines.update(grammar.lines)
         grammars[name] = grammar
-    return grammars
+    return grammars, frozenset(grammars.keys() - unenforced)
 
 
 @contextmanager

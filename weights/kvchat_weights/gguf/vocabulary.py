@@ -41,6 +41,7 @@ _END_TOKENS = frozenset(
     }
 )
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_ROLES = ("pre", "suf", "mid", "pad", "rep", "sep")
 _PLAIN_IN_SOME = ("</s>", "<eos>")  # they keep their kind, so that a text that has them keeps its ids
 _MARKER = re.compile(r"<[^\s<>]*[A-Za-z][^\s<>]*>|\[/?[A-Z_]{2,}\]")
 _ROLE_MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")  # a template may put these together from a role
@@ -58,6 +59,7 @@ class Vocabulary:
     splitting: Splitting | None  # None: SentencePiece
     named: dict[str, int]  # under the names of tokenizer_config.json
     end_ids: frozenset[int]
+    infill_ids: dict[str, int]  # by _INFILL_ROLES
     adds_bos: bool
     adds_eos: bool
     adds_space: bool
@@ -104,6 +106,7 @@ def vocabulary_of(header: Header, source: str) -> Vocabulary:
         splitting=splitting,
         named=named,
         end_ids=frozenset(end_ids),
+        infill_ids={role: number for role in _INFILL_ROLES if (number := token_id(f"fim_{role}")) is not None},
         adds_bos=needs_bos or fields.flag("add_bos_token", splitting is None or splitting.adds_bos),
         adds_eos=fields.flag("add_eos_token"),
         adds_space=fields.flag("add_space_prefix", True),
