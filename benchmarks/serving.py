@@ -1,6 +1,6 @@
 """`kvchat serve` under load, beside llama.cpp's server if LLAMA_SERVER names its program.
 
-python -m benchmarks.serving [clients|overhead|prefix|newcomer|soak ...]
+python -m benchmarks.serving [clients|protocols|overhead|prefix|newcomer|soak ...]
 """
 
 import http.client
@@ -32,7 +32,20 @@ from .schemas import SCHEMAS
 
 Json = dict[str, Any]
 SERVE = [*KVCHAT, "serve", "--draft", "none"]
+GRANITE = "ibm-granite/granite-4.0-350m"  # it has tools and fill-in-the-middle
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+ROUTES = (
+    CHAT,
+    RESPONSES,
+    MESSAGES,
+    "/v1/completions",
+    "/infill",
+    f"{MESSAGES}/count_tokens",
+    "/tokenize",
+    "/detokenize",
+)
 _story_numbers = count()
 
 
@@ -53,12 +66,34 @@ class Server:
             response = connection.getresponse()
             return response.status, json.loads(response.read())
 
-    def stream(self, body: Json) -> int:
+    def stream(self, body: Json, path: str = CHAT) -> int:
         """Reads each event as a client would. Returns how many tokens the reply had."""
-        with self.request(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}}) as connection:
+        usage = {"stream_options": {"include_usage": True}} if path == CHAT else {}
+        with self.request(path, _in_terms_of(path, body) | {"stream": True} | usage) as connection:
             lines = connection.getresponse()
             events = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
-        return int(events[-1]["usage"]["completion_tokens"])
+        last = next(filter(None, (event.get("response", event).get("usage") for event in reversed(events))))
+        return int(last.get("completion_tokens") or last["output_tokens"])
+
+
+def _in_terms_of(path: str, chat: Json) -> Json:
+    """A chat completion's body, for another route."""
+    body = dict(chat)
+    schema = body.pop("response_format", {}).get("json_schema")
+    form = {"format": {"type": "json_schema", **schema}} if schema else {}
+    if path.startswith(MESSAGES):
+        return body | {"output_config": form}
+    messages = body.pop("messages")
+    text = messages[-1]["content"]
+    bodies: dict[str, Json] = {
+        CHAT: chat,
+        RESPONSES: body | {"input": messages, "text": form},
+        "/v1/completions": body | {"prompt": text},
+        "/infill": body | {"input_prefix": text, "input_suffix": "."},
+        "/tokenize": {"content": text},
+        "/detokenize": {"tokens": list(text.encode())},
+    }
+    return bodies[path]
 
 
 @contextmanager
@@ -89,11 +124,11 @@ def _story(tokens: int) -> Json:
     return {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
-def _total_rate(server: Server, clients: int, tokens: int = 128) -> float:
+def _total_rate(server: Server, clients: int, tokens: int = 128, path: str = CHAT) -> float:
     """From the first request to the last token, prefill included."""
     begun = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        total = sum(pool.map(server.stream, [_story(tokens) for _ in range(clients)]))
+        total = sum(pool.map(partial(server.stream, path=path), [_story(tokens) for _ in range(clients)]))
     return total / (time.perf_counter() - begun)
 
 
@@ -114,6 +149,13 @@ def clients() -> None:
         one, eight = map(statistics.median, zip(*rounds))
         gain = statistics.median(eight / one for one, eight in rounds)
         row(f"8 clients against 1, {name}", f"**{gain:.2f}x** ({eight:.1f} against {one:.1f} tok/s)")
+
+
+def protocols() -> None:
+    with started(*SERVE, "-m", smol("360M"), "-q", "q8") as server:
+        for path in (RESPONSES, MESSAGES):
+            rate, chat_rate = (partial(_total_rate, server, 8, path=each) for each in (path, CHAT))
+            ratio(f"8 clients on `{path}` against chat completions", rate, chat_rate, pairs=11)
 
 
 def _library_rate(engine: kvchat.Engine, tokens: int) -> float:
@@ -167,33 +209,39 @@ def _sound_request(number: int) -> Json:
     return body
 
 
-def _text_of(answer: Json) -> str:
-    return str(answer["choices"][0]["message"]["content"])
+def _reply(server: Server, path: str, case: int) -> str:
+    """Without what differs between two answers that say the same."""
+    status, answer = server.ask(path, _in_terms_of(path, _sound_request(case)))
+    if status != 200:
+        return f"status {status}"
+    if path == RESPONSES:
+        return str([item["content"] for item in answer["output"]])
+    return str(answer.get("choices") or answer.get("content", answer))
 
 
 def _visit(server: Server, solo: list[str], number: int) -> str:
     """Returns what came of one client's request. Of every six, four are sound, one is dropped and one malformed."""
     chance = random.Random(number)
     case = chance.randrange(len(solo))
-    body = _sound_request(case)
+    path = ROUTES[case % len(ROUTES)]
+    body = _in_terms_of(path, _sound_request(case))
     if number % 3:
-        status, answer = server.ask(CHAT, body)
-        if status != 200:
-            return f"status {status}"
-        return "equal" if _text_of(answer) == solo[case] else "different"
+        reply = _reply(server, path, case)
+        return reply if reply.startswith("status") else "equal" if reply == solo[case] else "different"
     if number % 2:
-        with server.request(CHAT, body | {"stream": chance.random() < 0.5, "max_tokens": 2000}):
+        longer = {"stream": chance.random() < 0.5, "max_tokens": 2000} if "max_tokens" in body else {}
+        with server.request(path, body | longer):
             time.sleep(chance.random())
         return "dropped"
-    faults: list[Json] = [{"n": 0}, {"messages": 3}, {"logit_bias": {"1": 1}}, {"regex": "("}, {"stop": [1]}]
+    faults: list[Json] = [{"n": 0}, {"seed": "a"}, {"logit_bias": {"1": 101}}, {"max_tokens": -2}, {"stop": [1]}]
     wrong = [json.dumps(body | fault).encode() for fault in faults]
     malformed = chance.choice([json.dumps(body).encode()[:-9], b"[" * 9999, *wrong])
-    return f"malformed, status {server.ask(CHAT, malformed)[0]}"
+    return f"malformed, status {server.ask(path, malformed)[0]}"
 
 
 def soak() -> None:
-    with started(*SERVE, "-m", smol("135M")) as server:
-        solo = [_text_of(server.ask(CHAT, _sound_request(case))[1]) for case in range(200)]
+    with started(*KVCHAT, "serve", "-m", GRANITE, "--kv-dtype", "f32") as server:
+        solo = [_reply(server, ROUTES[case % len(ROUTES)], case) for case in range(200)]
         outcomes = Counter[str]()
         megabytes = []
         with ThreadPoolExecutor(32) as pool:
@@ -209,7 +257,7 @@ def soak() -> None:
 
 
 if __name__ == "__main__":
-    measures = choose((clients, overhead, prefix, newcomer, soak), sys.argv[1:], __doc__)
+    measures = choose((clients, protocols, overhead, prefix, newcomer, soak), sys.argv[1:], __doc__)
     print(processor())
     header("What", "Result")
     for measure in measures:
