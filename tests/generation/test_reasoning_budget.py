@@ -7,9 +7,9 @@ import pytest
 
 import kvchat
 from kvchat import Options, ToolCall, UsageError
-from kvchat.server.api_request import chat_request
 from kvchat.text.calls import QWEN
 from tests.scripts import Script, write_with_tokens
+from tests.server.conftest import CHAT, job_for
 from tests.support import TEMPLATE, load_running_ahead
 from tests.tool_use import LIKE_QWEN_3_5, TOOLS
 
@@ -94,6 +94,6 @@ def test_every_way_in_takes_it(folder, say, cli, home):
     assert cli("complete", "-m", folder, "--batch", "-", stdin=line).objects[0]["reasoning"] == "xy"
     assert cli("chat", "-m", folder, "--json", stdin="/set reasoning-budget 1\nhi\n").objects[0]["reasoning"] == "x"
     assert cli("chat", "-m", folder, "--resume", "--json", stdin="more\n").objects[0]["reasoning"] == "x"
-    assert chat_request({"messages": [HI], "reasoning_budget": 4}).options.reasoning_budget == 4
+    assert job_for(CHAT, {"messages": [HI], "reasoning_budget": 4}).asked.options.reasoning_budget == 4
     with pytest.raises(UsageError, match="at least 0"):
         Options(reasoning_budget=-1)

@@ -16,8 +16,9 @@ from benchmarks.faithfulness import gets_through
 from kvchat import Options, ToolCall
 from kvchat.api.chat_encoder import ChatEncoder
 from kvchat.cache.sequence import common_prefix
-from kvchat.server.api_request import chat_request
 from kvchat.server.job import Job
+from kvchat.server.protocols.chat import ChatExchange
+from kvchat.server.store import Store
 from kvchat.text.calls import GEMMA, HARMONY
 from kvchat.text.parsing import Layout, Parts, ReplyParser
 from kvchat.text.readable import readable
@@ -174,17 +175,21 @@ def by_python(engine, messages, streams):
 
 
 def by_server(engine, messages, streams):
-    job = Job(chat_request({"messages": messages, "tools": TOOLS, "temperature": 0, "stream": streams}))
+    exchange = ChatExchange({"messages": messages, "tools": TOOLS, "temperature": 0, "stream": streams}, "", Store())
+    job = Job(exchange.asked)
     job.start(engine)
+    list(exchange.opening(job))
     (stream,) = job.unfinished
     choices = []
     while job.unfinished:
         engine.advance(job.unfinished)
-        progress = job.poll()
-        choices += progress.choices if progress else []
+        if progress := job.poll():
+            choices += [event["choices"][0] for event in exchange.write(0, progress.deltas[0])]
     said = [choice["delta" if streams else "message"] for choice in choices]
     functions = [call["function"] for each in said for call in each.get("tool_calls", ())]
-    calls = [ToolCall(each["name"], json.loads(each["arguments"])) for each in functions]
+    arguments = "".join(each["arguments"] for each in functions)  # of one call at most
+    calls = [ToolCall(each["name"], json.loads(arguments)) for each in functions[:1]]
+    assert len(functions) > 1 or not (streams and calls)
     assert choices[-1]["finish_reason"] == ("tool_calls" if calls else "stop")
     texts = ("".join(each.get(name) or "" for each in said) for name in ("reasoning_content", "content"))
     return Parts(*texts, calls), stream.completion
