@@ -32,6 +32,7 @@ SHARED_OPTIONS = [name for name in DECLARED if name not in _NOT_AS_THEY_ARE]
 _PROBLEMS = {  # by pydantic's type of error
     "missing": "is missing. Give it.",
     "too_long": "has more than {max_length} items. Send fewer.",
+    "string_too_long": "has more than {max_length} characters. Shorten it.",
     "literal_error": "must be {expected}.",
     "value_error": "must be {error}.",
     "string_unicode": "has a lone surrogate, which is no character. Remove it.",
@@ -42,7 +43,7 @@ _PROBLEMS = {  # by pydantic's type of error
     "list_type": "must be a list.",
     "dict_type": "must be an object.",
     "model_type": "must be a JSON object.",
-    "unsupported_type": "has the type {given!r:.60}, which is not supported. Use {expected}.",
+    "unsupported_type": "has the type {given}, which is not supported. Use {expected}.",
 }
 
 
@@ -76,7 +77,8 @@ def by_type(untyped: type[BaseModel] | None = None, /, **models: type[BaseModel]
         given = value.get("type")
         model = untyped if given is None else models.get(str(given))
         if model is None:
-            raise PydanticCustomError("unsupported_type", "", {"given": given, "expected": " or ".join(models)})
+            names = {"given": f"{given!a:.60}", "expected": " or ".join(models)}
+            raise PydanticCustomError("unsupported_type", "", names)
         return model.model_validate(value)
 
     return PlainValidator(check)
@@ -126,7 +128,7 @@ class Closed(Open):
     path: ClassVar[str] = ""
     harmless: ClassVar[tuple[str, ...]] = ()
     neutral: ClassVar[dict[str, object]] = {}  # harmless with this value
-    remedies: ClassVar[dict[str, str]] = {}
+    remedies: ClassVar[dict[str, str]] = {}  # for those that are known, and refused
     # Its clients add fields with each release, and their users cannot drop them. So an unknown one gets only a notice.
     keeps_growing: ClassVar[bool] = False
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from kvchat import Engine, ModelError, Options, UsageError, internals
@@ -15,6 +16,7 @@ from .wire import Json
 Result = TypeVar("Result")
 
 MAX_VARIABLES = 64
+_MAX_CHARACTERS_PER_TOKEN = 32  # on average over a chat
 
 
 def fitted(engine: Engine, prompt: Any, options: Options, use: Callable[[Any, Options], Result]) -> Result:
@@ -67,7 +69,10 @@ def truncated(engine: Engine, prompt: Json, options: Options) -> Json:
         except PromptTooLongError:
             return False
 
-    if len(questions) < 2 or fits(questions[0]):
+    # Tokenizing holds up every reply, so what is hopelessly long is not tried.
+    lengths = list(accumulate(len(str(message)) for message in reversed(messages)))[::-1]
+    starts = [place for place in questions if lengths[place] <= _MAX_CHARACTERS_PER_TOKEN * context]
+    if not starts or (starts[0] == questions[0] and fits(starts[0])):
         return prompt
-    tell("A prompt was too long and its request allowed truncation, so its oldest turns were left out.")
-    return from_question(questions[bisect_left(questions[:-1], True, key=fits)])
+    tell("Where a prompt is too long and its request allows truncation, the oldest turns are left out.")
+    return from_question(starts[bisect_left(starts[:-1], True, key=fits)])

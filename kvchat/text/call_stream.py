@@ -27,6 +27,9 @@ class CallStream:
         self._parser = parser
         self._given: list[tuple[str, str]] = []  # each call's name, and its arguments so far
         self._read_length = 0
+        self._calls_stand_alone = not (
+            layout.call_form and layout.call_form.closing
+        )  # a list counts only if it is closed
 
     def follow(self) -> list[CallDelta]:
         """What has become certain since the last time."""
@@ -39,7 +42,7 @@ class CallStream:
         for index, call in enumerate(calls):
             if call.name not in self._layout.enforced_tools:
                 break
-            is_whole = index + 1 < len(calls) and self._layout.is_valid(call)
+            is_whole = index + 1 < len(calls) and self._calls_stand_alone and self._layout.is_valid(call)
             arguments = _as_json(call) if is_whole else _as_json(call).rstrip('"]}')
             if not self._goes_on(index, call.name, arguments):
                 break

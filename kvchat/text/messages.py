@@ -88,7 +88,8 @@ def _checked(given: dict[str, Any]) -> dict[str, Any]:
         given["tool_calls"] = list(map(_checked_call, given["tool_calls"]))
     if not isinstance(given.get("tools", ""), str):
         given["tools"] = as_json(given["tools"], "A message's tools")
-    return given | {"content": _text_of(given.get("content"))}
+    separator = "\n" if given["role"] == "tool" else ""  # a tool's parts are as a rule the items of a list
+    return given | {"content": _text_of(given.get("content"), separator)}
 
 
 def is_wrapped_result(message: Message) -> bool:
@@ -150,7 +151,7 @@ def _with_schema(function: Mapping[str, Any]) -> Mapping[str, Any]:
     return function
 
 
-def _text_of(content: object) -> str:
+def _text_of(content: object, separator: str = "") -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -158,4 +159,4 @@ def _text_of(content: object) -> str:
     for part in content:
         if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
             raise UsageError('kvchat reads only text. Give each part of a content as {"type": "text", "text": "..."}.')
-    return "".join(part["text"] for part in content)
+    return separator.join(part["text"] for part in content)

@@ -26,7 +26,7 @@ class Layout:
     is_exact: bool = False  # it is either calls or a constrained answer, whose white space counts
     is_valid: Callable[[ToolCall], bool] = lambda call: True  # by its tool's schema
     find_strings: StringFinder = lambda call, texts: ()  # likewise
-    enforced_tools: frozenset[str] = frozenset()  # whose calls a grammar holds to their schemas
+    enforced_tools: frozenset[str] = frozenset()  # whose calls a grammar holds to their schemas, up to their end
     channels: Channels | None = None
 
     @property

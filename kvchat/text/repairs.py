@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
@@ -114,6 +114,16 @@ def with_latest_texts_as_reasoning(messages: Sequence[Message]) -> Messages:
     """Those beside a call, since the last question."""
     start = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
     return [*messages[:start], *map(_with_text_as_reasoning, messages[start:])]
+
+
+def with_objects_as_arguments(message: Message) -> dict[str, Any]:
+    """Clients send back a streamed call that was cut short."""
+
+    def repaired(call: Any) -> Any:
+        is_sound = isinstance(call["function"]["arguments"], Mapping)
+        return call if is_sound else {**call, "function": {**call["function"], "arguments": {}}}
+
+    return {**message, "tool_calls": list(map(repaired, message["tool_calls"]))}
 
 
 def with_call_ids(messages: Messages) -> Messages:

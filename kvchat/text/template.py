@@ -17,7 +17,7 @@ from .calls import REPLY_TAGS, UNKNOWN, CallForm, form_of
 from .effort import EFFORT, SWITCH, with_effort_translated
 from .messages import FIELDS, Message, declared_tools
 from .parsing import Layout, ReplyParser
-from .repairs import results_in_order, with_call_ids, with_latest_texts_as_reasoning
+from .repairs import results_in_order, with_call_ids, with_latest_texts_as_reasoning, with_objects_as_arguments
 from .sandbox import renderer
 from .streaming import before_markers
 from .tokenizer import NAMED_TOKENS, Tokenizer, marked, unused_mark
@@ -200,6 +200,9 @@ class ChatTemplate:
                 self._tell_once("This chat template has no use for a message's tools.")
         if message["role"] == "assistant":
             kept = self._with_reasoning_placed(kept)
+        if "tool_calls" in kept and (repaired := with_objects_as_arguments(kept)) != kept and self._needs_objects:
+            self._tell_once("This chat template cannot write arguments that are no JSON object; such a call gets none.")
+            kept = repaired
         if "tool_calls" in kept and not self._writes_calls:
             return _with_calls_in_content(kept, self.call_form)
         return kept
@@ -314,8 +317,13 @@ class ChatTemplate:
     def _with_a_call(self) -> str | None:
         return self._render_a_call("")
 
-    def _render_a_call(self, text: str) -> str | None:
-        call = {"id": _CALL_ID, "type": "function", "function": {"name": PROBE, "arguments": {}}}
+    @cached_property
+    def _needs_objects(self) -> bool:
+        """Qwen3.5's goes through the arguments' items."""
+        return self._with_a_call is not None and self._render_a_call("", arguments="{") is None
+
+    def _render_a_call(self, text: str, arguments: str | None = None) -> str | None:
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": PROBE, "arguments": arguments or {}}}
         messages: list[Message] = [
             _HI,
             {"role": "assistant", "content": text, "tool_calls": [call]},

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvchat.core.errors import UsageError
 from kvchat.core.tags import any_of
 from kvchat_weights.files import damaged, read_json
 
@@ -18,7 +19,10 @@ _MARKS = range(0xE01EF, 0x80, -1)  # from the last printable one, since a list p
 
 def unused_mark(text: str) -> str:
     used = set(text)
-    return next(filter(str.isprintable, (each for each in map(chr, _MARKS) if each not in used)))
+    for mark in map(chr, _MARKS):
+        if mark not in used and mark.isprintable():
+            return mark
+    raise UsageError("The text has every character of Unicode, and one must be left over. Split it.")
 
 
 def marked(text: str, controls: re.Pattern[str], mark: str) -> str:

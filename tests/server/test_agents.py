@@ -205,6 +205,39 @@ def test_a_call_that_is_cut_short_is_text_and_cannot_be_run(served, say, path):
     assert not calls and text.startswith("<tool_call>") and "One" in text
     assert re.search("length|max_(output_)?tokens", str(events[-2:])) and "a.txt" in str(events)
     assert not [event for event in events if "done" in event.get("type", "") and "function_call" in str(event)]
+    whole, events = validated(served, path, body_for(path, tools=[WRITE]) | {"stop": ["another"]})
+    assert not parts_in(path, whole)[2] and not list(values_of(events, "call_id")) and "tool_use" not in str(events)
+
+
+def test_a_call_that_was_cut_short_can_be_sent_back_and_a_result_s_parts_stay_apart(served, prompts):
+    function = {"name": "write", "arguments": '{"path": "a'}
+    parts = [{"type": "text", "text": text} for text in "12"]
+    chat = [
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]},
+        {"role": "tool", "content": parts},
+    ]
+    items = [{"type": "function_call", "call_id": "a", **function}, {"type": "function_call_output", "output": parts}]
+    for path, history in ((CHAT, chat), (RESPONSES, items)):
+        assert served.ask(path, body_for(path, HI + history) | {"max_tokens": 1})[0] == 200
+    assert prompts[0] == prompts[1] and called("write") in prompts[0] and "1\n2" in prompts[0]
+
+
+def test_anthropic_s_tool_runner_goes_on_without_a_thread(served, say):
+    import anthropic
+
+    @anthropic.beta_tool
+    def clock(hour: int):
+        say(f"</think>It is {hour}.")
+        return "fine"
+
+    say(f"</think>{called('clock', hour=3)}")
+    runner = served.anthropic.beta.messages.tool_runner(model="", max_tokens=200, messages=HI, tools=[clock])
+    assert runner.until_done().content[0].text == "It is 3."
+
+
+def test_prewarming_writes_nothing(served):
+    answer = served.ask(RESPONSES, {"input": "hi", "prompt_cache_options": {"prewarm": True}})[1]
+    assert (answer["output"], answer["usage"]["output_tokens"]) == ([], 0)
 
 
 def test_a_message_says_why_it_ended_and_goes_on_from_the_assistant_s_text(served, say, prompts):
@@ -297,6 +330,10 @@ SEARCH = {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}
         (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "input[].call_id is missing"),
         (RESPONSES, SEARCH | {"tool_choice": {"type": "web_search"}}, "web_search"),
         (RESPONSES, SEARCH | {"tool_choice": "required"}, "web_search"),
+        (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "required", **SEARCH}}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "namespace", "name": "a" * 129}]}, "tools[].name has more than 128"),
+        (RESPONSES, {"input": [{"type": "\ud800"}]}, "ud800"),
+        (RESPONSES, {"reasoning": {"efort": "low"}}, "Did you mean effort?"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"conversation": "a"}, "previous_response_id"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs"),

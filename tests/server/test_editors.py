@@ -34,6 +34,8 @@ def test_tokens_are_transformers_and_spell_the_text(coder, model):
         assert coder.ask("/detokenize", {"tokens": ids})[1] == {"content": text}
     pieces = coder.ask("/tokenize", {"content": "aé", "with_pieces": True})[1]["tokens"]
     assert [each["piece"] for each in pieces] == ["a", [0xC3], [0xA9]]
+    for content in ("<eos>" + "".join(filter(str.isprintable, map(chr, range(0x110000)))), "a" * 1_000_001):
+        assert coder.ask("/tokenize", {"content": content, "parse_special": False})[0] == 400
     assert [coder.ask("/detokenize", {"tokens": [token]})[0] for token in (-1, 9999, "a")] == [400] * 3
 
 

@@ -53,7 +53,8 @@ def test_the_pieces_spell_the_calls_and_most_come_early(form, seeds):
     for seed in seeds:
         examples = Examples(seed)
         values = {"one": examples.example(2)[1], "text": LONG, "other": examples.example(0)[1], "n": 1.5e30}
-        calls = [ToolCall("write", {}), ToolCall("write_it_all_down_in_a_file", values)][not form.takes_several :]
+        calls = [ToolCall("write", {}), ToolCall("write_it_all_down_in_a_file", values)]
+        calls = calls[1:] if not form.takes_several else calls[::-1] if form.closing else calls
         early, deltas, whole = streamed(form, written(form, *calls), random.Random(seed).randint(1, 4))
         if len(whole) < len(calls) and form == GEMMA:  # it cannot spell every key
             continue
@@ -75,12 +76,13 @@ def test_no_spelling_is_given_out_before_it_is_certain(form, text):
     assert early and len(calls) == 1 and joined(deltas) == as_given(calls)
 
 
-@pytest.mark.parametrize("form", [HERMES, MISTRAL_LIST, QWEN], ids=lambda form: form.sign)
+@pytest.mark.parametrize("form", [HERMES, MISTRAL_LIST, QWEN, LFM], ids=lambda form: form.sign)
 def test_a_call_that_is_cut_short_or_invalid_never_becomes_json(form):
-    text = written(form, ToolCall("write", {"a": [1, {}], "b": "Oslo"}))
-    cases = [streamed(form, text[:end], step=3) for end in range(len(text))]
+    text = written(form, *[ToolCall("write", {"a": [1, {}], "b": "Oslo"})] * 2)
+    cases = [streamed(form, text[:end], step=7) for end in range(len(text))]
     for _, deltas, calls in [*cases, streamed(form, text, is_valid=lambda call: False)]:
-        for _, arguments, is_last in [] if calls else joined(deltas):
+        assert joined(deltas)[: len(calls)] == as_given(calls)
+        for _, arguments, is_last in joined(deltas)[len(calls) :]:
             assert not is_last
             with pytest.raises(json.JSONDecodeError):
                 json.loads(arguments)

@@ -52,6 +52,7 @@ class ConstraintBuilder:
             tags = () if opening.endswith(tuple(REASONING_TAGS.values())) else self._known_tags
         form = self._call_form(spec)
         enforcement = _enforcement(spec, form)
+        may_be_cut = not spec.is_exact and self._text_stops(spec)
         return Layout(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
@@ -60,7 +61,7 @@ class ConstraintBuilder:
             is_exact=spec.is_exact,
             is_valid=call_checker(spec.argument_schemas()),
             find_strings=string_finder(spec.argument_schemas()),
-            enforced_tools=enforcement.enforced_tools if enforcement else frozenset(),
+            enforced_tools=enforcement.enforced_tools if enforcement and not may_be_cut else frozenset(),
             channels=channels,
         )
 
@@ -130,11 +131,15 @@ class ConstraintBuilder:
         """The control tokens that stop strings name. Only these can end a constrained reply, and only if it obeys."""
         return frozenset(token for token, text in self._tokenizer.hidden.items() if text in stops)
 
+    def _text_stops(self, spec: OutputSpec) -> list[str]:
+        """Those that name no control token, and so may occur inside what a grammar allows."""
+        controls = self._tokenizer.hidden.values()
+        return [stop for stop in spec.options.stop or () if not any(control in stop for control in controls)]
+
     def _refuse_stops(self, spec: OutputSpec, enforcement: Enforcement, form: CallForm | None) -> None:
         from .grammar import may_occur
 
-        controls = self._tokenizer.hidden.values()
-        stops = [stop for stop in spec.options.stop or () if not any(control in stop for control in controls)]
+        stops = self._text_stops(spec)
         if spec.is_exact and stops and may_occur(stops, spec, enforcement, form):
             places = " or ".join(map(repr, stops))
             raise UsageError(naming("{stop} could cut the constrained reply short at {:.80}. Drop one.", places))

@@ -8,7 +8,7 @@ from typing import Literal
 from kvchat import CallDelta, Delta
 
 from ..bodies import TextPart
-from ..errors import refusal
+from ..errors import ApiError, refusal
 from ..job import Job, Summary
 from ..notices import tell
 from ..wire import Json
@@ -23,8 +23,8 @@ class History:
     def __init__(self) -> None:
         self.messages: list[Json] = []
 
-    def begin(self, role: str, text: str = "", **fields: object) -> None:
-        self.messages.append({"role": role, "content": text, **fields})
+    def begin(self, role: str, content: str | list[Json] = "", **fields: object) -> None:
+        self.messages.append({"role": role, "content": content, **fields})
 
     def add_text(self, role: str, text: str) -> None:
         self._last(role)["content"] += text
@@ -47,18 +47,23 @@ def text_of(parts: Iterable[TextPart]) -> str:
     return "".join(part.text for part in parts)
 
 
+def result_of(parts: Iterable[TextPart]) -> list[Json] | str:
+    return [{"type": "text", "text": part.text} for part in parts] or ""
+
+
 def function_tool(name: str, descriptions: Iterable[str | None], parameters: Json | None, strict: bool) -> Json:
     description = "\n\n".join(filter(None, descriptions)) or None
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": function}
 
 
-def leave_out_hosted(types: list[str], is_forced: bool) -> None:
+def leave_out_hosted(kind: str) -> None:
     """Such a tool is run by the protocol's own provider, or known only to its models."""
-    for kind in types:
-        if is_forced:
-            raise refusal("tool_choice", f"forces {kind!r:.60}, a hosted tool, which is not supported. Drop it.")
-        tell(f"The hosted tool {kind!r:.60} is not supported, and is left out.")
+    tell(f"The hosted tool {kind!r:.60} is not supported, and is left out.")
+
+
+def hosted_is_forced(kind: object) -> ApiError:
+    return refusal("tool_choice", f"forces {kind!r:.60}, a hosted tool, which is not supported. Drop it.")
 
 
 @dataclass
@@ -95,6 +100,7 @@ class BlockExchange(Exchange):
     def opening(self, job: Job) -> Events:
         self.blocks: list[Block] = []
         self._begun_calls = 0
+        self._is_cut_short = False
         return self.begin_reply(len(job.prompt_ids[0]))
 
     def write(self, choice: int, delta: Delta) -> Events:

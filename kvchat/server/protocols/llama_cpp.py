@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from kvchat import Delta, Engine, internals
-from kvchat.core.errors import require_characters
 
 from ..api_request import NO_LIMIT, ApiRequest, options_of, token_limit
 from ..bodies import Body, Closed, Open, Several, Whole, between
@@ -18,6 +17,10 @@ from ..store import Store
 from ..wire import Json
 from .exchange import Events, Exchange, Question
 
+# To tokenize and to detokenize, which holds up every reply meanwhile.
+MAX_CHARACTERS = 1_000_000
+MAX_TOKENS = 250_000
+
 
 class File(Open):
     filename: str = "tmp"
@@ -26,8 +29,11 @@ class File(Open):
 
 class InfillBody(Body):
     harmless = (*Body.harmless, "cache_prompt", "id_slot", "t_max_prompt_ms", "n_cache_reuse", "return_tokens")
-    neutral = Body.neutral | {"n_cmpl": 1, "n_probs": 0, "grammar": "", "repeat_penalty": 1, "json_schema": None}
-    remedies = Body.remedies | {"repeat_penalty": "Use repetition_penalty, which counts the whole text."}
+    neutral = Body.neutral | {"n_cmpl": 1, "n_probs": 0, "grammar": "", "repeat_penalty": 1}
+    remedies = Body.remedies | {
+        "repeat_penalty": "Use repetition_penalty, which counts the whole text.",
+        "json_schema": "Drop it.",
+    }
     keeps_growing = True
     input_prefix: str
     input_suffix: str
@@ -126,7 +132,7 @@ def _timings(name: str, tokens: int, seconds: float) -> Json:
 
 class TokenizeBody(Closed):
     harmless = ("model",)
-    content: str
+    content: str = Field(max_length=MAX_CHARACTERS)
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -134,7 +140,6 @@ class TokenizeBody(Closed):
 
 def tokenize_question(given: object) -> Question:
     body = TokenizeBody.read(given)
-    require_characters(body.content, "content")
 
     def answer(engine: Engine) -> Json:
         tokenizer = internals.prompter_of(engine).tokenizer
@@ -156,7 +161,7 @@ def _piece(data: bytes) -> str | list[int]:
 
 class DetokenizeBody(Closed):
     harmless = ("model",)
-    tokens: list[Whole] = Field(fail_fast=True)
+    tokens: list[Whole] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
 def detokenize_question(given: object) -> Question:

@@ -11,7 +11,7 @@ from ..errors import ApiError, refusal
 from ..fitting import count_tokens
 from ..job import Summary
 from ..wire import Json
-from .blocks import Block, BlockExchange, History, function_tool, leave_out_hosted, text_of
+from .blocks import Block, BlockExchange, History, function_tool, hosted_is_forced, leave_out_hosted, result_of, text_of
 from .exchange import Events, Question, new_id
 
 _BILLING = "x-anthropic-billing-header:"
@@ -32,7 +32,7 @@ class ToolReference(Open):
 
     @property
     def text(self) -> str:
-        return f"The tool {self.tool_name} can be called now.\n"
+        return f"The tool {self.tool_name} can be called now."
 
 
 class ToolResult(Open):
@@ -100,7 +100,7 @@ class Format(Open):
 
 class OutputConfig(Closed):
     path = "output_config."
-    neutral: ClassVar = {"task_budget": None}
+    remedies = {"task_budget": "Use max_tokens."}
     keeps_growing = True
     effort: str | None = None
     format: Format | None = None
@@ -108,10 +108,11 @@ class OutputConfig(Closed):
 
 class MessagesBody(TemplatedBody):
     harmless = (*TemplatedBody.harmless, "cache_control", "inference_geo", "speed", "diagnostics")
-    neutral = TemplatedBody.neutral | {"mcp_servers": [], "container": None, "compaction": None, "thread": None}
-    remedies = TemplatedBody.remedies | dict.fromkeys(
-        ("schema", "response_format", "output_format"), "Give it as output_config.format."
-    )
+    neutral = TemplatedBody.neutral | {"mcp_servers": []}
+    remedies = TemplatedBody.remedies | {
+        **dict.fromkeys(("schema", "response_format", "output_format"), "Give it as output_config.format."),
+        **dict.fromkeys(("container", "compaction", "thread"), "Drop it, and send the whole conversation."),
+    }
     keeps_growing = True
     messages: Several[Message]
     system: Annotated[Several[Annotated[TextPart, by_type(text=TextPart)]], or_text("text")] = []
@@ -164,9 +165,8 @@ def _messages(body: MessagesBody) -> list[Json]:
                     "messages[].content[]", f"cannot be {block.type} where the role is {message.role}. Move it."
                 )
             elif isinstance(block, ToolResult):
-                history.begin(
-                    "tool", "Error: " * block.is_error + text_of(block.content), tool_call_id=block.tool_use_id
-                )
+                parts = [TextPart(text="Error:")] * block.is_error + block.content
+                history.begin("tool", result_of(parts), tool_call_id=block.tool_use_id)
             elif isinstance(block, ToolUse):
                 history.add_call(block.id, block.name, block.input)
             else:
@@ -190,8 +190,9 @@ def _tools(body: MessagesBody) -> list[Json]:
     own = [tool for tool in body.tools if tool.type == "custom"]
     for tool in body.tools:
         if tool.type != "custom":
-            is_forced = body.tool_choice.name == tool.name or (body.tool_choice.type == "any" and not own)
-            leave_out_hosted([tool.type], is_forced)
+            if body.tool_choice.name == tool.name or (body.tool_choice.type == "any" and not own):
+                raise hosted_is_forced(tool.type)
+            leave_out_hosted(tool.type)
     return [function_tool(tool.name, tool.descriptions, tool.input_schema, tool.strict) for tool in own]
 
 
@@ -258,8 +259,10 @@ class MessagesExchange(BlockExchange):
 
     def _stop_reason(self, summary: Summary, is_cut_short: bool) -> str:
         if is_cut_short:
-            has_room = self.asked.options.max_tokens in (None, len(summary.first.token_ids))
-            return "max_tokens" if has_room else "model_context_window_exceeded"
+            is_at_own_limit = self.asked.options.max_tokens in (None, len(summary.first.token_ids))
+            return "max_tokens" if is_at_own_limit else "model_context_window_exceeded"
+        if not all(block.is_finished for block in self.blocks):
+            return "schema_enforcement_failed"  # which tells a client to run none of the calls
         if summary.first.tool_calls:
             return "tool_use"
         return "stop_sequence" if summary.first.stop_string in (self.asked.options.stop or ()) else "end_turn"
@@ -277,4 +280,7 @@ class MessagesExchange(BlockExchange):
         message = str(error)
         if overflow := error.overflow:  # Claude Code compacts after these words, and fails after any others
             message = f"prompt is too long: {overflow.tokens} tokens > {overflow.context - 1} maximum. {message}"
-        return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, error.type), "message": message}}
+        problem: Json = {"type": _ERROR_TYPES.get(error.status, error.type), "message": message}
+        if error.param == "thread":  # the SDK's tool runner then goes on without one
+            problem["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": problem}

@@ -30,18 +30,19 @@ class ResponsesExchange(BlockExchange):
         body = self._body = ResponsesBody.read(given)
         self._input = items_of(body, self.store)
         prompt = chat_prompt(body, messages_of(body.instructions, self._input), reasoning_effort=body.reasoning.effort)
-        offered = tools_of(body)
+        offered = tools_of(body.tools)
         self._tools = {each.function["function"]["name"]: each for each in offered}
-        choice, functions = chosen(body.tool_choice, [each.function for each in offered])
+        choice, functions = chosen(body, [each.function for each in offered])
         options = options_of(
             body,
-            max_tokens=token_limit(body, "max_output_tokens"),
+            max_tokens=0 if body.prompt_cache_options.prewarm else token_limit(body, "max_output_tokens"),
             schema=body.text.wanted_schema(),
             tools=functions,
             tool_choice=choice,
             parallel_tool_calls=body.parallel_tool_calls,
         )
-        return ApiRequest([prompt], options, body.stream, truncates=body.truncation == "auto")
+        only_reads = body.prompt_cache_options.prewarm
+        return ApiRequest([prompt], options, body.stream, only_reads=only_reads, truncates=body.truncation == "auto")
 
     def begin_reply(self, prompt_tokens: int) -> Events:
         body = self._body
@@ -57,7 +58,7 @@ class ResponsesExchange(BlockExchange):
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools if tool.is_the_client_s],
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools if not tool.is_hosted],
             **body.model_dump(include={"tool_choice", "parallel_tool_calls", "previous_response_id", "instructions"}),
         }
         yield self._state("created")

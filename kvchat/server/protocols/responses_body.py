@@ -10,7 +10,7 @@ from ..errors import ApiError, refusal
 from ..notices import tell
 from ..store import Store
 from ..wire import MAX_BODY_BYTES, Json
-from .blocks import History, function_tool, leave_out_hosted, text_of
+from .blocks import History, function_tool, hosted_is_forced, leave_out_hosted, result_of, text_of
 
 _FREE_TEXT = {
     "type": "object",
@@ -83,7 +83,7 @@ class Grammar(Open):
 
 class Tool(Open):
     type: str
-    name: str = ""
+    name: str = Field("", max_length=128)  # a namespace's is copied into each of its tools'
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -91,8 +91,13 @@ class Tool(Open):
     tools: Several["Tool"] = []  # a namespace's
 
     @property
-    def is_the_client_s(self) -> bool:
-        return self.type in ("function", "custom", "namespace")
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom", "namespace")
+
+
+class AllowedTools(Open):
+    mode: Literal["auto", "required"]
+    tools: Several[dict[str, Any]]
 
 
 class Format(Open):
@@ -112,20 +117,23 @@ class TextConfig(Closed):
         return {"type": "object"} if self.format.type == "json_object" else self.format.content
 
 
-class ReasoningConfig(Open):
+class ReasoningConfig(Closed):
+    path = "reasoning."
+    harmless = ("summary", "generate_summary")  # all of the reasoning is sent
+    keeps_growing = True
     effort: str | None = None
+
+
+class CacheOptions(Open):
+    prewarm: bool = False
 
 
 class ResponsesBody(TemplatedBody):
     harmless = (*TemplatedBody.harmless, "client_metadata", "stream_options", "max_tool_calls")
-    neutral = TemplatedBody.neutral | {
-        "background": False,
-        "context_management": [],
-        "prompt": None,
-        "moderation": None,
-    }
+    neutral = TemplatedBody.neutral | {"background": False, "context_management": []}
     remedies: ClassVar = TemplatedBody.remedies | {
         **dict.fromkeys(("schema", "response_format"), "Give it as text.format."),
+        **dict.fromkeys(("prompt", "moderation"), "Drop it."),
         "conversation": "Use previous_response_id.",
         "messages": "Give them as input.",
         "top_logprobs": "Use /v1/chat/completions.",
@@ -143,6 +151,7 @@ class ResponsesBody(TemplatedBody):
     tool_choice: TextOrObject = "auto"
     parallel_tool_calls: bool = True
     include: list[Any] = []
+    prompt_cache_options: CacheOptions = CacheOptions()
 
     def model_post_init(self, context: object) -> None:
         super().model_post_init(context)
@@ -185,7 +194,7 @@ def messages_of(instructions: str | None, items: list[Json]) -> list[Json]:
         elif isinstance(item, Reasoning):
             history.add_reasoning(text_of(item.content or item.summary))
         elif isinstance(item, Result):
-            history.begin("tool", text_of(item.output), tool_call_id=item.call_id)
+            history.begin("tool", result_of(item.output), tool_call_id=item.call_id)
         elif item.status != "incomplete":  # what there is of such a call is in the reply's text
             history.add_call(item.call_id, _full_name(item.namespace, item.name), item.arguments)
     return history.messages
@@ -197,21 +206,16 @@ class Offered(NamedTuple):
     function: Json  # as the model is shown it
 
 
-def tools_of(body: ResponsesBody) -> list[Offered]:
-    offered = _offered(body.tools)
-    hosted = [tool.type for tool in body.tools if not tool.is_the_client_s]
-    leave_out_hosted(hosted, is_forced=body.tool_choice == "required" and not offered)
-    return offered
-
-
-def _offered(tools: list[Tool], namespace: str = "", introduction: str | None = None) -> list[Offered]:
+def tools_of(tools: list[Tool], namespace: str = "", introduction: str | None = None) -> list[Offered]:
     """A namespace's description introduces its first tool."""
     offered: list[Offered] = []
     for tool in tools:
         name = _full_name(namespace, tool.name)
         descriptions = [None if offered else introduction, tool.description]
         if tool.type == "namespace":
-            offered += _offered(tool.tools, name, tool.description)
+            if namespace or not name:
+                raise refusal("tools", "has a namespace inside another, or without a name. Correct it.")
+            offered += tools_of(tool.tools, name, tool.description)
         elif tool.type == "function":
             offered.append(Offered(namespace, tool, function_tool(name, descriptions, tool.parameters, tool.strict)))
         elif tool.type == "custom":
@@ -221,22 +225,28 @@ def _offered(tools: list[Tool], namespace: str = "", introduction: str | None = 
                     f"The input must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
                 )
             offered.append(Offered(namespace, tool, function_tool(name, descriptions, _FREE_TEXT, strict=False)))
-        elif namespace:
-            leave_out_hosted([tool.type], is_forced=False)
+        else:
+            leave_out_hosted(tool.type)
     return offered
 
 
-def chosen(choice: str | Json, functions: list[Json]) -> tuple[object, list[Json]]:
+def chosen(body: ResponsesBody, functions: list[Json]) -> tuple[object, list[Json]]:
     """The engine's tool_choice, and the tools that it is among."""
-    if isinstance(choice, str):
-        return choice, functions
-    kind = choice.get("type")
-    if kind in ("function", "custom"):
-        return {"function": {"name": _name_in(choice)}}, functions
-    if kind != "allowed_tools" or not isinstance(choice.get("tools"), list):
-        raise refusal("tool_choice", f"forces {kind!r:.60}, which is not supported. Choose a function of your own.")
-    allowed = {_name_in(each) for each in choice["tools"] if isinstance(each, dict)}
-    return choice.get("mode"), [each for each in functions if each["function"]["name"] in allowed]
+    choice: object = body.tool_choice
+    types = [tool.type for tool in body.tools]
+    if isinstance(choice, dict):
+        if choice.get("type") in ("function", "custom"):
+            return {"function": {"name": _name_in(choice)}}, functions
+        if choice.get("type") != "allowed_tools":
+            raise hosted_is_forced(choice.get("type"))
+        allowed = AllowedTools.read(choice)
+        names = set(map(_name_in, allowed.tools))
+        functions = [each for each in functions if each["function"]["name"] in names]
+        types = [str(each.get("type")) for each in allowed.tools if each.get("type") not in ("function", "custom")]
+        choice = allowed.mode
+    if choice == "required" and types and not functions:
+        raise hosted_is_forced(types[0])
+    return choice, functions
 
 
 def _name_in(choice: Json) -> str:
