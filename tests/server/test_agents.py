@@ -399,7 +399,7 @@ class Capital(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def granite():
-    with in_this_process(kvchat.load(GRANITE, context=1024)) as server:
+    with in_this_process(kvchat.load(GRANITE, context=1024, threads=1)) as server:
         yield server
 
 
