@@ -22,12 +22,11 @@ from .sandbox import renderer
 from .streaming import before_markers
 from .tokenizer import NAMED_TOKENS, Tokenizer, marked, unused_mark
 from .tools import Tool, name_of
+from .traits import HI, Traits, mentions
 
 log = logging.getLogger(__name__)
 
 _BLANK_TOOL = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
-_HI = {"role": "user", "content": "Hi"}
-_CALL_ID = "123456789"
 
 
 class ChatTemplate:
@@ -46,7 +45,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self._told: set[str] = set()
         self._no_tools: list[Tool] | None = [] if source == tool_source else None  # that one loops over them unasked
-        self._reads = partial(_mentions, f"{source} {tool_source or ''}")
+        self._reads = partial(mentions, f"{source} {tool_source or ''}")
         self._fields_read = set(re.findall(r"""[.'"](\w+)""", source))  # and other words, which do no harm
         says_thinking = "thinking" in self._fields_read and "reasoning_content" not in self._fields_read
         self._reasoning_field = "thinking" if says_thinking else "reasoning_content"
@@ -57,13 +56,14 @@ class ChatTemplate:
                 raise UsageError(f"The chat template has no variable {name!r} to set. Check the spelling, or drop it.")
         self._for_tools = None
         if tool_source and tool_source != source:
-            its_variables = {name: value for name, value in self.variables.items() if _mentions(tool_source, name)}
+            its_variables = {name: value for name, value in self.variables.items() if mentions(tool_source, name)}
             self._for_tools = ChatTemplate(tool_source, tokenizer, its_variables, tool_source)
         # Some checkpoints leave their role markers unflagged, so any token that the template writes counts too.
         self._special = {text for text, number in tokenizer.added.items() if number in tokenizer.special}
         tags = () if self.call_form == UNKNOWN else self.call_form.tags
         self._written = {text for text in tokenizer.added if (text in source or text in tags) and text.strip()}
         self._controls = any_of(self._special | self._written)
+        self._traits = Traits(source, self.variables, self._fields_read, self._controls, self._ask)
         self._variant = lru_cache(maxsize=16)(self._new_variant)
 
     def _translated(self, variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class ChatTemplate:
 
     def _takes_effort(self, variables: Mapping[str, Any]) -> bool:
         known = self.call_form.efforts
-        return variables[EFFORT] in known if known else "rejected" not in self._ask([_HI], variables, True)
+        return variables[EFFORT] in known if known else "rejected" not in self._ask([HI], variables, True)
 
     @property
     def without_reasoning(self) -> dict[str, bool]:
@@ -121,7 +121,7 @@ class ChatTemplate:
         messages = self._with_replies_split(messages, tools)
         if "tool_call_id" not in self._fields_read:
             messages = results_in_order(messages)
-        elif any("tool_calls" in message for message in messages) and self._hides_ids:
+        elif any("tool_calls" in message for message in messages) and self._traits.hides_ids:
             messages = with_call_ids(list(messages))
         messages = self._with_turn_open(list(map(self._as_read, messages)))
         given = self.variables
@@ -151,7 +151,7 @@ class ChatTemplate:
         """A reply's beginning. Its headers are tokens, but none can begin the message of another role."""
         channels = self.call_form.channels
         if not (channels and (headers := channels.headers)):
-            return escaped(prefix) if prefix[0].isspace() else self._space_before_reply + escaped(prefix)
+            return escaped(prefix) if prefix[0].isspace() else self._traits.space_before_reply + escaped(prefix)
         if continues:
             return escaped(prefix)
         if not channels.has_headers(prefix):
@@ -182,11 +182,11 @@ class ChatTemplate:
             }
             return {name: value for name, value in found.items() if value} | {**message, "content": parts.answer}
 
-        return list(map(split, messages, [*messages[1:], _HI]))
+        return list(map(split, messages, [*messages[1:], HI]))
 
     def _with_turn_open(self, messages: list[Message]) -> list[Message]:
         repaired = with_latest_texts_as_reasoning(messages)
-        if repaired == messages or not self._text_ends_turn:
+        if repaired == messages or not self._traits.text_ends_turn:
             return messages
         self._tell_once("This chat template cannot go on after a text beside tool calls; it becomes reasoning.")
         return repaired
@@ -194,22 +194,28 @@ class ChatTemplate:
     def _as_read(self, message: Message) -> Message:
         """Without the unknown fields that the template does not read, and with the calls where it finds them."""
         kept = {name: value for name, value in message.items() if name in FIELDS or name in self._fields_read}
-        if "tools" in message and not self._takes_tools_in_message:
+        if "tools" in message and not self._traits.takes_tools_in_message:
             kept.pop("tools", None)
             if not declared_tools([message]):
                 self._tell_once("This chat template has no use for a message's tools.")
         if message["role"] == "assistant":
             kept = self._with_reasoning_placed(kept)
-        if "tool_calls" in kept and (repaired := with_objects_as_arguments(kept)) != kept and self._needs_objects:
-            self._tell_once("This chat template cannot write arguments that are no JSON object; such a call gets none.")
-            kept = repaired
-        if "tool_calls" in kept and not self._writes_calls:
+        if "tool_calls" in kept:
+            kept = self._with_arguments_writable(kept)
+        if "tool_calls" in kept and not self._traits.writes_calls:
             return _with_calls_in_content(kept, self.call_form)
         return kept
 
+    def _with_arguments_writable(self, reply: dict[str, Any]) -> dict[str, Any]:
+        repaired = with_objects_as_arguments(reply)
+        if repaired == reply or not self._traits.needs_objects:
+            return reply
+        self._tell_once("This chat template cannot write arguments that are no JSON object; such a call gets none.")
+        return repaired
+
     def _with_reasoning_placed(self, reply: dict[str, Any]) -> dict[str, Any]:
         """Where the template looks for it. A chat keeps it in the content, and clients send reasoning_content."""
-        tag = next((tag for tag in self._unsplit_tags if REASONING_TAGS[tag] in reply["content"]), "")
+        tag = next((tag for tag in self._traits.unsplit_tags if REASONING_TAGS[tag] in reply["content"]), "")
         if tag and "reasoning_content" not in reply:
             reasoning, _, answer = reply["content"].partition(REASONING_TAGS[tag])
             reasoning = reasoning.lstrip().removeprefix(tag).strip("\n")
@@ -218,15 +224,15 @@ class ChatTemplate:
 
     def _with_tools(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and the variables that show them."""
-        if not _mentions(self.source, "tools"):
+        if not mentions(self.source, "tools"):
             raise _no_tools_error()
         if "tools" in self.variables:
             raise UsageError(naming("There are {tools}, and also a template variable of that name. Drop the variable."))
         if self.call_form == UNKNOWN:
             self._tell_once("This template's form of tool calls is unknown. Calls in any known form are read.")
-        if not all(tool["function"].keys() >= _BLANK_TOOL.keys() for tool in tools) and self._needs_whole_tools:
+        if not all(tool["function"].keys() >= _BLANK_TOOL.keys() for tool in tools) and self._traits.needs_whole_tools:
             tools = [{**tool, "function": _BLANK_TOOL | tool["function"]} for tool in tools]
-        if not self._takes_tools_in_message:
+        if not self._traits.takes_tools_in_message:
             return list(messages), self.variables | {"tools": tools}
         if messages[0]["role"] != "system":
             messages = [{"role": "system", "content": ""}, *messages]
@@ -274,7 +280,7 @@ class ChatTemplate:
                 lost = f"{what} messages"
             self._tell_once(f"This chat template leaves out {lost}, so the model does not see them all.")
         for name, field in (("name", "name"), ("reasoning_content", self._reasoning_field)):
-            if any(name in message for message in messages) and not _mentions(self.source, field):
+            if any(name in message for message in messages) and not mentions(self.source, field):
                 self._tell_once(f"This chat template has no use for a message's {name}.")
 
     def _ask(self, messages: Sequence[Message], variables: Mapping[str, Any], opens_reply: bool) -> dict[str, str]:
@@ -283,112 +289,22 @@ class ChatTemplate:
         defaults = {"tools": self._no_tools, "documents": None} | self.tokenizer.named
         return renderer.render(self.source, {**defaults, **variables, **given})
 
-    # What is learnt about the template by rendering probe messages.
-
     def require_messages_written(self) -> None:
         answer = self._ask([{"role": "user", "content": PROBE}], self.variables, opens_reply=True)
         if PROBE not in answer.get("text", PROBE):
             raise _unwritten_error(self.source)
 
     @cached_property
-    def _takes_tools_in_message(self) -> bool:
-        """As a text in the system message's `tools`, and not as a variable. So does Phi-4-mini's."""
-        messages = [{"role": "system", "content": "Hi", "tools": PROBE}, _HI]
-        return "tools" in self._fields_read and PROBE in self._ask(messages, self.variables, True).get("text", "")
-
-    @cached_property
-    def _writes_calls(self) -> bool:
-        """DeepSeek R1's reads them, but writes none beside a content, even an empty one."""
-        text = self._with_a_call
-        return _mentions(self.source, "tool_calls") if text is None else PROBE in text
-
-    @property
-    def _hides_ids(self) -> bool:
-        """Gemma 4's only pairs results with calls by them. Without any, it names every result after the last call."""
-        return self._with_a_call is not None and _CALL_ID not in self._with_a_call
-
-    @cached_property
-    def _text_ends_turn(self) -> bool:
-        """Gemma 4's ends the turn after a text beside calls, and opens no other for the reply to their results."""
-        without, beside = ((text or "").rstrip() for text in (self._with_a_call, self._render_a_call("Hi")))
-        return beside.endswith(self._end_of_turn) and not without.endswith(self._end_of_turn)
-
-    @cached_property
-    def _with_a_call(self) -> str | None:
-        return self._render_a_call("")
-
-    @cached_property
-    def _needs_objects(self) -> bool:
-        """Qwen3.5's goes through the arguments' items."""
-        return self._with_a_call is not None and self._render_a_call("", arguments="{") is None
-
-    def _render_a_call(self, text: str, arguments: str | None = None) -> str | None:
-        call = {"id": _CALL_ID, "type": "function", "function": {"name": PROBE, "arguments": arguments or {}}}
-        messages: list[Message] = [
-            _HI,
-            {"role": "assistant", "content": text, "tool_calls": [call]},
-            {"role": "tool", "content": "Hi", "tool_call_id": _CALL_ID},
-        ]
-        return self._ask(messages, self.variables, True).get("text")
-
-    @cached_property
-    def _unsplit_tags(self) -> list[str]:
-        """Those whose reasoning it does not find in a content: Qwen3.8's would put an empty block before it."""
-
-        def closes_twice(closing: str) -> bool:
-            messages = [_HI, {"role": "assistant", "content": f"Hi{closing}Hi"}]
-            return self._ask(messages, self.variables, opens_reply=False).get("text", "").count(closing) > 1
-
-        if "reasoning_content" not in self._fields_read:
-            return []
-        return [tag for tag, closing in REASONING_TAGS.items() if closing in self.source and closes_twice(closing)]
-
-    @cached_property
-    def _needs_whole_tools(self) -> bool:
-        """A tool need have no description or parameters, but Hermes 3's template fails without them."""
-        variables = self.variables | {"tools": [{"type": "function", "function": {"name": "f"}}]}
-        return "broken" in self._ask([_HI], variables, True)
-
-    @cached_property
     def _reply_controls(self) -> re.Pattern[str]:
         """A model's own <think> or <tool_call> goes back as the token that it was, unlike a marker of turns."""
-        turns = "".join(self._around_a_reply)
+        turns = "".join(self._traits.around_a_reply)
         markers = {text for text in self._written if text in turns or not re.fullmatch(r"</?\w+>", text)}
         return any_of((self._special | markers) - REPLY_TAGS)
 
     @cached_property
-    def _around_a_reply(self) -> tuple[str, str]:
-        """What the template writes before and after an assistant's message."""
-        turn = [_HI, {"role": "assistant", "content": PROBE}]
-        system = {"role": "system", "content": "Hi"}
-        # Some templates demand a system prompt, or take only one turn.
-        for messages in ([*turn, _HI], [system, *turn, _HI], turn, [system, *turn]):
-            text = self._ask(messages, self.variables, opens_reply=False).get("text", "")
-            before, probe, after = text.partition(PROBE)
-            if probe:
-                return before, after
-        return "", ""
-
-    @cached_property
-    def _space_before_reply(self) -> str:
-        """Llama 2's and Mistral's replies begin with one, which decoding drops."""
-        opening = self._ask([_HI], self.variables, opens_reply=True).get("text")
-        return " " if self._around_a_reply[0] == f"{opening} " else ""
-
-    @cached_property
-    def _end_of_turn(self) -> str:
-        """The control token after an assistant's message, which the EOS lists do not always have."""
-        found = self._controls.match(self._around_a_reply[1].lstrip())
-        return found[0] if found else ""
-
-    @cached_property
     def end_of_turn_ids(self) -> frozenset[int]:
-        own = frozenset([self.tokenizer.added[self._end_of_turn]] if self._end_of_turn else [])
+        own = frozenset([self.tokenizer.added[self._traits.end_of_turn]] if self._traits.end_of_turn else [])
         return own | self._for_tools.end_of_turn_ids if self._for_tools else own
-
-
-def _mentions(source: str, name: object) -> bool:
-    return bool(re.search(rf"\b{re.escape(str(name))}\b", source))
 
 
 def _renamed(message: Message, old: str, new: str) -> dict[str, Any]:
