@@ -70,10 +70,10 @@ def test_a_filling_ends_where_the_editor_asks(coder, model, monkeypatch, more, c
     coder.wait_for_counts(0, 0)
 
 
-def test_a_gguf_file_may_name_the_tokens_and_a_model_without_them_is_refused(tiny, engine, tmp_path):
+def test_a_gguf_file_may_name_the_tokens_and_a_model_without_them_is_refused(editable, engine, tmp_path):
     keys = {f"tokenizer.ggml.fim_{role}_token_id": 40 + place for place, role in enumerate(("pre", "suf", "mid"))}
     gap = Gap("", "", "", [])
-    assert kvchat.load(convert(tiny, tmp_path / "a.gguf", keys=keys))._frontend.prompter.infill.encode(gap) == [
+    assert kvchat.load(convert(editable, tmp_path / "a.gguf", keys=keys))._frontend.prompter.infill.encode(gap) == [
         40,
         41,
         42,
