@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kvchat.api.engine import prompter_of
     from kvchat.api.loader import load_engine
     from kvchat.api.ranks import follow
+    from kvchat.api.window import prompt_limit, within
     from kvchat.cache.registry import option_types, parse_strategy, registered, split_spec, strategy_class, swept
     from kvchat.generation.constraints.validate import require_enforceable
     from kvchat.parallel.world import joined
@@ -23,6 +24,7 @@ else:
         "kvchat.api.engine": "prompter_of",
         "kvchat.api.loader": "load_engine",
         "kvchat.api.ranks": "follow",
+        "kvchat.api.window": "prompt_limit within",
         "kvchat.cache.registry": "option_types parse_strategy registered split_spec strategy_class swept",
         "kvchat.generation.constraints.validate": "require_enforceable",
         "kvchat.parallel.world": "joined",

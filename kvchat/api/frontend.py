@@ -111,14 +111,16 @@ class Frontend:
             eos_ids |= self._constraints.stop_tokens(stops)
             stops = []
         max_tokens = min(options.max_tokens or default_max_tokens, room)
-        layout = self._constraints.layout(ids, spec, assistant_prefix, raw)
+        enforcement = self._constraints.enforcement(spec)
+        layout = self._constraints.layout(ids, spec, enforcement, assistant_prefix, raw)
         ending = Ending(
             prompter.tokenizer, eos_ids, stops, max_tokens, text_before or (), layout.channels if stops else None
         )
         request = Request(ids, options, ending, self._bans, sample)
         request.marks = marks_of_text(ids)
         request.layout = layout
-        request.constraint = self._constraints.constraint(spec, request.layout, eos_ids, ending.text_before)
+        if enforcement:
+            request.constraint = self._constraints.constraint(spec, enforcement, layout, eos_ids, ending.text_before)
         if (budget := options.reasoning_budget) is not None:
             decoder = StreamDecoder(prompter.tokenizer, ending.text_before)
             request.reasoning_budget = ReasoningBudget(budget, prompter, spec, request.layout, decoder)

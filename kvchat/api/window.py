@@ -42,8 +42,7 @@ def fit(transcript: Transcript, encode: Encode, context: int, max_tokens: int | 
     def encode_from(start: int) -> list[int]:
         return encode(seen_from(start))
 
-    room_for_reply = min(max_tokens or context, context // 16)
-    ids = _within(encode_from, first_seen, limit=context - room_for_reply)
+    ids = within(encode_from, first_seen, prompt_limit(context, max_tokens))
     if ids:
         return Window(ids, seen_from(first_seen), overflows)
     starts = list(_questions(messages, first_seen))
@@ -121,7 +120,12 @@ def _describe(turns: int, files: list[str]) -> str:
     return description
 
 
-def _within(encode: Callable[[int], list[int]], start: int, limit: int) -> list[int] | None:
+def prompt_limit(context: int, max_tokens: int | None) -> int:
+    """It leaves room for a reply."""
+    return context - min(max_tokens or context, context // 16)
+
+
+def within(encode: Callable[[int], list[int]], start: int, limit: int) -> list[int] | None:
     try:
         ids = encode(start)
     except CacheFullError:
@@ -133,6 +137,6 @@ def _first_turn_that_fits(encode: Callable[[int], list[int]], starts: list[int],
     """An index into `starts`: the last, if none fits."""
 
     def fits(start: int) -> bool:
-        return _within(encode, start, limit) is not None
+        return within(encode, start, limit) is not None
 
     return bisect_left(starts[:-1], True, key=fits)

@@ -48,6 +48,13 @@ def token_limit(body: Body, *names: str, least: int = 1) -> int | None:
     return next((NO_LIMIT if limit == -1 else limit for limit in limits.values()), None)
 
 
+def schema_for(format_type: str, schema: Json | None, param: str) -> Json | None:
+    """What one of OpenAI's three formats demands. `param` is where the schema lies."""
+    if (format_type == "json_schema") != (schema is not None):
+        raise refusal(param, "goes with the type json_schema. Give both, or neither.")
+    return {"type": "object"} if format_type == "json_object" else schema
+
+
 def options_of(body: Body, **own: Any) -> Options:
     """`own` are those that the protocol has in a form of its own."""
     given = {name: getattr(body, name) for name in SHARED_OPTIONS if name in body.model_fields_set}

@@ -47,7 +47,7 @@ _PROBLEMS = {  # by pydantic's type of error
 }
 
 
-def _must_be(expected: str) -> WrapValidator:
+def must_be(expected: str) -> WrapValidator:
     """One problem in the place of pydantic's, which has one for each member of a union."""
 
     def check(value: object, validate: Any) -> Any:
@@ -55,15 +55,6 @@ def _must_be(expected: str) -> WrapValidator:
             return validate(value)
         except ValidationError:
             raise ValueError(expected) from None
-
-    return WrapValidator(check)
-
-
-def between(least: int, most: int) -> WrapValidator:
-    def check(value: object, validate: Any) -> Any:
-        if isinstance(value, int | float) and least <= value <= most:
-            return validate(value)
-        raise ValueError(f"a whole number from {least} to {most}")
 
     return WrapValidator(check)
 
@@ -84,21 +75,17 @@ def by_type(untyped: type[BaseModel] | None = None, /, **models: type[BaseModel]
     return PlainValidator(check)
 
 
-def or_text(part_type: str) -> BeforeValidator:
-    """A list of parts, for which a string may stand."""
-
-    def as_parts(value: object) -> object:
-        if not isinstance(value, str | list):
-            raise ValueError("a string or a list")
-        return [{"type": part_type, "text": value}] if isinstance(value, str) else value
-
-    return BeforeValidator(as_parts)
+def _as_parts(value: object) -> object:
+    if not isinstance(value, str | list):
+        raise ValueError("a string or a list")
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
+OR_TEXT = BeforeValidator(_as_parts)  # for a list of parts, for which a string may stand
 # JSON does not tell 4.0 from 4.
 Whole = Annotated[int, BeforeValidator(lambda it: int(it) if isinstance(it, float) and it.is_integer() else it)]
-TextOrObject = Annotated[str | dict[str, Any], _must_be("a string or an object")]
-TextOrList = Annotated[str | list[Any], _must_be("a string or a list")]
+TextOrObject = Annotated[str | dict[str, Any], must_be("a string or an object")]
+TextOrList = Annotated[str | list[Any], must_be("a string or a list")]
 Several = Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 _TYPES: dict[type, Any] = {float: float, int: Whole, bool: bool, str: str}
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from kvchat import Engine, ModelError, Options, UsageError, internals
-from kvchat.core.errors import NoToolsError, PromptTooLongError
+from kvchat.core.errors import NoToolsError
 from kvchat.internals import OutputSpec
 
 from .notices import tell
@@ -47,10 +47,8 @@ def _known_variables(engine: Engine, variables: Json) -> Json:
     return {name: value for name, value in variables.items() if name not in unknown}
 
 
-def count_tokens(engine: Engine, prompt: Json, options: Options) -> int:
-    return len(
-        fitted(engine, prompt, options, lambda prompt, options: engine.encode(prompt | {"options": vars(options)}))
-    )
+def encoded(engine: Engine, prompt: Json, options: Options) -> list[int]:
+    return fitted(engine, prompt, options, lambda prompt, options: engine.encode(prompt | {"options": vars(options)}))
 
 
 def truncated(engine: Engine, prompt: Json, options: Options) -> Json:
@@ -58,16 +56,16 @@ def truncated(engine: Engine, prompt: Json, options: Options) -> Json:
     messages = prompt["messages"]
     questions = [place for place, message in enumerate(messages) if message["role"] == "user"]
     context = engine.strategy.max_text_tokens
-    limit = context - min(options.max_tokens or context, context // 16)
+    limit = internals.prompt_limit(context, options.max_tokens)
 
     def from_question(place: int) -> Json:
         return prompt | {"messages": messages[: questions[0]] + messages[place:]}
 
+    def encode_from(place: int) -> list[int]:
+        return encoded(engine, from_question(place), options)
+
     def fits(place: int) -> bool:
-        try:
-            return count_tokens(engine, from_question(place), options) <= limit
-        except PromptTooLongError:
-            return False
+        return internals.within(encode_from, place, limit) is not None
 
     # Tokenizing holds up every reply, so what is hopelessly long is not tried.
     lengths = list(accumulate(len(str(message)) for message in reversed(messages)))[::-1]

@@ -22,6 +22,8 @@ class Summary:
     cached_tokens: int
     written_tokens: int
     first: Completion
+    is_cut_short: bool  # the first reply is, by a limit
+    stop_string: str | None  # that ended it, if the request gave that one
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,14 @@ class Job:
 
     def _summary(self) -> Summary:
         replies = [[stream.completion for stream in streams] for streams in self._samples]
+        first = replies[0][0]
         return Summary(
             prompt_tokens=sum(map(len, self.prompt_ids)),
             cached_tokens=sum(min(each.cached_tokens for each in samples) for samples in replies),
             written_tokens=0 if self.asked.only_reads else sum(len(each.token_ids) for each in chain(*replies)),
-            first=replies[0][0],
+            first=first,
+            is_cut_short=first.finish_reason == "length" or self.asked.only_reads,
+            stop_string=first.stop_string if first.stop_string in (self.asked.options.stop or ()) else None,
         )
 
 

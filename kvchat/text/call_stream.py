@@ -27,9 +27,8 @@ class CallStream:
         self._parser = parser
         self._given: list[tuple[str, str]] = []  # each call's name, and its arguments so far
         self._read_length = 0
-        self._calls_stand_alone = not (
-            layout.call_form and layout.call_form.closing
-        )  # a list counts only if it is closed
+        is_list = layout.call_form and layout.call_form.closing  # its calls count only once it is closed
+        self._calls_stand_alone = not is_list
 
     def follow(self) -> list[CallDelta]:
         """What has become certain since the last time."""

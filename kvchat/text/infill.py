@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvchat.core.errors import UsageError, require_characters
+from kvchat.core.tags import any_of
 
 from .tokenizer import Tokenizer
 
@@ -38,11 +39,12 @@ class Infill:
             raise UsageError("This model has no tokens for fill-in-the-middle. Load a code model, such as Granite 4.")
         # The model writes one of these where it would go on with another file or gap.
         self.stops = [text for text, token in added.items() if token in self._tokens.values()]
+        self._controls = any_of([*self.stops, *tokenizer.special_texts])
 
     def encode(self, gap: Gap) -> list[int]:
         def plain(text: str) -> list[int]:
             require_characters(text, "The prompt")
-            return self._tokenizer.encode_as_text(text, also=self.stops)
+            return self._tokenizer.encode_as_text(text, self._controls)
 
         def after(role: str, text: str, otherwise: str = "") -> list[int]:
             return [self._tokens[role], *plain(text)] if role in self._tokens else plain(otherwise)

@@ -59,10 +59,9 @@ class ChatTemplate:
             its_variables = {name: value for name, value in self.variables.items() if mentions(tool_source, name)}
             self._for_tools = ChatTemplate(tool_source, tokenizer, its_variables, tool_source)
         # Some checkpoints leave their role markers unflagged, so any token that the template writes counts too.
-        self._special = {text for text, number in tokenizer.added.items() if number in tokenizer.special}
         tags = () if self.call_form == UNKNOWN else self.call_form.tags
         self._written = {text for text in tokenizer.added if (text in source or text in tags) and text.strip()}
-        self._controls = any_of(self._special | self._written)
+        self._controls = any_of(tokenizer.special_texts | self._written)
         self._traits = Traits(source, self.variables, self._fields_read, self._controls, self._ask)
         self._variant = lru_cache(maxsize=16)(self._new_variant)
 
@@ -299,7 +298,7 @@ class ChatTemplate:
         """A model's own <think> or <tool_call> goes back as the token that it was, unlike a marker of turns."""
         turns = "".join(self._traits.around_a_reply)
         markers = {text for text in self._written if text in turns or not re.fullmatch(r"</?\w+>", text)}
-        return any_of((self._special | markers) - REPLY_TAGS)
+        return any_of((self.tokenizer.special_texts | markers) - REPLY_TAGS)
 
     @cached_property
     def end_of_turn_ids(self) -> frozenset[int]:

@@ -2,7 +2,6 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -95,9 +94,13 @@ class Tokenizer(ABC):
             return bytes.fromhex(piece[3:5])
         return None
 
-    def encode_as_text(self, text: str, also: Iterable[str] = ()) -> list[int]:
-        """No control token in it is read as one, and neither is any added token in `also`."""
-        controls = any_of([*also, *(each for each, number in self.added.items() if number in self.special)])
+    @cached_property
+    def special_texts(self) -> frozenset[str]:
+        return frozenset(text for text, number in self.added.items() if number in self.special)
+
+    def encode_as_text(self, text: str, controls: re.Pattern[str] | None = None) -> list[int]:
+        """None of those tokens in it is read as one. By default they are the special ones."""
+        controls = controls or any_of(self.special_texts)
         mark = unused_mark(text) if controls.search(text) else ""
         return self.encode(marked(text, controls, mark), mark)
 

@@ -35,7 +35,19 @@ class ConstraintBuilder:
         self._prompter = prompter
         self._tokenizer = prompter.tokenizer
 
-    def layout(self, prompt_ids: list[int], spec: OutputSpec, assistant_prefix: str, raw: bool) -> Layout:
+    def enforcement(self, spec: OutputSpec) -> Enforcement | None:
+        """None if the reply gets no grammar."""
+        form = self._call_form(spec)
+        if spec.options.schema is not None or form:
+            judge.start()  # its process starts while the grammars are tried
+        # Where a call is bare JSON, a grammar would turn every answer in JSON into one. Such calls are only checked.
+        if not spec.insists and (form is None or form.looks_like_answer):
+            return None
+        return require_enforceable(spec.options, form.notation if form else JSON)
+
+    def layout(
+        self, prompt_ids: list[int], spec: OutputSpec, enforcement: Enforcement | None, assistant_prefix: str, raw: bool
+    ) -> Layout:
         opening = self._before_reply(prompt_ids, assistant_prefix).rstrip()
         opened = next((tag for tag in self._known_tags if opening.endswith(tag)), "")
         tags = tuple(REASONING_TAGS)
@@ -50,13 +62,11 @@ class ConstraintBuilder:
         elif spec.is_exact:
             # A template that turns reasoning off writes an empty block.
             tags = () if opening.endswith(tuple(REASONING_TAGS.values())) else self._known_tags
-        form = self._call_form(spec)
-        enforcement = _enforcement(spec, form)
         may_be_cut = not spec.is_exact and self._text_stops(spec)
         return Layout(
             reasoning_tags=tags,
             before=opened + assistant_prefix,
-            call_form=form,
+            call_form=self._call_form(spec),
             tool_names=frozenset(map(name_of, spec.tools)),
             is_exact=spec.is_exact,
             is_valid=call_checker(spec.argument_schemas()),
@@ -94,18 +104,18 @@ class ConstraintBuilder:
         return Grammars(self._tokenizer, self._prompter.checkpoint.config.vocab_size)
 
     def constraint(
-        self, spec: OutputSpec, layout: Layout, eos_ids: Collection[int], text_before: Sequence[int]
-    ) -> "Constraint | None":
-        form = layout.call_form
-        has_schema = spec.options.schema is not None
-        enforcement = _enforcement(spec, form)
-        if enforcement is None:
-            return None
+        self,
+        spec: OutputSpec,
+        enforcement: Enforcement,
+        layout: Layout,
+        eos_ids: Collection[int],
+        text_before: Sequence[int],
+    ) -> "Constraint":
         from .constraint import Constraint, followers_in
         from .grammar import reply_grammar
         from .keys import KeyGuard
 
-        self._refuse_stops(spec, enforcement, form)
+        self._refuse_stops(spec, enforcement, layout.call_form)
         for gap in sorted({gap for each in enforcement.grammars for gap in each.gaps}):
             log.warning("This reply cannot take every valid value: %s.", gap)
         is_padded = self._tokenizer.drops_first_space and not text_before
@@ -115,7 +125,7 @@ class ConstraintBuilder:
         if enforcement.grammars:
             may_run_out = any(each.keys_may_run_out for each in enforcement.grammars)
             followers = followers_in(grammar) if may_run_out else None
-            keys = KeyGuard(self._grammars.key_tokens, layout, has_schema, followers)
+            keys = KeyGuard(self._grammars.key_tokens, layout, spec.options.schema is not None, followers)
         check = partial(self._check, spec, layout, is_padded=is_padded)
         return Constraint(self._grammars, grammar, eos_ids, before, keys, check)
 
@@ -143,13 +153,3 @@ class ConstraintBuilder:
         if spec.is_exact and stops and may_occur(stops, spec, enforcement, form):
             places = " or ".join(map(repr, stops))
             raise UsageError(naming("{stop} could cut the constrained reply short at {:.80}. Drop one.", places))
-
-
-def _enforcement(spec: OutputSpec, form: CallForm | None) -> Enforcement | None:
-    """None if the reply gets no grammar."""
-    if spec.options.schema is not None or form:
-        judge.start()  # its process starts while the grammars are tried
-    # Where a call is bare JSON, a grammar would turn every answer in JSON into one. Such calls are only checked.
-    if not spec.insists and (form is None or form.looks_like_answer):
-        return None
-    return require_enforceable(spec.options, form.notation if form else JSON)

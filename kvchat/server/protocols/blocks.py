@@ -95,12 +95,11 @@ class BlockExchange(Exchange):
     def end_block(self, block: Block) -> Events: ...
 
     @abstractmethod
-    def end_reply(self, summary: Summary, is_cut_short: bool) -> Events: ...
+    def end_reply(self, summary: Summary) -> Events: ...
 
     def opening(self, job: Job) -> Events:
         self.blocks: list[Block] = []
         self._begun_calls = 0
-        self._is_cut_short = False
         return self.begin_reply(len(job.prompt_ids[0]))
 
     def write(self, choice: int, delta: Delta) -> Events:
@@ -113,12 +112,11 @@ class BlockExchange(Exchange):
             self._begun_calls += 1
             yield from self._begin("call", call.name)
             yield from self._extend_call(call)
-        self._is_cut_short = delta.finish_reason == "length"
 
     def closing(self, summary: Summary) -> Events:
         if self.blocks:
             yield from self.end_block(self.blocks[-1])
-        yield from self.end_reply(summary, self._is_cut_short)
+        yield from self.end_reply(summary)
 
     def _write_text(self, kind: Kind, text: str) -> Events:
         if text:

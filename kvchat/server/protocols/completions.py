@@ -8,16 +8,17 @@ from pydantic import Field
 
 from kvchat import Delta
 
-from ..bodies import Body, Closed, Open, Whole, between
-from ..errors import refusal
+from ..api_request import schema_for
+from ..bodies import Body, Closed, Open, Whole, must_be
 from ..job import Job, Summary
 from ..wire import Json
 from .exchange import Events, Exchange, new_id
 
 MAX_CHOICES = 128  # prompts times n
+MAX_TOP_LOGPROBS = 20
 VERY_UNLIKELY = -9999.0  # the protocol's minus infinity
 
-TopCount = Annotated[Whole, between(0, 20)]
+TopCount = Annotated[Whole, Field(ge=0, le=MAX_TOP_LOGPROBS), must_be(f"a whole number from 0 to {MAX_TOP_LOGPROBS}")]
 
 
 class NamedSchema(Closed):
@@ -32,11 +33,8 @@ class ResponseFormat(Closed):
     json_schema: NamedSchema | None = None
 
     def wanted_schema(self) -> Json | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise refusal("response_format.json_schema", "goes with the type json_schema. Give both, or neither.")
-        if self.json_schema:
-            return self.json_schema.content
-        return {"type": "object"} if self.type == "json_object" else None
+        schema = self.json_schema.content if self.json_schema else None
+        return schema_for(self.type, schema, "response_format.json_schema")
 
 
 class StreamOptions(Open):
@@ -45,7 +43,7 @@ class StreamOptions(Open):
 
 class ChoicesBody(Body):
     remedies = Body.remedies | {"schema": "Give it in response_format, under json_schema."}
-    n: Annotated[Whole, between(1, MAX_CHOICES)] = 1
+    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES), must_be(f"a whole number from 1 to {MAX_CHOICES}")] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from kvchat import Delta, Engine, internals
 
 from ..api_request import NO_LIMIT, ApiRequest, options_of, token_limit
-from ..bodies import Body, Closed, Open, Several, Whole, between
+from ..bodies import Body, Closed, Open, Several, Whole, must_be
 from ..job import Job, Summary
 from ..notices import tell
 from ..store import Store
@@ -40,7 +40,7 @@ class InfillBody(Body):
     input_extra: Several[File] = []
     prompt: str = ""
     n_predict: Whole | None = None
-    n_indent: Annotated[Whole, between(0, 10_000)] = 0
+    n_indent: Annotated[Whole, Field(ge=0, le=10_000), must_be("a whole number from 0 to 10000")] = 0
     t_max_predict_ms: float = 0
     samplers: list[Any] = []
     response_fields: Several[str] = []
@@ -75,12 +75,11 @@ class InfillExchange(Exchange):
         if self._job.has_enough:
             return
         self._first_token_at = self._first_token_at or time.monotonic()
-        self._is_at_limit = delta.finish_reason == "length"
         known = len(self._text)
         self._text += delta.text
         if end := self._early_end(known):
             self._text = self._text[:end]
-            self._job.has_enough = self._is_at_limit = True
+            self._job.has_enough = True
         if piece := self._text[known:]:
             yield {"index": 0, "content": piece, "stop": False}
 
@@ -94,7 +93,8 @@ class InfillExchange(Exchange):
 
     def closing(self, summary: Summary) -> Events:
         reply = summary.first
-        word = reply.stop_string if reply.stop_string in (self.asked.options.stop or ()) else ""
+        word = summary.stop_string or ""
+        is_at_limit = summary.is_cut_short or self._job.has_enough
         computed = summary.prompt_tokens - summary.cached_tokens
         timings = _timings("prompt", computed, reply.timings.prefill_s)
         timings |= _timings("predicted", summary.written_tokens, reply.timings.decode_s)
@@ -103,7 +103,7 @@ class InfillExchange(Exchange):
             "content": "" if self.streams else self._text,
             "stop": True,
             "model": self.model,
-            "stop_type": "limit" if self._is_at_limit else "word" if word else "eos",
+            "stop_type": "limit" if is_at_limit else "word" if word else "eos",
             "stopping_word": word,
             "truncated": False,
             "tokens_evaluated": summary.prompt_tokens,

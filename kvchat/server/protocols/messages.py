@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ..api_request import ApiRequest
 from ..errors import ApiError
-from ..fitting import count_tokens
+from ..fitting import encoded
 from ..job import Summary
 from ..wire import Json
 from .blocks import Block, BlockExchange
@@ -23,7 +23,7 @@ _BLOCKS = {
 
 def count_question(given: object) -> Question:
     asked = request_of(given)
-    return lambda engine: {"input_tokens": count_tokens(engine, asked.prompts[0], asked.options)}
+    return lambda engine: {"input_tokens": len(encoded(engine, asked.prompts[0], asked.options))}
 
 
 class MessagesExchange(BlockExchange):
@@ -66,11 +66,11 @@ class MessagesExchange(BlockExchange):
     def end_block(self, block: Block) -> Events:
         yield {"type": "content_block_stop", "index": block.index}
 
-    def end_reply(self, summary: Summary, is_cut_short: bool) -> Events:
-        reason = self._stop_reason(summary, is_cut_short)
+    def end_reply(self, summary: Summary) -> Events:
+        reason = self._stop_reason(summary)
         ending = {
             "stop_reason": reason,
-            "stop_sequence": summary.first.stop_string if reason == "stop_sequence" else None,
+            "stop_sequence": summary.stop_string if reason == "stop_sequence" else None,
         }
         usage = {
             "input_tokens": summary.prompt_tokens - summary.cached_tokens,
@@ -82,15 +82,15 @@ class MessagesExchange(BlockExchange):
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
-    def _stop_reason(self, summary: Summary, is_cut_short: bool) -> str:
-        if is_cut_short:
+    def _stop_reason(self, summary: Summary) -> str:
+        if summary.is_cut_short:
             is_at_own_limit = self.asked.options.max_tokens in (None, len(summary.first.token_ids))
             return "max_tokens" if is_at_own_limit else "model_context_window_exceeded"
         if not all(block.is_finished for block in self.blocks):
             return "schema_enforcement_failed"  # which tells a client to run none of the calls
         if summary.first.tool_calls:
             return "tool_use"
-        return "stop_sequence" if summary.first.stop_string in (self.asked.options.stop or ()) else "end_turn"
+        return "stop_sequence" if summary.stop_string else "end_turn"
 
     def whole(self) -> Json:
         for block, content in zip(self.blocks, self._message["content"]):

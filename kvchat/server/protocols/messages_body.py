@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from ..api_request import ApiRequest, chat_prompt, options_of, token_limit
-from ..bodies import Closed, Open, Several, TemplatedBody, TextPart, Whole, by_type, or_text
+from ..bodies import OR_TEXT, Closed, Open, Several, TemplatedBody, TextPart, Whole, by_type
 from ..errors import refusal
 from ..wire import Json
 from .blocks import History, function_tool, hosted_is_forced, leave_out_hosted, result_of, text_of
@@ -27,9 +27,7 @@ class ToolReference(Open):
 
 class ToolResult(Open):
     tool_use_id: str
-    content: Annotated[
-        Several[Annotated[Any, by_type(text=TextPart, tool_reference=ToolReference)]], or_text("text")
-    ] = []
+    content: Annotated[Several[Annotated[Any, by_type(text=TextPart, tool_reference=ToolReference)]], OR_TEXT] = []
     is_error: bool = False
 
 
@@ -56,7 +54,7 @@ class Message(Closed):
     neutral: ClassVar = {"clear_at": "never"}
     keeps_growing = True
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Several[Content], or_text("text")]
+    content: Annotated[Several[Content], OR_TEXT]
 
 
 class Tool(Open):
@@ -105,7 +103,7 @@ class MessagesBody(TemplatedBody):
     }
     keeps_growing = True
     messages: Several[Message]
-    system: Annotated[Several[Annotated[TextPart, by_type(text=TextPart)]], or_text("text")] = []
+    system: Annotated[Several[Annotated[TextPart, by_type(text=TextPart)]], OR_TEXT] = []
     stop_sequences: list[Any] | None = None
     tools: Several[Tool] = []
     tool_choice: ToolChoice = ToolChoice()

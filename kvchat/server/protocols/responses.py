@@ -33,16 +33,16 @@ class ResponsesExchange(BlockExchange):
         offered = tools_of(body.tools)
         self._tools = {each.function["function"]["name"]: each for each in offered}
         choice, functions = chosen(body, [each.function for each in offered])
+        limit = 0 if body.prompt_cache_options.prewarm else token_limit(body, "max_output_tokens")
         options = options_of(
             body,
-            max_tokens=0 if body.prompt_cache_options.prewarm else token_limit(body, "max_output_tokens"),
+            max_tokens=limit,
             schema=body.text.wanted_schema(),
             tools=functions,
             tool_choice=choice,
             parallel_tool_calls=body.parallel_tool_calls,
         )
-        only_reads = body.prompt_cache_options.prewarm
-        return ApiRequest([prompt], options, body.stream, only_reads=only_reads, truncates=body.truncation == "auto")
+        return ApiRequest([prompt], options, body.stream, only_reads=limit == 0, truncates=body.truncation == "auto")
 
     def begin_reply(self, prompt_tokens: int) -> Events:
         body = self._body
@@ -106,10 +106,10 @@ class ResponsesExchange(BlockExchange):
             yield self._about_text("content_part.done", block, part=item["content"][0])
         yield self._about_item("done", block)
 
-    def end_reply(self, summary: Summary, is_cut_short: bool) -> Events:
+    def end_reply(self, summary: Summary) -> Events:
         self._response |= {
-            "status": "incomplete" if is_cut_short else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "status": "incomplete" if summary.is_cut_short else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if summary.is_cut_short else None,
             "output": self._output,
             "usage": {
                 "input_tokens": summary.prompt_tokens,

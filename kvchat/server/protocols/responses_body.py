@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from ..bodies import Closed, Open, Several, TemplatedBody, TextOrList, TextOrObject, TextPart, Whole, by_type, or_text
+from ..api_request import schema_for
+from ..bodies import OR_TEXT, Closed, Open, Several, TemplatedBody, TextOrList, TextOrObject, TextPart, Whole, by_type
 from ..errors import ApiError, refusal
 from ..notices import tell
 from ..store import Store
@@ -21,7 +22,7 @@ _FREE_TEXT = {
 _LOGPROBS = "message.output_text.logprobs"
 
 Text = Annotated[
-    Several[Annotated[TextPart, by_type(input_text=TextPart, output_text=TextPart, text=TextPart)]], or_text("text")
+    Several[Annotated[TextPart, by_type(input_text=TextPart, output_text=TextPart, text=TextPart)]], OR_TEXT
 ]
 
 
@@ -112,9 +113,7 @@ class TextConfig(Closed):
     format: Format = Format(type="text", schema=None)
 
     def wanted_schema(self) -> Json | None:
-        if (self.format.type == "json_schema") != (self.format.content is not None):
-            raise refusal("text.format.schema", "goes with the type json_schema. Give both, or neither.")
-        return {"type": "object"} if self.format.type == "json_object" else self.format.content
+        return schema_for(self.format.type, self.format.content, "text.format.schema")
 
 
 class ReasoningConfig(Closed):
