@@ -72,12 +72,13 @@ def quantize(model: str, source: Path, path: Path, format: str) -> None:
 
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{'MXFP4_MOE' if format == 'MXFP4' else format}")
-    if format == "MXFP4":  # which it would give only to experts
-        override = (b"attn_|ffn_", gguf.GGMLQuantizationType.MXFP4)
-        settings.tt_overrides = (llama_cpp.llama_model_tensor_override * 2)(override)
-    if format == "Q4_K_M":  # ik_llama.cpp would repack a table of Q6_K, and then look up nonsense
-        override = (b"per_layer_token_embd", gguf.GGMLQuantizationType.Q5_1)
-        settings.tt_overrides = (llama_cpp.llama_model_tensor_override * 2)(override)
+    overrides = {
+        "MXFP4": (b"attn_|ffn_", gguf.GGMLQuantizationType.MXFP4),  # which it would give only to experts
+        # ik_llama.cpp would repack a table of Q6_K, and then look up nonsense.
+        "Q4_K_M": (b"per_layer_token_embd", gguf.GGMLQuantizationType.Q5_1),
+    }
+    if format in overrides:
+        settings.tt_overrides = (llama_cpp.llama_model_tensor_override * 2)(overrides[format])
     if format.startswith("IQ"):
         powers = importance(open_checkpoint(model))
         floats = ctypes.POINTER(ctypes.c_float)

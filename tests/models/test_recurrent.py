@@ -52,18 +52,23 @@ def in_ragged_batches(strategy, texts):
         yield from zip(live, map(len, batch), strategy.prefill(batch, rows).cpu().log_softmax(-1))
 
 
+def beside_the_oracle(model, backend, strategy, kv_dtype, longest):
+    """transformers' log-probabilities and ours, as [places, vocab], for three texts in ragged batches."""
+    checkpoint, device = open_checkpoint(str(model)), backend_named(backend)
+    device.suit(checkpoint.config, is_exact=True)
+    attached = parse_strategy(strategy).attach(load_llama(checkpoint, device), longest + 20, 3, kv_dtype)
+    texts = [random_ids(length, seed=length) for length in (longest, 97, 41)]
+    expected = [oracle_logprobs(model, text) for text in texts]
+    found = [(expected[number][length - 1], actual) for number, length, actual in in_ragged_batches(attached, texts)]
+    return map(torch.stack, zip(*found))
+
+
 @pytest.mark.parametrize("kv_dtype", ["f32", "auto"])
 @on_every_backend_and_strategy
 def test_long_texts_in_uneven_chunks_and_ragged_batches(hybrid, backend, strategy, kv_dtype):
-    checkpoint, device = open_checkpoint(str(hybrid)), backend_named(backend)
-    device.suit(checkpoint.config, is_exact=True)
-    attached = parse_strategy(strategy).attach(load_llama(checkpoint, device), 640, 3, kv_dtype)
-    texts = [random_ids(length, seed=length) for length in (620, 97, 41)]
-    expected = [oracle_logprobs(hybrid, text) for text in texts]
-    for number, length, actual in in_ragged_batches(attached, texts):
-        exact = expected[number][length - 1]
-        assert divergence(exact, actual) < 1e-5
-        assert kv_dtype != "f32" or (exact - actual).abs().max() < 0.002
+    exact, actual = beside_the_oracle(hybrid, backend, strategy, kv_dtype, longest=620)
+    assert divergence(exact, actual).max() < 1e-5
+    assert kv_dtype != "f32" or (exact - actual).abs().max() < 0.002
 
 
 @pytest.mark.slow

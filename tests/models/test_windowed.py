@@ -16,7 +16,7 @@ from kvchat_weights.parsing import parse_config
 from kvchat_weights.shapes import LAYER_INPUTS
 from tests.models.test_experts import backend_named
 from tests.models.test_families import IDS, assert_evictions_replay, assert_matches, paged
-from tests.models.test_recurrent import divergence, in_ragged_batches, on_every_backend_and_strategy
+from tests.models.test_recurrent import beside_the_oracle, divergence, on_every_backend_and_strategy
 from tests.support import (
     BACKENDS,
     METHODS,
@@ -48,13 +48,7 @@ def only(*names):
 @pytest.mark.parametrize("kv_dtype", ["f32", "auto"])
 @on_every_backend_and_strategy
 def test_far_past_the_windows_in_ragged_batches(form, backend, strategy, kv_dtype):
-    checkpoint, device = open_checkpoint(str(form)), backend_named(backend)
-    device.suit(checkpoint.config, is_exact=True)
-    attached = parse_strategy(strategy).attach(load_llama(checkpoint, device), 320, 3, kv_dtype)
-    texts = [random_ids(length, seed=length) for length in (300, 97, 41)]
-    expected = [oracle_logprobs(form, text) for text in texts]
-    found = [(expected[number][length - 1], actual) for number, length, actual in in_ragged_batches(attached, texts)]
-    exact, actual = map(torch.stack, zip(*found))
+    exact, actual = beside_the_oracle(form, backend, strategy, kv_dtype, longest=300)
     assert divergence(exact, actual).mean() < 1e-5
     assert kv_dtype != "f32" or (exact - actual).abs().max() < 0.002
 

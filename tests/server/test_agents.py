@@ -5,67 +5,26 @@ import json
 import re
 import threading
 from contextlib import closing, nullcontext
-from functools import cache
 
-import openai
-import pydantic
 import pytest
 
 import kvchat
 from kvchat import Options
 from kvchat.server import sending, store
 from kvchat.server.job import Job
-from tests.models.test_published import GRANITE
 from tests.scripts import Script
 from tests.server.conftest import CHAT, HI, MESSAGES, RESPONSES, in_this_process
+from tests.server.protocols import ROUTES, body_for, flat, parts_in, through_helper, validated, values_of
 from tests.support import write_checkpoint
 from tests.tool_use import LIKE_QWEN_3_8, TOOLS, tool
 
 WRITE = tool("write", path={"type": "string"}, text={"type": "string"})
 ARGUMENTS = {"path": "a.txt", "text": 'One "line".\nAnd another, which is longer than the first.'}
-ROUTES = (CHAT, RESPONSES, MESSAGES)
-
-
-def flat(declared):
-    return {"type": "function", **declared["function"], "strict": False}
-
-
-def anthropic_s(declared):
-    return {"name": declared["function"]["name"], "input_schema": declared["function"]["parameters"]}
 
 
 def called(name, **arguments):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-def body_for(path, messages=HI, tools=()):
-    form = {CHAT: dict, RESPONSES: flat, MESSAGES: anthropic_s}[path]
-    return {"input" if path == RESPONSES else "messages": messages, "tools": list(map(form, tools))}
-
-
-@cache
-def adapter(path, is_event):
-    import anthropic
-
-    whole, event = {
-        CHAT: (openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
-        RESPONSES: (openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
-        MESSAGES: (anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
-    }[path]
-    return pydantic.TypeAdapter(event if is_event else whole)
-
-
-def validated(server, path, body):
-    """The whole answer and the events. The packages themselves build their objects without a check."""
-    status, whole = server.ask(path, body)
-    assert status == 200, whole
-    events = [event for event in server.events(path, body) if event not in ("ping", {"type": "ping"})]
-    adapter(path, False).validate_python(whole)
-    for event in events:
-        adapter(path, True).validate_python(event)
-    assert path != RESPONSES or [event["sequence_number"] for event in events] == list(range(len(events)))
-    return whole, events
 
 
 @pytest.fixture(scope="module")
@@ -103,47 +62,6 @@ def prompts(agent, monkeypatch):
 
     monkeypatch.setattr(Job, "start", noting)
     return seen
-
-
-def parts_in(path, answer):
-    """Reasoning, text and calls."""
-    if path == CHAT:
-        message = answer["choices"][0]["message"]
-        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
-        return message.get("reasoning", ""), message["content"] or "", [(name, json.loads(it)) for name, it in calls]
-    blocks = answer["output" if path == RESPONSES else "content"]
-    parts = [part for block in blocks for part in block.get("content") or [block]]
-    return (
-        "".join(
-            part.get("thinking") or part["text"] for part in parts if part["type"] in ("thinking", "reasoning_text")
-        ),
-        "".join(part["text"] for part in parts if part["type"] in ("text", "output_text")),
-        [
-            (part["name"], part["input"] if "input" in part else json.loads(part["arguments"]))
-            for part in parts
-            if "name" in part
-        ],
-    )
-
-
-def values_of(value, key):
-    for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-        if isinstance(each, dict | list):
-            yield from values_of(each, key)
-        elif name == key:
-            yield each
-
-
-def through_helper(server, path, body):
-    if path == MESSAGES:
-        with server.anthropic.messages.stream(model="", **{"max_tokens": 999} | body) as stream:
-            return stream.get_final_message().model_dump(warnings=False)
-    with (server.client.chat.completions if path == CHAT else server.client.responses).stream(
-        model="", **body
-    ) as stream:
-        return (stream.get_final_completion() if path == CHAT else stream.get_final_response()).model_dump(
-            warnings=False
-        )
 
 
 @pytest.mark.parametrize("path", ROUTES)
@@ -388,91 +306,3 @@ def test_a_whole_answer_is_awaited_with_white_space_and_a_failure_breaks_it_off(
         held.set()
         with pytest.raises(http.client.IncompleteRead) if fails else nullcontext():
             assert json.loads(response.read())["usage"]["output_tokens"] == 1
-
-
-# A real model.
-
-
-class Capital(pydantic.BaseModel):
-    city: str
-
-
-@pytest.fixture(scope="module")
-def granite():
-    with in_this_process(kvchat.load(GRANITE, context=1024, threads=1)) as server:
-        yield server
-
-
-@pytest.mark.slow
-def test_granite_writes_text_obeys_a_schema_calls_a_tool_and_reads_its_result(granite):
-    def alike(path, body):
-        body |= {"extra_body": {"temperature": 0, "max_tokens": 60}}
-        whole, _ = validated(
-            granite, path, {name: body[name] for name in body.keys() - {"extra_body"}} | body["extra_body"]
-        )
-        assert parts_in(path, whole) == parts_in(path, through_helper(granite, path, body))
-        return whole
-
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    greedy = {"model": "", "extra_body": {"temperature": 0}}
-    chat = granite.client.chat.completions.parse(messages=question, response_format=Capital, **greedy)
-    with granite.client.responses.stream(input=question, text_format=Capital, **greedy) as stream:
-        response = stream.get_final_response()
-    with granite.anthropic.messages.stream(messages=question, output_format=Capital, max_tokens=60, **greedy) as stream:
-        message = stream.get_final_message()
-    assert chat.choices[0].message.parsed == response.output_parsed == message.parsed_output == Capital(city="Paris")
-
-    texts = set()
-    question = [{"role": "user", "content": "What is the weather in Oslo?"}]
-    for path in ROUTES:
-        answer = alike(path, body_for(path, question, TOOLS))
-        assert parts_in(path, answer) == ("", "", [("weather", {"city": "Oslo"})])
-        texts.add(parts_in(path, alike(path, body_for(path, question + with_result(path, answer), TOOLS)))[1])
-    assert len(texts) == 1 and "17" in texts.pop()
-
-
-def with_result(path, answer, result="17 degrees and snow"):
-    if path == CHAT:
-        reply = answer["choices"][0]["message"]
-        return [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": result}]
-    if path == RESPONSES:
-        (call,) = answer["output"]
-        return [call, {"type": "function_call_output", "call_id": call["call_id"], "output": result}]
-    block = {"type": "tool_result", "tool_use_id": answer["content"][0]["id"], "content": result}
-    return [{"role": "assistant", "content": answer["content"]}, {"role": "user", "content": [block]}]
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["openai-chat:any", "openai:any", "anthropic:any"])
-def test_pydantic_ai_runs_on_granite_whole_and_streamed(granite, name, monkeypatch):
-    from pydantic_ai import Agent, NativeOutput
-
-    url = f"http://127.0.0.1:{granite.port}"
-    for maker, base in (("OPENAI", f"{url}/v1"), ("ANTHROPIC", url)):
-        monkeypatch.setenv(f"{maker}_BASE_URL", base)
-        monkeypatch.setenv(f"{maker}_API_KEY", "none")
-    cities = []
-
-    def weather(city: str) -> str:
-        """The weather in a city."""
-        cities.append(city)
-        return "17 degrees and snow"
-
-    async def consume(context, events):
-        async for _ in events:
-            pass
-
-    def output(question, **settings):
-        greedy = {"max_tokens": 80, "extra_body": {"min_p": 1}}  # it sends Anthropic no temperature
-        runs = [
-            Agent(name, model_settings=greedy, **settings).run_sync(question, event_stream_handler=each)
-            for each in (None, consume)
-        ]
-        assert runs[0].output == runs[1].output
-        return runs[0].output
-
-    assert "Paris" in output("What is the capital of France?")
-    assert output("The capital is Paris. Give the result.", output_type=Capital) == Capital(city="Paris")
-    if "openai" in name:  # it knows which of Anthropic's models take a schema by their names
-        assert output("What is the capital of France?", output_type=NativeOutput(Capital)) == Capital(city="Paris")
-    assert "17" in output("What is the weather in Oslo?", tools=[weather]) and cities == ["Oslo"] * 2
